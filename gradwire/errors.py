@@ -1,0 +1,29 @@
+"""Errors that the command line reports as one message, without a traceback."""
+
+
+class GradwireError(Exception):
+    """A failure whose message says all that a user needs."""
+
+    exit_code = 1
+
+
+class UsageError(GradwireError, ValueError):
+    """A setting, or a combination of settings, that cannot work."""
+
+    exit_code = 2
+
+
+class DataError(UsageError):
+    """Input that cannot be read. The message names the file, the place and the cause."""
+
+
+class SetupError(GradwireError, RuntimeError):
+    """The stack or the compiled ops are missing, unsupported or cannot be built."""
+
+
+class TrainingError(GradwireError, RuntimeError):
+    """A job that cannot go on, such as one that has diverged."""
+
+
+class GradwireWarning(UserWarning):
+    """A configuration that runs, but probably not as its author meant."""

@@ -1,0 +1,59 @@
+"""File handling that stays correct when a process is killed or started twice."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+from pathlib import Path
+from typing import BinaryIO, Callable, Iterator, Optional
+
+
+def gradwire_home() -> Path:
+    """The folder, shared between checkouts, that holds the private stack and the compiled ops."""
+    return Path(os.environ.get("GRADWIRE_HOME") or "~/.cache/gradwire").expanduser().absolute()
+
+
+@contextlib.contextmanager
+def file_lock(path: Path, on_wait: Optional[Callable[[], None]] = None) -> Iterator[None]:
+    """Holds an exclusive lock, which the kernel releases if the holder dies.
+
+    `on_wait` is called once before blocking on another holder, and may raise instead.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a") as handle:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if on_wait:
+                on_wait()
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file that replaces `path` only once it is whole and on disk."""
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as handle:
+            yield handle
+            handle.flush()
+            os.fsync(handle.fileno())
+        partial.replace(path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces `path` atomically with UTF-8 text."""
+    with atomic_write(path) as handle:
+        handle.write(text.encode("utf-8", "backslashreplace"))
+
+
+def file_sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as handle:
+        for block in iter(lambda: handle.read(1 << 20), b""):
+            digest.update(block)
+    return digest.hexdigest()
