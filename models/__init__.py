@@ -1,0 +1,1 @@
+"""Networks, losses and metrics: tensors in, tensors out."""

@@ -1,0 +1,55 @@
+"""Losses between predicted and true masks. Each takes (logits, masks); sums cover the batch."""
+
+from typing import Callable, Dict
+
+import tensorflow.compat.v1 as tf
+
+_SMALLEST_PROBABILITY = 1e-7
+_ADAPTIVE_SWITCH = 0.3
+
+
+def cross_entropy(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """The mean of -y ln p - (1 - y) ln(1 - p), with p kept 1e-7 away from 0 and 1."""
+
+    def log_probability(scores: tf.Tensor) -> tf.Tensor:
+        return tf.log(tf.clip_by_value(tf.sigmoid(scores), _SMALLEST_PROBABILITY, 1.0))
+
+    # 1 - p is taken as sigmoid(-logits), since float32 cannot hold 1 - 1e-7.
+    return -tf.reduce_mean(masks * log_probability(logits) + (1 - masks) * log_probability(-logits))
+
+
+def squared_error(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """sum((p - y)^2) / 2."""
+    return tf.nn.l2_loss(tf.sigmoid(logits) - masks)
+
+
+def dice_sorensen(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """1 - (2 sum(p y) + 1) / (sum(p) + sum(y) + 1)."""
+    probabilities = tf.sigmoid(logits)
+    return _dice_loss(probabilities * masks, probabilities + masks)
+
+
+def dice_jaccard(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """1 - (2 sum(p y) + 1) / (sum(p^2) + sum(y^2) + 1)."""
+    probabilities = tf.sigmoid(logits)
+    return _dice_loss(probabilities * masks, tf.square(probabilities) + tf.square(masks))
+
+
+def adaptive(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """The Sorensen loss on a batch where that is below 0.3, else the mean cross-entropy."""
+    dice = dice_sorensen(logits, masks)
+    entropy = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=masks, logits=logits))
+    return tf.where_v2(dice < _ADAPTIVE_SWITCH, dice, entropy)
+
+
+def _dice_loss(overlap: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
+    return 1 - (2 * tf.reduce_sum(overlap) + 1) / (tf.reduce_sum(total) + 1)
+
+
+LOSSES: Dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
+    "x-entropy": cross_entropy,
+    "l2_loss": squared_error,
+    "dice_sorensen": dice_sorensen,
+    "dice_jaccard": dice_jaccard,
+    "adaptive_loss": adaptive,
+}

@@ -1,0 +1,1 @@
+"""Data formats, preprocessing and the order in which examples reach the ranks."""
