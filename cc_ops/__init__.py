@@ -1,0 +1,64 @@
+"""Loads the compiled ops. Importing this package imports no TensorFlow and builds nothing."""
+
+import ctypes
+import functools
+import os
+from typing import Any, Sequence
+
+from gradwire.errors import SetupError, UsageError
+
+MAX_ELEMENTS = 2**31 - 1
+
+
+@functools.lru_cache(maxsize=None)
+def _library_path() -> str:
+    from gradwire.cc_ops.build import ensure_built
+
+    return str(ensure_built())
+
+
+@functools.lru_cache(maxsize=None)
+def load() -> Any:
+    """The module of op wrappers. The ops are documented where cc_ops/ops registers them."""
+    import tensorflow as tf
+
+    path = _library_path()
+    try:
+        return tf.load_op_library(path)
+    except tf.errors.OpError as error:
+        raise SetupError(
+            f"TensorFlow cannot load gradwire's ops: {error.message}. Set CXX to a compiler that "
+            f"suits this Python's libstdc++, and delete {os.path.dirname(path)}."
+        ) from None
+
+
+@functools.lru_cache(maxsize=None)
+def _c_api() -> ctypes.CDLL:
+    load()  # TensorFlow registers the ops only if it is the first to open the library.
+    library = ctypes.CDLL(_library_path())
+    library.gradwire_instruction_set.restype = ctypes.c_char_p
+    library.gradwire_max_bytes.restype = ctypes.c_int64
+    return library
+
+
+def instruction_set() -> str:
+    """The build of the kernels that this processor runs: avx512, avx2 or portable."""
+    name = _c_api().gradwire_instruction_set()
+    if name is None:
+        raise UsageError(
+            f"GRADWIRE_SIMD is {os.environ.get('GRADWIRE_SIMD')!r}; use avx512, avx2 or portable."
+        )
+    return str(name.decode())
+
+
+def max_bytes(codec: str, params: Sequence[float], size: int) -> int:
+    """The most bytes that a codec writes for a tensor of `size` elements."""
+    count = _c_api().gradwire_max_bytes(
+        codec.encode(),
+        (ctypes.c_double * len(params))(*params),
+        ctypes.c_size_t(len(params)),
+        ctypes.c_size_t(size),
+    )
+    if count < 0:
+        raise UsageError(f"Codec {codec!r} refuses parameters {list(params)} at size {size}.")
+    return int(count)

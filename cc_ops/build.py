@@ -1,0 +1,190 @@
+"""Compiles the ops once for each version of their source and of TensorFlow.
+
+Run as `python -m gradwire.cc_ops.build`. Finding a finished build imports no TensorFlow, needs no
+compiler and writes nothing.
+"""
+
+import argparse
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import List, Sequence
+
+from gradwire.errors import SetupError
+from gradwire.files import atomic_write, file_lock, file_sha256, gradwire_home, write_text
+
+SOURCES = Path(__file__).resolve().parent
+
+# TensorFlow 1.15 loads C++14 only. Fused multiply-adds would round differently in each build.
+FLAGS = ["-std=c++14", "-O2", "-fPIC", "-DNDEBUG", "-ffp-contract=off", "-fvisibility=hidden"]
+STRICT_FLAGS = ["-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Werror"]
+
+_AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+# The linker keeps the first copy of a shared inline function, so the plainest build comes first.
+INSTRUCTION_SETS = {"portable": [], "avx2": _AVX2, "avx512": _AVX512}
+
+# Keeps our copies of standard templates, some of which use AVX, from serving other libraries.
+_EXPORTS = "{ global: gradwire_*; local: *; };"
+
+
+def ensure_built() -> Path:
+    """Returns the library, building it if it is missing, out of date or damaged."""
+    library = gradwire_home() / "ops" / _build_id() / "gradwire_ops.so"
+    if _is_whole(library):
+        return library
+    try:
+        with file_lock(library.with_name("lock")):
+            if not _is_whole(library):
+                print("Compiling gradwire's ops (once; under a minute)", file=sys.stderr, flush=True)
+                _build(library)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot build gradwire's ops in {library.parent}: {error.strerror or error}. "
+            "Set GRADWIRE_HOME to a folder that is writable and has room."
+        ) from None
+    return library
+
+
+def compiler() -> List[str]:
+    """$CXX, or else the compiler that came with this Python, or else the system's."""
+    if os.environ.get("CXX"):
+        candidates = [shlex.split(os.environ["CXX"])]
+    else:
+        beside_python = Path(sys.executable).with_name("x86_64-conda-linux-gnu-c++")
+        candidates = [[str(beside_python)], ["g++"], ["c++"]]
+    for candidate in candidates:
+        if candidate and shutil.which(candidate[0]):
+            return candidate
+    tried = ", ".join(" ".join(candidate) for candidate in candidates)
+    raise SetupError(
+        f"gradwire's ops need a C++ compiler, and none was found (tried {tried}). "
+        "Install g++, or set CXX to one."
+    )
+
+
+def kernel_units() -> List[List[str]]:
+    """The compiler's arguments for each object that needs no TensorFlow, in link order."""
+    registry = str(SOURCES / "codecs" / "registry.cc")
+    return [[str(path)] for path in sorted(SOURCES.glob("kernels/*.cc"))] + [
+        [registry, f"-DGRADWIRE_ISA={name}", *flags] for name, flags in INSTRUCTION_SETS.items()
+    ]
+
+
+def compile_and_link(
+    units: Sequence[Sequence[str]], flags: Sequence[str], link_flags: Sequence[str], output: Path
+) -> None:
+    """Compiles the units side by side, with their objects next to `output`."""
+    command = [*compiler(), f"-I{SOURCES}", *flags]
+    objects = [str(output.with_name(f"{number}.o")) for number in range(len(units))]
+    commands = [[*command, "-c", *unit, "-o", path] for unit, path in zip(units, objects)]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(_run, commands))
+    _run([*command, *objects, *link_flags, "-o", str(output)])
+
+
+def _run(command: Sequence[str]) -> None:
+    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if result.returncode != 0:
+        output = result.stdout.decode(errors="replace").splitlines()
+        raise SetupError(
+            f"Compiling gradwire's ops failed: {command[0]} exited with {result.returncode}.\n"
+            + "\n".join(output[-30:])
+        )
+
+
+def _tensorflow_library() -> Path:
+    """The file that the ops link against, found without the seconds that an import takes."""
+    for package in ("tensorflow_core", "tensorflow"):
+        module = sys.modules.get(package)
+        spec = None if module else importlib.util.find_spec(package)
+        origin = spec.origin if spec else getattr(module, "__file__", None)
+        library = Path(origin or "").parent / "libtensorflow_framework.so.1"
+        if origin and library.exists():
+            return library
+    raise SetupError(
+        f"{sys.executable} has no TensorFlow 1.15 to build gradwire's ops against. "
+        "`gradwire setup` installs one."
+    )
+
+
+def _build_id() -> str:
+    digest = hashlib.sha256(repr((FLAGS, INSTRUCTION_SETS, _EXPORTS)).encode())
+    for path in sorted([*SOURCES.glob("*/*.cc"), *SOURCES.glob("*/*.h")]):
+        digest.update(path.name.encode() + path.read_bytes())
+    tensorflow = _tensorflow_library().resolve()
+    digest.update(os.fsencode(tensorflow) + str(tensorflow.stat().st_size).encode())
+    return digest.hexdigest()[:16]
+
+
+def _is_whole(library: Path) -> bool:
+    try:
+        return library.with_suffix(".sha256").read_bytes() == file_sha256(library).encode()
+    except OSError:
+        return False
+
+
+def _build(library: Path) -> None:
+    workspace = library.with_name("objects")
+    shutil.rmtree(workspace, ignore_errors=True)  # Left by a build that was killed.
+    workspace.mkdir()
+    try:
+        built = _build_in(workspace, [])
+        with atomic_write(library) as handle:
+            handle.write(built.read_bytes())
+        write_text(library.with_suffix(".sha256"), file_sha256(library))
+    finally:
+        shutil.rmtree(workspace, ignore_errors=True)
+
+
+def _build_in(workspace: Path, extra_flags: Sequence[str]) -> Path:
+    compiler()  # A missing one is reported before the slow import.
+    import tensorflow as tf
+
+    # As system headers, TensorFlow's are exempt from our warnings.
+    tensorflow_flags = [
+        "-isystem" + flag[2:] if flag.startswith("-I") else flag
+        for flag in tf.sysconfig.get_compile_flags()
+    ]
+    exports = workspace / "exports.map"
+    exports.write_text(_EXPORTS)
+    output = workspace / "gradwire_ops.so"
+    kernels = kernel_units()
+    ops = [[str(path)] for path in sorted(SOURCES.glob("ops/*.cc"))]
+    compile_and_link(
+        ops + kernels,
+        [*FLAGS, *tensorflow_flags, *extra_flags],
+        ["-shared", f"-Wl,--version-script={exports}", *tf.sysconfig.get_link_flags()],
+        output,
+    )
+    return output
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Compile gradwire's ops.")
+    parser.add_argument(
+        "--strict", action="store_true", help="only check that they compile without a warning"
+    )
+    strict = parser.parse_args().strict
+    try:
+        if strict:
+            with tempfile.TemporaryDirectory() as workspace:
+                _build_in(Path(workspace), STRICT_FLAGS)
+        else:
+            print(ensure_built())
+    except SetupError as error:
+        print(error, file=sys.stderr)
+        return error.exit_code
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,105 @@
+#include "kernels/bucket.h"
+
+#include <cstring>
+#include <stdexcept>
+
+namespace gradwire {
+namespace {
+
+constexpr uint32_t kFormatVersion = 1;
+constexpr size_t kHeaderBytes = 8;
+constexpr uint32_t kOverflow = 0xffffffff;
+
+// FNV-1a.
+class Signature {
+ public:
+  template <typename Sequence>
+  void Add(const Sequence& items) {
+    const auto* bytes = reinterpret_cast<const uint8_t*>(items.data());
+    for (size_t i = 0; i < items.size() * sizeof(items[0]); ++i) {
+      value_ = (value_ ^ bytes[i]) * 16777619u;
+    }
+  }
+  uint32_t value() const { return value_; }
+
+ private:
+  uint32_t value_ = 2166136261u ^ kFormatVersion;
+};
+
+}  // namespace
+
+Bucket::Bucket(CodecFactory* make_codec, const std::string& codec, const CodecParams& params,
+               Transport transport, const std::vector<size_t>& sizes)
+    : codec_(make_codec(codec, params)),
+      transport_(transport),
+      max_bytes_(transport == Transport::kGathered ? kHeaderBytes : 0) {
+  for (const size_t size : sizes) {
+    if (size > kMaxElements) {
+      throw std::invalid_argument("a tensor has " + std::to_string(size) +
+                                  " elements; the limit is " + std::to_string(kMaxElements));
+    }
+    if (size > 0) max_bytes_ += codec_->MaxBytes(size);
+  }
+  Signature signature;
+  signature.Add(codec);
+  signature.Add(params);
+  signature.Add(sizes);
+  signature_ = signature.value();
+}
+
+size_t Bucket::Encode(const std::vector<Source>& sources, const Workers& workers,
+                      uint8_t* payload) const {
+  Writer writer(payload, max_bytes_);
+  uint8_t* header = transport_ == Transport::kGathered ? writer.Take(kHeaderBytes) : nullptr;
+  bool finite = true;
+  for (const Source& source : sources) {
+    if (finite && source.size > 0) finite = codec_->Encode(source, workers, &writer);
+  }
+  if (transport_ == Transport::kSummed) {
+    if (!finite) std::memset(payload, kNanByte, max_bytes_);
+    return max_bytes_;
+  }
+  const size_t length = writer.size() - kHeaderBytes;
+  if (length >= kOverflow) throw std::invalid_argument("a payload exceeds the limit of 4 GiB");
+  StoreUnaligned(header, signature_);
+  StoreUnaligned(header + sizeof signature_, finite ? static_cast<uint32_t>(length) : kOverflow);
+  return finite ? writer.size() : kHeaderBytes;
+}
+
+bool Bucket::SplitByRank(Reader bytes, size_t count, std::vector<Reader>* payloads) const {
+  bool finite = true;
+  for (size_t rank = 0; rank < count; ++rank) {
+    if (bytes.Get<uint32_t>() != signature_) {
+      throw DamagedPayload("the part from rank " + std::to_string(rank) +
+                           " has another signature. Do all ranks use the same compressor, "
+                           "parameters and tensor shapes?");
+    }
+    const uint32_t length = bytes.Get<uint32_t>();
+    if (length == kOverflow) {
+      finite = false;
+    } else {
+      payloads->emplace_back(bytes.Take(length), length);
+    }
+  }
+  if (bytes.left() > 0) throw DamagedPayload("bytes follow the last rank's part");
+  return finite;
+}
+
+bool Bucket::Decode(Reader bytes, size_t count, const Workers& workers,
+                    const std::vector<Target>& targets) const {
+  std::vector<Reader> payloads;
+  if (transport_ == Transport::kSummed) {
+    payloads.push_back(bytes);
+  } else if (!SplitByRank(bytes, count, &payloads)) {
+    return false;
+  }
+  for (const Target& target : targets) {
+    if (target.size > 0 && !codec_->Decode(&payloads, workers, target)) return false;
+  }
+  for (const Reader& payload : payloads) {
+    if (payload.left() > 0) throw DamagedPayload("bytes follow the last tensor");
+  }
+  return true;
+}
+
+}  // namespace gradwire

@@ -1,0 +1,46 @@
+// Packs several tensors into the payload of one collective, and unpacks those of all ranks.
+//
+// A gathered payload is an 8-byte header and then each tensor's bytes:
+//   uint32  signature of the format version, codec, parameters and tensor sizes
+//   uint32  length of the tensors' bytes, or 0xffffffff, with nothing after it, for an overflow
+// A summed payload is the tensors' bytes alone, since the collective adds them up as floats.
+// There an overflow is sent as NaNs.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/codec.h"
+
+namespace gradwire {
+
+enum class Transport { kGathered, kSummed };
+
+class Bucket {
+ public:
+  // Throws std::invalid_argument for a codec, parameter or size that cannot be used.
+  Bucket(CodecFactory* make_codec, const std::string& codec, const CodecParams& params,
+         Transport transport, const std::vector<size_t>& sizes);
+
+  size_t max_bytes() const { return max_bytes_; }
+
+  // `payload` has room for max_bytes(). Returns how many were written.
+  size_t Encode(const std::vector<Source>& sources, const Workers& workers, uint8_t* payload) const;
+
+  // `bytes` holds `count` payloads, one after the other. Returns false, and leaves the targets
+  // unspecified, if any rank overflowed or the result does. Throws DamagedPayload.
+  bool Decode(Reader bytes, size_t count, const Workers& workers,
+              const std::vector<Target>& targets) const;
+
+ private:
+  // Returns false if a rank overflowed.
+  bool SplitByRank(Reader bytes, size_t count, std::vector<Reader>* payloads) const;
+
+  std::unique_ptr<Codec> codec_;
+  Transport transport_;
+  uint32_t signature_;
+  size_t max_bytes_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,105 @@
+// Bounds-checked access to a payload. Numbers are little-endian and unaligned.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+namespace gradwire {
+
+// Repeated, it is a NaN in every float format.
+constexpr uint8_t kNanByte = 0xff;
+
+// The payload is not one that the encoder could have written.
+class DamagedPayload : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <typename T>
+inline T LoadUnaligned(const void* source) {
+  T value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <typename T>
+inline void StoreUnaligned(void* target, T value) {
+  std::memcpy(target, &value, sizeof value);
+}
+
+// Seven bits a byte, lowest first; the top bit says that more follow.
+inline size_t VarintBytes(size_t value) { return value < 128 ? 1 : 1 + VarintBytes(value >> 7); }
+
+class Writer {
+ public:
+  Writer(uint8_t* data, size_t capacity) : data_(data), capacity_(capacity) {}
+
+  size_t size() const { return size_; }
+
+  // The next `count` bytes, for the caller to fill.
+  uint8_t* Take(size_t count) {
+    if (count > capacity_ - size_) throw std::logic_error("a codec exceeded its own size bound");
+    size_ += count;
+    return data_ + size_ - count;
+  }
+
+  template <typename T>
+  void Put(T value) {
+    StoreUnaligned(Take(sizeof value), value);
+  }
+
+  void PutVarint(size_t value) {
+    for (; value >= 128; value >>= 7) Put(static_cast<uint8_t>(value | 128));
+    Put(static_cast<uint8_t>(value));
+  }
+
+ private:
+  uint8_t* data_;
+  size_t capacity_;
+  size_t size_ = 0;
+};
+
+class Reader {
+ public:
+  Reader(const uint8_t* data, size_t size) : data_(data), left_(size) {}
+
+  size_t left() const { return left_; }
+
+  const uint8_t* Take(size_t count) {
+    if (count > left_) {
+      throw DamagedPayload("it is cut short: " + std::to_string(count) + " bytes are needed and " +
+                           std::to_string(left_) + " are left");
+    }
+    data_ += count;
+    left_ -= count;
+    return data_ - count;
+  }
+
+  template <typename T>
+  T Get() {
+    return LoadUnaligned<T>(Take(sizeof(T)));
+  }
+
+  // A varint that counts elements, of which there are at most `limit`.
+  size_t GetCount(size_t limit) {
+    size_t value = 0;
+    for (int shift = 0; shift < 35; shift += 7) {
+      const uint8_t byte = Get<uint8_t>();
+      value |= static_cast<size_t>(byte & 127) << shift;
+      if (byte >= 128) continue;
+      if (value <= limit) return value;
+      break;
+    }
+    throw DamagedPayload("it counts " + std::to_string(value) + " elements where at most " +
+                         std::to_string(limit) + " fit");
+  }
+
+ private:
+  const uint8_t* data_;
+  size_t left_;
+};
+
+}  // namespace gradwire

@@ -1,0 +1,60 @@
+// The interface between a compression algorithm and the bucket that carries its bytes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/bytes.h"
+#include "kernels/workers.h"
+
+namespace gradwire {
+
+// Indices are 32-bit and signed in the vector units.
+constexpr size_t kMaxElements = (size_t{1} << 31) - 1;
+
+// One tensor to compress: p = beta * residual + gamma * gradient.
+// The codec leaves p - C(p) in `next_residual`. Without error feedback both residuals are null.
+struct Source {
+  const float* gradient;
+  size_t size;
+  const float* residual;
+  float* next_residual;
+  float beta;
+  float gamma;
+};
+
+// Where a decoded tensor goes: values = (sum over ranks, in rank order) / divisor * factor.
+struct Target {
+  float* values;
+  size_t size;
+  float divisor;
+  float factor;
+};
+
+// A codec never sees an empty tensor.
+class Codec {
+ public:
+  virtual ~Codec() = default;
+
+  // The most bytes that Encode writes for `size` elements.
+  virtual size_t MaxBytes(size_t size) const = 0;
+
+  // Returns false if p holds an Inf or NaN, or a value too large to send. What it has written is
+  // then meaningless.
+  virtual bool Encode(const Source& source, const Workers& workers, Writer* payload) const = 0;
+
+  // Takes one tensor from each rank's payload. Returns whether the result is finite.
+  // Throws DamagedPayload; never reads or writes out of bounds.
+  virtual bool Decode(std::vector<Reader>* payloads, const Workers& workers,
+                      const Target& target) const = 0;
+};
+
+using CodecParams = std::vector<double>;
+
+// Throws std::invalid_argument for an unknown name or a parameter out of range.
+using CodecFactory = std::unique_ptr<Codec>(const std::string& name, const CodecParams& params);
+
+}  // namespace gradwire

@@ -1,0 +1,171 @@
+// The two ops on either side of a bucket's collective.
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "kernels/bucket.h"
+#include "kernels/dispatch.h"
+#include "ops/op_support.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace gradwire {
+namespace {
+
+using tf::shape_inference::InferenceContext;
+
+// Compresses p = beta * residual + gamma * gradient for each gradient, and stages p - C(p) as the
+// next residual. `residuals` names one slot for each gradient, or is empty. A uint8 payload is for
+// gathering, and a floating-point one for summing (kernels/bucket.h).
+REGISTER_OP("GradwireEncode")
+    .Input("gradients: N * float")
+    .Input("params: double")
+    .Input("gamma: float")
+    .Output("payload: wire")
+    .Attr("N: int >= 1")
+    .Attr("codec: string")
+    .Attr("wire: {uint8, half, float}")
+    .Attr("residuals: list(string) = []")
+    .Attr("beta: float = 1.0")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Vector(InferenceContext::kUnknownDim));
+      return tf::Status::OK();
+    });
+
+// Decodes `count` gathered payloads, or one summed one, into sum / divisor * factor. The results
+// have the shapes of `like`, whose memory they reuse where nothing else needs it. If any rank
+// overflowed, `finite` is false and every result is NaN.
+REGISTER_OP("GradwireDecode")
+    .Input("like: N * float")
+    .Input("params: double")
+    .Input("payloads: wire")
+    .Input("factor: float")
+    .Output("results: N * float")
+    .Output("finite: bool")
+    .Attr("N: int >= 1")
+    .Attr("codec: string")
+    .Attr("wire: {uint8, half, float}")
+    .Attr("count: int >= 1 = 1")
+    .Attr("divisor: float = 1.0")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      const int results = c->num_outputs() - 1;
+      for (int i = 0; i < results; ++i) c->set_output(i, c->input(i));
+      c->set_output(results, c->Scalar());
+      return tf::Status::OK();
+    });
+
+// Both ops take the bucket's tensors first, and then the codec's parameters.
+class BucketOp : public CatchingOp {
+ public:
+  explicit BucketOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("N", &tensors_));
+    OP_REQUIRES_OK(context, context->GetAttr("codec", &codec_));
+    OP_REQUIRES_OK(context, context->GetAttr("wire", &wire_));
+    try {
+      make_codec_ = ChooseInstructionSet().make_codec;
+    } catch (const std::invalid_argument& error) {
+      context->SetStatus(tf::errors::InvalidArgument(error.what()));
+    }
+  }
+
+ protected:
+  Bucket MakeBucket(tf::OpKernelContext* context) const {
+    std::vector<size_t> sizes;
+    for (int i = 0; i < tensors_; ++i) sizes.push_back(SizeOf(context->input(i)));
+    const tf::Tensor& params = context->input(tensors_);
+    const double* first = DataOf<double>(params);
+    return {make_codec_, codec_, CodecParams(first, first + SizeOf(params)),
+            wire_ == tf::DT_UINT8 ? Transport::kGathered : Transport::kSummed, sizes};
+  }
+
+  int tensors_ = 0;
+  tf::DataType wire_ = tf::DT_UINT8;
+
+ private:
+  std::string codec_;
+  CodecFactory* make_codec_ = nullptr;
+};
+
+class EncodeOp : public BucketOp {
+ public:
+  explicit EncodeOp(tf::OpKernelConstruction* context) : BucketOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("beta", &beta_));
+    OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
+    OP_REQUIRES(context, residuals_.empty() || static_cast<int>(residuals_.size()) == tensors_,
+                tf::errors::InvalidArgument(residuals_.size(), " residuals are named for ",
+                                            tensors_, " gradients"));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const Bucket bucket = MakeBucket(context);
+    const float gamma = ScalarInput<float>(context, "gamma");
+    const SessionState state(context);
+    std::vector<std::unique_lock<std::mutex>> locks;
+    std::vector<Source> sources;
+    for (int i = 0; i < tensors_; ++i) {
+      const tf::Tensor& gradient = context->input(i);
+      Source source{DataOf<float>(gradient), SizeOf(gradient), nullptr, nullptr, beta_, gamma};
+      if (!residuals_.empty()) {
+        Slot& slot = state[residuals_[static_cast<size_t>(i)]];
+        locks.emplace_back(slot.mutex);
+        source.residual = slot.Current(source.size);
+        source.next_residual = slot.Stage(source.size, context->step_id());
+      }
+      sources.push_back(source);
+    }
+    const tf::int64 width = tf::DataTypeSize(wire_);
+    const tf::int64 room = (static_cast<tf::int64>(bucket.max_bytes()) + width - 1) / width;
+    tf::Tensor payload;
+    OP_REQUIRES_OK(context, context->allocate_temp(wire_, tf::TensorShape({room}), &payload));
+    const size_t bytes = bucket.Encode(sources, IntraOpWorkers(context), DataOf<uint8_t>(payload));
+    context->set_output(0, payload.Slice(0, static_cast<tf::int64>(bytes) / width));
+  }
+
+ private:
+  float beta_ = 1;
+  std::vector<std::string> residuals_;
+};
+
+class DecodeOp : public BucketOp {
+ public:
+  explicit DecodeOp(tf::OpKernelConstruction* context) : BucketOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
+    OP_REQUIRES_OK(context, context->GetAttr("divisor", &divisor_));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const Bucket bucket = MakeBucket(context);
+    const float factor = ScalarInput<float>(context, "factor");
+    std::vector<Target> targets;
+    for (int i = 0; i < tensors_; ++i) {
+      tf::Tensor* result = nullptr;
+      OP_REQUIRES_OK(context, context->forward_input_or_allocate_output(
+                                  {i}, i, context->input(i).shape(), &result));
+      targets.push_back({DataOf<float>(*result), SizeOf(*result), divisor_, factor});
+    }
+    const tf::Tensor& payloads = context->input(tensors_ + 1);
+    const Reader bytes(DataOf<uint8_t>(payloads), payloads.tensor_data().size());
+    const bool finite =
+        bucket.Decode(bytes, static_cast<size_t>(count_), IntraOpWorkers(context), targets);
+    for (const Target& target : targets) {
+      if (!finite) std::fill_n(target.values, target.size, std::numeric_limits<float>::quiet_NaN());
+    }
+    tf::Tensor* flag = nullptr;
+    OP_REQUIRES_OK(context, context->allocate_output(tensors_, tf::TensorShape(), &flag));
+    flag->scalar<bool>()() = finite;
+  }
+
+ private:
+  int count_ = 1;
+  float divisor_ = 1;
+};
+
+REGISTER_KERNEL_BUILDER(Name("GradwireEncode").Device(tf::DEVICE_CPU), EncodeOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireDecode").Device(tf::DEVICE_CPU), DecodeOp);
+
+}  // namespace
+}  // namespace gradwire

@@ -1,0 +1,112 @@
+// Connects the kernels to TensorFlow's errors, threads and per-session resources.
+#pragma once
+
+#include <exception>
+#include <mutex>
+#include <new>
+#include <string>
+
+#include "kernels/bytes.h"
+#include "kernels/state.h"
+#include "kernels/workers.h"
+#include "tensorflow/core/framework/op_kernel.h"
+#include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/lib/core/threadpool.h"
+
+namespace gradwire {
+
+namespace tf = ::tensorflow;
+
+// An op whose kernel code may throw.
+class CatchingOp : public tf::OpKernel {
+ public:
+  using tf::OpKernel::OpKernel;
+
+  void Compute(tf::OpKernelContext* context) final {
+    try {
+      Run(context);
+    } catch (const DamagedPayload& error) {
+      context->SetStatus(tf::errors::DataLoss("A gradient payload is damaged: ", error.what()));
+    } catch (const std::bad_alloc&) {
+      context->SetStatus(tf::errors::ResourceExhausted("Out of memory in ", name()));
+    } catch (const std::exception& error) {
+      context->SetStatus(tf::errors::InvalidArgument(error.what()));
+    }
+  }
+
+ protected:
+  virtual void Run(tf::OpKernelContext* context) = 0;
+};
+
+class IntraOpWorkers : public Workers {
+ public:
+  explicit IntraOpWorkers(tf::OpKernelContext* context)
+      : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
+
+ protected:
+  size_t threads() const override { return static_cast<size_t>(pool_.num_threads); }
+
+  void Run(size_t count, const std::function<void(size_t)>& task) const override {
+    std::mutex mutex;
+    std::exception_ptr failure;
+    const auto run_range = [&](tf::int64 begin, tf::int64 end) {
+      try {
+        for (tf::int64 part = begin; part < end; ++part) task(static_cast<size_t>(part));
+      } catch (...) {
+        const std::lock_guard<std::mutex> lock(mutex);
+        failure = std::current_exception();
+      }
+    };
+    pool_.workers->TransformRangeConcurrently(1, static_cast<tf::int64>(count), run_range);
+    if (failure) std::rethrow_exception(failure);
+  }
+
+ private:
+  const tf::DeviceBase::CpuWorkerThreads& pool_;
+};
+
+// The session's RankState. It is made on first use, and so needs no initialiser.
+class SessionState {
+ public:
+  explicit SessionState(tf::OpKernelContext* context) {
+    tf::ResourceMgr* manager = context->resource_manager();
+    const tf::Status status = manager->LookupOrCreate<Resource>(
+        manager->default_container(), "gradwire_rank_state", &resource_, [](Resource** made) {
+          *made = new Resource;
+          return tf::Status::OK();
+        });
+    if (!status.ok()) throw std::runtime_error(status.error_message());
+  }
+  SessionState(const SessionState&) = delete;
+  SessionState& operator=(const SessionState&) = delete;
+  ~SessionState() { resource_->Unref(); }
+
+  Slot& operator[](const std::string& name) const { return resource_->state[name]; }
+
+ private:
+  struct Resource : tf::ResourceBase {
+    std::string DebugString() const override { return "gradwire's per-rank state"; }
+    RankState state;
+  };
+
+  Resource* resource_ = nullptr;
+};
+
+inline size_t SizeOf(const tf::Tensor& tensor) { return static_cast<size_t>(tensor.NumElements()); }
+
+// Tensor::flat would abort on a slice that is not aligned; the kernels need no alignment.
+template <typename T>
+T* DataOf(const tf::Tensor& tensor) {
+  return reinterpret_cast<T*>(const_cast<char*>(tensor.tensor_data().data()));
+}
+
+template <typename T>
+T ScalarInput(tf::OpKernelContext* context, const char* name) {
+  const tf::Tensor* tensor = nullptr;
+  if (!context->input(name, &tensor).ok() || tensor->NumElements() != 1) {
+    throw std::invalid_argument(std::string(name) + " must be a scalar");
+  }
+  return tensor->unaligned_flat<T>()(0);
+}
+
+}  // namespace gradwire

@@ -1,0 +1,158 @@
+// Ops on a rank's own state (kernels/state.h).
+#include <algorithm>
+#include <vector>
+
+#include "ops/op_support.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/op.h"
+
+namespace gradwire {
+namespace {
+
+using tf::shape_inference::InferenceContext;
+using SlotLock = std::lock_guard<std::mutex>;
+
+// A copy of a slot in the shape of `like`.
+REGISTER_OP("GradwireRead")
+    .Input("like: float")
+    .Input("slot: string")
+    .Output("value: float")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::UnchangedShape);
+
+// Offers a slot's next value, which GradwireCommit adopts or drops.
+REGISTER_OP("GradwireStage")
+    .Input("value: float")
+    .Input("slot: string")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+// Ends an exchange. If all of `finite` are true, the slots adopt their staged values and `values`
+// pass through uncopied. If not, the slots stay as they were and every floating-point result is
+// NaN.
+REGISTER_OP("GradwireCommit")
+    .Input("values: T")
+    .Input("finite: M * bool")
+    .Output("results: T")
+    .Output("all_finite: bool")
+    .Attr("T: list(type) >= 0")
+    .Attr("M: int >= 1")
+    .Attr("slots: list(string)")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      const int results = c->num_outputs() - 1;
+      for (int i = 0; i < results; ++i) c->set_output(i, c->input(i));
+      c->set_output(results, c->Scalar());
+      return tf::Status::OK();
+    });
+
+// A slot as a vector, for a checkpoint. It is empty, which stands for zeros, before the first use.
+REGISTER_OP("GradwireExport")
+    .Input("slot: string")
+    .Output("value: float")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::UnknownShape);
+
+REGISTER_OP("GradwireImport")
+    .Input("value: float")
+    .Input("slot: string")
+    .SetIsStateful()
+    .SetShapeFn(tf::shape_inference::NoOutputs);
+
+// An op on the one slot that its input names.
+class SlotOp : public CatchingOp {
+ public:
+  using CatchingOp::CatchingOp;
+
+ protected:
+  void Run(tf::OpKernelContext* context) final {
+    const SessionState state(context);
+    Slot& slot = state[ScalarInput<std::string>(context, "slot")];
+    const SlotLock lock(slot.mutex);
+    Use(context, &slot);
+  }
+
+  virtual void Use(tf::OpKernelContext* context, Slot* slot) = 0;
+
+  static void Output(tf::OpKernelContext* context, const float* values, tf::TensorShape shape) {
+    tf::Tensor* output = nullptr;
+    OP_REQUIRES_OK(context, context->allocate_output(0, shape, &output));
+    std::copy_n(values, SizeOf(*output), DataOf<float>(*output));
+  }
+};
+
+class ReadOp : public SlotOp {
+  using SlotOp::SlotOp;
+  void Use(tf::OpKernelContext* context, Slot* slot) override {
+    Output(context, slot->Current(SizeOf(context->input(0))), context->input(0).shape());
+  }
+};
+
+class StageOp : public SlotOp {
+  using SlotOp::SlotOp;
+  void Use(tf::OpKernelContext* context, Slot* slot) override {
+    const tf::Tensor& value = context->input(0);
+    std::copy_n(DataOf<float>(value), SizeOf(value),
+                slot->Stage(SizeOf(value), context->step_id()));
+  }
+};
+
+class ExportOp : public SlotOp {
+  using SlotOp::SlotOp;
+  void Use(tf::OpKernelContext* context, Slot* slot) override {
+    Output(context, slot->value().data(), {static_cast<tf::int64>(slot->value().size())});
+  }
+};
+
+class ImportOp : public SlotOp {
+  using SlotOp::SlotOp;
+  void Use(tf::OpKernelContext* context, Slot* slot) override {
+    slot->Assign(DataOf<float>(context->input(0)), SizeOf(context->input(0)));
+  }
+};
+
+class CommitOp : public CatchingOp {
+ public:
+  explicit CommitOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("slots", &slots_));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const int values = num_outputs() - 1;
+    bool finite = true;
+    for (int i = values; i < num_inputs(); ++i) {
+      const bool* flags = DataOf<bool>(context->input(i));
+      finite &= std::all_of(flags, flags + SizeOf(context->input(i)), [](bool is) { return is; });
+    }
+    const SessionState state(context);
+    for (const std::string& name : slots_) {
+      Slot& slot = state[name];
+      const SlotLock lock(slot.mutex);
+      slot.Settle(finite);
+    }
+    tf::Tensor* output = nullptr;
+    for (int i = 0; i < values; ++i) {
+      if (finite || !tf::DataTypeIsFloating(input_type(i))) {
+        context->set_output(i, context->input(i));
+        continue;
+      }
+      OP_REQUIRES_OK(context, context->allocate_output(i, context->input(i).shape(), &output));
+      std::fill_n(DataOf<uint8_t>(*output), output->tensor_data().size(), kNanByte);
+    }
+    OP_REQUIRES_OK(context, context->allocate_output(values, tf::TensorShape(), &output));
+    output->scalar<bool>()() = finite;
+  }
+
+ private:
+  std::vector<std::string> slots_;
+};
+
+REGISTER_KERNEL_BUILDER(Name("GradwireRead").Device(tf::DEVICE_CPU), ReadOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireStage").Device(tf::DEVICE_CPU), StageOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireCommit").Device(tf::DEVICE_CPU), CommitOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireExport").Device(tf::DEVICE_CPU), ExportOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireImport").Device(tf::DEVICE_CPU), ImportOp);
+
+}  // namespace
+}  // namespace gradwire
