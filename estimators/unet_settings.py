@@ -1,0 +1,122 @@
+"""The U-Net job's presets, and the values that each of its parameters may take."""
+
+import math
+from typing import Any, Callable, Dict, Mapping, NamedTuple
+
+from gradwire.errors import UsageError
+from gradwire.models.activations import ACTIVATIONS
+from gradwire.models.choices import require_choice
+from gradwire.models.image_layers import DATA_FORMATS
+from gradwire.models.precision import PRECISIONS
+from gradwire.models.segmentation_losses import LOSSES
+from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE, VARIANTS
+from gradwire.models.weights import INITIALIZERS
+from gradwire.pipelines.segmentation.crops import AUGMENTATIONS
+
+REFERENCE: Dict[str, Any] = {
+    "steps": 2500,
+    "batch_size": 16,
+    "unet_variant": "tinyUNet",
+    "activation_fn": "relu",
+    "weight_init_method": "he_uniform",
+    "compute_format": "NHWC",
+    "loss_fn_name": "adaptive_loss",
+    "learning_rate": 1e-4,
+    "learning_rate_decay_factor": 0.8,
+    "learning_rate_decay_steps": 500,
+    "learning_rate_minimum": 0.0,
+    "rmsprop_decay": 0.9,
+    "rmsprop_momentum": 0.8,
+    "weight_decay": 1e-5,
+    "apply_manual_loss_scaling": False,
+    "debug_verbosity": 0,
+    "input_channels": 1,
+    "input_normalization": "zero_centered",
+    "crop_size": 512,
+    "crops_per_image": 1,
+    "defect_crop_share": 1.0,
+    "augmentation": "reference",
+    "held_out_share": 0.2,
+    "held_out_split": "val",
+    "missing_mask": "fail",
+    "tile_size": 768,
+}
+
+DEFAULT: Dict[str, Any] = {
+    **REFERENCE,
+    "steps": 600,
+    "batch_size": 2,
+    "learning_rate_decay_steps": 100,
+    "learning_rate_minimum": 1e-5,
+    "crop_size": 64,
+    "crops_per_image": 16,
+    "defect_crop_share": 0.75,
+    "augmentation": "flips",
+}
+
+_CHOICES = {
+    "unet_variant": tuple(VARIANTS),
+    "activation_fn": tuple(ACTIVATIONS),
+    "weight_init_method": tuple(INITIALIZERS),
+    "compute_format": DATA_FORMATS,
+    "loss_fn_name": tuple(LOSSES),
+    "apply_manual_loss_scaling": (False, True),
+    "debug_verbosity": (0, 1, 2),
+    "input_channels": (1, 3),
+    "input_normalization": ("zero_centered", "zero_one"),
+    "augmentation": AUGMENTATIONS,
+    "held_out_split": ("val", "test"),
+    "missing_mask": ("fail", "clean"),
+}
+
+
+class _Range(NamedTuple):
+    wording: str
+    allows: Callable[[Any], bool]
+
+
+def _whole(lowest: int, highest: int, multiple: int = 1) -> _Range:
+    kind = "a whole number" if multiple == 1 else f"a multiple of {multiple}"
+    return _Range(
+        f"{kind} from {lowest} to {highest}",
+        lambda value: (
+            isinstance(value, int) and lowest <= value <= highest and not value % multiple
+        ),
+    )
+
+
+_NOT_NEGATIVE = _Range("at least 0", lambda value: value >= 0)
+_BELOW_ONE = _Range("at least 0 and below 1", lambda value: 0 <= value < 1)
+_SHARE = _Range("above 0 and at most 1", lambda value: 0 < value <= 1)
+
+_RANGES = {
+    "steps": _whole(0, 10**9),
+    "batch_size": _whole(1, 4096),
+    "learning_rate": _Range("above 0", lambda value: value > 0),
+    "learning_rate_decay_factor": _SHARE,
+    "learning_rate_decay_steps": _whole(1, 10**9),
+    "learning_rate_minimum": _NOT_NEGATIVE,
+    "rmsprop_decay": _Range("above 0 and below 1", lambda value: 0 < value < 1),
+    "rmsprop_momentum": _BELOW_ONE,
+    "weight_decay": _NOT_NEGATIVE,
+    "crop_size": _whole(SIZE_MULTIPLE, 2048, SIZE_MULTIPLE),
+    "crops_per_image": _whole(1, 4096),
+    "defect_crop_share": _Range("from 0 to 1", lambda value: 0 <= value <= 1),
+    "held_out_share": _SHARE,
+    "tile_size": _whole(2 * CONTEXT + 2 * SIZE_MULTIPLE, 4096, SIZE_MULTIPLE),
+}
+
+
+def check_settings(params: Mapping[str, Any]) -> None:
+    """Refuses a missing or impossible value, quoting it and what is allowed."""
+    missing = [key for key in REFERENCE if key not in params]
+    if missing:
+        raise UsageError(f"The U-Net job needs the parameters {', '.join(missing)}.")
+    require_choice("precision", params.get("precision", "fp32"), PRECISIONS)
+    for key, choices in _CHOICES.items():
+        require_choice(key, params[key], choices)
+    for key, allowed in _RANGES.items():
+        value = params[key]
+        is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
+        if not (is_number and -math.inf < value < math.inf and allowed.allows(value)):
+            raise UsageError(f"{key} must be {allowed.wording}; got {value!r}.")

@@ -1,0 +1,31 @@
+"""Predicts a whole image at its own resolution, in bounded memory."""
+
+from typing import Iterator, Tuple
+
+import numpy as np
+
+from gradwire.estimators.task import Predictor
+from gradwire.models.unet import CONTEXT
+
+
+def predict_image(image: np.ndarray, predictor: Predictor, tile_size: int) -> np.ndarray:
+    """The defect probabilities [height, width] of a uint8 image [height, width, channels].
+
+    A side longer than `tile_size` is cut into tiles. They start on the pooling grid and overlap by
+    all that the network can see, so the result is that of one pass over the whole image.
+    """
+    probabilities = np.empty(image.shape[:2], np.float32)
+    for rows, kept_rows in _spans(image.shape[0], tile_size):
+        for columns, kept_columns in _spans(image.shape[1], tile_size):
+            tile = predictor(image[None, rows, columns])["probabilities"][0, :, :, 0]
+            probabilities[rows, columns][kept_rows, kept_columns] = tile[kept_rows, kept_columns]
+    return probabilities
+
+
+def _spans(length: int, tile_size: int) -> Iterator[Tuple[slice, slice]]:
+    """Along one axis: each tile's place in the image, and the part of the tile to keep."""
+    start = 0
+    while start + tile_size < length:
+        yield slice(start, start + tile_size), slice(CONTEXT if start else 0, -CONTEXT)
+        start += tile_size - 2 * CONTEXT
+    yield slice(start, length), slice(CONTEXT if start else 0, None)

@@ -1,0 +1,141 @@
+"""The default data: scratches, stains and worn patches generated onto photographs of textures.
+
+The photographs ship with scikit-image under CC0: brick and gravel from CC0Textures, and grass by
+linolafett. Held-out images come from a strip of each photograph that training never sees.
+"""
+
+import functools
+import hashlib
+import importlib.util
+from pathlib import Path
+from typing import Callable, List, Tuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter
+
+from gradwire.errors import SetupError
+from gradwire.pipelines.image_files import read_image
+from gradwire.pipelines.segmentation.cache import PairCache
+from gradwire.pipelines.segmentation.samples import Pair, Sample, SegmentationSet, describe_split
+
+TEXTURES = ("brick", "grass", "gravel")
+SIDE = 128
+FIRST_HELD_OUT_ROW = 352
+
+_TRAINING_IMAGES, _HELD_OUT_IMAGES = 720, 72
+_CLEAN_EVERY = 4
+
+_Random = np.random.RandomState
+_Defect = Callable[[np.ndarray, _Random], Tuple[np.ndarray, np.ndarray]]
+"""Gives the surface as it looks where it is damaged, and where that is, from 0 to 1."""
+
+
+def generated_set(channels: int) -> SegmentationSet:
+    """The same images in every job, whatever its seed. Each is drawn when it is first used."""
+    cache = PairCache()
+    photographs = [_photograph(name) for name in TEXTURES]
+
+    def samples(split: str, rows: slice, numbers: range) -> List[Sample]:
+        result = []
+        for number in numbers:
+            turn, texture = divmod(number, len(TEXTURES))
+            defective = turn % _CLEAN_EVERY != 0
+            draw = functools.partial(_draw, photographs[texture][rows], number, defective, channels)
+            name = f"generated/{split}/{TEXTURES[texture]}_{number}"
+            result.append(Sample(name, defective, functools.partial(cache.get, number, draw)))
+        return result
+
+    numbers = range(_TRAINING_IMAGES + _HELD_OUT_IMAGES)
+    training = samples("train", np.s_[:FIRST_HELD_OUT_ROW], numbers[:_TRAINING_IMAGES])
+    held_out = samples("test", np.s_[FIRST_HELD_OUT_ROW:], numbers[_TRAINING_IMAGES:])
+    description = (
+        "generated defects on scikit-image's brick, grass and gravel photographs (CC0): "
+        f"{describe_split(training, held_out)}; --data PATH trains on your own images"
+    )
+    digest = hashlib.sha256(repr([sample.name for sample in training + held_out]).encode())
+    for sample in held_out:
+        digest.update(sample.load()[1].tobytes())
+    return SegmentationSet(training, held_out, description, digest.hexdigest(), [])
+
+
+def _photograph(name: str) -> np.ndarray:
+    # Read from the package's folder: importing skimage.data is slow and may create a cache.
+    package = importlib.util.find_spec("skimage")
+    path = (
+        Path(package.origin).with_name("data") / f"{name}.png"
+        if package and package.origin
+        else None
+    )
+    if path is None or not path.is_file():
+        raise SetupError(
+            f"The default data needs {name}.png from scikit-image. Install scikit-image 0.19, or "
+            "give --data."
+        )
+    return read_image(path, 1)[..., 0]
+
+
+def _draw(texture: np.ndarray, number: int, defective: bool, channels: int) -> Pair:
+    random = _Random(number)
+    top, left = (random.randint(side - SIDE + 1) for side in texture.shape)
+    surface = texture[top : top + SIDE, left : left + SIDE].astype(np.float32)
+    mask = np.zeros((SIDE, SIDE), bool)
+    for _ in range(random.randint(1, 3) if defective else 0):
+        damaged, extent = _DEFECTS[random.randint(len(_DEFECTS))](surface, random)
+        surface += extent * (damaged - surface)
+        mask |= extent >= 0.5
+    # Uneven light and sensor noise, so that no grey level gives a defect away.
+    ramp = np.linspace(-1, 1, SIDE)
+    light = random.uniform(0.85, 1.15) + np.add.outer(*np.outer(random.uniform(-0.1, 0.1, 2), ramp))
+    surface = surface * light + random.normal(0, 2, surface.shape)
+    image = np.clip(np.rint(surface), 0, 255).astype(np.uint8)
+    return np.dstack([image] * channels), mask.astype(np.uint8) * np.uint8(255)
+
+
+def _scratch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray]:
+    """A thin curved groove, darker or brighter than what is around it."""
+    headings = random.uniform(0, 2 * np.pi) + np.cumsum(random.normal(0, 0.15, 12))
+    path = np.cumsum(_directions(headings) * random.uniform(4, 7), axis=0)
+    path += _centre(random) - path[len(path) // 2]
+    width = random.randint(4, 7)
+    extent = _paint(lambda pen: pen.line(path.ravel().tolist(), 255, width, "curve"), 0.6)
+    shade = surface.mean() + random.choice([-1, 1]) * random.uniform(100, 130)
+    return 0.15 * surface + 0.85 * shade, extent
+
+
+def _stain(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray]:
+    """A dark blot through which the texture still shows."""
+    return surface * random.uniform(0.2, 0.45), _blot(random)
+
+
+def _worn_patch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray]:
+    """A pale patch that has lost most of its texture."""
+    shade = surface.mean() + random.uniform(60, 95)
+    return shade + random.uniform(0.1, 0.3) * (surface - surface.mean()), _blot(random)
+
+
+_DEFECTS: Tuple[_Defect, ...] = (_scratch, _stain, _worn_patch)
+
+
+def _blot(random: _Random) -> np.ndarray:
+    angles = np.linspace(0, 2 * np.pi, 48, endpoint=False)
+    waves = sum(
+        random.uniform(0, 0.5 / order) * np.cos(order * angles + random.uniform(0, 2 * np.pi))
+        for order in (2, 3, 5)
+    )
+    radii = random.uniform(7, 16) * (np.ones_like(angles) + waves)
+    outline = _centre(random) + _directions(angles) * radii[:, None]
+    return _paint(lambda pen: pen.polygon(outline.ravel().tolist(), 255), 1.2)
+
+
+def _centre(random: _Random) -> np.ndarray:
+    return random.uniform(8, SIDE - 8, 2)
+
+
+def _directions(angles: np.ndarray) -> np.ndarray:
+    return np.stack([np.cos(angles), np.sin(angles)], axis=1)
+
+
+def _paint(stroke: Callable[[ImageDraw.ImageDraw], None], softness: float) -> np.ndarray:
+    canvas = Image.new("L", (SIDE, SIDE))
+    stroke(ImageDraw.Draw(canvas))
+    return np.asarray(canvas.filter(ImageFilter.GaussianBlur(softness)), np.float32) / 255

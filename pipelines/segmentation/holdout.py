@@ -1,0 +1,87 @@
+"""Chooses held-out images where the data has no split of its own."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Dict, Iterator, List, NamedTuple, Sequence, Set, Tuple
+
+_EXPOSURE = re.compile(r"exp([0-9]+)_(.*?)([0-9]*)", re.IGNORECASE)
+_LARGEST_SERIAL_GAP = 1000
+
+
+class Candidate(NamedTuple):
+    path: Path
+    defective: bool
+
+    pixels_digest: str
+    """Equal for copies of one image."""
+
+
+def choose_held_out(candidates: Sequence[Candidate], share: float) -> Set[int]:
+    """The indices to hold out: `share` of the defective subjects and of the clean ones.
+
+    A subject is one thing photographed, with all its exposures and copies. Subjects are ranked by
+    a hash of their pixels, so the choice depends on no seed and on no location, and adding images
+    moves few others. With two subjects of a kind or more, both sides get one.
+    """
+    if share == 1:
+        return set(range(len(candidates)))
+
+    def rank(subject: List[int]) -> bytes:
+        first = min(candidates[index].pixels_digest for index in subject)
+        return hashlib.sha256(first.encode()).digest()
+
+    subjects = sorted(_subjects(candidates), key=rank)
+    chosen: Set[int] = set()
+    for defective in (True, False):
+        kind = [one for one in subjects if any(candidates[i].defective for i in one) == defective]
+        count = min(max(round(share * len(kind)), 1), len(kind) - 1)
+        chosen.update(index for subject in kind[:count] for index in subject)
+    return chosen
+
+
+def _subjects(candidates: Sequence[Candidate]) -> List[List[int]]:
+    leaders = list(range(len(candidates)))
+
+    def leader(index: int) -> int:
+        while leaders[index] != index:
+            leaders[index] = leaders[leaders[index]]
+            index = leaders[index]
+        return index
+
+    first_copy: Dict[str, int] = {}
+    copies = [
+        (first_copy.setdefault(candidate.pixels_digest, index), index)
+        for index, candidate in enumerate(candidates)
+    ]
+    for one, other in [*copies, *_exposure_links(candidates)]:
+        leaders[leader(other)] = leader(one)
+    subjects: Dict[int, List[int]] = {}
+    for index in range(len(candidates)):
+        subjects.setdefault(leader(index), []).append(index)
+    return list(subjects.values())
+
+
+def _exposure_links(candidates: Sequence[Candidate]) -> Iterator[Tuple[int, int]]:
+    """Pairs of images named `expN_<name><serial>` that show the same subject.
+
+    They share a serial number or, as in the magnetic-tile set, were shot in one burst: their
+    serials are close, and the burst ends when an exposure number comes up again.
+    """
+    series: Dict[Tuple[Path, str], List[Tuple[int, int, int]]] = {}
+    for index, candidate in enumerate(candidates):
+        match = _EXPOSURE.fullmatch(candidate.path.stem)
+        if match:
+            exposure, name, serial = match.groups()
+            shot = (int(serial or 0), int(exposure), index)
+            series.setdefault((candidate.path.parent, name), []).append(shot)
+    for shots in series.values():
+        shots.sort()
+        burst = {shots[0][1]}
+        for (last_serial, _, last_index), (number, level, index) in zip(shots, shots[1:]):
+            gap = number - last_serial
+            if gap == 0 or (gap <= _LARGEST_SERIAL_GAP and level not in burst):
+                yield last_index, index
+            else:
+                burst.clear()
+            burst.add(level)

@@ -1,0 +1,158 @@
+"""Pairs images with masks by the names of their files and folders.
+
+Words that only say which of the two a file is are removed from its path. What remains is the same
+for `images/7.jpg` and `masks/7.png`, or for `img_7.png` and `7_mask.png`.
+"""
+
+import collections
+import re
+import unicodedata
+from pathlib import Path
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+from gradwire.errors import DataError
+from gradwire.pipelines.image_files import IMAGE_SUFFIXES, JPEG_SUFFIXES
+from gradwire.pipelines.segmentation.masks import flat_share
+from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
+
+_MASK_WORDS = frozenset(
+    "mask masks label labels lbl gt groundtruth seg segmentation segmentations segmentationclass "
+    "annotation annotations annot ann".split()
+)
+_IMAGE_WORDS = frozenset("image images img imgs jpegimages".split())
+_ROLE_WORDS = _MASK_WORDS | _IMAGE_WORDS
+_SPLIT_WORDS = {
+    "train": "train", "training": "train",
+    "val": "val", "valid": "val", "validation": "val",
+    "test": "test", "testing": "test",
+}  # fmt: skip
+
+_Key = Tuple[Tuple[str, ...], Tuple[str, ...]]
+
+
+class _Name(NamedTuple):
+    key: _Key
+    mask_words: int
+    split: Optional[str]
+
+
+class _Group(NamedTuple):
+    """Files with one key. `masks` are those whose paths have more mask words than `images`."""
+
+    images: List[Path]
+    masks: List[Path]
+    name: _Name
+
+
+def split_named(folder: str) -> Optional[str]:
+    """The split that a folder's name stands for, as `Train`, `val2017` or `test_images` do."""
+    words = [word.rstrip("0123456789") for word in _words(folder) if word not in _ROLE_WORDS]
+    words = [word for word in words if word not in ("", "set", "data", "dir", "split")]
+    return _SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
+
+
+def paired_layout(
+    root: Path, files: Sequence[Path], missing_mask_is_clean: bool, bad: BadRecords
+) -> Layout:
+    """Pairs all the image files under `root`."""
+    groups = _group(root, files)
+    if all(len(group.images) + len(group.masks) == 1 for group in groups):
+        raise DataError(
+            f"{root}: found {len(files)} image file(s), but no image with a mask of the same name. "
+            "Keep masks beside their images (7.jpg with 7.png or 7_mask.png), or give the folder "
+            "that holds both images/ and masks/."
+        )
+    records = []
+    for group in groups:
+        try:
+            image, mask = _resolve(group, missing_mask_is_clean)
+        except DataError as error:
+            bad.report(str(error))
+        else:
+            records.append(Record(image, mask, group.name.split))
+    beside = all(record.image.parent == record.mask.parent for record in records if record.mask)
+    return Layout("images beside their masks" if beside else "image and mask folders", records, [])
+
+
+def without_masks(root: Path, files: Sequence[Path]) -> List[Path]:
+    """The files that are not the mask of another one, in their given order."""
+    masks = set()
+    for group in _group(root, files):
+        masks.update(group.masks)
+        if len(group.images) == 2:
+            try:
+                candidate = _likelier_mask(*group.images)
+                if flat_share(candidate) >= 0.5:
+                    masks.add(candidate)
+            except DataError:
+                continue  # Both stay, and whoever reads them reports the cause.
+    return [path for path in files if path not in masks]
+
+
+def _resolve(group: _Group, missing_mask_is_clean: bool) -> Tuple[Path, Optional[Path]]:
+    files = group.images + group.masks
+    if len(files) > 2:
+        raise DataError(
+            f"{files[0]}: cannot tell which one image and one mask belong together among this and "
+            f"{', '.join(map(str, files[1:]))}. Remove or rename the extra files."
+        )
+    if group.masks:
+        return group.images[0], group.masks[0]
+    if len(files) == 2:
+        if files[0].parent != files[1].parent or files[0].stem != files[1].stem:
+            raise DataError(f"{files[0]} and {files[1]}: neither is named as the other's mask.")
+        mask = _likelier_mask(*files)
+        return files[1] if mask == files[0] else files[0], mask
+    if group.name.mask_words:
+        raise DataError(f"{files[0]}: is named like a mask, but no image has its name.")
+    if not missing_mask_is_clean:
+        raise DataError(
+            f"{files[0]}: has no mask. If images without one are free of defects, add "
+            "--set missing_mask=clean."
+        )
+    return files[0], None
+
+
+def _likelier_mask(first: Path, second: Path) -> Path:
+    """Of two files whose names give no hint: the one that is no JPEG, else the flatter one."""
+    lossless = [path for path in (first, second) if path.suffix.lower() not in JPEG_SUFFIXES]
+    return lossless[0] if len(lossless) == 1 else max(first, second, key=flat_share)
+
+
+def _group(root: Path, files: Sequence[Path]) -> List[_Group]:
+    names = {path: _parse(path.relative_to(root)) for path in files}
+    by_key: Dict[_Key, List[Path]] = collections.defaultdict(list)
+    for path, name in names.items():
+        by_key[name.key].append(path)
+    groups = []
+    for paths in by_key.values():
+        plainest = min((names[path] for path in paths), key=lambda name: name.mask_words)
+        masks = [path for path in paths if names[path].mask_words > plainest.mask_words]
+        groups.append(_Group([path for path in paths if path not in masks], masks, plainest))
+    return groups
+
+
+def _parse(relative: Path) -> _Name:
+    folder_words = [word for folder in relative.parent.parts for word in _words(folder)]
+    stem_words = _words(relative.name)
+    suffixes = {suffix[1:] for suffix in IMAGE_SUFFIXES}
+    if len(stem_words) > 1:  # Some tools name the mask of 7.jpg 7.jpg.png or 7.jpg_mask.png.
+        stem_words[1:] = [word for word in stem_words[1:] if word not in suffixes]
+    folders, stem = (
+        tuple(word for word in words if word not in _ROLE_WORDS)
+        for words in (folder_words, stem_words)
+    )
+    splits = [split for split in map(split_named, relative.parent.parts) if split]
+    return _Name(
+        (folders, stem),
+        sum(word in _MASK_WORDS for word in folder_words + stem_words),
+        splits[-1] if splits else None,
+    )
+
+
+def _words(name: str) -> List[str]:
+    name = unicodedata.normalize("NFC", name).casefold()
+    name = re.sub(r"ground[-_ ]truth", "groundtruth", name)
+    name = re.sub(r"(?<![a-z])(mask|label|image|img)(?=[0-9])", r"\1_", name)
+    name = re.sub(r"(?<=[0-9])(mask|label|gt)(?![a-z])", r"_\1", name)
+    return [word for word in re.split(r"[-_. ]+", name) if word]

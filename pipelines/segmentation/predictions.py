@@ -1,0 +1,84 @@
+"""Where predicted masks go, and how they are written."""
+
+import collections
+import contextlib
+from pathlib import Path
+from typing import List, Tuple
+
+import numpy as np
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+from gradwire.errors import DataError, UsageError
+from gradwire.files import atomic_write
+from gradwire.pipelines.image_files import list_files, quiet_decoders
+from gradwire.pipelines.segmentation.pairing import without_masks
+
+_MARK_KEY, _MARK = "Software", "gradwire predict"
+
+
+def plan_predictions(path: Path, out: Path) -> List[Tuple[Path, Path]]:
+    """Each image at or under `path`, with the file under `out` for its mask.
+
+    `a/7.jpg` gives `a/7.png`, or `a/7.jpg.png` if another image would take that name too. The only
+    files that may be replaced are earlier predictions. Those under `out` are not inputs either, so
+    the plan is the same before, during and after a run.
+    """
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"--out must be a folder, but {out} is a file.")
+    root, real_out = path if path.is_dir() else path.parent, out.resolve()
+    with quiet_decoders():
+        files = [
+            file
+            for file in list_files(path).images
+            if not (real_out in file.resolve().parents and _is_prediction(file))
+        ]
+        images = without_masks(root, files)
+    if not images:
+        raise DataError(f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}.")
+    plan = list(zip(images, _target_names([image.relative_to(root) for image in images], out)))
+    for image, target in plan:
+        if target.exists() and not _is_prediction(target):
+            raise UsageError(
+                f"The mask of {image} would replace {target}, which is not an earlier prediction. "
+                "Choose another --out."
+            )
+    return plan
+
+
+def write_prediction(target: Path, defect: np.ndarray) -> None:
+    """Saves a boolean [height, width] array as a PNG of 0 and 255."""
+    marks = PngInfo()
+    marks.add_text(_MARK_KEY, _MARK)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(target) as handle:
+            Image.fromarray(defect.astype(np.uint8) * np.uint8(255)).save(
+                handle, "PNG", pnginfo=marks
+            )
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {target}: {error.strerror}. Choose another --out."
+        ) from None
+
+
+def _target_names(images: List[Path], out: Path) -> List[Path]:
+    # Letter case is ignored, since the file system of `out` may ignore it.
+    wanted = collections.Counter(str(image.with_suffix("")).casefold() for image in images)
+    taken, targets = set(), []
+    for image in images:
+        name = str(image.with_suffix(""))
+        if wanted[name.casefold()] > 1:
+            name = str(image)
+        while name.casefold() in taken:
+            name += "_"
+        taken.add(name.casefold())
+        targets.append(out / f"{name}.png")
+    return targets
+
+
+def _is_prediction(path: Path) -> bool:
+    with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):
+        with Image.open(path, formats=["PNG"]) as image:
+            return bool(image.info.get(_MARK_KEY) == _MARK)
+    return False
