@@ -1,0 +1,11 @@
+"""Starts the ranks of a job and watches over them, using only the standard library.
+
+    launcher -> mpirun -> one keeper a rank -> the rank
+
+Each keeper sends its rank's output, and how the rank ended, straight to the launcher. So the
+launcher knows the first cause of a failure, and a keeper knows when the launcher has died.
+"""
+
+from gradwire.launcher.start import run_ranks
+
+__all__ = ["run_ranks"]

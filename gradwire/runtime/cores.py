@@ -1,0 +1,56 @@
+"""How many cores a rank may count on."""
+
+import math
+import os
+from pathlib import Path
+from typing import Iterator, Optional
+
+from gradwire.runtime.placement import Placement
+
+
+def cores_per_rank(placement: Placement) -> int:
+    """This rank's share of the cores that its affinity mask and its cgroup allow."""
+    mask = len(os.sched_getaffinity(0))
+    # A starter that binds ranks has already divided the machine, so the mask is not shared.
+    shared = (os.cpu_count() or mask) if _bound_by_starter() else mask
+    shared = min(shared, cgroup_cores() or shared)
+    return max(1, min(mask, shared // placement.local_size))
+
+
+def _bound_by_starter() -> bool:
+    if os.environ.get("OMPI_MCA_hwloc_base_binding_policy") == "none":
+        return False
+    by_slurm = os.environ.get("SLURM_CPU_BIND_TYPE", "none") != "none"
+    return by_slurm or "OMPI_MCA_orte_bound_at_launch" in os.environ
+
+
+def cgroup_cores(
+    membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")
+) -> Optional[int]:
+    """The tightest CPU quota on this process, rounded up to whole cores, or None."""
+    quotas = (_quota(folder) for folder in _cpu_cgroups(membership, mount))
+    return min((math.ceil(quota) for quota in quotas if quota), default=None)
+
+
+def _cpu_cgroups(membership: Path, mount: Path) -> Iterator[Path]:
+    try:
+        lines = membership.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            group = Path(name.lstrip("/"))
+            # A parent's quota binds too, and a container sees its own group as the root.
+            for level in (group, *group.parents):
+                yield mount / controllers / level
+
+
+def _quota(folder: Path) -> Optional[float]:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        try:
+            quota, period = " ".join((folder / name).read_text() for name in names).split()
+        except OSError:
+            continue
+        return int(quota) / int(period) if quota.isdigit() else None
+    return None

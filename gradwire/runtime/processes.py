@@ -1,0 +1,72 @@
+"""Linux calls that keep a process from outliving the one that started it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+from pathlib import Path
+from typing import Callable, Iterator, List, Sequence
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_SET_CHILD_SUBREAPER = 36
+
+
+def signal_on_parent_death(number: int) -> Callable[[], None]:
+    """A `preexec_fn` that has the kernel signal the child when this process dies."""
+    prctl = ctypes.CDLL(None).prctl
+    parent = os.getpid()
+
+    def arm() -> None:
+        prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(number))
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return arm
+
+
+def adopt_orphans() -> None:
+    """Makes this process the parent of every descendant that loses its own."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def kill_descendants() -> None:
+    """Kills and reaps one generation after another. Needs `adopt_orphans`."""
+    while True:
+        children = _children()
+        if not children:
+            return
+        for child in children:
+            with contextlib.suppress(ProcessLookupError, ChildProcessError):
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+
+
+def _children() -> List[int]:
+    children = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            # The command name, in brackets, may itself hold spaces and brackets.
+            parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[1]
+            if int(parent) == os.getpid():
+                children.append(int(process.name))
+    return children
+
+
+@contextlib.contextmanager
+def handling_signals(numbers: Sequence[int], handler: Callable[[int], object]) -> Iterator[None]:
+    """Handles signals for a while. A SIGHUP that nohup has turned off stays off."""
+    previous = {
+        number: signal.signal(number, lambda received, _: handler(received))
+        for number in numbers
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    }
+    try:
+        yield
+    finally:
+        for number, restored in previous.items():
+            signal.signal(number, restored)
+
+
+def shell_exit_code(return_code: int) -> int:
+    """Turns `Popen`'s negative signal number into the code that a shell would give."""
+    return return_code if return_code >= 0 else 128 - return_code

@@ -1,0 +1,113 @@
+"""Thread, allocator and MPI settings for one rank. The user's own always win."""
+
+import ctypes
+import functools
+import json
+import os
+from typing import Dict, Mapping, MutableMapping, Optional
+
+from gradwire.runtime.cores import cores_per_rank
+from gradwire.runtime.failure import install_exception_hook
+from gradwire.runtime.placement import ALONE, Placement, find_placement
+
+# Lists what gradwire set, so that a job started from inside another is tuned afresh.
+_OUR_DEFAULTS = "GRADWIRE_DEFAULTS"
+
+_MEBIBYTE = 1 << 20
+
+# Name, mallopt's number for it, and values in order of preference: glibc before 2.35 refuses an
+# mmap threshold above 32 MiB. The padding exceeds a thread's 64 MiB heap, so that those stay too.
+_ALLOCATOR = (
+    ("TRIM_THRESHOLD", -1, (1024 * _MEBIBYTE,)),
+    ("TOP_PAD", -2, (128 * _MEBIBYTE,)),
+    ("MMAP_THRESHOLD", -3, (1024 * _MEBIBYTE, 32 * _MEBIBYTE)),
+)
+
+
+@functools.lru_cache(maxsize=None)
+def prepare_rank() -> None:
+    """Tunes this process, and makes an uncaught exception end its job at once.
+
+    Call it before Horovod's `init` and the first session. Later calls do nothing.
+    """
+    placement = find_placement()
+    apply_defaults(os.environ, rank_defaults(placement))
+    _keep_freed_memory()
+    if placement:
+        install_exception_hook()
+
+
+def threads_per_rank() -> int:
+    """This rank's intra-op thread count: TF_NUM_INTRAOP_THREADS, or else its share of the cores."""
+    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    if chosen.isdigit() and int(chosen) > 0:
+        return int(chosen)
+    return cores_per_rank(find_placement() or ALONE)
+
+
+def rank_defaults(placement: Optional[Placement]) -> Dict[str, str]:
+    """The environment variables that suit a rank, or a process outside any job."""
+    job = placement or ALONE
+    threads = threads_per_rank()
+    defaults = {
+        "TF_NUM_INTRAOP_THREADS": str(threads),
+        # With a single inter-op thread, one blocking op stalls the whole graph.
+        "TF_NUM_INTEROP_THREADS": str(max(2, threads)),
+        "OMP_NUM_THREADS": str(threads),
+        # Otherwise the first rank to see a GPU takes all of its memory.
+        "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        # Otherwise Horovod's background thread spins inside MPI and takes half a core.
+        "OMPI_MCA_mpi_yield_when_idle": "1",
+        "OMPI_MCA_btl_base_warn_component_unused": "0",
+    }
+    if job.size >= 3:
+        # Timing decides what is fused, and with it the order in which three terms are added.
+        defaults["HOROVOD_FUSION_THRESHOLD"] = "0"
+    if job.local_size == job.size:
+        defaults["OMPI_MCA_pml"] = "ob1"
+        defaults["OMPI_MCA_btl"] = "self,vader"
+        # The faster mechanism needs ptrace, which containers usually forbid.
+        defaults["OMPI_MCA_btl_vader_single_copy_mechanism"] = "none"
+        defaults.update(loopback_only("btl", os.environ))
+    if placement is None:
+        # A lone process then needs no daemon, and so no ssh.
+        defaults["OMPI_MCA_ess_singleton_isolated"] = "1"
+    return defaults
+
+
+def loopback_only(framework: str, environ: Mapping[str, str]) -> Dict[str, str]:
+    """Keeps one of Open MPI's TCP layers on loopback, unless the user excludes interfaces."""
+    prefix = f"OMPI_MCA_{framework}_tcp_if_"
+    # Open MPI refuses to be given both lists.
+    return {} if prefix + "exclude" in environ else {prefix + "include": "lo"}
+
+
+def apply_defaults(environ: MutableMapping[str, str], defaults: Mapping[str, str]) -> None:
+    """Sets the variables that are not yet set, and records which those were."""
+    added = {name: value for name, value in defaults.items() if name not in environ}
+    environ.update(added)
+    environ[_OUR_DEFAULTS] = json.dumps({**json.loads(environ.get(_OUR_DEFAULTS, "{}")), **added})
+
+
+def without_defaults(environ: Mapping[str, str]) -> Dict[str, str]:
+    """A copy of the environment with only the user's own settings."""
+    ours = json.loads(environ.get(_OUR_DEFAULTS, "{}"))
+    return {
+        name: value
+        for name, value in environ.items()
+        if name != _OUR_DEFAULTS and ours.get(name) != value
+    }
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from handing large tensors back to the system after every step."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt is None:
+        return
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    for name, number, values in _ALLOCATOR:
+        if f"MALLOC_{name}_" in os.environ or f"glibc.malloc.{name.lower()}" in tunables:
+            continue
+        for value in values:
+            if mallopt(number, value):
+                break

@@ -1,0 +1,93 @@
+"""Chooses between the user's own stack and the private one, and makes it ready to run."""
+
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Optional, Sequence
+
+from gradwire.errors import SetupError
+from gradwire.runtime.placement import find_placement
+from gradwire.runtime.processes import signal_on_parent_death
+from gradwire.runtime.requirements import check_stack, package_folder
+from gradwire.stack.interpreter import Stack
+
+# Import name and pip name of what is needed beyond TensorFlow and Horovod.
+_FOR_LIBRARY = {"mpi4py": "mpi4py"}
+_FOR_COMMANDS = {
+    "tf_slim": "tf-slim",
+    "PIL": "Pillow",
+    "matplotlib": "matplotlib",
+    "skimage": "scikit-image",
+    "rich": "rich",
+}
+_FOR_TESTS = {"pytest": "pytest", "hypothesis": "hypothesis"}
+
+
+class OpsNotBuiltError(SetupError):
+    """The build of the ops failed, and has already told the user why."""
+
+
+def run_in_stack(python_args: Sequence[str], dev: bool = False) -> int:
+    """Runs one process in the stack, tuned like a rank, and returns its exit code.
+
+    `python_args` is `script.py ...`, `-m module ...` or `-c code ...`. With `dev`, the stack must
+    also have what the tests need.
+    """
+    return ensure_stack(library_only=not is_our_program(python_args), dev=dev).run(python_args)
+
+
+def is_our_program(python_args: Sequence[str]) -> bool:
+    """Whether this is one of gradwire's commands, which need more packages than the library."""
+    return python_args[0] == "-m" and python_args[1].startswith("gradwire.")
+
+
+def ensure_stack(library_only: bool = False, dev: bool = False) -> Stack:
+    """The running Python if it has a supported stack, or else the private one, with ops built."""
+    fault = own_stack_fault(library_only, dev)
+    if fault is None:
+        stack = own_stack()
+    else:
+        if package_folder("horovod") is not None:
+            # This user has a stack and may think that it is in use.
+            print(f"gradwire: using the private stack, because {fault}", file=sys.stderr)
+        from gradwire.stack.private import ensure_private_stack
+
+        stack = ensure_private_stack()
+    _ensure_ops(stack)
+    return stack
+
+
+def own_stack() -> Stack:
+    return Stack(Path(sys.executable), is_private=False)
+
+
+def own_stack_fault(library_only: bool = False, dev: bool = False) -> Optional[str]:
+    """Why the running Python will not do, or None if it will."""
+    try:
+        check_stack()
+    except SetupError as error:
+        return str(error)
+    needs = dict(_FOR_LIBRARY)
+    if dev or not library_only:
+        needs.update(_FOR_COMMANDS)
+    if dev:
+        needs.update(_FOR_TESTS)
+    missing = " ".join(name for module, name in needs.items() if package_folder(module) is None)
+    if missing:
+        return f"{sys.executable} lacks packages. To use it, run `pip install {missing}`."
+    if find_placement() is None and own_stack().mpirun() is None:
+        return f"there is no mpirun beside {sys.executable} or on PATH."
+    return None
+
+
+def _ensure_ops(stack: Stack) -> None:
+    result = subprocess.run(
+        stack.command(["-m", "gradwire.cc_ops.build"]),
+        env=stack.environment(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        preexec_fn=signal_on_parent_death(signal.SIGKILL),
+    )
+    if result.returncode != 0:
+        raise OpsNotBuiltError("the compiled ops could not be built")

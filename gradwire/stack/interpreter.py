@@ -1,0 +1,80 @@
+"""A Python that has the stack, and how to start a process in it."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+from typing import Dict, List, NamedTuple, Optional, Sequence
+
+from gradwire.runtime.processes import handling_signals, shell_exit_code, signal_on_parent_death
+from gradwire.runtime.tuning import without_defaults
+
+_BOOT = Path(__file__).absolute().with_name("boot")
+
+# Settings meant for the host's Python or MPI, which would mislead the private ones.
+_HOST_ONLY = ("PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "OPAL_PREFIX", "CC", "CXX")
+
+
+class Stack(NamedTuple):
+    python: Path
+    is_private: bool
+
+    def mpirun(self) -> Optional[str]:
+        """The mpirun beside the Python, or else the one on PATH."""
+        return shutil.which("mpirun", path=self._search_path())
+
+    def command(self, python_args: Sequence[str]) -> List[str]:
+        """Runs `script.py ...`, `-m module ...` or `-c code ...` in a tuned, quiet process."""
+        return [str(self.python), str(_BOOT / "start.py"), *python_args]
+
+    def environment(self) -> Dict[str, str]:
+        """The user's environment, with the stack's programs and gradwire within reach."""
+        environ = without_defaults(os.environ)
+        environ["PATH"] = self._search_path()
+        entries = environ.get("PYTHONPATH", "").split(os.pathsep)
+        entries = [entry for entry in entries if entry and not entry.endswith("/stack/boot")]
+        if self.is_private:
+            for name in _HOST_ONLY:
+                environ.pop(name, None)
+            environ["PYTHONNOUSERSITE"] = "1"
+            environ["GRADWIRE_USER_PATH"] = os.pathsep.join(
+                os.path.abspath(entry) for entry in entries if not _is_for_another_python(entry)
+            )
+            entries = []
+        environ["PYTHONPATH"] = os.pathsep.join([str(_BOOT), *entries])
+        return environ
+
+    def run(self, python_args: Sequence[str]) -> int:
+        """Runs one process on this one's terminal, and returns its exit code."""
+        process = subprocess.Popen(
+            self.command(python_args),
+            env=self.environment(),
+            preexec_fn=signal_on_parent_death(signal.SIGKILL),
+            close_fds=False,  # srun and MPICH hand a rank its connection as an open descriptor.
+        )
+
+        def forward(number: int) -> None:
+            if number != signal.SIGINT or not _is_in_foreground():
+                process.send_signal(number)
+
+        with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], forward):
+            return shell_exit_code(process.wait())
+
+    def _search_path(self) -> str:
+        entries = [str(self.python.parent), *os.environ.get("PATH", os.defpath).split(os.pathsep)]
+        return os.pathsep.join(dict.fromkeys(entries))
+
+
+def _is_for_another_python(entry: str) -> bool:
+    return bool(re.search(r"/python(?!3\.7/)[\d.]*/(site|dist)-packages", entry))
+
+
+def _is_in_foreground() -> bool:
+    """Whether Ctrl-C reaches the child straight from the terminal."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
