@@ -38,8 +38,16 @@ def dice_jaccard(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
 def adaptive(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
     """The Sorensen loss on a batch where that is below 0.3, else the mean cross-entropy."""
     dice = dice_sorensen(logits, masks)
-    entropy = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=masks, logits=logits))
-    return tf.where_v2(dice < _ADAPTIVE_SWITCH, dice, entropy)
+    return tf.where_v2(dice < _ADAPTIVE_SWITCH, dice, _unclipped_entropy(logits, masks))
+
+
+def dice_and_entropy(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """The Sorensen loss plus the mean cross-entropy: steadier than `adaptive` on small batches."""
+    return dice_sorensen(logits, masks) + _unclipped_entropy(logits, masks)
+
+
+def _unclipped_entropy(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=masks, logits=logits))
 
 
 def _dice_loss(overlap: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
@@ -52,4 +60,5 @@ LOSSES: Dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
     "dice_sorensen": dice_sorensen,
     "dice_jaccard": dice_jaccard,
     "adaptive_loss": adaptive,
+    "dice_and_entropy": dice_and_entropy,
 }

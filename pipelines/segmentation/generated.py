@@ -78,6 +78,7 @@ def _draw(texture: np.ndarray, number: int, defective: bool, channels: int) -> P
     random = _Random(number)
     top, left = (random.randint(side - SIDE + 1) for side in texture.shape)
     surface = texture[top : top + SIDE, left : left + SIDE].astype(np.float32)
+    surface += random.uniform(0.2, 0.5) * (surface.mean() - surface)  # Softer light.
     mask = np.zeros((SIDE, SIDE), bool)
     for _ in range(random.randint(1, 3) if defective else 0):
         damaged, extent = _DEFECTS[random.randint(len(_DEFECTS))](surface, random)
@@ -85,7 +86,7 @@ def _draw(texture: np.ndarray, number: int, defective: bool, channels: int) -> P
         mask |= extent >= 0.5
     # Uneven light and sensor noise, so that no grey level gives a defect away.
     ramp = np.linspace(-1, 1, SIDE)
-    light = random.uniform(0.85, 1.15) + np.add.outer(*np.outer(random.uniform(-0.1, 0.1, 2), ramp))
+    light = random.uniform(0.75, 1.25) + np.add.outer(*np.outer(random.uniform(-0.1, 0.1, 2), ramp))
     surface = surface * light + random.normal(0, 2, surface.shape)
     image = np.clip(np.rint(surface), 0, 255).astype(np.uint8)
     return np.dstack([image] * channels), mask.astype(np.uint8) * np.uint8(255)
@@ -98,7 +99,7 @@ def _scratch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarr
     path += _centre(random) - path[len(path) // 2]
     width = random.randint(4, 7)
     extent = _paint(lambda pen: pen.line(path.ravel().tolist(), 255, width, "curve"), 0.6)
-    shade = surface.mean() + random.choice([-1, 1]) * random.uniform(100, 130)
+    shade = surface.mean() + random.choice([-1, 1]) * random.uniform(80, 115)
     return 0.15 * surface + 0.85 * shade, extent
 
 
@@ -109,7 +110,7 @@ def _stain(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray
 
 def _worn_patch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray]:
     """A pale patch that has lost most of its texture."""
-    shade = surface.mean() + random.uniform(60, 95)
+    shade = surface.mean() + random.uniform(55, 90)
     return shade + random.uniform(0.1, 0.3) * (surface - surface.mean()), _blot(random)
 
 

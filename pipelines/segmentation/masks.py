@@ -10,6 +10,7 @@ from gradwire.pipelines.image_files import deep_values, image_pixels, is_deep, o
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL
 
 _MOST_CLASSES = 32
+_MOST_GREY_LABELS = 4  # Colour labels that were converted to grey, such as 0, 38 and 75.
 _JPEG_NOISE = 32
 
 
@@ -64,10 +65,12 @@ def _read_levels(levels: np.ndarray, lossy: bool, path: Path) -> np.ndarray:
     if len(used) > _MOST_CLASSES and histogram[32:224].sum() > 0.75 * levels.size:
         raise DataError(f"{path}: is mostly mid-tones, like a photograph, and so is not a mask.")
     if 0 < used[-1] < DEFECT_LEVEL:
-        if lossy or len(used) > _MOST_CLASSES:
+        are_classes = used[-1] <= _MOST_CLASSES or len(used) <= _MOST_GREY_LABELS
+        if lossy or not are_classes or (used[0] and len(used) > 1):
             raise DataError(
                 f"{path}: no pixel of this mask reaches {DEFECT_LEVEL} (the highest is "
-                f"{used[-1]}), yet it is not empty. Save it as a PNG with 0 and 255."
+                f"{used[-1]}), yet it is neither empty nor a map of class numbers from 0. Save it "
+                "as a PNG with 0 and 255."
             )
         return _binary(levels > 0)
     if not lossy and 2 < len(used) <= _MOST_CLASSES and used == [*range(len(used) - 1), 255]:

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+from gradwire.pipelines.segmentation import generated
+from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
+from gradwire.pipelines.segmentation.samples import Sample
+from tests.pipelines.image_sets import spot, texture
+
+
+def sample(shape, defective=True):
+    """The image is at its brightest exactly where the defect is."""
+    mask = spot(7, shape) * defective
+    image = np.maximum(texture(0, shape), mask)[..., None]
+    return Sample("part", defective, lambda: (image, mask))
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (9, 100), (32, 32), (200, 150)])
+def test_crops_of_any_image_show_the_defect_in_line_with_the_mask(shape):
+    source = CropSource([sample(shape)], 1, CropOptions(32, 3, 1.0, "flips_and_turns"))
+    assert len(source) == 3
+    for seed in range(30):
+        crop = source.load(seed % 3, seed)
+        assert {key: (one.dtype, one.shape) for key, one in crop.items()} == source.signature
+        assert crop["label"] == 1
+        np.testing.assert_array_equal(crop["image"] == 255, crop["mask"] == 255)
+        np.testing.assert_array_equal(crop["image"], source.load(seed % 3, seed)["image"])
+
+
+def test_many_clean_images_do_not_crowd_out_the_defects():
+    samples = [sample((99, 99), False)] * 50 + [sample((99, 99))]
+    source = CropSource(samples, 1, CropOptions(16, 1, 0.75, "none"))
+    labels = [source.load(0, seed)["label"] for seed in range(600)]
+    assert np.mean(labels) == pytest.approx(0.75, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("augmentation", "flips", "turns"),
+    [
+        ("none", [1], [0]),
+        ("flips", [1, -1], [0, 2]),
+        ("reference", [1, -1], [0, 1, 2]),
+        ("flips_and_turns", [1, -1], [0, 1, 2, 3]),
+    ],
+)
+def test_augmentations(augmentation, flips, turns):
+    whole = sample((16, 16))
+    source = CropSource([whole], 1, CropOptions(16, 1, 1.0, augmentation))
+    image = whole.load()[0]
+    expected = {np.rot90(image[:, ::flip], turn).tobytes() for flip in flips for turn in turns}
+    assert {source.load(0, seed)["image"].tobytes() for seed in range(80)} == expected
+
+
+def test_generated_data_says_so_and_repeats():
+    grey, colour = generated.generated_set(1), generated.generated_set(3)
+    assert grey.description.startswith("generated defects")
+    assert grey.fingerprint == colour.fingerprint
+    for one, other in zip(grey.held_out, colour.held_out):
+        np.testing.assert_array_equal(one.load()[0], other.load()[0][..., 1:2])
+    assert all(one.load()[1].any() == one.defective for one in [*grey.training, *grey.held_out])
+
+
+def test_generated_training_and_held_out_images_share_no_texture(monkeypatch):
+    photograph = np.zeros((512, 512), np.uint8)
+    photograph[generated.FIRST_HELD_OUT_ROW :] = 200
+    monkeypatch.setattr(generated, "_photograph", lambda name: photograph)
+    data = generated.generated_set(1)
+    assert max(one.load()[0].max() for one in data.training if not one.defective) < 50
+    assert min(one.load()[0].min() for one in data.held_out if not one.defective) > 100
+
+
+def test_no_pair_of_grey_level_thresholds_solves_the_generated_task():
+    pairs = [one.load() for one in generated.generated_set(1).held_out if one.defective]
+    images = np.stack([image.ravel() for image, _ in pairs])
+    masks = np.stack([mask.ravel() > 0 for _, mask in pairs])
+    scores = []
+    for dark in range(0, 100, 10):
+        for bright in range(155, 256, 10):
+            flagged = (images < dark) | (images > bright)
+            scores.append(np.mean(2 * (flagged & masks).sum(1) / (flagged.sum(1) + masks.sum(1))))
+    assert max(scores) < 0.5
