@@ -38,7 +38,7 @@ _REQUIRED_PARAMS = {
 }
 
 
-class UNet_v1:  # noqa: N801 - the name that users of NVIDIA's model import.
+class UNet_v1:
     """A model function for TRAIN, EVAL and PREDICT: `tf.estimator.Estimator(UNet_v1(...), ...)`.
 
     Images and masks are float tensors in `input_format`, of any height and width, and outputs have

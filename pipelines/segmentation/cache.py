@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from typing import Callable, Hashable
+from typing import Callable, Hashable, OrderedDict
 
 from gradwire.pipelines.segmentation.samples import Pair
 
@@ -14,7 +14,7 @@ class PairCache:
 
     def __init__(self, capacity: int = _DEFAULT_CAPACITY) -> None:
         self._room = capacity
-        self._pairs: "collections.OrderedDict[Hashable, Pair]" = collections.OrderedDict()
+        self._pairs: OrderedDict[Hashable, Pair] = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, load: Callable[[], Pair]) -> Pair:

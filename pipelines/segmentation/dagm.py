@@ -12,7 +12,7 @@ from gradwire.pipelines.text_tables import Row, read_rows
 
 _CSV_SPLITS = {"train_list.csv": "train", "test_list.csv": "test"}
 _CSV_HEADER = ("image_filepath", "lbl_image_filepath", "is_defective")
-_FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+_FLAG_WORDS = {"false": False, "no": False, "true": True, "yes": True}
 _NO_MASK = frozenset({"", "0", "0.0", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
 
 
@@ -141,7 +141,10 @@ def _read_row(
 
 
 def _flag(cell: str) -> Optional[bool]:
-    return _FLAGS.get(re.sub(r"[.,]0*$", "", cell.lower()))
+    try:
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    except ValueError:
+        return _FLAG_WORDS.get(cell.lower())
 
 
 def _header_columns(row: Row) -> Optional[_Columns]:

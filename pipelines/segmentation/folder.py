@@ -104,9 +104,10 @@ def _matching_mask(record: Record, image: np.ndarray) -> np.ndarray:
     mask = read_mask(record.mask)
     if mask.shape != (height, width):
         turned = " Images are turned upright by their EXIF tag, and masks must match that."
+        hint = turned if mask.shape == (width, height) else ""
         raise DataError(
             f"{record.mask}: is {mask.shape[1]} x {mask.shape[0]} pixels, but its image "
-            f"{record.image} is {width} x {height}.{turned if mask.shape == (width, height) else ''}"
+            f"{record.image} is {width} x {height}.{hint}"
         )
     return mask
 

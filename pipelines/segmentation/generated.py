@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Callable, List, Tuple
 
 import numpy as np
+from numpy.random import RandomState
 from PIL import Image, ImageDraw, ImageFilter
 
 from gradwire.errors import SetupError
@@ -25,8 +26,7 @@ FIRST_HELD_OUT_ROW = 352
 _TRAINING_IMAGES, _HELD_OUT_IMAGES = 720, 72
 _CLEAN_EVERY = 4
 
-_Random = np.random.RandomState
-_Defect = Callable[[np.ndarray, _Random], Tuple[np.ndarray, np.ndarray]]
+_Defect = Callable[[np.ndarray, RandomState], Tuple[np.ndarray, np.ndarray]]
 """Gives the surface as it looks where it is damaged, and where that is, from 0 to 1."""
 
 
@@ -75,7 +75,7 @@ def _photograph(name: str) -> np.ndarray:
 
 
 def _draw(texture: np.ndarray, number: int, defective: bool, channels: int) -> Pair:
-    random = _Random(number)
+    random = RandomState(number)
     top, left = (random.randint(side - SIDE + 1) for side in texture.shape)
     surface = texture[top : top + SIDE, left : left + SIDE].astype(np.float32)
     surface += random.uniform(0.2, 0.5) * (surface.mean() - surface)  # Softer light.
@@ -92,7 +92,7 @@ def _draw(texture: np.ndarray, number: int, defective: bool, channels: int) -> P
     return np.dstack([image] * channels), mask.astype(np.uint8) * np.uint8(255)
 
 
-def _scratch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray]:
+def _scratch(surface: np.ndarray, random: RandomState) -> Tuple[np.ndarray, np.ndarray]:
     """A thin curved groove, darker or brighter than what is around it."""
     headings = random.uniform(0, 2 * np.pi) + np.cumsum(random.normal(0, 0.15, 12))
     path = np.cumsum(_directions(headings) * random.uniform(4, 7), axis=0)
@@ -103,12 +103,12 @@ def _scratch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarr
     return 0.15 * surface + 0.85 * shade, extent
 
 
-def _stain(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray]:
+def _stain(surface: np.ndarray, random: RandomState) -> Tuple[np.ndarray, np.ndarray]:
     """A dark blot through which the texture still shows."""
     return surface * random.uniform(0.2, 0.45), _blot(random)
 
 
-def _worn_patch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.ndarray]:
+def _worn_patch(surface: np.ndarray, random: RandomState) -> Tuple[np.ndarray, np.ndarray]:
     """A pale patch that has lost most of its texture."""
     shade = surface.mean() + random.uniform(55, 90)
     return shade + random.uniform(0.1, 0.3) * (surface - surface.mean()), _blot(random)
@@ -117,7 +117,7 @@ def _worn_patch(surface: np.ndarray, random: _Random) -> Tuple[np.ndarray, np.nd
 _DEFECTS: Tuple[_Defect, ...] = (_scratch, _stain, _worn_patch)
 
 
-def _blot(random: _Random) -> np.ndarray:
+def _blot(random: RandomState) -> np.ndarray:
     angles = np.linspace(0, 2 * np.pi, 48, endpoint=False)
     waves = sum(
         random.uniform(0, 0.5 / order) * np.cos(order * angles + random.uniform(0, 2 * np.pi))
@@ -128,7 +128,7 @@ def _blot(random: _Random) -> np.ndarray:
     return _paint(lambda pen: pen.polygon(outline.ravel().tolist(), 255), 1.2)
 
 
-def _centre(random: _Random) -> np.ndarray:
+def _centre(random: RandomState) -> np.ndarray:
     return random.uniform(8, SIDE - 8, 2)
 
 

@@ -15,11 +15,11 @@ from gradwire.pipelines.image_files import IMAGE_SUFFIXES, JPEG_SUFFIXES
 from gradwire.pipelines.segmentation.masks import flat_share
 from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
 
-_MASK_WORDS = frozenset(
-    "mask masks label labels lbl gt groundtruth seg segmentation segmentations segmentationclass "
-    "annotation annotations annot ann".split()
-)
-_IMAGE_WORDS = frozenset("image images img imgs jpegimages".split())
+_MASK_WORDS = {
+    "mask", "masks", "label", "labels", "lbl", "gt", "groundtruth", "seg", "segmentation",
+    "segmentations", "segmentationclass", "annotation", "annotations", "annot", "ann",
+}  # fmt: skip
+_IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
 _ROLE_WORDS = _MASK_WORDS | _IMAGE_WORDS
 _SPLIT_WORDS = {
     "train": "train", "training": "train",

@@ -1,7 +1,6 @@
 """Where predicted masks go, and how they are written."""
 
 import collections
-import contextlib
 from pathlib import Path
 from typing import List, Tuple
 
@@ -78,7 +77,8 @@ def _target_names(images: List[Path], out: Path) -> List[Path]:
 
 
 def _is_prediction(path: Path) -> bool:
-    with contextlib.suppress(OSError, ValueError, Image.DecompressionBombError):
+    try:
         with Image.open(path, formats=["PNG"]) as image:
             return bool(image.info.get(_MARK_KEY) == _MARK)
-    return False
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False

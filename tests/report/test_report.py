@@ -12,9 +12,16 @@ from PIL import Image
 from gradwire.estimators.task import Picture
 from gradwire.report import write_report
 
-EMPTY = dict(
-    title="Job", notes=[], summary={}, metrics={}, headline=[], curves={}, pictures=[], settings={}
-)
+EMPTY = {
+    "title": "Job",
+    "notes": [],
+    "summary": {},
+    "metrics": {},
+    "headline": [],
+    "curves": {},
+    "pictures": [],
+    "settings": {},
+}
 
 
 class Page(HTMLParser):
