@@ -15,7 +15,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import List, Sequence
+from typing import Dict, List, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.files import atomic_write, file_lock, file_sha256, gradwire_home, write_text
@@ -30,7 +30,7 @@ _AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
 # The linker keeps the first copy of a shared inline function, so the plainest build comes first.
-INSTRUCTION_SETS = {"portable": [], "avx2": _AVX2, "avx512": _AVX512}
+INSTRUCTION_SETS: Dict[str, List[str]] = {"portable": [], "avx2": _AVX2, "avx512": _AVX512}
 
 # Keeps our copies of standard templates, some of which use AVX, from serving other libraries.
 _EXPORTS = "{ global: gradwire_*; local: *; };"
@@ -44,7 +44,9 @@ def ensure_built() -> Path:
     try:
         with file_lock(library.with_name("lock")):
             if not _is_whole(library):
-                print("Compiling gradwire's ops (once; under a minute)", file=sys.stderr, flush=True)
+                print(
+                    "Compiling gradwire's ops (once; under a minute)", file=sys.stderr, flush=True
+                )
                 _build(library)
     except OSError as error:
         raise SetupError(

@@ -1,0 +1,1 @@
+"""Checkpoints that hold every rank's state. The hook is public through `gradwire.tensorflow`."""

@@ -1,0 +1,130 @@
+"""The files of a checkpoint. Nothing here talks to other ranks.
+
+    model.ckpt-<step>.index, .data-*     TensorFlow's checkpoint of the variables, from rank 0
+    model.ckpt-<step>.rank-<r>.npz       rank r's own state: `names`, and arr_0, arr_1, ...
+    model.ckpt-<step>.rank-<r>.input.*   rank r's tf.data iterators, if any are saveable
+    model.ckpt-<step>.ranks.json         the manifest: format version, step, each part's SHA-256
+
+The manifest is written last, so a checkpoint without one was never finished.
+"""
+
+import contextlib
+import json
+import re
+from pathlib import Path
+from typing import Dict, List, NamedTuple, Optional
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.errors import DataError
+from gradwire.files import atomic_write, file_sha256, write_text
+
+FORMAT_VERSION = 1
+
+_FILE = re.compile(r"model\.ckpt-([0-9]+)[._].+")
+
+
+class DamagedCheckpoint(DataError):
+    """A file of a checkpoint is missing, or is not what was written."""
+
+
+class Manifest(NamedTuple):
+    step: int
+    part_digests: List[str]
+    """One for each rank that wrote the checkpoint."""
+
+
+def step_of(prefix: str) -> int:
+    """The step in a checkpoint's name, or -1."""
+    suffix = prefix.rsplit("-", 1)[-1]
+    return int(suffix) if suffix.isdigit() else -1
+
+
+class Store:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+
+    def prefix(self, step: int) -> str:
+        return str(self.directory / f"model.ckpt-{step}")
+
+    def input_prefix(self, step: int, rank: int) -> str:
+        return f"{self.prefix(step)}.rank-{rank}.input"
+
+    def steps(self) -> List[int]:
+        """The steps that have a manifest, newest first."""
+        found = {step for path, step in self._files().items() if path == self._manifest_path(step)}
+        return sorted(found, reverse=True)
+
+    def plain_checkpoint(self) -> Optional[str]:
+        """The latest checkpoint, if something other than gradwire's hook wrote it."""
+        try:
+            prefix = tf.train.latest_checkpoint(str(self.directory))
+        except tf.errors.OpError:
+            return None
+        return None if prefix is None or Path(f"{prefix}.ranks.json").exists() else str(prefix)
+
+    def write_part(self, step: int, rank: int, values: Dict[str, np.ndarray]) -> str:
+        """Returns the digest for the manifest."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        path = self._part_path(step, rank)
+        with atomic_write(path) as handle:
+            np.savez(handle, *values.values(), names=np.array(list(values), dtype=str))
+        return file_sha256(path)
+
+    def read_part(self, manifest: Manifest, rank: int) -> Dict[str, np.ndarray]:
+        path = self._part_path(manifest.step, rank)
+        try:
+            if file_sha256(path) != manifest.part_digests[rank]:
+                raise DamagedCheckpoint(f"{path} is not the file that was written")
+            with np.load(str(path), allow_pickle=False) as part:
+                return {str(name): part[f"arr_{i}"] for i, name in enumerate(part["names"])}
+        except OSError as error:
+            raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}") from None
+
+    def read_manifest(self, step: int) -> Manifest:
+        path = self._manifest_path(step)
+        try:
+            fields = json.loads(path.read_bytes())
+            version, digests = int(fields["version"]), fields.get("parts")
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise DamagedCheckpoint(f"{path} cannot be read: {error}") from None
+        if version > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {version}, and this gradwire reads up to "
+                f"{FORMAT_VERSION}. Upgrade gradwire."
+            )
+        if not isinstance(digests, list) or not digests:
+            raise DamagedCheckpoint(f"{path} lists no parts")
+        return Manifest(step, digests)
+
+    def publish(self, manifest: Manifest, keep: int) -> List[int]:
+        """Makes a checkpoint count. Returns the steps of the older ones that are no longer kept."""
+        fields = {"version": FORMAT_VERSION, "step": manifest.step, "parts": manifest.part_digests}
+        write_text(self._manifest_path(manifest.step), json.dumps(fields, indent=2) + "\n")
+        steps = [step for step in self.steps() if step <= manifest.step]
+        # Bare names, so that the directory can be moved.
+        names = [Path(self.prefix(step)).name for step in reversed(steps[:keep])]
+        lines = [f'model_checkpoint_path: "{names[-1]}"']
+        lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
+        write_text(self.directory / "checkpoint", "\n".join(lines) + "\n")
+        return steps[keep:]
+
+    def remove(self, steps: List[int]) -> None:
+        # The manifest goes first, so that a half-removed checkpoint does not count.
+        paths = [self._manifest_path(step) for step in steps]
+        paths += [path for path, step in self._files().items() if step in steps]
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                path.unlink()
+
+    def _files(self) -> Dict[Path, int]:
+        paths = self.directory.iterdir() if self.directory.is_dir() else []
+        matches = {path: _FILE.fullmatch(path.name) for path in paths}
+        return {path: int(match.group(1)) for path, match in matches.items() if match}
+
+    def _part_path(self, step: int, rank: int) -> Path:
+        return Path(f"{self.prefix(step)}.rank-{rank}.npz")
+
+    def _manifest_path(self, step: int) -> Path:
+        return Path(f"{self.prefix(step)}.ranks.json")

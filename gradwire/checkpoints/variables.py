@@ -1,0 +1,129 @@
+"""The part of a checkpoint that TensorFlow writes: variables, and saveable iterators."""
+
+import os
+from pathlib import Path
+from typing import Any, Dict, List, Optional, Sequence
+
+import horovod.tensorflow as hvd
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints.store import DamagedCheckpoint
+from gradwire.collectives.host import HostChannel
+from gradwire.errors import UsageError
+
+_MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
+
+
+class Saveables:
+    """Some variables or saveable objects, of which there may be none."""
+
+    def __init__(self, saveables: Sequence[Any]) -> None:
+        self._saver = tf.train.Saver(list(saveables), max_to_keep=None) if saveables else None
+
+    def save(self, session: tf.Session, prefix: str) -> None:
+        if self._saver is None:
+            return
+        self._saver.save(session, prefix, write_meta_graph=False, write_state=False)
+        for path in (f"{prefix}.index", f"{prefix}.data-00000-of-00001"):
+            with Path(path).open("rb") as handle:
+                os.fsync(handle.fileno())
+
+    def restore(self, session: tf.Session, prefix: str) -> None:
+        if self._saver is None:
+            return
+        try:
+            self._saver.restore(session, prefix)
+        except (tf.errors.OpError, ValueError) as error:
+            raise _unreadable(prefix, error) from None
+
+
+class SharedVariables:
+    """The variables that all ranks hold alike. Rank 0 saves and restores them."""
+
+    def __init__(self, channel: HostChannel) -> None:
+        self._channel = channel
+        variables = tf.global_variables()
+        others = [each for each in _saveable_objects() if not _is_iterator(each)]
+        # A checkpoint written without gradwire lacks our own variables, and still restores.
+        self._own = [each for each in variables if each.op.name.startswith("gradwire_")]
+        self._model = [each for each in variables if not each.op.name.startswith("gradwire_")]
+        self._all_saver = Saveables(variables + others)
+        self._model_saver = Saveables(self._model + others)
+        self._own_savers = [Saveables([variable]) for variable in self._own]
+        self._moving = sorted(filter(is_moving_statistic, variables), key=lambda each: each.name)
+        self._broadcast = tf.no_op()
+        if channel.group.size > 1:
+            with tf.name_scope(None), tf.name_scope("gradwire_restore"):
+                self._broadcast = hvd.broadcast_variables(variables, 0)
+
+    def save(self, session: tf.Session, prefix: str) -> None:
+        self._all_saver.save(session, prefix)
+
+    def restore(self, session: tf.Session, prefix: str) -> None:
+        shapes = require_variables(prefix, self._model)
+        self._model_saver.restore(session, prefix)
+        for variable, saver in zip(self._own, self._own_savers):
+            if variable.op.name in shapes:
+                saver.restore(session, prefix)
+
+    def broadcast(self, session: tf.Session) -> None:
+        session.run(self._broadcast)
+
+    def average_moving_statistics(self, session: tf.Session) -> None:
+        """Batch normalisation sees only its own rank's examples."""
+        if not self._moving or self._channel.group.size == 1:
+            return
+        values = session.run(self._moving)
+        means = self._channel.mean(session, np.concatenate([value.ravel() for value in values]))
+        ends = np.cumsum([value.size for value in values])
+        for variable, value, mean in zip(self._moving, values, np.split(means, ends[:-1])):
+            variable.load(mean.reshape(value.shape), session)
+
+
+def require_variables(prefix: str, variables: Sequence[tf.Variable]) -> Dict[str, List[int]]:
+    """The shapes in a checkpoint by name, once it is known to suit `variables`."""
+    try:
+        shapes: Dict[str, List[int]] = tf.train.load_checkpoint(prefix).get_variable_to_shape_map()
+    except (tf.errors.OpError, ValueError) as error:
+        raise _unreadable(prefix, error) from None
+    for variable in variables:
+        problem = _mismatch(variable, shapes)
+        if problem:
+            raise UsageError(f"{prefix} is not a checkpoint of this model: {problem}.")
+    return shapes
+
+
+def _unreadable(prefix: str, error: Exception) -> DamagedCheckpoint:
+    # TensorFlow puts advice before the cause, and the node and its stack after it.
+    text = getattr(error, "message", str(error)).split("Original error:")[-1]
+    return DamagedCheckpoint(f"{prefix} cannot be read: {text.strip().splitlines()[0]}")
+
+
+def iterators() -> Saveables:
+    """Each rank reads its own data, so these are saved by every rank."""
+    return Saveables([each for each in _saveable_objects() if _is_iterator(each)])
+
+
+def _saveable_objects() -> List[Any]:
+    return list(tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS))
+
+
+def _is_iterator(saveable: Any) -> bool:
+    return "Iterator" in type(saveable).__name__
+
+
+def is_moving_statistic(variable: tf.Variable) -> bool:
+    leaf = variable.op.name.rsplit("/", 1)[-1]
+    return bool(variable.dtype.is_floating and leaf.startswith(_MOVING_STATISTICS))
+
+
+def _mismatch(variable: tf.Variable, shapes: Any) -> Optional[str]:
+    partition = variable._save_slice_info
+    name = partition.full_name if partition else variable.op.name
+    shape = tf.TensorShape(partition.full_shape if partition else variable.shape)
+    if name not in shapes:
+        return f"it has no variable {name}"
+    if not shape.is_compatible_with(shapes[name]):
+        return f"its {name} has shape {tuple(shapes[name])}, not {shape}"
+    return None

@@ -1,0 +1,1 @@
+"""Horovod's collectives, named by what they carry. Internal."""

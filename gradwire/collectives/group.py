@@ -1,0 +1,78 @@
+"""The ranks that take part in a collective."""
+
+import hashlib
+import os
+import re
+from typing import Any, Optional
+
+import horovod.tensorflow as hvd
+import tensorflow.compat.v1 as tf
+
+from gradwire import cc_ops
+from gradwire.errors import UsageError
+from gradwire.graphs import HOST
+
+ALLREDUCES = frozenset({"HorovodAllreduce", "HorovodGroupedAllreduce"})
+ALLGATHERS = frozenset({"HorovodAllgather", "HorovodGroupedAllgather"})
+EXCHANGES = ALLREDUCES | ALLGATHERS
+
+_SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE")
+
+
+def collective_name(*contents: str) -> str:
+    """A name that is the same on every rank that sends the same things."""
+    digest = hashlib.sha256("\0".join(contents).encode()).hexdigest()[:12]
+    return f"gradwire_{re.sub('[^A-Za-z0-9]+', '_', contents[0])[-60:]}_{digest}"
+
+
+class Group:
+    """A Horovod process set; or, before `hvd.init()`, a process that runs alone.
+
+    On one rank the collectives return their input, and skip Horovod's cycle time.
+    """
+
+    def __init__(self, process_set: Optional[hvd.ProcessSet] = None) -> None:
+        self.process_set = hvd.global_process_set if process_set is None else process_set
+        self.rank, self.size = 0, 1
+        if not hvd.is_initialized():
+            if any(os.environ.get(variable, "1") != "1" for variable in _SIZE_VARIABLES):
+                raise UsageError("This is one of several ranks: call hvd.init() first.")
+            return
+        if self.process_set.process_set_id is None:
+            raise UsageError(f"Pass {self.process_set} to hvd.init(process_sets=...) first.")
+        if self.process_set.process_set_id != 0 and not self.process_set.included():
+            raise UsageError(f"Rank {hvd.rank()} is not a member of {self.process_set}.")
+        self.rank, self.size = self.process_set.rank(), self.process_set.size()
+
+    def runs(self, op: tf.Operation) -> bool:
+        """Whether `op` is an allreduce or allgather among exactly these ranks."""
+        return bool(
+            op.type in EXCHANGES
+            and op.get_attr("process_set_id") == self.process_set.process_set_id
+        )
+
+    def allgather(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
+        """The ranks' tensors, joined along the first axis in rank order."""
+        return self._run(hvd.allgather, tensor, name, HOST)
+
+    def sum(self, tensor: tf.Tensor, name: str, device: str = "") -> tf.Tensor:
+        return self._run(hvd.mpi_ops._allreduce, tensor, name, device or HOST, op=hvd.Sum)
+
+    def _run(
+        self, collective: Any, tensor: tf.Tensor, name: str, device: str, **options: Any
+    ) -> tf.Tensor:
+        if self.size == 1:
+            return tensor
+        # In a scope of its own the op keeps its exact name, and Horovod ignores the scope.
+        with tf.name_scope("collective"):
+            if not tensor.op.op_def.is_stateful:
+                with tf.device(HOST):
+                    tensor = cc_ops.load().gradwire_opaque(tensor)
+            with tf.device(device):
+                return collective(
+                    tensor,
+                    name=name,
+                    ignore_name_scope=True,
+                    process_set=self.process_set,
+                    **options,
+                )

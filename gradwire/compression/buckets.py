@@ -1,0 +1,122 @@
+"""The fast path: one encoder, one collective and one decoder for each bucket of tensors.
+
+Bucketing is transport only. Each tensor is compressed as it would be alone.
+"""
+
+from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import collective_name
+from gradwire.compression import traffic
+from gradwire.compression.compressor import CompiledCompressor
+from gradwire.compression.memory import NoneMemory, ResidualMemory
+from gradwire.compression.transaction import Item, Transaction
+from gradwire.errors import UsageError
+from gradwire.graphs import all_finite
+
+if TYPE_CHECKING:
+    from gradwire.compression.communicator import Communicator
+
+# Large enough to spread the cost of a collective, small enough to overlap the backward pass.
+BUCKET_ELEMENTS = 1 << 20
+
+# MPI counts the bytes of an allgather in 32 bits.
+MAX_GATHERED_BYTES = 2**31 - 1
+
+
+def accepts(grc: "Communicator", tensor: tf.Tensor) -> bool:
+    """Whether the kernels do exactly what the methods of `grc` and its parts would."""
+    compressor = grc.compressor
+    return (
+        isinstance(compressor, CompiledCompressor)
+        and compressor._takes(tensor.dtype)
+        and isinstance(grc.memory, (NoneMemory, ResidualMemory))
+        and hasattr(grc, "_gathers")
+        and _is_built_in(compressor, "compress", "decompress", "aggregate")
+        and _is_built_in(grc.memory, "compensate", "update")
+        and _is_built_in(grc, "step", "send_receive")
+    )
+
+
+def _is_built_in(part: object, *methods: str) -> bool:
+    return all(
+        method not in vars(part)
+        and getattr(type(part), method).__module__.startswith("gradwire.compression.")
+        for method in methods
+    )
+
+
+def exchange(grc: Any, items: Sequence[Item], transaction: Transaction) -> Dict[str, tf.Tensor]:
+    """Returns each item's result by key. `grc` is one that `accepts` them."""
+    _check_traffic(grc, items, transaction.group.size)
+    results = {}
+    for bucket in _fill_buckets(items):
+        with tf.name_scope("bucket"):
+            for item, result in zip(bucket, _exchange_bucket(grc, bucket, transaction)):
+                results[item.key] = tf.cast(result, item.tensor.dtype.base_dtype)
+                if item.tensor.dtype.size < result.dtype.size:
+                    transaction.agreed_flags.append(all_finite([results[item.key]]))
+    return results
+
+
+def _fill_buckets(items: Sequence[Item]) -> Iterator[List[Item]]:
+    bucket: List[Item] = []
+    filled = 0
+    for item in items:
+        size = item.tensor.shape.num_elements()
+        size = BUCKET_ELEMENTS if size is None else size
+        if bucket and filled + size > BUCKET_ELEMENTS:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(item)
+        filled += size
+    if bucket:
+        yield bucket
+
+
+def _exchange_bucket(grc: Any, bucket: Sequence[Item], transaction: Transaction) -> List[tf.Tensor]:
+    codec, memory, options = grc.compressor._codec(), grc.memory, transaction.options
+    gradients = [tf.cast(item.tensor, tf.float32) for item in bucket]
+    feedback: Dict[str, Any] = {"gamma": options.prescale}
+    if isinstance(memory, ResidualMemory):
+        slots = [memory._slot(item.key) for item in bucket]
+        transaction.slots.extend(slots)
+        feedback = {"gamma": memory.gamma * options.prescale, "beta": memory.beta}
+        feedback["residuals"] = slots
+
+    name = collective_name(*(item.key for item in bucket))
+    payload = codec.encode(gradients, tf.uint8 if grc._gathers else codec.summable_as, **feedback)
+    transaction.payloads.append(payload)
+    if grc._gathers:
+        payloads, count = transaction.group.allgather(payload, name), transaction.group.size
+    else:
+        payloads, count = transaction.sum(payload, name), 1
+    results, finite = codec.decode(
+        gradients,
+        payloads,
+        count=count,
+        divisor=transaction.divisor(grc.compressor.average),
+        factor=options.postscale,
+    )
+    transaction.agreed_flags.append(finite)
+    return results
+
+
+def _check_traffic(grc: Any, items: Sequence[Item], ranks: int) -> None:
+    if not items:
+        return
+    codec = grc.compressor._codec()
+    payload = dense = 0
+    for item in items:
+        size = item.tensor.shape.num_elements() or 0
+        most = codec.max_bytes(size)
+        if grc._gathers and ranks > 1 and ranks * most > MAX_GATHERED_BYTES:
+            raise UsageError(
+                f"{item.name} would gather {ranks * most:,} bytes from {ranks} ranks; the limit is "
+                f"{MAX_GATHERED_BYTES:,}. Lower the ratio, or partition the variable."
+            )
+        payload += most
+        dense += size * item.tensor.dtype.size
+    share = ranks - 1 if grc._gathers else traffic.ring_share(ranks)
+    traffic.warn_if_above_dense(traffic.describe(grc), share * payload, dense, ranks)

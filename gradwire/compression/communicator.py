@@ -1,0 +1,177 @@
+"""Communicators: how payloads travel, and the `step` that ties the three parts together."""
+
+import contextlib
+from typing import Any, Iterator, List, Optional, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.compression import arguments, exchange
+from gradwire.compression.compressor import CompiledCompressor, Compressor
+from gradwire.compression.memory import Memory, NoneMemory
+from gradwire.compression.state import RankState
+from gradwire.compression.transaction import Item, Options, Transaction
+from gradwire.errors import UsageError
+from gradwire.graphs import per_graph
+
+_GATHERABLE = frozenset(
+    {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}
+    | {tf.float16, tf.float32, tf.float64, tf.bool}
+)
+
+
+class Communicator:
+    """Exchanges compressed tensors between ranks. A subclass defines `send_receive`.
+
+    It holds no part of a graph, so it may be built before the model, copied, and used in several
+    graphs.
+
+    Args:
+        compressor: a `Compressor`.
+        memory: a `Memory`; by default none.
+        world_size: if given, building the graph fails unless this many ranks take part.
+    """
+
+    world_size: Optional[int] = None
+
+    def __init__(
+        self,
+        compressor: Compressor,
+        memory: Optional[Memory] = None,
+        world_size: Optional[int] = None,
+    ) -> None:
+        self.compressor = compressor
+        self.memory = NoneMemory() if memory is None else memory
+        for part, method in ((self.compressor, "compress"), (self.memory, "compensate")):
+            if isinstance(part, type) or not hasattr(part, method):
+                raise TypeError(
+                    f"{type(self).__name__} takes a Compressor and then a Memory, both as "
+                    f"instances; got {part!r}."
+                )
+        if world_size is not None:
+            self.world_size = arguments.count("world_size", world_size)
+
+    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+        """Exchanges one tensor's payload, and returns the decompressed result of all ranks."""
+        raise NotImplementedError(f"{type(self).__name__} must define send_receive(tensors, ctx).")
+
+    def step(self, tensor: tf.Tensor, name: Optional[str] = None) -> tf.Tensor:
+        """Compensates, compresses and exchanges one tensor. `name` keys its state."""
+        transaction = Transaction.current()
+        if transaction is None:
+            return exchange.exchange_one(self, tensor, name, Options(Group()), self._step_in_turn)
+        return self._step_in_turn(tensor, name or "")
+
+    def _step_in_turn(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
+        transaction = Transaction.current()
+        assert transaction is not None
+        tensor = self.memory.compensate(tensor, name)
+        payload, ctx = self.compressor.compress(tensor, name)
+        updates = self.memory.update(tensor, name, self.compressor, payload, ctx)
+        transaction.payloads.extend(map(tf.convert_to_tensor, payload))
+        with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
+            return tf.identity(self.send_receive(payload, ctx))
+
+
+class Allreduce(Communicator):
+    """Sums the payloads and decompresses once. Only for payloads that can be added up."""
+
+    _gathers = False
+
+    def __init__(
+        self,
+        compressor: Compressor,
+        memory: Optional[Memory] = None,
+        world_size: Optional[int] = None,
+    ) -> None:
+        super().__init__(compressor, memory, world_size)
+        if not is_summable(compressor):
+            name = type(compressor).__name__
+            raise UsageError(
+                f"Allreduce adds payloads up, and those of {name} cannot be added. Use "
+                f"Allgather({name}(...), ...), which is communicator 'allgather'."
+            )
+
+    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+        with _transaction() as transaction:
+            sums = [
+                transaction.sum(tf.convert_to_tensor(tensor), transaction.next_collective())
+                for tensor in tensors
+            ]
+            divisor = transaction.divisor(self.compressor.average)
+        if isinstance(self.compressor, CompiledCompressor):
+            # As on the fast path, where the division is not rounded to the payload's type.
+            return _divide(self.compressor.decompress(sums, ctx), divisor)
+        return self.compressor.decompress([_divide(total, divisor) for total in sums], ctx)
+
+
+class Allgather(Communicator):
+    """Gathers every rank's payload, decompresses each and aggregates them."""
+
+    _gathers = True
+
+    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+        with _transaction() as transaction:
+            parts = [self._gather(tf.convert_to_tensor(each), transaction) for each in tensors]
+            results = [
+                self.compressor.decompress([part[rank] for part in parts], ctx)
+                for rank in range(transaction.group.size)
+            ]
+            divisor = transaction.divisor(self.compressor.average)
+        return _divide(self.compressor.aggregate(results), divisor)
+
+    def _gather(self, tensor: tf.Tensor, transaction: Transaction) -> List[tf.Tensor]:
+        """Each rank's tensor, in that rank's shape."""
+        group = transaction.group
+        if group.size == 1:
+            return [tensor]
+        dtype = tensor.dtype.base_dtype
+        flat = tf.reshape(tensor, [-1])
+        if dtype in _GATHERABLE:
+            joined = group.allgather(flat, transaction.next_collective())
+        else:
+            raw = group.allgather(tf.bitcast(flat, tf.uint8), transaction.next_collective())
+            joined = tf.bitcast(raw, dtype)
+        if self.compressor.tensors_size_are_same or tensor.shape.rank == 0:
+            return _split_evenly(joined, tensor, group.size)
+        shapes = group.allgather(tf.shape(tensor)[None], transaction.next_collective())
+        pieces = tf.split(joined, tf.reduce_prod(shapes, axis=1), num=group.size)
+        return [tf.reshape(piece, shapes[rank]) for rank, piece in enumerate(pieces)]
+
+
+def is_summable(compressor: Compressor) -> bool:
+    """Of a user's compressor, all that can be told is whether its payloads match in size."""
+    if isinstance(compressor, CompiledCompressor):
+        return compressor._codec().summable_as is not None
+    return bool(getattr(compressor, "tensors_size_are_same", True))
+
+
+@contextlib.contextmanager
+def _transaction() -> Iterator[Transaction]:
+    """The current transaction, or a new one for a `send_receive` that is called by itself."""
+    transaction = Transaction.current()
+    if transaction is not None:
+        yield transaction
+        return
+    key = per_graph(RankState).tensor_names.claim(object(), "send_receive")
+    transaction = Transaction(Options(Group()))
+    with transaction.handling(Item(None, key, key)):
+        yield transaction
+
+
+def _split_evenly(joined: tf.Tensor, mine: tf.Tensor, ranks: int) -> List[tf.Tensor]:
+    even = tf.assert_equal(
+        tf.size(joined),
+        ranks * tf.size(mine),
+        message="The ranks' payloads differ in size: pass tensors_size_are_same=False to "
+        "Compressor.__init__.",
+    )
+    with tf.control_dependencies([even]):
+        pieces = [tf.reshape(piece, tf.shape(mine)) for piece in tf.split(joined, ranks)]
+    for piece in pieces:
+        piece.set_shape(mine.shape)
+    return pieces
+
+
+def _divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
+    return tensor if divisor == 1 else tensor / divisor

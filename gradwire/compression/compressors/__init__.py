@@ -1,0 +1,1 @@
+"""The built-in compressors, one to a module."""

@@ -1,0 +1,19 @@
+"""Half precision."""
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.compression.compressor import Codec, CompiledCompressor
+
+
+class FP16Compressor(CompiledCompressor):
+    """Rounds each element to float16: 16 bits, with a relative error of at most 2^-11.
+
+    A value beyond 65,504 counts as an overflow. So does such a sum under `Allreduce`, which adds
+    in float16; `Allgather` adds in float32.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _codec(self) -> Codec:
+        return Codec("fp16", summable_as=tf.float16)

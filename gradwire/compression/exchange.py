@@ -1,0 +1,144 @@
+"""Builds one exchange: some tensors go to all ranks, and either all take effect or none does.
+
+Each tensor takes the fast path (buckets.py) or the general one (general.py). Both only stage their
+new state. One commit op then waits for every result. If anything was Inf or NaN on any rank, it
+drops the staged state and returns NaN for every tensor, on every rank alike.
+"""
+
+import re
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
+
+import tensorflow.compat.v1 as tf
+
+from gradwire import cc_ops
+from gradwire.collectives.group import Group, collective_name
+from gradwire.compression import buckets, general, state, traffic
+from gradwire.compression.transaction import Item, Options, Transaction
+from gradwire.compression.user_variables import UserVariables
+from gradwire.errors import UsageError
+from gradwire.graphs import all_finite, per_graph, recording_ops
+
+Gradient = Union[tf.Tensor, tf.IndexedSlices]
+
+
+class Exchanged(NamedTuple):
+    results: List[tf.Tensor]
+    finite: tf.Tensor
+    """The same on every rank."""
+    traffic: traffic.Traffic
+
+
+def densify(gradient: Gradient) -> tf.Tensor:
+    """Adds up the repeated rows of an embedding gradient, to compress it like any other."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return tf.convert_to_tensor(gradient)
+    if gradient.dense_shape is None:
+        raise UsageError("IndexedSlices need a dense_shape to be compressed.")
+    rows = tf.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
+    shape = tf.get_static_value(gradient.dense_shape)
+    if shape is not None:
+        rows.set_shape(shape)
+    return rows
+
+
+def make_item(owner: object, tensor: Gradient, name: Optional[str]) -> Item:
+    """Tensors share their state if they have one name and one owner."""
+    dense = densify(tensor)
+    if (dense.shape.num_elements() or 0) > cc_ops.MAX_ELEMENTS:
+        raise UsageError(
+            f"{name or dense.name} has {dense.shape.num_elements():,} elements; the limit is "
+            f"{cc_ops.MAX_ELEMENTS:,}. Partition the variable."
+        )
+    names = per_graph(state.RankState).tensor_names
+    if name is not None:
+        return Item(dense, name, names.claim(owner, name))
+    # A tensor's own name changes with any op that only some ranks build; its shape does not.
+    key = names.claim(object(), f"unnamed {dense.dtype.base_dtype.name} {dense.shape}")
+    return Item(dense, key, key)
+
+
+def exchange_one(
+    grc: Any,
+    tensor: Gradient,
+    name: Optional[str],
+    options: Options,
+    step: Optional[general.Step] = None,
+) -> tf.Tensor:
+    return exchange(grc, [make_item(grc.memory, tensor, name)], options, step=step).results[0]
+
+
+def exchange(
+    grc: Any,
+    items: Sequence[Item],
+    options: Options,
+    local: Sequence[tf.Tensor] = (),
+    step: Optional[general.Step] = None,
+) -> Exchanged:
+    """Reduces `items` over the group. The results are theirs, in order, and then `local`.
+
+    Args:
+        local: tensors that stay on this rank, but whose overflow counts too.
+        step: what the general path calls, if not `grc.step`.
+    """
+    if tf.executing_eagerly():
+        raise UsageError("grace= needs graph mode; eager execution is not supported.")
+    _check_world_size(grc, options.group)
+    transaction = Transaction(options)
+    ordered = sorted(items, key=_last_layer_first, reverse=True)
+    integers = [item for item in ordered if not item.tensor.dtype.is_floating]
+    fast = [item for item in ordered if buckets.accepts(grc, item.tensor)]
+    taken = {item.key for item in integers + fast}
+    rest = [item for item in ordered if item.key not in taken]
+
+    with tf.name_scope("gradwire"):
+        with recording_ops() as all_ops:
+            results = buckets.exchange(grc, fast, transaction)
+            results.update(_exchange_integers(integers, transaction))
+            with recording_ops() as users_ops:
+                results.update(general.exchange(grc, step or grc.step, rest, transaction))
+            variables = UserVariables(users_ops, [item.tensor for item in rest])
+            values = [results[item.key] for item in items]
+            flags = transaction.local_flags + variables.finite_after(values)
+            flags += [all_finite(local)] if local else []
+            if flags:
+                name = collective_name("finite", *(item.key for item in ordered))
+                transaction.agreed_flags.append(all_ranks_agree(options.group, flags, name))
+        agreed = transaction.agreed_flags or [tf.constant(True)]
+        with tf.control_dependencies(variables.restore_unless(tf.reduce_all(agreed))):
+            values, finite = state.commit(transaction.slots, agreed, [*values, *local])
+        dense = [item.tensor for item in items]
+        counted = traffic.measure(dense, transaction.payloads, all_ops, options.group.size)
+    return Exchanged(values, finite, counted)
+
+
+def all_ranks_agree(group: Group, flags: Sequence[tf.Tensor], name: str) -> tf.Tensor:
+    """Whether every flag is true on every rank."""
+    return tf.equal(group.sum(tf.cast(~tf.reduce_all(flags), tf.int32), name), 0)
+
+
+def _check_world_size(grc: Any, group: Group) -> None:
+    stated = getattr(grc, "world_size", None)
+    if stated is not None and stated != group.size:
+        raise UsageError(
+            f"{type(grc).__name__} has world_size={stated}, but {group.size} rank(s) take part. "
+            f"Pass {group.size}, or leave world_size out."
+        )
+
+
+def _last_layer_first(item: Item) -> Tuple[List[Any], str]:
+    """Ranks may build their graphs in different orders, so only names can order the tensors.
+
+    Reading numbers as numbers keeps neighbouring layers together, whose gradients come together.
+    """
+    pieces = re.split("([0-9]+)", item.key)
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], item.key
+
+
+def _exchange_integers(items: Sequence[Item], transaction: Transaction) -> Dict[str, tf.Tensor]:
+    """Counts are reduced exactly, and their mean is rounded down."""
+    results = {}
+    for item in items:
+        transaction.payloads.append(item.tensor)
+        total = transaction.sum(item.tensor, collective_name(item.key))
+        results[item.key] = total // transaction.divisor(True)
+    return results

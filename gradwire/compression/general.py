@@ -1,0 +1,68 @@
+"""The general path: GRACE's methods, called for one tensor after another."""
+
+from typing import Any, Callable, Dict, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import collective_name
+from gradwire.compression import traffic
+from gradwire.compression.transaction import Item, Transaction
+from gradwire.errors import UsageError
+from gradwire.graphs import all_finite
+
+Step = Callable[[tf.Tensor, str], tf.Tensor]
+
+
+def exchange(
+    grc: Any, step: Step, items: Sequence[Item], transaction: Transaction
+) -> Dict[str, tf.Tensor]:
+    """Returns each item's result by key."""
+    first_payload = len(transaction.payloads)
+    results = {}
+    for item in items:
+        # Horovod names a collective after its scope, so those that a subclass builds by itself
+        # get one that depends on the tensor alone.
+        with tf.name_scope(None), tf.name_scope(collective_name(item.key)):
+            results[item.key] = _exchange_item(grc, step, item, transaction)
+    _check_traffic(grc, items, transaction.payloads[first_payload:], transaction.group.size)
+    return results
+
+
+def _exchange_item(grc: Any, step: Step, item: Item, transaction: Transaction) -> tf.Tensor:
+    options, dtype = transaction.options, item.tensor.dtype.base_dtype
+    tensor = _scale(item.tensor, options.prescale)
+    finite = all_finite([tensor])
+    transaction.local_flags.append(finite)
+    # The step will be undone, and the user's ops need not cope with an Inf or NaN.
+    harmless = tf.where_v2(finite, tensor, tf.zeros([], dtype))
+    with transaction.handling(item):
+        result = tf.convert_to_tensor(step(harmless, item.name))
+    if not result.shape.is_compatible_with(item.tensor.shape):
+        raise UsageError(
+            f"{traffic.describe(grc)} turned {item.name}, of shape {item.tensor.shape}, into a "
+            f"tensor of shape {result.shape}."
+        )
+    if not options.average and not transaction.knows_of_sum and grc.compressor.average:
+        result *= transaction.group.size  # A user's send_receive always takes the mean.
+    result = _scale(tf.cast(result, dtype), options.postscale)
+    result.set_shape(item.tensor.shape)
+    transaction.agreed_flags.append(all_finite([result]))
+    return result
+
+
+def _scale(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
+    if isinstance(factor, float) and factor == 1:
+        return tensor
+    wide = tf.float64 if tensor.dtype.base_dtype == tf.float64 else tf.float32
+    return tf.cast(tf.cast(tensor, wide) * tf.cast(factor, wide), tensor.dtype.base_dtype)
+
+
+def _check_traffic(
+    grc: Any, items: Sequence[Item], payloads: Sequence[tf.Tensor], ranks: int
+) -> None:
+    def known_bytes(tensors: Sequence[tf.Tensor]) -> int:
+        return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in tensors)
+
+    share = ranks - 1 if getattr(grc, "_gathers", False) else traffic.ring_share(ranks)
+    dense = known_bytes([item.tensor for item in items])
+    traffic.warn_if_above_dense(traffic.describe(grc), share * known_bytes(payloads), dense, ranks)

@@ -1,0 +1,110 @@
+"""State that belongs to one rank, such as residuals.
+
+It lives in named slots inside the session (cc_ops/kernels/state.h), not in variables. So it needs
+no initialiser, and no broadcast or `Saver` touches it. The checkpoint hook finds it here.
+"""
+
+import collections
+from typing import Any, DefaultDict, Dict, List, NamedTuple, Sequence, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire import cc_ops
+from gradwire.graphs import HOST, per_graph
+
+
+class Names:
+    """Keeps apart the things that different owners give one name."""
+
+    def __init__(self) -> None:
+        self._owners: DefaultDict[str, List[object]] = collections.defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def claim(self, owner: object, name: str) -> str:
+        """`name` for its first owner, `name#2` for the second, and so on."""
+        owners = self._owners[name]
+        if not any(known is owner for known in owners):
+            owners.append(owner)
+        place = [known is owner for known in owners].index(True)
+        return f"{name}#{place + 1}" if place else name
+
+
+class AdoptedVariable(NamedTuple):
+    """A variable that a user's subclass keeps its state in."""
+
+    variable: tf.Variable
+    initialise_once: tf.Operation
+
+
+class RankState:
+    """Lists one graph's state. Get it with `per_graph`."""
+
+    def __init__(self) -> None:
+        self.tensor_names = Names()
+        self.slots: Dict[str, None] = {}
+        self.variables: Dict[str, AdoptedVariable] = {}
+        self._slot_names = Names()
+
+    def slot(self, owner: object, name: str) -> str:
+        slot = self._slot_names.claim(owner, name)
+        self.slots[slot] = None
+        return slot
+
+
+def read(slot: str, like: tf.Tensor) -> tf.Tensor:
+    """The slot's float32 value in the shape of `like`: zeros, until one is committed."""
+    with tf.device(HOST):
+        return cc_ops.load().gradwire_read(tf.cast(like, tf.float32), slot)
+
+
+def stage(slot: str, value: tf.Tensor) -> tf.Operation:
+    """Offers the slot's next value to a later `commit`."""
+    with tf.device(HOST):
+        return cc_ops.load().gradwire_stage(tf.cast(value, tf.float32), slot)
+
+
+def commit(
+    slots: Sequence[str], finite: Sequence[tf.Tensor], values: Sequence[tf.Tensor] = ()
+) -> Tuple[List[tf.Tensor], tf.Tensor]:
+    """Adopts the staged values if every flag is true; if not, drops them and makes `values` NaN.
+
+    Returns the values and whether every flag was true.
+    """
+    with tf.device(HOST):
+        results, all_finite = cc_ops.load().gradwire_commit(values, finite, slots=slots)
+    return list(results), all_finite
+
+
+class StateAccess:
+    """Copies the default graph's state out of a session, and into one, as flat arrays by name."""
+
+    def __init__(self) -> None:
+        state = per_graph(RankState)
+        self._slots = list(state.slots)
+        self._variables = dict(state.variables)
+        self.names = [*self._slots, *self._variables]
+        with tf.name_scope("gradwire_state"), tf.device(HOST):
+            self._slot = tf.placeholder(tf.string, [])
+            self._value = tf.placeholder(tf.float32, [None])
+            self._export = cc_ops.load().gradwire_export(self._slot)
+            self._import = cc_ops.load().gradwire_import(self._value, self._slot)
+
+    def get(self, session: tf.Session) -> Dict[str, np.ndarray]:
+        """Slots that no step has used yet are left out."""
+        values: Dict[str, Any] = {
+            slot: session.run(self._export, {self._slot: slot}) for slot in self._slots
+        }
+        for name, (variable, initialise_once) in self._variables.items():
+            session.run(initialise_once)
+            values[name] = np.asarray(session.run(variable))
+        return {name: value for name, value in values.items() if value.size}
+
+    def set(self, session: tf.Session, values: Dict[str, np.ndarray]) -> None:
+        for slot in self._slots:
+            session.run(self._import, {self._slot: slot, self._value: values.get(slot, [])})
+        for name, (variable, _) in self._variables.items():
+            if name in values:
+                variable.load(values[name], session)

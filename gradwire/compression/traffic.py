@@ -1,0 +1,82 @@
+"""Counts the bytes that an exchange hands to its collectives."""
+
+import warnings
+from typing import Any, Iterable, List, NamedTuple, Sequence
+
+import horovod.tensorflow as hvd
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import ALLGATHERS, ALLREDUCES
+from gradwire.errors import GradwireWarning
+
+# Below this many dense bytes, headers decide the comparison and nobody minds the result.
+_WORTH_A_WARNING = 256
+
+
+class Traffic(NamedTuple):
+    """One rank's bytes in one step, as int64 scalars. They cost nothing unless fetched."""
+
+    sent: tf.Tensor
+    """Its payload."""
+    dense: tf.Tensor
+    """The same gradients, uncompressed."""
+    received: tf.Tensor
+    """What reaches it from the other ranks. An allreduce counts as a ring."""
+
+
+def ring_share(ranks: int) -> float:
+    """The multiple of its own payload that a rank receives in a ring allreduce."""
+    return 2 * (ranks - 1) / ranks
+
+
+def bytes_of(tensor: tf.Tensor) -> tf.Tensor:
+    return tf.size(tensor, out_type=tf.int64) * tensor.dtype.size
+
+
+def measure(
+    gradients: Sequence[tf.Tensor],
+    payloads: Sequence[tf.Tensor],
+    ops: Iterable[tf.Operation],
+    ranks: int,
+) -> Traffic:
+    """Reads the traffic off the collectives among `ops`. One rank has none, only `payloads`."""
+    sent: List[tf.Tensor] = []
+    received: List[tf.Tensor] = []
+    for op in ops:
+        # Tensors inside a user's tf.cond or tf.while_loop cannot be read from outside it.
+        if not op.graph.is_fetchable(op):
+            continue
+        for mine, result in zip(op.inputs, op.outputs):
+            if op.type in ALLREDUCES:
+                sent.append(bytes_of(mine))
+                received.append(sent[-1] * (2 * (ranks - 1)) // ranks)
+            elif op.type in ALLGATHERS:
+                sent.append(bytes_of(mine))
+                received.append(bytes_of(result) - sent[-1])
+            elif op.type == "HorovodBroadcast":
+                is_root = op.get_attr("root_rank") == hvd.rank()
+                (sent if is_root else received).append(bytes_of(result))
+    if ranks == 1:
+        sent, received = [bytes_of(payload) for payload in payloads], []
+    return Traffic(_total(sent), _total([bytes_of(each) for each in gradients]), _total(received))
+
+
+def _total(counts: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n(counts) if counts else tf.constant(0, tf.int64)
+
+
+def warn_if_above_dense(setting: str, received: float, dense: int, ranks: int) -> None:
+    """`received` is what a rank would get in place of a ring allreduce of `dense` bytes."""
+    baseline = ring_share(ranks) * dense
+    if dense >= _WORTH_A_WARNING and received > baseline:
+        warnings.warn(
+            f"{setting} on {ranks} ranks moves more than no compression: each rank receives up to "
+            f"{received:,.0f} bytes a step, and {baseline:,.0f} in a dense allreduce. Lower the "
+            "ratio, or use Allreduce with fp16 or none.",
+            GradwireWarning,
+            stacklevel=2,
+        )
+
+
+def describe(grc: Any) -> str:
+    return f"{type(grc).__name__} with {type(grc.compressor).__name__}"

@@ -1,0 +1,71 @@
+"""Small tools for looking at, and keeping notes on, a TensorFlow graph."""
+
+import contextlib
+from typing import Callable, Iterable, Iterator, List, Optional, Set, TypeVar
+
+import tensorflow.compat.v1 as tf
+
+HOST = "/device:CPU:0"
+
+T = TypeVar("T")
+
+
+def per_graph(make: Callable[[], T]) -> T:
+    """The default graph's own instance of a class. It lives as long as the graph does."""
+    instances = vars(tf.get_default_graph()).setdefault("_gradwire", {})
+    if make not in instances:
+        instances[make] = make()
+    instance: T = instances[make]
+    return instance
+
+
+def predecessors(op: tf.Operation) -> List[tf.Operation]:
+    return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
+
+
+def upstream(
+    ops: Iterable[tf.Operation], stop_at: Optional[Callable[[tf.Operation], bool]] = None
+) -> Set[tf.Operation]:
+    """The ops that run when `ops` do, without those that are only behind a `stop_at`."""
+    seen = set(ops)
+    pending = list(seen)
+    while pending:
+        op = pending.pop()
+        if stop_at and stop_at(op):
+            continue
+        found = set(predecessors(op)) - seen
+        seen |= found
+        pending.extend(found)
+    return seen
+
+
+def downstream(ops: Iterable[tf.Operation]) -> Set[tf.Operation]:
+    """`ops` and every op that computes with their results."""
+    seen = set(ops)
+    pending = list(seen)
+    while pending:
+        outputs = pending.pop().outputs
+        found = {consumer for tensor in outputs for consumer in tensor.consumers()} - seen
+        seen |= found
+        pending.extend(found)
+    return seen
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Makes an op that is already built wait for another."""
+    op._add_control_input(earlier)
+
+
+@contextlib.contextmanager
+def recording_ops() -> Iterator[List[tf.Operation]]:
+    """Yields a list that, once the block ends, holds the ops built in it."""
+    graph = tf.get_default_graph()
+    start = len(graph.get_operations())
+    built: List[tf.Operation] = []
+    yield built
+    built.extend(graph.get_operations()[start:])
+
+
+def all_finite(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    flags = [tf.reduce_all(tf.is_finite(tensor)) for tensor in tensors if tensor.dtype.is_floating]
+    return tf.reduce_all(flags) if flags else tf.constant(True)

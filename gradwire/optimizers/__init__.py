@@ -1,0 +1,1 @@
+"""Optimizer wrappers. They are public through `gradwire.tensorflow`."""

@@ -1,0 +1,75 @@
+"""`backward_passes_per_step`: sums gradients on each rank, and exchanges every few passes.
+
+The sums are per-rank state in unscaled units. A pass that overflows on any rank is NaN on all and
+is left out: it neither joins the sums nor counts. Agreeing on that costs one 4-byte allreduce.
+"""
+
+from typing import Callable, List, NamedTuple, Sequence
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.ops.control_flow_ops import merge, switch
+
+from gradwire.collectives.group import collective_name
+from gradwire.compression import state
+from gradwire.compression.exchange import Exchanged, all_ranks_agree
+from gradwire.compression.traffic import Traffic
+from gradwire.compression.transaction import Item, Options
+from gradwire.graphs import all_finite, per_graph
+
+Exchange = Callable[[Sequence[Item], Options], Exchanged]
+
+
+class Accumulated(NamedTuple):
+    exchanged: Exchanged
+    """Zeros on a pass that only adds to the sums."""
+    is_due: tf.Tensor
+    """Whether the wrapped optimizer must see this pass: to apply it, or to learn of an overflow."""
+
+
+def accumulate(
+    exchange: Exchange, items: Sequence[Item], options: Options, passes: int, average: bool
+) -> Accumulated:
+    keys = sorted(item.key for item in items)
+    registry, owner = per_graph(state.RankState), object()
+    slots = [registry.slot(owner, f"{item.key}/accumulated") for item in items]
+    count_slot = registry.slot(owner, f"{keys[0]}/passes")
+
+    sums = [
+        state.read(slot, item.tensor) + tf.cast(item.tensor, tf.float32) * options.prescale
+        for slot, item in zip(slots, items)
+    ]
+    count = state.read(count_slot, tf.zeros([])) + 1
+    finite = all_ranks_agree(options.group, [all_finite(sums)], collective_name("pass", *keys))
+    is_last = tf.logical_and(finite, count >= passes)
+
+    # Not tf.cond, inside which a user's memory could not make its variables.
+    totals = [
+        item._replace(tensor=tf.cast(switch(total, is_last)[1], item.tensor.dtype))
+        for item, total in zip(items, sums)
+    ]
+    # Dividing first keeps the residuals in the units of the gradient that is applied.
+    result = exchange(totals, options._replace(prescale=1 / passes if average else 1.0))
+    idle = tf.identity(switch(is_last, is_last)[0])
+
+    def or_else(value: tf.Tensor, make_default: Callable[[], tf.Tensor]) -> tf.Tensor:
+        with tf.control_dependencies([result.finite]):
+            active = tf.identity(value)
+        with tf.control_dependencies([idle]):
+            return merge([tf.identity(make_default()), active])[0]
+
+    values = [
+        or_else(value, lambda item=item: tf.zeros_like(item.tensor))  # type: ignore[misc]
+        for value, item in zip(result.results, items)
+    ]
+    arrived = or_else(result.finite, lambda: tf.constant(True))
+    counted = [or_else(each, lambda: tf.constant(0, tf.int64)) for each in result.traffic]
+
+    # The sums restart even if their exchange overflowed, as they would only overflow again.
+    kept = tf.cast(~is_last, tf.float32)
+    staged: List[tf.Operation] = [
+        state.stage(slot, value * kept) for slot, value in zip([*slots, count_slot], [*sums, count])
+    ]
+    with tf.control_dependencies(staged):
+        _, committed = state.commit([*slots, count_slot], [finite])
+    values, all_well = state.commit([], [committed, arrived], values)
+    return Accumulated(Exchanged(values, all_well, Traffic(*counted)), is_last | ~all_well)

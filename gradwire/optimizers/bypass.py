@@ -1,0 +1,42 @@
+"""Notices gradients that reach `apply_gradients` without having been exchanged."""
+
+import warnings
+from typing import Any, Collection, Sequence, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import EXCHANGES
+from gradwire.errors import GradwireWarning
+from gradwire.graphs import upstream
+
+
+def _is_exchange(op: tf.Operation) -> bool:
+    return op.type in EXCHANGES or op.type == "GradwireCommit"
+
+
+def warn_if_bypassed(
+    pairs: Sequence[Tuple[Any, tf.Variable]], exchanged_variables: Collection[str]
+) -> None:
+    """`exchanged_variables` names those that `compute_gradients` has exchanged a gradient for."""
+    if tf.executing_eagerly():
+        return
+    bypassed = []
+    for gradient, variable in pairs:
+        if not isinstance(gradient, (tf.Tensor, tf.IndexedSlices)):
+            continue
+        sources = upstream([gradient.op], stop_at=_is_exchange)
+        if any(map(_is_exchange, sources)):
+            continue
+        # Exchanged gradients may come back through a feed, or a variable that sums them.
+        is_derived_here = any("gradients" in op.name for op in sources if op.inputs)
+        if is_derived_here or variable.name not in exchanged_variables:
+            bypassed.append(variable.name)
+    if bypassed:
+        others = f" and {len(bypassed) - 1} more" if len(bypassed) > 1 else ""
+        warnings.warn(
+            f"apply_gradients got gradients for {bypassed[0]}{others} that were never exchanged, "
+            "so each rank would train a model of its own. Get them from this optimizer's "
+            "compute_gradients, not from tf.gradients.",
+            GradwireWarning,
+            stacklevel=3,
+        )

@@ -1,0 +1,162 @@
+"""The optimizer that `DistributedOptimizer` returns when it is given `grace=`."""
+
+import inspect
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.compression import Communicator, NoneMemory, exchange
+from gradwire.compression.traffic import Traffic
+from gradwire.compression.transaction import Item, Options
+from gradwire.errors import UsageError
+from gradwire.graphs import per_graph, upstream
+from gradwire.optimizers import scale_detection
+from gradwire.optimizers.accumulation import accumulate
+from gradwire.optimizers.bypass import warn_if_bypassed
+from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
+
+
+class _Built:
+    """What one optimizer has built in one graph."""
+
+    def __init__(self) -> None:
+        self.variable_names: Set[str] = set()
+        self.exchanges: List[exchange.Exchanged] = []
+        self.is_due: Dict[tf.Operation, tf.Tensor] = {}
+
+
+class _BuiltByOptimizer(Dict["CompressingOptimizer", _Built]):
+    pass
+
+
+class CompressingOptimizer(OptimizerWrapper):
+    """Exchanges compressed gradients in `compute_gradients`."""
+
+    def __init__(
+        self,
+        optimizer: tf.train.Optimizer,
+        grace: Communicator,
+        *,
+        name: Optional[str] = None,
+        use_locking: bool = False,
+        device_dense: str = "",
+        average: bool = True,
+        predivide: float = 1.0,
+        passes: int = 1,
+        average_passes: bool = False,
+        process_set: Any = None,
+        scale_local_gradients: bool = True,
+        loss_scale: Any = None,
+    ) -> None:
+        super().__init__(optimizer, name or f"Distributed{type(optimizer).__name__}", use_locking)
+        self.process_set = process_set
+        self._grace = grace
+        self._device = device_dense
+        self._average = average
+        self._predivide = predivide
+        self._passes = passes
+        self._average_passes = average_passes
+        self._scale_local_gradients = scale_local_gradients
+        self._loss_scale = loss_scale
+        self._local_variables: Set[str] = set()
+
+    @property
+    def traffic(self) -> Traffic:
+        """The bytes of the latest `compute_gradients`, to fetch along with a step."""
+        return self._latest().traffic
+
+    def register_local_var(self, var: tf.Variable) -> None:
+        """Keeps this variable's gradient on its rank."""
+        self._local_variables.add(var.name)
+
+    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
+        pairs = list(self._optimizer.compute_gradients(loss, *args, **kwargs))
+        owner = object()  # Each call has state of its own, as it has a loss of its own.
+        items: Dict[str, Item] = {}
+        for gradient, variable in pairs:
+            if gradient is not None and variable.name not in items:
+                items[variable.name] = exchange.make_item(owner, gradient, variable.name)
+                items[variable.name].tensor.set_shape(variable.shape)
+        if not items:
+            return pairs
+
+        options = self._options(loss, args, kwargs)
+        built = self._built()
+        if self._passes == 1:
+            exchanged = self._exchange(list(items.values()), options)
+        else:
+            with tf.name_scope("gradwire_accumulate"):
+                exchanged, is_due = accumulate(
+                    self._exchange,
+                    list(items.values()),
+                    options,
+                    self._passes,
+                    self._average_passes,
+                )
+            built.is_due[exchanged.finite.op] = is_due
+        built.exchanges.append(exchanged)
+        built.variable_names.update(items)
+        results = dict(zip(items, exchanged.results))
+        return [(results.get(variable.name), variable) for _, variable in pairs]
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        global_step: Optional[tf.Variable] = None,
+        name: Optional[str] = None,
+    ) -> tf.Operation:
+        pairs = list(grads_and_vars)
+        built = self._built()
+        shared = [pair for pair in pairs if pair[1].name not in self._local_variables]
+        warn_if_bypassed(shared, built.variable_names)
+        if self._passes == 1:
+            return self._optimizer.apply_gradients(pairs, global_step, name)
+
+        sources = upstream(gradient.op for gradient, _ in pairs if gradient is not None)
+        is_due = [flag for op, flag in built.is_due.items() if op in sources]
+        if not is_due:
+            raise UsageError(
+                "With backward_passes_per_step, apply_gradients needs gradients that are computed "
+                "from those of this optimizer's compute_gradients."
+            )
+
+        def count_pass() -> tf.Operation:
+            # As in Horovod, the global step counts passes.
+            return tf.no_op() if global_step is None else tf.group(global_step.assign_add(1))
+
+        def apply() -> tf.Operation:
+            return tf.group(self._optimizer.apply_gradients(pairs, global_step))
+
+        return as_train_op(tf.group(tf.cond(tf.reduce_any(is_due), apply, count_pass), name=name))
+
+    def _options(self, loss: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Options:
+        scale = self._loss_scale
+        if scale is None:
+            scale = scale_detection.enclosing_scale()
+        if scale is None and (self._passes > 1 or not isinstance(self._grace.memory, NoneMemory)):
+            call = inspect.signature(super().compute_gradients).bind_partial(loss, *args)
+            grad_loss = {**call.arguments, **kwargs}.get("grad_loss")
+            scale_detection.warn_if_loss_is_scaled(loss, grad_loss)
+        group = Group(self.process_set)
+        options = Options(group, self._average, 1 / self._predivide, self._predivide, self._device)
+        return scale_detection.in_unscaled_units(options, scale)
+
+    def _exchange(self, items: Sequence[Item], options: Options) -> exchange.Exchanged:
+        shared = [item for item in items if item.name not in self._local_variables]
+        local = [item for item in items if item.name in self._local_variables]
+        share = options.prescale * options.postscale
+        share /= options.group.size if self._scale_local_gradients else 1
+        kept = [item.tensor * tf.cast(share, item.tensor.dtype) for item in local]
+        exchanged = exchange.exchange(self._grace, shared, options, kept)
+        results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
+        return exchanged._replace(results=[results[item.key] for item in items])
+
+    def _built(self) -> _Built:
+        return per_graph(_BuiltByOptimizer).setdefault(self, _Built())
+
+    def _latest(self) -> exchange.Exchanged:
+        exchanges = self._built().exchanges
+        if not exchanges:
+            raise UsageError("Call compute_gradients or minimize in this graph first.")
+        return exchanges[-1]

@@ -1,0 +1,143 @@
+"""Loss scaling, which keeps small gradients from vanishing in float16."""
+
+from typing import Any, Dict, Iterable, NamedTuple, Optional, Tuple, Union
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.compression import arguments
+from gradwire.graphs import all_finite, per_graph
+from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
+
+_LARGEST_SCALE = 2.0**64
+
+
+class _State(NamedTuple):
+    scale: tf.Tensor
+    scale_variable: Optional[tf.Variable]
+    finite_in_a_row: tf.Variable
+    skipped: tf.Variable
+    skipped_in_a_row: tf.Variable
+
+
+class _States(Dict["LossScaleOptimizer", _State]):
+    """One graph's loss scales."""
+
+
+class LossScaleOptimizer(OptimizerWrapper):
+    """Multiplies the loss by a scale, divides the gradients by it, and skips a step that overflows.
+
+    A skipped step changes no variable of the model or the optimizer, and not the global step.
+    Inside or outside `DistributedOptimizer`, all ranks skip together and share one scale.
+
+    Args:
+        optimizer: the `tf.train.Optimizer` to wrap.
+        loss_scale: a fixed number, or "dynamic". A dynamic scale halves at each overflow, down to
+            1, and doubles after `growth_interval` steps without one.
+        initial_scale: where a dynamic scale starts.
+    """
+
+    def __init__(
+        self,
+        optimizer: tf.train.Optimizer,
+        loss_scale: Union[str, float] = "dynamic",
+        initial_scale: float = 2.0**15,
+        growth_interval: int = 1000,
+    ) -> None:
+        super().__init__(optimizer, "LossScale")
+        self._is_dynamic = loss_scale == "dynamic"
+        self._initial_scale = arguments.number(
+            "initial_scale" if self._is_dynamic else "loss_scale",
+            initial_scale if self._is_dynamic else loss_scale,
+            "a number from 2^-64 to 2^64" + ("" if self._is_dynamic else ", or 'dynamic'"),
+            lambda scale: 1 / _LARGEST_SCALE <= scale <= _LARGEST_SCALE,
+        )
+        self._growth_interval = arguments.count("growth_interval", growth_interval)
+
+    @property
+    def loss_scale(self) -> tf.Tensor:
+        """The scale. Fetched along with a step, it is the one that the step used."""
+        return self._state().scale
+
+    @property
+    def skipped_steps(self) -> tf.Variable:
+        """How many steps have been skipped in all."""
+        return self._state().skipped
+
+    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
+        scale = self.loss_scale
+
+        def scaled(value: tf.Tensor) -> tf.Tensor:
+            return _widen(value) * tf.cast(scale, _widen(value).dtype)
+
+        scaled_loss = (lambda: scaled(loss())) if callable(loss) else scaled(loss)
+        pairs = self._optimizer.compute_gradients(scaled_loss, *args, **kwargs)
+        return [(_unscale(gradient, scale), variable) for gradient, variable in pairs]
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        global_step: Optional[tf.Variable] = None,
+        name: Optional[str] = None,
+    ) -> tf.Operation:
+        pairs = list(grads_and_vars)
+        state = self._state()
+        with tf.name_scope(name, self.get_name()):
+            finite = all_finite(_values(gradient) for gradient, _ in pairs if gradient is not None)
+            applied = tf.cond(
+                finite,
+                lambda: tf.group(self._optimizer.apply_gradients(pairs, global_step)),
+                tf.no_op,
+            )
+            return as_train_op(tf.group(applied, self._update(state, finite)))
+
+    def _update(self, state: _State, finite: tf.Tensor) -> tf.Operation:
+        went, skipped = tf.cast(finite, tf.int64), tf.cast(~finite, tf.int64)
+        streak = (state.finite_in_a_row + 1) * went
+        grows = streak >= self._growth_interval
+        updates = [
+            state.finite_in_a_row.assign(streak * tf.cast(~grows, tf.int64)),
+            state.skipped.assign_add(skipped),
+            state.skipped_in_a_row.assign((state.skipped_in_a_row + 1) * skipped),
+        ]
+        if state.scale_variable is not None:
+            kept = tf.where(grows, tf.minimum(2 * state.scale, _LARGEST_SCALE), state.scale)
+            halved = tf.maximum(state.scale / 2, min(1.0, self._initial_scale))
+            updates.append(state.scale_variable.assign(tf.where(finite, kept, halved)))
+        return tf.group(updates)
+
+    def _state(self) -> _State:
+        states = per_graph(_States)
+        if self not in states:
+            # At the root, so that a checkpoint's names do not depend on the caller's scope.
+            with tf.init_scope(), tf.name_scope(None), tf.name_scope("gradwire_loss_scale"):
+                variable = _variable("scale", self._initial_scale) if self._is_dynamic else None
+                states[self] = _State(
+                    tf.constant(self._initial_scale) if variable is None else variable.read_value(),
+                    variable,
+                    *(_variable(name, 0) for name in _State._fields[2:]),
+                )
+        return states[self]
+
+
+def _variable(name: str, value: Union[int, float]) -> tf.Variable:
+    dtype = tf.float32 if isinstance(value, float) else tf.int64
+    return tf.Variable(value, trainable=False, name=name, dtype=dtype, use_resource=True)
+
+
+def _values(gradient: Any) -> tf.Tensor:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _widen(tensor: tf.Tensor) -> tf.Tensor:
+    """Float16 cannot hold a large scale."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
+
+
+def _unscale(gradient: Any, scale: tf.Tensor) -> Any:
+    if gradient is None:
+        return None
+    wide = _widen(_values(gradient))
+    values = tf.cast(wide * tf.cast(1 / scale, wide.dtype), gradient.dtype)
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values

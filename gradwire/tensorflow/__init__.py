@@ -1,0 +1,35 @@
+"""All of `horovod.tensorflow`, with `grace=`: `import gradwire.tensorflow as hvd`."""
+
+# ruff: noqa: E402 - an unsupported stack is refused before it is imported.
+from typing import Any
+
+from gradwire.runtime import check_stack
+
+check_stack()
+
+import horovod.tensorflow as _horovod
+
+from gradwire.checkpoints.hook import RankCheckpointHook
+from gradwire.optimizers.loss_scale import LossScaleOptimizer
+from gradwire.tensorflow.wrappers import DistributedOptimizer, allreduce, init
+from gradwire.tensorflow.hooks import BroadcastGlobalVariablesHook
+
+__all__ = [
+    "BroadcastGlobalVariablesHook",
+    "DistributedOptimizer",
+    "LossScaleOptimizer",
+    "RankCheckpointHook",
+    "allreduce",
+    "init",
+]
+__all__ += [name for name in dir(_horovod) if name[0] != "_" and name not in __all__]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(_horovod, name)
+
+
+def __dir__() -> Any:
+    return __all__

@@ -1,0 +1,35 @@
+"""Horovod's start-up hook, which also keeps a compressed job's ranks together."""
+
+from typing import Optional
+
+import horovod.tensorflow as horovod
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints.hook import refuse_second_session
+from gradwire.collectives.stop_vote import StopVote
+from gradwire.compression.state import RankState
+from gradwire.graphs import per_graph
+
+
+class BroadcastGlobalVariablesHook(horovod.BroadcastGlobalVariablesHook):
+    """Copies the root rank's global variables to all ranks when the session starts.
+
+    In a graph that uses `grace=`, it also ends the training loop on all ranks at one step when any
+    rank leaves it, whether its data has run out or it has decided to stop.
+    """
+
+    def begin(self) -> None:
+        super().begin()
+        self._vote: Optional[StopVote] = None
+        self._has_session = False
+        if per_graph(RankState).tensor_names:
+            self._vote = per_graph(StopVote)
+
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        refuse_second_session(self._has_session and horovod.size() > 1)
+        self._has_session = True
+        super().after_create_session(session, coord)
+
+    def end(self, session: tf.Session) -> None:
+        if self._vote is not None:
+            self._vote.finish(session)

@@ -1,0 +1,186 @@
+"""Horovod's functions with `grace=`. Without it, each call is Horovod's own."""
+
+import functools
+from typing import Any, Optional, Set
+
+import horovod.tensorflow as horovod
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.compression import Communicator, NoneMemory, arguments, exchange
+from gradwire.compression.transaction import Options
+from gradwire.errors import UsageError
+from gradwire.optimizers import scale_detection
+from gradwire.optimizers.bypass import warn_if_bypassed
+from gradwire.optimizers.distributed import CompressingOptimizer
+from gradwire.runtime import prepare_rank
+
+
+def init(*args: Any, **kwargs: Any) -> None:
+    """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
+    prepare_rank()
+    horovod.init(*args, **kwargs)
+
+
+def allreduce(
+    tensor: Any,
+    average: Optional[bool] = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = horovod.Compression.none,
+    op: Any = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: Optional[str] = None,
+    process_set: horovod.ProcessSet = horovod.global_process_set,
+    ignore_name_scope: bool = False,
+    *,
+    grace: Optional[Communicator] = None,
+    loss_scale: Any = None,
+) -> tf.Tensor:
+    """The mean or sum of a tensor over the ranks.
+
+    Args:
+        name: with `grace`, keys the tensor's state. Calls without a name each have their own, and
+            are matched between ranks by shape, type and the order in which they are made.
+        grace: a communicator, which takes the place of `compression`.
+        loss_scale: what the tensor has been multiplied by, so that state can be kept without it.
+    """
+    if grace is None:
+        _refuse_loss_scale(loss_scale)
+        return horovod.allreduce(
+            tensor,
+            average=average,
+            device_dense=device_dense,
+            device_sparse=device_sparse,
+            compression=compression,
+            op=op,
+            prescale_factor=prescale_factor,
+            postscale_factor=postscale_factor,
+            name=name,
+            process_set=process_set,
+            ignore_name_scope=ignore_name_scope,
+        )
+    _check_grace(grace)
+    if average is not None and op is not None:
+        raise UsageError("Pass op or average, not both.")
+    options = Options(
+        Group(process_set),
+        _is_average(op) if average is None else bool(average),
+        float(prescale_factor),
+        float(postscale_factor),
+        device_dense,
+    )
+    if loss_scale is None and not isinstance(grace.memory, NoneMemory):
+        scale_detection.warn_if_gradient_is_scaled(tensor)
+    options = scale_detection.in_unscaled_units(options, loss_scale)
+    return exchange.exchange_one(grace, tensor, name, options)
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: Optional[str] = None,
+    use_locking: bool = False,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = horovod.Compression.none,
+    sparse_as_dense: bool = False,
+    backward_passes_per_step: int = 1,
+    op: Any = horovod.Average,
+    gradient_predivide_factor: float = 1.0,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: horovod.ProcessSet = horovod.global_process_set,
+    scale_local_gradients: bool = True,
+    *,
+    grace: Optional[Communicator] = None,
+    loss_scale: Any = None,
+) -> Any:
+    """Wraps an optimizer so that `compute_gradients` returns the mean over the ranks.
+
+    Args:
+        grace: a communicator, which takes the place of `compression`. Its buckets take the place
+            of `groups`, and embedding gradients are compressed like the rest, as dense tensors.
+        loss_scale: the number or tensor that the loss has been multiplied by, if you scale it
+            yourself. The scale of an enclosing loss-scale optimizer is found without it.
+    """
+    if grace is None:
+        _refuse_loss_scale(loss_scale)
+        plain = horovod.DistributedOptimizer(
+            optimizer,
+            name=name,
+            use_locking=use_locking,
+            device_dense=device_dense,
+            device_sparse=device_sparse,
+            compression=compression,
+            sparse_as_dense=sparse_as_dense,
+            backward_passes_per_step=backward_passes_per_step,
+            op=op,
+            gradient_predivide_factor=gradient_predivide_factor,
+            average_aggregated_gradients=average_aggregated_gradients,
+            num_groups=num_groups,
+            groups=groups,
+            process_set=process_set,
+            scale_local_gradients=scale_local_gradients,
+        )
+        if isinstance(plain, horovod._DistributedOptimizer):
+            _watch_for_bypass(plain)
+        return plain
+    _check_grace(grace)
+    if gradient_predivide_factor != 1 and not _is_average(op):
+        raise UsageError("gradient_predivide_factor needs op=hvd.Average.")
+    return CompressingOptimizer(
+        optimizer,
+        grace,
+        name=name,
+        use_locking=use_locking,
+        device_dense=device_dense,
+        average=_is_average(op),
+        predivide=arguments.positive("gradient_predivide_factor", gradient_predivide_factor),
+        passes=arguments.count("backward_passes_per_step", backward_passes_per_step),
+        average_passes=average_aggregated_gradients,
+        process_set=process_set,
+        scale_local_gradients=scale_local_gradients,
+        loss_scale=loss_scale,
+    )
+
+
+def _watch_for_bypass(optimizer: Any) -> None:
+    """Adds the warning about unexchanged gradients to Horovod's optimizer, and nothing else."""
+    compute, apply = optimizer.compute_gradients, optimizer.apply_gradients
+    exchanged: Set[str] = set()
+
+    @functools.wraps(compute)
+    def compute_gradients(*args: Any, **kwargs: Any) -> Any:
+        pairs = compute(*args, **kwargs)
+        exchanged.update(variable.name for _, variable in pairs)
+        return pairs
+
+    @functools.wraps(apply)
+    def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
+        pairs = list(grads_and_vars)
+        helper = optimizer._agg_helper or optimizer
+        warn_if_bypassed([pair for pair in pairs if pair[1] not in helper._local_vars], exchanged)
+        return apply(pairs, *args, **kwargs)
+
+    optimizer.compute_gradients, optimizer.apply_gradients = compute_gradients, apply_gradients
+
+
+def _is_average(op: Any) -> bool:
+    if op not in (None, horovod.Average, horovod.Sum):
+        raise UsageError("grace= works with op=hvd.Average or op=hvd.Sum only.")
+    return bool(op != horovod.Sum)
+
+
+def _check_grace(grace: Any) -> None:
+    if not isinstance(grace, Communicator):
+        raise TypeError(
+            "grace= takes a communicator, such as Allgather(TopKCompressor(0.01), "
+            f"ResidualMemory()) or the result of grace_from_params; got {grace!r}."
+        )
+
+
+def _refuse_loss_scale(loss_scale: Any) -> None:
+    if loss_scale is not None:
+        raise UsageError("loss_scale= only tells grace= about a scale. Pass both, or neither.")
