@@ -15,7 +15,13 @@ from gradwire.stack.choice import OpsNotBuiltError
 # Each is a module of gradwire.cli with `add_arguments(parser)` and `run(args) -> int`. The first
 # line of its docstring is its help.
 COMMANDS = (
+    "train",
+    "evaluate",
+    "predict",
+    "export",
     "launch",
+    "setup",
+    "doctor",
     "test",
 )
 DEFAULT_COMMAND = "train"

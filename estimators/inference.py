@@ -1,0 +1,114 @@
+"""Uses a trained model: evaluation, prediction and export."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints.weights import WeightsReader
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import HostChannel
+from gradwire.errors import DataError
+from gradwire.estimators.sessions import session_config
+from gradwire.estimators.task import Picture, Task, TaskData
+
+OnProgress = Callable[[int, int], None]
+"""Takes how many of this rank's examples are done, and how many it has."""
+
+
+class Evaluated(NamedTuple):
+    step: int
+    metrics: Dict[str, Optional[float]]
+    pictures: List[Picture]
+    """Only on rank 0."""
+
+
+class _Model:
+    """The model function in PREDICT mode, with the newest weights."""
+
+    def __init__(self, task: Task, session: tf.Session, model_dir: Path) -> None:
+        self.session = session
+        self.input, features = task.serving_input()
+        spec = task.model_fn(features, None, tf.estimator.ModeKeys.PREDICT, task.params)
+        self.outputs: Dict[str, tf.Tensor] = spec.predictions
+        self.step = WeightsReader().restore(session, model_dir)
+
+    def __call__(self, inputs: np.ndarray) -> Dict[str, np.ndarray]:
+        return dict(self.session.run(self.outputs, {self.input: inputs}))
+
+
+@contextlib.contextmanager
+def _restored(task: Task, model_dir: Path) -> Iterator[_Model]:
+    with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
+        yield _Model(task, session, model_dir)
+
+
+def evaluate(task: Task, data: TaskData, model_dir: Path, on_progress: OnProgress) -> Evaluated:
+    """Scores each held-out example on one rank, and reduces the scores in the examples' order."""
+    group = Group()
+    with _restored(task, model_dir) as model:
+        channel = HostChannel(group)
+        indices = range(group.rank, data.num_held_out, group.size)
+        mine = []
+        for index in indices:
+            mine.append(data.score(index, model))
+            on_progress(len(mine), len(indices))
+        by_rank = channel.allgather(model.session, mine)
+        scores = [by_rank[i % group.size][i // group.size] for i in range(data.num_held_out)]
+        pictures = data.pictures(scores, model) if group.rank == 0 else []
+        return Evaluated(model.step, data.metrics(scores), pictures)
+
+
+def predict(
+    task: Task, model_dir: Path, inputs: Path, out: Path, skip_bad: bool, on_progress: OnProgress
+) -> Tuple[int, List[str]]:
+    """Returns how many predictions all ranks wrote, and why they passed over the other inputs."""
+    group = Group()
+    jobs = task.prediction_jobs(inputs, out)
+    with _restored(task, model_dir) as model:
+        channel = HostChannel(group)
+        channel.allgather(model.session, None)  # No rank writes until all have listed the inputs.
+        mine, skipped = jobs[group.rank :: group.size], []
+        for done, job in enumerate(mine, 1):
+            try:
+                job(model)
+            except DataError as error:
+                if not skip_bad:
+                    raise DataError(f"{error} `--on-bad-record skip` passes over it.") from None
+                skipped.append(str(error))
+            on_progress(done, len(mine))
+        skipped = sorted(sum(channel.allgather(model.session, skipped), []))
+    return len(jobs) - len(skipped), skipped
+
+
+def export(task: Task, model_dir: Path, out: Path) -> int:
+    """Writes a SavedModel of TensorFlow's own ops, replacing an earlier one. Returns its step."""
+    if (out / "variables").exists() and not (out / "saved_model.pb").exists():
+        raise DataError(
+            f"{out} has a `variables` that is not a SavedModel's. Choose another --out."
+        )
+    with _restored(task, model_dir) as model:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out) as workspace:
+            built = Path(workspace) / "model"
+            builder = tf.saved_model.Builder(str(built))
+            signature = tf.saved_model.predict_signature_def(
+                {model.input.op.name: model.input}, model.outputs
+            )
+            builder.add_meta_graph_and_variables(
+                model.session,
+                [tf.saved_model.SERVING],
+                {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
+                clear_devices=True,
+                strip_default_attrs=True,
+            )
+            builder.save()
+            shutil.rmtree(out / "variables", ignore_errors=True)
+            for name in ("saved_model.pb", "variables"):
+                os.replace(built / name, out / name)
+        return model.step

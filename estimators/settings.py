@@ -1,0 +1,162 @@
+"""A job's settings: from its flags, its preset, and what its model directory remembers."""
+
+import dataclasses
+import difflib
+import json
+import warnings
+from pathlib import Path
+from typing import Any, Dict, Mapping, Optional, Union
+
+from gradwire.compression import grace_from_params, registry
+from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.estimators.catalog import DEFAULT_MODEL, task_class
+from gradwire.estimators.task import Params, Task
+from gradwire.files import write_text
+
+FILE_NAME = "settings.json"
+FORMAT_VERSION = 1
+
+Request = Mapping[str, Any]
+"""The flags of a command by name, with None for those that were not given."""
+
+_PARTS = ("compressor", "memory", "communicator")
+
+# By prefix. Any other change would leave a checkpoint meaning something else.
+_MAY_CHANGE = (
+    *("steps", "epochs", "batch_size", "learning_rate", "compress_ratio", "communicator"),
+    *("checkpoint_every", "loss_scale", "precision", "debug_verbosity", "tile_size"),
+    *("data_path", "on_bad_record", "preset"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    model: str
+    preset: str
+    params: Params
+    grace: Dict[str, Any]
+    data_path: Optional[str] = None
+    data_fingerprint: str = ""
+    on_bad_record: str = "fail"
+    seed: int = 0
+    epochs: Optional[int] = None
+    precision: str = "fp32"
+    loss_scale: Union[None, str, float] = None
+    checkpoint_every: int = 200
+
+    def task(self) -> Task:
+        shared = {"grace": self.grace, "precision": self.precision, "loss_scale": self.loss_scale}
+        return task_class(self.model)({**self.params, **shared})
+
+    def flat(self) -> Dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        nested = {**fields.pop("grace"), **fields.pop("params")}
+        return {**fields, **nested}
+
+    def save(self, model_dir: Path) -> None:
+        fields = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        write_text(model_dir / FILE_NAME, json.dumps(fields, indent=2) + "\n")
+
+
+def load(model_dir: Path) -> Settings:
+    path = model_dir / FILE_NAME
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields.pop("version")
+        if version > FORMAT_VERSION:
+            raise DataError(
+                f"{path} has format version {version}, and this gradwire reads up to "
+                f"{FORMAT_VERSION}. Upgrade gradwire."
+            )
+        saved = Settings(**fields)
+        # A parameter that was added later has its preset's value.
+        params = {**_preset(saved.model, saved.preset), **saved.params}
+        return dataclasses.replace(saved, params=params, grace=registry.complete(saved.grace))
+    except UsageError:
+        raise
+    except FileNotFoundError:
+        raise DataError(f"{model_dir} is not a model directory: it has no {FILE_NAME}.") from None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{path} cannot be read: {error}.") from None
+
+
+def resolve(request: Request, saved: Optional[Settings]) -> Settings:
+    """The flags win over what was saved, and that over the preset."""
+    given = {flag: value for flag, value in request.items() if value is not None}
+    model = given.get("model", saved.model if saved else DEFAULT_MODEL)
+    preset = given.get("preset", saved.preset if saved else "default")
+    base = saved or Settings(model, preset, {}, {})
+    is_same_recipe = saved is not None and (model, preset) == (saved.model, saved.preset)
+    params = dict(base.params) if is_same_recipe else _preset(model, preset)
+    params.update({key: given[key] for key in ("steps", "batch_size") if key in given})
+
+    grace = _choose_parts(given, base.grace)
+    for key, text in given.get("set", {}).items():
+        group = params if key in params else grace
+        if key not in group or key in _PARTS:
+            raise _unknown_parameter(key, [*params, *(set(grace) - set(_PARTS))])
+        group[key] = _parse(key, text, type(group[key]))
+    grace_from_params(grace)
+
+    names = ("data_path", "on_bad_record", "seed", "epochs", "precision", "checkpoint_every")
+    changes = {name: given[name] for name in names if name in given}
+    if "steps" in given or "steps" in given.get("set", {}):
+        changes["epochs"] = None
+    if "loss_scale" in given:
+        changes["loss_scale"] = None if given["loss_scale"] == "none" else given["loss_scale"]
+    elif given.get("precision") == "fp16" and base.precision != "fp16":
+        changes["loss_scale"] = base.loss_scale or "dynamic"
+    return dataclasses.replace(
+        base, model=model, preset=preset, params=params, grace=grace, **changes
+    )
+
+
+def refuse_contradictions(saved: Settings, wanted: Settings, model_dir: Path) -> None:
+    before, after = saved.flat(), wanted.flat()
+    differences = [
+        "other data" if key == "data_fingerprint" else f"{key}={before[key]} (not {after[key]})"
+        for key in before
+        if key in after and before[key] != after[key] and not key.startswith(_MAY_CHANGE)
+    ]
+    if differences:
+        raise UsageError(
+            f"{model_dir} holds a job that was trained with {', '.join(differences)}. Choose "
+            f"another --model-dir; `--init-from {model_dir}` starts it from these weights."
+        )
+
+
+def _preset(model: str, preset: str) -> Params:
+    presets = task_class(model).presets()
+    if preset not in presets:
+        raise UsageError(f"{model} has no preset {preset!r}. Choose from {', '.join(presets)}.")
+    return presets[preset]
+
+
+def _choose_parts(given: Request, saved: Mapping[str, Any]) -> Dict[str, Any]:
+    keeps_compressor = given.get("compressor", saved.get("compressor")) == saved.get("compressor")
+    chosen = {part: given[part] for part in _PARTS if part in given}
+    grace = registry.complete({**saved, **chosen} if keeps_compressor else chosen)
+    if "ratio" in given and "compress_ratio" in grace:
+        grace["compress_ratio"] = given["ratio"]
+    elif "ratio" in given:
+        message = f"--ratio has no effect with compressor {grace['compressor']}."
+        warnings.warn(message, GradwireWarning, stacklevel=2)
+    return grace
+
+
+def _parse(key: str, text: str, kind: type) -> Any:
+    try:
+        if kind is bool:
+            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+        return kind(text)
+    except (KeyError, ValueError):
+        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+        raise UsageError(f"--set {key}={text}: the value must be {wanted}.") from None
+
+
+def _unknown_parameter(key: str, known: Any) -> UsageError:
+    close = difflib.get_close_matches(key, known, 1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return UsageError(
+        f"--set {key}: this job has no such parameter.{hint} It has {', '.join(sorted(known))}."
+    )

@@ -1,0 +1,99 @@
+"""The training op that every model function shares: exchange, loss scaling, and their guards."""
+
+import re
+from typing import Any, Mapping, NamedTuple, Optional
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.compression import Communicator, grace_from_params
+from gradwire.compression.traffic import Traffic
+from gradwire.graphs import per_graph
+from gradwire.optimizers.distributed import CompressingOptimizer
+from gradwire.optimizers.loss_scale import LossScaleOptimizer
+
+MAX_SKIPS_IN_A_ROW = 50
+INITIAL_LOSS_SCALE = 2.0**32
+
+_DIVERGED = "Training has diverged: "
+
+
+class TrainStep(NamedTuple):
+    op: tf.Operation
+    loss: tf.Tensor
+    """The mean over ranks. It is 0 where loss scaling skips a step that has none, since
+    Estimator ends a job at a NaN loss."""
+
+
+class Signals:
+    """What the loop reports about the default graph's training step. Get it with `per_graph`."""
+
+    traffic: Traffic
+    applied: tf.Tensor
+    scaler: Optional[LossScaleOptimizer] = None
+
+
+def minimize(
+    optimizer: tf.train.Optimizer, loss: tf.Tensor, params: Mapping[str, Any]
+) -> TrainStep:
+    """Minimises the ranks' mean loss, and increments the global step.
+
+    Args:
+        params: `grace` is a communicator or a dict for `grace_from_params`, by default no
+            compression. `loss_scale` is "dynamic", a number or None.
+    """
+    grace, scale = params.get("grace") or {}, params.get("loss_scale", "none")
+    signals = per_graph(Signals)
+    if scale not in (None, "none"):
+        optimizer = signals.scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
+    distributed = CompressingOptimizer(
+        optimizer, grace if isinstance(grace, Communicator) else grace_from_params(grace)
+    )
+    pairs = distributed.compute_gradients(loss)
+    signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
+    step = tf.train.get_or_create_global_step()
+
+    # Gathered, not summed: Horovod could fuse a sum with the gradients', and reorder theirs.
+    losses = Group().allgather(tf.reshape(tf.cast(loss, tf.float32), [1]), "gradwire_losses")
+    mean_loss = tf.reduce_mean(losses)
+    if signals.scaler is None:
+        with tf.control_dependencies([_require_finite(losses, signals.applied, step)]):
+            return TrainStep(distributed.apply_gradients(pairs, step), tf.identity(mean_loss))
+
+    with tf.control_dependencies([distributed.apply_gradients(pairs, step)]):
+        skips = signals.scaler._state().skipped_in_a_row.read_value()
+    op = _require(
+        skips < MAX_SKIPS_IN_A_ROW,
+        f"{MAX_SKIPS_IN_A_ROW} steps in a row overflowed at step {{}}, the last at a loss scale of "
+        "{}. Lower the learning rate, or a fixed loss scale.",
+        step,
+        signals.scaler.loss_scale,
+    )
+    return TrainStep(op, tf.where(tf.is_finite(mean_loss), mean_loss, 0.0))
+
+
+def divergence_in(error: tf.errors.OpError) -> Optional[str]:
+    """The message of the guard that raised `error`, if one did."""
+    match = re.search(rf"\[({_DIVERGED}.*)\]", error.message)
+    return match.group(1) if match else None
+
+
+def _require_finite(
+    losses: tf.Tensor, gradients_finite: tf.Tensor, step: tf.Tensor
+) -> tf.Operation:
+    remedy = "Lower the learning rate, or use loss scaling, which skips such steps."
+    rank = tf.argmin(tf.cast(tf.is_finite(losses), tf.int32))
+    finite_losses = _require(
+        tf.is_finite(losses[rank]),
+        f"the loss of rank {{}} is {{}} at step {{}}. {remedy}",
+        rank,
+        losses[rank],
+        step,
+    )
+    with tf.control_dependencies([finite_losses]):
+        return _require(gradients_finite, f"a gradient is Inf or NaN at step {{}}. {remedy}", step)
+
+
+def _require(condition: tf.Tensor, template: str, *values: tf.Tensor) -> tf.Operation:
+    message = tf.strings.format(_DIVERGED + template, values)
+    return tf.raw_ops.Assert(condition=condition, data=[message], summarize=1)

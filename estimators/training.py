@@ -1,0 +1,234 @@
+"""Trains a model function on all ranks, from the start or from its newest checkpoint.
+
+The loop calls the model function itself and not through `tf.estimator.Estimator`, whose NaN check,
+early return and checkpoints each see one rank only.
+"""
+
+import array
+import hashlib
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints.checkpointer import Checkpointer
+from gradwire.checkpoints.weights import WeightsReader
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import HostChannel
+from gradwire.errors import TrainingError
+from gradwire.estimators.history import History, Point, merge
+from gradwire.estimators.sessions import session_config
+from gradwire.estimators.settings import Settings
+from gradwire.estimators.task import Task, TaskData
+from gradwire.estimators.train_op import Signals, divergence_in
+from gradwire.graphs import per_graph
+from gradwire.pipelines.batches import Batch, steps_per_epoch, training_batches
+
+KEPT_CHECKPOINTS = 3
+_POINTS_PER_JOB = 200
+_SUMMARY_STEPS = 100
+
+OnStep = Callable[[Point, int], None]
+"""Takes each applied step, and the step at which the job will end."""
+
+
+class Trained(NamedTuple):
+    first_step: int
+    steps: int
+    skipped_steps: int
+    dropped_examples: int
+    step_seconds: Optional[float]
+    """The median of the steps that this run took."""
+    weights_sha256: List[str]
+
+
+class _Graph:
+    """The training graph, built in the default one."""
+
+    def __init__(self, task: Task, data: TaskData, seed: int) -> None:
+        tf.set_random_seed(seed)
+        self.step = tf.train.get_or_create_global_step()
+        batch_size = task.params["batch_size"]
+        self.batch = {
+            name: tf.placeholder(dtype, [batch_size, *shape], f"batch_{name}")
+            for name, (dtype, shape) in data.training.signature.items()
+        }
+        features, labels = task.training_inputs(self.batch)
+        self.spec = task.model_fn(features, labels, tf.estimator.ModeKeys.TRAIN, task.params)
+        signals = per_graph(Signals)
+        self.fetches = {
+            "train": self.spec.train_op,
+            "loss": self.spec.loss,
+            "applied": signals.applied,
+            "traffic": signals.traffic,
+        }
+        self.skipped = signals.scaler.skipped_steps if signals.scaler else tf.constant(0)
+        self.position, self.dropped = (
+            tf.Variable(0, trainable=False, name=f"gradwire_{name}", dtype=tf.int64)
+            for name in ("data_position", "dropped_examples")
+        )
+        tf.summary.scalar("loss", self.spec.loss)
+        tf.summary.scalar("gradient_bytes_sent", signals.traffic.sent)
+        if signals.scaler:
+            tf.summary.scalar("loss_scale", signals.scaler.loss_scale)
+        self.summaries = tf.summary.merge_all()
+        self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
+
+
+def train(
+    task: Task,
+    data: TaskData,
+    settings: Settings,
+    model_dir: Path,
+    init_from: Optional[Path],
+    on_step: OnStep,
+) -> Trained:
+    """`init_from` gives the first weights of a job that has no checkpoint yet."""
+    with tf.Graph().as_default():
+        graph = _Graph(task, data, settings.seed)
+        channel = HostChannel(Group())
+        first_weights = WeightsReader()
+        checkpointer = Checkpointer(model_dir, KEPT_CHECKPOINTS)
+        with tf.train.SingularMonitoredSession(
+            list(graph.spec.training_hooks), graph.spec.scaffold, config=session_config()
+        ) as monitored:
+            session = monitored.raw_session()
+            resumed = checkpointer.restore(session)
+            if init_from is not None and not resumed:
+                first_weights.restore(session, init_from)
+            loop = _Loop(graph, monitored, checkpointer, data, settings, model_dir)
+            first_step = loop.step
+            loop.run(on_step, is_saved=resumed)
+            digest = hashlib.sha256()
+            for value in session.run(graph.weights):
+                digest.update(value.tobytes())
+            return Trained(
+                first_step,
+                loop.step,
+                int(session.run(graph.skipped)),
+                loop.dropped,
+                statistics.median(loop.seconds) if loop.seconds else None,
+                channel.allgather(session, digest.hexdigest()),
+            )
+
+
+class _Loop:
+    """Every decision here follows from values that all ranks share, so none needs a vote."""
+
+    def __init__(
+        self,
+        graph: _Graph,
+        monitored: tf.train.SingularMonitoredSession,
+        checkpointer: Checkpointer,
+        data: TaskData,
+        settings: Settings,
+        model_dir: Path,
+    ) -> None:
+        self._graph, self._monitored, self._checkpointer = graph, monitored, checkpointer
+        self._session = monitored.raw_session()
+        self._source, self._settings = data.training, settings
+        self._group = Group()
+        self.step, self._position, self.dropped = map(
+            int, self._session.run([graph.step, graph.position, graph.dropped])
+        )
+        self.seconds = array.array("f")
+        self._model_dir = model_dir
+        self._history = History(model_dir, self.step)
+        self._recent: List[Point] = []
+        self._writer: Optional[tf.summary.FileWriter] = None
+
+    def run(self, on_step: OnStep, is_saved: bool) -> None:
+        batches = self._prefetched_batches()
+        steps_per_point = max(1, self._last_step() // _POINTS_PER_JOB)
+        while self.step < self._last_step():
+            point = self._take_step(batches)
+            if point is None:
+                continue
+            self._recent.append(point)
+            on_step(point, self._last_step())
+            if self.step % steps_per_point == 0:
+                self._record()
+            is_saved = self.step % self._settings.checkpoint_every == 0
+            if is_saved:
+                self._save()
+        if not is_saved:
+            self._save()
+        if self._writer:
+            self._writer.close()
+
+    def _last_step(self) -> int:
+        """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
+        settings, length = self._settings, len(self._source)
+        if settings.epochs is None:
+            return int(settings.params["steps"])
+        epoch, offset = divmod(self._position, length)
+        batch_size, ranks = settings.params["batch_size"], self._group.size
+        later = (settings.epochs - epoch - 1) * steps_per_epoch(self._source, batch_size, ranks)
+        return int(self.step + max(0, later + (length - offset) // (batch_size * ranks)))
+
+    def _prefetched_batches(self) -> Iterator[Batch]:
+        batches = training_batches(
+            self._source,
+            seed=self._settings.seed,
+            batch_size=self._settings.params["batch_size"],
+            rank=self._group.rank,
+            size=self._group.size,
+            position=self._position,
+        )
+        with ThreadPoolExecutor(1) as loader:
+            upcoming = loader.submit(batches.__next__)
+            while True:
+                batch, upcoming = upcoming.result(), loader.submit(batches.__next__)
+                yield batch
+
+    def _take_step(self, batches: Iterator[Batch]) -> Optional[Point]:
+        """Returns None for a step that loss scaling skipped."""
+        started = time.perf_counter()
+        batch, graph = next(batches), self._graph
+        fetches: Dict[str, Any] = dict(graph.fetches)
+        if self._group.rank == 0 and self.step % _SUMMARY_STEPS == 0:
+            fetches["summaries"] = graph.summaries
+        feed = {graph.batch[name]: values for name, values in batch.arrays.items()}
+        try:
+            values = self._monitored.run(fetches, feed)
+        except tf.errors.InvalidArgumentError as error:
+            message = divergence_in(error)
+            if message is None:
+                raise
+            raise TrainingError(message) from None
+        seconds = time.perf_counter() - started
+        self._position, self.dropped = batch.next_position, self.dropped + batch.dropped
+        if not values["applied"]:
+            return None
+        if "summaries" in values:
+            self._summary_writer().add_summary(values["summaries"], self.step)
+        self.step += 1
+        self.seconds.append(seconds)
+        rate = self._settings.params["batch_size"] * self._group.size / seconds
+        sent, dense, received = map(float, values["traffic"])
+        return Point(self.step, 1, float(values["loss"]), seconds, rate, sent, dense, received)
+
+    def _summary_writer(self) -> tf.summary.FileWriter:
+        if self._writer is None:
+            self._writer = tf.summary.FileWriter(str(self._model_dir), self._session.graph)
+            # Tells TensorBoard to drop the steps that a killed run took after its checkpoint.
+            self._writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), self.step)
+        return self._writer
+
+    def _record(self) -> None:
+        if self._recent:
+            self._history.add(merge(self._recent))
+            self._recent = []
+
+    def _save(self) -> None:
+        self._record()
+        self._graph.position.load(self._position, self._session)
+        self._graph.dropped.load(self.dropped, self._session)
+        if self._group.rank == 0:
+            self._history.save()
+        if self._writer:
+            self._writer.flush()
+        self._checkpointer.save(self._session, self.step)

@@ -1,0 +1,113 @@
+"""What rank 0 prints while a job runs: a bar on a terminal, and plain lines elsewhere."""
+
+import os
+import sys
+import time
+import warnings
+from typing import Any, List, Optional
+
+from gradwire.compression.traffic import ring_share
+from gradwire.errors import GradwireWarning
+from gradwire.estimators.history import Point, merge
+
+_REDRAW_SECONDS = 0.25
+_LINE_SECONDS = 10.0
+_SMOOTHED_STEPS = 20
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+def bytes_saved(point: Point, ranks: int) -> Optional[float]:
+    """The share of a dense ring allreduce that a rank does not receive. None on one rank."""
+    return 1 - point.received / (ring_share(ranks) * point.dense) if ranks > 1 else None
+
+
+def describe_saving(point: Point, ranks: int) -> str:
+    saved = bytes_saved(point, ranks)
+    if saved is None:
+        return f"payload {format_bytes(point.sent)}"
+    return f"bytes saved {round(saved, 4) + 0:.1%}"
+
+
+class Console:
+    def __init__(self, rank: int, ranks: int) -> None:
+        self._is_silent = rank > 0
+        self._ranks = ranks
+        self._columns = int(os.environ.get("GRADWIRE_TERMINAL_COLUMNS") or 0)
+        self._shown_at = 0.0
+        self._has_bar = False
+        self._recent: List[Point] = []
+        show_other = warnings.showwarning
+
+        def show(message: Any, category: Any, *place: Any, **options: Any) -> None:
+            if not issubclass(category, GradwireWarning):
+                show_other(message, category, *place, **options)
+            else:
+                self.warn(str(message))
+
+        warnings.showwarning = show
+
+    def say(self, text: str = "") -> None:
+        if not self._is_silent:
+            self._end_bar()
+            print(text, flush=True)
+
+    def warn(self, text: str) -> None:
+        if not self._is_silent:
+            self._end_bar()
+            print(f"gradwire: warning: {text}", file=sys.stderr, flush=True)
+
+    def on_step(self, point: Point, last_step: int) -> None:
+        self._recent = [*self._recent[1 - _SMOOTHED_STEPS :], point]
+        if not self._is_due(point.step, last_step):
+            return
+        recent = merge(self._recent)
+        minutes, seconds = divmod(round((last_step - point.step) * recent.step_seconds), 60)
+        figures = [
+            f"step {point.step}/{last_step}",
+            f"loss {recent.loss:.4f}",
+            f"{recent.examples_per_second:.1f} examples/s",
+            describe_saving(recent, self._ranks),
+            f"{minutes}:{seconds:02} left",
+        ]
+        self._show(point.step, last_step, figures)
+
+    def on_progress(self, verb: str, done: int, total: int) -> None:
+        """For work that is usually over too soon to deserve a line."""
+        if done == 1 and not self._columns:
+            self._shown_at = time.monotonic()
+        if (self._columns or done < total) and self._is_due(done, total):
+            self._show(done, total, [f"{verb} {done / total:.0%}"])
+
+    def _is_due(self, done: int, total: int) -> bool:
+        pause = _REDRAW_SECONDS if self._columns else _LINE_SECONDS
+        return not self._is_silent and (done >= total or time.monotonic() - self._shown_at >= pause)
+
+    def _show(self, done: int, total: int, figures: List[str]) -> None:
+        self._shown_at = time.monotonic()
+        if not self._columns:
+            print("  ".join(figures), flush=True)
+            return
+        # A line that reached the last column would wrap, and could not be redrawn.
+        room = self._columns - 1
+        width = min(30, max(10, room - 80))
+        filled = width * done // total
+        line = f"[{'#' * filled}{'.' * (width - filled)}]"
+        for figure in figures:
+            if len(line) + 2 + len(figure) <= room:
+                line += f"  {figure}"
+        print(f"\r{line:<{room}}", end="", flush=True)
+        self._has_bar = True
+        if done >= total:
+            self._end_bar()
+
+    def _end_bar(self) -> None:
+        if self._has_bar:
+            print(flush=True)
+            self._has_bar = False

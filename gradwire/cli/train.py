@@ -1,0 +1,89 @@
+"""Trains a model, evaluates it and writes a report. Run again, it resumes."""
+
+import argparse
+import hashlib
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, Dict, Union
+
+import gradwire
+from gradwire.cli import job_flags
+from gradwire.cli.job_flags import whole_number
+from gradwire.estimators.catalog import DEFAULT_MODEL
+
+# The flags that make a job another job, and not a longer run of the same one.
+_DISTINGUISHING = (
+    *("data_path", "preset", "set", "seed", "batch_size", "init_from"),
+    *("memory", "communicator", "ratio", "precision", "loss_scale"),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    job = parser.add_argument_group("the job")
+    job_flags.add_model(job, "one in runs/, named after the flags")
+    job_flags.add_data(job, "images with masks (default: generated data)")
+    job.add_argument("--preset", help="default, for a CPU; or reference, the published recipe")
+    length = job.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=whole_number(0), metavar="N", help="the step to end at")
+    length.add_argument("--epochs", type=whole_number(1), metavar="N", help="passes over the data")
+    job.add_argument("--batch-size", type=whole_number(1), metavar="N", help="examples per rank")
+    job.add_argument("--seed", type=whole_number(0), metavar="N", help="(default: 0)")
+    job.add_argument(
+        "--checkpoint-every", type=whole_number(1), metavar="STEPS", help="(default: 200)"
+    )
+    job.add_argument(
+        "--init-from", metavar="PATH", help="a model directory or checkpoint to take weights from"
+    )
+    job_flags.add_ranks(job)
+
+    exchange = parser.add_argument_group("the gradients")
+    exchange.add_argument("--compressor", type=str.lower, help=f"{_compressors()} (default: none)")
+    exchange.add_argument("--memory", type=str.lower, help="default: what suits the compressor")
+    exchange.add_argument("--communicator", type=str.lower, help="default: the same")
+    exchange.add_argument(
+        "--ratio", type=float, help="the share of elements that a sparsifier sends (default: 0.01)"
+    )
+    exchange.add_argument("--precision", choices=["fp32", "fp16"], help="(default: fp32)")
+    exchange.add_argument(
+        "--loss-scale",
+        type=_loss_scale,
+        metavar="SCALE",
+        help="dynamic, none or a number (default: dynamic with fp16, else none)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    request = job_flags.request_from(args)
+    if request["model_dir"] is None:
+        request["model_dir"] = str(_default_model_dir(request))
+    return job_flags.run_job("train", request, args.np)
+
+
+def _compressors() -> str:
+    """Read off the file names, since help must work without TensorFlow."""
+    folder = Path(gradwire.__file__).parent / "compression" / "compressors"
+    return ", ".join(sorted(path.stem for path in folder.glob("[a-z]*.py")))
+
+
+def _loss_scale(text: str) -> Union[str, float]:
+    if text.lower() in ("dynamic", "none"):
+        return text.lower()
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not dynamic, none or a number above 0")
+
+
+def _default_model_dir(request: Dict[str, Any]) -> Path:
+    """The same command finds its folder again, and a different job gets its own."""
+    parts = [request["model"] or DEFAULT_MODEL, request["compressor"] or "none"]
+    if request.get("data_path"):
+        parts.append(Path(request["data_path"]).name[:40])
+    others = {flag: request[flag] for flag in _DISTINGUISHING if request.get(flag)}
+    if others:
+        parts.append(hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()[:6])
+    return job_flags.RUNS / re.sub(r"[^\w.-]+", "_", "-".join(parts))
