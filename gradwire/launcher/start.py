@@ -15,6 +15,9 @@ from gradwire.stack.choice import is_our_program
 
 DEFAULT_RANKS = 2
 
+# Without the working folder on its path, where a user's file could shadow a standard module.
+_KEEPER = "import sys; del sys.path[0]; from gradwire.launcher.keeper import main; main()"
+
 # Given as variables, not as flags of mpirun, so that the user's own can win.
 _MPIRUN_DEFAULTS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -54,10 +57,6 @@ def run_ranks(python_args: Sequence[str], ranks: Optional[int] = None) -> int:
     keeper = [str(stack.python), "-c", _KEEPER]
     command = [_open_mpirun(stack), "-np", str(ranks), *keeper]
     return supervise(command, _job_environment(stack), stack.command(python_args), ranks)
-
-
-# Without the working folder on its path, where a user's file could shadow a standard module.
-_KEEPER = "import sys; del sys.path[0]; from gradwire.launcher.keeper import main; main()"
 
 
 def _job_environment(stack: Stack) -> Dict[str, str]:

@@ -1,6 +1,5 @@
 """Runs mpirun, listens to the keepers, and ends the whole job when one rank fails."""
 
-import contextlib
 import os
 import selectors
 import signal
@@ -14,7 +13,7 @@ from typing import Dict, Mapping, Optional, Sequence, Set
 
 from gradwire.launcher.channel import ADDRESS, Channel, Message
 from gradwire.launcher.output import Output
-from gradwire.launcher.verdict import Verdict
+from gradwire.launcher.verdict import LOST, Verdict
 from gradwire.runtime.processes import handling_signals, shell_exit_code, signal_on_parent_death
 
 _POLL_SECONDS = 0.1
@@ -52,12 +51,15 @@ def supervise(
 
 
 def _reap(mpirun: "subprocess.Popen[bytes]", patient: bool) -> None:
-    escalation = [lambda: None] if patient else []
-    for action in [*escalation, mpirun.terminate, mpirun.kill]:
-        action()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            mpirun.wait(_MPIRUN_SECONDS)
-            return
+    """Waits for mpirun, first of its own accord if `patient`, then with more and more force."""
+    for seconds, force in (
+        (_MPIRUN_SECONDS if patient else 0, mpirun.terminate),
+        (_MPIRUN_SECONDS, mpirun.kill),
+    ):
+        try:
+            mpirun.wait(seconds)
+        except subprocess.TimeoutExpired:
+            force()
     mpirun.wait()
 
 
@@ -125,7 +127,8 @@ class _Job:
         blamed = self._verdict.first_cause()
         if blamed:
             rank, failure = blamed
-            self._output.conclude(failure.describe(rank))
+            # Only mpirun can say more about a rank that reported nothing itself.
+            self._output.conclude((mpirun_log if failure is LOST else "") + failure.describe(rank))
             return failure.exit_code
         if self.is_complete and self._stop_deadline is None:
             return 0

@@ -14,6 +14,8 @@ _HINTS: Dict[int, str] = {
     signal.SIGILL: " (illegal instruction; TensorFlow 1.15 needs a processor with AVX)",
 }
 
+LOST = Failure("ended by mpirun or from outside the job", 1, is_echo=True)
+
 
 class Verdict:
     def __init__(self) -> None:
@@ -46,7 +48,7 @@ class Verdict:
 
     def lose(self, rank: int) -> None:
         """Notes that a rank was ended together with its keeper, which is what mpirun does."""
-        self._fail(rank, Failure("ended by mpirun or from outside the job", 1, is_echo=True))
+        self._fail(rank, LOST)
 
     def first_cause(self) -> Optional[Tuple[int, Failure]]:
         """The rank to blame and its failure, or None if no rank has failed."""

@@ -1,6 +1,7 @@
 """Which TensorFlow and Horovod are supported, checked from their files without importing them."""
 
 import importlib.util
+import mmap
 import re
 import sys
 from pathlib import Path
@@ -35,6 +36,15 @@ def check_stack() -> None:
     """Raises SetupError, with the remedy, unless TensorFlow and Horovod are supported."""
     _check_tensorflow()
     _check_horovod()
+
+
+def horovod_has_mpi() -> bool:
+    """Whether Horovod's library is linked to MPI. If not, mpirun's ranks would each train alone."""
+    folder = package_folder("horovod")
+    for library in folder.glob("tensorflow/mpi_lib*.so") if folder else ():
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            return data.find(b"MPI_Init_thread") >= 0
+    return False
 
 
 def package_folder(name: str) -> Optional[Path]:
@@ -88,7 +98,7 @@ def _check_horovod() -> None:
     faults = [fault for file, mark, fault in _PATCHES if re.search(mark, _read(folder / file))]
     if not match or _numbers(match.group(1)) < OLDEST_HOROVOD:
         faults.append("is older than " + ".".join(map(str, OLDEST_HOROVOD)))
-    elif not any((folder / "tensorflow").glob("mpi_lib*.so")):
+    elif not any(path.stat().st_size for path in folder.glob("tensorflow/mpi_lib*.so")):
         faults.append("was built without TensorFlow")
     if faults:
         what = " and ".join(dict.fromkeys(faults))

@@ -9,8 +9,9 @@ from typing import Optional, Sequence
 from gradwire.errors import SetupError
 from gradwire.runtime.placement import find_placement
 from gradwire.runtime.processes import signal_on_parent_death
-from gradwire.runtime.requirements import check_stack, package_folder
+from gradwire.runtime.requirements import check_stack, horovod_has_mpi, package_folder
 from gradwire.stack.interpreter import Stack
+from gradwire.stack.private import ensure_private_stack
 
 # Import name and pip name of what is needed beyond TensorFlow and Horovod.
 _FOR_LIBRARY = {"mpi4py": "mpi4py"}
@@ -42,8 +43,14 @@ def is_our_program(python_args: Sequence[str]) -> bool:
     return python_args[0] == "-m" and python_args[1].startswith("gradwire.")
 
 
-def ensure_stack(library_only: bool = False, dev: bool = False) -> Stack:
-    """The running Python if it has a supported stack, or else the private one, with ops built."""
+def ensure_stack(library_only: bool = False, dev: bool = False, verify: bool = False) -> Stack:
+    """The running Python if it has a supported stack, or else the private one, with ops built.
+
+    Args:
+        library_only: the user's stack need not have the packages that only our commands use.
+        dev: it must also have what the tests need.
+        verify: try the private stack out, and rebuild it if it is damaged.
+    """
     fault = own_stack_fault(library_only, dev)
     if fault is None:
         stack = own_stack()
@@ -51,9 +58,7 @@ def ensure_stack(library_only: bool = False, dev: bool = False) -> Stack:
         if package_folder("horovod") is not None:
             # This user has a stack and may think that it is in use.
             print(f"gradwire: using the private stack, because {fault}", file=sys.stderr)
-        from gradwire.stack.private import ensure_private_stack
-
-        stack = ensure_private_stack()
+        stack = ensure_private_stack(verify)
     _ensure_ops(stack)
     return stack
 
@@ -76,7 +81,11 @@ def own_stack_fault(library_only: bool = False, dev: bool = False) -> Optional[s
     missing = " ".join(name for module, name in needs.items() if package_folder(module) is None)
     if missing:
         return f"{sys.executable} lacks packages. To use it, run `pip install {missing}`."
-    if find_placement() is None and own_stack().mpirun() is None:
+    if find_placement() is not None:
+        return None
+    if not horovod_has_mpi():
+        return "this Python's Horovod was built without MPI. Reinstall it with HOROVOD_WITH_MPI=1."
+    if own_stack().mpirun() is None:
         return f"there is no mpirun beside {sys.executable} or on PATH."
     return None
 

@@ -14,7 +14,7 @@ from gradwire.runtime.tuning import without_defaults
 _BOOT = Path(__file__).absolute().with_name("boot")
 
 # Settings meant for the host's Python or MPI, which would mislead the private ones.
-_HOST_ONLY = ("PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "OPAL_PREFIX", "CC", "CXX")
+_HOST_ONLY = ("PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "OPAL_PREFIX")
 
 
 class Stack(NamedTuple):

@@ -1,0 +1,84 @@
+"""What `doctor` runs on every rank: tries the stack out, and has rank 0 describe it."""
+
+import importlib
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Dict
+
+import horovod.tensorflow as hvd
+import tensorflow as tf
+
+from gradwire import __version__, cc_ops
+from gradwire.cc_ops.build import ensure_built
+from gradwire.errors import SetupError
+from gradwire.runtime import check_stack, gpu_for_rank, threads_per_rank
+from gradwire.runtime.gpus import visible_gpus
+from gradwire.stack.private import private_folder
+
+
+def main() -> None:
+    check_stack()
+    hvd.init()
+    _check_collectives()
+    facts = _facts()
+    if hvd.rank() == 0:
+        for name, value in facts.items():
+            print(f"{name:<12}{value}")
+
+
+def _check_collectives() -> None:
+    total = hvd.allreduce(tf.constant(hvd.rank() + 1.0), op=hvd.Sum, name="doctor_sum")
+    # Payloads differ in length from rank to rank, and so do these.
+    own = tf.fill([hvd.rank() + 1], hvd.rank() % 256)
+    gathered = hvd.allgather(tf.cast(own, tf.uint8), name="doctor_bytes")
+    config = tf.compat.v1.ConfigProto()
+    config.gpu_options.visible_device_list = gpu_for_rank() or ""
+    with tf.compat.v1.Session(config=config) as session:
+        found = float(session.run(total)), session.run(gathered).tolist()
+    ranks = range(hvd.size())
+    expected = sum(ranks) + hvd.size(), [rank % 256 for rank in ranks for _ in range(rank + 1)]
+    if found != expected:
+        raise SetupError(f"Horovod's collectives gave {found}, not {expected}.")
+    started = int(os.environ.get("OMPI_COMM_WORLD_SIZE", hvd.size()))
+    if started != hvd.size():
+        raise SetupError(
+            f"mpirun started {started} ranks, but Horovod sees {hvd.size()}. "
+            "Put the mpirun of the MPI that Horovod was built with first on PATH."
+        )
+
+
+def _facts() -> Dict[str, str]:
+    is_private = private_folder() in Path(sys.prefix).resolve().parents
+    controllers = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
+    built_with = ", ".join(name for name, built in controllers.items() if built)
+    build = "CUDA" if tf.test.is_built_with_cuda() else "CPU"
+    return {
+        "gradwire": __version__,
+        "stack": f"{'private' if is_private else 'your own'}, {sys.prefix}",
+        "Python": platform.python_version(),
+        "TensorFlow": f"{tf.version.VERSION}, {build} build",
+        "Horovod": f"{_version('horovod')}, with {built_with}",
+        "MPI": f"{_mpi_version()}, mpi4py {_version('mpi4py')}",
+        "NumPy": _version("numpy"),
+        "ops": f"{cc_ops.instruction_set()}, {ensure_built()}",
+        "threads": f"{threads_per_rank()} a rank",
+        "GPUs": ", ".join(gpu.name for gpu in visible_gpus()) or "none",
+        "job": f"allreduce and allgather are right on {hvd.size()} rank(s)",
+    }
+
+
+def _version(package: str) -> str:
+    return str(importlib.import_module(package).__version__)
+
+
+def _mpi_version() -> str:
+    # Horovod owns MPI's start and end.
+    importlib.import_module("mpi4py").rc(initialize=False, finalize=False)
+    name, version = importlib.import_module("mpi4py.MPI").get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""Runs the steps of a set-up once, under a lock, and takes up again where it was cut off."""
+
+import contextlib
+import errno
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import BinaryIO, Iterator, Mapping, NamedTuple, Sequence
+
+from gradwire.errors import SetupError
+from gradwire.files import file_lock, write_text
+
+_HEARTBEAT_SECONDS = 30
+_LOG_LINES_SHOWN = 12
+
+_NO_ROOM = "the disk is full. Free some space, or set GRADWIRE_HOME to a larger disk."
+
+# What a failed step's output shows, and what that means. The first match counts.
+_CAUSES = (
+    (r"No space left on device|Disk quota exceeded", _NO_ROOM),
+    (
+        r"CERTIFICATE_VERIFY_FAILED|invalid peer certificate|certificate verify failed",
+        "a server's certificate is not trusted. Set SSL_CERT_FILE to your site's certificates.",
+    ),
+    (
+        r"NewConnectionError|ProxyError|ConnectTimeout|Read timed out|dns error"
+        r"|error sending request|Connection (refused|reset)|Network is unreachable",
+        "the network is out of reach. The set-up downloads from PyPI and conda-forge; "
+        "check the connection, and HTTPS_PROXY if you need a proxy.",
+    ),
+    (
+        r"Killed signal terminated|MemoryError|Cannot allocate memory",
+        "memory ran out. Set MAKEFLAGS=-j1 to compile one file at a time.",
+    ),
+    (r"No module named '?pip", "this Python has no pip. Install it (`python -m ensurepip`)."),
+)
+
+
+class Step(NamedTuple):
+    """Commands that may be run again after any failure, once `clears` is deleted."""
+
+    title: str
+    commands: Sequence[Sequence[str]]
+    environ: Mapping[str, str]
+    clears: Sequence[Path] = ()
+    needs_bytes: int = 0
+
+
+class Installation:
+    """A folder that steps fill in order. It records how many are done, and holds their log."""
+
+    def __init__(self, folder: Path, steps: Sequence[Step]) -> None:
+        self._folder = folder
+        self._steps = steps
+        self._progress = folder / "progress"
+        self._log = folder / "setup.log"
+
+    def is_complete(self) -> bool:
+        """Reads one file and writes nothing."""
+        return self._steps_done() == len(self._steps)
+
+    def complete(self, announcement: str) -> None:
+        """Runs the steps that are left, or waits for the process that is running them."""
+        if self.is_complete():
+            return
+        with self._locked():
+            done = self._steps_done()
+            if done < len(self._steps):
+                _say(announcement + (" Going on from an earlier attempt." if done else ""))
+            for number, step in enumerate(self._steps[done:], done + 1):
+                self._run(step, f"[{number}/{len(self._steps)}] {step.title}")
+                write_text(self._progress, f"{number} {self._folder}")
+
+    def forget(self) -> None:
+        """Makes the next `complete` start from the first step."""
+        with self._locked():
+            if self.is_complete():
+                self._progress.unlink()
+
+    def _steps_done(self) -> int:
+        try:
+            count, _, folder = self._progress.read_text(encoding="utf-8").partition(" ")
+        except (OSError, ValueError):
+            return 0
+        # Installed programs have their own path built in, so a folder that has moved is void.
+        return int(count) if count.isdigit() and folder == str(self._folder) else 0
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        def on_wait() -> None:
+            _say(f"Waiting for another set-up of {self._folder}.")
+
+        try:
+            with file_lock(self._folder / "lock", on_wait):
+                yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise SetupError(f"Cannot set up {self._folder}: {_NO_ROOM}") from None
+            raise SetupError(
+                f"Cannot set up {self._folder}: {error}. "
+                "Set GRADWIRE_HOME to a folder that you can write to."
+            ) from None
+
+    def _run(self, step: Step, label: str) -> None:
+        for folder in step.clears:
+            shutil.rmtree(folder, ignore_errors=True)
+        free = shutil.disk_usage(self._folder).free
+        if free < step.needs_bytes:
+            raise SetupError(
+                f"The set-up needs {step.needs_bytes / 1e9:.1f} GB more in {self._folder}, and the "
+                f"disk has {free / 1e9:.1f} GB. Free some, or set GRADWIRE_HOME to a larger disk."
+            )
+        # Temporary files go where room has been checked, and where the next run can clear them.
+        temporary = self._folder / "tmp"
+        shutil.rmtree(temporary, ignore_errors=True)
+        temporary.mkdir(exist_ok=True)
+        environ = {**step.environ, "TMPDIR": str(temporary)}
+        _say(label)
+        started = time.monotonic()
+        with self._log.open("ab", buffering=0) as log:
+            for command in step.commands:
+                log.write(os.fsencode("\n$ " + " ".join(map(shlex.quote, command)) + "\n"))
+                offset = log.tell()
+                with _process(command, environ, temporary, log) as process:
+                    code = _wait_showing_time(process, started)
+                if code != 0:
+                    raise SetupError(self._explain(step, code, offset))
+        shutil.rmtree(temporary, ignore_errors=True)
+
+    def _explain(self, step: Step, code: int, offset: int) -> str:
+        output = self._log.read_bytes()[offset:].decode(errors="replace")
+        cause = next((cause for sign, cause in _CAUSES if re.search(sign, output)), None)
+        if shutil.disk_usage(self._folder).free < 1 << 20:
+            cause = _NO_ROOM  # The log then had no room for the complaint.
+        if cause is None:
+            ending = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
+            last_lines = output.strip().splitlines()[-_LOG_LINES_SHOWN:]
+            cause = "\n    ".join([f"a command {ending}.", *last_lines])
+        return (
+            f'The set-up failed at "{step.title}": {cause}\n'
+            f"The log is {self._log}. Run the same command again to go on from this step."
+        )
+
+
+@contextlib.contextmanager
+def _process(
+    command: Sequence[str], environ: Mapping[str, str], folder: Path, log: BinaryIO
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Starts a command whose whole process group ends with the block, or with this process.
+
+    Otherwise the compilers of a killed set-up would go on writing beside the next one. The guard
+    leads the group, and kills it when its input closes, which the kernel sees to in any event.
+    """
+    with subprocess.Popen(
+        ["/bin/sh", "-c", "read line; kill -s KILL 0"], stdin=subprocess.PIPE, preexec_fn=os.setpgrp
+    ) as guard:
+        yield subprocess.Popen(
+            command,
+            env=environ,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=lambda: os.setpgid(0, guard.pid),
+        )
+
+
+def _wait_showing_time(process: "subprocess.Popen[bytes]", started: float) -> int:
+    on_terminal = sys.stderr.isatty()
+    while True:
+        try:
+            return process.wait(1 if on_terminal else _HEARTBEAT_SECONDS)
+        except subprocess.TimeoutExpired:
+            elapsed = f"      {time.monotonic() - started:.0f} s"
+            print(elapsed, end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
