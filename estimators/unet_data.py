@@ -5,7 +5,7 @@ from typing import Dict, List, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.estimators.task import Picture, Predictor, Score, TaskData
-from gradwire.estimators.unet_tiles import predict_image
+from gradwire.estimators.unet_tiles import predict_image, predict_window
 from gradwire.models.segmentation_metrics import (
     HALF,
     THRESHOLDS,
@@ -82,7 +82,7 @@ class UNetData(TaskData):
         if max(mask.shape) > self._tile_size:
             caption += " (a part is shown)"
         window = _window_around_defect(mask, self._tile_size)
-        probabilities = predict_image(image, predictor, self._tile_size)[window]
+        probabilities = predict_window(image, window, predictor, self._tile_size)
         image, mask = image[window], mask[window]
         true, predicted = mask >= DEFECT_LEVEL, probabilities > 0.5
         overlay = np.broadcast_to(image, (*mask.shape, 3)).copy()

@@ -3,7 +3,7 @@
 All images here are NHWC.
 """
 
-import logging
+import sys
 from typing import Dict, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
@@ -25,10 +25,10 @@ def name_scalar(name: str, value: tf.Tensor) -> tf.Tensor:
 
 
 def log_variables(variables: Sequence[tf.Variable], verbosity: int) -> None:
-    """From verbosity 1, logs each variable's shape; from 2, also adds a histogram summary."""
+    """From verbosity 1, prints each variable's shape; from 2, also adds a histogram summary."""
     for variable in variables:
         if verbosity >= 1:
-            tf.logging.log(logging.WARNING, "%s %s", variable.op.name, variable.shape)
+            print(variable.op.name, variable.shape, file=sys.stderr)
         if verbosity >= 2:
             tf.summary.histogram(f"weights/{variable.op.name}", variable)
 

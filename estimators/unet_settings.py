@@ -44,10 +44,13 @@ REFERENCE: Dict[str, Any] = {
 
 DEFAULT: Dict[str, Any] = {
     **REFERENCE,
-    "steps": 600,
+    "steps": 1000,
     "batch_size": 2,
+    "loss_fn_name": "dice_and_entropy",
+    "learning_rate": 6e-4,
+    "rmsprop_momentum": 0.0,  # On top of the delay of error feedback, momentum overshoots.
     "learning_rate_decay_steps": 100,
-    "learning_rate_minimum": 1e-5,
+    "learning_rate_minimum": 3e-5,
     "crop_size": 64,
     "crops_per_image": 16,
     "defect_crop_share": 0.75,

@@ -1,11 +1,11 @@
 """Predicts a whole image at its own resolution, in bounded memory."""
 
-from typing import Iterator, Tuple
+from typing import Iterator, Sequence, Tuple
 
 import numpy as np
 
 from gradwire.estimators.task import Predictor
-from gradwire.models.unet import CONTEXT
+from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE
 
 
 def predict_image(image: np.ndarray, predictor: Predictor, tile_size: int) -> np.ndarray:
@@ -20,6 +20,18 @@ def predict_image(image: np.ndarray, predictor: Predictor, tile_size: int) -> np
             tile = predictor(image[None, rows, columns])["probabilities"][0, :, :, 0]
             probabilities[rows, columns][kept_rows, kept_columns] = tile[kept_rows, kept_columns]
     return probabilities
+
+
+def predict_window(
+    image: np.ndarray, window: Sequence[slice], predictor: Predictor, tile_size: int
+) -> np.ndarray:
+    """`predict_image(...)[window]`, at the cost of the window and its surroundings alone."""
+    around, inside = [], []
+    for span in window:
+        start = max(span.start - span.start % SIZE_MULTIPLE - CONTEXT, 0)
+        around.append(slice(start, span.stop + -span.stop % SIZE_MULTIPLE + CONTEXT))
+        inside.append(slice(span.start - start, span.stop - start))
+    return predict_image(image[tuple(around)], predictor, tile_size)[tuple(inside)]
 
 
 def _spans(length: int, tile_size: int) -> Iterator[Tuple[slice, slice]]:

@@ -1,4 +1,4 @@
-"""The default data: scratches, stains and worn patches generated onto photographs of textures.
+"""The default data: scratches, stains, wear and pitting generated onto photographs of textures.
 
 The photographs ship with scikit-image under CC0: brick and gravel from CC0Textures, and grass by
 linolafett. Held-out images come from a strip of each photograph that training never sees.
@@ -114,7 +114,13 @@ def _worn_patch(surface: np.ndarray, random: RandomState) -> Tuple[np.ndarray, n
     return shade + random.uniform(0.1, 0.3) * (surface - surface.mean()), _blot(random)
 
 
-_DEFECTS: Tuple[_Defect, ...] = (_scratch, _stain, _worn_patch)
+def _pitting(surface: np.ndarray, random: RandomState) -> Tuple[np.ndarray, np.ndarray]:
+    """A patch of fine speckle that is, on average, as bright as the rest."""
+    speckle = random.choice([-1, 1], surface.shape) * random.uniform(35, 55)
+    return (surface + surface.mean()) / 2 + speckle, _blot(random)
+
+
+_DEFECTS: Tuple[_Defect, ...] = (_scratch, _stain, _worn_patch, _pitting)
 
 
 def _blot(random: RandomState) -> np.ndarray:

@@ -164,6 +164,15 @@ def test_all_three_modes_in_a_plain_estimator(tmp_path):
     assert {"losses/total_loss", "optimizers/learning_rate", "prediction/image"} <= tags
 
 
+@pytest.mark.parametrize("verbosity", [0, 1, 2])
+def test_debug_verbosity_prints_shapes_and_then_adds_histograms(verbosity, capsys):
+    with tf.Graph().as_default():
+        UNet_v1().build_model(IMAGES, debug_verbosity=verbosity)
+        assert bool(tf.get_collection(tf.GraphKeys.SUMMARIES)) == (verbosity == 2)
+    printed = capsys.readouterr().err
+    assert ("UNet_v1/input/conv_1/kernel (3, 3, 1, 32)" in printed) == (verbosity > 0)
+
+
 @pytest.mark.parametrize("key", PARAMS)
 def test_a_missing_param_is_named(key):
     with pytest.raises(UsageError, match=f"needs params {key} in train"):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators.unet_task import UNetTask
-from gradwire.estimators.unet_tiles import predict_image
+from gradwire.estimators.unet_tiles import predict_image, predict_window
 from gradwire.pipelines.batches import training_batches
 from tests.models import oracles
 from tests.models.graphs import evaluate, started_session
@@ -55,6 +55,9 @@ def test_tiles_give_the_result_of_one_pass(network, shape):
     image = texture(0, shape)
     whole = predictor(image[None])["probabilities"][0, ..., 0]
     np.testing.assert_allclose(predict_image(image, predictor, 256), whole, atol=2e-6, rtol=0)
+    window = tuple(slice(side // 2 - 3, side // 2 + 4) for side in whole.shape)
+    part = predict_window(image, window, predictor, 256)
+    np.testing.assert_allclose(part, whole[window], atol=2e-6, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(256, 257, 1), (700, 333, 1)])
