@@ -5,6 +5,7 @@ A script for the host's Python: `conda_install.py INSTALLER_FOLDER LOCK PREFIX C
 
 import asyncio
 import importlib
+import os
 import sys
 import types
 import typing
@@ -56,3 +57,5 @@ def main(installer: str, lock: str, prefix: str, cache: str) -> None:
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    # py-rattler's threads can crash an interpreter that is shutting down.
+    os._exit(0)
