@@ -1,6 +1,8 @@
 // An array that, unlike std::vector, does not fill the memory that it gains.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdlib>
@@ -27,7 +29,12 @@ class Buffer {
     if (data_ && capacity <= capacity_) return;
     capacity = std::max({capacity, 2 * capacity_, size_t{1}});
     void* memory = nullptr;
-    if (posix_memalign(&memory, kCacheLine, capacity * sizeof(T)) != 0) throw std::bad_alloc();
+    const size_t bytes = capacity * sizeof(T);
+    const bool is_huge = bytes >= 4 * kHugePage;
+    if (posix_memalign(&memory, is_huge ? kHugePage : kCacheLine, bytes) != 0) {
+      throw std::bad_alloc();
+    }
+    if (is_huge) madvise(memory, bytes, MADV_HUGEPAGE);  // Only a hint: it may fail.
     if (size_ > 0) std::memcpy(memory, data(), size_ * sizeof(T));
     data_.reset(static_cast<T*>(memory));
     capacity_ = capacity;
@@ -45,7 +52,7 @@ class Buffer {
   }
 
  private:
-  static constexpr size_t kCacheLine = 64;
+  enum : size_t { kCacheLine = 64, kHugePage = 2 << 20 };
   struct Free {
     void operator()(T* memory) const { std::free(memory); }
   };

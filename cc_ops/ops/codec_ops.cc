@@ -6,6 +6,7 @@
 #include "kernels/bucket.h"
 #include "kernels/dispatch.h"
 #include "ops/op_support.h"
+#include "ops/recycler.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
@@ -118,8 +119,7 @@ class EncodeOp : public BucketOp {
     }
     const tf::int64 width = tf::DataTypeSize(wire_);
     const tf::int64 room = (static_cast<tf::int64>(bucket.max_bytes()) + width - 1) / width;
-    tf::Tensor payload;
-    OP_REQUIRES_OK(context, context->allocate_temp(wire_, tf::TensorShape({room}), &payload));
+    const tf::Tensor payload = recycler_.Allocate(wire_, {room});
     const size_t bytes = bucket.Encode(sources, IntraOpWorkers(context), DataOf<uint8_t>(payload));
     context->set_output(0, payload.Slice(0, static_cast<tf::int64>(bytes) / width));
   }
@@ -127,6 +127,7 @@ class EncodeOp : public BucketOp {
  private:
   float beta_ = 1;
   std::vector<std::string> residuals_;
+  Recycler recycler_;
 };
 
 class DecodeOp : public BucketOp {
@@ -143,8 +144,11 @@ class DecodeOp : public BucketOp {
     std::vector<Target> targets;
     for (int i = 0; i < tensors_; ++i) {
       tf::Tensor* result = nullptr;
-      OP_REQUIRES_OK(context, context->forward_input_or_allocate_output(
-                                  {i}, i, context->input(i).shape(), &result));
+      const tf::TensorShape& shape = context->input(i).shape();
+      if (!context->forward_input_to_output_with_shape(i, i, shape, &result)) {
+        context->set_output(i, recyclers_[static_cast<size_t>(i)].Allocate(tf::DT_FLOAT, shape));
+        result = context->mutable_output(i);
+      }
       targets.push_back({DataOf<float>(*result), SizeOf(*result), divisor_, factor});
     }
     const tf::Tensor& payloads = context->input(tensors_ + 1);
@@ -162,6 +166,7 @@ class DecodeOp : public BucketOp {
  private:
   int count_ = 1;
   float divisor_ = 1;
+  std::vector<Recycler> recyclers_{static_cast<size_t>(tensors_)};
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireEncode").Device(tf::DEVICE_CPU), EncodeOp);

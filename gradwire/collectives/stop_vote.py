@@ -32,15 +32,27 @@ class StopVote:
         if self._group.size == 1 or not steps:
             return
         readers = {op for op in set.intersection(*steps) if op.type.startswith(_READERS)}
+        waiting = self._collectives_of_a_step(steps, readers)
         with tf.name_scope("gradwire_stop"), tf.device(HOST):
             self._leaving = self._group.sum(tf.constant(1), _NAME)
             # A rank whose input has ended never casts this vote.
             with tf.control_dependencies(sorted(readers, key=lambda op: op.name)):
                 staying = self._group.sum(tf.constant(0), _NAME)
             go_on = cc_ops.load().gradwire_stop_if(staying)
-        for op in (set.union(*steps) | downstream(readers)) - upstream(readers):
-            if self._group.runs(op) and not _is_in_loop(op):
-                run_after(op, go_on)
+        for op in waiting:
+            run_after(op, go_on)
+
+    def _collectives_of_a_step(
+        self, steps: List[Set[tf.Operation]], readers: Set[tf.Operation]
+    ) -> List[tf.Operation]:
+        """Those that may be fetched with a step, such as a mean loss, as well as its own."""
+        ops = set(tf.get_default_graph().get_operations())
+        if readers:
+            # Any other would start to consume the input just by waiting for the vote.
+            ops = set.union(*steps) | downstream(readers)
+        runners = tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
+        ops -= upstream([*readers, *(op for runner in runners for op in runner.enqueue_ops)])
+        return [op for op in ops if self._group.runs(op) and not _is_in_loop(op)]
 
     def _training_steps(self) -> List[Set[tf.Operation]]:
         """For each training op that talks to all ranks, the ops that it runs."""

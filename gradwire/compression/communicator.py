@@ -5,6 +5,7 @@ from typing import Any, Iterator, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import cc_ops
 from gradwire.collectives.group import Group
 from gradwire.compression import arguments, exchange
 from gradwire.compression.compressor import CompiledCompressor, Compressor
@@ -12,7 +13,7 @@ from gradwire.compression.memory import Memory, NoneMemory
 from gradwire.compression.state import RankState
 from gradwire.compression.transaction import Item, Options, Transaction
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph
+from gradwire.graphs import HOST, per_graph
 
 _GATHERABLE = frozenset(
     {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}
@@ -174,4 +175,9 @@ def _split_evenly(joined: tf.Tensor, mine: tf.Tensor, ranks: int) -> List[tf.Ten
 
 
 def _divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
-    return tensor if divisor == 1 else tensor / divisor
+    if divisor == 1:
+        return tensor
+    # A divisor in plain sight would be turned into a reciprocal, which rounds differently.
+    with tf.device(HOST):
+        hidden = cc_ops.load().gradwire_opaque(tf.constant(divisor))
+    return tensor / tf.cast(hidden, tensor.dtype)

@@ -28,7 +28,7 @@ class UserVariables:
             for op in _users_of(variable).intersection(ops):
                 run_after(op, initialise_once)
             with tf.control_dependencies([initialise_once, *inputs]):
-                self._copies[variable] = tf.raw_ops.DeepCopy(x=variable.read_value())
+                self._copies[variable] = _copy(variable)
             for writer in writers:
                 run_after(writer, self._copies[variable].op)
 
@@ -37,13 +37,18 @@ class UserVariables:
         if not self._copies:
             return []
         with tf.control_dependencies(results):
-            return [all_finite([variable.read_value() for variable in self._copies])]
+            return [all_finite(map(_copy, self._copies))]
 
     def restore_unless(self, finite: tf.Tensor) -> List[tf.Operation]:
         def restore() -> tf.Operation:
             return tf.group([variable.assign(copy) for variable, copy in self._copies.items()])
 
         return [tf.cond(finite, tf.no_op, restore)] if self._copies else []
+
+
+def _copy(variable: tf.Variable) -> tf.Tensor:
+    """The value now. A plain read shares the variable's memory, and optimisers may move it."""
+    return tf.raw_ops.DeepCopy(x=variable.read_value())
 
 
 def _writers_by_variable(ops: Sequence[tf.Operation]) -> Dict[tf.Variable, List[tf.Operation]]:
@@ -69,6 +74,8 @@ def _users_of(variable: tf.Variable) -> Set[tf.Operation]:
     """The ops that need the variable to be initialised."""
     checks = ("VarIsInitializedOp", "IsVariableInitialized")
     consumers = variable.op.outputs[0].consumers()
+    if variable.op.type != "VarHandleOp":
+        consumers += variable.value().consumers()
     return {op for op in consumers if op.type not in checks and op is not variable.initializer}
 
 
@@ -87,7 +94,7 @@ def _adopt(variable: tf.Variable) -> tf.Operation:
             tf.is_variable_initialized(variable),
             tf.no_op,
             lambda: tf.group(variable.assign(variable.initial_value)),
-        )
+        ).op
     if variable.op.type != "VarHandleOp":
         # Expressions read such a variable through one op that was made along with it.
         run_after(variable.value().op, initialise_once)

@@ -125,9 +125,7 @@ class CompressingOptimizer(OptimizerWrapper):
             # As in Horovod, the global step counts passes.
             return tf.no_op() if global_step is None else tf.group(global_step.assign_add(1))
 
-        def apply() -> tf.Operation:
-            return tf.group(self._optimizer.apply_gradients(pairs, global_step))
-
+        apply = self._apply_later(pairs, global_step)
         return as_train_op(tf.group(tf.cond(tf.reduce_any(is_due), apply, count_pass), name=name))
 
     def _options(self, loss: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Options:

@@ -80,14 +80,10 @@ class LossScaleOptimizer(OptimizerWrapper):
         name: Optional[str] = None,
     ) -> tf.Operation:
         pairs = list(grads_and_vars)
-        state = self._state()
+        state, apply = self._state(), self._apply_later(pairs, global_step)
         with tf.name_scope(name, self.get_name()):
             finite = all_finite(_values(gradient) for gradient, _ in pairs if gradient is not None)
-            applied = tf.cond(
-                finite,
-                lambda: tf.group(self._optimizer.apply_gradients(pairs, global_step)),
-                tf.no_op,
-            )
+            applied = tf.cond(finite, apply, tf.no_op)
             return as_train_op(tf.group(applied, self._update(state, finite)))
 
     def _update(self, state: _State, finite: tf.Tensor) -> tf.Operation:

@@ -1,6 +1,6 @@
 """The base of optimizers that leave the update itself to another one."""
 
-from typing import Any, List, Optional, Tuple
+from typing import Any, Callable, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -13,6 +13,22 @@ class OptimizerWrapper(tf.train.Optimizer):
             raise TypeError(f"Expected a tf.train.Optimizer to wrap, got {optimizer!r}.")
         super().__init__(use_locking, name)
         self._optimizer = optimizer
+
+    def _apply_later(
+        self, pairs: GradsAndVars, global_step: Optional[tf.Variable]
+    ) -> Callable[[], tf.Operation]:
+        """The wrapped update, as a branch for `tf.cond`.
+
+        It is built in the present scope and not the branch's, so that variables such as Adam's
+        `beta1_power` have the names that they have in a checkpoint written without this wrapper.
+        """
+        scope = tf.get_default_graph().get_name_scope()
+
+        def apply() -> tf.Operation:
+            with tf.name_scope(f"{scope}/" if scope else None):
+                return tf.group(self._optimizer.apply_gradients(pairs, global_step))
+
+        return apply
 
     def get_slot(self, var: tf.Variable, name: str) -> Optional[tf.Variable]:
         return self._optimizer.get_slot(var, name)

@@ -1,0 +1,83 @@
+"""When one rank leaves its training loop, all do, at the same step."""
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import gradwire.tensorflow as hvd
+from gradwire.checkpoints.store import Store
+from gradwire.errors import TrainingError
+from tests.graph_helpers import assert_same_on_all_ranks, gradient, topk
+
+pytestmark = pytest.mark.ranks(1, 2, 3)
+
+
+class Job:
+    def __init__(self, batch, compressed=True):
+        self.weights = tf.Variable(tf.zeros([30]))
+        loss = tf.reduce_sum((self.weights - batch) ** 2)
+        self.step = tf.train.get_or_create_global_step()
+        optimizer = tf.train.GradientDescentOptimizer(0.1)
+        optimizer = hvd.DistributedOptimizer(optimizer, grace=topk() if compressed else None)
+        # The job's own collective must not be left waiting either.
+        self.fetches = [optimizer.minimize(loss, self.step), hvd.allreduce(loss)]
+        self._final = tf.train.FinalOpsHook([self.step, self.weights])
+
+    def session(self, *hooks):
+        return tf.train.MonitoredTrainingSession(hooks=[*hooks, self._final])
+
+    def assert_ended_at(self, step):
+        assert self._final.final_ops_values[0] == step
+        assert_same_on_all_ranks(self._final.final_ops_values)
+
+
+def uneven_batches():
+    """Five on each rank but the last, which has four."""
+    return gradient((4 if hvd.rank() == hvd.size() - 1 else 5, 30), hvd.rank())
+
+
+@pytest.mark.parametrize("compressed", [True, False])
+def test_uneven_data_ends_at_one_step_with_a_checkpoint(shared_dir, compressed):
+    rows = tf.data.Dataset.from_tensor_slices(uneven_batches())
+    job = Job(tf.data.make_one_shot_iterator(rows).get_next(), compressed)
+    with job.session(hvd.RankCheckpointHook(shared_dir)) as session:
+        while not session.should_stop():
+            session.run(job.fetches)
+    job.assert_ended_at(4)
+    assert Store(shared_dir).steps() == [4]
+
+
+def test_uneven_fed_data_needs_only_the_broadcast_hook():
+    fed = tf.placeholder(tf.float32, [30])
+    job = Job(fed)
+    with job.session(hvd.BroadcastGlobalVariablesHook(0)) as session:
+        for batch in uneven_batches():
+            session.run(job.fetches, {fed: batch})
+    job.assert_ended_at(4)
+
+
+def test_an_early_stop_on_rank_0_moves_all_ranks_to_the_next_phase(shared_dir):
+    class StopAtSix(tf.train.CheckpointSaverListener):
+        def after_save(self, session, step):
+            assert hvd.rank() == 0
+            return step == 6
+
+    hook = hvd.RankCheckpointHook(shared_dir, 3, last_step=8, listeners=[StopAtSix()])
+    for expected in (6, 8):
+        with tf.Graph().as_default():
+            job = Job(gradient(30, hvd.rank()))
+            with job.session(hook, hvd.BroadcastGlobalVariablesHook(0)) as session:
+                while not session.should_stop():
+                    session.run(job.fetches)
+            job.assert_ended_at(expected)
+
+
+def test_an_aborted_step_is_not_retried(shared_dir):
+    class Aborts(tf.train.SessionRunHook):
+        def before_run(self, context):
+            raise tf.errors.AbortedError(None, None, "as a lost device would")
+
+    job = Job(np.zeros(30, np.float32))
+    with pytest.raises(TrainingError, match="AbortedError"):  # noqa: SIM117
+        with job.session(hvd.RankCheckpointHook(shared_dir), Aborts()) as session:
+            session.run(job.fetches)

@@ -1,0 +1,84 @@
+"""`@pytest.mark.ranks(2, 3)` runs a test's body on every rank of a real job, at each size.
+
+All such tests of one size share a launch. They may take `ranks`, the size; `shared_dir`, an empty
+folder that all ranks see; and parameters that are Python literals.
+"""
+
+import inspect
+import json
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.ranks import CHECKOUT, run_cli
+
+LAUNCH_SECONDS = 420
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a job of each size")
+
+
+def pytest_generate_tests(metafunc):
+    marker = metafunc.definition.get_closest_marker("ranks")
+    if marker:
+        if "ranks" not in metafunc.fixturenames:
+            metafunc.fixturenames.append("ranks")
+        metafunc.parametrize("ranks", marker.args, ids=[f"{size}ranks" for size in marker.args])
+
+
+@pytest.fixture
+def shared_dir():
+    """Stands in for the folder that tests/rank_worker.py makes."""
+
+
+_failures = {}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if not pyfuncitem.get_closest_marker("ranks"):
+        return None
+    if pyfuncitem.nodeid not in _failures:
+        _launch_from(pyfuncitem)
+    if _failures[pyfuncitem.nodeid]:
+        pytest.fail(_failures[pyfuncitem.nodeid], pytrace=False)
+    return True
+
+
+def _launch_from(first):
+    """Runs `first` and the later tests of its size, up to the first one that fails."""
+    size = first.callspec.params["ranks"]
+    items = first.session.items
+    batch = [
+        item
+        for item in items[items.index(first) :]
+        if item.get_closest_marker("ranks") and item.callspec.params["ranks"] == size
+    ]
+    folder = first.config._tmp_path_factory.mktemp(f"{size}ranks")
+    (folder / "cases.json").write_text(json.dumps([_describe(item) for item in batch]))
+    _failures[first.nodeid] = "The launch timed out."
+    arguments = ("launch", "--np", size, "-m", "tests.rank_worker", folder)
+    job = run_cli(*arguments, timeout=LAUNCH_SECONDS, cwd=CHECKOUT)
+    for number, item in enumerate(batch):
+        passed = all((folder / f"{number}.passed-{rank}").exists() for rank in range(size))
+        is_last = number == len(batch) - 1
+        failed = not passed or (is_last and job.returncode != 0)
+        _failures[item.nodeid] = f"Exit code {job.returncode}.\n{job.stderr}" if failed else None
+        if failed:
+            return
+
+
+def _describe(item):
+    wanted = inspect.signature(item.function).parameters
+    params = {name: value for name, value in item.callspec.params.items() if name in wanted}
+    return [item.module.__name__, item.originalname, repr(params), "shared_dir" in wanted]
