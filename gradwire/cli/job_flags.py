@@ -77,7 +77,7 @@ def run_on_trained(command: str, args: argparse.Namespace, ranks: Optional[int])
         if not trained:
             raise UsageError(f"{RUNS}/ holds no trained job. Name one with --model-dir.")
         request["model_dir"] = str(trained[-1].parent)
-    if not Path(request["model_dir"]).is_dir():
+    if not Path(str(request["model_dir"])).is_dir():
         raise UsageError(f"--model-dir {request['model_dir']}: no such folder.")
     return run_job(command, request, ranks)
 

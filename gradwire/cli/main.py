@@ -22,6 +22,7 @@ COMMANDS = (
     "launch",
     "setup",
     "doctor",
+    "bench",
     "test",
 )
 DEFAULT_COMMAND = "train"

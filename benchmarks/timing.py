@@ -1,0 +1,47 @@
+"""Times several things side by side, and prints the result."""
+
+import statistics
+import time
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
+
+_WARM_UP_CALLS = 3
+
+
+def median_seconds(
+    contenders: Mapping[str, Callable[[], Any]],
+    rounds: int,
+    calls: int,
+    before_turn: Optional[Callable[[], Any]] = None,
+) -> Dict[str, float]:
+    """Each contender's median call.
+
+    They take turns of `calls` calls, so that a slow spell of the machine falls on all alike. The
+    first call of a turn refills the caches and is not counted.
+    """
+    seconds: Dict[str, List[float]] = {name: [] for name in contenders}
+    for run in contenders.values():
+        for _ in range(_WARM_UP_CALLS):
+            run()
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            if before_turn:
+                before_turn()
+            run()
+            for _ in range(calls):
+                started = time.perf_counter()
+                run()
+                seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(values) for name, values in seconds.items()}
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(len(row[column]) for row in [header, *rows]) for column in range(len(header))]
+    print(f"\n{title}\n")
+    for first, *rest in [header, *rows]:
+        cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:])]
+        print("  " + "   ".join([first.ljust(widths[0]), *cells]).rstrip())
+    print(flush=True)
+
+
+def print_target(claim: str, figure: str, is_met: bool) -> None:
+    print(f"  {'met' if is_met else 'MISSED':<6}  {claim}: {figure}", flush=True)

@@ -1,0 +1,134 @@
+"""`train`, from the command line to the files that it leaves."""
+
+import shutil
+import time
+
+import psutil
+import pytest
+import tensorflow.compat.v1 as tf
+
+from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed, train_flags
+from tests.processes import is_running, wait_until
+from tests.ranks import finish, run_cli, start_cli
+
+PARAMETERS = 1_850_305
+
+
+def test_the_result_has_real_figures(trained):
+    result = trained.result
+    assert result["steps"] == 24 and 0 < result["skipped_steps"] < 50
+    assert result["dense_bytes_per_step"] == 4 * PARAMETERS
+    assert 65 <= result["dense_bytes_per_step"] / result["bytes_per_step"] < 1000
+    assert result["received_bytes_per_step"] == pytest.approx(result["bytes_per_step"], rel=0.2)
+    assert result["bytes_saved"] == pytest.approx(
+        1 - result["received_bytes_per_step"] / (4 * PARAMETERS)
+    )
+    assert result["step_seconds"] > 0 and 0 <= result["metrics"]["dice_defective"] <= 1
+    assert len(result["weights_sha256"]) == 2 and len(set(result["weights_sha256"])) == 1
+
+
+def test_the_output_is_plain_lines_without_noise(trained):
+    assert trained.job.stderr == ""
+    output = trained.job.stdout
+    assert "step 24/24  loss " in output and "examples/s  bytes saved 9" in output
+    assert "computes in float32" in output and "dice_defective" in output
+
+
+def test_the_report_and_the_summaries_are_written(trained):
+    page = (trained.folder / "report.html").read_text()
+    assert "data:image/" in page and "<b>parts" not in page
+    (events,) = trained.folder.glob("events.*")
+    summaries = tf.train.summary_iterator(str(events))
+    tags = {value.tag for event in summaries for value in event.summary.value}
+    assert {"loss", "loss_scale", "gradient_bytes_sent"} <= tags
+
+
+def test_a_job_whose_rank_is_killed_ends_and_then_resumes_exactly(trained, data, tmp_path):
+    flags = train_flags(data, tmp_path, *trained.options)
+    process = start_cli(*flags, env=ONE_THREAD)
+    # The second checkpoint has only just been begun.
+    wait_until(lambda: list(tmp_path.glob("model.ckpt-8.*")), 120)
+    family = psutil.Process(process.pid).children(recursive=True)
+    (rank,) = [
+        each
+        for each in family
+        if not each.children() and each.environ().get("OMPI_COMM_WORLD_RANK") == "1"
+    ]
+    rank.kill()
+    killed_at = time.monotonic()
+    killed = finish(process)
+    assert time.monotonic() - killed_at < 30
+    assert killed.returncode != 0 and "rank 1" in killed.stderr.splitlines()[-1]
+    wait_until(lambda: not any(is_running(each.pid) for each in family))
+
+    assert "Resuming" in succeed(*flags).stdout
+    for key in ("weights_sha256", "steps", "skipped_steps", "dropped_examples", "metrics"):
+        assert result_in(tmp_path)[key] == trained.result[key]
+
+
+def test_a_finished_job_trains_nothing_and_then_the_remainder_on_other_ranks(
+    trained, data, tmp_path
+):
+    folder = shutil.copytree(trained.folder, tmp_path / "moved")
+    again = succeed(*train_flags(data, folder, *trained.options))
+    assert "already at step 24" in again.stdout and "examples/s" not in again.stdout
+    assert result_in(folder) == trained.result
+
+    longer = succeed("--model-dir", folder, "--steps", 26, "--np", 3)
+    assert "step 25/26" in longer.stdout and longer.stderr == ""
+    result = result_in(folder)
+    assert result["steps"] == 26 and len(result["weights_sha256"]) == 3
+    assert len({*result["weights_sha256"], *trained.result["weights_sha256"]}) == 2
+
+
+def test_dense_training_on_three_ranks_resumes_exactly_and_counts_epochs(data, tmp_path):
+    def train(folder, epochs):
+        succeed(*SMALL, "--data", data, "--model-dir", folder, "--np", 3, "--epochs", epochs)
+        return result_in(folder)
+
+    first = train(tmp_path / "resumed", 1)
+    calm, resumed = train(tmp_path / "calm", 2), train(tmp_path / "resumed", 2)
+    assert calm["steps"] == 2 * first["steps"] > 0
+    assert calm["weights_sha256"] == resumed["weights_sha256"] == calm["weights_sha256"][:1] * 3
+    assert calm["bytes_per_step"] == calm["dense_bytes_per_step"]
+
+
+def test_init_from_takes_the_weights_alone_into_a_default_folder(trained, data, tmp_path):
+    flags = ("--data", data, "--init-from", trained.folder, "--steps", 0, "--np", 1)
+    succeed(*SMALL, *flags, cwd=tmp_path)
+    (folder,) = (tmp_path / "runs").iterdir()
+    result = result_in(folder)
+    assert result["steps"] == 0
+    assert result["weights_sha256"] == trained.result["weights_sha256"][:1]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (("--set", "learning_rate=1e30", "--set", "learning_rate_minimum=0"), "the loss of rank"),
+        (("--precision", "fp16", "--loss-scale", "1e18"), "50 steps in a row overflowed"),
+    ],
+)
+def test_a_job_that_diverges_ends_with_one_message(data, tmp_path, flags, message):
+    job = run_cli(*train_flags(data, tmp_path, "--steps", 20, *flags))
+    assert job.returncode == 1
+    assert len(job.stderr.splitlines()) == 1 and message in job.stderr
+    assert not list(tmp_path.glob("model.ckpt*"))
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (("--steps", "-1"), "--steps: '-1' is not a whole number"),
+        (("--loss-scale", "big"), "not dynamic, none or a number"),
+        (("--set", "learning_rate"), "KEY=VALUE"),
+        (("--data", "/no/such/folder"), "/no/such/folder: no such file"),
+        (("--communicator", "allreduce"), "communicator 'allgather'"),
+        (("--batch-size", "4000"), "Use --batch-size"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_one_message(data, tmp_path, flags, message):
+    job = run_cli(*train_flags(data, tmp_path / "job", *flags))
+    assert job.returncode == 2
+    assert len(job.stderr.splitlines()) == 1 and message in job.stderr
+    assert not (tmp_path / "job").exists()
