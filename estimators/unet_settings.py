@@ -4,12 +4,14 @@ import math
 from typing import Any, Callable, Dict, Mapping, NamedTuple
 
 from gradwire.errors import UsageError
+from gradwire.estimators.unet_tiles import MARGIN
 from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.choices import require_choice
 from gradwire.models.image_layers import DATA_FORMATS
+from gradwire.models.normalization import NORMALIZATIONS
 from gradwire.models.precision import PRECISIONS
 from gradwire.models.segmentation_losses import LOSSES
-from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE, VARIANTS
+from gradwire.models.unet import SIZE_MULTIPLE, VARIANTS
 from gradwire.models.weights import INITIALIZERS
 from gradwire.pipelines.segmentation.crops import AUGMENTATIONS
 
@@ -51,6 +53,7 @@ DEFAULT: Dict[str, Any] = {
     "rmsprop_momentum": 0.0,  # On top of the delay of error feedback, momentum overshoots.
     "learning_rate_decay_steps": 100,
     "learning_rate_minimum": 3e-5,
+    "input_normalization": "local_contrast",
     "crop_size": 64,
     "crops_per_image": 16,
     "defect_crop_share": 0.75,
@@ -66,7 +69,7 @@ _CHOICES = {
     "apply_manual_loss_scaling": (False, True),
     "debug_verbosity": (0, 1, 2),
     "input_channels": (1, 3),
-    "input_normalization": ("zero_centered", "zero_one"),
+    "input_normalization": tuple(NORMALIZATIONS),
     "augmentation": AUGMENTATIONS,
     "held_out_split": ("val", "test"),
     "missing_mask": ("fail", "clean"),
@@ -106,7 +109,7 @@ _RANGES = {
     "crops_per_image": _whole(1, 4096),
     "defect_crop_share": _Range("from 0 to 1", lambda value: 0 <= value <= 1),
     "held_out_share": _SHARE,
-    "tile_size": _whole(2 * CONTEXT + 2 * SIZE_MULTIPLE, 4096, SIZE_MULTIPLE),
+    "tile_size": _whole(2 * MARGIN + 2 * SIZE_MULTIPLE, 4096, SIZE_MULTIPLE),
 }
 
 

@@ -11,6 +11,7 @@ from gradwire.estimators.unet import UNet_v1
 from gradwire.estimators.unet_data import UNetData
 from gradwire.estimators.unet_settings import DEFAULT, REFERENCE, check_settings
 from gradwire.estimators.unet_tiles import predict_image
+from gradwire.models.normalization import NORMALIZATIONS
 from gradwire.pipelines.image_files import quiet_decoders, read_image
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
@@ -83,7 +84,4 @@ class UNetTask(Task):
         write_prediction(target, predict_image(image, predictor, self.params["tile_size"]) > 0.5)
 
     def _normalize(self, images: tf.Tensor) -> tf.Tensor:
-        values = tf.cast(images, tf.float32)
-        if self.params["input_normalization"] == "zero_one":
-            return values / 255
-        return values / 127.5 - 1
+        return NORMALIZATIONS[self.params["input_normalization"]](tf.cast(images, tf.float32))

@@ -5,7 +5,11 @@ from typing import Iterator, Sequence, Tuple
 import numpy as np
 
 from gradwire.estimators.task import Predictor
+from gradwire.models.normalization import REACH
 from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE
+
+MARGIN = CONTEXT + REACH
+"""How far from a cut the predictions of a tile differ from those of the whole image."""
 
 
 def predict_image(image: np.ndarray, predictor: Predictor, tile_size: int) -> np.ndarray:
@@ -28,8 +32,8 @@ def predict_window(
     """`predict_image(...)[window]`, at the cost of the window and its surroundings alone."""
     around, inside = [], []
     for span in window:
-        start = max(span.start - span.start % SIZE_MULTIPLE - CONTEXT, 0)
-        around.append(slice(start, span.stop + -span.stop % SIZE_MULTIPLE + CONTEXT))
+        start = max(span.start - span.start % SIZE_MULTIPLE - MARGIN, 0)
+        around.append(slice(start, span.stop + -span.stop % SIZE_MULTIPLE + MARGIN))
         inside.append(slice(span.start - start, span.stop - start))
     return predict_image(image[tuple(around)], predictor, tile_size)[tuple(inside)]
 
@@ -38,6 +42,6 @@ def _spans(length: int, tile_size: int) -> Iterator[Tuple[slice, slice]]:
     """Along one axis: each tile's place in the image, and the part of the tile to keep."""
     start = 0
     while start + tile_size < length:
-        yield slice(start, start + tile_size), slice(CONTEXT if start else 0, -CONTEXT)
-        start += tile_size - 2 * CONTEXT
-    yield slice(start, length), slice(CONTEXT if start else 0, None)
+        yield slice(start, start + tile_size), slice(MARGIN if start else 0, -MARGIN)
+        start += tile_size - 2 * MARGIN
+    yield slice(start, length), slice(MARGIN if start else 0, None)

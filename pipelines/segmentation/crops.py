@@ -46,7 +46,7 @@ class CropSource(ExampleSource):
         random, size = np.random.RandomState(seed), self._options.size
         if random.rand() < self._options.defect_share:
             image, mask = self._defective[index // self._options.per_image].load()
-            wanted = [place - random.randint(size) for place in _defect_pixel(mask, random)]
+            wanted = [place - random.randint(size) for place in _outline_pixel(mask, random)]
         else:
             image, mask = self._samples[random.randint(len(self._samples))].load()
             # Overshooting gives borders, which are rare in a uniform draw, their due.
@@ -65,8 +65,14 @@ class CropSource(ExampleSource):
         }
 
 
-def _defect_pixel(mask: np.ndarray, random: np.random.RandomState) -> Tuple[int, int]:
+def _outline_pixel(mask: np.ndarray, random: np.random.RandomState) -> Tuple[int, int]:
+    """A pixel on a defect's outline. Deep inside a large defect, a crop has nothing to compare."""
     defect = mask >= DEFECT_LEVEL
+    around = np.pad(defect, 1, mode="edge")
+    outline = defect & ~(
+        around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
+    )
+    defect = outline if outline.any() else defect
     row = random.choice(np.flatnonzero(defect.any(axis=1)))
     return int(row), int(random.choice(np.flatnonzero(defect[row])))
 

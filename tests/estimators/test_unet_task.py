@@ -26,7 +26,7 @@ def brightness(images):
 
 @pytest.fixture(scope="module")
 def network():
-    task = task_with()
+    task = task_with(input_normalization="local_contrast")
     with tf.Graph().as_default():
         tf.set_random_seed(1)
         images, features = task.serving_input()
@@ -43,32 +43,34 @@ def test_serving_takes_raw_images_of_any_size_with_stock_ops(network):
     weights = session.run(session.graph.get_collection("trainable_variables"))
     for shape in [(1, 1, 1, 1), (2, 17, 30, 1)]:
         images = texture(0, shape)
-        expected = oracles.sigmoid(oracles.unet_logits(images / 127.5 - 1, weights, "relu"))
-        np.testing.assert_allclose(predictor(images)["probabilities"], expected, atol=1e-5)
+        expected = oracles.sigmoid(
+            oracles.unet_logits(oracles.local_contrast(images), weights, "relu")
+        )
+        np.testing.assert_allclose(predictor(images)["probabilities"], expected, atol=1e-4)
     kinds = " ".join({op.type for op in session.graph.get_operations()}).lower()
     assert not any(word in kinds for word in ("horovod", "gradwire", "pyfunc"))
 
 
-@pytest.mark.parametrize("shape", [(389, 9, 1), (16, 389, 1)])
+@pytest.mark.parametrize("shape", [(421, 9, 1), (16, 421, 1)])
 def test_tiles_give_the_result_of_one_pass(network, shape):
     predictor, _ = network
     image = texture(0, shape)
     whole = predictor(image[None])["probabilities"][0, ..., 0]
-    np.testing.assert_allclose(predict_image(image, predictor, 256), whole, atol=2e-6, rtol=0)
+    np.testing.assert_allclose(predict_image(image, predictor, 288), whole, atol=2e-6, rtol=0)
     window = tuple(slice(side // 2 - 3, side // 2 + 4) for side in whole.shape)
-    part = predict_window(image, window, predictor, 256)
+    part = predict_window(image, window, predictor, 288)
     np.testing.assert_allclose(part, whole[window], atol=2e-6, rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(256, 257, 1), (700, 333, 1)])
+@pytest.mark.parametrize("shape", [(288, 289, 1), (700, 333, 1)])
 def test_tiles_cover_the_image_and_keep_to_their_size(shape):
     def bounded(images):
-        assert max(images.shape) <= 256
+        assert max(images.shape) <= 288
         return brightness(images)
 
     image = texture(0, shape)
     expected = brightness(image)["probabilities"][..., 0]
-    np.testing.assert_array_equal(predict_image(image, bounded, 256), expected)
+    np.testing.assert_array_equal(predict_image(image, bounded, 288), expected)
 
 
 def test_metrics_match_the_oracle(tmp_path):
@@ -114,14 +116,14 @@ def test_pictures_run_from_the_best_to_the_worst():
 
 def test_the_reference_preset_trains_on_whole_defective_images(tmp_path):
     write_dagm(tmp_path)
-    task = task_with("reference", crop_size=32, input_normalization="zero_one")
+    task = task_with("reference", crop_size=32)
     source = task.open_data(tmp_path, 0, False).training
     batch = next(training_batches(source, seed=0, batch_size=3, rank=0, size=1, position=0))
     (images, masks), labels = evaluate(
         lambda: task.training_inputs(tf.nest.map_structure(tf.constant, batch.arrays))
     )
     assert (len(source), labels.tolist(), masks.max()) == (3, [1, 1, 1], 1)
-    seen = {frozenset(np.rint(255 * image).ravel()) for image in images}
+    seen = {frozenset(np.rint(127.5 * (image + 1)).ravel()) for image in images}
     assert seen == {frozenset(texture(number).ravel()) for number in (1, 3, 5)}
 
 

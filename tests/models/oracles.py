@@ -20,6 +20,15 @@ def activate(name, x, alpha=None):
     }[name]
 
 
+def local_contrast(images):
+    brightness = np.log(images + 16.0)
+    result = np.empty_like(brightness)
+    for row, column in np.ndindex(images.shape[1:3]):
+        square = brightness[:, max(row - 16, 0) : row + 17, max(column - 16, 0) : column + 17]
+        result[:, row, column] = 5 * (brightness[:, row, column] - square.mean(axis=(1, 2)))
+    return result
+
+
 def convolve(x, kernel, bias):
     side, (_, height, width, _) = len(kernel), x.shape
     padding = ((side - 1) // 2, side // 2)

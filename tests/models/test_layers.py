@@ -6,6 +6,7 @@ from gradwire.errors import UsageError
 from gradwire.models import precision
 from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.image_layers import ImageLayers, convert_format, mirror_to_multiple
+from gradwire.models.normalization import NORMALIZATIONS
 from gradwire.models.weights import INITIALIZERS, random_weights
 from tests.models import oracles
 from tests.models.graphs import evaluate
@@ -90,6 +91,20 @@ def test_mirroring_reaches_further_than_the_image_is_long(shape):
     padding = [(0, 0), *((0, -side % 16) for side in shape), (0, 0)]
     for result in results:
         np.testing.assert_array_equal(result, np.pad(images, padding, mode="symmetric"))
+
+
+def test_normalizations():
+    images = np.random.RandomState(0).randint(0, 256, (2, 5, 40, 3)).astype(np.float32)
+    expected = {
+        "zero_centered": images / 127.5 - 1,
+        "zero_one": images / 255,
+        "local_contrast": oracles.local_contrast(images),
+    }
+    results = evaluate(
+        lambda: {key: one(tf.constant(images)) for key, one in NORMALIZATIONS.items()}
+    )
+    for name, result in results.items():
+        np.testing.assert_allclose(result, expected[name], atol=1e-4)
 
 
 def test_emulated_float16_rounds_values_and_gradients_in_an_optimised_graph():

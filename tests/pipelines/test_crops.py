@@ -26,6 +26,14 @@ def test_crops_of_any_image_show_the_defect_in_line_with_the_mask(shape):
         np.testing.assert_array_equal(crop["image"], source.load(seed % 3, seed)["image"])
 
 
+def test_crops_of_a_large_defect_lie_on_its_outline():
+    mask = np.zeros((400, 400), np.uint8)
+    mask[200:] = 255
+    large = Sample("part", True, lambda: (mask[..., None], mask))
+    source = CropSource([large], 1, CropOptions(32, 1, 1.0, "none"))
+    assert np.mean([source.load(0, seed)["mask"].all() for seed in range(100)]) < 0.1
+
+
 def test_many_clean_images_do_not_crowd_out_the_defects():
     samples = [sample((99, 99), False)] * 50 + [sample((99, 99))]
     source = CropSource(samples, 1, CropOptions(16, 1, 0.75, "none"))
