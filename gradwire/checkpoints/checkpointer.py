@@ -26,7 +26,7 @@ class Checkpointer:
         self._group = Group()
         self._channel = HostChannel(self._group)
         self._shared = variables.SharedVariables(self._channel)
-        self._iterators = variables.iterators()
+        self._iterators = variables.take_iterators()
         self._state = StateAccess()
 
     def save(self, session: tf.Session, step: int) -> None:

@@ -7,23 +7,19 @@ from typing import Any, Optional, Sequence, Union
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
+from gradwire.checkpoints.session_guards import (
+    AllRanksHook,
+    refuse_second_saver,
+    refuse_second_session,
+)
 from gradwire.collectives.group import Group
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression import arguments
-from gradwire.errors import TrainingError, UsageError
+from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
 
 
-def refuse_second_session(has_session: bool) -> None:
-    """MonitoredSession answers AbortedError by starting again, without end and on one rank only."""
-    if has_session:
-        raise TrainingError(
-            "A step raised AbortedError or UnavailableError, and this rank's session was made "
-            "anew. The other ranks cannot follow, so the job ends."
-        )
-
-
-class RankCheckpointHook(tf.train.CheckpointSaverHook):
+class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
     """Saves and restores the variables and every rank's own state, such as its residuals.
 
     Give one to every rank, first among the hooks, in `MonitoredTrainingSession` or
@@ -53,6 +49,7 @@ class RankCheckpointHook(tf.train.CheckpointSaverHook):
             raise UsageError(
                 "RankCheckpointHook needs checkpoint_dir on every rank, not only on 0."
             )
+        AllRanksHook.__init__(self)
         self._directory = Path(checkpoint_dir)
         self._save_steps = arguments.count("save_steps", save_steps)
         self._keep = arguments.count("keep", keep)
@@ -66,6 +63,7 @@ class RankCheckpointHook(tf.train.CheckpointSaverHook):
                 "RankCheckpointHook names checkpoints by the global step. Pass "
                 "tf.train.get_or_create_global_step() to minimize or apply_gradients."
             )
+        refuse_second_saver(self._directory)
         self._vote = per_graph(StopVote)
         self._checkpointer = Checkpointer(self._directory, self._keep)
         self._own_listeners = self._listeners if Group().rank == 0 else []
@@ -76,6 +74,7 @@ class RankCheckpointHook(tf.train.CheckpointSaverHook):
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         refuse_second_session(self._has_session)
         self._has_session = True
+        self._vote.start(session)
         restored = self._checkpointer.restore(session)
         self._previous_step = self._step(session)
         self._saved_step = self._previous_step if restored else None

@@ -48,7 +48,7 @@ class SharedVariables:
         # A checkpoint written without gradwire lacks our own variables, and still restores.
         self._own = [each for each in variables if each.op.name.startswith("gradwire_")]
         self._model = [each for each in variables if not each.op.name.startswith("gradwire_")]
-        self._all_saver = Saveables(variables + others)
+        self._all_saver = Saveables(variables + _saveable_objects())
         self._model_saver = Saveables(self._model + others)
         self._own_savers = [Saveables([variable]) for variable in self._own]
         self._moving = sorted(filter(is_moving_statistic, variables), key=lambda each: each.name)
@@ -100,9 +100,13 @@ def _unreadable(prefix: str, error: Exception) -> DamagedCheckpoint:
     return DamagedCheckpoint(f"{prefix} cannot be read: {text.strip().splitlines()[0]}")
 
 
-def iterators() -> Saveables:
-    """Each rank reads its own data, so these are saved by every rank."""
-    return Saveables([each for each in _saveable_objects() if _is_iterator(each)])
+def take_iterators() -> Saveables:
+    """Each rank reads its own data, so every rank saves and restores these."""
+    found = [each for each in _saveable_objects() if _is_iterator(each)]
+    # Or else Estimator's saver would give every rank the iterators of rank 0.
+    collection = tf.get_collection_ref(tf.GraphKeys.SAVEABLE_OBJECTS)
+    collection[:] = [each for each in collection if not _is_iterator(each)]
+    return Saveables(found)
 
 
 def _saveable_objects() -> List[Any]:
@@ -110,7 +114,8 @@ def _saveable_objects() -> List[Any]:
 
 
 def _is_iterator(saveable: Any) -> bool:
-    return "Iterator" in type(saveable).__name__
+    tensors = [spec.tensor for spec in getattr(saveable, "specs", [])]
+    return any(tensor.op.type == "SerializeIterator" for tensor in tensors)
 
 
 def is_moving_statistic(variable: tf.Variable) -> bool:

@@ -1,24 +1,26 @@
 """Lets any rank end the training loop of all.
 
-Each step sums a flag over the ranks, alongside the forward pass, and the step's other collectives
-wait for that sum. A rank that has left its loop, because its data ran out or because it chose to,
-sends 1 in place of 0. The others then get `OutOfRangeError` before they exchange anything, which
-`MonitoredSession` and `Estimator` take for a normal end.
+A step's collectives wait for a vote: a sum of one flag a rank, cast once the rank has read its
+input. A rank that has left its loop, because its data ran out or because it chose to, answers every
+vote with 1 in place of 0. The others then get `OutOfRangeError` before they exchange anything,
+which `MonitoredSession` and `Estimator` take for a normal end.
 """
 
-from typing import List, Optional, Set
+from concurrent.futures import ThreadPoolExecutor
+from typing import Dict, Iterator, List, Optional, Set
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Group, collective_name
+from gradwire.collectives.host import HostChannel
 from gradwire.graphs import HOST, downstream, run_after, upstream
 
-_NAME = "gradwire_stop_vote"
-_COMMIT = "GradwireCommit"
+Ops = Set[tf.Operation]
 
 # The ops that raise OutOfRangeError when their input ends.
-_READERS = ("IteratorGetNext", "MultiDeviceIteratorGetNext", "QueueDequeue", "ReaderRead", "PyFunc")
+_READERS = ("IteratorGetNext", "MultiDeviceIteratorGet", "QueueDequeue", "ReaderRead", "PyFunc")
+_ON_THE_WAY_OUT = ("GradwireEncode", "GradwireOpaque", "Switch", "RefSwitch")
 
 
 class StopVote:
@@ -26,49 +28,83 @@ class StopVote:
 
     def __init__(self) -> None:
         self._group = Group()
-        self._leaving: Optional[tf.Tensor] = None
-        self._finished_session: Optional[tf.Session] = None
-        steps = self._training_steps()
-        if self._group.size == 1 or not steps:
-            return
-        readers = {op for op in set.intersection(*steps) if op.type.startswith(_READERS)}
-        waiting = self._collectives_of_a_step(steps, readers)
+        self._answers: Dict[str, tf.Tensor] = {}
+        self._shared: List[str] = []
+        self._session: Optional[tf.Session] = None
+        graph = tf.get_default_graph()
+        self._readers = [op for op in graph.get_operations() if op.type.startswith(_READERS)]
         with tf.name_scope("gradwire_stop"), tf.device(HOST):
-            self._leaving = self._group.sum(tf.constant(1), _NAME)
-            # A rank whose input has ended never casts this vote.
-            with tf.control_dependencies(sorted(readers, key=lambda op: op.name)):
-                staying = self._group.sum(tf.constant(0), _NAME)
-            go_on = cc_ops.load().gradwire_stop_if(staying)
-        for op in waiting:
-            run_after(op, go_on)
+            for collectives in list(self._collectives_by_run()):
+                self._add_vote(collectives)
+        self._channel = HostChannel(self._group)
 
-    def _collectives_of_a_step(
-        self, steps: List[Set[tf.Operation]], readers: Set[tf.Operation]
-    ) -> List[tf.Operation]:
-        """Those that may be fetched with a step, such as a mean loss, as well as its own."""
-        ops = set(tf.get_default_graph().get_operations())
-        if readers:
-            # Any other would start to consume the input just by waiting for the vote.
-            ops = set.union(*steps) | downstream(readers)
-        runners = tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
-        ops -= upstream([*readers, *(op for runner in runners for op in runner.enqueue_ops)])
-        return [op for op in ops if self._group.runs(op) and not _is_in_loop(op)]
-
-    def _training_steps(self) -> List[Set[tf.Operation]]:
-        """For each training op that talks to all ranks, the ops that it runs."""
-        train_ops = [getattr(op, "op", op) for op in tf.get_collection(tf.GraphKeys.TRAIN_OP)]
-        # A loop that updates its variables by hand has no training op.
-        commits = [op for op in tf.get_default_graph().get_operations() if op.type == _COMMIT]
-        steps = [upstream([op]) for op in train_ops] or [upstream(commits)]
-        return [step for step in steps if any(map(self._group.runs, step))]
+    def start(self, session: tf.Session) -> None:
+        """Finds the votes that all ranks have. One that only some have is never cast."""
+        if session is not self._session:
+            self._session = session
+            names = self._channel.allgather(session, list(self._answers))
+            self._shared = sorted(set(self._answers).intersection(*names))
 
     def finish(self, session: tf.Session) -> None:
         """Tells the others that this rank has left its loop, and waits until they all have."""
-        if self._leaving is None or session is self._finished_session:
-            return
-        while session.run(self._leaving) < self._group.size:
-            pass
-        self._finished_session = session
+
+        def answer(name: str) -> None:
+            while session.run(self._answers[name]) < self._group.size:
+                pass
+
+        # There is no telling which vote the others will reach next, so all are answered at once.
+        names, self._shared = self._shared, []
+        with ThreadPoolExecutor(max(1, len(names))) as pool:
+            list(pool.map(answer, names))
+
+    def _collectives_by_run(self) -> Iterator[Ops]:
+        """Those of each training op together, and then each other one, such as a mean loss."""
+        ops = tf.get_default_graph().get_operations()
+        runners = tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
+        left = {op for op in ops if self._group.runs(op) and not _is_in_loop(op)}
+        left -= upstream(op for runner in runners for op in runner.enqueue_ops)
+        steps = [getattr(op, "op", op) for op in tf.get_collection(tf.GraphKeys.TRAIN_OP)]
+        commits = [op for op in ops if op.type == "GradwireCommit"]
+        for end in steps + commits + sorted(left, key=lambda op: op.name):
+            together = left & upstream([end]) if left else set()
+            left -= together
+            if together:
+                yield together
+
+    def _add_vote(self, collectives: Ops) -> None:
+        name = collective_name("stop", *sorted(map(_horovod_name, collectives)))
+        while name in self._answers:
+            name += "_again"
+        self._answers[name] = self._group.sum(tf.constant(1), name)
+        with tf.control_dependencies(self._proof_of_input(collectives)):
+            staying = self._group.sum(tf.constant(0), name)
+        go_on = cc_ops.load().gradwire_stop_if(staying)
+        for op in collectives:
+            run_after(op, go_on)
+
+    def _proof_of_input(self, collectives: Ops) -> List[tf.Operation]:
+        """Ops that only finish on a rank whose input has not ended, and that finish early.
+
+        The readers themselves will not do: they may sit in a branch that is not taken, or be
+        replaced by a feed. What the collectives are about to send has to be computed anyway.
+        """
+
+        def leads_on(op: tf.Operation) -> bool:
+            in_branch = op._get_control_flow_context() is not None
+            return op in collectives or in_branch or op.type in _ON_THE_WAY_OUT
+
+        sources = upstream(collectives, stop_at=lambda op: not leads_on(op))
+        candidates = {op for op in sources if not leads_on(op)} - downstream(collectives)
+        proofs = set()
+        for reader in self._readers:
+            fed = candidates & downstream([reader])
+            if fed:
+                proofs.add(min(fed, key=lambda op: op._id))
+        return sorted(proofs, key=lambda op: op._id)
+
+
+def _horovod_name(op: tf.Operation) -> str:
+    return str(op.name.rsplit("/", 1)[-1] if op.get_attr("ignore_name_scope") else op.name)
 
 
 def _is_in_loop(op: tf.Operation) -> bool:

@@ -96,7 +96,7 @@ def exchange(
             results.update(_exchange_integers(integers, transaction))
             with recording_ops() as users_ops:
                 results.update(general.exchange(grc, step or grc.step, rest, transaction))
-            variables = UserVariables(users_ops, [item.tensor for item in rest])
+            variables = UserVariables(users_ops, [item.tensor for item in rest], options.group)
             values = [results[item.key] for item in items]
             flags = transaction.local_flags + variables.finite_after(values)
             flags += [all_finite(local)] if local else []

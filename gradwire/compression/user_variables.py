@@ -9,8 +9,9 @@ from typing import Dict, List, Sequence, Set
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.state import AdoptedVariable, RankState
-from gradwire.graphs import all_finite, per_graph, run_after
+from gradwire.graphs import all_finite, per_graph, run_after, upstream
 
 _WRITERS = ("Assign", "Scatter", "ResourceScatter", "StridedSliceAssign", "ResourceStridedSlice")
 _FORWARDERS = ("RefSwitch", "Switch", "RefEnter", "Enter", "RefIdentity", "Identity", "Assign")
@@ -20,11 +21,13 @@ _VARIABLES = ("VariableV2", "Variable", "VarHandleOp")
 class UserVariables:
     """The variables that some ops assign to."""
 
-    def __init__(self, ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor]) -> None:
+    def __init__(
+        self, ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor], group: Group
+    ) -> None:
         """Makes the writes among `ops` wait for a copy of their variable, and for `inputs`."""
         self._copies: Dict[tf.Variable, tf.Tensor] = {}
         for variable, writers in _writers_by_variable(ops).items():
-            initialise_once = _adopt(variable)
+            initialise_once = _adopt(variable, group)
             for op in _users_of(variable).intersection(ops):
                 run_after(op, initialise_once)
             with tf.control_dependencies([initialise_once, *inputs]):
@@ -52,7 +55,8 @@ def _copy(variable: tf.Variable) -> tf.Tensor:
 
 
 def _writers_by_variable(ops: Sequence[tf.Operation]) -> Dict[tf.Variable, List[tf.Operation]]:
-    known = {variable.op: variable for variable in tf.global_variables() + tf.local_variables()}
+    adopted = [each.variable for each in per_graph(RankState).variables.values()]
+    known = {each.op: each for each in tf.global_variables() + tf.local_variables() + adopted}
     writers: Dict[tf.Variable, List[tf.Operation]] = {}
     for op in ops:
         if not op.type.startswith(_WRITERS) or not _is_state(op.inputs[0]):
@@ -79,24 +83,32 @@ def _users_of(variable: tf.Variable) -> Set[tf.Operation]:
     return {op for op in consumers if op.type not in checks and op is not variable.initializer}
 
 
-def _adopt(variable: tf.Variable) -> tf.Operation:
+def _adopt(variable: tf.Variable, group: Group) -> tf.Operation:
     """Makes the variable the rank's own. Returns the op that initialises it if nothing has."""
     adopted = per_graph(RankState).variables
     if variable.name in adopted:
         return adopted[variable.name].initialise_once
-    for key in (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.TRAINABLE_VARIABLES):
+    # Not local either, since scripts reset their metrics by initialising all local variables.
+    keys = tf.GraphKeys
+    for key in (keys.GLOBAL_VARIABLES, keys.TRAINABLE_VARIABLES, keys.LOCAL_VARIABLES):
         collection = tf.get_collection_ref(key)
         collection[:] = [other for other in collection if other is not variable]
-    if not any(other is variable for other in tf.local_variables()):
-        tf.add_to_collection(tf.GraphKeys.LOCAL_VARIABLES, variable)
     with tf.init_scope(), tf.name_scope("gradwire_initialise_once"):
         initialise_once = tf.cond(
             tf.is_variable_initialized(variable),
             tf.no_op,
-            lambda: tf.group(variable.assign(variable.initial_value)),
+            lambda: tf.group(variable.assign(_first_value(variable, group))),
         ).op
     if variable.op.type != "VarHandleOp":
         # Expressions read such a variable through one op that was made along with it.
         run_after(variable.value().op, initialise_once)
     adopted[variable.name] = AdoptedVariable(variable, initialise_once)
     return initialise_once
+
+
+def _first_value(variable: tf.Variable, group: Group) -> tf.Tensor:
+    """A random one is rank 0's, as it would be after the start-up broadcast."""
+    value = variable.initial_value
+    if not any(op.op_def.is_stateful for op in upstream([value.op])):
+        return value
+    return group.allgather(value[None], collective_name(variable.name, "first value"))[0]

@@ -18,9 +18,7 @@ _FOR_LIBRARY = {"mpi4py": "mpi4py"}
 _FOR_COMMANDS = {
     "tf_slim": "tf-slim",
     "PIL": "Pillow",
-    "matplotlib": "matplotlib",
     "skimage": "scikit-image",
-    "rich": "rich",
 }
 _FOR_TESTS = {"pytest": "pytest", "hypothesis": "hypothesis"}
 

@@ -32,7 +32,7 @@ _MISLEADING = re.compile(
 _ACTIVATED = 'for script in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$script"; done; "$@"'
 
 _IMPORTS = (
-    "import horovod.tensorflow as hvd, matplotlib, mpi4py, PIL.Image, pytest, rich, skimage, "
+    "import horovod.tensorflow as hvd, mpi4py, PIL.Image, pytest, skimage, "
     "tf_slim; assert hvd.mpi_built(), 'Horovod was built without MPI'"
 )
 

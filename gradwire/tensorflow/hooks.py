@@ -5,18 +5,22 @@ from typing import Optional
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
-from gradwire.checkpoints.hook import refuse_second_session
+from gradwire.checkpoints.session_guards import AllRanksHook, refuse_second_session
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression.state import RankState
 from gradwire.graphs import per_graph
 
 
-class BroadcastGlobalVariablesHook(horovod.BroadcastGlobalVariablesHook):
+class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariablesHook):
     """Copies the root rank's global variables to all ranks when the session starts.
 
     In a graph that uses `grace=`, it also ends the training loop on all ranks at one step when any
     rank leaves it, whether its data has run out or it has decided to stop.
     """
+
+    def __init__(self, root_rank: int, device: str = "") -> None:
+        AllRanksHook.__init__(self)
+        horovod.BroadcastGlobalVariablesHook.__init__(self, root_rank, device)
 
     def begin(self) -> None:
         super().begin()
@@ -29,6 +33,8 @@ class BroadcastGlobalVariablesHook(horovod.BroadcastGlobalVariablesHook):
         refuse_second_session(self._has_session and horovod.size() > 1)
         self._has_session = True
         super().after_create_session(session, coord)
+        if self._vote is not None:
+            self._vote.start(session)
 
     def end(self, session: tf.Session) -> None:
         if self._vote is not None:

@@ -200,7 +200,8 @@ def test_moving_statistics_are_averaged_before_a_checkpoint(shared_dir, ranks):
 
 def test_an_estimator_resumes_exactly_with_its_saveable_input(shared_dir):
     def input_fn():
-        rows = tf.data.Dataset.from_tensor_slices(gradient((20, 30), hvd.rank()))
+        rows = tf.data.Dataset.from_tensor_slices(gradient((60, 30), 0))
+        rows = rows.shard(hvd.size(), hvd.rank()).shuffle(6, seed=1)
         iterator = tf.data.make_one_shot_iterator(rows)
         saveable = tf.data.experimental.make_saveable_from_iterator(iterator)
         tf.add_to_collection(tf.GraphKeys.SAVEABLE_OBJECTS, saveable)
@@ -221,3 +222,34 @@ def test_an_estimator_resumes_exactly_with_its_saveable_input(shared_dir):
 
     expected = train_until(shared_dir / "calm", 9)
     np.testing.assert_array_equal(train_until(shared_dir / "resumed", 5, 5, 9), expected)
+    assert (shared_dir / "resumed" / f"model.ckpt-9.rank-{hvd.rank()}.input.index").exists()
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_finished_estimator_whose_directory_only_rank_0_has(shared_dir):
+    def model_fn(features, mode):
+        loss = tf.reduce_sum(tf.get_variable("w", [30]) * features)
+        optimizer = hvd.DistributedOptimizer(SGD(0.1), grace=topk())
+        train = optimizer.minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train)
+
+    class CountsSteps(tf.train.SessionRunHook):
+        steps = 0
+
+        def after_run(self, context, values):
+            self.steps += 1
+
+    for run, (max_steps, expected) in enumerate([(4, 4), (4, 0), (6, 2)]):
+        folder = shared_dir / ("kept" if hvd.rank() == 0 else f"{run}-{hvd.rank()}")
+        hooks = [hvd.BroadcastGlobalVariablesHook(0), CountsSteps()]
+        estimator = tf.estimator.Estimator(model_fn, str(folder))
+        estimator.train(lambda: tf.ones([30]), hooks, max_steps=max_steps)
+        assert hooks[1].steps == expected
+
+
+@pytest.mark.ranks(1)
+def test_a_second_saver_on_the_directory_is_refused(shared_dir):
+    tf.train.get_or_create_global_step()
+    hooks = [hvd.RankCheckpointHook(shared_dir)]
+    with pytest.raises(UsageError, match="save_checkpoint_secs=None"):
+        tf.train.MonitoredTrainingSession(checkpoint_dir=str(shared_dir), hooks=hooks)

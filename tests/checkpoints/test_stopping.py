@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.store import Store
+from gradwire.compression import Allgather, Compressor
 from gradwire.errors import TrainingError
 from tests.graph_helpers import assert_same_on_all_ranks, gradient, topk
 
@@ -13,12 +14,13 @@ pytestmark = pytest.mark.ranks(1, 2, 3)
 
 
 class Job:
-    def __init__(self, batch, compressed=True):
+    def __init__(self, batch, compressed=True, **options):
         self.weights = tf.Variable(tf.zeros([30]))
         loss = tf.reduce_sum((self.weights - batch) ** 2)
         self.step = tf.train.get_or_create_global_step()
         optimizer = tf.train.GradientDescentOptimizer(0.1)
-        optimizer = hvd.DistributedOptimizer(optimizer, grace=topk() if compressed else None)
+        options.setdefault("grace", topk() if compressed else None)
+        optimizer = hvd.DistributedOptimizer(optimizer, **options)
         # The job's own collective must not be left waiting either.
         self.fetches = [optimizer.minimize(loss, self.step), hvd.allreduce(loss)]
         self._final = tf.train.FinalOpsHook([self.step, self.weights])
@@ -81,3 +83,51 @@ def test_an_aborted_step_is_not_retried(shared_dir):
     with pytest.raises(TrainingError, match="AbortedError"):  # noqa: SIM117
         with job.session(hvd.RankCheckpointHook(shared_dir), Aborts()) as session:
             session.run(job.fetches)
+
+
+def next_of(rows):
+    return tf.data.make_one_shot_iterator(tf.data.Dataset.from_tensor_slices(rows)).get_next
+
+
+class InNumPy(Compressor):
+    def compress(self, tensor, name):
+        return [tensor], tensor.shape
+
+    def decompress(self, tensors, ctx):
+        return tf.ensure_shape(tf.py_func(np.copy, tensors, tf.float32), ctx)
+
+
+@pytest.mark.parametrize("kind", ["branch", "loop", "py_func decoder", "accumulation", "two ops"])
+def test_uneven_data_however_the_graph_reads_it(kind):
+    read, options = next_of(uneven_batches()), {}
+    if kind == "branch":
+        batch = tf.cond(tf.placeholder_with_default(True, []), read, next_of(np.ones((1, 30), "f")))
+    elif kind == "loop":
+        batch = tf.map_fn(lambda value: tf.py_func(np.copy, [value], tf.float32), read())
+    else:
+        batch = read()
+    if kind == "py_func decoder":
+        options = {"grace": Allgather(InNumPy())}
+    elif kind == "accumulation":
+        options = {"backward_passes_per_step": 2}
+    job = Job(tf.reshape(batch, [30]), **options)
+    other = tf.Variable(tf.ones([30]))
+    optimizer = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1), grace=topk())
+    without_input = optimizer.minimize(tf.reduce_sum(other**2), var_list=[other])
+    with job.session(hvd.BroadcastGlobalVariablesHook(0)) as session:
+        while not session.should_stop():
+            session.run(job.fetches)
+            if kind == "two ops":
+                session.run(without_input)
+    job.assert_ended_at(4)
+
+
+def test_evaluating_on_a_feed_uses_up_no_training_batch():
+    rows = np.arange(5, dtype=np.float32)[:, None] * np.ones(30, np.float32)
+    batch = tf.placeholder_with_default(next_of(rows)(), [30])
+    job, seen = Job(batch), []
+    with job.session(hvd.BroadcastGlobalVariablesHook(0)) as session:
+        while not session.should_stop():
+            seen.append(session.run([job.fetches, batch])[1][0])
+            session.run(job.fetches[1], {batch: np.zeros(30)})
+    assert seen == [0, 1, 2, 3, 4]

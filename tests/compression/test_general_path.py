@@ -48,7 +48,7 @@ def test_any_mix_matches_the_oracle_through_overflows_and_a_broadcast(
     pairs = hvd.DistributedOptimizer(SGD(1), grace=grc).compute_gradients(model.loss)
     results = [result for result, _ in pairs]
     assert tf.global_variables() == tf.trainable_variables() == model.variables
-    broadcast = hvd.broadcast_global_variables(0)
+    broadcast = [hvd.broadcast_global_variables(0), tf.local_variables_initializer()]
     expected = [oracles.Exchange(oracles.compressor_named("topk")) for _ in model.shapes]
     with started_session() as session:
         for step, poison in enumerate([np.nan, np.inf, -np.inf, np.nan]):
@@ -167,3 +167,20 @@ def test_a_result_of_the_wrong_shape_is_refused():
 
     with pytest.raises(UsageError, match=r"AddsAnAxis turned w, of shape \(3,\), into .*\(1, 3\)"):
         Allreduce(AddsAnAxis()).step(tf.zeros([3]), "w")
+
+
+@pytest.mark.ranks(2, 3)
+def test_state_that_starts_at_random_starts_the_same_on_all_ranks():
+    class AddsItsState(Halved):
+        def compress(self, tensor, name):
+            counter = tf.Variable(tf.random.uniform([], seed=hvd.rank()), name="counter")
+            return [tensor], tf.identity(counter.assign_add(1))
+
+        def decompress(self, tensors, ctx):
+            return tensors[0] + ctx
+
+    result = Allreduce(AddsItsState()).step(tf.zeros([3]), "w")
+    with tf.Session() as session:
+        first, second = session.run(result), session.run(result)
+    assert_same_on_all_ranks([first, second])
+    assert 1 < first[0] < 2 and second[0] == pytest.approx(first[0] + 1)
