@@ -46,7 +46,7 @@ REFERENCE: Dict[str, Any] = {
 
 DEFAULT: Dict[str, Any] = {
     **REFERENCE,
-    "steps": 1000,
+    "steps": 700,
     "batch_size": 2,
     "loss_fn_name": "dice_and_entropy",
     "learning_rate": 6e-4,
