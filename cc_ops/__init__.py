@@ -37,7 +37,7 @@ def _c_api() -> ctypes.CDLL:
     load()  # TensorFlow registers the ops only if it is the first to open the library.
     library = ctypes.CDLL(_library_path())
     library.gradwire_instruction_set.restype = ctypes.c_char_p
-    library.gradwire_max_bytes.restype = ctypes.c_int64
+    library.gradwire_expected_bytes.restype = ctypes.c_int64
     return library
 
 
@@ -51,9 +51,9 @@ def instruction_set() -> str:
     return str(name.decode())
 
 
-def max_bytes(codec: str, params: Sequence[float], size: int) -> int:
-    """The most bytes that a codec writes for a tensor of `size` elements."""
-    count = _c_api().gradwire_max_bytes(
+def expected_bytes(codec: str, params: Sequence[float], size: int) -> int:
+    """What a codec writes for `size` elements; where the data decides that, the least."""
+    count = _c_api().gradwire_expected_bytes(
         codec.encode(),
         (ctypes.c_double * len(params))(*params),
         ctypes.c_size_t(len(params)),

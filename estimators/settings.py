@@ -19,13 +19,14 @@ FORMAT_VERSION = 1
 Request = Mapping[str, Any]
 """The flags of a command by name, with None for those that were not given."""
 
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 _PARTS = ("compressor", "memory", "communicator")
 
 # By prefix. Any other change would leave a checkpoint meaning something else.
 _MAY_CHANGE = (
     *("steps", "epochs", "batch_size", "learning_rate", "compress_ratio", "communicator"),
     *("checkpoint_every", "loss_scale", "precision", "debug_verbosity", "tile_size"),
-    *("data_path", "on_bad_record", "preset"),
+    *("data_path", "on_bad_record", "preset", "warmup_steps", "dense_steps"),
 )
 
 
@@ -45,7 +46,8 @@ class Settings:
     checkpoint_every: int = 200
 
     def task(self) -> Task:
-        shared = {"grace": self.grace, "precision": self.precision, "loss_scale": self.loss_scale}
+        grace = {**self.grace, "seed": self.seed}
+        shared = {"grace": grace, "precision": self.precision, "loss_scale": self.loss_scale}
         return task_class(self.model)({**self.params, **shared})
 
     def flat(self) -> Dict[str, Any]:
@@ -146,10 +148,12 @@ def _choose_parts(given: Request, saved: Mapping[str, Any]) -> Dict[str, Any]:
 
 def _parse(key: str, text: str, kind: type) -> Any:
     try:
+        if kind is bool and text.lower() in _TRUTHS:
+            return _TRUTHS[text.lower()]
         if kind is bool:
-            return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+            return float(text)  # Some switches also take an amount; the others refuse one.
         return kind(text)
-    except (KeyError, ValueError):
+    except ValueError:
         wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
         raise UsageError(f"--set {key}={text}: the value must be {wanted}.") from None
 

@@ -7,6 +7,9 @@ import tensorflow.compat.v1 as tf
 
 HOST = "/device:CPU:0"
 
+BRANCH = "gradwire_branch"
+"""Names the switches and merges between which ops may be skipped without being in a `tf.cond`."""
+
 T = TypeVar("T")
 
 

@@ -1,33 +1,14 @@
 // Codecs that send every element, each in the same number of bytes.
 #pragma once
 
-#include <atomic>
 #include <vector>
 
+#include "codecs/averaging.h"
 #include "codecs/feedback.h"
 #include "codecs/half.h"
 
 namespace gradwire {
 namespace GRADWIRE_ISA {
-
-// Turns sums into results, and notes whether they are all finite.
-class Averager {
- public:
-  explicit Averager(const Target& target) : divisor_(target.divisor), factor_(target.factor) {}
-
-  GRADWIRE_INLINE Floats operator()(Floats sums) {
-    const Floats results = (divisor_ == 1 ? sums : sums / divisor_) * factor_;
-    largest_ = Max(largest_, KeyOf(results));
-    return results;
-  }
-
-  bool finite() const { return Largest(largest_) < kInfinityKey; }
-
- private:
-  float divisor_;
-  float factor_;
-  Ints largest_ = {};
-};
 
 struct Float32Format {
   using Vector = Floats;
@@ -51,22 +32,18 @@ class CastCodec : public Codec {
 
   bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
     uint8_t* const bytes = payload->Take(MaxBytes(source.size));
-    std::atomic<bool> finite{true};
-    workers.Split(source.size, [&](size_t, size_t begin, size_t end) {
-      if (!EncodePart(Feedback(source), begin, end, bytes)) finite = false;
+    return workers.All(source.size, [&](size_t begin, size_t end) {
+      return EncodePart(Feedback(source), begin, end, bytes);
     });
-    return finite;
   }
 
   bool Decode(std::vector<Reader>* payloads, const Workers& workers,
               const Target& target) const override {
     std::vector<const uint8_t*> ranks;
     for (Reader& payload : *payloads) ranks.push_back(payload.Take(MaxBytes(target.size)));
-    std::atomic<bool> finite{true};
-    workers.Split(target.size, [&](size_t, size_t begin, size_t end) {
-      if (!DecodePart(ranks.data(), ranks.size(), begin, end, target)) finite = false;
+    return workers.All(target.size, [&](size_t begin, size_t end) {
+      return DecodePart(ranks.data(), ranks.size(), begin, end, target);
     });
-    return finite;
   }
 
  private:

@@ -2,7 +2,8 @@
 //
 // Elias-Fano: each index's `width` low bits, packed, and then a bit string in which index number i
 // sets bit (index >> width) + i. With width = floor(log2(size / count)) that is under width + 3
-// bits an index. Where a bitmap of `size` bits is shorter, it is used instead. Bits fill each byte
+// bits an index. Where that would save less than a quarter of a bitmap of `size` bits, the
+// bitmap is used, which is much faster. Bits fill each byte
 // from the lowest, and each string is padded with zeros to a whole byte. No index, or all of them,
 // takes no bytes.
 #pragma once
@@ -12,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "codecs/simd.h"
+#include "codecs/marked.h"
 #include "kernels/bytes.h"
 
 namespace gradwire {
@@ -25,7 +26,7 @@ class IndexCoding {
     width_ = static_cast<unsigned>(63 - __builtin_clzll(size / count));
     low_bytes_ = BytesFor(count * width_);
     high_bytes_ = BytesFor(((size - 1) >> width_) + count);
-    if (bytes() < BytesFor(size)) return;
+    if (4 * bytes() < 3 * BytesFor(size)) return;
     width_ = 0;
     stride_ = 0;
     low_bytes_ = 0;
@@ -34,7 +35,8 @@ class IndexCoding {
 
   // An upper bound on bytes() for every count up to `count`.
   static size_t MaxBytes(size_t size, size_t count) {
-    return IndexCoding(size, std::min(count, size - 1)).bytes() + 2;
+    const size_t bytes = IndexCoding(size, std::min(count, size - 1)).bytes() + 2;
+    return 4 * bytes < 3 * BytesFor(size) ? bytes : BytesFor(size);
   }
 
   size_t bytes() const { return low_bytes_ + high_bytes_; }
@@ -57,11 +59,8 @@ class IndexCoding {
     const std::vector<uint64_t> low = Words(payload, low_bytes_);
     const std::vector<uint64_t> high = Words(payload, high_bytes_);
     size_t marked = 0;
-    for (const uint64_t word : high) marked += static_cast<size_t>(__builtin_popcountll(word));
-    if (marked != count_) {
-      throw DamagedPayload("it has " + std::to_string(marked) + " indices for " +
-                           std::to_string(count_) + " values");
-    }
+    for (const uint64_t word : high) marked += OnesIn(word);
+    RequireCount(marked);
     const auto* low_bytes = reinterpret_cast<const uint8_t*>(low.data());
     const uint64_t low_mask = (uint64_t{1} << width_) - 1;
     const IndexCoding coding = *this;
@@ -80,14 +79,44 @@ class IndexCoding {
       }
     }
     if (!ascending) throw DamagedPayload("its indices do not ascend");
-    if (least > size_) {
-      throw DamagedPayload("index " + std::to_string(least - 1) + " is outside a tensor of " +
-                           std::to_string(size_) + " elements");
+    if (least > size_) RefuseIndex(least - 1);
+  }
+
+  void Write(const Bitmap& bitmap, Writer* payload) const {
+    if (stride_ == 0 || bytes() == 0) return payload->Put(bitmap.bytes(), bytes());
+    Buffer<uint32_t> indices(count_);
+    bitmap.ToIndices(indices.data());
+    Write(indices.data(), payload);
+  }
+
+  // Exactly `count` of its bits are set, all below `size`.
+  Bitmap ReadBitmap(Reader* payload) const {
+    Bitmap bitmap(size_);
+    if (stride_ == 0) {
+      std::memcpy(bitmap.bytes(), payload->Take(bytes()), bytes());
+      RequireCount(bitmap.Count());
+      for (size_t index = size_; index < 8 * bytes(); ++index) {
+        if (bitmap.Has(index)) RefuseIndex(index);
+      }
+      return bitmap;
     }
+    Buffer<uint32_t> indices(count_);
+    Read(payload, indices.data());
+    for (size_t i = 0; i < count_; ++i) bitmap.Add(indices[i]);
+    return bitmap;
   }
 
  private:
-  static size_t BytesFor(size_t bits) { return (bits + 7) / 8; }
+  void RequireCount(size_t marked) const {
+    if (marked == count_) return;
+    throw DamagedPayload("it has " + std::to_string(marked) + " indices for " +
+                         std::to_string(count_) + " values");
+  }
+
+  [[noreturn]] void RefuseIndex(size_t index) const {
+    throw DamagedPayload("index " + std::to_string(index) + " is outside a tensor of " +
+                         std::to_string(size_) + " elements");
+  }
 
   // A copy with a word of zeros to spare, so that any byte can start an 8-byte load.
   static std::vector<uint64_t> Words(Reader* payload, size_t bytes) {

@@ -2,17 +2,44 @@
 // run at load time, when the processor has not been asked what it supports.
 #include <stdexcept>
 
+#include "codecs/adapsparse.h"
+#include "codecs/adaq.h"
 #include "codecs/dense.h"
+#include "codecs/inceptionn.h"
+#include "codecs/randomk.h"
+#include "codecs/signs.h"
+#include "codecs/sketch.h"
+#include "codecs/stochastic.h"
+#include "codecs/threshold.h"
 #include "codecs/topk.h"
+#include "codecs/u8bit.h"
 #include "kernels/dispatch.h"
 
 namespace gradwire {
 namespace GRADWIRE_ISA {
 
 std::unique_ptr<Codec> MakeCodec(const std::string& name, const CodecParams& params) {
-  if (name == "none") return std::make_unique<CastCodec<Float32Format>>(params);
-  if (name == "fp16") return std::make_unique<CastCodec<Float16Format>>(params);
-  if (name == "topk") return std::make_unique<TopKCodec>(params);
+  using std::make_unique;
+  const auto exceeds = [&](double limit) { return !params.empty() && params[0] > limit; };
+  if (name == "adapsparse") return make_unique<AdapSparseCodec>(params);
+  if (name == "adaq") return make_unique<AdaqCodec>(params);
+  if (name == "efsignsgd") return make_unique<QuantisingCodec<ScaledSign>>(params);
+  if (name == "fp16") return make_unique<CastCodec<Float16Format>>(params);
+  if (name == "inceptionn") return make_unique<InceptionnCodec>(params);
+  if (name == "natural") return make_unique<QuantisingCodec<Natural>>(params);
+  if (name == "none") return make_unique<CastCodec<Float32Format>>(params);
+  if (name == "onebit") return make_unique<QuantisingCodec<GroupMeans>>(params);
+  if (name == "qsgd" && exceeds(127)) return make_unique<QuantisingCodec<Qsgd<true>>>(params);
+  if (name == "qsgd") return make_unique<QuantisingCodec<Qsgd<false>>>(params);
+  if (name == "randomk") return make_unique<RandomKCodec>(params);
+  if (name == "signsgd") return make_unique<QuantisingCodec<SignSgd>>(params);
+  if (name == "signum") return make_unique<QuantisingCodec<Signum>>(params);
+  if (name == "sketch" && exceeds(256)) return make_unique<SketchCodec<true>>(params);
+  if (name == "sketch") return make_unique<SketchCodec<false>>(params);
+  if (name == "terngrad") return make_unique<QuantisingCodec<TernGrad>>(params);
+  if (name == "threshold") return make_unique<ThresholdCodec>(params);
+  if (name == "topk") return make_unique<TopKCodec>(params);
+  if (name == "u8bit") return make_unique<QuantisingCodec<U8Bit>>(params);
   throw std::invalid_argument("there is no codec '" + name + "'");
 }
 

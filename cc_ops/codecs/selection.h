@@ -1,4 +1,5 @@
 // Finds the elements of largest magnitude in about one pass over a tensor.
+// A View is Feedback, or a class that changes what its methods compensate and keep.
 #pragma once
 
 #include <algorithm>
@@ -67,7 +68,7 @@ inline Boundary KthLargest(const Buffer<float>& values, Key least, size_t k) {
     const Ints keys = KeyOf(Load<Floats>(values.data() + i, lanes));
     const Ints is_member = ((keys - least) >> shift == static_cast<int32_t>(bin)) &
                            (lane_numbers < static_cast<int32_t>(lanes));
-    const LaneSet set = LaneSet::Greater(Ints{}, is_member);
+    const LaneSet set = LaneSet::Where(is_member);
     set.Pack(keys, last);
     last += set.size();
   });
@@ -77,8 +78,8 @@ inline Boundary KthLargest(const Buffer<float>& values, Key least, size_t k) {
 }
 
 // Appends the elements of [begin, end) whose key is above `cutoff`; the residual gets the others.
-inline void FilterPart(const Feedback feedback, Key cutoff, size_t begin, size_t end,
-                       Selection* selection) {
+template <typename View>
+void FilterPart(const View feedback, Key cutoff, size_t begin, size_t end, Selection* selection) {
   const Ints cutoffs = Ints{} + cutoff;
   for (size_t block = begin; block < end; block += kBlock) {
     const size_t block_end = std::min(end, block + kBlock);
@@ -87,14 +88,14 @@ inline void FilterPart(const Feedback feedback, Key cutoff, size_t begin, size_t
     uint32_t* const indices = selection->indices.data();
     float* const values = selection->values.data();
     const Ints lane_numbers = LaneNumbers();
-    ForEachVector(block, block_end, [&](size_t i, auto lanes) {
+    ForEachVector(block, block_end, [&](size_t i, auto lanes) __attribute__((always_inline)) {
       const Floats compensated = feedback.Compensated(i, lanes);
       const Ints keys = KeyOf(compensated);
       const LaneSet taken = LaneSet::Greater(keys, cutoffs);
       taken.Pack(lane_numbers + static_cast<int32_t>(i), indices + count);
       taken.Pack(compensated, values + count);
       count += taken.size();
-      feedback.Keep(i, keys > cutoffs ? Floats{} : compensated, lanes);
+      feedback.KeepAllBut(taken, i, compensated, lanes);
     });
     selection->Resize(count);
   }
@@ -102,12 +103,12 @@ inline void FilterPart(const Feedback feedback, Key cutoff, size_t begin, size_t
 
 // Selects the elements whose key is above `cutoff`, and leaves the others in the residual.
 // With a cut-off below kInfinityKey, any Inf or NaN is among them. `expected` is only a hint.
-inline Selection SelectAbove(const Source& source, Key cutoff, size_t expected,
-                             const Workers& workers) {
-  std::vector<Selection> parts(workers.Parts(source.size));
-  workers.Split(source.size, [&](size_t part, size_t begin, size_t end) {
+template <typename View>
+Selection SelectAbove(const View& feedback, Key cutoff, size_t expected, const Workers& workers) {
+  std::vector<Selection> parts(workers.Parts(feedback.size()));
+  workers.Split(feedback.size(), [&](size_t part, size_t begin, size_t end) {
     parts[part].Reserve((part == 0 ? expected : expected / parts.size()) + kBlock + kLanes);
-    FilterPart(Feedback(source), cutoff, begin, end, &parts[part]);
+    FilterPart(feedback, cutoff, begin, end, &parts[part]);
   });
   for (size_t part = 1; part < parts.size(); ++part) {
     parts[0].indices.Append(parts[part].indices);
@@ -117,12 +118,12 @@ inline Selection SelectAbove(const Source& source, Key cutoff, size_t expected,
 }
 
 // Short runs of compensated elements from all over a tensor; none from a small one.
-inline Buffer<float> Sample(const Source& source) {
+template <typename View>
+Buffer<float> Sample(const View feedback) {
   constexpr size_t kRun = 16, kFewestRuns = 4, kMostRuns = 1024, kOneIn = 16;
-  const size_t runs = std::min(kMostRuns, source.size / kRun / kOneIn);
+  const size_t runs = std::min(kMostRuns, feedback.size() / kRun / kOneIn);
   if (runs < kFewestRuns) return {};
-  const size_t stretch = source.size / kRun / runs;
-  const Feedback feedback(source);
+  const size_t stretch = feedback.size() / kRun / runs;
   Buffer<float> sample(runs * kRun);
   for (size_t run = 0; run < runs; ++run) {
     // Multiples of the golden ratio keep the runs out of step with a matrix's rows.
@@ -136,7 +137,8 @@ inline Buffer<float> Sample(const Source& source) {
 }
 
 // Cuts a selection down to its k largest, and gives the rest back to the residual.
-inline void KeepLargest(const Source& source, Key least, size_t k, Selection* selection) {
+template <typename View>
+void KeepLargest(const View feedback, Key least, size_t k, Selection* selection) {
   const size_t size = selection->size();
   if (size <= k) return;
   const Boundary boundary = KthLargest(selection->values, least, k);
@@ -156,10 +158,7 @@ inline void KeepLargest(const Source& source, Key least, size_t k, Selection* se
     kept += keep;
   }
   selection->Resize(k);
-  if (!source.next_residual) return;
-  for (size_t i = 0; i < size - k; ++i) {
-    source.next_residual[rejected.indices[i]] = rejected.values[i];
-  }
+  for (size_t i = 0; i < size - k; ++i) feedback.GiveBack(rejected.indices[i], rejected.values[i]);
 }
 
 // Selects exactly the k non-zero elements of largest magnitude, or all if there are fewer. Among
@@ -167,21 +166,22 @@ inline void KeepLargest(const Source& source, Key least, size_t k, Selection* se
 //
 // A sample gives a cut-off that a little more than k elements should pass. If too few do, the pass
 // is repeated with a lower one, so the sample affects the time taken but never the result.
-inline Selection SelectLargest(const Source& source, size_t k, const Workers& workers) {
-  const Buffer<float> sample = Sample(source);
-  const double share = static_cast<double>(sample.size()) / static_cast<double>(source.size);
+template <typename View>
+Selection SelectLargest(const View& feedback, size_t k, const Workers& workers) {
+  const Buffer<float> sample = Sample(feedback);
+  const double share = static_cast<double>(sample.size()) / static_cast<double>(feedback.size());
   const double expected = static_cast<double>(k) * share;
   for (auto place = static_cast<size_t>(1.1 * expected + 4 * std::sqrt(expected) + 4);;
        place *= 4) {
     Key cutoff = 0;
-    size_t survivors = source.size;
+    size_t survivors = feedback.size();
     if (place < sample.size()) {
       cutoff = std::max(0, std::min(kInfinityKey, KthLargest(sample, 0, place).key) - 1);
       survivors = static_cast<size_t>(1.25 * static_cast<double>(place) / share);
     }
-    Selection selection = SelectAbove(source, cutoff, survivors, workers);
+    Selection selection = SelectAbove(feedback, cutoff, survivors, workers);
     if (selection.size() < k && cutoff > 0) continue;
-    KeepLargest(source, cutoff, k, &selection);
+    KeepLargest(feedback, cutoff, k, &selection);
     return selection;
   }
 }

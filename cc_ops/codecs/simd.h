@@ -4,16 +4,15 @@
 // instruction set. Only what the compiler's vector extensions cannot say is spelt out three times.
 #pragma once
 
+#include <immintrin.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
 
 #include "kernels/bytes.h"
-
-#if defined(__AVX2__)
-#include <immintrin.h>
-#endif
+#include "kernels/workers.h"
 
 #define GRADWIRE_INLINE inline __attribute__((always_inline))
 
@@ -30,6 +29,7 @@ constexpr size_t kLanes = 4;
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 
 // A float's bits without the sign. They order like its magnitude, with Inf and NaN on top.
@@ -37,6 +37,7 @@ using Key = int32_t;
 constexpr Key kInfinityKey = 0x7f800000;
 
 GRADWIRE_INLINE Key KeyOf(float value) { return LoadUnaligned<Key>(&value) & 0x7fffffff; }
+GRADWIRE_INLINE float MagnitudeOf(Key key) { return LoadUnaligned<float>(&key); }
 GRADWIRE_INLINE Ints KeyOf(Floats values) { return reinterpret_cast<Ints>(values) & 0x7fffffff; }
 
 GRADWIRE_INLINE Ints Max(Ints a, Ints b) { return a > b ? a : b; }
@@ -46,6 +47,10 @@ GRADWIRE_INLINE Key Largest(Ints keys) {
   for (size_t lane = 1; lane < kLanes; ++lane)
     largest = keys[lane] > largest ? keys[lane] : largest;
   return largest;
+}
+
+GRADWIRE_INLINE size_t OnesIn(uint64_t word) {
+  return static_cast<size_t>(__builtin_popcountll(word));
 }
 
 GRADWIRE_INLINE Ints LaneNumbers() {
@@ -76,73 +81,53 @@ GRADWIRE_INLINE void ForEachVector(size_t begin, size_t end, Body body) {
   if (i < end) body(i, end - i);
 }
 
-// The lanes in which a comparison held.
-class LaneSet {
- public:
-  static GRADWIRE_INLINE LaneSet Greater(Ints a, Ints b) {
+// Calls body(begin, end) for each block of [begin, end).
+template <typename Body>
+GRADWIRE_INLINE void ForEachBlock(size_t begin, size_t end, Body body) {
+  for (size_t block = begin; block < end; block += kBlock) {
+    body(block, end - block < kBlock ? end : block + kBlock);
+  }
+}
+
+// True in the first `lanes` lanes.
+GRADWIRE_INLINE Ints FirstLanes(size_t lanes) {
+  return lanes == kLanes ? Ints{} - 1 : LaneNumbers() < static_cast<int32_t>(lanes);
+}
+
+GRADWIRE_INLINE Floats Abs(Floats values) { return reinterpret_cast<Floats>(KeyOf(values)); }
+GRADWIRE_INLINE Floats Min(Floats a, Floats b) { return a < b ? a : b; }
+GRADWIRE_INLINE Floats Max(Floats a, Floats b) { return a > b ? a : b; }
+
+GRADWIRE_INLINE Floats WithSignOf(Floats signs, Floats magnitudes) {
+  const Ints sign_bits = reinterpret_cast<Ints>(signs) ^ KeyOf(signs);
+  return reinterpret_cast<Floats>(reinterpret_cast<Ints>(magnitudes) | sign_bits);
+}
+
+// Truncate rounds towards zero, and gives the lowest integer for a value that has none.
 #if defined(__AVX512F__)
-    return LaneSet(
-        _mm512_cmpgt_epi32_mask(reinterpret_cast<__m512i>(a), reinterpret_cast<__m512i>(b)));
+using Register = __m512i;
+GRADWIRE_INLINE Ints Truncate(Floats x) {
+  return reinterpret_cast<Ints>(_mm512_maskz_cvttps_epi32(0xffff, x));
+}
+GRADWIRE_INLINE Floats ToFloats(Ints x) {
+  return _mm512_maskz_cvtepi32_ps(0xffff, reinterpret_cast<Register>(x));
+}
 #elif defined(__AVX2__)
-    return LaneSet(static_cast<unsigned>(_mm256_movemask_ps(reinterpret_cast<__m256>(a > b))));
+using Register = __m256i;
+GRADWIRE_INLINE Ints Truncate(Floats x) { return reinterpret_cast<Ints>(_mm256_cvttps_epi32(x)); }
+GRADWIRE_INLINE Floats ToFloats(Ints x) {
+  return _mm256_cvtepi32_ps(reinterpret_cast<Register>(x));
+}
 #else
-    unsigned bits = 0;
-    for (size_t lane = 0; lane < kLanes; ++lane) bits |= unsigned{a[lane] > b[lane]} << lane;
-    return LaneSet(bits);
+using Register = __m128i;
+GRADWIRE_INLINE Ints Truncate(Floats x) { return reinterpret_cast<Ints>(_mm_cvttps_epi32(x)); }
+GRADWIRE_INLINE Floats ToFloats(Ints x) { return _mm_cvtepi32_ps(reinterpret_cast<Register>(x)); }
 #endif
-  }
 
-  GRADWIRE_INLINE size_t size() const {
-#if defined(__AVX2__)
-    return static_cast<size_t>(__builtin_popcount(bits_));
-#else
-    return 0x4332322132212110u >> 4 * bits_ & 15;  // Nibble i is the number of ones in i.
-#endif
-  }
-
-  // Writes these lanes side by side. `target` must have room for a whole vector.
-  template <typename Vector>
-  GRADWIRE_INLINE void Pack(Vector vector, void* target) const {
-#if defined(__AVX512F__)
-    const __m512i lanes = reinterpret_cast<__m512i>(vector);
-    _mm512_storeu_si512(target,
-                        _mm512_mask_compress_epi32(lanes, static_cast<__mmask16>(bits_), lanes));
-#elif defined(__AVX2__)
-    const __m128i order = _mm_cvtsi64_si128(static_cast<int64_t>(LaneOrder(bits_)));
-    _mm256_storeu_si256(static_cast<__m256i*>(target),
-                        _mm256_permutevar8x32_epi32(reinterpret_cast<__m256i>(vector),
-                                                    _mm256_cvtepu8_epi32(order)));
-#else
-    auto* next = static_cast<uint8_t*>(target);
-    for (size_t lane = 0; lane < kLanes; ++lane) {
-      StoreUnaligned(next, vector[lane]);
-      next += 4 * (bits_ >> lane & 1);
-    }
-#endif
-  }
-
- private:
-  explicit LaneSet(unsigned bits) : bits_(bits) {}
-
-  // For each set of eight lanes, its members' numbers, a byte each.
-  struct LaneOrders {
-    constexpr LaneOrders() : of() {
-      for (unsigned set = 0; set < 256; ++set) {
-        for (unsigned lane = 8; lane-- > 0;) {
-          if (set >> lane & 1) of[set] = of[set] << 8 | lane;
-        }
-      }
-    }
-    uint64_t of[256];
-  };
-
-  static GRADWIRE_INLINE uint64_t LaneOrder(unsigned set) {
-    static constexpr LaneOrders kOrders;
-    return kOrders.of[set];
-  }
-
-  unsigned bits_;
-};
+template <typename Vector>
+GRADWIRE_INLINE Register Raw(Vector vector) {
+  return reinterpret_cast<Register>(vector);
+}
 
 }  // namespace GRADWIRE_ISA
 }  // namespace gradwire

@@ -1,33 +1,56 @@
 // Top-k: the k = max(1, floor(ratio * size)) elements of largest magnitude, less any zeros.
 #pragma once
 
-#include <stdexcept>
-#include <string>
-
+#include "codecs/params.h"
 #include "codecs/sparse.h"
 
 namespace gradwire {
 namespace GRADWIRE_ISA {
 
-class TopKCodec : public SparseCodec {
+// DGC's momentum correction: u = decay * u + gradient takes the gradient's place, and is cleared
+// along with the residual wherever an element is sent.
+class MomentumFeedback : public Feedback {
  public:
-  explicit TopKCodec(const CodecParams& params) : ratio_(params.at(0)) {
-    if (!(ratio_ > 0 && ratio_ <= 1)) {
-      throw std::invalid_argument("the ratio is " + std::to_string(ratio_) + ", not in (0, 1]");
-    }
+  using Feedback::Feedback;
+
+  GRADWIRE_INLINE Floats Compensated(size_t i, size_t lanes) const {
+    return WithResidual(Momentum(i, lanes), i, lanes);
   }
 
- protected:
-  size_t MaxCount(size_t size) const override {
-    return std::max<size_t>(1, static_cast<size_t>(ratio_ * static_cast<double>(size)));
+  GRADWIRE_INLINE void KeepAllBut(LaneSet taken, size_t i, Floats values, size_t lanes) const {
+    Store(source_.momentum.next + i, taken.Clear(Momentum(i, lanes)), lanes);
+    Feedback::KeepAllBut(taken, i, values, lanes);
   }
 
-  Selection Select(const Source& source, const Workers& workers) const override {
-    return SelectLargest(source, MaxCount(source.size), workers);
+  void GiveBack(size_t index, float unsent) const {
+    source_.momentum.next[index] = Momentum(index, 1)[0];
+    Feedback::GiveBack(index, unsent);
   }
 
  private:
-  double ratio_;
+  GRADWIRE_INLINE Floats Momentum(size_t i, size_t lanes) const {
+    const Carried& momentum = source_.momentum;
+    return momentum.decay * Load<Floats>(momentum.now + i, lanes) + Gradient(i, lanes);
+  }
+};
+
+// With a momentum in its source, this is DGC.
+class TopKCodec : public SparseCodec {
+ public:
+  explicit TopKCodec(const CodecParams& params) : ratio_(params) {}
+
+  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
+    const size_t k = MaxCount(source.size);
+    return Write(source.momentum.next ? SelectLargest(MomentumFeedback(source), k, workers)
+                                      : SelectLargest(Feedback(source), k, workers),
+                 source.size, payload);
+  }
+
+ protected:
+  size_t MaxCount(size_t size) const override { return ratio_.Of(size); }
+
+ private:
+  Ratio ratio_;
 };
 
 }  // namespace GRADWIRE_ISA

@@ -30,8 +30,7 @@ inline void StoreUnaligned(void* target, T value) {
   std::memcpy(target, &value, sizeof value);
 }
 
-// Seven bits a byte, lowest first; the top bit says that more follow.
-inline size_t VarintBytes(size_t value) { return value < 128 ? 1 : 1 + VarintBytes(value >> 7); }
+inline size_t BytesFor(size_t bits) { return (bits + 7) / 8; }
 
 class Writer {
  public:
@@ -51,9 +50,8 @@ class Writer {
     StoreUnaligned(Take(sizeof value), value);
   }
 
-  void PutVarint(size_t value) {
-    for (; value >= 128; value >>= 7) Put(static_cast<uint8_t>(value | 128));
-    Put(static_cast<uint8_t>(value));
+  void Put(const void* bytes, size_t count) {
+    if (count > 0) std::memcpy(Take(count), bytes, count);
   }
 
  private:
@@ -83,16 +81,10 @@ class Reader {
     return LoadUnaligned<T>(Take(sizeof(T)));
   }
 
-  // A varint that counts elements, of which there are at most `limit`.
+  // A uint32 that counts elements, of which there are at most `limit`.
   size_t GetCount(size_t limit) {
-    size_t value = 0;
-    for (int shift = 0; shift < 35; shift += 7) {
-      const uint8_t byte = Get<uint8_t>();
-      value |= static_cast<size_t>(byte & 127) << shift;
-      if (byte >= 128) continue;
-      if (value <= limit) return value;
-      break;
-    }
+    const size_t value = Get<uint32_t>();
+    if (value <= limit) return value;
     throw DamagedPayload("it counts " + std::to_string(value) + " elements where at most " +
                          std::to_string(limit) + " fit");
   }

@@ -1,7 +1,6 @@
 // What Python asks of the kernels while it builds a graph, through ctypes.
 #include <exception>
 
-#include "kernels/bucket.h"
 #include "kernels/dispatch.h"
 
 #define GRADWIRE_EXPORT extern "C" __attribute__((visibility("default")))
@@ -15,14 +14,12 @@ GRADWIRE_EXPORT const char* gradwire_instruction_set() {
   }
 }
 
-// The most bytes that a codec writes for one tensor, or -1 if it refuses the arguments.
-GRADWIRE_EXPORT int64_t gradwire_max_bytes(const char* codec, const double* params,
-                                           size_t param_count, size_t size) {
+// The bytes to plan with for one tensor, or -1 if the codec refuses the arguments.
+GRADWIRE_EXPORT int64_t gradwire_expected_bytes(const char* codec, const double* params,
+                                                size_t param_count, size_t size) {
   try {
-    const gradwire::Bucket bucket(gradwire::portable::MakeCodec, codec,
-                                  {params, params + param_count}, gradwire::Transport::kSummed,
-                                  {size});
-    return static_cast<int64_t>(bucket.max_bytes());
+    const auto made = gradwire::portable::MakeCodec(codec, {params, params + param_count});
+    return size == 0 ? 0 : static_cast<int64_t>(made->ExpectedBytes(size));
   } catch (const std::exception&) {
     return -1;
   }

@@ -15,15 +15,24 @@ namespace gradwire {
 // Indices are 32-bit and signed in the vector units.
 constexpr size_t kMaxElements = (size_t{1} << 31) - 1;
 
-// One tensor to compress: p = beta * residual + gamma * gradient.
-// The codec leaves p - C(p) in `next_residual`. Without error feedback both residuals are null.
+// A vector that outlives the step. Both pointers are null if it is not kept.
+struct Carried {
+  const float* now = nullptr;
+  float* next = nullptr;
+  float decay = 1;
+};
+
+// One tensor to compress: p = residual.decay * residual + gamma * gradient.
+// The codec leaves p - C(p) as the next residual.
 struct Source {
-  const float* gradient;
-  size_t size;
-  const float* residual;
-  float* next_residual;
-  float beta;
-  float gamma;
+  const float* gradient = nullptr;
+  size_t size = 0;
+  float gamma = 1;
+  Carried residual;
+  // Its meaning is the codec's. Only those that name it use it.
+  Carried momentum;
+  // Selects the random numbers of this tensor and step.
+  uint64_t stream = 0;
 };
 
 // Where a decoded tensor goes: values = (sum over ranks, in rank order) / divisor * factor.
@@ -32,6 +41,8 @@ struct Target {
   size_t size;
   float divisor;
   float factor;
+  // As in Source. Only of use where all ranks have the same.
+  uint64_t stream;
 };
 
 // A codec never sees an empty tensor.
@@ -41,6 +52,9 @@ class Codec {
 
   // The most bytes that Encode writes for `size` elements.
   virtual size_t MaxBytes(size_t size) const = 0;
+
+  // What to plan with, where that is less.
+  virtual size_t ExpectedBytes(size_t size) const { return MaxBytes(size); }
 
   // Returns false if p holds an Inf or NaN, or a value too large to send. What it has written is
   // then meaningless.

@@ -2,13 +2,18 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <functional>
+#include <vector>
 
 namespace gradwire {
 
 // Kernels work through a tensor in blocks that fit the first-level cache.
 constexpr size_t kBlock = 2048;
+
+// A thread gets whole stripes, and sums are formed stripe by stripe.
+constexpr size_t kStripe = 32 * kBlock;
 
 class Workers {
  public:
@@ -22,13 +27,34 @@ class Workers {
     return std::max<size_t>(1, std::min(threads(), size / kWorthAThread));
   }
 
-  // Runs `task` on consecutive parts of [0, size), each starting on a block.
+  // Runs `task` on consecutive parts of [0, size), each starting on a stripe.
   void Split(size_t size, const Task& task) const {
     const size_t parts = Parts(size);
     if (parts == 1) return task(0, 0, size);
-    const size_t blocks = (size + kBlock - 1) / kBlock;
-    const auto edge = [&](size_t part) { return std::min(size, blocks * part / parts * kBlock); };
+    const size_t stripes = (size + kStripe - 1) / kStripe;
+    const auto edge = [&](size_t part) { return std::min(size, stripes * part / parts * kStripe); };
     Run(parts, [&](size_t part) { task(part, edge(part), edge(part + 1)); });
+  }
+
+  // Splits like Split. Returns whether check(begin, end) was true of every part.
+  bool All(size_t size, const std::function<bool(size_t, size_t)>& check) const {
+    std::atomic<bool> all{true};
+    Split(size, [&](size_t, size_t begin, size_t end) {
+      if (!check(begin, end)) all = false;
+    });
+    return all;
+  }
+
+  // Returns work(begin, end) of each stripe, in order.
+  template <typename Work>
+  auto ByStripe(size_t size, Work work) const {
+    std::vector<decltype(work(size, size))> results((size + kStripe - 1) / kStripe);
+    Split(size, [&](size_t, size_t begin, size_t end) {
+      for (size_t at = begin; at < end; at += kStripe) {
+        results[at / kStripe] = work(at, std::min(end, at + kStripe));
+      }
+    });
+    return results;
   }
 
  protected:

@@ -16,11 +16,13 @@ namespace {
 using tf::shape_inference::InferenceContext;
 
 // Compresses p = beta * residual + gamma * gradient for each gradient, and stages p - C(p) as the
-// next residual. `residuals` names one slot for each gradient, or is empty. A uint8 payload is for
-// gathering, and a floating-point one for summing (kernels/bucket.h).
+// next residual. `residuals`, `momenta` and `streams` each have one entry for each gradient, or
+// none (Source in kernels/codec.h). A uint8 payload is for gathering, and a floating-point one for
+// summing (kernels/bucket.h).
 REGISTER_OP("GradwireEncode")
     .Input("gradients: N * float")
     .Input("params: double")
+    .Input("streams: int64")
     .Input("gamma: float")
     .Output("payload: wire")
     .Attr("N: int >= 1")
@@ -28,6 +30,8 @@ REGISTER_OP("GradwireEncode")
     .Attr("wire: {uint8, half, float}")
     .Attr("residuals: list(string) = []")
     .Attr("beta: float = 1.0")
+    .Attr("momenta: list(string) = []")
+    .Attr("momentum: float = 0.0")
     .SetIsStateful()
     .SetShapeFn([](InferenceContext* c) {
       c->set_output(0, c->Vector(InferenceContext::kUnknownDim));
@@ -40,6 +44,7 @@ REGISTER_OP("GradwireEncode")
 REGISTER_OP("GradwireDecode")
     .Input("like: N * float")
     .Input("params: double")
+    .Input("streams: int64")
     .Input("payloads: wire")
     .Input("factor: float")
     .Output("results: N * float")
@@ -57,7 +62,7 @@ REGISTER_OP("GradwireDecode")
       return tf::Status::OK();
     });
 
-// Both ops take the bucket's tensors first, and then the codec's parameters.
+// Both ops take the bucket's tensors first, then the codec's parameters, and then the streams.
 class BucketOp : public CatchingOp {
  public:
   explicit BucketOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
@@ -81,6 +86,14 @@ class BucketOp : public CatchingOp {
             wire_ == tf::DT_UINT8 ? Transport::kGathered : Transport::kSummed, sizes};
   }
 
+  uint64_t Stream(tf::OpKernelContext* context, int tensor) const {
+    const tf::Tensor& streams = context->input(tensors_ + 1);
+    if (streams.NumElements() == 0) return 0;
+    if (streams.NumElements() != tensors_)
+      throw std::invalid_argument("each tensor needs a stream");
+    return DataOf<uint64_t>(streams)[tensor];
+  }
+
   int tensors_ = 0;
   tf::DataType wire_ = tf::DT_UINT8;
 
@@ -94,9 +107,12 @@ class EncodeOp : public BucketOp {
   explicit EncodeOp(tf::OpKernelConstruction* context) : BucketOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("beta", &beta_));
     OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
-    OP_REQUIRES(context, residuals_.empty() || static_cast<int>(residuals_.size()) == tensors_,
-                tf::errors::InvalidArgument(residuals_.size(), " residuals are named for ",
-                                            tensors_, " gradients"));
+    OP_REQUIRES_OK(context, context->GetAttr("momentum", &momentum_));
+    OP_REQUIRES_OK(context, context->GetAttr("momenta", &momenta_));
+    for (const size_t slots : {residuals_.size(), momenta_.size()}) {
+      OP_REQUIRES(context, slots == 0 || static_cast<int>(slots) == tensors_,
+                  tf::errors::InvalidArgument(slots, " slots for ", tensors_, " gradients"));
+    }
   }
 
  protected:
@@ -108,14 +124,15 @@ class EncodeOp : public BucketOp {
     std::vector<Source> sources;
     for (int i = 0; i < tensors_; ++i) {
       const tf::Tensor& gradient = context->input(i);
-      Source source{DataOf<float>(gradient), SizeOf(gradient), nullptr, nullptr, beta_, gamma};
-      if (!residuals_.empty()) {
-        Slot& slot = state[residuals_[static_cast<size_t>(i)]];
+      const size_t size = SizeOf(gradient);
+      const auto carry = [&](const std::vector<std::string>& slots, float decay) -> Carried {
+        if (slots.empty()) return {};
+        Slot& slot = state[slots[static_cast<size_t>(i)]];
         locks.emplace_back(slot.mutex);
-        source.residual = slot.Current(source.size);
-        source.next_residual = slot.Stage(source.size, context->step_id());
-      }
-      sources.push_back(source);
+        return {slot.Current(size), slot.Stage(size, context->step_id()), decay};
+      };
+      sources.push_back({DataOf<float>(gradient), size, gamma, carry(residuals_, beta_),
+                         carry(momenta_, momentum_), Stream(context, i)});
     }
     const tf::int64 width = tf::DataTypeSize(wire_);
     const tf::int64 room = (static_cast<tf::int64>(bucket.max_bytes()) + width - 1) / width;
@@ -126,7 +143,9 @@ class EncodeOp : public BucketOp {
 
  private:
   float beta_ = 1;
+  float momentum_ = 0;
   std::vector<std::string> residuals_;
+  std::vector<std::string> momenta_;
   Recycler recycler_;
 };
 
@@ -149,9 +168,10 @@ class DecodeOp : public BucketOp {
         context->set_output(i, recyclers_[static_cast<size_t>(i)].Allocate(tf::DT_FLOAT, shape));
         result = context->mutable_output(i);
       }
-      targets.push_back({DataOf<float>(*result), SizeOf(*result), divisor_, factor});
+      targets.push_back(
+          {DataOf<float>(*result), SizeOf(*result), divisor_, factor, Stream(context, i)});
     }
-    const tf::Tensor& payloads = context->input(tensors_ + 1);
+    const tf::Tensor& payloads = context->input(tensors_ + 2);
     const Reader bytes(DataOf<uint8_t>(payloads), payloads.tensor_data().size());
     const bool finite =
         bucket.Decode(bytes, static_cast<size_t>(count_), IntraOpWorkers(context), targets);

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/mixing.h"
 #include "ops/op_support.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -26,6 +27,19 @@ REGISTER_OP("GradwireStage")
     .Input("slot: string")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::NoOutputs);
+
+// How many steps each slot has committed. It stages one more. `streams` mixes each count with its
+// salt, to choose that tensor's random numbers in that step.
+REGISTER_OP("GradwireCount")
+    .Output("counts: int64")
+    .Output("streams: int64")
+    .Attr("slots: list(string)")
+    .Attr("salts: list(int)")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      for (int i = 0; i < 2; ++i) c->set_output(i, c->Vector(InferenceContext::kUnknownDim));
+      return tf::Status::OK();
+    });
 
 // Ends an exchange. If all of `finite` are true, the slots adopt their staged values and `values`
 // pass through uncopied. If not, the slots stay as they were and every floating-point result is
@@ -111,6 +125,43 @@ class ImportOp : public SlotOp {
   }
 };
 
+class CountOp : public CatchingOp {
+ public:
+  explicit CountOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("slots", &slots_));
+    OP_REQUIRES_OK(context, context->GetAttr("salts", &salts_));
+    OP_REQUIRES(context, slots_.size() == salts_.size(),
+                tf::errors::InvalidArgument("each slot needs a salt"));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    // A count is two digits in this base, as float32 holds whole numbers exactly up to it.
+    constexpr uint64_t kBase = 1 << 24;
+    const tf::TensorShape shape({static_cast<tf::int64>(slots_.size())});
+    tf::Tensor *counts = nullptr, *streams = nullptr;
+    OP_REQUIRES_OK(context, context->allocate_output(0, shape, &counts));
+    OP_REQUIRES_OK(context, context->allocate_output(1, shape, &streams));
+    const SessionState state(context);
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      Slot& slot = state[slots_[i]];
+      const SlotLock lock(slot.mutex);
+      const float* digits = slot.Current(2);
+      const auto count =
+          static_cast<uint64_t>(digits[0]) + kBase * static_cast<uint64_t>(digits[1]);
+      float* next = slot.Stage(2, context->step_id());
+      next[0] = static_cast<float>((count + 1) % kBase);
+      next[1] = static_cast<float>((count + 1) / kBase);
+      DataOf<uint64_t>(*counts)[i] = count;
+      DataOf<uint64_t>(*streams)[i] = Mix(Mix(static_cast<uint64_t>(salts_[i])) + count);
+    }
+  }
+
+ private:
+  std::vector<std::string> slots_;
+  std::vector<tf::int64> salts_;
+};
+
 class CommitOp : public CatchingOp {
  public:
   explicit CommitOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
@@ -150,6 +201,7 @@ class CommitOp : public CatchingOp {
 
 REGISTER_KERNEL_BUILDER(Name("GradwireRead").Device(tf::DEVICE_CPU), ReadOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireStage").Device(tf::DEVICE_CPU), StageOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireCount").Device(tf::DEVICE_CPU), CountOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireCommit").Device(tf::DEVICE_CPU), CommitOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireExport").Device(tf::DEVICE_CPU), ExportOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireImport").Device(tf::DEVICE_CPU), ImportOp);

@@ -55,6 +55,23 @@ class Group:
         """The ranks' tensors, joined along the first axis in rank order."""
         return self._run(hvd.allgather, tensor, name, HOST)
 
+    def broadcast_in_turn(self, vector: tf.Tensor, name: str) -> tf.Tensor:
+        """The result of `allgather`, by one broadcast from each rank."""
+        if self.size == 1:
+            return vector
+        lengths = self.allgather(tf.shape(vector), f"{name}_lengths")
+        roots = self.process_set.ranks or range(self.size)
+        parts = []
+        for rank, root in enumerate(roots):
+            with tf.control_dependencies([lengths]):
+                part = (
+                    tf.identity(vector)
+                    if rank == self.rank
+                    else tf.zeros([lengths[rank]], vector.dtype)
+                )
+            parts.append(self._run(hvd.broadcast, part, f"{name}_{rank}", HOST, root_rank=root))
+        return tf.concat(parts, 0)
+
     def sum(self, tensor: tf.Tensor, name: str, device: str = "") -> tf.Tensor:
         return self._run(hvd.mpi_ops._allreduce, tensor, name, device or HOST, op=hvd.Sum)
 

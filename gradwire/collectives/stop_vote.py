@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
 from gradwire.collectives.host import HostChannel
-from gradwire.graphs import HOST, downstream, run_after, upstream
+from gradwire.graphs import BRANCH, HOST, downstream, run_after, upstream
 
 Ops = Set[tf.Operation]
 
@@ -33,6 +33,8 @@ class StopVote:
         self._session: Optional[tf.Session] = None
         graph = tf.get_default_graph()
         self._readers = [op for op in graph.get_operations() if op.type.startswith(_READERS)]
+        ends = [op for op in graph.get_operations() if op.name.split("/")[-1].startswith(BRANCH)]
+        self._in_branch = downstream(ends) - downstream(op for op in ends if op.type == "Merge")
         with tf.name_scope("gradwire_stop"), tf.device(HOST):
             for collectives in list(self._collectives_by_run()):
                 self._add_vote(collectives)
@@ -90,7 +92,7 @@ class StopVote:
         """
 
         def leads_on(op: tf.Operation) -> bool:
-            in_branch = op._get_control_flow_context() is not None
+            in_branch = op in self._in_branch or op._get_control_flow_context() is not None
             return op in collectives or in_branch or op.type in _ON_THE_WAY_OUT
 
         sources = upstream(collectives, stop_at=lambda op: not leads_on(op))

@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from typing import Any, Callable
+import re
+from typing import Any, Callable, List, Sequence, Union
 
 from gradwire.errors import UsageError
 
@@ -23,5 +24,30 @@ def positive(name: str, value: Any) -> float:
     return number(name, value, "a number above 0", lambda x: x > 0)
 
 
+def within(name: str, value: Any, least: float, most: float) -> float:
+    return number(name, value, f"a number from {least:g} to {most:g}", lambda x: least <= x <= most)
+
+
+def share(name: str, value: Any) -> float:
+    return within(name, value, 0, 1)
+
+
+def whole(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    allowed = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+    number(name, value, f"a whole number, {allowed}", lambda x: least <= x <= most and x == int(x))
+    return int(value)
+
+
 def count(name: str, value: Any) -> int:
-    return int(number(name, value, "a whole number, 1 or more", lambda x: x >= 1 and x == int(x)))
+    return whole(name, value, 1)
+
+
+def patterns(name: str, value: Union[str, Sequence[str]]) -> List[str]:
+    """One regular expression or several, without empty ones."""
+    found = [pattern for pattern in ([value] if isinstance(value, str) else value) if pattern]
+    for pattern in found:
+        try:
+            re.compile(pattern)
+        except (re.error, TypeError) as error:
+            raise UsageError(f"{name} has {pattern!r}, no regular expression: {error}.") from None
+    return found

@@ -9,8 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
 from gradwire.compression import traffic
-from gradwire.compression.compressor import CompiledCompressor
-from gradwire.compression.memory import NoneMemory, ResidualMemory
+from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.transaction import Item, Transaction
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite
@@ -31,7 +30,7 @@ def accepts(grc: "Communicator", tensor: tf.Tensor) -> bool:
     return (
         isinstance(compressor, CompiledCompressor)
         and compressor._takes(tensor.dtype)
-        and isinstance(grc.memory, (NoneMemory, ResidualMemory))
+        and getattr(grc.memory, "_key", None) is not None
         and hasattr(grc, "_gathers")
         and _is_built_in(compressor, "compress", "decompress", "aggregate")
         and _is_built_in(grc.memory, "compensate", "update")
@@ -76,41 +75,36 @@ def _fill_buckets(items: Sequence[Item]) -> Iterator[List[Item]]:
 
 
 def _exchange_bucket(grc: Any, bucket: Sequence[Item], transaction: Transaction) -> List[tf.Tensor]:
-    codec, memory, options = grc.compressor._codec(), grc.memory, transaction.options
+    compressor, group = grc.compressor, transaction.group
+    keys = [item.key for item in bucket]
     gradients = [tf.cast(item.tensor, tf.float32) for item in bucket]
-    feedback: Dict[str, Any] = {"gamma": options.prescale}
-    if isinstance(memory, ResidualMemory):
-        slots = [memory._slot(item.key) for item in bucket]
-        transaction.slots.extend(slots)
-        feedback = {"gamma": memory.gamma * options.prescale, "beta": memory.beta}
-        feedback["residuals"] = slots
-
-    name = collective_name(*(item.key for item in bucket))
-    payload = codec.encode(gradients, tf.uint8 if grc._gathers else codec.summable_as, **feedback)
+    gradients, feedback = grc.memory._fuse(gradients, keys, transaction)
+    wire = tf.uint8 if grc._gathers else compressor._summable_as
+    payload, encoding = compressor._encode(gradients, keys, wire, transaction, **feedback)
     transaction.payloads.append(payload)
     if grc._gathers:
-        payloads, count = transaction.group.allgather(payload, name), transaction.group.size
+        payloads, count = grc._join(group, payload, collective_name(*keys)), group.size
     else:
-        payloads, count = transaction.sum(payload, name), 1
-    results, finite = codec.decode(
+        payloads, count = transaction.sum(payload, collective_name(*keys)), 1
+    results, finite = compressor._decode(
         gradients,
+        encoding,
         payloads,
         count=count,
-        divisor=transaction.divisor(grc.compressor.average),
-        factor=options.postscale,
+        divisor=transaction.divisor(compressor.average),
+        factor=transaction.options.postscale * compressor._result_factor(),
     )
     transaction.agreed_flags.append(finite)
-    return results
+    return list(results)
 
 
 def _check_traffic(grc: Any, items: Sequence[Item], ranks: int) -> None:
     if not items:
         return
-    codec = grc.compressor._codec()
     payload = dense = 0
     for item in items:
         size = item.tensor.shape.num_elements() or 0
-        most = codec.max_bytes(size)
+        most = grc.compressor._expected_bytes(size)
         if grc._gathers and ranks > 1 and ranks * most > MAX_GATHERED_BYTES:
             raise UsageError(
                 f"{item.name} would gather {ranks * most:,} bytes from {ranks} ranks; the limit is "

@@ -1,19 +1,21 @@
 """Communicators: how payloads travel, and the `step` that ties the three parts together."""
 
-import contextlib
-from typing import Any, Iterator, List, Optional, Sequence
+import re
+from typing import Any, List, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import Group
 from gradwire.compression import arguments, exchange
-from gradwire.compression.compressor import CompiledCompressor, Compressor
-from gradwire.compression.memory import Memory, NoneMemory
-from gradwire.compression.state import RankState
-from gradwire.compression.transaction import Item, Options, Transaction
+from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.compressor import Compressor
+from gradwire.compression.compressors.none import NoneCompressor
+from gradwire.compression.memory import Memory
+from gradwire.compression.pairing import check_pair, usual_memory
+from gradwire.compression.transaction import Item, Options, Transaction, current_or_own
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, per_graph
+from gradwire.graphs import HOST
 
 _GATHERABLE = frozenset(
     {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}
@@ -29,28 +31,44 @@ class Communicator:
 
     Args:
         compressor: a `Compressor`.
-        memory: a `Memory`; by default none.
+        memory: a `Memory`; by default the one that suits the compressor.
         world_size: if given, building the graph fails unless this many ranks take part.
+        dense_steps: until this step, all tensors take a plain allreduce.
+        dense_below: tensors with fewer elements always do.
+        dense_names: and so do those whose name contains a match of this regular expression, or
+            of one in this list.
     """
 
     world_size: Optional[int] = None
+    dense_steps = 0
+    dense_below = 0
+    dense_names: Sequence[str] = ()
 
     def __init__(
         self,
         compressor: Compressor,
         memory: Optional[Memory] = None,
         world_size: Optional[int] = None,
+        *,
+        dense_steps: int = 0,
+        dense_below: int = 0,
+        dense_names: Union[str, Sequence[str]] = "",
     ) -> None:
         self.compressor = compressor
-        self.memory = NoneMemory() if memory is None else memory
+        self.memory = usual_memory(compressor) if memory is None else memory
         for part, method in ((self.compressor, "compress"), (self.memory, "compensate")):
             if isinstance(part, type) or not hasattr(part, method):
                 raise TypeError(
                     f"{type(self).__name__} takes a Compressor and then a Memory, both as "
                     f"instances; got {part!r}."
                 )
+        check_pair(compressor, self.memory)
+        self._check_compressor()
         if world_size is not None:
             self.world_size = arguments.count("world_size", world_size)
+        self.dense_steps = arguments.whole("dense_steps", dense_steps, 0)
+        self.dense_below = arguments.whole("dense_below", dense_below, 0)
+        self.dense_names = arguments.patterns("dense_names", dense_names)
 
     def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
         """Exchanges one tensor's payload, and returns the decompressed result of all ranks."""
@@ -62,6 +80,17 @@ class Communicator:
         if transaction is None:
             return exchange.exchange_one(self, tensor, name, Options(Group()), self._step_in_turn)
         return self._step_in_turn(tensor, name or "")
+
+    def _check_compressor(self) -> None:
+        """Refuses one whose payloads cannot travel this way."""
+
+    def _keeps_dense(self, item: Item) -> bool:
+        size = item.tensor.shape.num_elements()
+        is_small = size is not None and size < self.dense_below
+        return is_small or any(re.search(pattern, item.name) for pattern in self.dense_names)
+
+    def _dense(self) -> "Communicator":
+        return Allreduce(NoneCompressor())
 
     def _step_in_turn(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         transaction = Transaction.current()
@@ -79,22 +108,16 @@ class Allreduce(Communicator):
 
     _gathers = False
 
-    def __init__(
-        self,
-        compressor: Compressor,
-        memory: Optional[Memory] = None,
-        world_size: Optional[int] = None,
-    ) -> None:
-        super().__init__(compressor, memory, world_size)
-        if not is_summable(compressor):
-            name = type(compressor).__name__
+    def _check_compressor(self) -> None:
+        if not is_summable(self.compressor):
+            name = type(self.compressor).__name__
             raise UsageError(
                 f"Allreduce adds payloads up, and those of {name} cannot be added. Use "
                 f"Allgather({name}(...), ...), which is communicator 'allgather'."
             )
 
     def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
-        with _transaction() as transaction:
+        with current_or_own("send_receive") as (transaction, _):
             sums = [
                 transaction.sum(tf.convert_to_tensor(tensor), transaction.next_collective())
                 for tensor in tensors
@@ -112,7 +135,7 @@ class Allgather(Communicator):
     _gathers = True
 
     def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
-        with _transaction() as transaction:
+        with current_or_own("send_receive") as (transaction, _):
             parts = [self._gather(tf.convert_to_tensor(each), transaction) for each in tensors]
             results = [
                 self.compressor.decompress([part[rank] for part in parts], ctx)
@@ -120,6 +143,9 @@ class Allgather(Communicator):
             ]
             divisor = transaction.divisor(self.compressor.average)
         return _divide(self.compressor.aggregate(results), divisor)
+
+    def _join(self, group: Group, vector: tf.Tensor, name: str) -> tf.Tensor:
+        return group.allgather(vector, name)
 
     def _gather(self, tensor: tf.Tensor, transaction: Transaction) -> List[tf.Tensor]:
         """Each rank's tensor, in that rank's shape."""
@@ -129,10 +155,11 @@ class Allgather(Communicator):
         dtype = tensor.dtype.base_dtype
         flat = tf.reshape(tensor, [-1])
         if dtype in _GATHERABLE:
-            joined = group.allgather(flat, transaction.next_collective())
+            joined = self._join(group, flat, transaction.next_collective())
         else:
-            raw = group.allgather(tf.bitcast(flat, tf.uint8), transaction.next_collective())
-            joined = tf.bitcast(raw, dtype)
+            raw = tf.reshape(tf.bitcast(flat, tf.uint8), [-1])
+            raw = self._join(group, raw, transaction.next_collective())
+            joined = tf.bitcast(tf.reshape(raw, [-1, dtype.size]), dtype)
         if self.compressor.tensors_size_are_same or tensor.shape.rank == 0:
             return _split_evenly(joined, tensor, group.size)
         shapes = group.allgather(tf.shape(tensor)[None], transaction.next_collective())
@@ -140,24 +167,18 @@ class Allgather(Communicator):
         return [tf.reshape(piece, shapes[rank]) for rank, piece in enumerate(pieces)]
 
 
+class Broadcast(Allgather):
+    """Gives the result of `Allgather`, by a broadcast from each rank in turn. It is no faster."""
+
+    def _join(self, group: Group, vector: tf.Tensor, name: str) -> tf.Tensor:
+        return group.broadcast_in_turn(vector, name)
+
+
 def is_summable(compressor: Compressor) -> bool:
     """Of a user's compressor, all that can be told is whether its payloads match in size."""
     if isinstance(compressor, CompiledCompressor):
-        return compressor._codec().summable_as is not None
+        return compressor._summable_as is not None
     return bool(getattr(compressor, "tensors_size_are_same", True))
-
-
-@contextlib.contextmanager
-def _transaction() -> Iterator[Transaction]:
-    """The current transaction, or a new one for a `send_receive` that is called by itself."""
-    transaction = Transaction.current()
-    if transaction is not None:
-        yield transaction
-        return
-    key = per_graph(RankState).tensor_names.claim(object(), "send_receive")
-    transaction = Transaction(Options(Group()))
-    with transaction.handling(Item(None, key, key)):
-        yield transaction
 
 
 def _split_evenly(joined: tf.Tensor, mine: tf.Tensor, ranks: int) -> List[tf.Tensor]:

@@ -5,27 +5,23 @@ new state. One commit op then waits for every result. If anything was Inf or NaN
 drops the staged state and returns NaN for every tensor, on every rank alike.
 """
 
+import functools
 import re
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import buckets, general, state, traffic
+from gradwire.compression.branches import either
+from gradwire.compression.traffic import Exchanged
 from gradwire.compression.transaction import Item, Options, Transaction
 from gradwire.compression.user_variables import UserVariables
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph, recording_ops
 
 Gradient = Union[tf.Tensor, tf.IndexedSlices]
-
-
-class Exchanged(NamedTuple):
-    results: List[tf.Tensor]
-    finite: tf.Tensor
-    """The same on every rank."""
-    traffic: traffic.Traffic
 
 
 def densify(gradient: Gradient) -> tf.Tensor:
@@ -83,16 +79,47 @@ def exchange(
     if tf.executing_eagerly():
         raise UsageError("grace= needs graph mode; eager execution is not supported.")
     _check_world_size(grc, options.group)
+    if not grc.dense_steps or not items:
+        return _exchange(grc, items, options, local, step)
+
+    clock = Transaction(options)
+    first = min(items, key=_last_layer_first)
+    options = options._replace(step=clock.step(first.key, first.tensor))
+
+    def branch(communicator: Any, suffix: str, tensors: List[tf.Tensor]) -> Exchanged:
+        routed = [
+            Item(tensor, each.name, each.key + suffix) for each, tensor in zip(items, tensors)
+        ]
+        own_step = None if suffix else step
+        return _exchange(communicator, routed, options, tensors[len(items) :], own_step)
+
+    exchanged = either(
+        options.step < grc.dense_steps,
+        [*(item.tensor for item in items), *local],
+        functools.partial(branch, grc._dense(), " dense"),
+        functools.partial(branch, grc, ""),
+    )
+    results, finite = state.commit(clock.slots, [exchanged.finite], exchanged.results)
+    return Exchanged(results, finite, exchanged.traffic)
+
+
+def _exchange(
+    grc: Any,
+    items: Sequence[Item],
+    options: Options,
+    local: Sequence[tf.Tensor],
+    step: Optional[general.Step],
+) -> Exchanged:
     transaction = Transaction(options)
     ordered = sorted(items, key=_last_layer_first, reverse=True)
-    integers = [item for item in ordered if not item.tensor.dtype.is_floating]
-    fast = [item for item in ordered if buckets.accepts(grc, item.tensor)]
-    taken = {item.key for item in integers + fast}
-    rest = [item for item in ordered if item.key not in taken]
+    integers, floats = _partition(ordered, lambda item: not item.tensor.dtype.is_floating)
+    kept_dense, compressed = _partition(floats, grc._keeps_dense)
+    fast, rest = _partition(compressed, lambda item: buckets.accepts(grc, item.tensor))
 
     with tf.name_scope("gradwire"):
         with recording_ops() as all_ops:
             results = buckets.exchange(grc, fast, transaction)
+            results.update(_exchange_dense(grc._dense(), kept_dense, transaction))
             results.update(_exchange_integers(integers, transaction))
             with recording_ops() as users_ops:
                 results.update(general.exchange(grc, step or grc.step, rest, transaction))
@@ -117,12 +144,29 @@ def all_ranks_agree(group: Group, flags: Sequence[tf.Tensor], name: str) -> tf.T
 
 
 def _check_world_size(grc: Any, group: Group) -> None:
-    stated = getattr(grc, "world_size", None)
-    if stated is not None and stated != group.size:
-        raise UsageError(
-            f"{type(grc).__name__} has world_size={stated}, but {group.size} rank(s) take part. "
-            f"Pass {group.size}, or leave world_size out."
-        )
+    for part in (grc, grc.compressor, grc.memory):
+        stated = getattr(part, "world_size", None)
+        if stated is not None and stated != group.size:
+            raise UsageError(
+                f"{type(part).__name__} has world_size={stated}, but {group.size} rank(s) take "
+                f"part. Pass {group.size}, or leave world_size out."
+            )
+
+
+def _partition(
+    items: Sequence[Item], test: Callable[[Item], bool]
+) -> Tuple[List[Item], List[Item]]:
+    return [item for item in items if test(item)], [item for item in items if not test(item)]
+
+
+def _exchange_dense(
+    dense: Any, items: List[Item], transaction: Transaction
+) -> Dict[str, tf.Tensor]:
+    fast, rest = _partition(items, lambda item: buckets.accepts(dense, item.tensor))
+    return {
+        **buckets.exchange(dense, fast, transaction),
+        **general.exchange(dense, dense.step, rest, transaction),
+    }
 
 
 def _last_layer_first(item: Item) -> Tuple[List[Any], str]:

@@ -1,13 +1,14 @@
 """Memories: what a rank carries from one step to the next about what it did not send."""
 
-from typing import Any, List, Sequence
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments, state
 from gradwire.compression.compressor import Compressor
-from gradwire.compression.transaction import Transaction
-from gradwire.graphs import all_finite, per_graph
+from gradwire.compression.transaction import Transaction, key_of, slot_of, store
+
+Fused = Tuple[List[tf.Tensor], Dict[str, Any]]
 
 
 class Memory:
@@ -17,6 +18,9 @@ class Memory:
     initialise themselves, keep their value through an overflow, and are saved by the checkpoint
     hook.
     """
+
+    _key: Optional[str] = None
+    """A built-in memory's name in `grace_from_params`."""
 
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         """Returns the tensor to compress."""
@@ -33,9 +37,18 @@ class Memory:
         """Returns the ops that record what was left out of the compensated `tensor`."""
         return []
 
+    def _fuse(self, tensors: List[tf.Tensor], keys: Sequence[str], within: Transaction) -> Fused:
+        """The encoder's inputs and arguments that do this memory's work for a bucket."""
+        return tensors, {"gamma": within.options.prescale}
+
+    def _check_partner(self, compressor: Any) -> None:
+        """Refuses a compressor of the right kind whose settings do not match."""
+
 
 class NoneMemory(Memory):
     """Remembers nothing."""
+
+    _key = "none"
 
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         return tensor
@@ -47,13 +60,15 @@ class ResidualMemory(Memory):
     With the defaults, what a rank has sent plus e is the sum of its gradients. e is float32.
     """
 
+    _key = "residual"
+
     def __init__(self, beta: float = 1.0, gamma: float = 1.0) -> None:
-        self.beta = arguments.number("beta", beta, "a number from 0 to 1", lambda x: 0 <= x <= 1)
+        self.beta = arguments.share("beta", beta)
         self.gamma = arguments.positive("gamma", gamma)
 
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
-        residual = tf.cast(state.read(self._slot(name), tensor), tensor.dtype.base_dtype)
-        return self.beta * residual + self.gamma * tensor
+        residual = state.read(slot_of(self, key_of(name), "residual"), tensor)
+        return self.beta * tf.cast(residual, tensor.dtype.base_dtype) + self.gamma * tensor
 
     def update(
         self,
@@ -64,22 +79,11 @@ class ResidualMemory(Memory):
         ctx: Any,
     ) -> List[tf.Operation]:
         unsent = tensor - compressor.decompress(tensor_compressed, ctx)
-        return [_store(self._slot(name), tf.cast(unsent, tf.float32))]
+        return [store({slot_of(self, key_of(name), "residual"): unsent})]
 
-    def _slot(self, name: str) -> str:
-        transaction = Transaction.current()
-        key = transaction.key_for(name) if transaction else name
-        return per_graph(state.RankState).slot(self, f"{key}/residual")
-
-
-def _store(slot: str, value: tf.Tensor) -> tf.Operation:
-    """Stages a value for the exchange being built, or commits it at once if there is none."""
-    staged = state.stage(slot, value)
-    with tf.control_dependencies([staged]):
-        finite = all_finite([value])
-    transaction = Transaction.current()
-    if transaction is None:
-        return state.commit([slot], [finite])[1].op
-    transaction.slots.append(slot)
-    transaction.local_flags.append(finite)
-    return staged
+    def _fuse(self, tensors: List[tf.Tensor], keys: Sequence[str], within: Transaction) -> Fused:
+        return tensors, {
+            "gamma": self.gamma * within.options.prescale,
+            "beta": self.beta,
+            "residuals": within.staged_slots(self, keys, "residual"),
+        }

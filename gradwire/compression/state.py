@@ -66,6 +66,12 @@ def stage(slot: str, value: tf.Tensor) -> tf.Operation:
         return cc_ops.load().gradwire_stage(tf.cast(value, tf.float32), slot)
 
 
+def count(slots: Sequence[str], salts: Sequence[int], after: tf.Tensor) -> List[tf.Tensor]:
+    """The slots' counts of committed steps, and random streams from them. It stages one more."""
+    with tf.device(HOST), tf.control_dependencies([tf.identity(after)]):
+        return list(cc_ops.load().gradwire_count(slots=slots, salts=salts))
+
+
 def commit(
     slots: Sequence[str], finite: Sequence[tf.Tensor], values: Sequence[tf.Tensor] = ()
 ) -> Tuple[List[tf.Tensor], tf.Tensor]:

@@ -24,6 +24,13 @@ class Traffic(NamedTuple):
     """What reaches it from the other ranks. An allreduce counts as a ring."""
 
 
+class Exchanged(NamedTuple):
+    results: List[tf.Tensor]
+    finite: tf.Tensor
+    """The same on every rank."""
+    traffic: Traffic
+
+
 def ring_share(ranks: int) -> float:
     """The multiple of its own payload that a rank receives in a ring allreduce."""
     return 2 * (ranks - 1) / ranks

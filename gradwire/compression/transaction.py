@@ -1,18 +1,20 @@
 """One exchange while its graph is being built.
 
-GRACE's methods pass on a tensor and little else. The built-in memories and communicators find the
-rest here: the ranks, the names of collectives, and the list of state that awaits the commit.
+GRACE's methods pass on a tensor and little else. The built-in parts find the rest here: the ranks,
+the names of collectives, and the list of state that awaits the commit.
 """
 
 import contextlib
 import itertools
 import os
 import threading
-from typing import Iterator, List, NamedTuple, Optional, Union
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
+from gradwire.compression import state
+from gradwire.graphs import all_finite, per_graph
 
 _building = threading.local()
 
@@ -27,6 +29,8 @@ class Options(NamedTuple):
     postscale: Union[float, tf.Tensor] = 1.0
     device: str = ""
     """Where allreduces run. Gathered payloads stay on the host, which makes and reads them."""
+    step: Optional[tf.Tensor] = None
+    """What schedules follow, if that has already been decided."""
 
 
 class Item(NamedTuple):
@@ -54,6 +58,7 @@ class Transaction:
         """Whether the communicator has asked for the divisor of this item."""
         self._collectives = itertools.count()
         self._last_sum: List[tf.Tensor] = []
+        self._step = options.step
 
     @staticmethod
     def current() -> Optional["Transaction"]:
@@ -73,6 +78,23 @@ class Transaction:
     def key_for(self, name: str) -> str:
         return self.item.key if self.item and self.item.name == name else name
 
+    def staged_slots(self, owner: object, keys: Sequence[str], kind: str) -> List[str]:
+        """Names the slots that an op is about to stage, and lists them for the commit."""
+        slots = [slot_of(owner, key, kind) for key in keys]
+        self.slots.extend(slots)
+        return slots
+
+    def step(self, key: str, after: tf.Tensor) -> tf.Tensor:
+        """What schedules follow: the global step, or else a count of committed exchanges."""
+        if self._step is None:
+            global_step = tf.train.get_global_step()
+            if global_step is None:
+                slots = self.staged_slots(Transaction, [key], "exchanges")
+                self._step = state.count(slots, [0], after)[0][0]
+            else:
+                self._step = tf.cast(global_step, tf.int64) + 0
+        return self._step
+
     def next_collective(self) -> str:
         assert self.item is not None
         return collective_name(self.item.key, f"part {next(self._collectives)}")
@@ -89,3 +111,38 @@ class Transaction:
         with tf.control_dependencies(self._last_sum if may_reorder else []):
             self._last_sum = [self.group.sum(tensor, name, self.options.device)]
         return self._last_sum[0]
+
+
+def slot_of(owner: object, key: str, kind: str) -> str:
+    return per_graph(state.RankState).slot(owner, f"{key}/{kind}")
+
+
+def key_of(name: str) -> str:
+    """The key of the tensor that one of GRACE's methods knows as `name`."""
+    transaction = Transaction.current()
+    return transaction.key_for(name) if transaction else name
+
+
+@contextlib.contextmanager
+def current_or_own(purpose: str) -> Iterator[Tuple[Transaction, bool]]:
+    """The current transaction; or, for a method that is called by hand, its own, and True."""
+    transaction = Transaction.current()
+    if transaction is not None:
+        yield transaction, False
+        return
+    key = per_graph(state.RankState).tensor_names.claim(object(), purpose)
+    transaction = Transaction(Options(Group()))
+    with transaction.handling(Item(None, key, key)):
+        yield transaction, True
+
+
+def store(values: Dict[str, tf.Tensor]) -> tf.Operation:
+    """Stages values by slot for the current exchange, or commits them at once if there is none."""
+    with tf.control_dependencies([state.stage(slot, value) for slot, value in values.items()]):
+        finite = all_finite(tf.cast(value, tf.float32) for value in values.values())
+    transaction = Transaction.current()
+    if transaction is None:
+        return state.commit(list(values), [finite])[1].op
+    transaction.slots.extend(values)
+    transaction.local_flags.append(finite)
+    return finite.op

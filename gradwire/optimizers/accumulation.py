@@ -7,12 +7,12 @@ is left out: it neither joins the sums nor counts. Agreeing on that costs one 4-
 from typing import Callable, List, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.ops.control_flow_ops import merge, switch
 
 from gradwire.collectives.group import collective_name
 from gradwire.compression import state
-from gradwire.compression.exchange import Exchanged, all_ranks_agree
-from gradwire.compression.traffic import Traffic
+from gradwire.compression.branches import either
+from gradwire.compression.exchange import all_ranks_agree
+from gradwire.compression.traffic import Exchanged, Traffic
 from gradwire.compression.transaction import Item, Options
 from gradwire.graphs import all_finite, per_graph
 
@@ -42,27 +42,18 @@ def accumulate(
     finite = all_ranks_agree(options.group, [all_finite(sums)], collective_name("pass", *keys))
     is_last = tf.logical_and(finite, count >= passes)
 
-    # Not tf.cond, inside which a user's memory could not make its variables.
-    totals = [
-        item._replace(tensor=tf.cast(switch(total, is_last)[1], item.tensor.dtype))
-        for item, total in zip(items, sums)
-    ]
-    # Dividing first keeps the residuals in the units of the gradient that is applied.
-    result = exchange(totals, options._replace(prescale=1 / passes if average else 1.0))
-    idle = tf.identity(switch(is_last, is_last)[0])
+    def exchange_sums(totals: List[tf.Tensor]) -> Exchanged:
+        typed = [item._replace(tensor=total) for item, total in zip(items, totals)]
+        # Dividing first keeps the residuals in the units of the gradient that is applied.
+        return exchange(typed, options._replace(prescale=1 / passes if average else 1.0))
 
-    def or_else(value: tf.Tensor, make_default: Callable[[], tf.Tensor]) -> tf.Tensor:
-        with tf.control_dependencies([result.finite]):
-            active = tf.identity(value)
-        with tf.control_dependencies([idle]):
-            return merge([tf.identity(make_default()), active])[0]
+    def wait(totals: List[tf.Tensor]) -> Exchanged:
+        with tf.control_dependencies([tf.identity(totals[0])]):
+            zeros, nothing = list(map(tf.zeros_like, totals)), tf.constant(0, tf.int64)
+            return Exchanged(zeros, tf.constant(True), Traffic(nothing, nothing, nothing))
 
-    values = [
-        or_else(value, lambda item=item: tf.zeros_like(item.tensor))  # type: ignore[misc]
-        for value, item in zip(result.results, items)
-    ]
-    arrived = or_else(result.finite, lambda: tf.constant(True))
-    counted = [or_else(each, lambda: tf.constant(0, tf.int64)) for each in result.traffic]
+    totals = [tf.cast(total, item.tensor.dtype) for item, total in zip(items, sums)]
+    values, arrived, counted = either(is_last, totals, exchange_sums, wait)
 
     # The sums restart even if their exchange overflowed, as they would only overflow again.
     kept = tf.cast(~is_last, tf.float32)
@@ -72,4 +63,4 @@ def accumulate(
     with tf.control_dependencies(staged):
         _, committed = state.commit([*slots, count_slot], [finite])
     values, all_well = state.commit([], [committed, arrived], values)
-    return Accumulated(Exchanged(values, all_well, Traffic(*counted)), is_last | ~all_well)
+    return Accumulated(Exchanged(values, all_well, counted), is_last | ~all_well)

@@ -2,7 +2,7 @@
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression.compressor import Codec, CompiledCompressor
+from gradwire.compression.compiled import CompiledCompressor
 
 
 class FP16Compressor(CompiledCompressor):
@@ -12,8 +12,8 @@ class FP16Compressor(CompiledCompressor):
     in float16; `Allgather` adds in float32.
     """
 
+    _codec = "fp16"
+    _summable_as = tf.float16
+
     def __init__(self) -> None:
         super().__init__()
-
-    def _codec(self) -> Codec:
-        return Codec("fp16", summable_as=tf.float16)

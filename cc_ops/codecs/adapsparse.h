@@ -1,0 +1,80 @@
+// Adaptive sparsification: element x is sent, as x / q, with probability q = min(|x| / level, 1).
+// The level is the one at which the probabilities add up to ratio * size.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+
+#include "codecs/params.h"
+#include "codecs/random.h"
+#include "codecs/sparse.h"
+#include "codecs/survey.h"
+
+namespace gradwire {
+namespace GRADWIRE_ISA {
+
+class AdapSparseCodec : public SparseCodec {
+ public:
+  explicit AdapSparseCodec(const CodecParams& params) : ratio_(params) {}
+
+  size_t ExpectedBytes(size_t size) const override { return BytesWith(size, ratio_.Of(size)); }
+
+  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
+    const double exact_level = Level(source, workers);
+    if (!(exact_level <= FLT_MAX)) return false;
+    const auto level = static_cast<float>(exact_level);
+    const RandomStream random(source.stream);
+    const auto take = [=](Floats values, size_t i, Floats* sent) {
+      *sent = WithSignOf(values, Max(Abs(values), Floats{} + level));
+      return LaneSet::Greater(KeyOf(values), KeyOf(random.Uniform(i) * level));
+    };
+    return WriteWhere(source, workers, take, payload);
+  }
+
+ private:
+  // The sum of the magnitudes up to `limit`, and the largest of all. NaN if one is not finite.
+  static double SumUpTo(Key limit, const Source& source, const Workers& workers, float* largest) {
+    double unit = 1;
+    const auto survey =
+        ScaledSurveyOf<1>(source, workers, &unit, [=](Floats values, float scale, Floats* addends) {
+          addends[0] = KeyOf(values) > limit ? Floats{} : Abs(values) * scale;
+        });
+    *largest = survey.largest();
+    return survey.finite() ? survey.sums[0] / unit : NAN;
+  }
+
+  // Zero if there are no more non-zero elements than may be sent.
+  double Level(const Source& source, const Workers& workers) const {
+    const double budget = ratio_.Times(source.size);
+    // Fewer than `budget` elements can be certain, so only the largest few need to be looked at.
+    const auto wanted = static_cast<size_t>(std::ceil(budget));
+    const Selection top = SelectLargest(Feedback(WithoutWrites(source)), wanted, workers);
+    Key smallest = top.size() < wanted ? 0 : kInfinityKey;
+    for (size_t i = 0; i < top.size(); ++i) smallest = std::min(smallest, KeyOf(top.values[i]));
+    float largest = 0;
+    const double rest = SumUpTo(smallest, source, workers, &largest);
+    if (!(rest > 0)) return rest;
+
+    // Each round makes the elements above the level certain, which lowers it for the others.
+    double level = INFINITY;
+    for (size_t certain_before = SIZE_MAX;;) {
+      size_t certain = 0;
+      double uncertain_sum = rest;
+      for (size_t i = 0; i < top.size(); ++i) {
+        const double magnitude = KeyOf(top.values[i]) > smallest ? std::abs(top.values[i]) : 0;
+        certain += magnitude > level;
+        uncertain_sum += magnitude > level ? 0 : magnitude;
+      }
+      if (certain == certain_before) return level;
+      certain_before = certain;
+      level = std::min(level, uncertain_sum / (budget - static_cast<double>(certain)));
+      if (level >= largest) return level;
+    }
+  }
+
+  Ratio ratio_;
+};
+
+}  // namespace GRADWIRE_ISA
+}  // namespace gradwire

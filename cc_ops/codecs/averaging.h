@@ -1,0 +1,48 @@
+// The last stage of every decoder: from the ranks' sum to the result.
+#pragma once
+
+#include "codecs/simd.h"
+#include "kernels/codec.h"
+
+namespace gradwire {
+namespace GRADWIRE_ISA {
+
+// Turns sums into results, and notes whether they are all finite.
+class Averager {
+ public:
+  explicit Averager(const Target& target) : divisor_(target.divisor), factor_(target.factor) {}
+
+  GRADWIRE_INLINE Floats operator()(Floats sums) {
+    const Floats results = (divisor_ == 1 ? sums : sums / divisor_) * factor_;
+    largest_ = Max(largest_, KeyOf(results));
+    return results;
+  }
+
+  bool finite() const { return Largest(largest_) < kInfinityKey; }
+
+ private:
+  float divisor_;
+  float factor_;
+  Ints largest_ = {};
+};
+
+// Adds one rank's values to a block of the target, so that the target's memory is written once:
+// the first rank stores, and the last one averages. `value_at(i, lanes)` gives the rank's values.
+template <bool kVotes = false, typename ValueAt>
+GRADWIRE_INLINE bool AddToBlock(const Target target, size_t begin, size_t end, size_t rank,
+                                size_t ranks, ValueAt value_at) {
+  Averager average(target);
+  ForEachVector(begin, end, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+    Floats sums = value_at(i, lanes);
+    if (rank > 0) sums = Load<Floats>(target.values + i, lanes) + sums;
+    if (rank + 1 == ranks) {
+      if (kVotes) sums = sums < 0 ? Floats{} - 1 : Floats{} + 1;
+      sums = average(FirstLanes(lanes) ? sums : Floats{});
+    }
+    Store(target.values + i, sums, lanes);
+  });
+  return average.finite();
+}
+
+}  // namespace GRADWIRE_ISA
+}  // namespace gradwire

@@ -1,0 +1,65 @@
+// A uniform subset of k = max(1, floor(ratio * size)) elements. All ranks draw the same one, so
+// the payload is the float32 values alone, and payloads can be added up.
+#pragma once
+
+#include "codecs/marked.h"
+#include "codecs/params.h"
+#include "codecs/random.h"
+
+namespace gradwire {
+namespace GRADWIRE_ISA {
+
+class RandomKCodec : public Codec {
+ public:
+  explicit RandomKCodec(const CodecParams& params) : ratio_(params) {}
+
+  size_t MaxBytes(size_t size) const override { return ratio_.Of(size) * sizeof(float); }
+
+  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
+    const Bitmap subset = Draw(source.size, source.stream);
+    const uint8_t* const marks = subset.bytes();
+    const auto take = [=](Floats, size_t i, Floats*) { return LaneSet::At(marks, i); };
+    return PackValues(source, workers, take, payload);
+  }
+
+  bool Decode(std::vector<Reader>* payloads, const Workers& workers,
+              const Target& target) const override {
+    // The values are added up first, so that they are spread out only once.
+    const size_t k = ratio_.Of(target.size);
+    Buffer<float> sums(k);
+    std::fill_n(sums.data(), k, 0.0f);
+    for (Reader& payload : *payloads) {
+      const uint8_t* const values = payload.Take(MaxBytes(target.size));
+      ForEachVector(0, k, [&](size_t i, auto lanes) {
+        const Floats more = Load<Floats>(values + i * sizeof(float), lanes);
+        Store(sums.data() + i, Load<Floats>(sums.data() + i, lanes) + more, lanes);
+      });
+    }
+    const Bitmap subset = Draw(target.size, target.stream);
+    return workers.All(target.size, [&](size_t begin, size_t end) {
+      MarkedReader reader(subset, reinterpret_cast<const uint8_t*>(sums.data()), begin);
+      bool finite = true;
+      ForEachBlock(begin, end, [&](size_t first, size_t last) {
+        finite &= reader.AddTo(target, first, last, 0, 1);
+      });
+      return finite;
+    });
+  }
+
+ private:
+  // Floyd's algorithm: k draws, none of them wasted.
+  Bitmap Draw(size_t size, uint64_t stream) const {
+    const RandomStream random(stream);
+    Bitmap subset(size);
+    for (size_t top = size - ratio_.Of(size); top < size; ++top) {
+      const size_t drawn = random.Below(top + 1, top);
+      subset.Add(subset.Has(drawn) ? top : drawn);
+    }
+    return subset;
+  }
+
+  Ratio ratio_;
+};
+
+}  // namespace GRADWIRE_ISA
+}  // namespace gradwire

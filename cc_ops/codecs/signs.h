@@ -1,0 +1,88 @@
+// The one-bit quantisers. Code 1 is a negative element, and code 0 any other.
+#pragma once
+
+#include "codecs/quantising.h"
+#include "codecs/survey.h"
+
+namespace gradwire {
+namespace GRADWIRE_ISA {
+
+template <size_t kScales>
+struct SignQuantiser : QuantiserBase<kScales> {
+  explicit SignQuantiser(const CodecParams&) {}
+  size_t codes() const { return 2; }
+  GRADWIRE_INLINE Ints Code(Floats values, size_t, size_t) const { return (values < 0) & 1; }
+};
+
+// signSGD: the result is the majority's sign, and +1 in a tie.
+struct SignSgd : SignQuantiser<0> {
+  using SignQuantiser::SignQuantiser;
+  static constexpr bool kVotes = true;
+  bool Fit(const Source&, const Workers&) { return true; }
+  GRADWIRE_INLINE Floats Value(Ints codes) const { return ToFloats(1 - 2 * codes); }
+};
+
+// Signum: signSGD on m = decay * m + (1 - decay) * p, which it keeps as the source's momentum.
+struct Signum : SignSgd {
+  using SignSgd::SignSgd;
+
+  bool Fit(const Source& source, const Workers&) {
+    if (!source.momentum.next) throw std::invalid_argument("signum needs a momentum slot");
+    momentum = source.momentum;
+    return true;
+  }
+
+  GRADWIRE_INLINE Ints Code(Floats values, size_t i, size_t lanes) const {
+    const Floats smoothed =
+        momentum.decay * Load<Floats>(momentum.now + i, lanes) + (1 - momentum.decay) * values;
+    Store(momentum.next + i, smoothed, lanes);
+    return SignSgd::Code(smoothed, i, lanes);
+  }
+
+  Carried momentum;
+};
+
+// EF-signSGD: the scale is the mean magnitude.
+struct ScaledSign : SignQuantiser<1> {
+  using SignQuantiser::SignQuantiser;
+
+  bool Fit(const Source& source, const Workers& workers) {
+    double unit = 1;
+    const auto survey = ScaledSurveyOf<1>(
+        source, workers, &unit,
+        [](Floats values, float scale, Floats* addends) { addends[0] = Abs(values * scale); });
+    scales[0] = static_cast<float>(survey.sums[0] / unit / static_cast<double>(source.size));
+    return survey.finite();
+  }
+
+  GRADWIRE_INLINE Floats Value(Ints codes) const {
+    return codes != 0 ? Floats{} - scales[0] : Floats{} + scales[0];
+  }
+};
+
+// One-bit SGD: the scales are the means of the two groups, by code. An empty group's is 0.
+struct GroupMeans : SignQuantiser<2> {
+  using SignQuantiser::SignQuantiser;
+
+  bool Fit(const Source& source, const Workers& workers) {
+    double unit = 1;
+    const auto survey =
+        ScaledSurveyOf<3>(source, workers, &unit, [](Floats values, float scale, Floats* addends) {
+          addends[0] = Max(values, Floats{}) * scale;
+          addends[1] = Min(values, Floats{}) * scale;
+          addends[2] = values < 0 ? Floats{} + 1 : Floats{};
+        });
+    const double counts[] = {static_cast<double>(source.size) - survey.sums[2], survey.sums[2]};
+    for (size_t code = 0; code < 2; ++code) {
+      scales[code] = static_cast<float>(survey.sums[code] / unit / std::max(1.0, counts[code]));
+    }
+    return survey.finite();
+  }
+
+  GRADWIRE_INLINE Floats Value(Ints codes) const {
+    return codes != 0 ? Floats{} + scales[1] : Floats{} + scales[0];
+  }
+};
+
+}  // namespace GRADWIRE_ISA
+}  // namespace gradwire

@@ -1,0 +1,167 @@
+// SketchML's bucketing: each element is replaced by the mean of its bucket.
+//
+// There are min(quantiles, size) buckets of about equal population, whose edges are the quantiles
+// of a sample. Layout: each bucket's mean as float32, then each element's bucket in bit planes.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "codecs/params.h"
+#include "codecs/quantising.h"
+#include "codecs/random.h"
+#include "codecs/sorted_search.h"
+
+namespace gradwire {
+namespace GRADWIRE_ISA {
+
+// A radix sort, which on a few thousand values is several times faster than std::sort.
+inline void SortFloats(std::vector<float>* values) {
+  const auto digit = [](float value, unsigned shift) {
+    const auto bits = LoadUnaligned<uint32_t>(&value);
+    return (bits ^ (-(bits >> 31) | 0x80000000u)) >> shift & 255;
+  };
+  std::vector<float> sorted(values->size());
+  for (unsigned shift = 0; shift < 32; shift += 8) {
+    uint32_t starts[257] = {};
+    for (const float value : *values) ++starts[digit(value, shift) + 1];
+    std::partial_sum(starts, starts + 257, starts);
+    for (const float value : *values) sorted[starts[digit(value, shift)]++] = value;
+    values->swap(sorted);
+  }
+}
+
+template <bool kHasHighByte>
+class SketchCodec : public Codec {
+ public:
+  explicit SketchCodec(const CodecParams& params)
+      : quantiles_(static_cast<size_t>(Param(params, "quantiles", 2, kHasHighByte ? 4096 : 256))) {}
+
+  size_t MaxBytes(size_t size) const override {
+    return Buckets(size) * sizeof(float) + Layout(size).bytes();
+  }
+
+  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
+    const size_t buckets = Buckets(source.size);
+    const std::vector<float> tree = SearchTree(Edges(source), BitsFor(buckets));
+    uint8_t* const written_means = payload->Take(buckets * sizeof(float));
+    uint8_t* const planes = payload->Take(Layout(source.size).bytes());
+    const auto stripes = workers.ByStripe(source.size, [&](size_t begin, size_t end) {
+      return Assign(Feedback(source), tree.data(), begin, end, planes);
+    });
+    std::vector<float> means = MeansTable(buckets);
+    for (size_t bucket = 0; bucket < buckets; ++bucket) {
+      Tally tally = {};
+      for (const auto& stripe : stripes) tally += stripe[bucket];
+      if (!std::isfinite(tally[0])) return false;
+      means[bucket] = static_cast<float>(tally[0] / std::max(1.0, tally[1]));
+    }
+    std::memcpy(written_means, means.data(), buckets * sizeof(float));
+    const Means decoder{means.data(), size_t{1} << BitsFor(buckets)};
+    return !source.residual.next || workers.All(source.size, [&](size_t begin, size_t end) {
+      return KeepErrors(Feedback(source), decoder, begin, end, planes);
+    });
+  }
+
+  bool Decode(std::vector<Reader>* payloads, const Workers& workers,
+              const Target& target) const override {
+    const size_t buckets = Buckets(target.size), bytes = buckets * sizeof(float);
+    std::vector<std::vector<float>> tables(payloads->size(), MeansTable(buckets));
+    std::vector<Means> decoders;
+    std::vector<const uint8_t*> planes;
+    for (Reader& payload : *payloads) {
+      float* const table = tables[decoders.size()].data();
+      std::memcpy(table, payload.Take(bytes), bytes);
+      decoders.push_back({table, size_t{1} << BitsFor(buckets)});
+      planes.push_back(payload.Take(Layout(target.size).bytes()));
+    }
+    return workers.All(target.size, [&](size_t begin, size_t end) {
+      return DecodePlanes<kHasHighByte, false>(decoders, planes, buckets, begin, end, target);
+    });
+  }
+
+ private:
+  // A bucket's sum and count, side by side so that one instruction adds to both.
+  typedef double Tally __attribute__((vector_size(16)));
+
+  struct Means {
+    GRADWIRE_INLINE Floats Value(Ints codes) const { return Lookup(table, size, codes); }
+    const float* table;
+    size_t size;
+  };
+
+  size_t Buckets(size_t size) const { return std::min(quantiles_, size); }
+  BitPlanes Layout(size_t size) const { return {size, BitsFor(Buckets(size))}; }
+
+  static std::vector<float> MeansTable(size_t buckets) {
+    return std::vector<float>((size_t{1} << BitsFor(buckets)) + kTablePadding);
+  }
+
+  // From every element of a small tensor; from 64 to 256 for each bucket of a larger one.
+  std::vector<float> Edges(const Source& source) const {
+    const size_t size = source.size, buckets = Buckets(size);
+    const size_t count = std::min({size, std::max(size / 64, 64 * buckets), 256 * buckets});
+    const Feedback feedback(source);
+    const RandomStream jitter(size);
+    std::vector<float> sample(count);
+    for (size_t i = 0; i < count; ++i) {
+      const size_t first = i * size / count, stretch = (i + 1) * size / count - first;
+      sample[i] = feedback.Compensated(first + jitter.Below(stretch, i), 1)[0];
+    }
+    SortFloats(&sample);
+    std::vector<float> edges;
+    for (size_t edge = 1; edge < buckets; ++edge) {
+      edges.push_back(sample[edge * count / buckets - 1]);
+    }
+    return edges;
+  }
+
+  std::vector<Tally> Assign(const Feedback feedback, const float* tree, size_t begin, size_t end,
+                            uint8_t* planes) const {
+    const unsigned depth = BitsFor(Buckets(feedback.size()));
+    std::vector<Tally> tallies(size_t{1} << depth);
+    Tally* const tally = tallies.data();
+    CodeBlock<kHasHighByte> block;
+    alignas(64) float values[kBlock];
+    ForEachBlock(begin, end, [&](size_t first, size_t last) {
+      const auto search = [&](auto levels) {
+        ForEachVector(first, last, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+          const Floats compensated = feedback.Compensated(i, lanes);
+          Store(values + i - first, compensated, kLanes);
+          block.Set(i - first, EdgesBelow(tree, levels, compensated));
+        });
+      };
+      // The default depth gets a search that is unrolled.
+      depth == 6 ? search(std::integral_constant<unsigned, 6>()) : search(depth);
+#pragma GCC unroll 4
+      for (size_t i = 0; i < last - first; ++i) {
+        const size_t high = kHasHighByte ? block.bytes[1][i] : 0;
+        tally[high << 8 | block.bytes[0][i]] += Tally{values[i], 1};
+      }
+      Layout(feedback.size()).Write(&block, first, last, planes);
+    });
+    return tallies;
+  }
+
+  bool KeepErrors(const Feedback feedback, const Means means, size_t begin, size_t end,
+                  const uint8_t* planes) const {
+    CodeBlock<kHasHighByte> block;
+    Ints largest = {};
+    ForEachBlock(begin, end, [&](size_t first, size_t last) {
+      Layout(feedback.size()).Read(planes, first, last, &block);
+      ForEachVector(first, last, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+        const Floats unsent = feedback.Compensated(i, lanes) - means.Value(block.Get(i - first));
+        feedback.Keep(i, unsent, lanes);
+        largest = Max(largest, KeyOf(unsent));
+      });
+    });
+    return Largest(largest) < kInfinityKey;
+  }
+
+  size_t quantiles_;
+};
+
+}  // namespace GRADWIRE_ISA
+}  // namespace gradwire

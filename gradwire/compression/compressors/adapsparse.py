@@ -1,0 +1,21 @@
+"""Unbiased sparsification (Wangni et al. 2018)."""
+
+from gradwire.compression import arguments
+from gradwire.compression.compiled import Ratio, RatioCompressor
+
+
+class AdapSparseCompressor(RatioCompressor):
+    """Sends x / q with probability q = min(lambda * |x|, 1), where the q add up to ratio * d.
+
+    It is unbiased, and its variance is usually too large for error feedback.
+    """
+
+    _codec = "adapsparse"
+    _randomness = "own"
+    _usual_memory = "none"
+
+    def __init__(
+        self, compress_ratio: Ratio = 0.01, *, warmup_steps: int = 0, seed: int = 0
+    ) -> None:
+        super().__init__(compress_ratio, warmup_steps=warmup_steps)
+        self.seed = arguments.whole("seed", seed, 0)

@@ -1,0 +1,17 @@
+"""Deep Gradient Compression (Lin et al. 2018)."""
+
+from gradwire.compression.compiled import RatioCompressor
+from gradwire.compression.memories.dgc import DgcMemory
+
+
+class DgcCompressor(RatioCompressor):
+    """Top-k of `DgcMemory`'s accumulated momentum. `warmup_steps` gives the paper's warm-up.
+
+    The paper estimates the cut-off from a sample. Here the sample only speeds up an exact choice.
+    """
+
+    _codec = "topk"
+    _usual_memory = "dgc"
+
+    def _own_memory(self) -> DgcMemory:
+        return DgcMemory()

@@ -1,0 +1,24 @@
+"""Random-k sparsification (Stich et al. 2018)."""
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.compression import arguments
+from gradwire.compression.compiled import Ratio, RatioCompressor
+
+
+class RandomKCompressor(RatioCompressor):
+    """Keeps k = max(1, floor(compress_ratio * d)) elements, drawn without replacement.
+
+    All ranks draw the same ones, so only values travel, and they can be summed. They are not
+    rescaled. The draw follows from `seed`, the tensor's name and a saved count of steps.
+    """
+
+    _codec = "randomk"
+    _summable_as = tf.float32
+    _randomness = "shared"
+
+    def __init__(
+        self, compress_ratio: Ratio = 0.01, *, warmup_steps: int = 0, seed: int = 0
+    ) -> None:
+        super().__init__(compress_ratio, warmup_steps=warmup_steps)
+        self.seed = arguments.whole("seed", seed, 0)

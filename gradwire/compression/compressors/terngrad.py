@@ -1,0 +1,19 @@
+"""TernGrad (Wen et al. 2017)."""
+
+from gradwire.compression import arguments
+from gradwire.compression.compiled import CompiledCompressor
+
+
+class TernGradCompressor(CompiledCompressor):
+    """Clips to 2.5 standard deviations, and rounds at random to -s, 0 or s, in two bits.
+
+    s is the largest magnitude after clipping. It is unbiased for the clipped tensor. A constant
+    tensor, which has no deviation, is not clipped.
+    """
+
+    _codec = "terngrad"
+    _randomness = "own"
+
+    def __init__(self, *, seed: int = 0) -> None:
+        super().__init__()
+        self.seed = arguments.whole("seed", seed, 0)

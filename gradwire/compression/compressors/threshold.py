@@ -1,0 +1,20 @@
+"""Sparsification by a fixed threshold."""
+
+from typing import Tuple
+
+from gradwire.compression import arguments
+from gradwire.compression.compiled import CompiledCompressor
+
+
+class ThresholdCompressor(CompiledCompressor):
+    """Sends the elements whose magnitude exceeds `threshold`, exactly. There may be none."""
+
+    _codec = "threshold"
+    _usual_memory = "residual"
+
+    def __init__(self, threshold: float = 0.01) -> None:
+        super().__init__()
+        self.threshold = arguments.within("threshold", threshold, 0, 1e38)
+
+    def _params(self) -> Tuple[float, ...]:
+        return (self.threshold,)

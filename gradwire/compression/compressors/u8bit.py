@@ -1,0 +1,16 @@
+"""The 8-bit dynamic format (Dettmers 2016)."""
+
+from gradwire.compression.compiled import CompiledCompressor
+
+
+class U8bitCompressor(CompiledCompressor):
+    """Sends a sign, and the nearest of 128 shares of the tensor's largest magnitude.
+
+    The shares span six decades, with twice as many in each as in the one below.
+    """
+
+    _codec = "u8bit"
+    _usual_memory = "residual"
+
+    def __init__(self) -> None:
+        super().__init__()

@@ -1,0 +1,1 @@
+"""The memories that belong to one compressor."""

@@ -1,0 +1,94 @@
+"""The momentum correction of Deep Gradient Compression (Lin et al. 2018)."""
+
+import math
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import collective_name
+from gradwire.compression import arguments, state
+from gradwire.compression.compressor import Compressor
+from gradwire.compression.memory import Fused, Memory
+from gradwire.compression.transaction import Transaction, current_or_own, key_of, slot_of, store
+from gradwire.graphs import per_graph
+
+
+class _Momenta(Dict[Tuple["DgcMemory", str], tf.Tensor]):
+    """What `compensate` has computed in one graph, for `update`."""
+
+
+class DgcMemory(Memory):
+    """u = momentum * u + g, and v = v + u is compressed. Both are cleared where v is sent.
+
+    The momentum is in here, so the optimizer needs none.
+
+    Args:
+        gradient_clipping: a number limits each gradient's norm to that number over the root of
+            the rank count, as the paper does. True is GRACE's rule: it limits each element to the
+            root of the ranks' mean squared norm, which costs a small allreduce.
+        world_size: if given, building the graph fails unless this many ranks take part.
+    """
+
+    _key = "dgc"
+
+    def __init__(
+        self,
+        momentum: float = 0.9,
+        gradient_clipping: Union[bool, float] = False,
+        world_size: Optional[int] = None,
+    ) -> None:
+        self.momentum = arguments.share("momentum", momentum)
+        self.gradient_clipping = gradient_clipping
+        if gradient_clipping and gradient_clipping is not True:
+            self.gradient_clipping = arguments.positive("gradient_clipping", gradient_clipping)
+        self.world_size = world_size
+
+    def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
+        key, gradient = key_of(name), tf.cast(tensor, tf.float32)
+        if self.gradient_clipping:
+            with current_or_own("clip") as (transaction, _):
+                (gradient,) = self._clip([gradient], [key], transaction)
+        momentum = self.momentum * state.read(slot_of(self, key, "momentum"), tensor) + gradient
+        per_graph(_Momenta)[self, key] = momentum
+        total = state.read(slot_of(self, key, "residual"), tensor) + momentum
+        return tf.cast(total, tensor.dtype.base_dtype)
+
+    def update(
+        self,
+        tensor: tf.Tensor,
+        name: str,
+        compressor: Compressor,
+        tensor_compressed: Sequence[tf.Tensor],
+        ctx: Any,
+    ) -> List[tf.Operation]:
+        key = key_of(name)
+        unsent = tf.cast(tf.equal(compressor.decompress(tensor_compressed, ctx), 0), tf.float32)
+        kept = {"momentum": per_graph(_Momenta)[self, key], "residual": tf.cast(tensor, tf.float32)}
+        return [store({slot_of(self, key, kind): unsent * value for kind, value in kept.items()})]
+
+    def _fuse(self, tensors: List[tf.Tensor], keys: Sequence[str], within: Transaction) -> Fused:
+        gamma = within.options.prescale
+        if self.gradient_clipping:
+            tensors, gamma = self._clip([gamma * each for each in tensors], keys, within), 1.0
+        return tensors, {
+            "gamma": gamma,
+            "residuals": within.staged_slots(self, keys, "residual"),
+            "momenta": within.staged_slots(self, keys, "momentum"),
+            "momentum": self.momentum,
+        }
+
+    def _clip(
+        self, tensors: List[tf.Tensor], keys: Sequence[str], transaction: Transaction
+    ) -> List[tf.Tensor]:
+        """An Inf or NaN makes its tensor NaN, so that clipping cannot hide an overflow."""
+        ranks = transaction.group.size
+        squares = tf.stack([2 * tf.nn.l2_loss(tensor) for tensor in tensors])
+        if self.gradient_clipping is not True:
+            limit = self.gradient_clipping / math.sqrt(ranks)
+            factors = tf.unstack(limit / tf.maximum(tf.sqrt(squares), limit))
+            return [tensor * factor for tensor, factor in zip(tensors, factors)]
+        limits = tf.sqrt(transaction.sum(squares, collective_name("norms", *keys)) / ranks)
+        return [
+            tf.clip_by_value(tensor, -limit, limit) + (limit - limit)
+            for tensor, limit in zip(tensors, tf.unstack(limits))
+        ]
