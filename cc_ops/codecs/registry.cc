@@ -6,6 +6,7 @@
 #include "codecs/adaq.h"
 #include "codecs/dense.h"
 #include "codecs/inceptionn.h"
+#include "codecs/powersgd.h"
 #include "codecs/randomk.h"
 #include "codecs/signs.h"
 #include "codecs/sketch.h"
@@ -42,6 +43,8 @@ std::unique_ptr<Codec> MakeCodec(const std::string& name, const CodecParams& par
   if (name == "u8bit") return make_unique<QuantisingCodec<U8Bit>>(params);
   throw std::invalid_argument("there is no codec '" + name + "'");
 }
+
+std::unique_ptr<LowRankKernels> MakeLowRank() { return std::make_unique<PowerSgd>(); }
 
 }  // namespace GRADWIRE_ISA
 }  // namespace gradwire

@@ -21,9 +21,9 @@ InstructionSet ChooseInstructionSet() {
   if (limit != "avx512" && limit != "avx2" && limit != "portable") {
     throw std::invalid_argument("GRADWIRE_SIMD is '" + limit + "'; use avx512, avx2 or portable");
   }
-  if (limit == "avx512" && HasAvx512()) return {"avx512", avx512::MakeCodec};
-  if (limit != "portable" && HasAvx2()) return {"avx2", avx2::MakeCodec};
-  return {"portable", portable::MakeCodec};
+  if (limit == "avx512" && HasAvx512()) return {"avx512", avx512::MakeCodec, avx512::MakeLowRank};
+  if (limit != "portable" && HasAvx2()) return {"avx2", avx2::MakeCodec, avx2::MakeLowRank};
+  return {"portable", portable::MakeCodec, portable::MakeLowRank};
 }
 
 }  // namespace gradwire

@@ -2,12 +2,14 @@
 #pragma once
 
 #include "kernels/codec.h"
+#include "kernels/low_rank.h"
 
 namespace gradwire {
 
 struct InstructionSet {
   const char* name;
   CodecFactory* make_codec;
+  LowRankFactory* make_low_rank;
 };
 
 // The best one that this processor has, but no better than $GRADWIRE_SIMD names.
@@ -16,12 +18,15 @@ InstructionSet ChooseInstructionSet();
 // codecs/registry.cc, compiled once for each.
 namespace portable {
 CodecFactory MakeCodec;
-}
+LowRankFactory MakeLowRank;
+}  // namespace portable
 namespace avx2 {
 CodecFactory MakeCodec;
-}
+LowRankFactory MakeLowRank;
+}  // namespace avx2
 namespace avx512 {
 CodecFactory MakeCodec;
-}
+LowRankFactory MakeLowRank;
+}  // namespace avx512
 
 }  // namespace gradwire

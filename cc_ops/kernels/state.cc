@@ -32,6 +32,13 @@ float* Slot::Stage(size_t size, int64_t run) {
   return staged_.data();
 }
 
+float* Slot::Staged(size_t size) {
+  if (!is_staged_ || staged_.size() != size) {
+    throw std::logic_error("'" + name_ + "' has no staged value of this size");
+  }
+  return staged_.data();
+}
+
 void Slot::Settle(bool adopt) {
   if (is_staged_ && adopt) std::swap(current_, staged_);
   is_staged_ = false;

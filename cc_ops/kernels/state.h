@@ -23,6 +23,9 @@ class Slot {
   // The buffer for the value that Settle may adopt. `run` identifies the session run.
   float* Stage(size_t size, int64_t run);
 
+  // That buffer again, for a later op of the same step. Throws std::logic_error if there is none.
+  float* Staged(size_t size);
+
   void Settle(bool adopt);
 
   // Empty before the first use.

@@ -19,6 +19,7 @@ from gradwire.compression.compressors.inceptionn import INCEPTIONNCompressor
 from gradwire.compression.compressors.natural import NaturalCompressor
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.compressors.onebit import OneBitCompressor
+from gradwire.compression.compressors.powersgd import PowerSGDCompressor
 from gradwire.compression.compressors.qsgd import QSGDCompressor
 from gradwire.compression.compressors.randomk import RandomKCompressor
 from gradwire.compression.compressors.signsgd import SignSGDCompressor
@@ -30,6 +31,7 @@ from gradwire.compression.compressors.topk import TopKCompressor
 from gradwire.compression.compressors.u8bit import U8bitCompressor
 from gradwire.compression.memories.dgc import DgcMemory
 from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
+from gradwire.compression.memories.powersgd import PowerSGDMemory
 from gradwire.compression.memory import Memory, NoneMemory, ResidualMemory
 from gradwire.compression.registry import grace_from_params
 
@@ -52,6 +54,8 @@ __all__ = [
     "NoneCompressor",
     "NoneMemory",
     "OneBitCompressor",
+    "PowerSGDCompressor",
+    "PowerSGDMemory",
     "QSGDCompressor",
     "RandomKCompressor",
     "ResidualMemory",

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import collective_name
 from gradwire.compression import traffic
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.compressors.powersgd import PowerSGDCompressor
 from gradwire.compression.transaction import Item, Transaction
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite
@@ -28,7 +29,7 @@ def accepts(grc: "Communicator", tensor: tf.Tensor) -> bool:
     """Whether the kernels do exactly what the methods of `grc` and its parts would."""
     compressor = grc.compressor
     return (
-        isinstance(compressor, CompiledCompressor)
+        isinstance(compressor, (CompiledCompressor, PowerSGDCompressor))
         and compressor._takes(tensor.dtype)
         and getattr(grc.memory, "_key", None) is not None
         and hasattr(grc, "_gathers")
@@ -79,6 +80,10 @@ def _exchange_bucket(grc: Any, bucket: Sequence[Item], transaction: Transaction)
     keys = [item.key for item in bucket]
     gradients = [tf.cast(item.tensor, tf.float32) for item in bucket]
     gradients, feedback = grc.memory._fuse(gradients, keys, transaction)
+    if compressor._sums_by_itself:
+        results, finite = compressor._exchange_bucket(gradients, keys, transaction, **feedback)
+        transaction.agreed_flags.append(finite)
+        return list(results)
     wire = tf.uint8 if grc._gathers else compressor._summable_as
     payload, encoding = compressor._encode(gradients, keys, wire, transaction, **feedback)
     transaction.payloads.append(payload)
@@ -104,7 +109,7 @@ def _check_traffic(grc: Any, items: Sequence[Item], ranks: int) -> None:
     payload = dense = 0
     for item in items:
         size = item.tensor.shape.num_elements() or 0
-        most = grc.compressor._expected_bytes(size)
+        most = grc.compressor._planned_bytes(item.tensor.shape)
         if grc._gathers and ranks > 1 and ranks * most > MAX_GATHERED_BYTES:
             raise UsageError(
                 f"{item.name} would gather {ranks * most:,} bytes from {ranks} ranks; the limit is "

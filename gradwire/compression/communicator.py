@@ -100,7 +100,10 @@ class Communicator:
         updates = self.memory.update(tensor, name, self.compressor, payload, ctx)
         transaction.payloads.extend(map(tf.convert_to_tensor, payload))
         with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
-            return tf.identity(self.send_receive(payload, ctx))
+            result = tf.identity(self.send_receive(payload, ctx))
+        if isinstance(self.compressor, Compressor):
+            return self.compressor._finish(result, name, transaction)
+        return result
 
 
 class Allreduce(Communicator):
@@ -133,6 +136,14 @@ class Allgather(Communicator):
     """Gathers every rank's payload, decompresses each and aggregates them."""
 
     _gathers = True
+
+    def _check_compressor(self) -> None:
+        if getattr(self.compressor, "_sums_by_itself", False):
+            name = type(self.compressor).__name__
+            raise UsageError(
+                f"{name} adds the ranks' factors up, and leaves {type(self).__name__} nothing to "
+                f"move. Use Allreduce({name}(...), ...), which is communicator 'allreduce'."
+            )
 
     def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
         with current_or_own("send_receive") as (transaction, _):

@@ -68,6 +68,9 @@ class CompiledCompressor(Compressor):
     def _expected_bytes(self, size: int) -> int:
         return cc_ops.expected_bytes(self._codec, self._params(), size)
 
+    def _planned_bytes(self, shape: tf.TensorShape) -> int:
+        return self._expected_bytes(shape.num_elements() or 0)
+
     def _encode(
         self,
         tensors: Sequence[tf.Tensor],

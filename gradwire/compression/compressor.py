@@ -19,6 +19,8 @@ class Compressor:
     average = True
     tensors_size_are_same = True
     _usual_memory = "none"
+    _sums_by_itself = False
+    """Whether it runs its own allreduces, so that a communicator has nothing left to move."""
 
     def __init__(self, average: bool = True, tensors_size_are_same: bool = True) -> None:
         self.average = average
@@ -36,6 +38,10 @@ class Compressor:
         """Combines the ranks' decompressed tensors: by default, their sum in rank order."""
         # tf.add_n changes its order with the buffers that it can reuse, and so between ranks.
         return functools.reduce(operator.add, tensors)
+
+    def _finish(self, result: tf.Tensor, name: str, transaction: Any) -> tf.Tensor:
+        """The last stage of a step on the general path, which the memory does not see."""
+        return result
 
     def _own_memory(self) -> Any:
         """A new memory of the only built-in kind that this compressor works with, if so."""

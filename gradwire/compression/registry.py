@@ -23,6 +23,7 @@ from gradwire.compression.compressors.inceptionn import INCEPTIONNCompressor
 from gradwire.compression.compressors.natural import NaturalCompressor
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.compressors.onebit import OneBitCompressor
+from gradwire.compression.compressors.powersgd import PowerSGDCompressor
 from gradwire.compression.compressors.qsgd import QSGDCompressor
 from gradwire.compression.compressors.randomk import RandomKCompressor
 from gradwire.compression.compressors.signsgd import SignSGDCompressor
@@ -34,6 +35,7 @@ from gradwire.compression.compressors.topk import TopKCompressor
 from gradwire.compression.compressors.u8bit import U8bitCompressor
 from gradwire.compression.memories.dgc import DgcMemory
 from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
+from gradwire.compression.memories.powersgd import PowerSGDMemory
 from gradwire.compression.memory import Memory, NoneMemory, ResidualMemory
 from gradwire.errors import GradwireWarning, UsageError
 
@@ -47,6 +49,7 @@ COMPRESSORS: Dict[str, Type[Compressor]] = {
     "natural": NaturalCompressor,
     "none": NoneCompressor,
     "onebit": OneBitCompressor,
+    "powersgd": PowerSGDCompressor,
     "qsgd": QSGDCompressor,
     "randomk": RandomKCompressor,
     "signsgd": SignSGDCompressor,
@@ -62,6 +65,7 @@ MEMORIES: Dict[str, Type[Memory]] = {
     "residual": ResidualMemory,
     "dgc": DgcMemory,
     "efsignsgd": EFSignSGDMemory,
+    "powersgd": PowerSGDMemory,
 }
 COMMUNICATORS: Dict[str, Type[Communicator]] = {
     "allreduce": Allreduce,

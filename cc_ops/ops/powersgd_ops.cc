@@ -1,0 +1,276 @@
+// The three ops around the two sums of a PowerSGD bucket (kernels/low_rank.h).
+//
+// `p` holds each tensor's P, or the tensor itself if it is not factored, and `q` each one's Q. A
+// list of slots has one for each gradient; `residuals` and `momenta` may be empty instead.
+#include <vector>
+
+#include "kernels/dispatch.h"
+#include "kernels/factors.h"
+#include "ops/op_support.h"
+#include "ops/recycler.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace gradwire {
+namespace {
+
+using tf::shape_inference::InferenceContext;
+using Slots = std::vector<std::string>;
+
+tf::Status Vectors(InferenceContext* c) {
+  for (int i = 0; i < c->num_outputs(); ++i) {
+    c->set_output(i, c->Vector(InferenceContext::kUnknownDim));
+  }
+  return tf::Status::OK();
+}
+
+// Stages M = residual + gamma * gradient in the residual's slot, and gives this rank's P = M Q.
+REGISTER_OP("GradwireLowRankProject")
+    .Input("gradients: N * float")
+    .Input("gamma: float")
+    .Output("p: float")
+    .Attr("N: int >= 1")
+    .Attr("rank: int >= 1")
+    .Attr("residuals: list(string)")
+    .Attr("warm_starts: list(string)")
+    .Attr("seed: int")
+    .SetIsStateful()
+    .SetShapeFn(Vectors);
+
+// Makes the ranks' sum of P orthonormal, and gives this rank's Q = M' P.
+REGISTER_OP("GradwireLowRankRefine")
+    .Input("gradients: N * float")
+    .Input("p_sum: float")
+    .Output("p: float")
+    .Output("q: float")
+    .Attr("N: int >= 1")
+    .Attr("rank: int >= 1")
+    .Attr("residuals: list(string)")
+    .SetIsStateful()
+    .SetShapeFn(Vectors);
+
+// Gives the results, in the gradients' memory where nothing else needs it, and stages the next
+// residual, Q and momentum. Unless `finite`, which all ranks agree on, they are meaningless.
+REGISTER_OP("GradwireLowRankExpand")
+    .Input("gradients: N * float")
+    .Input("p: float")
+    .Input("q_sum: float")
+    .Input("factor: float")
+    .Output("results: N * float")
+    .Output("finite: bool")
+    .Attr("N: int >= 1")
+    .Attr("rank: int >= 1")
+    .Attr("residuals: list(string)")
+    .Attr("warm_starts: list(string)")
+    .Attr("momenta: list(string)")
+    .Attr("momentum: float")
+    .Attr("ranks: int >= 1")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      const int results = c->num_outputs() - 1;
+      for (int i = 0; i < results; ++i) c->set_output(i, c->input(i));
+      c->set_output(results, c->Scalar());
+      return tf::Status::OK();
+    });
+
+// Where each gradient's factors lie in `p` and `q`.
+struct Layout {
+  struct Entry {
+    int input;
+    Factoring shape;
+    size_t p_at, q_at;
+  };
+
+  std::vector<Entry> entries;
+  size_t p_size = 0, q_size = 0;
+};
+
+// The slots of one tensor, locked for as long as this lives.
+class HeldSlots {
+ public:
+  HeldSlots(const SessionState& state, int tensor) : state_(state), tensor_(tensor) {}
+
+  Slot& operator[](const Slots& names) {
+    Slot& slot = state_[names.at(static_cast<size_t>(tensor_))];
+    locks_.emplace_back(slot.mutex);
+    return slot;
+  }
+
+ private:
+  const SessionState& state_;
+  int tensor_;
+  std::vector<std::unique_lock<std::mutex>> locks_;
+};
+
+class LowRankOp : public CatchingOp {
+ public:
+  explicit LowRankOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("N", &tensors_));
+    OP_REQUIRES_OK(context, context->GetAttr("rank", &rank_));
+    OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
+    try {
+      kernels_ = ChooseInstructionSet().make_low_rank();
+    } catch (const std::invalid_argument& error) {
+      context->SetStatus(tf::errors::InvalidArgument(error.what()));
+    }
+  }
+
+ protected:
+  Layout LayOut(tf::OpKernelContext* context) const {
+    Layout layout;
+    for (int i = 0; i < tensors_; ++i) {
+      const tf::Tensor& gradient = context->input(i);
+      const tf::int64 channels = gradient.dims() ? gradient.dim_size(gradient.dims() - 1) : 1;
+      const Factoring shape = Factoring::Of(SizeOf(gradient), static_cast<size_t>(channels),
+                                            static_cast<size_t>(rank_));
+      layout.entries.push_back({i, shape, layout.p_size, layout.q_size});
+      layout.p_size += shape.p_size();
+      layout.q_size += shape.q_size();
+    }
+    return layout;
+  }
+
+  bool HasResidual(const Factoring& shape) const { return shape.rank > 0 && !residuals_.empty(); }
+
+  // The input that comes `place` after the gradients.
+  const float* Factors(tf::OpKernelContext* context, int place, size_t size) const {
+    const tf::Tensor& factors = context->input(tensors_ + place);
+    if (SizeOf(factors) != size) throw DamagedPayload("its factors do not fit the tensors");
+    return DataOf<float>(factors);
+  }
+
+  static float* NewVector(tf::OpKernelContext* context, int output, size_t size) {
+    tf::Tensor* vector = nullptr;
+    const tf::TensorShape shape({static_cast<tf::int64>(size)});
+    if (!context->allocate_output(output, shape, &vector).ok()) throw std::bad_alloc();
+    return DataOf<float>(*vector);
+  }
+
+  int tensors_ = 0;
+  Slots residuals_;
+  std::unique_ptr<LowRankKernels> kernels_;
+
+ private:
+  tf::int64 rank_ = 1;
+};
+
+class ProjectOp : public LowRankOp {
+ public:
+  explicit ProjectOp(tf::OpKernelConstruction* context) : LowRankOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("warm_starts", &warm_starts_));
+    OP_REQUIRES_OK(context, context->GetAttr("seed", &seed_));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const Layout layout = LayOut(context);
+    const SessionState state(context);
+    const float gamma = ScalarInput<float>(context, "gamma");
+    if (gamma != 1 && residuals_.empty()) throw std::invalid_argument("gamma needs residuals");
+    float* const p = NewVector(context, 0, layout.p_size);
+    Buffer<float> q;
+    for (const Layout::Entry& entry : layout.entries) {
+      const Factoring& shape = entry.shape;
+      HeldSlots slots(state, entry.input);
+      Source source{DataOf<float>(context->input(entry.input)), shape.size(), gamma, {}, {}, 0};
+      if (HasResidual(shape)) {
+        Slot& slot = slots[residuals_];
+        source.residual = {slot.Current(source.size), slot.Stage(source.size, context->step_id())};
+      }
+      if (shape.rank > 0) {
+        q.Resize(shape.q_size());
+        WarmStart(slots[warm_starts_].Current(q.size()), shape.rank, shape.rows,
+                  static_cast<uint64_t>(seed_), q.data());
+      }
+      kernels_->Project(shape, source, q.data(), IntraOpWorkers(context), p + entry.p_at);
+    }
+  }
+
+ private:
+  Slots warm_starts_;
+  tf::int64 seed_ = 0;
+};
+
+class RefineOp : public LowRankOp {
+  using LowRankOp::LowRankOp;
+
+  void Run(tf::OpKernelContext* context) override {
+    const Layout layout = LayOut(context);
+    const SessionState state(context);
+    float* const p = NewVector(context, 0, layout.p_size);
+    float* const q = NewVector(context, 1, layout.q_size);
+    std::copy_n(Factors(context, 0, layout.p_size), layout.p_size, p);
+    for (const Layout::Entry& entry : layout.entries) {
+      HeldSlots slots(state, entry.input);
+      const float* m = HasResidual(entry.shape) ? slots[residuals_].Staged(entry.shape.size())
+                                                : DataOf<float>(context->input(entry.input));
+      kernels_->Refine(entry.shape, m, p + entry.p_at, IntraOpWorkers(context), q + entry.q_at);
+    }
+  }
+};
+
+class ExpandOp : public LowRankOp {
+ public:
+  explicit ExpandOp(tf::OpKernelConstruction* context) : LowRankOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("warm_starts", &warm_starts_));
+    OP_REQUIRES_OK(context, context->GetAttr("momenta", &momenta_));
+    OP_REQUIRES_OK(context, context->GetAttr("momentum", &momentum_));
+    OP_REQUIRES_OK(context, context->GetAttr("ranks", &ranks_));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const Layout layout = LayOut(context);
+    const SessionState state(context);
+    const float* const p = Factors(context, 0, layout.p_size);
+    const float* const q = Factors(context, 1, layout.q_size);
+    const float factor = ScalarInput<float>(context, "factor");
+    bool finite = true;
+    for (const Layout::Entry& entry : layout.entries) {
+      const Factoring& shape = entry.shape;
+      const size_t size = shape.size();
+      HeldSlots slots(state, entry.input);
+      Expansion expansion = {};
+      expansion.p = p + entry.p_at;
+      expansion.q = q + entry.q_at;
+      expansion.ranks = static_cast<float>(ranks_);
+      expansion.result = Result(context, entry.input);
+      expansion.factor = factor;
+      if (HasResidual(shape)) expansion.residual = slots[residuals_].Staged(size);
+      if (!momenta_.empty() && size > 0) {
+        Slot& slot = slots[momenta_];
+        expansion.momentum = {slot.Current(size), slot.Stage(size, context->step_id()), momentum_};
+      }
+      if (shape.rank > 0) {
+        float* const next = slots[warm_starts_].Stage(shape.q_size(), context->step_id());
+        std::copy_n(expansion.q, shape.q_size(), next);
+      }
+      finite &= kernels_->Expand(shape, expansion, IntraOpWorkers(context));
+    }
+    tf::Tensor* flag = nullptr;
+    OP_REQUIRES_OK(context, context->allocate_output(tensors_, tf::TensorShape(), &flag));
+    flag->scalar<bool>()() = finite;
+  }
+
+ private:
+  float* Result(tf::OpKernelContext* context, int i) {
+    tf::Tensor* result = nullptr;
+    const tf::TensorShape& shape = context->input(i).shape();
+    if (!context->forward_input_to_output_with_shape(i, i, shape, &result)) {
+      context->set_output(i, recyclers_[static_cast<size_t>(i)].Allocate(tf::DT_FLOAT, shape));
+    }
+    return DataOf<float>(*context->mutable_output(i));
+  }
+
+  Slots warm_starts_, momenta_;
+  float momentum_ = 0;
+  int ranks_ = 1;
+  std::vector<Recycler> recyclers_{static_cast<size_t>(tensors_)};
+};
+
+REGISTER_KERNEL_BUILDER(Name("GradwireLowRankProject").Device(tf::DEVICE_CPU), ProjectOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireLowRankRefine").Device(tf::DEVICE_CPU), RefineOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireLowRankExpand").Device(tf::DEVICE_CPU), ExpandOp);
+
+}  // namespace
+}  // namespace gradwire
