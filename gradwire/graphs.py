@@ -1,9 +1,11 @@
 """Small tools for looking at, and keeping notes on, a TensorFlow graph."""
 
 import contextlib
-from typing import Callable, Iterable, Iterator, List, Optional, Set, TypeVar
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, TypeVar
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 
 HOST = "/device:CPU:0"
 
@@ -12,10 +14,20 @@ BRANCH = "gradwire_branch"
 
 T = TypeVar("T")
 
+_EAGER_INSTANCES: Dict[Any, Any] = {}
+
 
 def per_graph(make: Callable[[], T]) -> T:
-    """The default graph's own instance of a class. It lives as long as the graph does."""
-    instances = vars(tf.get_default_graph()).setdefault("_gradwire", {})
+    """The default graph's own instance of a class. It lives as long as the graph does.
+
+    A function shares the instance of the graph that it is in, whose session holds its state. Eager
+    mode has one for the process.
+    """
+    graph = tf.get_default_graph()
+    while isinstance(graph, FuncGraph):
+        graph = graph.outer_graph
+    is_eager = executing_eagerly_outside_functions()
+    instances = _EAGER_INSTANCES if is_eager else vars(graph).setdefault("_gradwire", {})
     if make not in instances:
         instances[make] = make()
     instance: T = instances[make]

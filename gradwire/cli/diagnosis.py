@@ -10,6 +10,7 @@ from typing import Dict
 import horovod.tensorflow as hvd
 import tensorflow as tf
 
+import gradwire
 from gradwire import __version__, cc_ops
 from gradwire.cc_ops.build import ensure_built
 from gradwire.errors import SetupError
@@ -63,10 +64,29 @@ def _facts() -> Dict[str, str]:
         "MPI": f"{_mpi_version()}, mpi4py {_version('mpi4py')}",
         "NumPy": _version("numpy"),
         "ops": f"{cc_ops.instruction_set()}, {ensure_built()}",
+        "grace_dl": _describe_grace_dl(),
         "threads": f"{threads_per_rank()} a rank",
         "GPUs": ", ".join(gpu.name for gpu in visible_gpus()) or "none",
         "job": f"allreduce and allgather are right on {hvd.size()} rank(s)",
     }
+
+
+def _describe_grace_dl() -> str:
+    """GRACE's own package has the same name, and needs a patched Horovod."""
+    beside = Path(gradwire.__file__).parents[1]
+    folders = {Path(entry, "grace_dl").resolve() for entry in (beside, Path.cwd(), *sys.path)}
+    rivals = sorted(str(each) for each in folders if each.is_dir() and not _is_ours(each))
+    if not rivals:
+        return "gradwire's aliases"
+    return (
+        f"a competing copy is in {', '.join(rivals)}, and Python may import it in place of "
+        "gradwire's. Remove it (pip uninstall grace-dl), and then reinstall gradwire."
+    )
+
+
+def _is_ours(grace_dl: Path) -> bool:
+    entry = grace_dl / "tensorflow" / "__init__.py"
+    return entry.is_file() and b"gradwire" in entry.read_bytes()
 
 
 def _version(package: str) -> str:

@@ -7,18 +7,19 @@ drops the staged state and returns NaN for every tensor, on every rank alike.
 
 import functools
 import re
+import warnings
 from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression import buckets, general, state, traffic
+from gradwire.compression import buckets, eager, general, state, traffic
 from gradwire.compression.branches import either
 from gradwire.compression.traffic import Exchanged
 from gradwire.compression.transaction import Item, Options, Transaction
 from gradwire.compression.user_variables import UserVariables
-from gradwire.errors import UsageError
+from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import all_finite, per_graph, recording_ops
 
 Gradient = Union[tf.Tensor, tf.IndexedSlices]
@@ -53,6 +54,7 @@ def make_item(owner: object, tensor: Gradient, name: Optional[str]) -> Item:
     return Item(dense, key, key)
 
 
+@eager.not_converted
 def exchange_one(
     grc: Any,
     tensor: Gradient,
@@ -60,7 +62,21 @@ def exchange_one(
     options: Options,
     step: Optional[general.Step] = None,
 ) -> tf.Tensor:
-    return exchange(grc, [make_item(grc.memory, tensor, name)], options, step=step).results[0]
+    def build(items: Sequence[Item], options: Options) -> List[tf.Tensor]:
+        return exchange(grc, items, options, step=step).results
+
+    if name is None and tf.executing_eagerly():
+        tensor = densify(tensor)
+        name = f"unnamed {tensor.dtype.name} {tensor.shape}"
+        if getattr(grc.memory, "_key", None) != "none":
+            warnings.warn(
+                "In eager mode a tensor without a name is known by its shape and type alone, so "
+                f"all that are {name} share one memory. Pass a name for each.",
+                GradwireWarning,
+                stacklevel=2,
+            )
+    item = make_item(grc.memory, tensor, name)
+    return eager.run(grc, build, [item], options, step is None)[0]
 
 
 def exchange(
@@ -77,7 +93,10 @@ def exchange(
         step: what the general path calls, if not `grc.step`.
     """
     if tf.executing_eagerly():
-        raise UsageError("grace= needs graph mode; eager execution is not supported.")
+        raise UsageError(
+            "A tf.train.Optimizer takes grace= in graph mode only. In eager mode, use "
+            "DistributedGradientTape or a Keras optimizer."
+        )
     _check_world_size(grc, options.group)
     if not grc.dense_steps or not items:
         return _exchange(grc, items, options, local, step)

@@ -5,9 +5,11 @@ with rank 0's, and one Inf would stay in them for good. So every variable that t
 to is made the rank's own, copied before the step, and put back after an overflow.
 """
 
-from typing import Dict, List, Sequence, Set
+from typing import Dict, List, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops.resource_variable_ops import _UnreadVariable
 
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.state import AdoptedVariable, RankState
@@ -25,26 +27,31 @@ class UserVariables:
         self, ops: Sequence[tf.Operation], inputs: Sequence[tf.Tensor], group: Group
     ) -> None:
         """Makes the writes among `ops` wait for a copy of their variable, and for `inputs`."""
-        self._copies: Dict[tf.Variable, tf.Tensor] = {}
-        for variable, writers in _writers_by_variable(ops).items():
-            initialise_once = _adopt(variable, group)
-            for op in _users_of(variable).intersection(ops):
-                run_after(op, initialise_once)
-            with tf.control_dependencies([initialise_once, *inputs]):
-                self._copies[variable] = _copy(variable)
+        self._copies: List[Tuple[tf.Variable, tf.Tensor]] = []
+        known = _known_variables()
+        for handle, writers in _writers_by_handle(ops, known).items():
+            variable, earlier = known[handle], list(inputs)
+            # A function only borrows its variables, which are initialised where they were made.
+            if handle.type in _VARIABLES:
+                earlier.append(_adopt(variable, group))
+                for op in _users_of(variable).intersection(ops):
+                    run_after(op, earlier[-1])
+            with tf.control_dependencies(earlier):
+                copy = _copy(variable)
+            self._copies.append((variable, copy))
             for writer in writers:
-                run_after(writer, self._copies[variable].op)
+                run_after(writer, copy.op)
 
     def finite_after(self, results: Sequence[tf.Tensor]) -> List[tf.Tensor]:
         """Whether the step that gave `results` left the variables finite, on this rank."""
         if not self._copies:
             return []
         with tf.control_dependencies(results):
-            return [all_finite(map(_copy, self._copies))]
+            return [all_finite(_copy(variable) for variable, _ in self._copies)]
 
     def restore_unless(self, finite: tf.Tensor) -> List[tf.Operation]:
         def restore() -> tf.Operation:
-            return tf.group([variable.assign(copy) for variable, copy in self._copies.items()])
+            return tf.group([variable.assign(copy) for variable, copy in self._copies])
 
         return [tf.cond(finite, tf.no_op, restore)] if self._copies else []
 
@@ -54,10 +61,20 @@ def _copy(variable: tf.Variable) -> tf.Tensor:
     return tf.raw_ops.DeepCopy(x=variable.read_value())
 
 
-def _writers_by_variable(ops: Sequence[tf.Operation]) -> Dict[tf.Variable, List[tf.Operation]]:
+def _known_variables() -> Dict[tf.Operation, tf.Variable]:
+    """By the op that stands for each in the default graph."""
+    graph = tf.get_default_graph()
+    if isinstance(graph, FuncGraph):
+        used = [each for each in graph._watched_variables if not isinstance(each, _UnreadVariable)]
+        return {graph.capture(each.handle).op: each for each in used}
     adopted = [each.variable for each in per_graph(RankState).variables.values()]
-    known = {each.op: each for each in tf.global_variables() + tf.local_variables() + adopted}
-    writers: Dict[tf.Variable, List[tf.Operation]] = {}
+    return {each.op: each for each in tf.global_variables() + tf.local_variables() + adopted}
+
+
+def _writers_by_handle(
+    ops: Sequence[tf.Operation], known: Dict[tf.Operation, tf.Variable]
+) -> Dict[tf.Operation, List[tf.Operation]]:
+    writers: Dict[tf.Operation, List[tf.Operation]] = {}
     for op in ops:
         if not op.type.startswith(_WRITERS) or not _is_state(op.inputs[0]):
             continue
@@ -66,7 +83,7 @@ def _writers_by_variable(ops: Sequence[tf.Operation]) -> Dict[tf.Variable, List[
             target = target.inputs[0].op
         variable = known.get(target)
         if variable is not None and op is not variable.initializer:
-            writers.setdefault(variable, []).append(op)
+            writers.setdefault(target, []).append(op)
     return writers
 
 
@@ -93,11 +110,16 @@ def _adopt(variable: tf.Variable, group: Group) -> tf.Operation:
     for key in (keys.GLOBAL_VARIABLES, keys.TRAINABLE_VARIABLES, keys.LOCAL_VARIABLES):
         collection = tf.get_collection_ref(key)
         collection[:] = [other for other in collection if other is not variable]
+
+    def initialise() -> tf.Operation:
+        value = same_on_all_ranks(variable.initial_value, variable.name, group)
+        return tf.group(variable.assign(value))
+
     with tf.init_scope(), tf.name_scope("gradwire_initialise_once"):
         initialise_once = tf.cond(
             tf.is_variable_initialized(variable),
             tf.no_op,
-            lambda: tf.group(variable.assign(_first_value(variable, group))),
+            initialise,
         ).op
     if variable.op.type != "VarHandleOp":
         # Expressions read such a variable through one op that was made along with it.
@@ -106,9 +128,8 @@ def _adopt(variable: tf.Variable, group: Group) -> tf.Operation:
     return initialise_once
 
 
-def _first_value(variable: tf.Variable, group: Group) -> tf.Tensor:
-    """A random one is rank 0's, as it would be after the start-up broadcast."""
-    value = variable.initial_value
+def same_on_all_ranks(value: tf.Tensor, name: str, group: Group) -> tf.Tensor:
+    """A variable's first value. A random one is rank 0's, as after the start-up broadcast."""
     if not any(op.op_def.is_stateful for op in upstream([value.op])):
         return value
-    return group.allgather(value[None], collective_name(variable.name, "first value"))[0]
+    return group.allgather(value[None], collective_name(name, "first value"))[0]

@@ -12,10 +12,16 @@ import horovod.tensorflow as _horovod
 from gradwire.checkpoints.hook import RankCheckpointHook
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.tensorflow.hooks import BroadcastGlobalVariablesHook
-from gradwire.tensorflow.wrappers import DistributedOptimizer, allreduce, init
+from gradwire.tensorflow.wrappers import (
+    DistributedGradientTape,
+    DistributedOptimizer,
+    allreduce,
+    init,
+)
 
 __all__ = [
     "BroadcastGlobalVariablesHook",
+    "DistributedGradientTape",
     "DistributedOptimizer",
     "LossScaleOptimizer",
     "RankCheckpointHook",

@@ -9,6 +9,7 @@ from gradwire.checkpoints.session_guards import AllRanksHook, refuse_second_sess
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression.state import RankState
 from gradwire.graphs import per_graph
+from gradwire.tensorflow import stock
 
 
 class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariablesHook):
@@ -20,7 +21,7 @@ class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariable
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         AllRanksHook.__init__(self)
-        horovod.BroadcastGlobalVariablesHook.__init__(self, root_rank, device)
+        stock.tensorflow.BroadcastGlobalVariablesHook.__init__(self, root_rank, device)
 
     def begin(self) -> None:
         super().begin()

@@ -7,21 +7,25 @@ import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.compression import Communicator, NoneMemory, arguments, exchange
+from gradwire.compression import Communicator, NoneMemory, arguments, eager, exchange
 from gradwire.compression.transaction import Options
 from gradwire.errors import UsageError
-from gradwire.optimizers import scale_detection
+from gradwire.optimizers import keras, scale_detection
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.distributed import CompressingOptimizer
+from gradwire.optimizers.gradients import Reduction
 from gradwire.runtime import prepare_rank
+from gradwire.tensorflow import stock
+from gradwire.tensorflow.tape import CompressingTape
 
 
 def init(*args: Any, **kwargs: Any) -> None:
     """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
     prepare_rank()
-    horovod.init(*args, **kwargs)
+    stock.tensorflow.init(*args, **kwargs)
 
 
+@eager.not_converted
 def allreduce(
     tensor: Any,
     average: Optional[bool] = None,
@@ -48,7 +52,7 @@ def allreduce(
     """
     if grace is None:
         _refuse_loss_scale(loss_scale)
-        return horovod.allreduce(
+        return stock.tensorflow.allreduce(
             tensor,
             average=average,
             device_dense=device_dense,
@@ -71,7 +75,7 @@ def allreduce(
         float(postscale_factor),
         device_dense,
     )
-    if loss_scale is None and not isinstance(grace.memory, NoneMemory):
+    if loss_scale is None and not isinstance(grace.memory, NoneMemory) and not eager.is_active():
         scale_detection.warn_if_gradient_is_scaled(tensor)
     options = scale_detection.in_unscaled_units(options, loss_scale)
     return exchange.exchange_one(grace, tensor, name, options)
@@ -99,6 +103,8 @@ def DistributedOptimizer(
 ) -> Any:
     """Wraps an optimizer so that `compute_gradients` returns the mean over the ranks.
 
+    A Keras optimizer is treated as by `gradwire.keras.DistributedOptimizer`.
+
     Args:
         grace: a communicator, which takes the place of `compression`. Its buckets take the place
             of `groups`, and embedding gradients are compressed like the rest, as dense tensors.
@@ -107,7 +113,7 @@ def DistributedOptimizer(
     """
     if grace is None:
         _refuse_loss_scale(loss_scale)
-        plain = horovod.DistributedOptimizer(
+        plain = stock.tensorflow.DistributedOptimizer(
             optimizer,
             name=name,
             use_locking=use_locking,
@@ -127,23 +133,93 @@ def DistributedOptimizer(
         if isinstance(plain, horovod._DistributedOptimizer):
             _watch_for_bypass(plain)
         return plain
-    _check_grace(grace)
-    if gradient_predivide_factor != 1 and not _is_average(op):
-        raise UsageError("gradient_predivide_factor needs op=hvd.Average.")
+    reduction = _reduction(
+        grace,
+        device_dense,
+        op,
+        gradient_predivide_factor,
+        process_set,
+        scale_local_gradients,
+        loss_scale,
+    )._replace(
+        passes=arguments.count("backward_passes_per_step", backward_passes_per_step),
+        average_passes=average_aggregated_gradients,
+    )
+    if keras.is_keras_optimizer(optimizer):
+        return keras.distribute(optimizer, reduction)
     return CompressingOptimizer(
         optimizer,
         grace,
         name=name,
         use_locking=use_locking,
         device_dense=device_dense,
-        average=_is_average(op),
-        predivide=arguments.positive("gradient_predivide_factor", gradient_predivide_factor),
-        passes=arguments.count("backward_passes_per_step", backward_passes_per_step),
+        average=reduction.average,
+        predivide=reduction.predivide,
+        passes=reduction.passes,
         average_passes=average_aggregated_gradients,
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
         loss_scale=loss_scale,
     )
+
+
+@eager.not_converted
+def DistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = horovod.Compression.none,
+    sparse_as_dense: bool = False,
+    op: Any = horovod.Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: horovod.ProcessSet = horovod.global_process_set,
+    scale_local_gradients: bool = True,
+    *,
+    grace: Optional[Communicator] = None,
+    loss_scale: Any = None,
+) -> Any:
+    """Wraps a tape so that `gradient` returns the mean over the ranks.
+
+    Args:
+        grace: as in `DistributedOptimizer`. Pass the same one in every step: state belongs to it
+            and the variables, not to the tape.
+        loss_scale: the number or tensor that the target has been multiplied by.
+    """
+    if grace is None:
+        _refuse_loss_scale(loss_scale)
+        return stock.tensorflow.DistributedGradientTape(
+            gradtape,
+            device_dense,
+            device_sparse,
+            compression,
+            sparse_as_dense,
+            op,
+            gradient_predivide_factor,
+            num_groups,
+            groups,
+            process_set,
+            scale_local_gradients,
+        )
+    settings = op, gradient_predivide_factor, process_set, scale_local_gradients, loss_scale
+    return CompressingTape(gradtape, _reduction(grace, device_dense, *settings))
+
+
+def _reduction(
+    grace: Communicator,
+    device: str,
+    op: Any,
+    predivide: float,
+    process_set: horovod.ProcessSet,
+    scale_local: bool,
+    loss_scale: Any,
+) -> Reduction:
+    _check_grace(grace)
+    if predivide != 1 and not _is_average(op):
+        raise UsageError("gradient_predivide_factor needs op=hvd.Average.")
+    factor = arguments.positive("gradient_predivide_factor", predivide)
+    return Reduction(grace, device, _is_average(op), factor, process_set, scale_local, loss_scale)
 
 
 def _watch_for_bypass(optimizer: Any) -> None:

@@ -9,7 +9,7 @@ import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 
-PACKAGES = ("gradwire",)
+PACKAGES = ("gradwire", "grace_dl")
 
 _BOOT = os.path.dirname(os.path.abspath(__file__))
 _HOST_FOLDER = os.path.normpath(os.path.join(_BOOT, "..", "..", ".."))

@@ -1,0 +1,1 @@
+"""GRACE's import paths, as aliases of gradwire's classes."""

@@ -1,0 +1,5 @@
+"""GRACE's path to `Broadcast`."""
+
+from gradwire.compression import Broadcast
+
+__all__ = ["Broadcast"]

@@ -1,0 +1,5 @@
+"""GRACE's path to `EFSignSGDCompressor`."""
+
+from gradwire.compression import EFSignSGDCompressor
+
+__all__ = ["EFSignSGDCompressor"]

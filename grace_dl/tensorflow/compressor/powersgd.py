@@ -1,0 +1,5 @@
+"""GRACE's path to `PowerSGDCompressor`."""
+
+from gradwire.compression import PowerSGDCompressor
+
+__all__ = ["PowerSGDCompressor"]

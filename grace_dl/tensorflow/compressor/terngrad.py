@@ -1,0 +1,5 @@
+"""GRACE's path to `TernGradCompressor`."""
+
+from gradwire.compression import TernGradCompressor
+
+__all__ = ["TernGradCompressor"]

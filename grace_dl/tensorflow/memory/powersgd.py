@@ -1,0 +1,5 @@
+"""GRACE's path to `PowerSGDMemory`."""
+
+from gradwire.compression import PowerSGDMemory
+
+__all__ = ["PowerSGDMemory"]

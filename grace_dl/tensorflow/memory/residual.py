@@ -1,0 +1,5 @@
+"""GRACE's path to `ResidualMemory`."""
+
+from gradwire.compression import ResidualMemory
+
+__all__ = ["ResidualMemory"]

@@ -1,0 +1,110 @@
+"""Runs exchanges in eager mode and under `tf.function`.
+
+An exchange is built once, as the graph that it always is, and then called as a function. That
+graph gets no automatic control dependencies, which would chain the buckets and cannot cross the
+switches of a dense warm-up. State is in named slots, so it outlives a call, a tape and a trace.
+"""
+
+import weakref
+from typing import Any, Callable, Dict, Hashable, List, Sequence, TypeVar, cast
+
+import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
+from tensorflow.python.eager import lift_to_graph, tape
+from tensorflow.python.framework.func_graph import FuncGraph
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from gradwire.collectives.group import Group
+from gradwire.compression.transaction import Item, Options
+from gradwire.compression.user_variables import same_on_all_ranks
+from gradwire.graphs import per_graph
+
+Build = Callable[[Sequence[Item], Options], List[tf.Tensor]]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class _Functions:
+    """The exchanges that have been built, for as long as their communicator lives."""
+
+    def __init__(self) -> None:
+        self.by_grc: "weakref.WeakKeyDictionary[Any, Dict[Hashable, Any]]"
+        self.by_grc = weakref.WeakKeyDictionary()
+
+
+def not_converted(function: F) -> F:
+    """Keeps AutoGraph from rewriting a function, and all that it calls."""
+    return cast(F, tf2.autograph.experimental.do_not_convert(function))
+
+
+def is_active() -> bool:
+    """Whether the caller is in eager mode or in a function, where it may run or be traced again."""
+    return tf.executing_eagerly() or isinstance(tf.get_default_graph(), FuncGraph)
+
+
+def run(
+    grc: Any, build: Build, items: Sequence[Item], options: Options, variant: Hashable = None
+) -> List[tf.Tensor]:
+    """The results of `build(items, options)`, in any mode.
+
+    `variant` stands for whatever else decides what `build` builds.
+    """
+    if not is_active():
+        return build(items, options)
+    scales = {name: getattr(options, name) for name in ("prescale", "postscale")}
+    fed = {name: scale for name, scale in scales.items() if tf.is_tensor(scale)}
+    inputs = [*(item.tensor for item in items), *fed.values()]
+    key = (
+        tuple((item.key, item.tensor.dtype, str(item.tensor.shape)) for item in items),
+        options._replace(group=options.group.process_set.process_set_id, **dict.fromkeys(fed)),
+        variant,
+    )
+    functions = per_graph(_Functions).by_grc.setdefault(grc, {})
+    # An exchange has no gradient, and a tape that is still recording would ask for one.
+    with tape.stop_recording():
+        if key not in functions:
+
+            def build_on(tensors: Sequence[tf.Tensor]) -> List[tf.Tensor]:
+                inner = [item._replace(tensor=tensor) for item, tensor in zip(items, tensors)]
+                return build(inner, options._replace(**dict(zip(fed, tensors[len(items) :]))))
+
+            functions[key] = _trace(build_on, inputs, options.group)
+        return list(functions[key](*inputs))
+
+
+def _trace(
+    build: Callable[[Sequence[tf.Tensor]], List[tf.Tensor]], like: Sequence[tf.Tensor], group: Group
+) -> Any:
+    # The function keeps `body`, which must not keep the communicator or the first gradients.
+    once = [build]
+    variables: List[tf.Variable] = []  # A function alone would not keep them alive.
+
+    def creator(_: Any, **arguments: Any) -> tf.Variable:
+        variables.append(_lasting_variable(group, **arguments))
+        return variables[-1]
+
+    def body(*tensors: tf.Tensor) -> List[tf.Tensor]:
+        with tf.variable_creator_scope(creator):
+            results = once.pop()(tensors)
+        # Whatever waits for the call then waits for the commit, also once the call is inlined.
+        tf.get_default_graph().control_outputs.extend({result.op: None for result in results})
+        return results
+
+    signature = [tf.TensorSpec(tensor.shape, tensor.dtype.base_dtype) for tensor in like]
+    with tf.init_scope():
+        return tf.wrap_function(body, signature, "gradwire")
+
+
+def _lasting_variable(group: Group, **arguments: Any) -> tf.Variable:
+    """Makes a variable that a user's subclass asks for outside the function, which it outlives."""
+    value, dtype = arguments["initial_value"], arguments.get("dtype")
+    name = tf.get_default_graph().unique_name(arguments.get("name") or "Variable")
+
+    def first_value() -> tf.Tensor:
+        tensor = value() if callable(value) else value
+        graph = tf.get_default_graph()
+        if getattr(tensor, "op", None) is not None and tensor.graph is not graph:
+            tensor = lift_to_graph.lift_to_graph([tensor], graph)[tensor]
+        return same_on_all_ranks(tf.convert_to_tensor(tensor, dtype), name, group)
+
+    with tf.init_scope(), tf.name_scope(None):
+        return ResourceVariable(tf.wrap_function(first_value, [])(), trainable=False, name=name)

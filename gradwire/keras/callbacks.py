@@ -1,0 +1,60 @@
+"""Horovod's Keras callbacks. The broadcast is gradwire's own."""
+
+# The first import refuses an unsupported stack.
+from gradwire.tensorflow import stock  # isort: skip
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.keras.values import broadcast_variables
+
+__all__ = [
+    "BestModelCheckpoint",
+    "BroadcastGlobalVariablesCallback",
+    "LearningRateScheduleCallback",
+    "LearningRateWarmupCallback",
+    "MetricAverageCallback",
+]
+
+BestModelCheckpoint = stock.callbacks.BestModelCheckpoint
+LearningRateScheduleCallback = stock.callbacks.LearningRateScheduleCallback
+LearningRateWarmupCallback = stock.callbacks.LearningRateWarmupCallback
+MetricAverageCallback = stock.callbacks.MetricAverageCallback
+
+
+class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
+    """Copies the root rank's weights before the first batch, and all of its variables after it.
+
+    Only then are the optimizer's slots sure to exist. But a first gradient taken at other weights
+    than the root's would linger in the residuals.
+    """
+
+    def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
+        super().__init__()
+        self.root_rank = root_rank
+        self.device = device
+        self.broadcast_done = False
+        self._local_ids = set(map(id, local_variables or ()))
+
+    def register_local_var(self, var: tf.Variable) -> None:
+        """Leaves this variable as each rank has it."""
+        self._local_ids.add(id(var))
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if not self.broadcast_done and self.model.built:
+            self._broadcast(self.model.weights)
+
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self.broadcast_done:
+            return
+        if tf.executing_eagerly():
+            self._broadcast([*self.model.weights, *self.model.optimizer.weights])
+        else:
+            self._broadcast(tf.global_variables())
+        self.broadcast_done = True
+
+    def _broadcast(self, variables: Any) -> None:
+        shared = [variable for variable in variables if id(variable) not in self._local_ids]
+        with tf.device(self.device):
+            broadcast_variables(shared, self.root_rank)

@@ -1,0 +1,108 @@
+"""Makes a Keras optimizer distributed, when it is new and when it is loaded."""
+
+import functools
+import inspect
+from typing import Any, Callable, Dict, Iterable, Mapping, Optional
+
+import horovod.tensorflow as horovod
+import tensorflow.compat.v1 as tf
+
+from gradwire.compression import Communicator
+from gradwire.optimizers.keras import is_keras_optimizer
+from gradwire.tensorflow import stock, wrappers
+
+
+def DistributedOptimizer(
+    optimizer: Any,
+    name: Optional[str] = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = horovod.Compression.none,
+    sparse_as_dense: bool = False,
+    gradient_predivide_factor: float = 1.0,
+    op: Any = horovod.Average,
+    backward_passes_per_step: int = 1,
+    average_aggregated_gradients: bool = False,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: horovod.ProcessSet = horovod.global_process_set,
+    scale_local_gradients: bool = True,
+    *,
+    grace: Optional[Communicator] = None,
+    loss_scale: Any = None,
+) -> Any:
+    """A new optimizer of the same class name and configuration, whose gradients are exchanged.
+
+    `grace` and `loss_scale` are as in `gradwire.tensorflow.DistributedOptimizer`.
+    """
+    arguments = dict(locals())
+    if not is_keras_optimizer(optimizer):
+        raise TypeError(
+            f"Pass a tf.keras optimizer, not {optimizer!r}. A tf.train.Optimizer goes to "
+            "gradwire.tensorflow.DistributedOptimizer."
+        )
+    if grace is None and loss_scale is None:
+        del arguments["grace"], arguments["loss_scale"]
+        return stock.keras.DistributedOptimizer(**arguments)
+    return wrappers.DistributedOptimizer(**arguments)
+
+
+def create_distributed_optimizer(
+    keras: Any,
+    optimizer: Any = None,
+    name: Optional[str] = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = horovod.Compression.none,
+    sparse_as_dense: bool = False,
+    **options: Any,
+) -> Any:
+    """`DistributedOptimizer`, after the Keras module, which may be left out."""
+    optimizer = keras if optimizer is None else optimizer
+    return DistributedOptimizer(
+        optimizer, name, device_dense, device_sparse, compression, sparse_as_dense, **options
+    )
+
+
+class _Loader:
+    """Takes the place of an optimizer's class while Keras reads a model."""
+
+    def __init__(self, optimizer_class: Any, distribute: Callable[[Any], Any]) -> None:
+        self._class, self._distribute = optimizer_class, distribute
+
+    def from_config(self, config: Dict[str, Any]) -> Any:
+        return self._distribute(self._class.from_config(config))
+
+
+def load_model(
+    filepath: Any,
+    custom_optimizers: Optional[Iterable[type]] = None,
+    custom_objects: Optional[Mapping[str, Any]] = None,
+    compression: Any = horovod.Compression.none,
+    *,
+    grace: Optional[Communicator] = None,
+    **options: Any,
+) -> Any:
+    """Loads a Keras model, and makes its optimizer distributed, with the saved slots.
+
+    Args:
+        custom_optimizers: optimizer classes to recognise besides those of `tf.keras.optimizers`.
+        custom_objects: passed on to Keras. An optimizer among them is not made distributed.
+        options: further arguments of `DistributedOptimizer`.
+    """
+    distribute = functools.partial(
+        DistributedOptimizer, compression=compression, grace=grace, **options
+    )
+    # Keras looks its own optimizers up in lower case, and so any other that has such a name.
+    classes = {
+        name.lower(): member
+        for name, member in inspect.getmembers(tf.keras.optimizers, inspect.isclass)
+    }
+    for custom in custom_optimizers or ():
+        name = custom.__name__
+        classes[name.lower() if name.lower() in classes else name] = custom
+    table: Dict[str, Any] = {name: _Loader(each, distribute) for name, each in classes.items()}
+    table.update(custom_objects or {})
+    # The reader of SavedModels sees only the scope, and not the argument.
+    with tf.keras.utils.custom_object_scope(table):
+        return tf.keras.models.load_model(filepath, custom_objects=table)

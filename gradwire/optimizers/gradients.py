@@ -1,0 +1,107 @@
+"""Exchanges the gradients of a tape or of a Keras optimizer, in any execution mode."""
+
+import weakref
+from typing import Any, Collection, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.compression import Communicator, eager, exchange
+from gradwire.compression.transaction import Item, Options
+from gradwire.graphs import per_graph
+from gradwire.optimizers import scale_detection
+from gradwire.optimizers.accumulation import accumulate
+
+
+class Reduction(NamedTuple):
+    """A wrapper's arguments, once they are checked."""
+
+    grace: Communicator
+    device: str
+    average: bool
+    predivide: float
+    process_set: Any
+    scale_local_gradients: bool
+    loss_scale: Any
+    passes: int = 1
+    average_passes: bool = False
+
+
+class Reduced(NamedTuple):
+    gradients: List[Optional[tf.Tensor]]
+    is_due: Optional[tf.Tensor]
+    """With several passes, whether this one must be applied."""
+
+
+class _Owners(Dict[Tuple[int, int], object]):
+    """Tells variables apart, which in eager mode may share a name, without keeping them alive."""
+
+    def of(self, memory: object, variable: tf.Variable) -> object:
+        key = id(memory), id(variable)
+        if key not in self:
+            self[key] = [memory]
+            weakref.finalize(variable, self.pop, key)
+        return self[key]
+
+
+def reduce_gradients(
+    reduction: Reduction,
+    gradients: Sequence[Any],
+    sources: Sequence[Any],
+    local_ids: Collection[int] = (),
+) -> Reduced:
+    """One exchange of all gradients. None stays None.
+
+    `local_ids` holds the `id` of each source whose gradient stays on its rank.
+    """
+    grc, this_call = reduction.grace, object()
+    items: Dict[int, Item] = {}
+    names: Set[str] = set()
+    for place, (gradient, source) in enumerate(zip(gradients, sources)):
+        if gradient is not None and id(source) not in items:
+            item = _item(grc, this_call, gradient, source, place)
+            # Users' subclasses keep state by name, so variables that share one get another.
+            items[id(source)] = item._replace(name=item.key) if item.name in names else item
+            names.add(item.name)
+    if not items:
+        return Reduced(list(gradients), None)
+    local_keys = frozenset(item.key for source, item in items.items() if source in local_ids)
+
+    def exchange_all(items: Sequence[Item], options: Options) -> exchange.Exchanged:
+        shared = [item for item in items if item.key not in local_keys]
+        local = [item for item in items if item.key in local_keys]
+        share = options.prescale * options.postscale
+        share /= options.group.size if reduction.scale_local_gradients else 1
+        kept = [item.tensor * tf.cast(share, item.tensor.dtype) for item in local]
+        exchanged = exchange.exchange(grc, shared, options, kept)
+        by_key = dict(zip((item.key for item in shared + local), exchanged.results))
+        return exchanged._replace(results=[by_key[item.key] for item in items])
+
+    def build(items: Sequence[Item], options: Options) -> List[tf.Tensor]:
+        if reduction.passes == 1:
+            return exchange_all(items, options).results
+        passes, average = reduction.passes, reduction.average_passes
+        exchanged, is_due = accumulate(exchange_all, items, options, passes, average)
+        return [*exchanged.results, is_due]
+
+    group, predivide = Group(reduction.process_set), reduction.predivide
+    options = Options(group, reduction.average, 1 / predivide, predivide, reduction.device)
+    options = scale_detection.in_unscaled_units(options, reduction.loss_scale)
+    variant = reduction.passes, reduction.average_passes, reduction.scale_local_gradients
+    results = eager.run(grc, build, list(items.values()), options, (variant, local_keys))
+    by_source = dict(zip(items, results))
+    is_due = None if reduction.passes == 1 else results[-1]
+    return Reduced([by_source.get(id(source)) for source in sources], is_due)
+
+
+def _item(grc: Communicator, this_call: object, gradient: Any, source: Any, place: int) -> Item:
+    """In a graph each call has its own state. Elsewhere a call is a step, and finds the last's."""
+    if isinstance(source, tf.Variable):
+        name = source.name
+        owner = per_graph(_Owners).of(grc.memory, source) if eager.is_active() else this_call
+    else:
+        name = f"source {place} {source.dtype.name} {source.shape}"
+        owner = grc.memory if eager.is_active() else this_call
+    item = exchange.make_item(owner, gradient, name)
+    item.tensor.set_shape(source.shape)
+    return item

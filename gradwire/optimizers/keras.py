@@ -1,0 +1,123 @@
+"""The Keras optimizer that `DistributedOptimizer` returns when it is given `grace=`."""
+
+import inspect
+from typing import Any, Iterable, List, Optional, Sequence, Set, Tuple
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.framework.ops import executing_eagerly_outside_functions
+from tensorflow.python.keras import backend
+from tensorflow.python.keras.optimizers import Optimizer as OldStyleOptimizer
+
+from gradwire.compression.eager import not_converted
+from gradwire.errors import UsageError
+from gradwire.optimizers.gradients import Reduction, reduce_gradients
+
+_LossScaleOptimizer = tf.keras.mixed_precision.experimental.LossScaleOptimizer
+
+
+def is_keras_optimizer(optimizer: Any) -> bool:
+    return isinstance(optimizer, (tf.keras.optimizers.Optimizer, OldStyleOptimizer))
+
+
+def distribute(optimizer: Any, reduction: Reduction) -> Any:
+    """A new optimizer with the same configuration, and none of the old one's state."""
+    if isinstance(optimizer, _LossScaleOptimizer):
+        # It has no configuration to be rebuilt from, and it must see the exchanged gradients.
+        inner = distribute(optimizer._optimizer, reduction)
+        return _LossScaleOptimizer(inner, optimizer.loss_scale)
+    if isinstance(optimizer, _Distributed):
+        raise UsageError("This optimizer is already distributed; wrap it only once.")
+    if reduction.passes > 1 and isinstance(optimizer, OldStyleOptimizer):
+        raise UsageError("backward_passes_per_step needs an optimizer of tf.keras.optimizers.")
+    base = type(optimizer)
+    # A saved model records the name of the class, so under the same one it loads in plain Keras.
+    subclass: Any = type(base)(base.__name__, (_Distributed, base), {})
+    distributed = subclass.from_config(optimizer.get_config())
+    distributed._exchanger = _Exchanger(reduction)
+    return distributed
+
+
+class _Exchanger:
+    """One optimizer's part in the exchange."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        self.reduction = reduction
+        self.local_ids: Set[int] = set()
+        self.has_exchanged = False
+        """Whether the gradients that are applied next have been through `reduce`."""
+        self.is_due: Optional[tf.Tensor] = None
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> List[Any]:
+        reduction, scaler = self.reduction, _enclosing_scaler()
+        if reduction.loss_scale is None and scaler is not None:
+            reduction = reduction._replace(loss_scale=scaler.loss_scale)
+        reduced, self.is_due = reduce_gradients(reduction, gradients, variables, self.local_ids)
+        self.has_exchanged = True
+        return reduced
+
+
+class _Distributed:
+    """Goes before the optimizer's own class."""
+
+    _exchanger: _Exchanger
+
+    def register_local_var(self, var: tf.Variable) -> None:
+        """Keeps this variable's gradient on its rank."""
+        self._exchanger.local_ids.add(id(var))
+
+    @not_converted
+    def get_gradients(self, loss: Any, params: Any) -> List[Any]:
+        gradients = self._plain().get_gradients(loss, params)
+        with backend.get_graph().as_default():
+            return self._exchanger.reduce(gradients, tf.nest.flatten(params))
+
+    @not_converted
+    def _compute_gradients(self, *args: Any, **kwargs: Any) -> List[Tuple[Any, Any]]:
+        return self._reduce_pairs(self._plain()._compute_gradients(*args, **kwargs))
+
+    @not_converted
+    def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+        pairs, exchanger = list(grads_and_vars), self._exchanger
+        if not exchanger.has_exchanged:
+            # In eager mode `fit` takes gradients from a tape of its own, and only shows them here.
+            if _enclosing_scaler() is not None:
+                raise UsageError(
+                    "Keras's LossScaleOptimizer has judged these gradients before their exchange, "
+                    "so one rank could skip a step alone. Use its minimize or get_gradients, or "
+                    "compile the model with experimental_run_tf_function=False."
+                )
+            pairs = self._reduce_pairs(pairs)
+            exchanger.has_exchanged = False
+        elif executing_eagerly_outside_functions():
+            exchanger.has_exchanged = False
+
+        def apply() -> Any:
+            return self._plain().apply_gradients(pairs, *args, **kwargs)
+
+        def apply_in_branch() -> tf.Operation:
+            return tf.group(apply())
+
+        if exchanger.is_due is None:
+            return apply()
+        if tf.executing_eagerly():
+            return apply() if exchanger.is_due else None
+        return tf.cond(exchanger.is_due, apply_in_branch, tf.no_op)
+
+    def _reduce_pairs(self, pairs: Sequence[Tuple[Any, Any]]) -> List[Tuple[Any, Any]]:
+        variables = [variable for _, variable in pairs]
+        return list(zip(self._exchanger.reduce([pair[0] for pair in pairs], variables), variables))
+
+    def _plain(self) -> Any:
+        return super()
+
+
+def _enclosing_scaler() -> Any:
+    """Keras's loss-scale optimizer, if that is the caller. It passes on no sign of itself."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name.endswith("_gradients"):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, _LossScaleOptimizer):
+                return caller
+        frame = frame.f_back
+    return None
