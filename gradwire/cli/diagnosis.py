@@ -74,7 +74,7 @@ def _facts() -> Dict[str, str]:
 def _describe_grace_dl() -> str:
     """GRACE's own package has the same name, and needs a patched Horovod."""
     beside = Path(gradwire.__file__).parents[1]
-    folders = {Path(entry, "grace_dl").resolve() for entry in (beside, Path.cwd(), *sys.path)}
+    folders = {Path(entry, "grace_dl").resolve() for entry in (str(beside), ".", *sys.path)}
     rivals = sorted(str(each) for each in folders if each.is_dir() and not _is_ours(each))
     if not rivals:
         return "gradwire's aliases"

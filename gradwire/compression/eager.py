@@ -53,9 +53,11 @@ def run(
     scales = {name: getattr(options, name) for name in ("prescale", "postscale")}
     fed = {name: scale for name, scale in scales.items() if tf.is_tensor(scale)}
     inputs = [*(item.tensor for item in items), *fed.values()]
+    fixed: Dict[str, Any] = {"group": options.group.process_set.process_set_id}
+    fixed.update(dict.fromkeys(fed))
     key = (
         tuple((item.key, item.tensor.dtype, str(item.tensor.shape)) for item in items),
-        options._replace(group=options.group.process_set.process_set_id, **dict.fromkeys(fed)),
+        options._replace(**fixed),
         variant,
     )
     functions = per_graph(_Functions).by_grc.setdefault(grc, {})

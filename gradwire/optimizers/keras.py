@@ -29,9 +29,9 @@ def distribute(optimizer: Any, reduction: Reduction) -> Any:
         raise UsageError("This optimizer is already distributed; wrap it only once.")
     if reduction.passes > 1 and isinstance(optimizer, OldStyleOptimizer):
         raise UsageError("backward_passes_per_step needs an optimizer of tf.keras.optimizers.")
-    base = type(optimizer)
+    base: Any = type(optimizer)
     # A saved model records the name of the class, so under the same one it loads in plain Keras.
-    subclass: Any = type(base)(base.__name__, (_Distributed, base), {})
+    subclass = type(base)(base.__name__, (_Distributed, base), {})
     distributed = subclass.from_config(optimizer.get_config())
     distributed._exchanger = _Exchanger(reduction)
     return distributed

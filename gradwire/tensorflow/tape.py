@@ -15,7 +15,7 @@ class CompressingTape(tf.GradientTape):
 
     def __init__(self, tape: tf.GradientTape, reduction: Reduction) -> None:
         # The base class is not initialised: all of its state is the wrapped tape's.
-        vars(self).update(_wrapped=tape, _reduction=reduction, _local_ids=set())
+        self.__dict__.update(_wrapped=tape, _reduction=reduction, _local_ids=set())
 
     _wrapped: tf.GradientTape
     _reduction: Reduction

@@ -10,6 +10,7 @@ from tensorflow.python.keras import optimizers as old_style
 
 import gradwire.keras as hvd
 import gradwire.tensorflow
+from gradwire.errors import UsageError
 from tests import oracles
 from tests.graph_helpers import assert_same_on_all_ranks, gradient, topk
 
@@ -25,12 +26,12 @@ def output_as_loss(_, output):
     return output
 
 
-def linear_model(optimizer, start=0.0):
+def linear_model(optimizer, start=0.0, **options):
     """The gradient of its kernel is its input."""
     first = keras.initializers.Constant(start)
     layer = keras.layers.Dense(1, use_bias=False, kernel_initializer=first, input_shape=[SIZE])
     model = keras.Sequential([layer])
-    model.compile(optimizer, output_as_loss)
+    model.compile(optimizer, output_as_loss, **options)
     return model
 
 
@@ -174,3 +175,17 @@ def test_values_are_exchanged_in_a_finalised_graph(ranks):
         sent = [gradient([SIZE], each, step) for each in range(ranks)]
         found = hvd.allreduce(sent[rank], "values", grace=grc)
         np.testing.assert_allclose(found, expected.step(sent), 1e-5, 1e-6)
+
+
+@pytest.mark.ranks(1)
+def test_a_loss_scale_that_would_be_judged_before_the_exchange_is_refused():
+    with eager_mode():
+        weights = tf.Variable(tf.zeros([SIZE]))
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(RATE, MOMENTUM), grace=topk())
+        scaler = keras.mixed_precision.experimental.LossScaleOptimizer(optimizer, "dynamic")
+        with pytest.raises(UsageError, match="experimental_run_tf_function=False"):
+            scaler.apply_gradients([(tf.ones([SIZE]), weights)])
+
+        model = linear_model(scaler, experimental_run_tf_function=False)
+        fit(model, range(3), poison=1)
+        Expected().check(model, [0, 2])
