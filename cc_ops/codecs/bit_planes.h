@@ -68,9 +68,11 @@ class BitPlanes {
   }
 
   // The reverse. Codes past `end`, up to a whole vector, are zero or the padding's bits.
-  template <typename Block>
-  void Read(const uint8_t* planes, size_t begin, size_t end, Block* block) const {
+  template <bool kHasHighByte>
+  void Read(const uint8_t* planes, size_t begin, size_t end, CodeBlock<kHasHighByte>* block) const {
     const size_t count = end - begin;
+    // A small tensor's codes may be narrow even where the codec allows wide ones.
+    if (kHasHighByte && byte_planes_ == 0) std::fill_n(block->bytes[1], RoundUp(count), uint8_t{0});
     for (size_t plane = 0; plane < byte_planes_; ++plane) {
       std::memcpy(block->bytes[plane], planes + plane * size_ + begin, count);
       std::fill(block->bytes[plane] + count, block->bytes[plane] + RoundUp(count), uint8_t{0});
