@@ -28,12 +28,11 @@ def install() -> None:
             keras.callbacks.BroadcastGlobalVariablesCallback
         ),
     }
-    for theirs, ours, names in (
-        (stock.tensorflow, tensorflow, ("DistributedGradientTape",)),
-        (stock.tensorflow, tensorflow, ("DistributedOptimizer", "allreduce")),
-        (stock.keras, keras, ("DistributedOptimizer", "allreduce", "load_model")),
+    for theirs, ours, special in (
+        (stock.tensorflow, tensorflow, "DistributedGradientTape"),
+        (stock.keras, keras, "load_model"),
     ):
-        for name in names:
+        for name in ("DistributedOptimizer", "allreduce", special):
             original = getattr(theirs, name)
             replacements[id(original)] = _with_grace(original, getattr(ours, name))
     _rebind(replacements)

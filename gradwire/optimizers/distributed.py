@@ -14,6 +14,7 @@ from gradwire.graphs import per_graph, upstream
 from gradwire.optimizers import scale_detection
 from gradwire.optimizers.accumulation import accumulate
 from gradwire.optimizers.bypass import warn_if_bypassed
+from gradwire.optimizers.gradients import exchange_shared
 from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
 
 
@@ -141,14 +142,8 @@ class CompressingOptimizer(OptimizerWrapper):
         return scale_detection.in_unscaled_units(options, scale)
 
     def _exchange(self, items: Sequence[Item], options: Options) -> exchange.Exchanged:
-        shared = [item for item in items if item.name not in self._local_variables]
-        local = [item for item in items if item.name in self._local_variables]
-        share = options.prescale * options.postscale
-        share /= options.group.size if self._scale_local_gradients else 1
-        kept = [item.tensor * tf.cast(share, item.tensor.dtype) for item in local]
-        exchanged = exchange.exchange(self._grace, shared, options, kept)
-        results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
-        return exchanged._replace(results=[results[item.key] for item in items])
+        local = {item.key for item in items if item.name in self._local_variables}
+        return exchange_shared(self._grace, items, options, local, self._scale_local_gradients)
 
     def _built(self) -> _Built:
         return per_graph(_BuiltByOptimizer).setdefault(self, _Built())

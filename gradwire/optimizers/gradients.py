@@ -68,14 +68,7 @@ def reduce_gradients(
     local_keys = frozenset(item.key for source, item in items.items() if source in local_ids)
 
     def exchange_all(items: Sequence[Item], options: Options) -> exchange.Exchanged:
-        shared = [item for item in items if item.key not in local_keys]
-        local = [item for item in items if item.key in local_keys]
-        share = options.prescale * options.postscale
-        share /= options.group.size if reduction.scale_local_gradients else 1
-        kept = [item.tensor * tf.cast(share, item.tensor.dtype) for item in local]
-        exchanged = exchange.exchange(grc, shared, options, kept)
-        by_key = dict(zip((item.key for item in shared + local), exchanged.results))
-        return exchanged._replace(results=[by_key[item.key] for item in items])
+        return exchange_shared(grc, items, options, local_keys, reduction.scale_local_gradients)
 
     def build(items: Sequence[Item], options: Options) -> List[tf.Tensor]:
         if reduction.passes == 1:
@@ -92,6 +85,24 @@ def reduce_gradients(
     by_source = dict(zip(items, results))
     is_due = None if reduction.passes == 1 else results[-1]
     return Reduced([by_source.get(id(source)) for source in sources], is_due)
+
+
+def exchange_shared(
+    grc: Communicator,
+    items: Sequence[Item],
+    options: Options,
+    local_keys: Collection[str],
+    scale_local: bool,
+) -> exchange.Exchanged:
+    """Exchanges `items`, but for the local ones. The results are those of all, in order."""
+    shared = [item for item in items if item.key not in local_keys]
+    local = [item for item in items if item.key in local_keys]
+    share = options.prescale * options.postscale
+    share /= options.group.size if scale_local else 1
+    kept = [item.tensor * tf.cast(share, item.tensor.dtype) for item in local]
+    exchanged = exchange.exchange(grc, shared, options, kept)
+    results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
+    return exchanged._replace(results=[results[item.key] for item in items])
 
 
 def _item(grc: Communicator, this_call: object, gradient: Any, source: Any, place: int) -> Item:
