@@ -11,12 +11,19 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.benchmarks import stock_ops
 from gradwire.benchmarks.timing import median_seconds, print_table, print_target
-from gradwire.compression import grace_from_params
+from gradwire.compression import Communicator, grace_from_params, registry
 
 SIDE = 2048
 RATIO = 0.01
 MULTIPLES = (1, 2, 5, 10)
 FLOOR, STOCK = "floor", "stock-op top-k"
+
+# The most floors that each may take. The others may take 8.
+_TARGETS = {
+    **dict.fromkeys(["fp16", "signsgd", "signum", "efsignsgd", "onebit"], 5),
+    **dict.fromkeys(["topk", "dgc", "threshold", "randomk"], 5),
+    "sketch": 12,
+}
 
 Build = Callable[[tf.Tensor], tf.Tensor]
 
@@ -25,9 +32,17 @@ def floor(gradient: tf.Tensor) -> tf.Tensor:
     return tf.assign_add(tf.Variable(tf.zeros(gradient.shape)), gradient)
 
 
+def communicator(compressor: str) -> Communicator:
+    """With a residual, or the compressor's own kind of error feedback."""
+    params = registry.complete({"compressor": compressor, "compress_ratio": RATIO})
+    if params["memory"] == "none":
+        # These would diverge under full feedback. A decay keeps them finite, for the same work.
+        params.update(memory="residual", beta=0.001)
+    return grace_from_params(params)
+
+
 def gradwire_step(compressor: str) -> Build:
-    params = {"compressor": compressor, "memory": "residual", "compress_ratio": RATIO}
-    return lambda gradient: grace_from_params(params).step(gradient, "gradient")
+    return lambda gradient: communicator(compressor).step(gradient, "gradient")
 
 
 def measure(builds: Mapping[str, Build], multiple: int, rounds: int) -> Dict[str, float]:
@@ -41,19 +56,30 @@ def measure(builds: Mapping[str, Build], multiple: int, rounds: int) -> Dict[str
             session.run(tf.global_variables_initializer())
             gradient.load(values, session)
             runs = {name: session.make_callable(probe) for name, probe in probes.items()}
-            return median_seconds(runs, rounds, calls=5)
+            seconds = median_seconds(runs, rounds, calls=5)
+            # An overflow would have been a short cut.
+            assert np.isfinite([run() for run in runs.values()]).all()
+            return seconds
 
 
 def main() -> None:
     builds: Dict[str, Build] = {FLOOR: floor, STOCK: lambda g: stock_ops.top_k_step(g, RATIO)}
-    builds.update({name: gradwire_step(name) for name in ("topk", "fp16")})
+    builds.update({name: gradwire_step(name) for name in registry.COMPRESSORS})
     seconds = measure(builds, 1, rounds=12)
+    floors = {name: each / seconds[FLOOR] for name, each in seconds.items()}
+    targets = {name: _TARGETS.get(name, 8) for name in registry.COMPRESSORS}
     print_table(
         f"One step on a {SIDE}x{SIDE} gradient: one thread, {cc_ops.instruction_set()}, "
-        f"ratio {RATIO}, with a residual",
-        ["", "ms", "floors"],
-        [[name, f"{1000 * s:.2f}", f"{s / seconds[FLOOR]:.1f}"] for name, s in seconds.items()],
+        f"ratio {RATIO}, with error feedback",
+        ["", "ms", "floors", "target"],
+        [
+            [name, f"{1000 * each:.2f}", f"{floors[name]:.1f}", str(targets.get(name, ""))]
+            for name, each in seconds.items()
+        ],
     )
+    missed = [name for name, most in targets.items() if floors[name] > most]
+    figure = f"not {', '.join(missed)}" if missed else f"all {len(targets)}"
+    print_target("each compressor is within its target", figure, not missed)
     speed_up = seconds[STOCK] / seconds["topk"]
     print_target("top-k is at least 10x faster than stock ops", f"{speed_up:.1f}x", speed_up >= 10)
 

@@ -118,6 +118,21 @@ class BitPlanes {
           _mm512_mask_add_epi8(bytes, *words, bytes, _mm512_set1_epi8(static_cast<char>(1 << bit)));
     }
     _mm512_store_si512(codes, bytes);
+#elif defined(__AVX2__)
+    // Each of four bytes is copied eight times, and each copy tests its own bit.
+    constexpr int64_t kEightTimes = 0x0101010101010101;
+    const __m256i copies = _mm256_set_epi64x(3 * kEightTimes, 2 * kEightTimes, kEightTimes, 0);
+    const __m256i own_bits = _mm256_set1_epi64x(static_cast<int64_t>(0x8040201008040201));
+    for (size_t half = 0; half < 2; ++half) {
+      __m256i bytes = {};
+      for (unsigned bit = bit_planes_; bit-- > 0;) {
+        const auto word = static_cast<int32_t>(words[bit * (kBlock / 64)] >> 32 * half);
+        const __m256i spread = _mm256_shuffle_epi8(_mm256_set1_epi32(word), copies);
+        bytes = _mm256_sub_epi8(_mm256_add_epi8(bytes, bytes),
+                                _mm256_cmpeq_epi8(spread & own_bits, own_bits));
+      }
+      StoreUnaligned(codes + 32 * half, bytes);
+    }
 #else
     static constexpr Spreads kSpreads;
     uint64_t bytes[8] = {};

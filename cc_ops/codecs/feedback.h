@@ -23,6 +23,13 @@ class Feedback {
     if (source_.residual.next) Store(source_.residual.next + i, unsent, lanes);
   }
 
+  // Lets a stretch of pure computation overlap the fetching of a later element.
+  GRADWIRE_INLINE void Prefetch(size_t i) const {
+    if (i >= source_.size) return;
+    __builtin_prefetch(source_.gradient + i);
+    if (source_.residual.now) __builtin_prefetch(source_.residual.now + i);
+  }
+
   // For a sparsifier, which sends the lanes in `taken` exactly.
   GRADWIRE_INLINE void KeepAllBut(LaneSet taken, size_t i, Floats values, size_t lanes) const {
     Keep(i, taken.Clear(values), lanes);

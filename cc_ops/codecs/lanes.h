@@ -159,7 +159,9 @@ GRADWIRE_INLINE Floats Lookup(const float* table, size_t size, Ints index) {
     return _mm512_permutex2var_ps(Load<Floats>(table + first, kLanes), Raw(index),
                                   Load<Floats>(table + first + kLanes, kLanes));
   };
-  if (size <= 32) return among_32(0);
+  if (size <= 16)
+    return _mm512_maskz_permutexvar_ps(0xffff, Raw(index), Load<Floats>(table, kLanes));
+  if (size == 32) return among_32(0);
   const auto among_64 = [&](size_t first) {
     return (index & 32) != 0 ? among_32(first + 32) : among_32(first);
   };

@@ -54,9 +54,13 @@ GRADWIRE_INLINE size_t OnesIn(uint64_t word) {
 }
 
 GRADWIRE_INLINE Ints LaneNumbers() {
-  Ints numbers = {};
-  for (size_t lane = 0; lane < kLanes; ++lane) numbers[lane] = static_cast<int32_t>(lane);
-  return numbers;
+#if defined(__AVX512F__)
+  return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif defined(__AVX2__)
+  return Ints{0, 1, 2, 3, 4, 5, 6, 7};
+#else
+  return Ints{0, 1, 2, 3};
+#endif
 }
 
 // Loads `lanes` elements; the other lanes are zero.

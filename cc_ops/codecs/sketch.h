@@ -11,7 +11,6 @@
 
 #include "codecs/params.h"
 #include "codecs/quantising.h"
-#include "codecs/random.h"
 #include "codecs/sorted_search.h"
 
 namespace gradwire {
@@ -23,12 +22,15 @@ inline void SortFloats(std::vector<float>* values) {
     const auto bits = LoadUnaligned<uint32_t>(&value);
     return (bits ^ (-(bits >> 31) | 0x80000000u)) >> shift & 255;
   };
+  uint32_t starts[4][257] = {};
+  for (const float value : *values) {
+#pragma GCC unroll 4
+    for (unsigned pass = 0; pass < 4; ++pass) ++starts[pass][digit(value, 8 * pass) + 1];
+  }
   std::vector<float> sorted(values->size());
-  for (unsigned shift = 0; shift < 32; shift += 8) {
-    uint32_t starts[257] = {};
-    for (const float value : *values) ++starts[digit(value, shift) + 1];
-    std::partial_sum(starts, starts + 257, starts);
-    for (const float value : *values) sorted[starts[digit(value, shift)]++] = value;
+  for (unsigned pass = 0; pass < 4; ++pass) {
+    std::partial_sum(starts[pass], starts[pass] + 257, starts[pass]);
+    for (const float value : *values) sorted[starts[pass][digit(value, 8 * pass)]++] = value;
     values->swap(sorted);
   }
 }
@@ -99,16 +101,18 @@ class SketchCodec : public Codec {
     return std::vector<float>((size_t{1} << BitsFor(buckets)) + kTablePadding);
   }
 
-  // From every element of a small tensor; from 64 to 256 for each bucket of a larger one.
+  // From every element if there are at most 64 for each bucket; or else from 16 to 256 for each.
   std::vector<float> Edges(const Source& source) const {
     const size_t size = source.size, buckets = Buckets(size);
-    const size_t count = std::min({size, std::max(size / 64, 64 * buckets), 256 * buckets});
+    const size_t count =
+        size <= 64 * buckets ? size : std::min(std::max(size / 16, 16 * buckets), 256 * buckets);
     const Feedback feedback(source);
-    const RandomStream jitter(size);
+    const uint64_t stretch = (uint64_t{size} << 32) / count;  // With 32 bits of fraction.
     std::vector<float> sample(count);
     for (size_t i = 0; i < count; ++i) {
-      const size_t first = i * size / count, stretch = (i + 1) * size / count - first;
-      sample[i] = feedback.Compensated(first + jitter.Below(stretch, i), 1)[0];
+      // Multiples of the golden ratio keep the sample out of step with a matrix's rows.
+      const uint64_t offset = static_cast<uint32_t>(i * 0x9e3779b9u) * (stretch >> 32);
+      sample[i] = feedback.Compensated((i * stretch + offset) >> 32, 1)[0];
     }
     SortFloats(&sample);
     std::vector<float> edges;
@@ -125,21 +129,20 @@ class SketchCodec : public Codec {
     Tally* const tally = tallies.data();
     CodeBlock<kHasHighByte> block;
     alignas(64) float values[kBlock];
+    alignas(64) int32_t buckets[kBlock];
     ForEachBlock(begin, end, [&](size_t first, size_t last) {
-      const auto search = [&](auto levels) {
-        ForEachVector(first, last, [&](size_t i, auto lanes) __attribute__((always_inline)) {
-          const Floats compensated = feedback.Compensated(i, lanes);
-          Store(values + i - first, compensated, kLanes);
-          block.Set(i - first, EdgesBelow(tree, levels, compensated));
-        });
-      };
-      // The default depth gets a search that is unrolled.
-      depth == 6 ? search(std::integral_constant<unsigned, 6>()) : search(depth);
-#pragma GCC unroll 4
-      for (size_t i = 0; i < last - first; ++i) {
-        const size_t high = kHasHighByte ? block.bytes[1][i] : 0;
-        tally[high << 8 | block.bytes[0][i]] += Tally{values[i], 1};
-      }
+      const size_t count = last - first;
+      ForEachVector(first, last, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+        Store(values + i - first, feedback.Compensated(i, lanes), kLanes);
+      });
+      CountEdgesBelow(tree, depth, values, count, buckets);
+      ForEachVector(0, count, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+        feedback.Prefetch(last + i);
+        block.Set(i, Load<Ints>(buckets + i, kLanes));
+#pragma GCC unroll 16
+        for (size_t lane = i; lane < i + lanes; ++lane)
+          tally[buckets[lane]] += Tally{values[lane], 1};
+      });
       Layout(feedback.size()).Write(&block, first, last, planes);
     });
     return tallies;

@@ -26,15 +26,35 @@ inline std::vector<float> SearchTree(const std::vector<float>& edges, unsigned d
   return tree;
 }
 
-// How many edges are below each value.
-GRADWIRE_INLINE Ints EdgesBelow(const float* tree, unsigned depth, Floats values) {
-  Ints place = {};
-#pragma GCC unroll 8
-  for (unsigned level = 0; level < depth; ++level) {
-    const size_t nodes = size_t{1} << level;
-    place = 2 * place - (Lookup(tree + nodes, nodes, place) < values);
+// For each of a block's `count` values, how many edges are below it. Both arrays have room for a
+// whole number of vectors.
+//
+// Each lookup waits for the one before, so the block descends the tree one level at a time.
+inline void CountEdgesBelow(const float* __restrict tree, unsigned depth, const float* values,
+                            size_t count, int32_t* __restrict places) {
+  const auto descend = [&](auto nodes) __attribute__((always_inline)) {
+    const float* const level = tree + nodes;
+    for (size_t i = 0; i < count; i += kLanes) {
+      const Ints place = nodes == 1 ? Ints{} : Load<Ints>(places + i, kLanes);
+      const Floats edges = nodes == 1 ? Floats{} + *level : Lookup(level, nodes, place);
+      const Ints left = place + place;
+      Store(places + i, edges < Load<Floats>(values + i, kLanes) ? left + 1 : left, kLanes);
+    }
+  };
+  for (size_t nodes = 1; nodes < size_t{1} << depth; nodes *= 2) {
+    // The same call, so that the compiler chooses the kind of lookup outside the loop.
+    if (nodes == 1) {
+      descend(std::integral_constant<size_t, 1>());
+    } else if (nodes <= 8) {
+      descend(nodes);
+    } else if (nodes == 16) {
+      descend(std::integral_constant<size_t, 16>());
+    } else if (nodes == 32) {
+      descend(std::integral_constant<size_t, 32>());
+    } else {
+      descend(nodes);
+    }
   }
-  return place;
 }
 
 }  // namespace GRADWIRE_ISA

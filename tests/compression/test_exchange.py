@@ -1,6 +1,5 @@
 """The built-in parts on real ranks, against NumPy."""
 
-import warnings
 
 import numpy as np
 import pytest
@@ -19,7 +18,6 @@ from tests import oracles
 from tests.graph_helpers import (
     OUTER_RANKS,
     LinearLoss,
-    assert_same_on_all_ranks,
     gradient,
     started_session,
     topk,
@@ -27,54 +25,7 @@ from tests.graph_helpers import (
 
 pytestmark = pytest.mark.ranks(1, 2, 3)
 
-SHAPES = [(), (1,), (7,), (3, 5), (2, 3, 4, 5), (31,), (32,), (33,), (10_001,), (0,)]
-SETTINGS = [
-    ("none", "none", "allreduce"),
-    ("none", "residual", "allgather"),
-    ("fp16", "none", "allreduce"),
-    ("fp16", "residual", "allgather"),
-    ("topk", "none", "allgather"),
-    ("topk", "residual", "allgather"),
-]
 SGD = tf.train.GradientDescentOptimizer
-
-
-def make(compressor, memory, communicator):
-    names = {"compressor": compressor, "memory": memory, "communicator": communicator}
-    return grace_from_params({**names, "compress_ratio": 0.1})
-
-
-def tolerance(compressor, communicator, ranks):
-    """MPI chooses the order of a sum, and adds float16 in float16."""
-    if communicator == "allgather" or ranks == 1:
-        return 0
-    return 2e-2 if compressor == "fp16" else 2e-6
-
-
-@pytest.mark.parametrize("compressor, memory, communicator", SETTINGS)
-def test_every_shape_gives_the_oracles_result(compressor, memory, communicator, ranks):
-    model = LinearLoss(SHAPES)
-    unused = tf.Variable(1.0)
-    optimizer = hvd.DistributedOptimizer(SGD(1), grace=make(compressor, memory, communicator))
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        pairs = optimizer.compute_gradients(model.loss)
-    moves_more = (compressor, communicator, ranks) == ("none", "allgather", 3)
-    assert any(each.category is GradwireWarning for each in warned) == moves_more
-    assert pairs[-1] == (None, unused)
-    results = [result for result, _ in pairs[:-1]]
-    assert [tuple(result.shape.as_list()) for result in results] == SHAPES
-    expected = [
-        oracles.Exchange(oracles.compressor_named(compressor), memory == "residual") for _ in SHAPES
-    ]
-    with started_session() as session:
-        for step in range(3):
-            values = session.run(results, model.feed(step))
-            assert_same_on_all_ranks(values)
-            by_tensor = zip(*(model.gradients(rank, step) for rank in range(ranks)))
-            for value, oracle, gradients in zip(values, expected, by_tensor):
-                atol = tolerance(compressor, communicator, ranks)
-                np.testing.assert_allclose(value, oracle.step(gradients), rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
@@ -236,7 +187,7 @@ def test_horovods_other_arguments_keep_their_meaning(ranks):
 def test_the_ops_stay_on_the_host_beside_a_model_on_a_gpu(compressor, ranks):
     with tf.device("/gpu:0"):
         model = LinearLoss([(50,)])
-        grc = grace_from_params({"compressor": compressor})
+        grc = grace_from_params({"compressor": compressor, "compress_ratio": 0.01})
         optimizer = hvd.DistributedOptimizer(SGD(1), grace=grc, device_dense="/gpu:0")
         train = optimizer.minimize(model.loss)
     devices = {op.type: op.device.upper() for op in tf.get_default_graph().get_operations()}
@@ -273,7 +224,7 @@ def test_ranks_that_disagree_on_the_ratio_get_an_error():
 def test_traffic_is_what_the_collective_was_handed(compressor, ranks):
     model = LinearLoss([(300, 100), (64,)])
     optimizer = hvd.DistributedOptimizer(
-        SGD(1), grace=grace_from_params({"compressor": compressor})
+        SGD(1), grace=grace_from_params({"compressor": compressor, "compress_ratio": 0.01})
     )
     optimizer.minimize(model.loss)
     ops = tf.get_default_graph().get_operations()

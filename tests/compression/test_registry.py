@@ -10,11 +10,14 @@ import gradwire.tensorflow as hvd
 from gradwire.compression import (
     Allgather,
     Allreduce,
+    EFSignSGDCompressor,
+    EFSignSGDMemory,
     ResidualMemory,
     TopKCompressor,
     grace_from_params,
+    registry,
 )
-from gradwire.errors import UsageError
+from gradwire.errors import GradwireWarning, UsageError
 from tests.graph_helpers import topk
 
 
@@ -26,6 +29,10 @@ def parts(grc):
     "params, expected",
     [
         ({}, ["NoneCompressor", "NoneMemory", "Allreduce"]),
+        ({"compressor": "dgc"}, ["DgcCompressor", "DgcMemory", "Allgather"]),
+        ({"compressor": "efsignsgd"}, ["EFSignSGDCompressor", "EFSignSGDMemory", "Allgather"]),
+        ({"compressor": "randomk"}, ["RandomKCompressor", "ResidualMemory", "Allreduce"]),
+        ({"compressor": "inceptionnc"}, ["INCEPTIONNCompressor", "ResidualMemory", "Allgather"]),
         ({"compressor": "fp16"}, ["FP16Compressor", "NoneMemory", "Allreduce"]),
         ({"compressor": "topk"}, ["TopKCompressor", "ResidualMemory", "Allgather"]),
         ({"compressor": "TopK", "memory": "none"}, ["TopKCompressor", "NoneMemory", "Allgather"]),
@@ -33,13 +40,13 @@ def parts(grc):
     ],
 )
 def test_a_part_that_is_left_out_suits_the_compressor(params, expected):
-    assert parts(grace_from_params(params)) == expected
+    assert parts(grace_from_params({**params, "compress_ratio": 0.1})) == expected
 
 
 @pytest.mark.parametrize(
     "params, message",
     [
-        ({"compressor": "topk", "communicator": "allreduce"}, "Use Allgather.*'allgather'"),
+        ({"compressor": "onebit", "communicator": "allreduce"}, "Use Allgather.*'allgather'"),
         ({"compressor": "top-k"}, "Did you mean 'topk'"),
         ({"memory": "momentum"}, "no memory 'momentum'.*none, residual"),
         ({"compressor": "topk", "compress_ratio": 0}, "compress_ratio is 0; .* at most 1"),
@@ -47,6 +54,9 @@ def test_a_part_that_is_left_out_suits_the_compressor(params, expected):
         ({"compressor": "topk", "compress_ratio": float("nan")}, "compress_ratio is nan"),
         ({"compressor": "topk", "compress_ratio": "0.1"}, "compress_ratio is '0.1'"),
         ({"memory": "residual", "beta": 1.5}, "beta is 1.5"),
+        ({"compressor": "qsgd", "quantum_num": 2**15}, "quantum_num is 32768; .* 1 to 32767"),
+        ({"compressor": "sketch", "quantiles": 1}, "quantiles is 1"),
+        ({"dense_names": "bias("}, "dense_names has 'bias.', no regular expression"),
         ({"world_size": 0}, "world_size is 0"),
     ],
 )
@@ -93,3 +103,24 @@ def test_the_module_has_all_of_horovod_and_changes_none_of_it():
     assert {name for name in dir(horovod) if name[0] != "_"} <= set(dir(hvd))
     assert hvd.allgather is horovod.allgather and hvd.Compression is horovod.Compression
     assert type(hvd.DistributedOptimizer(tf.train.AdamOptimizer())).__module__ == horovod.__name__
+
+
+def test_the_defaults_are_those_of_the_latest_grace_and_the_ratio_warns_once():
+    registry._warn_of_default_ratio.cache_clear()
+    with pytest.warns(GradwireWarning, match="0.3, as in the latest GRACE.*0.01") as warned:
+        made = {name: grace_from_params({"compressor": name}) for name in registry.COMPRESSORS}
+    assert len([each for each in warned if each.category is GradwireWarning]) == 1
+    for name, argument, value in [
+        *[(name, "compress_ratio", 0.3) for name in ("adaq", "dgc", "randomk", "topk")],
+        *[("qsgd", "quantum_num", 127), ("efsignsgd", "lr", 0.1), ("signum", "momentum", 0.9)],
+        *[("sketch", "quantiles", 64), ("threshold", "threshold", 0.01)],
+        *[("inceptionn", "error_bound", 2e-10), ("powersgd", "momentum_factor", 0.9)],
+    ]:
+        assert getattr(made[name].compressor, argument) == value
+    assert (made["dgc"].memory.momentum, made["dgc"].memory.gradient_clipping) == (0.9, False)
+
+
+def test_a_constructor_fills_in_the_memory_and_refuses_two_learning_rates():
+    assert Allgather(EFSignSGDCompressor(0.5)).memory.lr == 0.5
+    with pytest.raises(UsageError, match=r"Use EFSignSGDMemory\(0.5\)"):
+        Allgather(EFSignSGDCompressor(0.5), EFSignSGDMemory(0.1))

@@ -14,7 +14,7 @@ SGD = tf.train.GradientDescentOptimizer
 
 def test_without_loss_scaling_one_ranks_nan_ends_all_before_any_update(ranks):
     model = LinearLoss([(10,)])
-    step = minimize(SGD(1), model.loss, {"grace": {"compressor": "topk"}})
+    step = minimize(SGD(1), model.loss, {"grace": {"compressor": "topk", "compress_ratio": 0.1}})
     with started_session() as session:
         session.run(step.op, model.feed(0))
         before = session.run(tf.global_variables())

@@ -69,7 +69,7 @@ def test_all_ranks_skip_and_the_rest_is_as_if_it_had_not_happened(kind, scaler_i
 @pytest.mark.parametrize("compressor", ["none", "fp16", "topk"])
 def test_one_bad_bucket_spoils_every_result_and_changes_no_residual(compressor):
     model = LinearLoss([(200,), (200,), (200,)])
-    grc = grace_from_params({"compressor": compressor, "memory": "residual"})
+    grc = grace_from_params({"compressor": compressor, "memory": "residual", "compress_ratio": 0.1})
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "BUCKET_ELEMENTS", 200)
         pairs = hvd.DistributedOptimizer(SGD(1), grace=grc).compute_gradients(model.loss)

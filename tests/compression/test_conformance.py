@@ -1,0 +1,217 @@
+"""Every registered compressor, with every memory and communicator, against NumPy.
+
+A new compressor enters by being registered, and fails here until it has an oracle.
+"""
+
+import itertools
+import warnings
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import gradwire.tensorflow as hvd
+from gradwire.compression import grace_from_params
+from gradwire.compression.registry import COMMUNICATORS, COMPRESSORS, MEMORIES
+from gradwire.compression.state import StateAccess
+from gradwire.errors import GradwireWarning, UsageError
+from tests import codec_oracles
+from tests.codec_oracles import PARAMS
+from tests.graph_helpers import (
+    LinearLoss,
+    assert_same_on_all_ranks,
+    from_all_ranks,
+    gradient,
+    started_session,
+)
+
+SHAPES = [(9, 11), (), (1,), (7,), (3, 5), (2, 3, 4, 5), (31,), (32,), (33,), (10_001,), (0,)]
+SGD = tf.train.GradientDescentOptimizer
+
+PAIRED = ("dgc", "efsignsgd", "powersgd")
+SUMMABLE = ("none", "fp16", "randomk", "powersgd")
+
+
+def can_work(compressor, memory, communicator):
+    if (compressor in PAIRED or memory in PAIRED) and compressor != memory:
+        return False
+    if compressor == "powersgd":
+        return communicator == "allreduce"
+    return communicator != "allreduce" or compressor in SUMMABLE
+
+
+SETTINGS = list(itertools.product(COMPRESSORS, MEMORIES, COMMUNICATORS))
+WORKING = [setting for setting in SETTINGS if can_work(*setting)]
+
+
+def make(compressor, memory=None, communicator=None):
+    names = {"compressor": compressor, "memory": memory, "communicator": communicator}
+    return grace_from_params({**names, **PARAMS})
+
+
+@pytest.fixture(autouse=True)
+def graph():
+    with tf.Graph().as_default():
+        yield
+
+
+def test_all_of_graces_parts_are_registered():
+    assert (len(COMPRESSORS), len(MEMORIES), len(COMMUNICATORS)) == (19, 5, 3)
+
+
+def test_every_other_setting_is_refused_naming_a_part_that_works():
+    for setting in set(SETTINGS) - set(WORKING):
+        with pytest.raises(UsageError, match="which is (memory|communicator) '") as caught:
+            make(*setting)
+        named = str(caught.value).split("'")[-2]
+        assert any(named in others for name, *others in WORKING if name == setting[0])
+
+
+def exchanged(grc, model):
+    # Payloads are padded, and some settings move more than dense. Both are tested elsewhere.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", GradwireWarning)
+        pairs = hvd.DistributedOptimizer(SGD(1), grace=grc).compute_gradients(model.loss)
+    return [result for result, _ in pairs]
+
+
+class Expected:
+    """The oracle of one setting. Where chance decides, it checks what a second codec draws."""
+
+    def __init__(self, compressor, memory, model):
+        self.name = compressor
+        self.states = [codec_oracles.Rank(compressor, memory) for _ in model.shapes]
+        self.inputs = [tf.placeholder(tf.float32, [None]) for _ in model.shapes]
+        self.drawn = []
+        if compressor in codec_oracles.CHECKED:
+            twin = make(compressor).compressor
+            pairs = zip(self.inputs, model.variables)
+            self.drawn = [twin.decompress(*twin.compress(fed, each.name)) for fed, each in pairs]
+        self.session = tf.Session()
+
+    def step(self, gradients):
+        compensated = [
+            state.compensate(each.ravel()) for state, each in zip(self.states, gradients)
+        ]
+        drawn = self.session.run(self.drawn, dict(zip(self.inputs, compensated)))
+        sent = [state.send(got) for state, got in itertools.zip_longest(self.states, drawn)]
+        return [codec_oracles.aggregate(self.name, each) for each in zip(*from_all_ranks(sent))]
+
+    def residuals(self):
+        return [state.residual for state in self.states]
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("compressor, memory, communicator", WORKING)
+def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory, communicator):
+    model = LinearLoss(SHAPES)
+    results = exchanged(make(compressor, memory, communicator), model)
+    types = {op.type for op in tf.get_default_graph().get_operations()}
+    assert "GradwireStage" not in types, "this is not the fast path"
+    assert tf.global_variables() == model.variables
+    state = StateAccess()
+    with tf.Graph().as_default():
+        make_expected = PowerSGDExpected if compressor == "powersgd" else Expected
+        expected = make_expected(compressor, memory, LinearLoss(SHAPES))
+    atol = 2e-2 if (compressor, communicator) == ("fp16", "allreduce") else 2e-5
+
+    session, history = started_session(), []
+    for step in range(3):
+        # An overflow on one rank changes nothing on any.
+        poison = [np.inf, np.nan, -np.inf][step]
+        feed = model.feed(50 + step)
+        if hvd.rank() == hvd.size() - 1:
+            feed[model.inputs[[9, 1, 5][step]]].flat[-1] = poison
+        assert all(np.isnan(value).all() for value in session.run(results, feed))
+        if step == 2:  # Resuming needs nothing but the saved state.
+            saved = state.get(session)
+            session = started_session()
+            state.set(session, saved)
+        values = session.run(results, model.feed(step))
+        history.append(values[0])
+        assert_same_on_all_ranks(values)
+        for value, shape, wanted in zip(
+            values, SHAPES, expected.step(model.gradients(hvd.rank(), step))
+        ):
+            assert np.shape(value) == shape
+            np.testing.assert_allclose(np.ravel(value), np.ravel(wanted), rtol=1e-4, atol=atol)
+
+    # Nothing is lost: the residuals are the oracle's.
+    saved = state.get(session)
+    for variable, wanted in zip(model.variables, expected.residuals()):
+        kept = saved.get(f"{variable.name}/residual", 0)
+        np.testing.assert_allclose(kept, np.ravel(wanted), rtol=1e-4, atol=2e-5)
+
+    with tf.Graph().as_default():
+        first = LinearLoss(SHAPES[:1])
+        grc = make(compressor, memory, communicator)
+        grc.send_receive = grc.send_receive  # An override, as far as gradwire can tell.
+        (general,) = exchanged(grc, first)
+        with started_session() as session:
+            for step, fast in enumerate(history):
+                assert np.isnan(session.run(general, first.feed(step, np.inf))).all()
+                np.testing.assert_allclose(session.run(general, first.feed(step)), fast, 1e-5, atol)
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize("compressor", list(COMPRESSORS))
+def test_awkward_gradients_end_finite_in_their_own_type(compressor):
+    variables = [
+        tf.Variable(tf.zeros([20, 5], dtype)) for dtype in ("float16", "float64", "float32")
+    ]
+    fed = tf.placeholder(tf.float32, [20, 5])
+    loss = sum(tf.reduce_sum(tf.cast(each, tf.float32) * fed) for each in variables)
+    table, unused = tf.Variable(tf.zeros([20, 5])), tf.Variable(0.0)
+    rows = [3, 3, 7][: 1 + hvd.rank()]
+    loss += tf.reduce_sum(tf.gather(table, rows) * fed[: len(rows)])
+    model = type("Model", (), {"loss": loss})
+    *results, nothing = exchanged(make(compressor), model)
+    assert nothing is None and unused.shape == ()
+    assert [each.dtype for each in results] == [
+        each.dtype.base_dtype for each in [*variables, table]
+    ]
+    only_here = gradient((20, 5), 0) * (hvd.rank() == 0)
+    with started_session() as session:
+        for number, values in enumerate([np.zeros((20, 5)), np.full((20, 5), -2), only_here]):
+            outputs = session.run(results, {fed: values})
+            assert all(np.isfinite(output).all() for output in outputs)
+            assert_same_on_all_ranks(outputs)
+            if number == 0 and compressor not in ("signsgd", "signum"):
+                assert not np.any(outputs)
+            if number == 1:
+                assert outputs[2].min() < 0 >= outputs[2].max() or compressor == "signum"
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("compressor", list(codec_oracles.MOMENTS))
+def test_random_draws_differ_by_rank_tensor_step_and_seed(compressor):
+    values = tf.constant(gradient(500, 0))
+
+    def draw(name, seed):
+        codec = grace_from_params({"compressor": compressor, "seed": seed, **PARAMS}).compressor
+        return codec.decompress(*codec.compress(values, name))
+
+    with tf.Session() as session:
+        draws = [draw("a", 0), draw("b", 0), draw("a", 1), draw("a", 0)]
+        first, second = session.run(draws), session.run(draws)
+    np.testing.assert_array_equal(first[0], first[3])
+    assert len({each.tobytes() for each in first + second}) == 6
+    by_rank = set(from_all_ranks(first[0].tobytes()))
+    assert len(by_rank) == (1 if compressor == "randomk" else 3)
+
+
+@pytest.mark.parametrize("compressor", list(codec_oracles.MOMENTS))
+def test_a_random_compressor_has_its_mean_and_variance(compressor):
+    values, draws = gradient(200, 0), 3000
+    result = make(compressor, "none").step(values, "w")
+    with tf.Session() as session:
+        run = session.make_callable(result)
+        samples = np.array([run() for _ in range(draws)], np.float64)
+    mean, variance = codec_oracles.MOMENTS[compressor](values, PARAMS)
+    assert ((samples - mean) ** 2).sum(1).mean() <= 1.03 * variance
+    errors = samples.mean(0) - mean
+    assert (errors**2).sum() <= 1.5 * variance / draws
+    # Neighbours are drawn independently, or nearly so under a fixed count.
+    noise = (samples - mean) / np.maximum(samples.std(0), 1e-9) * (samples.std(0) > 1e-6)
+    assert abs(np.mean(noise[:, 1:] * noise[:, :-1])) < 0.015
+    assert abs(np.mean(noise[1:] * noise[:-1])) < 0.015
