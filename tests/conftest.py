@@ -12,7 +12,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.ranks import CHECKOUT, run_cli
 
-LAUNCH_SECONDS = 420
+# Each case has a much shorter limit of its own, in tests/rank_worker.py.
+LAUNCH_SECONDS = 900
 
 settings.register_profile(
     "seeded",

@@ -139,9 +139,11 @@ class SketchCodec : public Codec {
       ForEachVector(0, count, [&](size_t i, auto lanes) __attribute__((always_inline)) {
         feedback.Prefetch(last + i);
         block.Set(i, Load<Ints>(buckets + i, kLanes));
+        const size_t count_here = lanes;
 #pragma GCC unroll 16
-        for (size_t lane = i; lane < i + lanes; ++lane)
-          tally[buckets[lane]] += Tally{values[lane], 1};
+        for (size_t lane = 0; lane < count_here; ++lane) {
+          tally[buckets[i + lane]] += Tally{values[i + lane], 1};
+        }
       });
       Layout(feedback.size()).Write(&block, first, last, planes);
     });

@@ -92,6 +92,10 @@ def publish(
         pictures=evaluated.pictures,
         settings=settings.flat(),
     )
+    if (result.get("bytes_saved") or 0) < -0.001:
+        console.warn(
+            f"{describe_compression(settings)} moved more bytes than a dense allreduce would have."
+        )
     headline = {name: _format_metric(evaluated.metrics[name]) for name in task.headline}
     rows = {**headline, **summary, "Results": out / FILE_NAME, "Report": out / "report.html"}
     console.say()

@@ -40,8 +40,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     exchange = parser.add_argument_group("the gradients")
     exchange.add_argument("--compressor", type=str.lower, help=f"{_compressors()} (default: none)")
-    exchange.add_argument("--memory", type=str.lower, help="default: what suits the compressor")
-    exchange.add_argument("--communicator", type=str.lower, help="default: the same")
+    exchange.add_argument(
+        "--memory",
+        type=str.lower,
+        help="none, residual, or the compressor's own (default: what suits it)",
+    )
+    exchange.add_argument(
+        "--communicator",
+        type=str.lower,
+        help="allreduce, allgather or broadcast (default: what suits it)",
+    )
     exchange.add_argument(
         "--ratio", type=float, help="the share of elements that a sparsifier sends (default: 0.01)"
     )

@@ -3,8 +3,10 @@
 A new compressor enters by being registered, and fails here until it has an oracle.
 """
 
+import functools
 import itertools
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,6 +26,7 @@ from tests.graph_helpers import (
     gradient,
     started_session,
 )
+from tests.powersgd_oracle import PowerSGDExchange
 
 SHAPES = [(9, 11), (), (1,), (7,), (3, 5), (2, 3, 4, 5), (31,), (32,), (33,), (10_001,), (0,)]
 SGD = tf.train.GradientDescentOptimizer
@@ -67,33 +70,79 @@ def test_every_other_setting_is_refused_naming_a_part_that_works():
         assert any(named in others for name, *others in WORKING if name == setting[0])
 
 
-def exchanged(grc, model):
-    # Payloads are padded, and some settings move more than dense. Both are tested elsewhere.
+class FedGradients(tf.train.GradientDescentOptimizer):
+    """Stands for a model, without the backward graph that each of many settings would build."""
+
+    feed, gradients = LinearLoss.feed, LinearLoss.gradients
+
+    def __init__(self, shapes):
+        super().__init__(1)
+        self.shapes = shapes
+        self.inputs = [tf.placeholder(tf.float32, shape) for shape in shapes]
+
+    def compute_gradients(self, loss):
+        return [
+            (fed, SimpleNamespace(name=name_of(number), shape=fed.shape))
+            for number, fed in enumerate(self.inputs)
+        ]
+
+
+def name_of(number):
+    return f"w{number}:0"
+
+
+def exchanged(grc, optimizer, loss=None):
+    # Some settings move more than dense, and say so.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GradwireWarning)
-        pairs = hvd.DistributedOptimizer(SGD(1), grace=grc).compute_gradients(model.loss)
+        pairs = hvd.DistributedOptimizer(optimizer, grace=grc).compute_gradients(loss)
     return [result for result, _ in pairs]
+
+
+class Twin:
+    """A second codec under the same names, which so draws the same random numbers."""
+
+    def __init__(self, compressor):
+        with tf.Graph().as_default():
+            self.inputs = [tf.placeholder(tf.float32, [None]) for _ in SHAPES]
+            codec = make(compressor).compressor
+            payloads = [codec.compress(fed, name_of(i)) for i, fed in enumerate(self.inputs)]
+            self.outputs = [codec.decompress(*payload) for payload in payloads]
+            self.state, self.session = StateAccess(), tf.Session()
+
+    def restarted(self):
+        self.state.set(self.session, {})
+        return lambda values: self.session.run(self.outputs, dict(zip(self.inputs, values)))
+
+
+twin_of = functools.lru_cache(maxsize=1)(Twin)
+
+
+class PowerSGDExpected:
+    def __init__(self, compressor, memory):
+        self.oracles = [PowerSGDExchange() for _ in SHAPES]
+
+    def step(self, gradients):
+        by_tensor = zip(*from_all_ranks(gradients))
+        return [oracle.step(each) for oracle, each in zip(self.oracles, by_tensor)]
+
+    def residuals(self):
+        return [oracle.residuals.get(hvd.rank(), 0) for oracle in self.oracles]
 
 
 class Expected:
     """The oracle of one setting. Where chance decides, it checks what a second codec draws."""
 
-    def __init__(self, compressor, memory, model):
+    def __init__(self, compressor, memory):
         self.name = compressor
-        self.states = [codec_oracles.Rank(compressor, memory) for _ in model.shapes]
-        self.inputs = [tf.placeholder(tf.float32, [None]) for _ in model.shapes]
-        self.drawn = []
-        if compressor in codec_oracles.CHECKED:
-            twin = make(compressor).compressor
-            pairs = zip(self.inputs, model.variables)
-            self.drawn = [twin.decompress(*twin.compress(fed, each.name)) for fed, each in pairs]
-        self.session = tf.Session()
+        self.states = [codec_oracles.Rank(compressor, memory) for _ in SHAPES]
+        self.draw = twin_of(compressor).restarted() if compressor in codec_oracles.CHECKED else None
 
     def step(self, gradients):
         compensated = [
             state.compensate(each.ravel()) for state, each in zip(self.states, gradients)
         ]
-        drawn = self.session.run(self.drawn, dict(zip(self.inputs, compensated)))
+        drawn = self.draw(compensated) if self.draw else []
         sent = [state.send(got) for state, got in itertools.zip_longest(self.states, drawn)]
         return [codec_oracles.aggregate(self.name, each) for each in zip(*from_all_ranks(sent))]
 
@@ -104,18 +153,16 @@ class Expected:
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("compressor, memory, communicator", WORKING)
 def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory, communicator):
-    model = LinearLoss(SHAPES)
+    model = FedGradients(SHAPES)
     results = exchanged(make(compressor, memory, communicator), model)
     types = {op.type for op in tf.get_default_graph().get_operations()}
     assert "GradwireStage" not in types, "this is not the fast path"
-    assert tf.global_variables() == model.variables
+    assert not tf.global_variables()
     state = StateAccess()
-    with tf.Graph().as_default():
-        make_expected = PowerSGDExpected if compressor == "powersgd" else Expected
-        expected = make_expected(compressor, memory, LinearLoss(SHAPES))
+    expected = (PowerSGDExpected if compressor == "powersgd" else Expected)(compressor, memory)
     atol = 2e-2 if (compressor, communicator) == ("fp16", "allreduce") else 2e-5
 
-    session, history = started_session(), []
+    session, history = tf.Session(), []
     for step in range(3):
         # An overflow on one rank changes nothing on any.
         poison = [np.inf, np.nan, -np.inf][step]
@@ -125,7 +172,7 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
         assert all(np.isnan(value).all() for value in session.run(results, feed))
         if step == 2:  # Resuming needs nothing but the saved state.
             saved = state.get(session)
-            session = started_session()
+            session = tf.Session()
             state.set(session, saved)
         values = session.run(results, model.feed(step))
         history.append(values[0])
@@ -138,16 +185,16 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
 
     # Nothing is lost: the residuals are the oracle's.
     saved = state.get(session)
-    for variable, wanted in zip(model.variables, expected.residuals()):
-        kept = saved.get(f"{variable.name}/residual", 0)
+    for number, wanted in enumerate(expected.residuals()):
+        kept = saved.get(f"{name_of(number)}/residual", 0)
         np.testing.assert_allclose(kept, np.ravel(wanted), rtol=1e-4, atol=2e-5)
 
     with tf.Graph().as_default():
-        first = LinearLoss(SHAPES[:1])
+        first = FedGradients(SHAPES[:1])
         grc = make(compressor, memory, communicator)
         grc.send_receive = grc.send_receive  # An override, as far as gradwire can tell.
         (general,) = exchanged(grc, first)
-        with started_session() as session:
+        with tf.Session() as session:
             for step, fast in enumerate(history):
                 assert np.isnan(session.run(general, first.feed(step, np.inf))).all()
                 np.testing.assert_allclose(session.run(general, first.feed(step)), fast, 1e-5, atol)
@@ -164,8 +211,7 @@ def test_awkward_gradients_end_finite_in_their_own_type(compressor):
     table, unused = tf.Variable(tf.zeros([20, 5])), tf.Variable(0.0)
     rows = [3, 3, 7][: 1 + hvd.rank()]
     loss += tf.reduce_sum(tf.gather(table, rows) * fed[: len(rows)])
-    model = type("Model", (), {"loss": loss})
-    *results, nothing = exchanged(make(compressor), model)
+    *results, nothing = exchanged(make(compressor), SGD(1), loss)
     assert nothing is None and unused.shape == ()
     assert [each.dtype for each in results] == [
         each.dtype.base_dtype for each in [*variables, table]

@@ -1,6 +1,5 @@
 """The built-in parts on real ranks, against NumPy."""
 
-
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
