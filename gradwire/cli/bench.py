@@ -1,6 +1,7 @@
 """Measures gradwire beside its baselines. Run it on a machine that is otherwise idle."""
 
 import argparse
+from typing import Optional, Sequence
 
 from gradwire.errors import UsageError
 from gradwire.launcher import run_ranks
@@ -11,6 +12,8 @@ BENCHMARKS = {
     "codec": ("gradwire.benchmarks.codec_cost", None),
     "step": ("gradwire.benchmarks.step_time", 2),
 }
+QUALITY = "quality"
+_QUALITY_USAGE = f"`bench {QUALITY} [COMPRESSOR ...] --data DIR`."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,15 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="codec, the cost of compressing; step, a U-Net step on two ranks (default: both)",
+        help="codec, the cost of compressing; step, a U-Net step on two ranks (default: both). "
+        f"Or {QUALITY}, MNIST's accuracy under every compressor, or under those named after it",
     )
+    parser.add_argument("--data", metavar="DIR", help=f"for {QUALITY}: MNIST's four idx files")
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.names[:1] == [QUALITY]:
+        return _run_quality(args.data, args.names[1:])
+    if args.data is not None or QUALITY in args.names:
+        raise UsageError(f"{QUALITY} runs by itself, and alone takes --data: {_QUALITY_USAGE}")
     for name in args.names:
         if name not in BENCHMARKS:
             raise UsageError(
-                f"There is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}."
+                f"There is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}, {QUALITY}."
             )
     for name in args.names or BENCHMARKS:
         module, ranks = BENCHMARKS[name]
@@ -34,3 +43,9 @@ def run(args: argparse.Namespace) -> int:
         if code != 0:
             return code
     return 0
+
+
+def _run_quality(data: Optional[str], compressors: Sequence[str]) -> int:
+    if not data:
+        raise UsageError(f"{QUALITY} needs the folder of MNIST's idx files: {_QUALITY_USAGE}")
+    return run_ranks(["-m", "gradwire.benchmarks.mnist_quality", data, *compressors], 2)

@@ -14,10 +14,15 @@ class Compressor:
         average: whether the aggregate is divided by the number of ranks.
         tensors_size_are_same: whether every rank's payload has the same shapes. If not,
             `Allgather` sends the shapes too.
+
+    Attributes:
+        learning_rate_factor: what to multiply a learning rate by that suits Adam without
+            compression. It is advice: no optimizer is changed.
     """
 
     average = True
     tensors_size_are_same = True
+    learning_rate_factor = 1.0
     _usual_memory = "none"
     _sums_by_itself = False
     """Whether it runs its own allreduces, so that a communicator has nothing left to move."""

@@ -7,9 +7,11 @@ from gradwire.compression.compiled import Ratio, RatioCompressor
 class AdapSparseCompressor(RatioCompressor):
     """Sends x / q with probability q = min(lambda * |x|, 1), where the q add up to ratio * d.
 
-    It is unbiased, and its variance is usually too large for error feedback.
+    It is unbiased, and its variance is usually too large for error feedback. The variance also
+    shortens Adam's steps, so `learning_rate_factor` doubles its rate.
     """
 
+    learning_rate_factor = 2.0
     _codec = "adapsparse"
     _randomness = "own"
     _usual_memory = "none"

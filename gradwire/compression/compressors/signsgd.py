@@ -11,9 +11,11 @@ class SignSGDCompressor(CompiledCompressor):
     """Sends each element's sign in one bit. The result is the majority's: -1 or +1, at any scale.
 
     Zero counts as positive, and so does a tied vote. With plain SGD the learning rate is the size
-    of every weight's step, so it must be small.
+    of every weight's step, so it must be small. Adam does not damp it either, and gets a tenth of
+    its usual rate from `learning_rate_factor`.
     """
 
+    learning_rate_factor = 0.1
     _codec = "signsgd"
 
     def __init__(self) -> None:
