@@ -18,7 +18,7 @@ from gradwire.estimators.sessions import session_config
 from gradwire.pipelines.mnist import CLASSES, SIDE, Digits, read_digits
 
 STEPS = 2500
-BATCH_SIZE = 16
+BATCH_SIZE = 24
 LEARNING_RATE = 0.003
 DENSE = "none"
 ALLOWED_GAP = 1.5
