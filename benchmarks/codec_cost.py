@@ -37,7 +37,7 @@ def communicator(compressor: str) -> Communicator:
     params = registry.complete({"compressor": compressor, "compress_ratio": RATIO})
     if params["memory"] == "none":
         # These would diverge under full feedback. A decay keeps them finite, for the same work.
-        params.update(memory="residual", beta=0.001)
+        params.update(memory="residual", memory_beta=0.001)
     return grace_from_params(params)
 
 

@@ -26,7 +26,7 @@ _PARTS = ("compressor", "memory", "communicator")
 _MAY_CHANGE = (
     *("steps", "epochs", "batch_size", "learning_rate", "compress_ratio", "communicator"),
     *("checkpoint_every", "loss_scale", "precision", "debug_verbosity", "tile_size"),
-    *("data_path", "on_bad_record", "preset", "warmup_steps", "dense_steps"),
+    *("data_path", "on_bad_record", "preset", "ratio_warmup_steps", "dense_steps"),
 )
 
 
@@ -46,7 +46,7 @@ class Settings:
     checkpoint_every: int = 200
 
     def task(self) -> Task:
-        grace = {**self.grace, "seed": self.seed}
+        grace = {**self.grace, "compress_seed": self.seed}
         shared = {"grace": grace, "precision": self.precision, "loss_scale": self.loss_scale}
         return task_class(self.model)({**self.params, **shared})
 

@@ -1,7 +1,7 @@
 """Each compressor's rule, in plain NumPy on flat float32 vectors.
 
-A rule takes the vector and returns C(x). Where chance, a sample or a tie decides, it also takes what the
-codec gave, checks that this is a possible outcome, and returns it.
+A rule takes the vector and returns C(x). Where chance, a sample or a tie decides, it also takes
+what the codec gave, checks that this is a possible outcome, and returns it.
 """
 
 import math

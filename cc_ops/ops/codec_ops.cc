@@ -55,12 +55,7 @@ REGISTER_OP("GradwireDecode")
     .Attr("count: int >= 1 = 1")
     .Attr("divisor: float = 1.0")
     .SetIsStateful()
-    .SetShapeFn([](InferenceContext* c) {
-      const int results = c->num_outputs() - 1;
-      for (int i = 0; i < results; ++i) c->set_output(i, c->input(i));
-      c->set_output(results, c->Scalar());
-      return tf::Status::OK();
-    });
+    .SetShapeFn(LikeInputsThenFlag);
 
 // Both ops take the bucket's tensors first, then the codec's parameters, and then the streams.
 class BucketOp : public CatchingOp {

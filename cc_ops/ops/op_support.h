@@ -11,6 +11,7 @@
 #include "kernels/workers.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
+#include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/core/lib/core/threadpool.h"
 
 namespace gradwire {
@@ -91,6 +92,14 @@ class SessionState {
 
   Resource* resource_ = nullptr;
 };
+
+// The shapes of an op that gives a result for each of its first inputs, and then one flag.
+inline tf::Status LikeInputsThenFlag(tf::shape_inference::InferenceContext* context) {
+  const int results = context->num_outputs() - 1;
+  for (int i = 0; i < results; ++i) context->set_output(i, context->input(i));
+  context->set_output(results, context->Scalar());
+  return tf::Status::OK();
+}
 
 inline size_t SizeOf(const tf::Tensor& tensor) { return static_cast<size_t>(tensor.NumElements()); }
 

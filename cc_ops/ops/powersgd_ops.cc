@@ -66,12 +66,7 @@ REGISTER_OP("GradwireLowRankExpand")
     .Attr("momentum: float")
     .Attr("ranks: int >= 1")
     .SetIsStateful()
-    .SetShapeFn([](InferenceContext* c) {
-      const int results = c->num_outputs() - 1;
-      for (int i = 0; i < results; ++i) c->set_output(i, c->input(i));
-      c->set_output(results, c->Scalar());
-      return tf::Status::OK();
-    });
+    .SetShapeFn(LikeInputsThenFlag);
 
 // Where each gradient's factors lie in `p` and `q`.
 struct Layout {

@@ -53,12 +53,7 @@ REGISTER_OP("GradwireCommit")
     .Attr("M: int >= 1")
     .Attr("slots: list(string)")
     .SetIsStateful()
-    .SetShapeFn([](InferenceContext* c) {
-      const int results = c->num_outputs() - 1;
-      for (int i = 0; i < results; ++i) c->set_output(i, c->input(i));
-      c->set_output(results, c->Scalar());
-      return tf::Status::OK();
-    });
+    .SetShapeFn(LikeInputsThenFlag);
 
 // A slot as a vector, for a checkpoint. It is empty, which stands for zeros, before the first use.
 REGISTER_OP("GradwireExport")

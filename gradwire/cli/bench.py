@@ -10,6 +10,7 @@ from gradwire.stack import run_in_stack
 # The module of each, and its number of ranks. None is a lone process, without MPI.
 BENCHMARKS = {
     "codec": ("gradwire.benchmarks.codec_cost", None),
+    "tensors": ("gradwire.benchmarks.many_tensors", None),
     "step": ("gradwire.benchmarks.step_time", 2),
 }
 QUALITY = "quality"
@@ -21,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="codec, the cost of compressing; step, a U-Net step on two ranks (default: both). "
+        help="codec, the cost of compressing; tensors, that of many small ones; step, a U-Net step "
+        "on two ranks (default: these three). "
         f"Or {QUALITY}, MNIST's accuracy under every compressor, or under those named after it",
     )
     parser.add_argument("--data", metavar="DIR", help=f"for {QUALITY}: MNIST's four idx files")

@@ -82,7 +82,7 @@ class Group:
             return tensor
         # In a scope of its own the op keeps its exact name, and Horovod ignores the scope.
         with tf.name_scope("collective"):
-            if not tensor.op.op_def.is_stateful:
+            if not tf.executing_eagerly() and not tensor.op.op_def.is_stateful:
                 with tf.device(HOST):
                     tensor = cc_ops.load().gradwire_opaque(tensor)
             with tf.device(device):

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import Group
-from gradwire.compression import arguments, exchange
+from gradwire.compression import arguments, exchange, general
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.compressors.none import NoneCompressor
@@ -62,8 +62,7 @@ class Communicator:
                     f"{type(self).__name__} takes a Compressor and then a Memory, both as "
                     f"instances; got {part!r}."
                 )
-        check_pair(compressor, self.memory)
-        self._check_compressor()
+        self._check_parts()
         if world_size is not None:
             self.world_size = arguments.count("world_size", world_size)
         self.dense_steps = arguments.whole("dense_steps", dense_steps, 0)
@@ -81,6 +80,10 @@ class Communicator:
             return exchange.exchange_one(self, tensor, name, Options(Group()), self._step_in_turn)
         return self._step_in_turn(tensor, name or "")
 
+    def _check_parts(self) -> None:
+        check_pair(self.compressor, self.memory)
+        self._check_compressor()
+
     def _check_compressor(self) -> None:
         """Refuses one whose payloads cannot travel this way."""
 
@@ -96,7 +99,7 @@ class Communicator:
         transaction = Transaction.current()
         assert transaction is not None
         tensor = self.memory.compensate(tensor, name)
-        payload, ctx = self.compressor.compress(tensor, name)
+        payload, ctx = general.call_with_name(self.compressor.compress, tensor, name)
         updates = self.memory.update(tensor, name, self.compressor, payload, ctx)
         transaction.payloads.extend(map(tf.convert_to_tensor, payload))
         with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):

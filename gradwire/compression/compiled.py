@@ -112,7 +112,7 @@ class CompiledCompressor(Compressor):
             return [tensor], None
         wide, wire = tf.cast(tensor, tf.float32), self._summable_as or tf.uint8
         with current_or_own("compress") as (transaction, is_own):
-            keys = [transaction.key_for(name)]
+            keys = [transaction.key_of_use(self, name)]
             payload, encoding = self._encode([wide], keys, wire, transaction, gamma=1.0)
         if is_own and transaction.slots:
             with tf.control_dependencies([payload]):
@@ -135,16 +135,16 @@ class RatioCompressor(CompiledCompressor):
 
     Args:
         compress_ratio: the share: a number, a scalar tensor, or a function from the step to one.
-        warmup_steps: for this many steps, send DGC's shares first: 25%, 6.25%, 1.5625% and 0.4%,
-            a quarter of the time each, but never less than `compress_ratio`.
+        ratio_warmup_steps: for this many steps, send DGC's shares first: 25%, 6.25%, 1.5625% and
+            0.4%, a quarter of the time each, but never less than `compress_ratio`.
     """
 
     _usual_memory = "residual"
 
-    def __init__(self, compress_ratio: Ratio = 0.01, *, warmup_steps: int = 0) -> None:
+    def __init__(self, compress_ratio: Ratio = 0.01, *, ratio_warmup_steps: int = 0) -> None:
         super().__init__()
         self.compress_ratio = compress_ratio
-        self.warmup_steps = arguments.whole("warmup_steps", warmup_steps, 0)
+        self.ratio_warmup_steps = arguments.whole("ratio_warmup_steps", ratio_warmup_steps, 0)
 
     @property
     def compress_ratio(self) -> Ratio:
@@ -157,7 +157,7 @@ class RatioCompressor(CompiledCompressor):
         if self in _IN_A_GRAPH and _IN_A_GRAPH[self]() is not None:
             warnings.warn(
                 "compress_ratio was changed after a graph was built with it, and that graph keeps "
-                "the old one. For a schedule, pass a function of the step, or warmup_steps.",
+                "the old one. For a schedule, pass a function of the step, or ratio_warmup_steps.",
                 GradwireWarning,
                 stacklevel=2,
             )
@@ -170,9 +170,9 @@ class RatioCompressor(CompiledCompressor):
         _IN_A_GRAPH[self] = weakref.ref(tf.get_default_graph())
         ratio = self._ratio(step()) if callable(self._ratio) else self._ratio
         ratio = tf.cast(tf.convert_to_tensor(ratio, dtype_hint=tf.float64), tf.float64)
-        if self.warmup_steps:
+        if self.ratio_warmup_steps:
             stages = len(_WARM_UP_RATIOS)
-            stage = tf.minimum(stages * step() // self.warmup_steps, stages)
+            stage = tf.minimum(stages * step() // self.ratio_warmup_steps, stages)
             ratio = tf.maximum(ratio, tf.constant([*_WARM_UP_RATIOS, 0], tf.float64)[stage])
         return [tf.reshape(ratio, [])]
 

@@ -97,6 +97,7 @@ def exchange(
             "A tf.train.Optimizer takes grace= in graph mode only. In eager mode, use "
             "DistributedGradientTape or a Keras optimizer."
         )
+    grc._check_parts()  # A part may have been replaced since it was made.
     _check_world_size(grc, options.group)
     if not grc.dense_steps or not items:
         return _exchange(grc, items, options, local, step)

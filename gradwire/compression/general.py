@@ -1,5 +1,6 @@
 """The general path: GRACE's methods, called for one tensor after another."""
 
+import inspect
 from typing import Any, Callable, Dict, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -11,6 +12,15 @@ from gradwire.errors import UsageError
 from gradwire.graphs import all_finite
 
 Step = Callable[[tf.Tensor, str], tf.Tensor]
+
+
+def call_with_name(method: Callable[..., Any], tensor: tf.Tensor, name: str) -> Any:
+    """Until 2020, GRACE's `compress` and `step` took no name."""
+    try:
+        inspect.signature(method).bind(tensor, name)
+    except TypeError:
+        return method(tensor)
+    return method(tensor, name)
 
 
 def exchange(
@@ -36,7 +46,7 @@ def _exchange_item(grc: Any, step: Step, item: Item, transaction: Transaction) -
     # The step will be undone, and the user's ops need not cope with an Inf or NaN.
     harmless = tf.where_v2(finite, tensor, tf.zeros([], dtype))
     with transaction.handling(item):
-        result = tf.convert_to_tensor(step(harmless, item.name))
+        result = tf.convert_to_tensor(call_with_name(step, harmless, item.name))
     if not result.shape.is_compatible_with(item.tensor.shape):
         raise UsageError(
             f"{traffic.describe(grc)} turned {item.name}, of shape {item.tensor.shape}, into a "

@@ -77,7 +77,10 @@ _GRACE_RATIO = 0.3
 _GRACE_SPELLINGS = {"inceptionnc": "inceptionn"}
 
 # These describe the job, or join two parts. They are not settings of the compression.
-_NOT_SETTINGS = ("compressor", "memory", "world_size", "q_memory", "seed")
+_NOT_SETTINGS = ("compressor", "memory", "world_size", "q_memory", "compress_seed")
+
+# Scripts pass all of their settings, among which these plain names would mean something else.
+_KEYS = {"beta": "memory_beta", "gamma": "memory_gamma", "seed": "compress_seed"}
 
 
 class UnknownPart(UsageError, NotImplementedError):
@@ -111,7 +114,7 @@ def complete(params: Mapping[str, Any]) -> Dict[str, Any]:
     usual = "allreduce" if is_summable(compressor) else "allgather"
     choice["communicator"] = _choose("communicator", COMMUNICATORS, params, usual)
     for part in (type(compressor), MEMORIES[choice["memory"]], Communicator):
-        settings = _arguments(part, params)
+        settings = _settings(part, params)
         choice.update({key: settings[key] for key in settings if key not in _NOT_SETTINGS})
     return choice
 
@@ -137,12 +140,14 @@ def _choose(kind: str, table: Mapping[str, Any], params: Mapping[str, Any], defa
     return name
 
 
-def _arguments(part: type, params: Mapping[str, Any]) -> Dict[str, Any]:
-    return {
-        name: parameter.default if params.get(name) is None else params[name]
+def _settings(part: type, params: Mapping[str, Any]) -> Dict[str, Any]:
+    """The value of each of a part's arguments, in order and by key."""
+    defaults = {
+        _KEYS.get(name, name): parameter.default
         for name, parameter in inspect.signature(part).parameters.items()
     }
+    return {key: defaults[key] if params.get(key) is None else params[key] for key in defaults}
 
 
 def _construct(part: type, params: Mapping[str, Any]) -> Any:
-    return part(**_arguments(part, params))
+    return part(**dict(zip(inspect.signature(part).parameters, _settings(part, params).values())))

@@ -5,7 +5,7 @@ no initialiser, and no broadcast or `Saver` touches it. The checkpoint hook find
 """
 
 import collections
-from typing import Any, DefaultDict, Dict, List, NamedTuple, Sequence, Tuple
+from typing import Any, DefaultDict, Dict, Iterable, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -73,14 +73,14 @@ def count(slots: Sequence[str], salts: Sequence[int], after: tf.Tensor) -> List[
 
 
 def commit(
-    slots: Sequence[str], finite: Sequence[tf.Tensor], values: Sequence[tf.Tensor] = ()
+    slots: Iterable[str], finite: Sequence[tf.Tensor], values: Sequence[tf.Tensor] = ()
 ) -> Tuple[List[tf.Tensor], tf.Tensor]:
     """Adopts the staged values if every flag is true; if not, drops them and makes `values` NaN.
 
     Returns the values and whether every flag was true.
     """
     with tf.device(HOST):
-        results, all_finite = cc_ops.load().gradwire_commit(values, finite, slots=slots)
+        results, all_finite = cc_ops.load().gradwire_commit(values, finite, slots=list(slots))
     return list(results), all_finite
 
 

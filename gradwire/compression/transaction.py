@@ -8,12 +8,24 @@ import contextlib
 import itertools
 import os
 import threading
-from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import (
+    Counter,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import state
+from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph
 
 _building = threading.local()
@@ -31,6 +43,8 @@ class Options(NamedTuple):
     """Where allreduces run. Gathered payloads stay on the host, which makes and reads them."""
     step: Optional[tf.Tensor] = None
     """What schedules follow, if that has already been decided."""
+    follows_global_step: bool = True
+    """False for an optimizer that never increments it."""
 
 
 class Item(NamedTuple):
@@ -47,7 +61,7 @@ class Transaction:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.group = options.group
-        self.slots: List[str] = []
+        self.slots: Dict[str, None] = {}
         """Staged, and to be committed or dropped together."""
         self.local_flags: List[tf.Tensor] = []
         """Finiteness that only this rank knows, and that the ranks have yet to agree on."""
@@ -59,6 +73,7 @@ class Transaction:
         self._collectives = itertools.count()
         self._last_sum: List[tf.Tensor] = []
         self._step = options.step
+        self._uses: Counter[Tuple[int, str]] = Counter()
 
     @staticmethod
     def current() -> Optional["Transaction"]:
@@ -81,14 +96,27 @@ class Transaction:
     def staged_slots(self, owner: object, keys: Sequence[str], kind: str) -> List[str]:
         """Names the slots that an op is about to stage, and lists them for the commit."""
         slots = [slot_of(owner, key, kind) for key in keys]
-        self.slots.extend(slots)
+        self.await_commit(slots)
         return slots
+
+    def await_commit(self, slots: Iterable[str]) -> None:
+        for slot in slots:
+            if slot in self.slots:
+                raise UsageError(f"One exchange updates {slot!r} twice. Give each tensor its name.")
+            self.slots[slot] = None
+
+    def key_of_use(self, compressor: object, name: str) -> str:
+        """Like `key_for`, but another each time: a subclass may compress a tensor in pieces."""
+        key = self.key_for(name)
+        self._uses[id(compressor), key] += 1
+        uses = self._uses[id(compressor), key]
+        return key if uses == 1 else f"{key} piece {uses}"
 
     def step(self, key: str, after: tf.Tensor) -> tf.Tensor:
         """What schedules follow: the global step, or else a count of committed exchanges."""
         if self._step is None:
             global_step = tf.train.get_global_step()
-            if global_step is None:
+            if global_step is None or not self.options.follows_global_step:
                 slots = self.staged_slots(Transaction, [key], "exchanges")
                 self._step = state.count(slots, [0], after)[0][0]
             else:
@@ -143,6 +171,6 @@ def store(values: Dict[str, tf.Tensor]) -> tf.Operation:
     transaction = Transaction.current()
     if transaction is None:
         return state.commit(list(values), [finite])[1].op
-    transaction.slots.extend(values)
+    transaction.await_commit(values)
     transaction.local_flags.append(finite)
     return finite.op

@@ -1,7 +1,7 @@
 """Notices gradients that reach `apply_gradients` without having been exchanged."""
 
 import warnings
-from typing import Any, Collection, Sequence, Tuple
+from typing import Any, Collection, List, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -14,12 +14,10 @@ def _is_exchange(op: tf.Operation) -> bool:
     return op.type in EXCHANGES or op.type == "GradwireCommit"
 
 
-def warn_if_bypassed(
+def find_bypassed(
     pairs: Sequence[Tuple[Any, tf.Variable]], exchanged_variables: Collection[str]
-) -> None:
+) -> List[str]:
     """`exchanged_variables` names those that `compute_gradients` has exchanged a gradient for."""
-    if tf.executing_eagerly():
-        return
     bypassed = []
     for gradient, variable in pairs:
         if not isinstance(gradient, (tf.Tensor, tf.IndexedSlices)):
@@ -31,6 +29,13 @@ def warn_if_bypassed(
         is_derived_here = any("gradients" in op.name for op in sources if op.inputs)
         if is_derived_here or variable.name not in exchanged_variables:
             bypassed.append(variable.name)
+    return bypassed
+
+
+def warn_if_bypassed(
+    pairs: Sequence[Tuple[Any, tf.Variable]], exchanged_variables: Collection[str]
+) -> None:
+    bypassed = [] if tf.executing_eagerly() else find_bypassed(pairs, exchanged_variables)
     if bypassed:
         others = f" and {len(bypassed) - 1} more" if len(bypassed) > 1 else ""
         warnings.warn(

@@ -14,7 +14,7 @@ from gradwire.graphs import per_graph, upstream
 from gradwire.optimizers import scale_detection
 from gradwire.optimizers.accumulation import accumulate
 from gradwire.optimizers.bypass import warn_if_bypassed
-from gradwire.optimizers.gradients import exchange_shared
+from gradwire.optimizers.gradients import exchange_shared, options_for
 from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
 
 
@@ -138,7 +138,7 @@ class CompressingOptimizer(OptimizerWrapper):
             grad_loss = {**call.arguments, **kwargs}.get("grad_loss")
             scale_detection.warn_if_loss_is_scaled(loss, grad_loss)
         group = Group(self.process_set)
-        options = Options(group, self._average, 1 / self._predivide, self._predivide, self._device)
+        options = options_for(self._grace, group, self._average, self._predivide, self._device)
         return scale_detection.in_unscaled_units(options, scale)
 
     def _exchange(self, items: Sequence[Item], options: Options) -> exchange.Exchanged:

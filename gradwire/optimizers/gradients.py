@@ -25,6 +25,7 @@ class Reduction(NamedTuple):
     loss_scale: Any
     passes: int = 1
     average_passes: bool = False
+    follows_global_step: bool = True
 
 
 class Reduced(NamedTuple):
@@ -77,14 +78,23 @@ def reduce_gradients(
         exchanged, is_due = accumulate(exchange_all, items, options, passes, average)
         return [*exchanged.results, is_due]
 
-    group, predivide = Group(reduction.process_set), reduction.predivide
-    options = Options(group, reduction.average, 1 / predivide, predivide, reduction.device)
+    group = Group(reduction.process_set)
+    options = options_for(grc, group, reduction.average, reduction.predivide, reduction.device)
+    options = options._replace(follows_global_step=reduction.follows_global_step)
     options = scale_detection.in_unscaled_units(options, reduction.loss_scale)
     variant = reduction.passes, reduction.average_passes, reduction.scale_local_gradients
     results = eager.run(grc, build, list(items.values()), options, (variant, local_keys))
     by_source = dict(zip(items, results))
     is_due = None if reduction.passes == 1 else results[-1]
     return Reduced([by_source.get(id(source)) for source in sources], is_due)
+
+
+def options_for(
+    grc: Communicator, group: Group, average: bool, predivide: float, device: str
+) -> Options:
+    """Predividing protects a sum of payloads. Gathered ones have none, and may not be linear."""
+    predivide = 1.0 if getattr(grc, "_gathers", False) else predivide
+    return Options(group, average, 1 / predivide, predivide, device)
 
 
 def exchange_shared(

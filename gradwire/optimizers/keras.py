@@ -8,8 +8,9 @@ from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 from tensorflow.python.keras import backend
 from tensorflow.python.keras.optimizers import Optimizer as OldStyleOptimizer
 
-from gradwire.compression.eager import not_converted
+from gradwire.compression.eager import is_active, not_converted
 from gradwire.errors import UsageError
+from gradwire.optimizers.bypass import find_bypassed
 from gradwire.optimizers.gradients import Reduction, reduce_gradients
 
 _LossScaleOptimizer = tf.keras.mixed_precision.experimental.LossScaleOptimizer
@@ -33,7 +34,7 @@ def distribute(optimizer: Any, reduction: Reduction) -> Any:
     # A saved model records the name of the class, so under the same one it loads in plain Keras.
     subclass = type(base)(base.__name__, (_Distributed, base), {})
     distributed = subclass.from_config(optimizer.get_config())
-    distributed._exchanger = _Exchanger(reduction)
+    distributed._exchanger = _Exchanger(reduction._replace(follows_global_step=False))
     return distributed
 
 
@@ -78,7 +79,9 @@ class _Distributed:
     @not_converted
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
         pairs, exchanger = list(grads_and_vars), self._exchanger
-        if not exchanger.has_exchanged:
+        # In a plain graph, an earlier exchange may have been that of other gradients.
+        names = [variable.name for _, variable in pairs]
+        if not exchanger.has_exchanged or (not is_active() and find_bypassed(pairs, names)):
             # In eager mode `fit` takes gradients from a tape of its own, and only shows them here.
             if _enclosing_scaler() is not None:
                 raise UsageError(
@@ -86,8 +89,8 @@ class _Distributed:
                     "so one rank could skip a step alone. Use its minimize or get_gradients, or "
                     "compile the model with experimental_run_tf_function=False."
                 )
-            pairs = self._reduce_pairs(pairs)
-            exchanger.has_exchanged = False
+            had_exchanged, pairs = exchanger.has_exchanged, self._reduce_pairs(pairs)
+            exchanger.has_exchanged = had_exchanged
         elif executing_eagerly_outside_functions():
             exchanger.has_exchanged = False
 

@@ -234,7 +234,9 @@ def test_random_draws_differ_by_rank_tensor_step_and_seed(compressor):
     values = tf.constant(gradient(500, 0))
 
     def draw(name, seed):
-        codec = grace_from_params({"compressor": compressor, "seed": seed, **PARAMS}).compressor
+        codec = grace_from_params(
+            {"compressor": compressor, "compress_seed": seed, **PARAMS}
+        ).compressor
         return codec.decompress(*codec.compress(values, name))
 
     with tf.Session() as session:

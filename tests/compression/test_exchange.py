@@ -173,7 +173,9 @@ def test_the_start_up_broadcast_leaves_residuals_alone(ranks):
 def test_horovods_other_arguments_keep_their_meaning(ranks):
     fed = tf.placeholder(tf.float32, None)
     options = {"prescale_factor": 0.5, "postscale_factor": 8.0, "device_dense": "/gpu:0"}
-    result = hvd.allreduce(fed, average=False, grace=topk(beta=0.5, gamma=2), **options)
+    result = hvd.allreduce(
+        fed, average=False, grace=topk(memory_beta=0.5, memory_gamma=2), **options
+    )
     oracle = oracles.Exchange(oracles.compressor_named("topk"), beta=0.5, gamma=2, average=False)
     with tf.Session() as session:
         for step in range(3):

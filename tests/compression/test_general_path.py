@@ -11,6 +11,7 @@ from gradwire.compression import (
     Compressor,
     FP16Compressor,
     NoneMemory,
+    QSGDCompressor,
     ResidualMemory,
     TopKCompressor,
 )
@@ -184,3 +185,37 @@ def test_state_that_starts_at_random_starts_the_same_on_all_ranks():
         first, second = session.run(result), session.run(result)
     assert_same_on_all_ranks([first, second])
     assert 1 < first[0] < 2 and second[0] == pytest.approx(first[0] + 1)
+
+
+@pytest.mark.ranks(1, 2)
+def test_a_subclass_may_compress_a_tensor_in_pieces():
+    class Halves(QSGDCompressor):
+        def compress(self, tensor, name):
+            pieces = [super(Halves, self).compress(half, name) for half in tf.split(tensor, 2)]
+            return [payload for (payload,), _ in pieces], [ctx for _, ctx in pieces]
+
+        def decompress(self, tensors, ctx):
+            decompress = super().decompress
+            return tf.concat([decompress([each], its) for each, its in zip(tensors, ctx)], 0)
+
+    values = np.tile(gradient(200, 0), 2)
+    first, second = np.split(tf.Session().run(Allgather(Halves(100)).step(values, "w")), 2)
+    assert not np.array_equal(first, second)
+    np.testing.assert_allclose(
+        [first, second], np.split(values, 2), atol=np.linalg.norm(first) / 99
+    )
+
+
+@pytest.mark.ranks(2)
+def test_methods_from_before_they_took_a_name_are_called_without():
+    class Old(Halved):
+        def compress(self, tensor):
+            return super().compress(tensor, "")
+
+    class OldStep(Allreduce):
+        def step(self, tensor):
+            return self.send_receive(*self.compressor.compress(tensor))
+
+    mine = tf.constant([2.0 * hvd.rank()])
+    results = [hvd.allreduce(mine, grace=make(Old())) for make in (Allreduce, OldStep)]
+    assert np.ravel(tf.Session().run(results)).tolist() == [1, 1]

@@ -53,7 +53,7 @@ def test_a_part_that_is_left_out_suits_the_compressor(params, expected):
         ({"compressor": "topk", "compress_ratio": 10}, "compress_ratio is 10"),
         ({"compressor": "topk", "compress_ratio": float("nan")}, "compress_ratio is nan"),
         ({"compressor": "topk", "compress_ratio": "0.1"}, "compress_ratio is '0.1'"),
-        ({"memory": "residual", "beta": 1.5}, "beta is 1.5"),
+        ({"memory": "residual", "memory_beta": 1.5}, "beta is 1.5"),
         ({"compressor": "qsgd", "quantum_num": 2**15}, "quantum_num is 32768; .* 1 to 32767"),
         ({"compressor": "sketch", "quantiles": 1}, "quantiles is 1"),
         ({"dense_names": "bias("}, "dense_names has 'bias.', no regular expression"),
@@ -124,3 +124,20 @@ def test_a_constructor_fills_in_the_memory_and_refuses_two_learning_rates():
     assert Allgather(EFSignSGDCompressor(0.5)).memory.lr == 0.5
     with pytest.raises(UsageError, match=r"Use EFSignSGDMemory\(0.5\)"):
         Allgather(EFSignSGDCompressor(0.5), EFSignSGDMemory(0.1))
+
+
+def test_a_scripts_other_settings_change_nothing():
+    others = {"gamma": 0.1, "beta": 0.5, "seed": 7, "warmup_steps": 1000}
+    grc = grace_from_params({"compressor": "randomk", "compress_ratio": 0.1, **others})
+    assert (grc.memory.beta, grc.memory.gamma) == (1, 1)
+    assert (grc.compressor.seed, grc.compressor.ratio_warmup_steps) == (0, 0)
+
+
+def test_parts_may_be_changed_until_the_graph_is_built():
+    grc = Allgather(EFSignSGDCompressor(0.5))
+    grc.compressor.lr = grc.memory.lr = 0.25
+    with tf.Graph().as_default(), tf.Session() as session:
+        assert session.run(grc.step([3.0, -1.0], "w")).tolist() == [2, -2]
+        grc.compressor = TopKCompressor()
+        with pytest.raises(UsageError, match="does not work with EFSignSGDMemory"):
+            grc.step([3.0, -1.0], "v")

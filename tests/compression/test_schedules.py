@@ -31,7 +31,7 @@ def counts_sent(folder, grc, last_step):
 
 
 def test_dgcs_warm_up_follows_the_global_step_across_a_resume(shared_dir):
-    grc = grace_from_params({"compressor": "dgc", "compress_ratio": 0.001, "warmup_steps": 8})
+    grc = grace_from_params({"compressor": "dgc", "compress_ratio": 0.001, "ratio_warmup_steps": 8})
     counts = counts_sent(shared_dir, grc, 3) + counts_sent(shared_dir, grc, 10)
     assert counts == [2500, 2500, 625, 625, 156, 156, 40, 40, 10, 10]
 
@@ -66,7 +66,7 @@ def test_changing_the_attribute_after_the_graph_is_built_gets_a_warning():
     grc = topk(0.5)
     grc.compressor.compress_ratio = 0.25
     assert tf.Session().run(grc.step(tf.ones([8]), "w")).sum() == 2
-    with pytest.warns(GradwireWarning, match="keeps the old one.*warmup_steps"):
+    with pytest.warns(GradwireWarning, match="keeps the old one.*ratio_warmup_steps"):
         grc.compressor.compress_ratio = 0.1
 
 

@@ -13,7 +13,12 @@ def resolve(saved=None, **flags):
 
 
 def test_set_reaches_the_model_and_the_compression():
-    assignments = {"learning_rate": "1e-3", "compress_ratio": "0.2", "beta": "0.9", "steps": "7"}
+    assignments = {
+        "learning_rate": "1e-3",
+        "compress_ratio": "0.2",
+        "memory_beta": "0.9",
+        "steps": "7",
+    }
     flat = resolve(compressor="topk", set=assignments).flat()
     assert [flat[key] for key in assignments] == [0.001, 0.2, 0.9, 7]
 

@@ -106,3 +106,28 @@ def test_loss_scaling_saves_a_gradient_that_float16_would_lose():
 def test_a_scale_that_cannot_work_is_refused(scale):
     with pytest.raises(UsageError, match=f"loss_scale is {scale!r}.*'dynamic'"):
         hvd.LossScaleOptimizer(SGD(1), scale)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compressor, expected", [("signsgd", 1), ("none", 0.5)])
+def test_predividing_changes_no_result(compressor, expected):
+    weight = tf.Variable(0.0)
+    grc = grace_from_params({"compressor": compressor})
+    optimizer = hvd.DistributedOptimizer(SGD(1), grace=grc, gradient_predivide_factor=4)
+    ((result, _),) = optimizer.compute_gradients(weight * float(hvd.rank()))
+    assert started_session().run(result) == expected
+
+
+@pytest.mark.ranks(2)
+def test_a_keras_optimizer_exchanges_every_gradient_and_counts_its_own_steps():
+    tf.train.get_or_create_global_step()
+    weights = tf.Variable(tf.zeros([4]), use_resource=True)
+    loss = tf.reduce_sum(weights * (2.0 * hvd.rank()))
+    grc = topk(0.25, memory="none", dense_steps=1)
+    optimizer = hvd.DistributedOptimizer(tf.keras.optimizers.SGD(1), grace=grc)
+    optimizer.get_gradients(loss, [weights])
+    train = optimizer.apply_gradients(zip(tf.gradients(loss, [weights]), [weights]))
+    with started_session() as session:
+        session.run(train)
+        session.run(train)
+        assert session.run(weights).tolist() == [-2, -1, -1, -1]

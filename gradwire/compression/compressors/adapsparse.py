@@ -17,7 +17,7 @@ class AdapSparseCompressor(RatioCompressor):
     _usual_memory = "none"
 
     def __init__(
-        self, compress_ratio: Ratio = 0.01, *, warmup_steps: int = 0, seed: int = 0
+        self, compress_ratio: Ratio = 0.01, *, ratio_warmup_steps: int = 0, seed: int = 0
     ) -> None:
-        super().__init__(compress_ratio, warmup_steps=warmup_steps)
+        super().__init__(compress_ratio, ratio_warmup_steps=ratio_warmup_steps)
         self.seed = arguments.whole("seed", seed, 0)

@@ -5,7 +5,7 @@ from gradwire.compression.memories.dgc import DgcMemory
 
 
 class DgcCompressor(RatioCompressor):
-    """Top-k of `DgcMemory`'s accumulated momentum. `warmup_steps` gives the paper's warm-up.
+    """Top-k of `DgcMemory`'s accumulated momentum. `ratio_warmup_steps` gives the paper's warm-up.
 
     The paper estimates the cut-off from a sample. Here the sample only speeds up an exact choice.
     """

@@ -49,7 +49,7 @@ class PowerSGDCompressor(Compressor):
         """Both sums happen in here, as in GRACE. The payload is empty, and the context is D."""
         tensor = tf.convert_to_tensor(tensor)
         with current_or_own("compress") as (transaction, is_own):
-            wide, keys = [tf.cast(tensor, tf.float32)], [transaction.key_for(name)]
+            wide, keys = [tf.cast(tensor, tf.float32)], [transaction.key_of_use(self, name)]
             deltas, finite = self._approximate(wide, keys, transaction)
         transaction.agreed_flags.append(finite)
         if is_own:

@@ -13,8 +13,16 @@ class EFSignSGDMemory(ResidualMemory):
     _key = "efsignsgd"
 
     def __init__(self, lr: float = 0.1) -> None:
-        self.lr = arguments.positive("lr", lr)
-        super().__init__(gamma=self.lr)
+        super().__init__()
+        self.lr = lr
+
+    @property
+    def lr(self) -> float:
+        return self.gamma
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self.gamma = arguments.positive("lr", lr)
 
     def _check_partner(self, compressor: Any) -> None:
         if compressor.lr != self.lr:
