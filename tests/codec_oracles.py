@@ -230,5 +230,5 @@ class Rank:
 def aggregate(compressor, sent_by_rank):
     total = np.sum(sent_by_rank, axis=0, dtype=np.float64)
     if compressor in ("signsgd", "signum"):
-        return np.where(total < 0, -1, 1)
+        return np.sign(total)
     return total / len(sent_by_rank) / (PARAMS["lr"] if compressor == "efsignsgd" else 1)

@@ -36,7 +36,7 @@ GRADWIRE_INLINE bool AddToBlock(const Target target, size_t begin, size_t end, s
     Floats sums = value_at(i, lanes);
     if (rank > 0) sums = Load<Floats>(target.values + i, lanes) + sums;
     if (rank + 1 == ranks) {
-      if (kVotes) sums = sums < 0 ? Floats{} - 1 : Floats{} + 1;
+      if (kVotes) sums = Max(Min(sums, Floats{} + 1), Floats{} - 1);  // A sum of signs is whole.
       sums = average(FirstLanes(lanes) ? sums : Floats{});
     }
     Store(target.values + i, sums, lanes);

@@ -14,22 +14,34 @@ struct SignQuantiser : QuantiserBase<kScales> {
   GRADWIRE_INLINE Ints Code(Floats values, size_t, size_t) const { return (values < 0) & 1; }
 };
 
-// signSGD: the result is the majority's sign, and +1 in a tie.
+// signSGD: the result is the majority's sign, and 0 in a tie. One bit cannot say zero, so a zero is
+// sent as negative where the stream is odd: on every second rank, whose votes cancel the others'.
 struct SignSgd : SignQuantiser<0> {
   using SignQuantiser::SignQuantiser;
   static constexpr bool kVotes = true;
-  bool Fit(const Source&, const Workers&) { return true; }
+
+  bool Fit(const Source& source, const Workers&) {
+    zero_code = static_cast<int32_t>(source.stream & 1);
+    return true;
+  }
+
+  GRADWIRE_INLINE Ints Code(Floats values, size_t, size_t) const {
+    return ((values < 0) & 1) | ((values == 0) & zero_code);
+  }
+
   GRADWIRE_INLINE Floats Value(Ints codes) const { return ToFloats(1 - 2 * codes); }
+
+  int32_t zero_code = 0;
 };
 
 // Signum: signSGD on m = decay * m + (1 - decay) * p, which it keeps as the source's momentum.
 struct Signum : SignSgd {
   using SignSgd::SignSgd;
 
-  bool Fit(const Source& source, const Workers&) {
+  bool Fit(const Source& source, const Workers& workers) {
     if (!source.momentum.next) throw std::invalid_argument("signum needs a momentum slot");
     momentum = source.momentum;
-    return true;
+    return SignSgd::Fit(source, workers);
   }
 
   GRADWIRE_INLINE Ints Code(Floats values, size_t i, size_t lanes) const {

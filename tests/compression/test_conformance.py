@@ -228,6 +228,18 @@ def test_awkward_gradients_end_finite_in_their_own_type(compressor):
                 assert outputs[2].min() < 0 >= outputs[2].max() or compressor == "signum"
 
 
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("compressor", ["signsgd", "signum"])
+def test_a_vote_favours_neither_sign(compressor, ranks):
+    sign = 1 if hvd.rank() == 0 else -1
+    for general in (False, True):
+        grc = make(compressor)
+        if general:
+            grc.send_receive = grc.send_receive
+        result = tf.Session().run(grc.step([0.0, 5.0 * sign, -0.1 * sign, 0.1], "w"))
+        assert result.tolist() == {1: [1, 1, -1, 1], 2: [0, 0, 0, 1], 3: [1, -1, 1, 1]}[ranks]
+
+
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("compressor", list(codec_oracles.MOMENTS))
 def test_random_draws_differ_by_rank_tensor_step_and_seed(compressor):

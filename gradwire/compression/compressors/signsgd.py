@@ -5,22 +5,30 @@ from typing import Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.transaction import Transaction
 
 
 class SignSGDCompressor(CompiledCompressor):
-    """Sends each element's sign in one bit. The result is the majority's: -1 or +1, at any scale.
+    """Sends each element's sign in one bit. The result is the majority's: -1 or +1, or 0 in a tie.
 
-    Zero counts as positive, and so does a tied vote. With plain SGD the learning rate is the size
-    of every weight's step, so it must be small. Adam does not damp it either, and gets a tenth of
-    its usual rate from `learning_rate_factor`.
+    A zero is sent as positive by even ranks and as negative by odd ones. Were zeros and ties
+    always positive, they would push every weight the same way.
+
+    With plain SGD the learning rate is the size of every weight's step, so it must be small. Adam
+    does not damp it either, and gets a lower rate from `learning_rate_factor`.
     """
 
-    learning_rate_factor = 0.1
+    learning_rate_factor = 0.3
     _codec = "signsgd"
 
     def __init__(self) -> None:
         super().__init__(average=False)
 
     def aggregate(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        votes = super().aggregate(tensors)
-        return tf.sign(votes + 0.5)
+        return tf.sign(super().aggregate(tensors))
+
+    def _streams(
+        self, tensors: Sequence[tf.Tensor], keys: Sequence[str], transaction: Transaction
+    ) -> tf.Tensor:
+        """The codec draws nothing, and only looks at whether its stream is odd."""
+        return tf.constant(transaction.group.rank, tf.int64, [len(keys)])

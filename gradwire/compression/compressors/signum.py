@@ -10,6 +10,7 @@ from gradwire.compression.transaction import Transaction
 class SignumCompressor(SignSGDCompressor):
     """signSGD on each rank's own m = momentum * m + (1 - momentum) * x."""
 
+    learning_rate_factor = 0.1
     _codec = "signum"
 
     def __init__(self, momentum: float = 0.9) -> None:
