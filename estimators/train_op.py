@@ -10,6 +10,7 @@ from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.traffic import Traffic
 from gradwire.graphs import per_graph
 from gradwire.optimizers.distributed import CompressingOptimizer
+from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 
 MAX_SKIPS_IN_A_ROW = 50
@@ -46,9 +47,8 @@ def minimize(
     signals = per_graph(Signals)
     if scale not in (None, "none"):
         optimizer = signals.scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
-    distributed = CompressingOptimizer(
-        optimizer, grace if isinstance(grace, Communicator) else grace_from_params(grace)
-    )
+    grc = grace if isinstance(grace, Communicator) else grace_from_params(grace)
+    distributed = CompressingOptimizer(optimizer, Reduction(grc))
     pairs = distributed.compute_gradients(loss)
     signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
     step = tf.train.get_or_create_global_step()

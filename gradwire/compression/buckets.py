@@ -117,5 +117,4 @@ def _check_traffic(grc: Any, items: Sequence[Item], ranks: int) -> None:
             )
         payload += most
         dense += size * item.tensor.dtype.size
-    share = ranks - 1 if grc._gathers else traffic.ring_share(ranks)
-    traffic.warn_if_above_dense(traffic.describe(grc), share * payload, dense, ranks)
+    traffic.warn_if_above_dense(grc, payload, dense, ranks)

@@ -65,11 +65,8 @@ class CompiledCompressor(Compressor):
         """Whether this type goes through the codec, as float32, or is sent as it is."""
         return bool(dtype.is_floating)
 
-    def _expected_bytes(self, size: int) -> int:
-        return cc_ops.expected_bytes(self._codec, self._params(), size)
-
     def _planned_bytes(self, shape: tf.TensorShape) -> int:
-        return self._expected_bytes(shape.num_elements() or 0)
+        return cc_ops.expected_bytes(self._codec, self._params(), shape.num_elements() or 0)
 
     def _encode(
         self,

@@ -73,6 +73,5 @@ def _check_traffic(
     def known_bytes(tensors: Sequence[tf.Tensor]) -> int:
         return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in tensors)
 
-    share = ranks - 1 if getattr(grc, "_gathers", False) else traffic.ring_share(ranks)
     dense = known_bytes([item.tensor for item in items])
-    traffic.warn_if_above_dense(traffic.describe(grc), share * known_bytes(payloads), dense, ranks)
+    traffic.warn_if_above_dense(grc, known_bytes(payloads), dense, ranks)

@@ -72,8 +72,10 @@ def _total(counts: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.add_n(counts) if counts else tf.constant(0, tf.int64)
 
 
-def warn_if_above_dense(setting: str, received: float, dense: int, ranks: int) -> None:
-    """`received` is what a rank would get in place of a ring allreduce of `dense` bytes."""
+def warn_if_above_dense(grc: Any, payload: int, dense: int, ranks: int) -> None:
+    """`payload` is what each rank would send in place of `dense` bytes."""
+    received = payload * (ranks - 1 if getattr(grc, "_gathers", False) else ring_share(ranks))
+    setting = describe(grc)
     baseline = ring_share(ranks) * dense
     if dense >= _WORTH_A_WARNING and received > baseline:
         warnings.warn(

@@ -1,12 +1,11 @@
 """The optimizer that `DistributedOptimizer` returns when it is given `grace=`."""
 
 import inspect
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
+from typing import Any, Dict, Iterable, Optional, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.group import Group
-from gradwire.compression import Communicator, NoneMemory, exchange
+from gradwire.compression import NoneMemory, exchange
 from gradwire.compression.traffic import Traffic
 from gradwire.compression.transaction import Item, Options
 from gradwire.errors import UsageError
@@ -14,7 +13,7 @@ from gradwire.graphs import per_graph, upstream
 from gradwire.optimizers import scale_detection
 from gradwire.optimizers.accumulation import accumulate
 from gradwire.optimizers.bypass import warn_if_bypassed
-from gradwire.optimizers.gradients import exchange_shared, options_for
+from gradwire.optimizers.gradients import Reduction, exchange_shared
 from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
 
 
@@ -23,7 +22,7 @@ class _Built:
 
     def __init__(self) -> None:
         self.variable_names: Set[str] = set()
-        self.exchanges: List[exchange.Exchanged] = []
+        self.latest: Optional[exchange.Exchanged] = None
         self.is_due: Dict[tf.Operation, tf.Tensor] = {}
 
 
@@ -37,29 +36,13 @@ class CompressingOptimizer(OptimizerWrapper):
     def __init__(
         self,
         optimizer: tf.train.Optimizer,
-        grace: Communicator,
-        *,
+        reduction: Reduction,
         name: Optional[str] = None,
         use_locking: bool = False,
-        device_dense: str = "",
-        average: bool = True,
-        predivide: float = 1.0,
-        passes: int = 1,
-        average_passes: bool = False,
-        process_set: Any = None,
-        scale_local_gradients: bool = True,
-        loss_scale: Any = None,
     ) -> None:
         super().__init__(optimizer, name or f"Distributed{type(optimizer).__name__}", use_locking)
-        self.process_set = process_set
-        self._grace = grace
-        self._device = device_dense
-        self._average = average
-        self._predivide = predivide
-        self._passes = passes
-        self._average_passes = average_passes
-        self._scale_local_gradients = scale_local_gradients
-        self._loss_scale = loss_scale
+        self.process_set = reduction.process_set
+        self._reduction = reduction
         self._local_variables: Set[str] = set()
 
     @property
@@ -84,7 +67,7 @@ class CompressingOptimizer(OptimizerWrapper):
 
         options = self._options(loss, args, kwargs)
         built = self._built()
-        if self._passes == 1:
+        if self._reduction.passes == 1:
             exchanged = self._exchange(list(items.values()), options)
         else:
             with tf.name_scope("gradwire_accumulate"):
@@ -92,11 +75,11 @@ class CompressingOptimizer(OptimizerWrapper):
                     self._exchange,
                     list(items.values()),
                     options,
-                    self._passes,
-                    self._average_passes,
+                    self._reduction.passes,
+                    self._reduction.average_passes,
                 )
             built.is_due[exchanged.finite.op] = is_due
-        built.exchanges.append(exchanged)
+        built.latest = exchanged
         built.variable_names.update(items)
         results = dict(zip(items, exchanged.results))
         return [(results.get(variable.name), variable) for _, variable in pairs]
@@ -111,7 +94,7 @@ class CompressingOptimizer(OptimizerWrapper):
         built = self._built()
         shared = [pair for pair in pairs if pair[1].name not in self._local_variables]
         warn_if_bypassed(shared, built.variable_names)
-        if self._passes == 1:
+        if self._reduction.passes == 1:
             return self._optimizer.apply_gradients(pairs, global_step, name)
 
         sources = upstream(gradient.op for gradient, _ in pairs if gradient is not None)
@@ -130,26 +113,28 @@ class CompressingOptimizer(OptimizerWrapper):
         return as_train_op(tf.group(tf.cond(tf.reduce_any(is_due), apply, count_pass), name=name))
 
     def _options(self, loss: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Options:
-        scale = self._loss_scale
+        scale = self._reduction.loss_scale
         if scale is None:
             scale = scale_detection.enclosing_scale()
-        if scale is None and (self._passes > 1 or not isinstance(self._grace.memory, NoneMemory)):
+        if scale is None and (
+            self._reduction.passes > 1 or not isinstance(self._reduction.grace.memory, NoneMemory)
+        ):
             call = inspect.signature(super().compute_gradients).bind_partial(loss, *args)
             grad_loss = {**call.arguments, **kwargs}.get("grad_loss")
             scale_detection.warn_if_loss_is_scaled(loss, grad_loss)
-        group = Group(self.process_set)
-        options = options_for(self._grace, group, self._average, self._predivide, self._device)
-        return scale_detection.in_unscaled_units(options, scale)
+        return self._reduction.options(scale)
 
     def _exchange(self, items: Sequence[Item], options: Options) -> exchange.Exchanged:
         local = {item.key for item in items if item.name in self._local_variables}
-        return exchange_shared(self._grace, items, options, local, self._scale_local_gradients)
+        return exchange_shared(
+            self._reduction.grace, items, options, local, self._reduction.scale_local_gradients
+        )
 
     def _built(self) -> _Built:
         return per_graph(_BuiltByOptimizer).setdefault(self, _Built())
 
     def _latest(self) -> exchange.Exchanged:
-        exchanges = self._built().exchanges
-        if not exchanges:
+        latest = self._built().latest
+        if latest is None:
             raise UsageError("Call compute_gradients or minimize in this graph first.")
-        return exchanges[-1]
+        return latest

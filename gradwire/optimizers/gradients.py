@@ -17,15 +17,28 @@ class Reduction(NamedTuple):
     """A wrapper's arguments, once they are checked."""
 
     grace: Communicator
-    device: str
-    average: bool
-    predivide: float
-    process_set: Any
-    scale_local_gradients: bool
-    loss_scale: Any
+    device: str = ""
+    average: bool = True
+    predivide: float = 1.0
+    process_set: Any = None
+    scale_local_gradients: bool = True
+    loss_scale: Any = None
     passes: int = 1
     average_passes: bool = False
     follows_global_step: bool = True
+
+    def options(self, loss_scale: Any) -> Options:
+        # Predividing protects a sum of payloads. Gathered ones have none, and may not be linear.
+        predivide = 1.0 if getattr(self.grace, "_gathers", False) else self.predivide
+        options = Options(
+            Group(self.process_set),
+            self.average,
+            1 / predivide,
+            predivide,
+            self.device,
+            follows_global_step=self.follows_global_step,
+        )
+        return scale_detection.in_unscaled_units(options, loss_scale)
 
 
 class Reduced(NamedTuple):
@@ -78,23 +91,12 @@ def reduce_gradients(
         exchanged, is_due = accumulate(exchange_all, items, options, passes, average)
         return [*exchanged.results, is_due]
 
-    group = Group(reduction.process_set)
-    options = options_for(grc, group, reduction.average, reduction.predivide, reduction.device)
-    options = options._replace(follows_global_step=reduction.follows_global_step)
-    options = scale_detection.in_unscaled_units(options, reduction.loss_scale)
+    options = reduction.options(reduction.loss_scale)
     variant = reduction.passes, reduction.average_passes, reduction.scale_local_gradients
     results = eager.run(grc, build, list(items.values()), options, (variant, local_keys))
     by_source = dict(zip(items, results))
     is_due = None if reduction.passes == 1 else results[-1]
     return Reduced([by_source.get(id(source)) for source in sources], is_due)
-
-
-def options_for(
-    grc: Communicator, group: Group, average: bool, predivide: float, device: str
-) -> Options:
-    """Predividing protects a sum of payloads. Gathered ones have none, and may not be linear."""
-    predivide = 1.0 if getattr(grc, "_gathers", False) else predivide
-    return Options(group, average, 1 / predivide, predivide, device)
 
 
 def exchange_shared(

@@ -147,20 +147,7 @@ def DistributedOptimizer(
     )
     if keras.is_keras_optimizer(optimizer):
         return keras.distribute(optimizer, reduction)
-    return CompressingOptimizer(
-        optimizer,
-        grace,
-        name=name,
-        use_locking=use_locking,
-        device_dense=device_dense,
-        average=reduction.average,
-        predivide=reduction.predivide,
-        passes=reduction.passes,
-        average_passes=average_aggregated_gradients,
-        process_set=process_set,
-        scale_local_gradients=scale_local_gradients,
-        loss_scale=loss_scale,
-    )
+    return CompressingOptimizer(optimizer, reduction, name, use_locking)
 
 
 @eager.not_converted
