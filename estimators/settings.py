@@ -48,7 +48,7 @@ class Settings:
     def task(self) -> Task:
         grace = {**self.grace, "compress_seed": self.seed}
         shared = {"grace": grace, "precision": self.precision, "loss_scale": self.loss_scale}
-        return task_class(self.model)({**self.params, **shared})
+        return task_class(self.model)({**self.params, **shared, "seed": self.seed})
 
     def flat(self) -> Dict[str, Any]:
         fields = dataclasses.asdict(self)

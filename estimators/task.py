@@ -58,6 +58,9 @@ class Task(abc.ABC):
     headline: Sequence[str]
     """The metrics to print at the end of a job, most important first."""
 
+    input_params: Sequence[str]
+    """The parameters that the examples depend on, which an ensemble's members must share."""
+
     def __init__(self, params: Params) -> None:
         self.params = params
 
@@ -83,6 +86,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def serving_input(self) -> Tuple[tf.Tensor, Any]:
         """A placeholder for raw inputs, and the features that PREDICT mode takes from it."""
+
+    @abc.abstractmethod
+    def vote(self, outputs: Sequence[Dict[str, np.ndarray]]) -> Dict[str, np.ndarray]:
+        """The majority vote of an ensemble's members, in the form of one member's outputs."""
 
     @abc.abstractmethod
     def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], None]]:

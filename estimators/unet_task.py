@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.estimators.task import Params, Predictor, Task, TaskData
@@ -21,6 +22,10 @@ from gradwire.pipelines.segmentation.predictions import plan_predictions, write_
 
 class UNetTask(Task):
     headline = ("dice_defective", "iou_defective")
+    input_params = (
+        *("input_channels", "held_out_share", "held_out_split", "missing_mask", "tile_size"),
+        *("crop_size", "crops_per_image", "defect_crop_share", "augmentation"),
+    )
 
     def __init__(self, params: Params) -> None:
         check_settings(params)
@@ -71,6 +76,10 @@ class UNetTask(Task):
         shape = [None, None, None, self.params["input_channels"]]
         images = tf.placeholder(tf.uint8, shape, name="images")
         return images, self._normalize(images)
+
+    def vote(self, outputs: Sequence[Dict[str, np.ndarray]]) -> Dict[str, np.ndarray]:
+        """A pixel's median is above a threshold if most members put it there."""
+        return {key: np.median([one[key] for one in outputs], axis=0) for key in outputs[0]}
 
     def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], None]]:
         return [

@@ -1,7 +1,7 @@
 """The order of training examples: one seeded permutation per epoch, dealt out to the ranks."""
 
 import abc
-from typing import Dict, Iterator, NamedTuple, Tuple
+from typing import Any, Dict, Iterator, NamedTuple, Tuple
 
 import numpy as np
 
@@ -24,7 +24,17 @@ class ExampleSource(abc.ABC):
 
     @abc.abstractmethod
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
-        """One preprocessed example: a pure function of `index` and the 32-bit `seed`."""
+        """One preprocessed example: a pure function of `index` and the 32-bit `seed`.
+
+        Several threads call it at once. It raises `DataError` for a record that cannot be read.
+        """
+
+    def finish(self, batch: Dict[str, Any]) -> Dict[str, Any]:
+        """The steps, in TensorFlow ops, that are left until a batch has reached its compute rank.
+
+        Turning uint8 pixels into floats belongs here, so that a quarter of the bytes travel.
+        """
+        return batch
 
 
 class Batch(NamedTuple):

@@ -1,0 +1,51 @@
+"""What every format of labelled images is read into."""
+
+import abc
+from typing import NamedTuple, Optional, Sequence, Tuple, Union
+
+import numpy as np
+
+
+class Record(NamedTuple):
+    """One example as it is stored."""
+
+    image: Union[bytes, np.ndarray]
+    """The content of an image file, or pixels [height, width, channels]."""
+
+    label: int
+
+    place: str
+    """Where it came from, for messages: the file, and the record's number if it has many."""
+
+
+class LabelledImages(abc.ABC):
+    """One split. It holds an index only, and any thread may read any record."""
+
+    shape: Optional[Tuple[int, int, int]] = None
+    """The height, width and channels, if the format fixes them."""
+
+    dtype: np.dtype = np.dtype(np.uint8)
+    """float32 only where uint8 would lose something. 1.0 then means what 255 does."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of records."""
+
+    @abc.abstractmethod
+    def read(self, index: int) -> Record:
+        """Raises `DataError`, naming the file and the record, if it cannot be read."""
+
+
+class ImageSet(NamedTuple):
+    training: LabelledImages
+    held_out: LabelledImages
+    class_names: Sequence[str]
+
+    description: str
+    """One line for the user: the format, the counts, and whether the data is generated."""
+
+    fingerprint: str
+    """Changes when the examples do, but not when their folder is moved."""
+
+    skipped: Sequence[str] = ()
+    """One message for each fault that was passed over while the index was made."""
