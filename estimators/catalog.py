@@ -17,4 +17,4 @@ def task_class(model: str) -> Type["Task"]:
         raise UsageError(f"There is no model {model!r}. Choose from {', '.join(TASKS)}.")
     module, name = TASKS[model]
     task: Type[Task] = getattr(importlib.import_module(module), name)
-    return task
+    return task.for_model(model)

@@ -1,11 +1,12 @@
 """Uses a trained model: evaluation, prediction and export."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -26,6 +27,8 @@ class Evaluated(NamedTuple):
     metrics: Dict[str, Optional[float]]
     pictures: List[Picture]
     """Only on rank 0."""
+    skipped: Sequence[str] = ()
+    """One message for each bad held-out record that was left out."""
 
 
 class _Model:
@@ -49,41 +52,54 @@ def _restored(task: Task, model_dir: Path) -> Iterator[_Model]:
 
 
 def evaluate(task: Task, data: TaskData, model_dir: Path, on_progress: OnProgress) -> Evaluated:
-    """Scores each held-out example on one rank, and reduces the scores in the examples' order."""
-    group = Group()
+    """Scores each chunk of held-out examples on one rank, and reduces the scores in their order."""
+    group, indices, size = Group(), range(data.num_held_out), data.chunk_size
+    chunks = [indices[start : start + size] for start in indices[::size]]
     with _restored(task, model_dir) as model:
         channel = HostChannel(group)
-        indices = range(group.rank, data.num_held_out, group.size)
-        mine = []
-        for index in indices:
-            mine.append(data.score(index, model))
-            on_progress(len(mine), len(indices))
-        by_rank = channel.allgather(model.session, mine)
-        scores = [by_rank[i % group.size][i // group.size] for i in range(data.num_held_out)]
+        mine, scored, done = chunks[group.rank :: group.size], [], 0
+        total = sum(map(len, mine))
+        for chunk in mine:
+            scored.append(data.score_chunk(chunk, model))
+            done += len(chunk)
+            on_progress(done, total)
+        by_chunk = _in_dealt_order(channel.allgather(model.session, scored))
+        outcomes = list(itertools.chain.from_iterable(by_chunk))
+        scores = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+        skipped = [outcome for outcome in outcomes if isinstance(outcome, str)]
         pictures = data.pictures(scores, model) if group.rank == 0 else []
-        return Evaluated(model.step, data.metrics(scores), pictures)
+        return Evaluated(model.step, data.metrics(scores), pictures, skipped)
 
 
 def predict(
     task: Task, model_dir: Path, inputs: Path, out: Path, skip_bad: bool, on_progress: OnProgress
 ) -> Tuple[int, List[str]]:
-    """Returns how many predictions all ranks wrote, and why they passed over the other inputs."""
+    """Returns how many predictions all ranks made, and why they passed over the other inputs."""
     group = Group()
     jobs = task.prediction_jobs(inputs, out)
     with _restored(task, model_dir) as model:
         channel = HostChannel(group)
         channel.allgather(model.session, None)  # No rank writes until all have listed the inputs.
-        mine, skipped = jobs[group.rank :: group.size], []
-        for done, job in enumerate(mine, 1):
+        mine, outcomes = jobs[group.rank :: group.size], []
+        for job in mine:
             try:
-                job(model)
+                outcomes.append({"result": job(model)})
             except DataError as error:
                 if not skip_bad:
                     raise DataError(f"{error} `--on-bad-record skip` passes over it.") from None
-                skipped.append(str(error))
-            on_progress(done, len(mine))
-        skipped = sorted(sum(channel.allgather(model.session, skipped), []))
-    return len(jobs) - len(skipped), skipped
+                outcomes.append({"fault": str(error)})
+            on_progress(len(outcomes), len(mine))
+        outcomes = _in_dealt_order(channel.allgather(model.session, outcomes))
+    results = [outcome["result"] for outcome in outcomes if "result" in outcome]
+    if group.rank == 0:
+        task.write_predictions(results, out)
+    return len(results), [outcome["fault"] for outcome in outcomes if "fault" in outcome]
+
+
+def _in_dealt_order(by_rank: List[List[Any]]) -> List[Any]:
+    """Undoes `items[rank::size]`."""
+    size = len(by_rank)
+    return [by_rank[index % size][index // size] for index in range(sum(map(len, by_rank)))]
 
 
 def export(task: Task, model_dir: Path, out: Path) -> int:

@@ -93,10 +93,11 @@ def resolve(request: Request, saved: Optional[Settings]) -> Settings:
     params.update({key: given[key] for key in ("steps", "batch_size") if key in given})
 
     grace = _choose_parts(given, base.grace)
+    settable = _preset(model, preset)  # Not the parameters that were derived from the data.
     for key, text in given.get("set", {}).items():
-        group = params if key in params else grace
+        group = params if key in settable else grace
         if key not in group or key in _PARTS:
-            raise _unknown_parameter(key, [*params, *(set(grace) - set(_PARTS))])
+            raise _unknown_parameter(key, [*settable, *(set(grace) - set(_PARTS))])
         group[key] = _parse(key, text, type(group[key]))
     grace_from_params(grace)
 

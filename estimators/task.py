@@ -2,7 +2,19 @@
 
 import abc
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import (
+    Any,
+    Callable,
+    Dict,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    Type,
+    Union,
+)
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -39,13 +51,24 @@ class TaskData(abc.ABC):
     training: ExampleSource
     num_held_out: int
 
+    chunk_size = 1
+    """How many held-out examples are scored together. Arithmetic may depend on what else is in a
+    batch, so the chunks are the same at any rank count."""
+
+    derived_params: Mapping[str, Any] = {}
+    """Parameters of the model that follow from the data, made of JSON types. Training saves them
+    with the others, so that the model can be built without the data."""
+
     @abc.abstractmethod
-    def score(self, index: int, predictor: Predictor) -> Score:
-        """Evaluates one held-out example."""
+    def score_chunk(self, indices: range, predictor: Predictor) -> Sequence[Union[Score, str]]:
+        """Evaluates each of these held-out examples.
+
+        A bad record raises `DataError`, or gives its message if the data was opened to skip it.
+        """
 
     @abc.abstractmethod
     def metrics(self, scores: Sequence[Score]) -> Dict[str, Optional[float]]:
-        """Reduces the scores of all held-out examples, given in order. None means undefined."""
+        """Reduces the scores of all good held-out examples, in order. None means undefined."""
 
     @abc.abstractmethod
     def pictures(self, scores: Sequence[Score], predictor: Predictor) -> List[Picture]:
@@ -64,9 +87,14 @@ class Task(abc.ABC):
     def __init__(self, params: Params) -> None:
         self.params = params
 
-    @staticmethod
+    @classmethod
+    def for_model(cls, model: str) -> Type["Task"]:
+        """The class for one name, where several models share this one."""
+        return cls
+
+    @classmethod
     @abc.abstractmethod
-    def presets() -> Dict[str, Params]:
+    def presets(cls) -> Dict[str, Params]:
         """Every parameter's value by preset name, `steps` and `batch_size` among them."""
 
     @abc.abstractmethod
@@ -92,8 +120,12 @@ class Task(abc.ABC):
         """The majority vote of an ensemble's members, in the form of one member's outputs."""
 
     @abc.abstractmethod
-    def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], None]]:
-        """One job for each input under `path`, in a fixed order. It writes its result in `out`.
+    def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
+        """One job for each input under `path`, in a fixed order.
 
-        A job whose input cannot be read raises `DataError`.
+        A job writes its result in `out`, or returns it, made of JSON types, for
+        `write_predictions`. One whose input cannot be read raises `DataError`.
         """
+
+    def write_predictions(self, results: Sequence[Any], out: Path) -> None:  # noqa: B027
+        """Runs on one rank, with what the jobs that succeeded have returned, in their order."""

@@ -36,6 +36,9 @@ class UNetData(TaskData):
         self._held_out = images.held_out
         self._tile_size = tile_size
 
+    def score_chunk(self, indices: range, predictor: Predictor) -> List[Score]:
+        return [self.score(index, predictor) for index in indices]
+
     def score(self, index: int, predictor: Predictor) -> Score:
         image, mask = self._held_out[index].load()
         counts = count_image(predict_image(image, predictor, self._tile_size), mask)

@@ -37,8 +37,8 @@ class UNetTask(Task):
             weight_init_method=params["weight_init_method"],
         )
 
-    @staticmethod
-    def presets() -> Dict[str, Params]:
+    @classmethod
+    def presets(cls) -> Dict[str, Params]:
         return {"default": dict(DEFAULT), "reference": dict(REFERENCE)}
 
     def open_data(self, path: Optional[Path], seed: int, skip_bad_records: bool) -> TaskData:

@@ -25,7 +25,13 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 
 def add_model(parser: Any, model_dir_default: str = "the job in runs/ trained last") -> None:
-    parser.add_argument("--model", choices=list(TASKS), help="the network and its kind of data")
+    parser.add_argument(
+        "--model",
+        choices=list(TASKS),
+        metavar="NAME",
+        help="unet (the default), allcnn, mnist, or a tf-slim network such as resnet_v1_50; a "
+        "wrong name lists them all",
+    )
     parser.add_argument(
         "--model-dir", metavar="DIR", help=f"the job's folder (default: {model_dir_default})"
     )

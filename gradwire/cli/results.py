@@ -65,13 +65,14 @@ def publish(
     notes: List[str],
     console: Console,
 ) -> None:
+    skipped = [*data.skipped, *evaluated.skipped]
     result = {
         "version": FORMAT_VERSION,
         "model": settings.model,
         "compressor": settings.grace["compressor"],
         **training,
         "data": data.description,
-        "skipped_records": len(data.skipped),
+        "skipped_records": len(skipped),
         "metrics": evaluated.metrics,
     }
     out.mkdir(parents=True, exist_ok=True)
@@ -81,7 +82,7 @@ def publish(
     write_report(
         out / "report.html",
         title=f"{settings.model} with {describe_compression(settings)}",
-        notes=[data.description, *notes, *data.skipped],
+        notes=[data.description, *notes, *skipped],
         summary=summary,
         metrics=evaluated.metrics,
         headline=task.headline,

@@ -40,7 +40,9 @@ def train(request: Request, model_dir: Path, console: Console) -> None:
     settings = job_settings.resolve(request, saved)
     task = settings.task()
     data = _open_data(task, settings, console)
-    settings = dataclasses.replace(settings, data_fingerprint=data.fingerprint)
+    params = {**settings.params, **data.derived_params}
+    settings = dataclasses.replace(settings, params=params, data_fingerprint=data.fingerprint)
+    task = settings.task()
     if saved is not None:
         job_settings.refuse_contradictions(saved, settings, model_dir)
     steps_per_epoch(data.training, settings.params["batch_size"], hvd.size())
@@ -134,7 +136,9 @@ def _notes(settings: Settings) -> List[str]:
 
 def _evaluate(task: Task, data: TaskData, model_dir: Path, console: Console) -> inference.Evaluated:
     on_progress = functools.partial(console.on_progress, "evaluating")
-    return inference.evaluate(task, data, model_dir, on_progress)
+    evaluated = inference.evaluate(task, data, model_dir, on_progress)
+    _list_skipped(list(evaluated.skipped), console)
+    return evaluated
 
 
 class _Taken(Exception):
