@@ -1,11 +1,12 @@
 """Finding image files, and decoding them by their content into upright uint8 arrays."""
 
 import contextlib
+import io
 import os
 import re
 import warnings
 from pathlib import Path
-from typing import Iterator, List, NamedTuple, Set, Tuple, Union
+from typing import Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -13,6 +14,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from gradwire.errors import DataError
 
 MAX_PIXELS = 8192 * 8192
+
+Place = Union[Path, str]
+"""What messages call an image: its file, or a record in one."""
 
 _FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM")
 JPEG_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif"})
@@ -42,9 +46,20 @@ def list_files(root: Path) -> Listing:
     return listing
 
 
-def natural_order(path: Path) -> Tuple[List[Union[str, int]], str]:
+def visible_entries(folder: Path) -> List["os.DirEntry[str]"]:
+    """What one folder holds that is not hidden, in natural order."""
+    with _reading(folder), os.scandir(folder) as entries:
+        visible = [one for one in entries if one.name[0] != "." and one.name != "__MACOSX"]
+    return sorted(visible, key=lambda entry: natural_order(entry.name))
+
+
+def first_image(folder: Path) -> Optional[Path]:
+    return next((path for path in _walk(folder, set()) if _is_image(path)), None)
+
+
+def natural_order(path: Place) -> Tuple[List[Union[str, int]], str]:
     """A sort key that puts 2.png before 10.png."""
-    pieces = re.split(r"([0-9]+)", path.as_posix().casefold())
+    pieces = re.split(r"([0-9]+)", str(path).casefold())
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], str(path)
 
 
@@ -53,9 +68,13 @@ def read_image(path: Path, channels: int) -> np.ndarray:
     return image_pixels(open_image(path), channels, path)
 
 
-def open_image(path: Path) -> Image.Image:
-    """Decodes a whole file and turns it upright. The result keeps its mode and `format`."""
-    with _reading(path), Image.open(path, formats=_FORMATS) as stored:
+def open_image(path: Place, content: Optional[bytes] = None) -> Image.Image:
+    """Decodes a whole file and turns it upright. The result keeps its mode and `format`.
+
+    If the file's `content` is given, `path` only names it in messages.
+    """
+    file = path if content is None else io.BytesIO(content)
+    with _reading(path, content), Image.open(file, formats=_FORMATS) as stored:
         if stored.width * stored.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         # A camera's JPEG may carry a preview as a second frame, which is no loss.
@@ -67,7 +86,7 @@ def open_image(path: Path) -> Image.Image:
         return upright
 
 
-def image_pixels(image: Image.Image, channels: int, path: Path) -> np.ndarray:
+def image_pixels(image: Image.Image, channels: int, path: Place) -> np.ndarray:
     """Converts an opened image as `read_image` does. Transparency is ignored."""
     if is_deep(image):
         values, white = deep_values(image, path)
@@ -83,7 +102,7 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode == "F" or image.mode.startswith("I")
 
 
-def deep_values(image: Image.Image, path: Path) -> Tuple[np.ndarray, float]:
+def deep_values(image: Image.Image, path: Place) -> Tuple[np.ndarray, float]:
     """The values of a deep image, and the one that stands for white."""
     values = np.asarray(image, np.float32)
     white = 1.0 if image.mode == "F" else 65535.0
@@ -104,7 +123,7 @@ def quiet_decoders() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: Place, content: Optional[bytes] = None) -> Iterator[None]:
     try:
         yield
     except DataError:
@@ -115,7 +134,8 @@ def _reading(path: Path) -> Iterator[None]:
         ) from None
     except UnidentifiedImageError:
         cause = f"is not an image in a known format ({', '.join(_FORMATS)})"
-        raise DataError(f"{path}: {cause if path.stat().st_size else 'is empty'}.") from None
+        size = os.path.getsize(path) if content is None else len(content)
+        raise DataError(f"{path}: {cause if size else 'is empty'}.") from None
     except (OSError, SyntaxError, ValueError, EOFError, TypeError) as error:
         cause = getattr(error, "strerror", None) or str(error)
         raise DataError(f"{path}: cannot be read: {cause}.") from None
@@ -125,15 +145,12 @@ def _walk(folder: Path, ancestors: Set[str]) -> Iterator[Path]:
     real = os.path.realpath(folder)
     if real in ancestors:
         return
-    with _reading(folder):
-        entries = sorted(folder.iterdir(), key=natural_order)
-    for entry in entries:
-        if entry.name.startswith(".") or entry.name == "__MACOSX":
-            continue
+    for entry in visible_entries(folder):
+        path = folder / entry.name
         if entry.is_dir():
-            yield from _walk(entry, ancestors | {real})
-        elif entry.is_file() or not entry.exists():  # A dead link is reported when it is read.
-            yield entry
+            yield from _walk(path, ancestors | {real})
+        elif entry.is_file() or not path.exists():  # A dead link is reported when it is read.
+            yield path
 
 
 def _is_image(path: Path) -> bool:

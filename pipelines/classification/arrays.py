@@ -1,0 +1,59 @@
+"""Labelled images in arrays, in memory or mapped from a file."""
+
+from typing import Any, Iterator
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.values import PixelSurvey, check_image_shape, class_numbers
+
+_VALUES_PER_PART = 1 << 18
+
+
+class ArrayImages(LabelledImages):
+    """`images` is [N, H, W] or [N, H, W, C]; `labels` holds class numbers or one-hot rows.
+
+    The images are not copied. Other types are delivered as uint8 where that loses nothing.
+    """
+
+    def __init__(self, images: Any, labels: Any, place: str = "array") -> None:
+        images, labels = np.asarray(images), np.asarray(labels)
+        if images.dtype.kind not in "biuf":
+            raise DataError(
+                f"{place}: images must be numbers, all of one shape, but are {images.dtype}."
+            )
+        self.shape = check_image_shape(images.shape[1:], place)
+        self.labels = class_numbers(labels, place)
+        if len(images) != len(labels):
+            raise DataError(f"{place}: has {len(images):,} images but {len(labels):,} labels.")
+        self.num_classes = max(
+            int(self.labels.max(initial=-1)) + 1, labels.shape[1] if labels.ndim == 2 else 0
+        )
+        self._images = images if images.ndim == 4 else images[..., None]
+        self._place = place
+        self._survey = None if images.dtype == np.uint8 else PixelSurvey()
+        if self._survey:
+            for part in self._finite_parts():
+                self._survey.add(part)
+            self.dtype = self._survey.dtype
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, index: int) -> Record:
+        image = self._images[index]
+        if self._survey:
+            image = self._survey.convert(image)
+        return Record(image, int(self.labels[index]), f"{self._place}, record {index}")
+
+    def _finite_parts(self) -> Iterator[np.ndarray]:
+        step = max(1, _VALUES_PER_PART // int(np.prod(self.shape)))
+        for start in range(0, len(self), step):
+            part = self._images[start : start + step]
+            finite = np.isfinite(part).all(axis=(1, 2, 3))
+            if not finite.all():
+                raise DataError(
+                    f"{self._place}, record {start + finite.argmin()}: has a NaN or an infinity."
+                )
+            yield part

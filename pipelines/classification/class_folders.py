@@ -1,0 +1,148 @@
+"""Image files in a folder for each class, under a folder for each split if there are splits."""
+
+import array
+import hashlib
+import os
+from pathlib import Path
+from typing import Dict, List, Sequence
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines import image_files
+from gradwire.pipelines.classification import splits
+from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.segmentation.pairing import split_named
+
+MAX_FILE_BYTES = 1 << 30
+
+
+class FileImages(LabelledImages):
+    """Keeps the names in one block of bytes: a million `Path`s would take half a gigabyte."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = os.path.join(root, "")
+        self._names = bytearray()
+        self._starts = array.array("q", [0])
+        self.labels = array.array("i")
+        self.digest = hashlib.sha256()
+
+    def add(self, path: Path, label: int) -> None:
+        name = os.fsencode(str(path)[len(self._root) :])
+        self._names += name
+        self._starts.append(len(self._names))
+        self.labels.append(label)
+        try:
+            size = path.stat().st_size
+        except OSError:
+            size = 0  # `read` names the cause.
+        self.digest.update(b"%s\0%d\0%d\0" % (name, label, size))
+
+    def name(self, index: int) -> bytes:
+        return bytes(self._names[self._starts[index] : self._starts[index + 1]])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def read(self, index: int) -> Record:
+        path = self._root + os.fsdecode(self.name(index))
+        try:
+            with open(path, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                    raise DataError(f"{path}: is larger than 1 GiB, the limit for one image.")
+                return Record(file.read(), self.labels[index], path)
+        except OSError as error:
+            raise DataError(f"{path}: cannot be read: {error.strerror}.") from None
+
+
+def open_class_folders(root: Path) -> ImageSet:
+    """Classes are numbered in the order of their names. No image is decoded."""
+    root = root.absolute()
+    folders = subfolders(root)
+    # An archive is often unpacked into a folder of its own.
+    while len(folders) == 1 and subfolders(folders[0]) and not split_named(folders[0].name):
+        root, folders = folders[0], subfolders(folders[0])
+    by_split = _split_folders(folders) or {"train": [root]}
+    notes = []
+    classes = {
+        split: [folder for parent in parents for folder in subfolders(parent)]
+        for split, parents in by_split.items()
+    }
+    found, names = {}, _class_names(classes)
+    for split, members in classes.items():
+        images = _index(root, members, names)
+        if len(images):
+            found[split] = images
+    if not found:
+        raise DataError(
+            f"{root}: holds no labelled images. Give class folders (train/cat/1.jpg or "
+            "cat/1.jpg), TFRecords, CIFAR-10 batches, MNIST's idx files or an .npz file."
+        )
+    parents = {root, *(parent for parents in by_split.values() for parent in parents)}
+    loose = sum(len(_loose_images(parent)) for parent in parents)
+    if loose:
+        notes.append(f"{loose:,} image(s) outside the class folders are not used")
+    others = [folder.name for folder in folders if folder not in parents and len(parents) > 1]
+    if others:
+        notes.append(f"folder(s) beside the splits are not used: {', '.join(others)}")
+    digest = b"".join(found[split].digest.digest() for split in sorted(found))
+    return splits.image_set("class folders", _divided(found), list(names), digest, notes=notes)
+
+
+def subfolders(folder: Path) -> List[Path]:
+    return [Path(entry.path) for entry in image_files.visible_entries(folder) if entry.is_dir()]
+
+
+def _split_folders(folders: Sequence[Path]) -> Dict[str, List[Path]]:
+    """The folders of each split. One that holds images only, such as `train`, may be a class."""
+    by_split: Dict[str, List[Path]] = {}
+    for folder in folders:
+        split = split_named(folder.name)
+        if split:
+            by_split.setdefault(split, []).append(folder)
+    has_classes = any(subfolders(folder) for named in by_split.values() for folder in named)
+    only_splits = sum(map(len, by_split.values())) == len(folders)
+    return by_split if has_classes or only_splits else {}
+
+
+def _class_names(classes: Dict[str, List[Path]]) -> Dict[str, int]:
+    names = {
+        folder.name
+        for folders in classes.values()
+        for folder in folders
+        if image_files.first_image(folder)
+    }
+    trained = {folder.name for folder in classes.get("train", [])}
+    for folder in classes.get("val") or classes.get("test") or []:
+        if trained and folder.name in names - trained:
+            raise DataError(
+                f"{folder}: the training images have no class {folder.name!r}. Held-out images "
+                "must be in folders named as the training classes are."
+            )
+    return {name: label for label, name in enumerate(sorted(names & trained or names))}
+
+
+def _index(root: Path, folders: Sequence[Path], labels: Dict[str, int]) -> FileImages:
+    images = FileImages(root)
+    for folder in folders:
+        if folder.name in labels:
+            for path in image_files.list_files(folder).images:
+                images.add(path, labels[folder.name])
+    return images
+
+
+def _loose_images(folder: Path) -> List[str]:
+    return [
+        entry.name
+        for entry in image_files.visible_entries(folder)
+        if os.path.splitext(entry.name)[1].lower() in image_files.IMAGE_SUFFIXES
+    ]
+
+
+def _divided(found: Dict[str, FileImages]) -> Dict[str, LabelledImages]:
+    if len(found) > 1:
+        return splits.with_training(dict(found))
+    (images,) = found.values()
+    names = (images.name(index).rpartition(b"/")[2] for index in range(len(images)))
+    ranks = np.fromiter(map(splits.stable_rank, names), np.uint64)
+    return splits.divide(images, splits.hold_out(np.array(images.labels), ranks))

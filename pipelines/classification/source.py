@@ -1,0 +1,33 @@
+"""Labelled images as training examples."""
+
+from typing import Any, Dict
+
+import numpy as np
+
+from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.classification.labelled import LabelledImages
+from gradwire.pipelines.classification.preprocessing import Preprocessing
+
+
+class ImageSource(ExampleSource):
+    """Gives an `image` in the type it is stored in, which `finish` normalizes, and a `label`."""
+
+    def __init__(self, images: LabelledImages, preprocessing: Preprocessing) -> None:
+        self.images = images
+        self.preprocessing = preprocessing
+        size = preprocessing.size
+        self.signature = {
+            "image": (images.dtype, (size, size, preprocessing.channels)),
+            "label": (np.dtype(np.int64), ()),
+        }
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
+        record = self.images.read(index)
+        image = self.preprocessing.apply(record, seed)
+        return {"image": image, "label": np.array(record.label, np.int64)}
+
+    def finish(self, batch: Dict[str, Any]) -> Dict[str, Any]:
+        return {**batch, "image": self.preprocessing.normalize(batch["image"])}
