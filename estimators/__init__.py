@@ -4,7 +4,10 @@ import importlib
 from typing import Any
 
 # Imported on first use, so that the command line can read `catalog` without TensorFlow.
-_PUBLIC = {"UNet_v1": "gradwire.estimators.unet"}
+_PUBLIC = {
+    "UNet_v1": "gradwire.estimators.unet",
+    "classifier_model_fn": "gradwire.estimators.classifier",
+}
 
 __all__ = list(_PUBLIC)
 

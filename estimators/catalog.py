@@ -4,11 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Type
 
 from gradwire.errors import UsageError
+from gradwire.models.classifiers import CLASSIFIERS
 
 if TYPE_CHECKING:
     from gradwire.estimators.task import Task
 
-TASKS = {"unet": ("gradwire.estimators.unet_task", "UNetTask")}
+TASKS = {
+    "unet": ("gradwire.estimators.unet_task", "UNetTask"),
+    **dict.fromkeys(CLASSIFIERS, ("gradwire.estimators.classifier_task", "ClassifierTask")),
+}
 DEFAULT_MODEL = "unet"
 
 

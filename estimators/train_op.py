@@ -1,13 +1,14 @@
 """The training op that every model function shares: exchange, loss scaling, and their guards."""
 
 import re
-from typing import Any, Mapping, NamedTuple, Optional
+from typing import Any, Mapping, NamedTuple, Optional, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.traffic import Traffic
+from gradwire.estimators.moving_statistics import updates_if
 from gradwire.graphs import per_graph
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
@@ -35,13 +36,19 @@ class Signals:
 
 
 def minimize(
-    optimizer: tf.train.Optimizer, loss: tf.Tensor, params: Mapping[str, Any]
+    optimizer: tf.train.Optimizer,
+    loss: tf.Tensor,
+    params: Mapping[str, Any],
+    has_examples: Union[bool, tf.Tensor] = True,
 ) -> TrainStep:
     """Minimises the ranks' mean loss, and increments the global step.
+
+    The op also runs the graph's `UPDATE_OPS`, which change nothing in a step that is not applied.
 
     Args:
         params: `grace` is a communicator or a dict for `grace_from_params`, by default no
             compression. `loss_scale` is "dynamic", a number or None.
+        has_examples: false where this rank's batch is a blank that must move no statistic.
     """
     grace, scale = params.get("grace") or {}, params.get("loss_scale", "none")
     signals = per_graph(Signals)
@@ -52,15 +59,17 @@ def minimize(
     pairs = distributed.compute_gradients(loss)
     signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
     step = tf.train.get_or_create_global_step()
+    updates = updates_if(tf.logical_and(signals.applied, has_examples))
 
     # Gathered, not summed: Horovod could fuse a sum with the gradients', and reorder theirs.
     losses = Group().allgather(tf.reshape(tf.cast(loss, tf.float32), [1]), "gradwire_losses")
     mean_loss = tf.reduce_mean(losses)
     if signals.scaler is None:
         with tf.control_dependencies([_require_finite(losses, signals.applied, step)]):
-            return TrainStep(distributed.apply_gradients(pairs, step), tf.identity(mean_loss))
+            op = tf.group(distributed.apply_gradients(pairs, step), updates)
+            return TrainStep(op, tf.identity(mean_loss))
 
-    with tf.control_dependencies([distributed.apply_gradients(pairs, step)]):
+    with tf.control_dependencies([distributed.apply_gradients(pairs, step), updates]):
         skips = signals.scaler._state().skipped_in_a_row.read_value()
     op = _require(
         skips < MAX_SKIPS_IN_A_ROW,

@@ -1,9 +1,17 @@
 """The U-Net job's presets, and the values that each of its parameters may take."""
 
-import math
-from typing import Any, Callable, Dict, Mapping, NamedTuple
+from typing import Any, Dict, Mapping
 
 from gradwire.errors import UsageError
+from gradwire.estimators.parameter_ranges import (
+    BELOW_ONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    Range,
+    require_ranges,
+    whole,
+)
 from gradwire.estimators.unet_tiles import MARGIN
 from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.choices import require_choice
@@ -76,40 +84,21 @@ _CHOICES = {
 }
 
 
-class _Range(NamedTuple):
-    wording: str
-    allows: Callable[[Any], bool]
-
-
-def _whole(lowest: int, highest: int, multiple: int = 1) -> _Range:
-    kind = "a whole number" if multiple == 1 else f"a multiple of {multiple}"
-    return _Range(
-        f"{kind} from {lowest} to {highest}",
-        lambda value: (
-            isinstance(value, int) and lowest <= value <= highest and not value % multiple
-        ),
-    )
-
-
-_NOT_NEGATIVE = _Range("at least 0", lambda value: value >= 0)
-_BELOW_ONE = _Range("at least 0 and below 1", lambda value: 0 <= value < 1)
-_SHARE = _Range("above 0 and at most 1", lambda value: 0 < value <= 1)
-
 _RANGES = {
-    "steps": _whole(0, 10**9),
-    "batch_size": _whole(1, 4096),
-    "learning_rate": _Range("above 0", lambda value: value > 0),
-    "learning_rate_decay_factor": _SHARE,
-    "learning_rate_decay_steps": _whole(1, 10**9),
-    "learning_rate_minimum": _NOT_NEGATIVE,
-    "rmsprop_decay": _Range("above 0 and below 1", lambda value: 0 < value < 1),
-    "rmsprop_momentum": _BELOW_ONE,
-    "weight_decay": _NOT_NEGATIVE,
-    "crop_size": _whole(SIZE_MULTIPLE, 2048, SIZE_MULTIPLE),
-    "crops_per_image": _whole(1, 4096),
-    "defect_crop_share": _Range("from 0 to 1", lambda value: 0 <= value <= 1),
-    "held_out_share": _SHARE,
-    "tile_size": _whole(2 * MARGIN + 2 * SIZE_MULTIPLE, 4096, SIZE_MULTIPLE),
+    "steps": whole(0, 10**9),
+    "batch_size": whole(1, 4096),
+    "learning_rate": POSITIVE,
+    "learning_rate_decay_factor": SHARE,
+    "learning_rate_decay_steps": whole(1, 10**9),
+    "learning_rate_minimum": NOT_NEGATIVE,
+    "rmsprop_decay": Range("above 0 and below 1", lambda value: 0 < value < 1),
+    "rmsprop_momentum": BELOW_ONE,
+    "weight_decay": NOT_NEGATIVE,
+    "crop_size": whole(SIZE_MULTIPLE, 2048, SIZE_MULTIPLE),
+    "crops_per_image": whole(1, 4096),
+    "defect_crop_share": Range("from 0 to 1", lambda value: 0 <= value <= 1),
+    "held_out_share": SHARE,
+    "tile_size": whole(2 * MARGIN + 2 * SIZE_MULTIPLE, 4096, SIZE_MULTIPLE),
 }
 
 
@@ -121,8 +110,4 @@ def check_settings(params: Mapping[str, Any]) -> None:
     require_choice("precision", params.get("precision", "fp32"), PRECISIONS)
     for key, choices in _CHOICES.items():
         require_choice(key, params[key], choices)
-    for key, allowed in _RANGES.items():
-        value = params[key]
-        is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-        if not (is_number and -math.inf < value < math.inf and allowed.allows(value)):
-            raise UsageError(f"{key} must be {allowed.wording}; got {value!r}.")
+    require_ranges(params, _RANGES)

@@ -1,0 +1,39 @@
+"""Keeps a step that is not applied, and any Inf or NaN, out of batch normalisation's averages."""
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.graphs import upstream
+
+_INCREMENTS = {"AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp"}
+_ASSIGNMENTS = {"Assign", "AssignVariableOp", *_INCREMENTS}
+
+
+def updates_if(condition: tf.Tensor) -> tf.Operation:
+    """Runs the graph's `UPDATE_OPS`, which from now on change nothing unless `condition` holds.
+
+    The layers have built them already, so they cannot move into a `tf.cond`. Each assignment is
+    given a value instead that leaves its variable as it is. One that `condition` itself waits for,
+    through the caller's control dependencies, can only be guarded against Inf and NaN.
+    """
+    updates = tf.group(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
+    if not updates.control_inputs:
+        return updates
+    earlier = upstream([condition.op])
+    assignments = [op for op in upstream([updates]) if op.type in _ASSIGNMENTS]
+    with tf.control_dependencies(None), tf.name_scope("gradwire_guard_updates"):
+        for op in sorted(assignments, key=lambda op: op.name):
+            _guard(op, tf.constant(True) if op in earlier else condition)
+    return updates
+
+
+def _guard(assignment: tf.Operation, condition: tf.Tensor) -> None:
+    variable, value = assignment.inputs
+    if assignment.type in _INCREMENTS:
+        harmless = tf.zeros([], value.dtype.base_dtype)
+    elif variable.dtype == tf.resource:
+        harmless = tf.raw_ops.ReadVariableOp(resource=variable, dtype=value.dtype)
+    else:
+        harmless = variable
+    if value.dtype.is_floating:
+        condition &= tf.reduce_all(tf.is_finite(value))
+    assignment._update_input(1, tf.where_v2(condition, value, harmless))
