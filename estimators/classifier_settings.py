@@ -61,7 +61,7 @@ def _allcnn() -> Dict[str, Params]:
         "batch_norm_momentum": 0.99,
     }
     default = {
-        **_decaying_over(600),
+        **_decaying_over(1000),
         "batch_size": 16,
         "optimizer": "adam",
         "loss": "cross_entropy",
