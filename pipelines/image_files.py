@@ -18,7 +18,7 @@ MAX_PIXELS = 8192 * 8192
 Place = Union[Path, str]
 """What messages call an image: its file, or a record in one."""
 
-_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM")
+FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "GIF", "WEBP", "PPM")
 JPEG_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif"})
 IMAGE_SUFFIXES = JPEG_SUFFIXES | {
     ".png", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pbm", ".pgm", ".ppm", ".pnm",
@@ -74,7 +74,7 @@ def open_image(path: Place, content: Optional[bytes] = None) -> Image.Image:
     If the file's `content` is given, `path` only names it in messages.
     """
     file = path if content is None else io.BytesIO(content)
-    with _reading(path, content), Image.open(file, formats=_FORMATS) as stored:
+    with _reading(path, content), Image.open(file, formats=FORMATS) as stored:
         if stored.width * stored.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         # A camera's JPEG may carry a preview as a second frame, which is no loss.
@@ -133,7 +133,7 @@ def _reading(path: Place, content: Optional[bytes] = None) -> Iterator[None]:
             f"{path}: has more than {MAX_PIXELS:,} pixels (8192 x 8192). Cut it into parts."
         ) from None
     except UnidentifiedImageError:
-        cause = f"is not an image in a known format ({', '.join(_FORMATS)})"
+        cause = f"is not an image in a known format ({', '.join(FORMATS)})"
         size = os.path.getsize(path) if content is None else len(content)
         raise DataError(f"{path}: {cause if size else 'is empty'}.") from None
     except (OSError, SyntaxError, ValueError, EOFError, TypeError) as error:
@@ -160,7 +160,7 @@ def _is_image(path: Path) -> bool:
     if suffix == ".partial":  # Still being written.
         return False
     try:
-        with Image.open(path, formats=_FORMATS):
+        with Image.open(path, formats=FORMATS):
             return True
     except Image.DecompressionBombError:
         return True

@@ -1,9 +1,12 @@
 """Reads MNIST's four idx files, gzipped or not."""
 
+import functools
 import gzip
+import operator
+import struct
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Tuple
 
 import numpy as np
 
@@ -40,15 +43,32 @@ def _find(folder: Path, name: str) -> Path:
     raise DataError(f"{folder} has no file {name}-idx*-ubyte, gzipped or not.")
 
 
+def idx_layout(start: bytes, size: int, path: Path) -> Tuple[int, Tuple[int, ...]]:
+    """The offset and shape of the array in an idx file of `size` bytes that has this `start`."""
+    axes = idx_axes(start)
+    offset = 4 * (1 + axes)
+    if not axes or len(start) < offset:
+        raise DataError(f"{path} is not a whole idx file of bytes: it does not start like one.")
+    shape = struct.unpack_from(f">{axes}I", start, 4)
+    if size - offset != functools.reduce(operator.mul, shape):
+        raise DataError(
+            f"{path} is not a whole idx file of bytes: it has {size - offset:,} bytes for an "
+            f"array of shape {list(shape)}."
+        )
+    return offset, shape
+
+
+def idx_axes(start: bytes) -> int:
+    """The number of axes of an idx file of bytes that starts so. 0 for any other file."""
+    return start[3] if len(start) > 3 and start.startswith(_UNSIGNED_BYTES) else 0
+
+
 def _read_idx(path: Path) -> np.ndarray:
     try:
         content = path.read_bytes()
         if content.startswith(b"\x1f\x8b"):
             content = gzip.decompress(content)
-        if not content.startswith(_UNSIGNED_BYTES):
-            raise ValueError("it does not start like one")
-        axes = content[len(_UNSIGNED_BYTES)]
-        shape = np.frombuffer(content, ">u4", axes, 4)
-        return np.frombuffer(content, np.uint8, offset=4 * (1 + axes)).reshape(shape)
-    except (OSError, EOFError, IndexError, ValueError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"{path} is not a whole idx file of bytes: {error}.") from None
+    offset, shape = idx_layout(content, len(content), path)
+    return np.frombuffer(content, np.uint8, offset=offset).reshape(shape)

@@ -24,7 +24,7 @@ def read_rows(path: Path) -> List[Row]:
     The delimiter is the one of tab, comma, semicolon and bar that most lines have; failing that,
     spaces. A row is one line.
     """
-    lines = [line.lstrip("\ufeff") for line in re.split(r"\r\n|\r|\n", _read_text(path))]
+    lines = [line.lstrip("\ufeff") for line in re.split(r"\r\n|\r|\n", read_text(path))]
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     votes = {mark: sum(mark in line for _, line in filled) for mark in _DELIMITERS}
     delimiter = max(votes, key=votes.__getitem__)
@@ -43,7 +43,7 @@ def read_rows(path: Path) -> List[Row]:
     return rows
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
     except OSError as error:

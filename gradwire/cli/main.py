@@ -19,6 +19,7 @@ COMMANDS = (
     "evaluate",
     "predict",
     "export",
+    "convert",
     "launch",
     "setup",
     "doctor",

@@ -5,6 +5,7 @@ from typing import Any, Iterator
 import numpy as np
 
 from gradwire.errors import DataError
+from gradwire.pipelines.binary_files import FileArray
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.values import PixelSurvey, check_image_shape, class_numbers
 
@@ -18,7 +19,8 @@ class ArrayImages(LabelledImages):
     """
 
     def __init__(self, images: Any, labels: Any, place: str = "array") -> None:
-        images, labels = np.asarray(images), np.asarray(labels)
+        images = images if isinstance(images, FileArray) else np.asarray(images)
+        labels = np.asarray(labels)
         if images.dtype.kind not in "biuf":
             raise DataError(
                 f"{place}: images must be numbers, all of one shape, but are {images.dtype}."
@@ -30,7 +32,7 @@ class ArrayImages(LabelledImages):
         self.num_classes = max(
             int(self.labels.max(initial=-1)) + 1, labels.shape[1] if labels.ndim == 2 else 0
         )
-        self._images = images if images.ndim == 4 else images[..., None]
+        self._images = images
         self._place = place
         self._survey = None if images.dtype == np.uint8 else PixelSurvey()
         if self._survey:
@@ -42,7 +44,7 @@ class ArrayImages(LabelledImages):
         return len(self.labels)
 
     def read(self, index: int) -> Record:
-        image = self._images[index]
+        image = self._images[index].reshape(self.shape)
         if self._survey:
             image = self._survey.convert(image)
         return Record(image, int(self.labels[index]), f"{self._place}, record {index}")
@@ -51,7 +53,7 @@ class ArrayImages(LabelledImages):
         step = max(1, _VALUES_PER_PART // int(np.prod(self.shape)))
         for start in range(0, len(self), step):
             part = self._images[start : start + step]
-            finite = np.isfinite(part).all(axis=(1, 2, 3))
+            finite = np.isfinite(part).reshape(len(part), -1).all(axis=1)
             if not finite.all():
                 raise DataError(
                     f"{self._place}, record {start + finite.argmin()}: has a NaN or an infinity."

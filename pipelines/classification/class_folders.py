@@ -11,7 +11,7 @@ import numpy as np
 from gradwire.errors import DataError
 from gradwire.pipelines import image_files
 from gradwire.pipelines.classification import splits
-from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.segmentation.pairing import split_named
 
 MAX_FILE_BYTES = 1 << 30
@@ -55,7 +55,7 @@ class FileImages(LabelledImages):
             raise DataError(f"{path}: cannot be read: {error.strerror}.") from None
 
 
-def open_class_folders(root: Path) -> ImageSet:
+def open_class_folders(root: Path) -> splits.Found:
     """Classes are numbered in the order of their names. No image is decoded."""
     root = root.absolute()
     folders = subfolders(root)
@@ -86,7 +86,8 @@ def open_class_folders(root: Path) -> ImageSet:
     if others:
         notes.append(f"folder(s) beside the splits are not used: {', '.join(others)}")
     digest = b"".join(found[split].digest.digest() for split in sorted(found))
-    return splits.image_set("class folders", _divided(found), list(names), digest, notes=notes)
+    held = _held_by_name(*found.values()) if len(found) == 1 else None
+    return splits.Found("class folders", found, list(names), digest, held, notes=notes)
 
 
 def subfolders(folder: Path) -> List[Path]:
@@ -139,10 +140,7 @@ def _loose_images(folder: Path) -> List[str]:
     ]
 
 
-def _divided(found: Dict[str, FileImages]) -> Dict[str, LabelledImages]:
-    if len(found) > 1:
-        return splits.with_training(dict(found))
-    (images,) = found.values()
+def _held_by_name(images: FileImages) -> np.ndarray:
     names = (images.name(index).rpartition(b"/")[2] for index in range(len(images)))
     ranks = np.fromiter(map(splits.stable_rank, names), np.uint64)
-    return splits.divide(images, splits.hold_out(np.array(images.labels), ranks))
+    return splits.hold_out(np.array(images.labels), ranks)

@@ -1,7 +1,8 @@
-"""Random changes of colour, on float32 pixels [height, width, channels] from 0 to `white`."""
+"""Random changes of colour. Pixels are float32 [height, width, channels]."""
 
 import math
 from random import Random
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,22 +21,28 @@ _TO_CHROMA = np.eye(3, dtype=np.float32) - _TO_GREY
 _QUARTER_TURN = (np.cross(np.ones(3), np.eye(3)) / math.sqrt(3)).astype(np.float32) @ _TO_CHROMA
 
 
-def distort_inception(
-    pixels: np.ndarray, white: float, random: Random, fast_mode: bool
-) -> np.ndarray:
-    """Brightness and saturation; unless `fast_mode`, hue and contrast too. May change `pixels`."""
-    brightness = white * random.uniform(-_INCEPTION_BRIGHTNESS, _INCEPTION_BRIGHTNESS)
-    saturation = random.uniform(*_INCEPTION_FACTORS)
-    if pixels.shape[2] == 3:
-        chroma = _TO_CHROMA
-        if not fast_mode:
-            angle = 2 * math.pi * random.uniform(-_INCEPTION_HUE_TURNS, _INCEPTION_HUE_TURNS)
-            chroma = math.cos(angle) * _TO_CHROMA + math.sin(angle) * _QUARTER_TURN
-        # A product for each row is too small for BLAS to start threads of its own.
-        pixels = pixels @ (_TO_GREY + saturation * chroma)
+class Tint(NamedTuple):
+    """Turns each pixel into `pixel @ mix + brightness`. Grey pixels are not mixed."""
+
+    mix: np.ndarray
+
+    brightness: float
+    """As a share of white."""
+
+
+def inception_tint(random: Random, fast_mode: bool) -> Tint:
+    """Brightness and saturation; unless `fast_mode`, hue too."""
+    brightness = random.uniform(-_INCEPTION_BRIGHTNESS, _INCEPTION_BRIGHTNESS)
+    saturation, chroma = random.uniform(*_INCEPTION_FACTORS), _TO_CHROMA
     if not fast_mode:
-        _scale_contrast(pixels, random.uniform(*_INCEPTION_FACTORS))
-    pixels += brightness
+        angle = 2 * math.pi * random.uniform(-_INCEPTION_HUE_TURNS, _INCEPTION_HUE_TURNS)
+        chroma = math.cos(angle) * _TO_CHROMA + math.sin(angle) * _QUARTER_TURN
+    return Tint(_TO_GREY + saturation * chroma, brightness)
+
+
+def inception_contrast(pixels: np.ndarray, random: Random) -> np.ndarray:
+    """Changes `pixels`."""
+    _scale_contrast(pixels, random.uniform(*_INCEPTION_FACTORS))
     return pixels
 
 

@@ -1,7 +1,7 @@
 """From a stored record to pixels."""
 
 import io
-from typing import Optional, Tuple
+from typing import NamedTuple, Optional, Tuple
 
 import numpy as np
 from PIL import Image
@@ -13,7 +13,8 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 """The shares of red, green and blue in grey (ITU-R BT.601)."""
 
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
-_ORIENTATION_TAG, _UPRIGHT = 0x0112, 1
+_PNG_START, _PNG_DEPTH_OFFSET = b"\x89PNG", 24
+_ORIENTATION_TAG, _TURNED, _SIDEWAYS = 0x0112, range(2, 9), range(5, 9)
 
 
 def record_pixels(record: Record, channels: int) -> np.ndarray:
@@ -30,20 +31,35 @@ def record_pixels(record: Record, channels: int) -> np.ndarray:
     return np.rint(grey).astype(np.uint8) if image.dtype == np.uint8 else grey
 
 
-def plain_jpeg_size(content: bytes) -> Optional[Tuple[int, int]]:
-    """The height and width of a JPEG that TensorFlow decodes as Pillow does, or else None.
+class Header(NamedTuple):
+    """What an image file says before it is decoded."""
 
-    Such a file is upright, grey or RGB, within the size limit, and has its end marker: a decoder
-    that stops below a crop would not notice that the rest is missing.
-    """
-    if not (content.startswith(_JPEG_START) and content.endswith(_JPEG_END)):
-        return None
+    shape: Tuple[int, int, int]
+    """Upright, with 1 channel if it is grey and 3 otherwise."""
+
+    is_plain: bool
+    """Whether it is a JPEG or a PNG that TensorFlow decodes as `record_pixels` does."""
+
+
+def read_header(content: bytes) -> Optional[Header]:
+    """None if the file is at fault, which `record_pixels` then explains."""
     try:
-        with Image.open(io.BytesIO(content), formats=["JPEG"]) as header:
-            if "exif" in header.info and header.getexif().get(_ORIENTATION_TAG, 0) > _UPRIGHT:
-                return None
-            if header.mode == "CMYK" or header.height * header.width > image_files.MAX_PIXELS:
-                return None
-            return header.height, header.width
+        with Image.open(io.BytesIO(content), formats=image_files.FORMATS) as image:
+            turn = image.getexif().get(_ORIENTATION_TAG) if "exif" in image.info else None
+            width, height = image.size[::-1] if turn in _SIDEWAYS else image.size
+            mode = image.mode
     except (OSError, SyntaxError, ValueError, TypeError, Image.DecompressionBombError):
-        return None  # `record_pixels` names the fault.
+        return None
+    if height * width > image_files.MAX_PIXELS:
+        return None
+    # A decoder that stops below a crop would not notice that a JPEG's end is missing.
+    is_whole_jpeg = is_jpeg(content) and content.endswith(_JPEG_END)
+    is_8_bit_png = content.startswith(_PNG_START) and content[_PNG_DEPTH_OFFSET] == 8
+    return Header(
+        (height, width, 1 if Image.getmodebase(mode) == "L" and mode != "P" else 3),
+        (is_whole_jpeg or is_8_bit_png) and mode in ("L", "RGB") and turn not in _TURNED,
+    )
+
+
+def is_jpeg(content: bytes) -> bool:
+    return content.startswith(_JPEG_START)

@@ -29,6 +29,16 @@ def choose_preprocessing(shape: Optional[Tuple[int, int, int]]) -> Tuple[str, in
     return "cifar" if shape[2] == 3 else "none", max(shape[:2])
 
 
+def check_size(size: int) -> None:
+    if not isinstance(size, (int, np.integer)) or not 1 <= size <= MAX_SIZE:
+        raise UsageError(f"The image size must be from 1 to {MAX_SIZE}, got {size!r}.")
+
+
+def check_channels(channels: int) -> None:
+    if channels not in (1, 3):
+        raise UsageError(f"Images have 1 channel (grey) or 3 (RGB), got {channels!r}.")
+
+
 class Preprocessing:
     """`apply` works on one example where it is read, and `normalize` on a batch in the model."""
 
@@ -39,10 +49,8 @@ class Preprocessing:
             raise UsageError(
                 f"There is no preprocessing {name!r}. Choose from {', '.join(PREPROCESSINGS)}."
             )
-        if not isinstance(size, (int, np.integer)) or not 1 <= size <= MAX_SIZE:
-            raise UsageError(f"The image size must be from 1 to {MAX_SIZE}, got {size!r}.")
-        if channels not in (1, 3):
-            raise UsageError(f"Images have 1 channel (grey) or 3 (RGB), got {channels!r}.")
+        check_size(size)
+        check_channels(channels)
         self.name = name
         self.size = int(size)
         self.channels = channels
@@ -51,19 +59,13 @@ class Preprocessing:
 
     def apply(self, record: Record, seed: int) -> np.ndarray:
         """[size, size, channels], uint8 unless the record is float32. Pure, and thread-safe."""
-        is_float = isinstance(record.image, np.ndarray) and record.image.dtype != np.uint8
-        white = 1.0 if is_float else 255.0
         if self.training and self.name != "none":
-            pixels = self._augmented(record, white, Random(int(seed)))
-        elif self.name == "inception":
-            pixels = self._resample(record, windows.inception_evaluation)
-        elif self.name == "vgg":
-            pixels = self._resample(record, windows.vgg_evaluation)
-        else:
-            pixels = self._whole(record)
-        if is_float or pixels.dtype == np.uint8:
-            return np.array(pixels, order="C")
-        return _to_bytes(pixels)
+            return self._augmented(record, Random(int(seed)))
+        if self.name == "inception":
+            return self._resample(record, windows.inception_evaluation)
+        if self.name == "vgg":
+            return self._resample(record, windows.vgg_evaluation)
+        return np.array(self._whole(record), order="C")
 
     def normalize(self, images: tf.Tensor) -> tf.Tensor:
         """The network's float32 input, from a batch of uint8, or of float32 in which 1 is white."""
@@ -84,18 +86,30 @@ class Preprocessing:
                 tf.maximum(variance, 1 / (self.size**2 * self.channels))
             )
 
-    def _augmented(self, record: Record, white: float, random: Random) -> np.ndarray:
+    def _augmented(self, record: Record, random: Random) -> np.ndarray:
+        flip = random.random() < 0.5
+        if self.name == "vgg":
+            return self._resample(record, functools.partial(windows.vgg_training, random), flip)
         if self.name == "cifar":
-            pixels = colours.distort_cifar(_shifted(self._whole(record), random), white, random)
-        elif self.name == "vgg":
-            pixels = self._resample(record, functools.partial(windows.vgg_training, random))
-        else:
-            pixels = self._resample(record, functools.partial(windows.inception_training, random))
-            pixels = colours.distort_inception(pixels, white, random, self.fast_mode)
-        return pixels[:, ::-1] if random.random() < 0.5 else pixels
+            pixels = self._whole(record)
+            white = 255.0 if pixels.dtype == np.uint8 else 1.0
+            shifted = _shifted(pixels[:, ::-1] if flip else pixels, random)
+            return _as_type(colours.distort_cifar(shifted, white, random), pixels.dtype)
+        tint = colours.inception_tint(random, self.fast_mode)
+        choose = functools.partial(windows.inception_training, random)
+        pixels = self._resample(record, choose, flip, tint)
+        if self.fast_mode:
+            return pixels
+        return _as_type(colours.inception_contrast(pixels.astype(np.float32), random), pixels.dtype)
 
-    def _resample(self, record: Record, choose: Callable[[int, int], windows.Window]) -> np.ndarray:
-        return resample(record, choose, self.size, self.channels)
+    def _resample(
+        self,
+        record: Record,
+        choose: Callable[[int, int], windows.Window],
+        flip: bool = False,
+        tint: Optional[colours.Tint] = None,
+    ) -> np.ndarray:
+        return resample(record, choose, self.size, self.channels, flip, tint)
 
     def _whole(self, record: Record) -> np.ndarray:
         pixels = record_pixels(record, self.channels)
@@ -114,6 +128,9 @@ def _shifted(pixels: np.ndarray, random: Random) -> np.ndarray:
     return padded[top : top + side, left : left + side].astype(np.float32)
 
 
-def _to_bytes(levels: np.ndarray) -> np.ndarray:
-    levels += 0.5
-    return levels.clip(0, 255, out=levels).astype(np.uint8, order="C")
+def _as_type(pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if dtype != np.uint8:
+        return pixels
+    pixels += 0.5
+    # `clip` spends longer on its arguments than on a small image.
+    return np.minimum(np.maximum(pixels, 0, out=pixels), 255, out=pixels).astype(np.uint8)

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
-from typing import Dict, Optional, Sequence
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.segmentation.pairing import split_named
 
 HELD_OUT_SHARE = 0.2
 
@@ -17,6 +19,10 @@ _SPLITS = {
     "test": "test", "testing": "test", "t10k": "test",
 }  # fmt: skip
 _FINGERPRINTED_RECORDS = 64
+
+
+class NoRecordsError(DataError):
+    """Its message is the cause alone, and lacks the path that the user gave."""
 
 
 class Subset(LabelledImages):
@@ -37,6 +43,11 @@ def split_in_name(name: str) -> Optional[str]:
     return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
 
 
+def split_of_file(path: Path) -> str:
+    """By its name, or else its folder's. A file that neither places is trained on."""
+    return split_in_name(path.name) or split_named(path.parent.name) or "train"
+
+
 def stable_rank(name: bytes) -> int:
     """Orders records by chance, but alike on every machine and whatever else the data holds."""
     return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little")
@@ -54,45 +65,80 @@ def hold_out(labels: np.ndarray, ranks: Optional[np.ndarray] = None) -> np.ndarr
     return held
 
 
-def divide(images: LabelledImages, held: np.ndarray) -> Dict[str, LabelledImages]:
-    """The splits of data that gives none."""
-    return {
-        "train": Subset(images, np.flatnonzero(~held)),
-        "share": Subset(images, np.flatnonzero(held)),
-    }
+class Found(NamedTuple):
+    """What a format has found."""
+
+    kind: str
+
+    splits: Mapping[str, LabelledImages]
+    """Some of `train`, `val` and `test`. None of them is empty."""
+
+    class_names: Sequence[str]
+
+    digest: bytes
+    """Of what the index knows. The fingerprint adds a spread of whole records."""
+
+    held: Optional[np.ndarray]
+    """If there is only one split, the marks of the share to hold out."""
+
+    skipped: Sequence[str] = ()
+    notes: Sequence[str] = ()
+
+    def given_splits(self) -> Tuple[LabelledImages, Optional[LabelledImages]]:
+        """The training images, and the held-out ones if the data has a split of its own."""
+        given = [self.splits[name] for name in ("train", "val", "test") if name in self.splits]
+        return given[0], given[1] if len(given) > 1 else None
+
+    def describe(self, training: LabelledImages, held_out: Optional[LabelledImages]) -> str:
+        shape = " of {} x {} x {}".format(*training.shape) if training.shape else ""
+        held = "none" if held_out is None else f"{len(held_out):,}"
+        remarks = [
+            f"{self.kind}: {len(training):,} training images{shape}, {held} held out, "
+            f"{len(self.class_names):,} classes"
+        ]
+        if len(self.splits) == 1 and held_out is not None:
+            remarks.append(f"no split is given, so about {HELD_OUT_SHARE:.0%} is held out")
+        if len(self.splits) == 3:
+            remarks.append(f"{len(self.splits['test']):,} test image(s) are not used")
+        return "; ".join([*remarks, *self.notes])
+
+    def image_set(self) -> ImageSet:
+        training, held_out = self.given_splits()
+        if held_out is None:
+            held = np.asarray(self.held)
+            training, held_out = (Subset(training, np.flatnonzero(one)) for one in (~held, held))
+        digest = hashlib.sha256(self.digest + _sample_digest(training) + _sample_digest(held_out))
+        description = self.describe(training, held_out)
+        return ImageSet(
+            training, held_out, self.class_names, description, digest.hexdigest(), self.skipped
+        )
 
 
-def with_training(splits: Dict[str, LabelledImages]) -> Dict[str, LabelledImages]:
-    """Two splits or more. If they are `val` and `test`, the first is trained on."""
-    return splits if "train" in splits else {"train": splits["val"], "test": splits["test"]}
-
-
-def image_set(
+def found_by_labels(
     kind: str,
-    splits: Dict[str, LabelledImages],
-    class_names: Sequence[str],
-    digest: bytes,
+    splits: Mapping[str, LabelledImages],
+    labels: Mapping[str, Any],
+    names: Mapping[int, str],
     skipped: Sequence[str] = (),
-    notes: Sequence[str] = (),
-) -> ImageSet:
-    """`splits` has `train` and one or more of `val`, `test` and `share`.
+) -> Found:
+    """For formats that store class numbers: `labels` has those of each split.
 
-    `digest` covers what the format's index knows. A spread of whole records is added to it.
+    A class that `names` lacks is called by its number.
     """
-    chosen = next(name for name in ("val", "test", "share") if name in splits)
-    training, held_out = splits["train"], splits[chosen]
-    shape = " of {} x {} x {}".format(*training.shape) if training.shape else ""
-    remarks = [
-        f"{kind}: {len(training):,} training images{shape}, {len(held_out):,} held out, "
-        f"{len(class_names):,} classes"
-    ]
-    if chosen == "share":
-        remarks.append(f"no split is given, so about {HELD_OUT_SHARE:.0%} is held out")
-    if chosen == "val" and "test" in splits:
-        remarks.append(f"{len(splits['test']):,} test image(s) are not used")
-    fingerprint = hashlib.sha256(digest + _sample_digest(training) + _sample_digest(held_out))
-    description = "; ".join([*remarks, *notes])
-    return ImageSet(training, held_out, class_names, description, fingerprint.hexdigest(), skipped)
+    numbers = {split: np.asarray(labels[split], np.int32) for split in sorted(splits)}
+    numbers = {split: values for split, values in numbers.items() if len(values)}
+    if not numbers:
+        cause = f"No record can be read. The first: {skipped[0]}" if skipped else "It is empty."
+        raise NoRecordsError(cause)
+    count = 1 + max([*names, *(int(values.max()) for values in numbers.values())])
+    return Found(
+        kind,
+        {split: splits[split] for split in numbers},
+        [names.get(label, str(label)) for label in range(count)],
+        hashlib.sha256(b"".join(values.tobytes() for values in numbers.values())).digest(),
+        hold_out(next(iter(numbers.values()))) if len(numbers) == 1 else None,
+        skipped,
+    )
 
 
 def _sample_digest(images: LabelledImages) -> bytes:

@@ -58,6 +58,18 @@ def check_image_shape(shape: Tuple[int, ...], place: str) -> Tuple[int, int, int
     return full[0], full[1], full[2]
 
 
+def square_shape(count: int, place: str) -> Tuple[int, int, int]:
+    """The shape of a square image of `count` values. No count fits both 1 and 3 channels."""
+    for channels in (1, 3):
+        side = round((count / channels) ** 0.5)
+        if count and side * side * channels == count:
+            return check_image_shape((side, side, channels), place)
+    raise DataError(
+        f"{place}: an image has {count:,} values and no stored shape, so it must be square with 1 "
+        "or 3 channels, but no such image has that many."
+    )
+
+
 def class_numbers(labels: np.ndarray, place: str) -> np.ndarray:
     """int32 [N] from class numbers, [N] or [N, 1], or from one-hot rows."""
     if labels.dtype.kind not in "biuf" or labels.ndim not in (1, 2):

@@ -1,0 +1,150 @@
+"""Writes labelled images as sharded TFRecords in tf-slim's layout."""
+
+import contextlib
+import io
+import math
+import os
+import shutil
+from pathlib import Path
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Union
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from PIL import Image
+
+from gradwire.errors import DataError, UsageError
+from gradwire.files import write_text
+from gradwire.pipelines import image_files
+from gradwire.pipelines.classification import records
+from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
+from gradwire.pipelines.classification.formats import find_images
+from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.splits import Found
+from gradwire.pipelines.raw_records import serialize
+from gradwire.pipelines.segmentation.samples import BadRecords
+
+RECORDS_PER_SHARD = 1024
+
+_Features = Dict[str, Union[bytes, int]]
+
+
+class Conversion(NamedTuple):
+    description: str
+
+    written: Dict[str, int]
+    """The number of records in each split."""
+
+    skipped: Sequence[str]
+
+
+def convert(
+    data: Path, out: Path, shards: Optional[int] = None, skip_bad_records: bool = False
+) -> Conversion:
+    """`out` must be new or empty, and is filled only when every file is whole.
+
+    Each split gets `shards` files, or one for each record if it has fewer records than that.
+    """
+    _require_empty(out)
+    found = find_images(data, skip_bad_records)
+    bad = BadRecords(skip_bad_records)
+    written = {}
+    with _whole_folder(out) as folder, image_files.quiet_decoders():
+        for split, images in found.splits.items():
+            name = "validation" if split == "val" else split
+            count = min(shards or math.ceil(len(images) / RECORDS_PER_SHARD), len(images))
+            written[name] = 0
+            for shard, indices in enumerate(np.array_split(np.arange(len(images)), count)):
+                examples = _examples(found, images, indices.tolist(), bad)
+                written[name] += _write(folder / f"{name}-{shard:05}-of-{count:05}", examples)
+        if not any(written.values()):
+            raise DataError(f"{data}: no record can be read. The first: {bad.messages[0]}")
+        lines = [f"{label}:{name}\n" for label, name in enumerate(found.class_names)]
+        write_text(folder / records.LABELS_FILE, "".join(lines))
+    description = "; ".join([f"{found.kind}, {len(found.class_names):,} classes", *found.notes])
+    return Conversion(description, written, [*found.skipped, *bad.messages])
+
+
+def _require_empty(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"--out {out} is not an empty folder. Remove it, or name another.")
+
+
+@contextlib.contextmanager
+def _whole_folder(out: Path) -> Iterator[Path]:
+    target = out.resolve()
+    if target == Path.cwd():
+        raise UsageError("--out is the current folder, which would be replaced. Name a new one.")
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        partial.rename(target)  # Fails if another conversion has filled it meanwhile.
+    except (OSError, tf.errors.OpError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"--out {out} cannot be written: {cause}.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write(path: Path, examples: Iterator[bytes]) -> int:
+    count = 0
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for example in examples:
+            writer.write(example)
+            count += 1
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return count
+
+
+def _examples(
+    found: Found, images: LabelledImages, indices: List[int], bad: BadRecords
+) -> Iterator[bytes]:
+    # One folder holds one kind of record, whichever split needs the floats.
+    needs_floats = any(split.dtype != np.uint8 for split in found.splits.values())
+    for index in indices:
+        try:
+            record = images.read(index)
+            features = _floats(record, len(found.class_names)) if needs_floats else _image(record)
+        except DataError as error:
+            bad.report(str(error))
+            continue
+        if images.shape is None:
+            features[records.SHAPE_IS_FREE] = 1
+        if found.held is not None:
+            features[records.IS_HELD_OUT] = int(found.held[index])
+        yield serialize(features)
+
+
+def _image(record: Record) -> _Features:
+    content = record.image
+    if isinstance(content, bytes):
+        header = read_header(content)
+        pixels = record_pixels(record, header.shape[2] if header else 3)
+        if not (header and header.is_plain):
+            content = _png(pixels)
+    else:
+        pixels, content = content, _png(content)
+    return {
+        records.ENCODED: content,
+        records.FORMAT: b"jpeg" if is_jpeg(content) else b"png",
+        records.LABEL: record.label,
+        **dict(zip(records.SHAPE_KEYS, pixels.shape)),
+    }
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
+    return file.getvalue()
+
+
+def _floats(record: Record, classes: int) -> _Features:
+    pixels = np.asarray(record.image)
+    # A one-hot row of one class would be read as the number 1.
+    label = np.arange(classes) == record.label if classes > 1 else np.zeros(1)
+    return {
+        "X": (pixels / 255 if pixels.dtype == np.uint8 else pixels).astype("<f4").tobytes(),
+        "y": label.astype("<f4").tobytes(),
+        **dict(zip(records.SHAPE_KEYS, pixels.shape)),
+    }
