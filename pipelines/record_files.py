@@ -113,7 +113,7 @@ def scan(path: Path, bad: BadRecords) -> Iterator[Scanned]:
     size, offset, number, reader = os.path.getsize(plain), 0, 0, None
     while offset < size:
         try:
-            reader = reader or pywrap_tensorflow.PyRecordReader_New(os.fsencode(plain), offset, b"")
+            reader = reader or _reader_at(plain, offset)
             reader.GetNext()
             content = reader.record()
         except tf.errors.OpError:
@@ -156,6 +156,12 @@ class Features:
         if len(values) != 1:
             raise DataError(f"{self._place}: {key} must be a {kind} of one value.")
         return values[0]
+
+
+def _reader_at(path: str, offset: int) -> Any:
+    """What `tf_record_iterator` wraps, which alone can start after a damaged record."""
+    with tf.errors.raise_exception_on_not_ok_status() as status:
+        return pywrap_tensorflow.PyRecordReader_New(os.fsencode(path), offset, b"", status)
 
 
 def _diagnose(path: str, offset: int, size: int) -> Tuple[str, int]:

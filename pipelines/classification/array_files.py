@@ -1,6 +1,7 @@
 """Files that hold whole arrays of images and of labels: MNIST's idx files, and NumPy's .npz."""
 
 import functools
+import operator
 import re
 import struct
 import zipfile
@@ -144,7 +145,7 @@ def _open_member(path: Path, member: zipfile.ZipInfo, are_images: bool) -> Any:
         offset = file.tell()
     if dtype.kind not in "biuf" or not shape:
         raise DataError(f"{place}: must be an array of numbers, but is {dtype} of shape {shape}.")
-    if offset - start + dtype.itemsize * np.prod(shape, dtype=object) != member.file_size:
+    if offset - start + functools.reduce(operator.mul, shape, dtype.itemsize) != member.file_size:
         raise DataError(f"{place}: its size is not that of {dtype} of shape {shape}.")
     rows = square_shape(shape[1], place) if are_images and len(shape) == 2 else shape[1:]
     if is_fortran:

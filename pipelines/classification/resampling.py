@@ -35,7 +35,7 @@ def resample(
         window = choose_window(*header.shape[:2])
         shorter = min(window.height, window.width)
         ratio = next((ratio for ratio in _RATIOS if shorter >= ratio * size), 1)
-        inputs = np.array(content, object), np.array(window, np.int32) // ratio
+        inputs = np.array(content, object), np.array(window.shrunk(ratio), np.int32)
         # Pillow either reads what TensorFlow refuses, or says what is wrong with it.
         with contextlib.suppress(tf.errors.InvalidArgumentError):
             return _resampler(size, channels, _UINT8, ratio, tints)(flip, tint, *inputs)

@@ -17,6 +17,12 @@ class Window(NamedTuple):
     height: int
     width: int
 
+    def shrunk(self, ratio: int) -> "Window":
+        """The nearest window in an image that is `ratio` times smaller."""
+        edges = self.top, self.left, self.top + self.height, self.left + self.width
+        top, left, bottom, right = ((edge + ratio // 2) // ratio for edge in edges)
+        return Window(top, left, bottom - top, right - left)
+
 
 def whole(height: int, width: int) -> Window:
     return Window(0, 0, height, width)
