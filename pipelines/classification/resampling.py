@@ -53,6 +53,8 @@ class _Resampler:
     ) -> None:
         per_row = next(count for count in _PIXELS_PER_ROW if size * size % count == 0)
         self._blocks = np.eye(per_row, dtype=np.float32)[:, None, :, None]
+        width = channels * per_row
+        self._channels, self._width = channels, width
         is_bytes = dtype == np.uint8
         # The cast to uint8 rounds down.
         self._white, self._rounding = (255.0, 0.5) if is_bytes else (1.0, 0.0)
@@ -67,14 +69,13 @@ class _Resampler:
                 tf.expand_dims(crop, 0), [size, size], half_pixel_centers=True
             )
             if tints:
-                mix, offset = tf.placeholder(tf.float32), tf.placeholder(tf.float32, [])
+                mix = tf.placeholder(tf.float32, [width, width])
+                offset = tf.placeholder(tf.float32, [width])
                 inputs += [mix, offset]
-                if channels == 3:
-                    rows = tf.reshape(pixels, [-1, 3 * per_row])
-                    pixels = tf.matmul(rows, tf.reshape(mix, [3 * per_row, 3 * per_row]))
-                pixels += offset
+                # TensorFlow fuses the product, the bias and the ReLU into one pass.
+                pixels = tf.nn.bias_add(tf.matmul(tf.reshape(pixels, [-1, width]), mix), offset)
                 if is_bytes:
-                    pixels = tf.maximum(tf.minimum(pixels, 255.0), 0.0)
+                    pixels = tf.minimum(tf.nn.relu(pixels), 255.0)
             elif is_bytes:
                 pixels += self._rounding
             image = tf.reshape(tf.cast(pixels, dtype), [size, size, channels])
@@ -84,8 +85,9 @@ class _Resampler:
 
     def __call__(self, flip: bool, tint: Optional[Tint], *inputs: np.ndarray) -> np.ndarray:
         if tint is not None:
-            offset = np.array(self._white * tint.brightness + self._rounding, np.float32)
-            inputs += (self._blocks * tint.mix[:, None, :], offset)
+            mix = self._blocks * (tint.mix[:, None, :] if self._channels == 3 else 1)
+            offset = self._white * tint.brightness + self._rounding
+            inputs += (mix.reshape(self._width, -1), np.full(self._width, offset, np.float32))
         return self._functions[flip](*inputs)[0]
 
 
