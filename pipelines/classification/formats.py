@@ -11,6 +11,7 @@ from gradwire.pipelines.classification.class_folders import open_class_folders, 
 from gradwire.pipelines.classification.labelled import ImageSet
 from gradwire.pipelines.classification.records import open_records
 from gradwire.pipelines.classification.splits import Found, NoRecordsError
+from gradwire.pipelines.segmentation.recognition import has_masks
 from gradwire.pipelines.segmentation.samples import BadRecords
 
 # Where a folder has several, the first is read.
@@ -48,6 +49,11 @@ def find_images(path: Path, skip_bad_records: bool = False) -> Found:
     has_images = any(map(image_files.first_image, subfolders(path)))
     # An .npz beside class folders is more likely their mean or their features than the data.
     if has_images and set(by_format) <= {".npz"}:
+        if has_masks(path):
+            raise DataError(
+                f"{path}: holds images with masks, not a class for each image. Such data is for "
+                "the U-Net, which reads it as it is."
+            )
         return open_class_folders(path)
     folders = [path]
     for _ in range(_DEEPEST_FOLDER):

@@ -3,6 +3,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, GradwireError, GradwireWarning, UsageError
+from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.sources import open_source
 from tests.pipelines.labelled_sets import encode, examples, noise, ramps, write_files
 
@@ -56,6 +57,11 @@ def test_images_with_masks_give_crops_or_go_through_a_function(masked):
     source = open_source(masked, preprocessing=corner, held_out=True).source
     (example,) = examples(source)
     assert (np.count_nonzero(example["mask"]), example["label"]) == (4, 1)
+
+
+def test_masks_are_not_taken_for_a_class(masked):
+    with pytest.raises(DataError, match="images with masks"):
+        open_images(masked)
 
 
 def test_a_function_gets_the_image_and_a_seed():
