@@ -80,7 +80,7 @@ def _mnist() -> Dict[str, Params]:
 
 
 def _slim(network: str) -> Dict[str, Params]:
-    """The default is as much as two CPU cores do in a minute or two."""
+    """The default is about what two CPU cores do in two minutes: too little to learn from."""
     reference: Params = {
         **_decaying_over(100_000),
         "batch_size": 32,
@@ -105,17 +105,17 @@ def _slim(network: str) -> Dict[str, Params]:
 
 # Image size, batch size, steps, and generated held-out examples.
 _SHORT_RUNS = {
-    "inception_v1": (193, 4, 50, 200),
-    "inception_v2": (64, 16, 80, 500),
-    "inception_v3": (75, 16, 40, 500),
-    "resnet_v1_50": (32, 16, 60, 500),
-    "resnet_v1_101": (32, 16, 30, 200),
-    "resnet_v1_152": (32, 16, 20, 200),
-    "resnet_v1_200": (32, 16, 15, 200),
+    "inception_v1": (193, 4, 40, 200),
+    "inception_v2": (64, 16, 50, 200),
+    "inception_v3": (75, 16, 30, 200),
+    "resnet_v1_50": (32, 16, 40, 200),
+    "resnet_v1_101": (32, 16, 20, 200),
+    "resnet_v1_152": (32, 16, 12, 200),
+    "resnet_v1_200": (32, 16, 8, 200),
     "vgg_a": (224, 2, 10, 40),
     "vgg_16": (224, 2, 6, 20),
     "vgg_19": (224, 2, 5, 20),
-    "alexnet_v2": (195, 8, 30, 200),
+    "alexnet_v2": (195, 8, 20, 200),
     "overfeat": (231, 4, 12, 100),
 }
 
