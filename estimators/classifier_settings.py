@@ -80,7 +80,7 @@ def _mnist() -> Dict[str, Params]:
 
 
 def _slim(network: str) -> Dict[str, Params]:
-    """The default is about what two CPU cores do in two minutes: too little to learn from."""
+    """The default is kept short for two CPU cores: too short to learn from."""
     reference: Params = {
         **_decaying_over(100_000),
         "batch_size": 32,
