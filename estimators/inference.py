@@ -21,6 +21,9 @@ from gradwire.estimators.task import Picture, Task, TaskData
 OnProgress = Callable[[int, int], None]
 """Takes how many of this rank's examples are done, and how many it has."""
 
+Voters = Sequence[Tuple[Task, Path]]
+"""The other members of an ensemble. With any, the outputs are the vote of all."""
+
 
 class Evaluated(NamedTuple):
     step: int
@@ -34,28 +37,37 @@ class Evaluated(NamedTuple):
 class _Model:
     """The model function in PREDICT mode, with the newest weights."""
 
-    def __init__(self, task: Task, session: tf.Session, model_dir: Path) -> None:
-        self.session = session
+    def __init__(
+        self, task: Task, session: tf.Session, model_dir: Path, voters: Sequence["_Model"]
+    ) -> None:
+        self.session, self._task, self._voters = session, task, voters
         self.input, features = task.serving_input()
         spec = task.model_fn(features, None, tf.estimator.ModeKeys.PREDICT, task.params)
         self.outputs: Dict[str, tf.Tensor] = spec.predictions
         self.step = WeightsReader().restore(session, model_dir)
 
     def __call__(self, inputs: np.ndarray) -> Dict[str, np.ndarray]:
-        return dict(self.session.run(self.outputs, {self.input: inputs}))
+        own = dict(self.session.run(self.outputs, {self.input: inputs}))
+        if not self._voters:
+            return own
+        return self._task.vote([own, *(voter(inputs) for voter in self._voters)])
 
 
 @contextlib.contextmanager
-def _restored(task: Task, model_dir: Path) -> Iterator[_Model]:
-    with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
-        yield _Model(task, session, model_dir)
+def _restored(task: Task, model_dir: Path, voters: Voters = ()) -> Iterator[_Model]:
+    with contextlib.ExitStack() as stack:
+        others = [stack.enter_context(_restored(*voter)) for voter in voters]
+        with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
+            yield _Model(task, session, model_dir, others)
 
 
-def evaluate(task: Task, data: TaskData, model_dir: Path, on_progress: OnProgress) -> Evaluated:
+def evaluate(
+    task: Task, data: TaskData, model_dir: Path, on_progress: OnProgress, voters: Voters = ()
+) -> Evaluated:
     """Scores each chunk of held-out examples on one rank, and reduces the scores in their order."""
-    group, indices, size = Group(), range(data.num_held_out), data.chunk_size
+    group, indices, size = Group.of_compute_ranks(), range(data.num_held_out), data.chunk_size
     chunks = [indices[start : start + size] for start in indices[::size]]
-    with _restored(task, model_dir) as model:
+    with _restored(task, model_dir, voters) as model:
         channel = HostChannel(group)
         mine, scored, done = chunks[group.rank :: group.size], [], 0
         total = sum(map(len, mine))
@@ -72,12 +84,18 @@ def evaluate(task: Task, data: TaskData, model_dir: Path, on_progress: OnProgres
 
 
 def predict(
-    task: Task, model_dir: Path, inputs: Path, out: Path, skip_bad: bool, on_progress: OnProgress
+    task: Task,
+    model_dir: Path,
+    inputs: Path,
+    out: Path,
+    skip_bad: bool,
+    on_progress: OnProgress,
+    voters: Voters = (),
 ) -> Tuple[int, List[str]]:
     """Returns how many predictions all ranks made, and why they passed over the other inputs."""
     group = Group()
     jobs = task.prediction_jobs(inputs, out)
-    with _restored(task, model_dir) as model:
+    with _restored(task, model_dir, voters) as model:
         channel = HostChannel(group)
         channel.allgather(model.session, None)  # No rank writes until all have listed the inputs.
         mine, outcomes = jobs[group.rank :: group.size], []

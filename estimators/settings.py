@@ -98,7 +98,7 @@ def resolve(request: Request, saved: Optional[Settings]) -> Settings:
         group = params if key in settable else grace
         if key not in group or key in _PARTS:
             raise _unknown_parameter(key, [*settable, *(set(grace) - set(_PARTS))])
-        group[key] = _parse(key, text, type(group[key]))
+        group[key] = parse_value(key, text, type(group[key]))
     grace_from_params(grace)
 
     names = ("data_path", "on_bad_record", "seed", "epochs", "precision", "checkpoint_every")
@@ -147,7 +147,7 @@ def _choose_parts(given: Request, saved: Mapping[str, Any]) -> Dict[str, Any]:
     return grace
 
 
-def _parse(key: str, text: str, kind: type) -> Any:
+def parse_value(key: str, text: str, kind: type) -> Any:
     try:
         if kind is bool and text.lower() in _TRUTHS:
             return _TRUTHS[text.lower()]

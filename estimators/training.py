@@ -8,9 +8,8 @@ import array
 import hashlib
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set
 
 import tensorflow.compat.v1 as tf
 
@@ -22,14 +21,16 @@ from gradwire.errors import TrainingError
 from gradwire.estimators.history import History, Point, merge
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Settings
-from gradwire.estimators.task import Task, TaskData
+from gradwire.estimators.task import Task
 from gradwire.estimators.train_op import Signals, divergence_in
 from gradwire.graphs import per_graph
-from gradwire.pipelines.batches import Batch, steps_per_epoch, training_batches
+from gradwire.pipelines.feed import Feed
+from gradwire.pipelines.position import DataPositions
 
 KEPT_CHECKPOINTS = 3
 _POINTS_PER_JOB = 200
 _SUMMARY_STEPS = 100
+_UNTYPICAL_STEPS = 2
 
 OnStep = Callable[[Point, int], None]
 """Takes each applied step, and the step at which the job will end."""
@@ -43,20 +44,21 @@ class Trained(NamedTuple):
     step_seconds: Optional[float]
     """The median of the steps that this run took."""
     weights_sha256: List[str]
+    input_wait_share: Optional[float]
+    """Of this run's steps, on the rank that waited longest."""
+    skipped_records: int
+    """That this run met."""
 
 
 class _Graph:
     """The training graph, built in the default one."""
 
-    def __init__(self, task: Task, data: TaskData, seed: int) -> None:
+    def __init__(self, task: Task, feed: Feed, seed: int) -> None:
         tf.set_random_seed(seed)
         self.step = tf.train.get_or_create_global_step()
-        batch_size = task.params["batch_size"]
-        self.batch = {
-            name: tf.placeholder(dtype, [batch_size, *shape], f"batch_{name}")
-            for name, (dtype, shape) in data.training.signature.items()
-        }
-        features, labels = task.training_inputs(self.batch)
+        batch = feed.dequeue()
+        (self.position,) = per_graph(DataPositions).variables
+        features, labels = task.training_inputs(batch.arrays)
         self.spec = task.model_fn(features, labels, tf.estimator.ModeKeys.TRAIN, task.params)
         signals = per_graph(Signals)
         self.fetches = {
@@ -64,11 +66,11 @@ class _Graph:
             "loss": self.spec.loss,
             "applied": signals.applied,
             "traffic": signals.traffic,
+            "input": (batch.next_position, batch.dropped, batch.holes, batch.waited_seconds),
         }
         self.skipped = signals.scaler.skipped_steps if signals.scaler else tf.constant(0)
-        self.position, self.dropped = (
-            tf.Variable(0, trainable=False, name=f"gradwire_{name}", dtype=tf.int64)
-            for name in ("data_position", "dropped_examples")
+        self.dropped = tf.Variable(
+            0, trainable=False, name="gradwire_dropped_examples", dtype=tf.int64
         )
         tf.summary.scalar("loss", self.spec.loss)
         tf.summary.scalar("gradient_bytes_sent", signals.traffic.sent)
@@ -80,7 +82,7 @@ class _Graph:
 
 def train(
     task: Task,
-    data: TaskData,
+    feed: Feed,
     settings: Settings,
     model_dir: Path,
     init_from: Optional[Path],
@@ -88,7 +90,7 @@ def train(
 ) -> Trained:
     """`init_from` gives the first weights of a job that has no checkpoint yet."""
     with tf.Graph().as_default():
-        graph = _Graph(task, data, settings.seed)
+        graph = _Graph(task, feed, settings.seed)
         channel = HostChannel(Group())
         first_weights = WeightsReader()
         checkpointer = Checkpointer(model_dir, KEPT_CHECKPOINTS)
@@ -99,19 +101,23 @@ def train(
             resumed = checkpointer.restore(session)
             if init_from is not None and not resumed:
                 first_weights.restore(session, init_from)
-            loop = _Loop(graph, monitored, checkpointer, data, settings, model_dir)
+            loop = _Loop(graph, monitored, checkpointer, feed, settings, model_dir)
             first_step = loop.step
             loop.run(on_step, is_saved=resumed)
             digest = hashlib.sha256()
             for value in session.run(graph.weights):
                 digest.update(value.tobytes())
+            mine = digest.hexdigest(), loop.wait_share, sorted(loop.holes)
+            digests, shares, holes = zip(*channel.allgather(session, mine))
             return Trained(
                 first_step,
                 loop.step,
                 int(session.run(graph.skipped)),
                 loop.dropped,
                 statistics.median(loop.seconds) if loop.seconds else None,
-                channel.allgather(session, digest.hexdigest()),
+                list(digests),
+                None if None in shares else max(shares),
+                len(set().union(*holes)),
             )
 
 
@@ -123,28 +129,32 @@ class _Loop:
         graph: _Graph,
         monitored: tf.train.SingularMonitoredSession,
         checkpointer: Checkpointer,
-        data: TaskData,
+        feed: Feed,
         settings: Settings,
         model_dir: Path,
     ) -> None:
         self._graph, self._monitored, self._checkpointer = graph, monitored, checkpointer
         self._session = monitored.raw_session()
-        self._source, self._settings = data.training, settings
+        self._feed, self._settings = feed, settings
         self._group = Group()
-        self.step, self._position, self.dropped = map(
-            int, self._session.run([graph.step, graph.position, graph.dropped])
-        )
+        self.step, self.dropped = map(int, self._session.run([graph.step, graph.dropped]))
+        self._position = feed.start_position(self._session, graph.position)
+        self.holes: Set[int] = set()
+        self._waited = self._timed = 0.0
         self.seconds = array.array("f")
         self._model_dir = model_dir
         self._history = History(model_dir, self.step)
         self._recent: List[Point] = []
         self._writer: Optional[tf.summary.FileWriter] = None
 
+    @property
+    def wait_share(self) -> Optional[float]:
+        return self._waited / self._timed if self._timed else None
+
     def run(self, on_step: OnStep, is_saved: bool) -> None:
-        batches = self._prefetched_batches()
         steps_per_point = max(1, self._last_step() // _POINTS_PER_JOB)
         while self.step < self._last_step():
-            point = self._take_step(batches)
+            point = self._take_step()
             if point is None:
                 continue
             self._recent.append(point)
@@ -161,46 +171,29 @@ class _Loop:
 
     def _last_step(self) -> int:
         """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
-        settings, length = self._settings, len(self._source)
-        if settings.epochs is None:
-            return int(settings.params["steps"])
-        epoch, offset = divmod(self._position, length)
-        batch_size, ranks = settings.params["batch_size"], self._group.size
-        later = (settings.epochs - epoch - 1) * steps_per_epoch(self._source, batch_size, ranks)
-        return int(self.step + max(0, later + (length - offset) // (batch_size * ranks)))
+        if self._settings.epochs is None:
+            return int(self._settings.params["steps"])
+        return self.step + self._feed.steps_left(self._position, self._settings.epochs)
 
-    def _prefetched_batches(self) -> Iterator[Batch]:
-        batches = training_batches(
-            self._source,
-            seed=self._settings.seed,
-            batch_size=self._settings.params["batch_size"],
-            rank=self._group.rank,
-            size=self._group.size,
-            position=self._position,
-        )
-        with ThreadPoolExecutor(1) as loader:
-            upcoming = loader.submit(batches.__next__)
-            while True:
-                batch, upcoming = upcoming.result(), loader.submit(batches.__next__)
-                yield batch
-
-    def _take_step(self, batches: Iterator[Batch]) -> Optional[Point]:
+    def _take_step(self) -> Optional[Point]:
         """Returns None for a step that loss scaling skipped."""
-        started = time.perf_counter()
-        batch, graph = next(batches), self._graph
+        started, graph = time.perf_counter(), self._graph
         fetches: Dict[str, Any] = dict(graph.fetches)
         if self._group.rank == 0 and self.step % _SUMMARY_STEPS == 0:
             fetches["summaries"] = graph.summaries
-        feed = {graph.batch[name]: values for name, values in batch.arrays.items()}
         try:
-            values = self._monitored.run(fetches, feed)
+            values = self._monitored.run(fetches)
         except tf.errors.InvalidArgumentError as error:
             message = divergence_in(error)
             if message is None:
                 raise
             raise TrainingError(message) from None
         seconds = time.perf_counter() - started
-        self._position, self.dropped = batch.next_position, self.dropped + batch.dropped
+        position, dropped, holes, waited = values["input"]
+        self._position, self.dropped = int(position), self.dropped + int(dropped)
+        self.holes.update(holes.tolist())
+        if len(self.seconds) >= _UNTYPICAL_STEPS:  # The first wait for the queues to start.
+            self._waited, self._timed = self._waited + waited, self._timed + seconds
         if not values["applied"]:
             return None
         if "summaries" in values:

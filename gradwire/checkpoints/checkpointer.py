@@ -13,6 +13,8 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.compression.state import StateAccess
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
+from gradwire.graphs import per_graph
+from gradwire.pipelines.position import DataPositions
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedCheckpoint, DataError, UsageError)}
 
@@ -28,10 +30,12 @@ class Checkpointer:
         self._shared = variables.SharedVariables(self._channel)
         self._iterators = variables.take_iterators()
         self._state = StateAccess()
+        self._restored = per_graph(DataPositions).hold()
 
     def save(self, session: tf.Session, step: int) -> None:
         store, rank = self._store, self._group.rank
         self._shared.average_moving_statistics(session)
+        self._shared.agree_on_positions(session)
 
         def write_part() -> str:
             digest = store.write_part(step, rank, self._state.get(session))
@@ -47,6 +51,7 @@ class Checkpointer:
 
     def restore(self, session: tf.Session) -> bool:
         """Restores the newest whole checkpoint, if there is any. Ranks get rank 0's variables."""
+        self._shared.forget_positions(session)
         steps, plain = self._on_first(
             session, lambda: (self._store.steps(), self._store.plain_checkpoint())
         )
@@ -57,6 +62,7 @@ class Checkpointer:
         elif steps:
             self._restore_newest_whole(session, steps)
         self._shared.broadcast(session)
+        self._restored.set()
         return bool(steps) or plain is not None
 
     def _restore_newest_whole(self, session: tf.Session, steps: List[int]) -> None:

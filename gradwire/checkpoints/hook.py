@@ -12,6 +12,8 @@ from gradwire.checkpoints.session_guards import (
     refuse_second_saver,
     refuse_second_session,
 )
+from gradwire.checkpoints.store import member_directory
+from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression import arguments
@@ -27,7 +29,8 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
     broadcasts rank 0's variables. When any rank leaves its loop, all stop at that step and save.
 
     Args:
-        checkpoint_dir: the same directory on every rank.
+        checkpoint_dir: the same directory on every rank. A member of an ensemble uses the folder
+            `member-<rank>` in it.
         save_steps: how many global steps lie between checkpoints.
         last_step: where to stop. Unlike `StopAtStepHook`, a finished job takes no further step.
         keep: how many checkpoints to keep.
@@ -63,9 +66,12 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
                 "RankCheckpointHook names checkpoints by the global step. Pass "
                 "tf.train.get_or_create_global_step() to minimize or apply_gradients."
             )
-        refuse_second_saver(self._directory)
+        directory = self._directory
+        if roles.is_ensemble():
+            directory = member_directory(directory, Group.of_compute_ranks().rank)
+        refuse_second_saver(directory)
         self._vote = per_graph(StopVote)
-        self._checkpointer = Checkpointer(self._directory, self._keep)
+        self._checkpointer = Checkpointer(directory, self._keep)
         self._own_listeners = self._listeners if Group().rank == 0 else []
         self._has_session = False
         for listener in self._own_listeners:

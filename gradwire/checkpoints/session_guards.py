@@ -8,7 +8,7 @@ from typing import Any, Optional, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.host import gather_once
 from gradwire.errors import TrainingError, UsageError
 
 
@@ -77,5 +77,4 @@ def _is_finished(estimator: tf.estimator.Estimator, max_steps: int) -> bool:
         return False
     if group.rank == 0 and estimator.latest_checkpoint():
         step = int(estimator.get_variable_value(tf.GraphKeys.GLOBAL_STEP))
-    with tf.Graph().as_default(), tf.Session(config=estimator.config.session_config) as session:
-        return bool(HostChannel(group).from_first(session, step) >= max_steps)
+    return bool(gather_once(group, step, estimator.config.session_config)[0] >= max_steps)

@@ -128,3 +128,8 @@ class Store:
 
     def _manifest_path(self, step: int) -> Path:
         return Path(f"{self.prefix(step)}.ranks.json")
+
+
+def member_directory(directory: Path, member: int) -> Path:
+    """Where one member of an ensemble keeps what a single model keeps in `directory`."""
+    return directory / f"member-{member}"

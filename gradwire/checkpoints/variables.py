@@ -11,6 +11,8 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints.store import DamagedCheckpoint
 from gradwire.collectives.host import HostChannel
 from gradwire.errors import UsageError
+from gradwire.graphs import per_graph
+from gradwire.pipelines.position import DataPositions
 
 _MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
 
@@ -43,7 +45,8 @@ class SharedVariables:
 
     def __init__(self, channel: HostChannel) -> None:
         self._channel = channel
-        variables = tf.global_variables()
+        self._positions = list(per_graph(DataPositions).variables)
+        variables = tf.global_variables() + self._positions
         others = [each for each in _saveable_objects() if not _is_iterator(each)]
         # A checkpoint written without gradwire lacks our own variables, and still restores.
         self._own = [each for each in variables if each.op.name.startswith("gradwire_")]
@@ -69,6 +72,18 @@ class SharedVariables:
 
     def broadcast(self, session: tf.Session) -> None:
         session.run(self._broadcast)
+
+    def forget_positions(self, session: tf.Session) -> None:
+        session.run([variable.initializer for variable in self._positions])
+
+    def agree_on_positions(self, session: tf.Session) -> None:
+        """A rank may have taken the batch of a step that the others' leaving has called off."""
+        if self._positions and self._channel.group.size > 1:
+            mine = [int(position) for position in session.run(self._positions)]
+            for variable, *positions in zip(
+                self._positions, *self._channel.allgather(session, mine)
+            ):
+                variable.load(min(positions), session)
 
     def average_moving_statistics(self, session: tf.Session) -> None:
         """Batch normalisation sees only its own rank's examples."""

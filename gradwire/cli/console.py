@@ -4,7 +4,7 @@ import os
 import sys
 import time
 import warnings
-from typing import Any, List, Optional
+from typing import Any, List, Mapping, Optional, Sequence
 
 from gradwire.compression.traffic import ring_share
 from gradwire.errors import GradwireWarning
@@ -13,6 +13,7 @@ from gradwire.estimators.history import Point, merge
 _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 10.0
 _SMOOTHED_STEPS = 20
+_LISTED_RECORDS = 5
 
 
 def format_bytes(count: float) -> str:
@@ -38,7 +39,9 @@ def describe_saving(point: Point, ranks: int) -> str:
 class Console:
     def __init__(self, rank: int, ranks: int) -> None:
         self._is_silent = rank > 0
-        self._ranks = ranks
+        self.ranks = ranks
+        """That exchange gradients."""
+        self._skips = 0
         self._columns = int(os.environ.get("GRADWIRE_TERMINAL_COLUMNS") or 0)
         self._shown_at = 0.0
         self._has_bar = False
@@ -63,6 +66,24 @@ class Console:
             self._end_bar()
             print(f"gradwire: warning: {text}", file=sys.stderr, flush=True)
 
+    def table(self, rows: Mapping[str, Any]) -> None:
+        self.say()
+        for name, value in rows.items():
+            self.say(f"{name:<{max(map(len, rows))}}  {value}")
+
+    def list_skipped(self, skipped: Sequence[str]) -> None:
+        for message in skipped[:_LISTED_RECORDS]:
+            self.warn(f"skipped {message}")
+        if len(skipped) > _LISTED_RECORDS:
+            self.warn(f"skipped {len(skipped)} records in all.")
+
+    def on_skip(self, message: str) -> None:
+        """Speaks on any rank, since only the one that loads a record knows its fault."""
+        self._skips += 1
+        if self._skips <= _LISTED_RECORDS:
+            self._end_bar()
+            print(f"gradwire: warning: skipped {message}", file=sys.stderr, flush=True)
+
     def on_step(self, point: Point, last_step: int) -> None:
         self._recent = [*self._recent[1 - _SMOOTHED_STEPS :], point]
         if not self._is_due(point.step, last_step):
@@ -73,7 +94,7 @@ class Console:
             f"step {point.step}/{last_step}",
             f"loss {recent.loss:.4f}",
             f"{recent.examples_per_second:.1f} examples/s",
-            describe_saving(recent, self._ranks),
+            describe_saving(recent, self.ranks),
             f"{minutes}:{seconds:02} left",
         ]
         self._show(point.step, last_step, figures)

@@ -1,15 +1,18 @@
 """The flags that the commands on a model share, and the start of their ranks."""
 
 import argparse
+import glob
 import json
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Mapping, Optional, Union
 
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.launcher import run_ranks
+from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
 
 RUNS = Path("runs")
+AUTO = "auto"
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -57,6 +60,52 @@ def add_ranks(parser: Any) -> None:
     parser.add_argument("--np", "-np", type=int, metavar="N", help="ranks in all (default: 2)")
 
 
+def add_split(parser: argparse.ArgumentParser, auto: bool) -> Any:
+    def count(text: str) -> Union[int, str]:
+        return AUTO if auto and text.lower() == AUTO else whole_number(0)(text)
+
+    ranks = parser.add_argument_group("the ranks and their input")
+    add_ranks(ranks)
+    ranks.add_argument(
+        "--pipeline",
+        choices=ARRANGEMENTS,
+        metavar="NAME",
+        help="how examples reach the compute ranks: local, all_shared, single_bcast, multi_bcast "
+        "or scatter (default: local, or with preprocessors what suits the delivery)",
+    )
+    ranks.add_argument(
+        "--preprocessors",
+        type=count,
+        metavar="N",
+        help="how many of the ranks read and preprocess for the others"
+        + "; auto measures what is fastest" * auto,
+    )
+    ranks.add_argument(
+        "--also-compute", action="store_true", default=None, help="the preprocessors compute too"
+    )
+    add_delivery(ranks)
+    return ranks
+
+
+def add_delivery(parser: Any) -> None:
+    parser.add_argument(
+        "--delivery",
+        choices=DELIVERIES,
+        help="shard: the compute ranks train one model (the default). replicate: each gets every "
+        "example, and trains a member of an ensemble",
+    )
+
+
+def split_from(request: Mapping[str, Any], ranks: int) -> Split:
+    flags = ("pipeline", "preprocessors", "also_compute", "delivery")
+    return choose_split(ranks, *(request[flag] for flag in flags))
+
+
+def names_something(path: Path) -> bool:
+    """Whether it exists, or is a pattern that matches a file."""
+    return path.exists() or bool(glob.glob(str(path)))
+
+
 def request_from(args: argparse.Namespace) -> Dict[str, Any]:
     """The flags as JSON values, with those checks made that need no stack."""
     request = dict(vars(args))
@@ -64,8 +113,11 @@ def request_from(args: argparse.Namespace) -> Dict[str, Any]:
     data = request.pop("data", None)
     if data is not None:
         path = Path(data).expanduser()
-        if not data or not path.exists():
-            raise UsageError(f"--data {data}: no such file or folder.")
+        if not data or not names_something(path):
+            cause = (
+                "the pattern matches no file" if glob.has_magic(data) else "no such file or folder"
+            )
+            raise UsageError(f"--data {data}: {cause}.")
         request["data_path"] = str(path.resolve())
     for flag in ("model_dir", "out"):
         if request.get(flag) is not None:
@@ -79,10 +131,11 @@ def request_from(args: argparse.Namespace) -> Dict[str, Any]:
 def run_on_trained(command: str, args: argparse.Namespace, ranks: Optional[int]) -> int:
     request = request_from(args)
     if request["model_dir"] is None:
-        trained = sorted(RUNS.glob("*/checkpoint"), key=lambda path: path.stat().st_mtime)
+        marks = [*RUNS.glob("*/checkpoint"), *RUNS.glob("*/member-0/checkpoint")]
+        trained = sorted(marks, key=lambda path: path.stat().st_mtime)
         if not trained:
             raise UsageError(f"{RUNS}/ holds no trained job. Name one with --model-dir.")
-        request["model_dir"] = str(trained[-1].parent)
+        request["model_dir"] = str(Path(*trained[-1].parts[:2]))
     if not Path(str(request["model_dir"])).is_dir():
         raise UsageError(f"--model-dir {request['model_dir']}: no such folder.")
     return run_job(command, request, ranks)

@@ -20,6 +20,8 @@ COMMANDS = (
     "predict",
     "export",
     "convert",
+    "pipeline",
+    "tune",
     "launch",
     "setup",
     "doctor",

@@ -2,16 +2,19 @@
 
 import json
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Sequence
 
 from gradwire.cli.console import Console, bytes_saved, format_bytes
+from gradwire.cli.opening import Job
 from gradwire.estimators.history import History, merge
 from gradwire.estimators.inference import Evaluated
 from gradwire.estimators.settings import Settings
-from gradwire.estimators.task import Task, TaskData
+from gradwire.estimators.task import TaskData
 from gradwire.estimators.training import Trained
 from gradwire.files import write_text
+from gradwire.pipelines.split import Split
 from gradwire.report import write_report
+from gradwire.tune.advice import input_advice
 
 FILE_NAME = "result.json"
 FORMAT_VERSION = 1
@@ -19,7 +22,17 @@ FORMAT_VERSION = 1
 Result = Dict[str, Any]
 
 
-def of_training(trained: Trained, model_dir: Path, ranks: int) -> Result:
+def of_split(split: Split) -> Result:
+    return {
+        "pipeline": split.arrangement,
+        "preprocessors": split.preprocessors,
+        "also_compute": split.also_compute,
+        "delivery": split.delivery,
+    }
+
+
+def of_training(trained: Trained, model_dir: Path, split: Split) -> Result:
+    ranks = split.compute_ranks
     result = {
         "steps": trained.steps,
         "skipped_steps": trained.skipped_steps,
@@ -36,12 +49,16 @@ def of_training(trained: Trained, model_dir: Path, ranks: int) -> Result:
     total = merge(ran)
     return {
         **result,
+        **of_split(split),
+        "skipped_in_training": trained.skipped_records,
+        "input_wait_share": trained.input_wait_share,
+        "input_advice": input_advice(trained.input_wait_share, split),
         "step_seconds": trained.step_seconds,
         "examples_per_second": total.examples_per_second,
         "bytes_per_step": round(total.sent),
         "dense_bytes_per_step": round(total.dense),
         "received_bytes_per_step": round(total.received),
-        "bytes_saved": bytes_saved(total, ranks),
+        "bytes_saved": bytes_saved(total, split.shards),
     }
 
 
@@ -54,17 +71,34 @@ def of_earlier_training(model_dir: Path, step: int) -> Result:
     return result if result.get("steps") == step else {"steps": step}
 
 
+def of_ensemble(
+    job: Job, trainings: Sequence[Result], evaluated: Sequence[Evaluated], out: Path
+) -> Result:
+    """The figures of the first member's training, and a list of all the members."""
+    members = [
+        {"name": model.name, **training, "metrics": scores.metrics}
+        for model, training, scores in zip(job.members, trainings, evaluated)
+    ]
+    for model, member in zip(job.members, members):
+        _write(
+            out / model.directory.name,
+            {"version": FORMAT_VERSION, "model": job.settings.model, **member},
+        )
+    digests = [digest for one in trainings for digest in one.get("weights_sha256", ())]
+    first = {key: value for key, value in trainings[0].items() if key != "name"}
+    return {**first, "weights_sha256": digests, "members": members}
+
+
 def publish(
     training: Result,
     evaluated: Evaluated,
-    task: Task,
+    job: Job,
     data: TaskData,
-    settings: Settings,
-    model_dir: Path,
     out: Path,
     notes: List[str],
     console: Console,
 ) -> None:
+    settings, task = job.settings, job.settings.task()
     skipped = [*data.skipped, *evaluated.skipped]
     result = {
         "version": FORMAT_VERSION,
@@ -72,17 +106,18 @@ def publish(
         "compressor": settings.grace["compressor"],
         **training,
         "data": data.description,
-        "skipped_records": len(skipped),
+        "skipped_records": len(skipped) + training.get("skipped_in_training", 0),
         "metrics": evaluated.metrics,
     }
-    out.mkdir(parents=True, exist_ok=True)
-    write_text(out / FILE_NAME, json.dumps(result, indent=2) + "\n")
-    points = History(model_dir, evaluated.step).points
-    summary = _summary(result)
+    _write(out, result)
+    points = History(job.members[0].directory, evaluated.step).points
+    summary = {**_members(result, task.headline[0]), **_summary(result)}
+    advice = [result["input_advice"]] if result.get("input_advice") else []
     write_report(
         out / "report.html",
-        title=f"{settings.model} with {describe_compression(settings)}",
-        notes=[data.description, *notes, *skipped],
+        title=f"{settings.model} with {describe_compression(settings)}"
+        + f": the majority vote of {len(job.members)}" * job.is_ensemble,
+        notes=[data.description, *notes, *advice, *skipped],
         summary=summary,
         metrics=evaluated.metrics,
         headline=task.headline,
@@ -97,11 +132,15 @@ def publish(
         console.warn(
             f"{describe_compression(settings)} moved more bytes than a dense allreduce would have."
         )
-    headline = {name: _format_metric(evaluated.metrics[name]) for name in task.headline}
-    rows = {**headline, **summary, "Results": out / FILE_NAME, "Report": out / "report.html"}
-    console.say()
-    for name, value in rows.items():
-        console.say(f"{name:<{max(map(len, rows))}}  {value}")
+    headline = {
+        f"{name} of the vote" if job.is_ensemble else name: _format_metric(evaluated.metrics[name])
+        for name in task.headline
+    }
+    console.table(
+        {**headline, **summary, "Results": out / FILE_NAME, "Report": out / "report.html"}
+    )
+    for text in advice:
+        console.say(f"\n{text}")
 
 
 def describe_compression(settings: Settings) -> str:
@@ -111,10 +150,24 @@ def describe_compression(settings: Settings) -> str:
     return "no compression" if name == "none" else f"{name}{ratio}"
 
 
+def _write(out: Path, result: Result) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    write_text(out / FILE_NAME, json.dumps(result, indent=2) + "\n")
+
+
+def _members(result: Result, metric: str) -> Dict[str, str]:
+    return {
+        f"Member {number}, {one['name']}": f"{metric} {_format_metric(one['metrics'][metric])}"
+        for number, one in enumerate(result.get("members", ()))
+    }
+
+
 def _summary(result: Result) -> Dict[str, str]:
     rows = {"Steps": f"{result['steps']:,}"}
     if result.get("skipped_steps"):
         rows["Skipped on overflow"] = f"{result['skipped_steps']:,}"
+    if result["skipped_records"]:
+        rows["Skipped records"] = f"{result['skipped_records']:,}"
     if "bytes_per_step" not in result:
         return rows
     sent, dense = result["bytes_per_step"], result["dense_bytes_per_step"]
@@ -122,6 +175,10 @@ def _summary(result: Result) -> Dict[str, str]:
     rows["Median step"] = f"{1000 * result['step_seconds']:.3g} ms"
     if result["step_seconds"] >= 0.9995:
         rows["Median step"] = f"{result['step_seconds']:.3g} s"
+    if result.get("input_wait_share") is not None:
+        rows["Waited for input"] = f"{result['input_wait_share']:.1%} of the time"
+    if result.get("delivery") == "replicate":
+        return rows
     rows["Payload per step"] = (
         f"{format_bytes(sent)} of {format_bytes(dense)} ({dense / sent:.1f}x)"
     )

@@ -6,24 +6,25 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any, Dict, Union
+from typing import Any, Dict, List, Tuple, Union
 
 import gradwire
 from gradwire.cli import job_flags
 from gradwire.cli.job_flags import whole_number
+from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
 
 # The flags that make a job another job, and not a longer run of the same one.
 _DISTINGUISHING = (
     *("data_path", "preset", "set", "seed", "batch_size", "init_from"),
-    *("memory", "communicator", "ratio", "precision", "loss_scale"),
+    *("memory", "communicator", "ratio", "precision", "loss_scale", "sweep"),
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = parser.add_argument_group("the job")
     job_flags.add_model(job, "one in runs/, named after the flags")
-    job_flags.add_data(job, "images with masks (default: generated data)")
+    job_flags.add_data(job, "labelled images, or images with masks (default: generated data)")
     job.add_argument("--preset", help="default, for a CPU; or reference, the published recipe")
     length = job.add_mutually_exclusive_group()
     length.add_argument("--steps", type=whole_number(0), metavar="N", help="the step to end at")
@@ -36,8 +37,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument(
         "--init-from", metavar="PATH", help="a model directory or checkpoint to take weights from"
     )
-    job_flags.add_ranks(job)
 
+    job_flags.add_split(parser, auto=True).add_argument(
+        "--sweep",
+        type=_sweep,
+        metavar="KEY=A,B,...",
+        help="trains an ensemble with one value for each member, in place of one seed for each",
+    )
+    add_exchange(parser)
+
+
+def add_exchange(parser: argparse.ArgumentParser) -> None:
     exchange = parser.add_argument_group("the gradients")
     exchange.add_argument("--compressor", type=str.lower, help=f"{_compressors()} (default: none)")
     exchange.add_argument(
@@ -64,6 +74,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     request = job_flags.request_from(args)
+    if request["sweep"]:
+        if request["delivery"] == "shard":
+            raise UsageError("--sweep trains an ensemble, which needs --delivery replicate.")
+        request["delivery"] = "replicate"
     if request["model_dir"] is None:
         request["model_dir"] = str(_default_model_dir(request))
     return job_flags.run_job("train", request, args.np)
@@ -73,6 +87,14 @@ def _compressors() -> str:
     """Read off the file names, since help must work without TensorFlow."""
     folder = Path(gradwire.__file__).parent / "compression" / "compressors"
     return ", ".join(sorted(path.stem for path in folder.glob("[a-z]*.py")))
+
+
+def _sweep(text: str) -> Tuple[str, List[str]]:
+    key, _, values = text.partition("=")
+    parts = [value.strip() for value in values.split(",")]
+    if not key.strip() or not all(parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like learning_rate=0.001,0.003")
+    return key.strip().replace("-", "_"), parts
 
 
 def _loss_scale(text: str) -> Union[str, float]:
@@ -89,6 +111,8 @@ def _loss_scale(text: str) -> Union[str, float]:
 def _default_model_dir(request: Dict[str, Any]) -> Path:
     """The same command finds its folder again, and a different job gets its own."""
     parts = [request["model"] or DEFAULT_MODEL, request["compressor"] or "none"]
+    if request["delivery"] == "replicate":
+        parts.append("ensemble")
     if request.get("data_path"):
         parts.append(Path(request["data_path"]).name[:40])
     others = {flag: request[flag] for flag in _DISTINGUISHING if request.get(flag)}

@@ -1,5 +1,6 @@
 """The ranks that take part in a collective."""
 
+import copy
 import hashlib
 import os
 import re
@@ -9,6 +10,7 @@ import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
+from gradwire.collectives import roles
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
 
@@ -28,7 +30,8 @@ def collective_name(*contents: str) -> str:
 class Group:
     """A Horovod process set; or, before `hvd.init()`, a process that runs alone.
 
-    On one rank the collectives return their input, and skip Horovod's cycle time.
+    By default it is the ranks that train one model: the compute ranks, or a member of an ensemble
+    alone. On one rank the collectives return their input, and skip Horovod's cycle time.
     """
 
     def __init__(self, process_set: Optional[hvd.ProcessSet] = None) -> None:
@@ -42,7 +45,20 @@ class Group:
             raise UsageError(f"Pass {self.process_set} to hvd.init(process_sets=...) first.")
         if self.process_set.process_set_id != 0 and not self.process_set.included():
             raise UsageError(f"Rank {hvd.rank()} is not a member of {self.process_set}.")
-        self.rank, self.size = self.process_set.rank(), self.process_set.size()
+        if not (roles.is_ensemble() and self.process_set is hvd.global_process_set):
+            # Not asked of Horovod, which forgets its process sets once any rank has exited.
+            members = self.process_set.ranks
+            self.rank, self.size = members.index(hvd.rank()), len(members)
+
+    @classmethod
+    def of_all_ranks(cls) -> "Group":
+        """Preprocessors included."""
+        return cls(roles.process_set_of(range(roles.world_size())))
+
+    @classmethod
+    def of_compute_ranks(cls) -> "Group":
+        """Also where each is a member of an ensemble."""
+        return cls(copy.copy(hvd.global_process_set))
 
     def runs(self, op: tf.Operation) -> bool:
         """Whether `op` is an allreduce or allgather among exactly these ranks."""
@@ -54,6 +70,16 @@ class Group:
     def allgather(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         """The ranks' tensors, joined along the first axis in rank order."""
         return self._run(hvd.allgather, tensor, name, HOST)
+
+    def broadcast(self, tensor: tf.Tensor, root: int, name: str) -> tf.Tensor:
+        """`root` counts among all ranks, not within the group."""
+        return self._run(hvd.broadcast, tensor, name, HOST, root_rank=root)
+
+    def alltoall(self, tensor: tf.Tensor, shares: tf.Tensor, name: str) -> tf.Tensor:
+        """Sends `shares[r]` rows to rank r, and returns those received, in rank order."""
+        if self.size == 1:
+            return tensor
+        return self._run(hvd.alltoall, tensor, name, HOST, splits=shares)[0]
 
     def broadcast_in_turn(self, vector: tf.Tensor, name: str) -> tf.Tensor:
         """The result of `allgather`, by one broadcast from each rank."""
@@ -69,7 +95,7 @@ class Group:
                     if rank == self.rank
                     else tf.zeros([lengths[rank]], vector.dtype)
                 )
-            parts.append(self._run(hvd.broadcast, part, f"{name}_{rank}", HOST, root_rank=root))
+            parts.append(self.broadcast(part, root, f"{name}_{rank}"))
         return tf.concat(parts, 0)
 
     def sum(self, tensor: tf.Tensor, name: str, device: str = "") -> tf.Tensor:

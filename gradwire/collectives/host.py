@@ -2,7 +2,7 @@
 
 import json
 import struct
-from typing import Any, List
+from typing import Any, List, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -15,13 +15,14 @@ _LENGTH = struct.Struct("<Q")
 class HostChannel:
     """Built with the graph, and used through any session on it. All ranks call in one order."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, name: str = "gradwire_host") -> None:
+        """Channels that are used at the same time, by different threads, need different names."""
         self.group = group
         with tf.name_scope("gradwire_host"):
             self._bytes = tf.placeholder(tf.uint8, [None])
-            self._all_bytes = group.allgather(self._bytes, "gradwire_host_bytes")
+            self._all_bytes = group.allgather(self._bytes, f"{name}_bytes")
             self._numbers = tf.placeholder(tf.float64, [None])
-            self._sum = group.sum(self._numbers, "gradwire_host_numbers")
+            self._sum = group.sum(self._numbers, f"{name}_numbers")
 
     def allgather(self, session: tf.Session, value: Any) -> List[Any]:
         """Every rank's value, in rank order. Values are made of JSON's types."""
@@ -43,3 +44,9 @@ class HostChannel:
         """The mean over ranks, in float64."""
         total: np.ndarray = session.run(self._sum, {self._numbers: values.ravel()})
         return total.reshape(values.shape) / self.group.size
+
+
+def gather_once(group: Group, value: Any, config: Optional[tf.ConfigProto] = None) -> List[Any]:
+    """`HostChannel.allgather` for a caller that has no session."""
+    with tf.Graph().as_default(), tf.Session(config=config) as session:
+        return HostChannel(group).allgather(session, value)

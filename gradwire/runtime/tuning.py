@@ -60,6 +60,9 @@ def rank_defaults(placement: Optional[Placement]) -> Dict[str, str]:
         "OMPI_MCA_mpi_yield_when_idle": "1",
         "OMPI_MCA_btl_base_warn_component_unused": "0",
     }
+    if job.size >= 2:
+        # A pipeline names its preprocessing ranks only after Horovod has started.
+        defaults["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
     if job.size >= 3:
         # Timing decides what is fused, and with it the order in which three terms are added.
         defaults["HOROVOD_FUSION_THRESHOLD"] = "0"

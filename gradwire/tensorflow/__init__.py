@@ -10,6 +10,7 @@ check_stack()
 import horovod.tensorflow as _horovod
 
 from gradwire.checkpoints.hook import RankCheckpointHook
+from gradwire.collectives.roles import local_size, size
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.tensorflow.hooks import BroadcastGlobalVariablesHook
 from gradwire.tensorflow.wrappers import (
@@ -17,6 +18,7 @@ from gradwire.tensorflow.wrappers import (
     DistributedOptimizer,
     allreduce,
     init,
+    size_op,
 )
 
 __all__ = [
@@ -27,6 +29,9 @@ __all__ = [
     "RankCheckpointHook",
     "allreduce",
     "init",
+    "local_size",
+    "size",
+    "size_op",
 ]
 __all__ += [name for name in dir(_horovod) if name[0] != "_" and name not in __all__]
 

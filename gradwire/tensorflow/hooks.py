@@ -6,9 +6,11 @@ import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.session_guards import AllRanksHook, refuse_second_session
+from gradwire.collectives import roles
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression.state import RankState
 from gradwire.graphs import per_graph
+from gradwire.pipelines.position import DataPositions
 from gradwire.tensorflow import stock
 
 
@@ -24,16 +26,19 @@ class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariable
         stock.tensorflow.BroadcastGlobalVariablesHook.__init__(self, root_rank, device)
 
     def begin(self) -> None:
+        roles.refuse_in_ensemble("BroadcastGlobalVariablesHook")
         super().begin()
+        self._has_broadcast = per_graph(DataPositions).hold()
         self._vote: Optional[StopVote] = None
         self._has_session = False
         if per_graph(RankState).tensor_names:
             self._vote = per_graph(StopVote)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        refuse_second_session(self._has_session and horovod.size() > 1)
+        refuse_second_session(self._has_session and roles.size() > 1)
         self._has_session = True
         super().after_create_session(session, coord)
+        self._has_broadcast.set()
         if self._vote is not None:
             self._vote.start(session)
 

@@ -6,6 +6,7 @@ from typing import Any, Optional, Set
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
+from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.compression import Communicator, NoneMemory, arguments, eager, exchange
 from gradwire.compression.transaction import Options
@@ -23,6 +24,13 @@ def init(*args: Any, **kwargs: Any) -> None:
     """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
     prepare_rank()
     stock.tensorflow.init(*args, **kwargs)
+
+
+def size_op(process_set_id: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
+    """Horovod's `size_op`, by default of the compute ranks."""
+    if process_set_id is None:
+        process_set_id = horovod.global_process_set.process_set_id
+    return stock.tensorflow.size_op(process_set_id, name)
 
 
 @eager.not_converted
@@ -66,6 +74,7 @@ def allreduce(
             ignore_name_scope=ignore_name_scope,
         )
     _check_grace(grace)
+    _refuse_to_join_members("allreduce with grace=", process_set)
     if average is not None and op is not None:
         raise UsageError("Pass op or average, not both.")
     options = Options(
@@ -111,6 +120,7 @@ def DistributedOptimizer(
         loss_scale: the number or tensor that the loss has been multiplied by, if you scale it
             yourself. The scale of an enclosing loss-scale optimizer is found without it.
     """
+    _refuse_to_join_members("DistributedOptimizer", process_set)
     if grace is None:
         _refuse_loss_scale(loss_scale)
         plain = stock.tensorflow.DistributedOptimizer(
@@ -174,6 +184,7 @@ def DistributedGradientTape(
             and the variables, not to the tape.
         loss_scale: the number or tensor that the target has been multiplied by.
     """
+    _refuse_to_join_members("DistributedGradientTape", process_set)
     if grace is None:
         _refuse_loss_scale(loss_scale)
         return stock.tensorflow.DistributedGradientTape(
@@ -242,6 +253,11 @@ def _check_grace(grace: Any) -> None:
             "grace= takes a communicator, such as Allgather(TopKCompressor(0.01), "
             f"ResidualMemory()) or the result of grace_from_params; got {grace!r}."
         )
+
+
+def _refuse_to_join_members(name: str, process_set: horovod.ProcessSet) -> None:
+    if process_set is horovod.global_process_set:
+        roles.refuse_in_ensemble(name)
 
 
 def _refuse_loss_scale(loss_scale: Any) -> None:

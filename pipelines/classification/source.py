@@ -29,5 +29,8 @@ class ImageSource(ExampleSource):
         image = self.preprocessing.apply(record, seed)
         return {"image": image, "label": np.array(record.label, np.int64)}
 
+    def read(self, index: int) -> Any:
+        return self.images.read(index)
+
     def finish(self, batch: Dict[str, Any]) -> Dict[str, Any]:
         return {**batch, "image": self.preprocessing.normalize(batch["image"])}

@@ -9,7 +9,6 @@ from PIL import Image
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators.unet_task import UNetTask
 from gradwire.estimators.unet_tiles import predict_image, predict_window
-from gradwire.pipelines.batches import training_batches
 from tests.models import oracles
 from tests.models.graphs import evaluate, started_session
 from tests.pipelines.image_sets import save, spot, texture, write_dagm
@@ -118,9 +117,10 @@ def test_the_reference_preset_trains_on_whole_defective_images(tmp_path):
     write_dagm(tmp_path)
     task = task_with("reference", crop_size=32)
     source = task.open_data(tmp_path, 0, False).training
-    batch = next(training_batches(source, seed=0, batch_size=3, rank=0, size=1, position=0))
+    examples = [source.load(index, index) for index in range(3)]
+    batch = {name: np.stack([one[name] for one in examples]) for name in source.signature}
     (images, masks), labels = evaluate(
-        lambda: task.training_inputs(tf.nest.map_structure(tf.constant, batch.arrays))
+        lambda: task.training_inputs(tf.nest.map_structure(tf.constant, batch))
     )
     assert (len(source), labels.tolist(), masks.max()) == (3, [1, 1, 1], 1)
     seen = {frozenset(np.rint(127.5 * (image + 1)).ravel()) for image in images}

@@ -1,0 +1,122 @@
+"""What each rank of `tune`, and of `train --preprocessors auto`, runs."""
+
+import json
+from pathlib import Path
+from typing import Any, Dict, List, Optional
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.cli.console import Console
+from gradwire.cli.opening import open_training_data
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import gather_once
+from gradwire.errors import DataError, UsageError
+from gradwire.estimators import settings as job_settings
+from gradwire.estimators.sessions import session_config
+from gradwire.estimators.settings import Request, Settings
+from gradwire.estimators.task import TaskData
+from gradwire.files import write_text
+from gradwire.pipelines.feed import FeedOptions
+from gradwire.pipelines.schedule import Order
+from gradwire.pipelines.split import Split
+from gradwire.tune import Tuning
+from gradwire.tune.costs import all_splits
+from gradwire.tune.search import search
+from gradwire.tune.trials import Job
+
+FILE_NAME, CHART_NAME = "tune.json", "tune.html"
+FORMAT_VERSION = 1
+
+
+def tune(request: Request, console: Console) -> None:
+    out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
+    if (out / job_settings.FILE_NAME).exists():
+        raise UsageError(f"{out} holds a model. Give tune another folder.")
+    splits = all_splits(request["plan_for"] or everyone.size, request["delivery"] or "shard")
+    settings, data = open_training_data(job_settings.resolve(request, None), console)
+    tuning = search(
+        _job(settings, data),
+        splits,
+        request["seconds"],
+        request["confirm"],
+        request["plan_for"] is not None,
+        request["link"],
+        console.say,
+    )
+    command = " ".join([request["command"], *tuning.flags])
+    _publish(tuning, out, command, console)
+    console.say(f"\n{command}")
+
+
+def split_for_training(
+    request: Request,
+    settings: Settings,
+    data: TaskData,
+    is_resumed: bool,
+    members: Optional[int],
+    console: Console,
+) -> Split:
+    """A resumed job keeps its split, since another number of compute ranks gives other weights."""
+    model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
+    splits = _allowed_splits(request, everyone.size, members)
+    saved = _saved_split(model_dir) if is_resumed else None
+    # No rank writes the file until all have read it.
+    if all(gather_once(everyone, saved in splits, session_config())) and saved is not None:
+        return saved
+    tuning = search(_job(settings, data), splits, on_stage=console.say)
+    _publish(tuning, model_dir, None, console)
+    console.say()
+    return Split(**tuning.as_dict()["best"])
+
+
+def _allowed_splits(request: Request, ranks: int, members: Optional[int]) -> List[Split]:
+    splits = [
+        split
+        for split in all_splits(ranks, request["delivery"] or "shard")
+        if request["pipeline"] in (None, split.arrangement)
+        and members in (None, split.compute_ranks)
+        and not (request["also_compute"] and split.compute_ranks < ranks)
+    ]
+    if not splits:
+        raise UsageError(
+            f"--preprocessors auto: no split of {ranks} rank(s) suits the other flags. Raise --np, "
+            "or leave out --pipeline and --also-compute."
+        )
+    return splits
+
+
+def _job(settings: Settings, data: TaskData) -> Job:
+    task, batch_size = settings.task(), settings.params["batch_size"]
+
+    def build_step(batch: Dict[str, tf.Tensor]) -> Any:
+        tf.set_random_seed(settings.seed)
+        tf.train.get_or_create_global_step()
+        features, labels = task.training_inputs(batch)
+        return task.model_fn(features, labels, tf.estimator.ModeKeys.TRAIN, task.params).train_op
+
+    options = FeedOptions(on_skip=_ignore if settings.on_bad_record == "skip" else None)
+    return Job(
+        data.training, Order(settings.seed, batch_size), options, build_step, session_config()
+    )
+
+
+def _ignore(message: str) -> None:
+    """Training names the bad records; trial runs would only repeat them."""
+
+
+def _publish(tuning: Tuning, out: Path, command: Optional[str], console: Console) -> None:
+    if Group.of_all_ranks().rank > 0:
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    fields = {"version": FORMAT_VERSION, **tuning.as_dict(), "command": command}
+    write_text(out / FILE_NAME, json.dumps(fields, indent=2) + "\n")
+    tuning.write_chart(out / CHART_NAME, command)
+    console.say(f"\n{tuning.table()}\nChart: {out / CHART_NAME}")
+
+
+def _saved_split(model_dir: Path) -> Optional[Split]:
+    path = model_dir / FILE_NAME
+    try:
+        return Split(**json.loads(path.read_bytes())["best"]) if path.exists() else None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DataError(f"{path} cannot be read: {error}. Remove it to measure anew.") from None

@@ -1,0 +1,128 @@
+"""Which ranks compute, once a pipeline has set some aside to preprocess.
+
+Compute ranks come first, so a rank's number is the same among them as among all. Horovod's
+`global_process_set`, the default of its every function, is made to stand for the compute ranks.
+"""
+
+import socket
+from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
+
+import horovod.tensorflow as hvd
+import tensorflow.compat.v1 as tf
+
+from gradwire.errors import UsageError
+
+# Not `hvd.size` and its like, which the drop-in replaces.
+_horovod = hvd.mpi_ops._basics
+
+
+class Roles(NamedTuple):
+    compute_ranks: int
+    is_ensemble: bool
+    """Each compute rank then trains a model of its own, and exchanges no gradients."""
+
+
+class _State:
+    roles: Optional[Roles] = None
+    local_size: Optional[int] = None
+    added: Dict[Tuple[int, ...], hvd.ProcessSet] = {}  # noqa: RUF012 - there is one state.
+
+
+def current() -> Optional[Roles]:
+    return _State.roles
+
+
+def is_ensemble() -> bool:
+    return _State.roles is not None and _State.roles.is_ensemble
+
+
+def refuse_in_ensemble(name: str) -> None:
+    if is_ensemble():
+        raise UsageError(
+            f'Under delivery="replicate" each rank trains a model of its own, and {name} would '
+            'make them one. Leave it out, or use delivery="shard".'
+        )
+
+
+def world_size() -> int:
+    """All ranks, preprocessors included. A process without Horovod counts as one."""
+    return int(_horovod.size()) if hvd.is_initialized() else 1
+
+
+def world_local_size() -> int:
+    return int(_horovod.local_size()) if hvd.is_initialized() else 1
+
+
+def size() -> int:
+    """The number of compute ranks: all ranks, unless a pipeline has dedicated preprocessors."""
+    return int(_horovod.size()) if _State.roles is None else _State.roles.compute_ranks
+
+
+def local_size() -> int:
+    """The number of compute ranks on this host."""
+    return int(_horovod.local_size()) if _State.local_size is None else _State.local_size
+
+
+def assign(roles: Roles) -> None:
+    """Every rank calls it, with the same roles."""
+    if _State.roles is not None:
+        if _State.roles != roles:
+            raise UsageError(
+                f"An earlier pipeline gave this job {_describe(_State.roles)}, and this one asks "
+                f"for {_describe(roles)}. All pipelines of a job must agree."
+            )
+        return
+    if roles.compute_ranks < world_size():
+        _State.local_size = _count_neighbours(roles.compute_ranks)
+        _stand_for(process_set_of(range(roles.compute_ranks)))
+    _State.roles = roles
+
+
+def release() -> None:
+    """Every rank calls it, and is then a compute rank again."""
+    if hvd.is_initialized():
+        _stand_for(process_set_of(range(world_size())))
+    while _State.added:
+        hvd.remove_process_set(_State.added.popitem()[1])
+    _State.roles = _State.local_size = None
+
+
+def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:
+    """Every rank calls it, also those that are not among `ranks`."""
+    wanted = hvd.ProcessSet(list(ranks))
+    if not hvd.is_initialized():
+        return wanted
+    if len(wanted.ranks) == world_size():
+        wanted.process_set_id = 0
+        return wanted
+    for number, members in _horovod._get_process_set_ids_and_ranks().items():
+        if list(members) == wanted.ranks:
+            wanted.process_set_id = number
+            return wanted
+    try:
+        _State.added[tuple(wanted.ranks)] = hvd.add_process_set(wanted)
+    except ValueError as error:
+        raise UsageError(
+            "Preprocessing ranks need Horovod's dynamic process sets. Call gradwire's hvd.init(), "
+            f"and do not set HOROVOD_DYNAMIC_PROCESS_SETS=0. Horovod says: {error}"
+        ) from None
+    return wanted
+
+
+def _stand_for(process_set: hvd.ProcessSet) -> None:
+    hvd.global_process_set.process_set_id = process_set.process_set_id
+    hvd.global_process_set.ranks = process_set.ranks
+
+
+def _count_neighbours(compute_ranks: int) -> int:
+    if world_local_size() == world_size():
+        return compute_ranks
+    config = tf.ConfigProto(device_count={"GPU": 0})
+    with tf.Graph().as_default(), tf.Session(config=config) as session:
+        hosts: List[str] = hvd.allgather_object(socket.gethostname(), session, "gradwire_hosts")
+    return hosts[:compute_ranks].count(socket.gethostname())
+
+
+def _describe(roles: Roles) -> str:
+    delivery = "replicate" if roles.is_ensemble else "shard"
+    return f"{roles.compute_ranks} compute rank(s) under {delivery}"

@@ -1,0 +1,165 @@
+"""What was measured, and the step time that follows from it for any split.
+
+A step takes as long as the slowest of: the computation with its gradient exchange, the busiest
+loader, the busiest host's cores, and the busiest rank's link.
+"""
+
+import math
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+
+from gradwire.errors import UsageError
+from gradwire.pipelines.feed import rows_per_block
+from gradwire.pipelines.split import ARRANGEMENTS, Split, choose_split
+
+MOST_RANKS = 1024
+
+
+class Rank(NamedTuple):
+    """One rank's place, and its seconds per example, measured while all ranks were loading."""
+
+    host: int
+    threads: int
+    reading: float
+    loading: float
+    """Reading and preprocessing, on one thread."""
+    loading_cpu: float
+
+
+class Link(NamedTuple):
+    bytes_per_second: float
+    """That each rank receives, while all do."""
+    round_seconds: float
+    round_cpu: float
+    crosses_hosts: bool
+
+
+class Compute(NamedTuple):
+    step_seconds: Dict[int, float]
+    """By the number of compute ranks, with the exchange and with no wait for input."""
+    step_cpu: float
+    summed_bytes: float
+    gathered_bytes: float
+    """A rank's gradient payload, by the kind of collective that moves it."""
+
+    def received_bytes(self, shards: int) -> float:
+        return (2 * self.summed_bytes / shards + self.gathered_bytes) * (shards - 1)
+
+
+class Costs(NamedTuple):
+    ranks: Sequence[Rank]
+    host_cores: Sequence[int]
+    link: Link
+    compute: Compute
+    batch_size: int
+    row_bytes: int
+    block_bytes: int
+
+
+class Prediction(NamedTuple):
+    examples_per_second: float
+    limit: str
+
+
+def all_splits(ranks: int, delivery: str) -> List[Split]:
+    """`local` comes first."""
+    if not 1 <= ranks <= MOST_RANKS:
+        raise UsageError(f"The tuner covers 1 to {MOST_RANKS:,} ranks, got {ranks}.")
+    return [choose_split(ranks, "local", delivery=delivery)] + [
+        Split(ranks, arrangement, preprocessors, also_compute, delivery)
+        for arrangement in (reversed(ARRANGEMENTS[1:]) if ranks > 1 else ())
+        for preprocessors in range(1, ranks + 1)
+        for also_compute in (False, True)
+        if also_compute or preprocessors < ranks
+    ]
+
+
+def predict(costs: Costs, split: Split) -> Prediction:
+    """Counts the examples that all compute ranks together train on."""
+    computes = np.arange(split.ranks) < split.compute_ranks
+    loaded = _examples_loaded(costs, split)
+    moved, rounds = _bytes_moved(costs, split)
+    link, ranks = costs.link, costs.ranks
+    image_seconds = moved / link.bytes_per_second
+    gradient_seconds = costs.compute.received_bytes(split.shards) / link.bytes_per_second
+
+    loading_cpu = loaded * [rank.loading_cpu for rank in ranks]
+    cpu = computes * costs.compute.step_cpu + loading_cpu + rounds * link.round_cpu
+    if not link.crosses_hosts:
+        cpu = cpu + image_seconds  # Shared memory is a copy by the ranks' own cores.
+    by_host = np.bincount([rank.host for rank in ranks], cpu)
+    # On average a gradient finds half of a round in front of it, for as long as rounds are moving.
+    hold_up = image_seconds.max() / max(1, rounds) / 2 if split.shards > 1 else 0
+    seconds = {
+        "compute": _compute_seconds(costs, split.compute_ranks) + hold_up,
+        "preprocessing": (loaded * [rank.loading / rank.threads for rank in ranks]).max(),
+        "cores": (by_host / costs.host_cores).max(),
+        "link": (image_seconds + computes * gradient_seconds).max() + rounds * link.round_seconds,
+    }
+    limit = max(seconds, key=seconds.__getitem__)
+    if limit == "cores":
+        is_input = cpu.sum() > 2 * split.compute_ranks * costs.compute.step_cpu
+        name = "preprocessing" if is_input else "compute"
+    else:
+        name = limit
+    return Prediction(split.compute_ranks * costs.batch_size / float(seconds[limit]), name)
+
+
+def planned_for(costs: Costs, ranks: int, link_bytes_per_second: Optional[float]) -> Costs:
+    """The costs on as many hosts like the first as `ranks` need, if each has such a link."""
+    first = [rank for rank in costs.ranks if rank.host == 0]
+    hosts = math.ceil(ranks / len(first))
+    link = costs.link
+    if link_bytes_per_second is not None:
+        link = link._replace(
+            bytes_per_second=link_bytes_per_second / len(first), crosses_hosts=True
+        )
+    # What the exchange took over the measured link gives way to what it takes over the planned one.
+    measured, compute = max(costs.compute.step_seconds), costs.compute
+    exchange = compute.received_bytes(measured) / costs.link.bytes_per_second
+    alone = max(compute.step_seconds[measured] - exchange, compute.step_seconds[1])
+    step_seconds = {
+        count: alone + compute.received_bytes(count) / link.bytes_per_second
+        for count in range(1, ranks + 1)
+    }
+    return costs._replace(
+        ranks=[first[rank % len(first)]._replace(host=rank // len(first)) for rank in range(ranks)],
+        host_cores=[costs.host_cores[0]] * hosts,
+        link=link,
+        compute=compute._replace(step_seconds=step_seconds),
+    )
+
+
+def _compute_seconds(costs: Costs, compute_ranks: int) -> float:
+    counts, seconds = zip(*sorted(costs.compute.step_seconds.items()))
+    return float(np.interp(compute_ranks, counts, seconds))
+
+
+def _examples_loaded(costs: Costs, split: Split) -> np.ndarray:
+    """By each rank in one step."""
+    if not split.preprocessors:
+        return np.full(split.ranks, float(costs.batch_size))
+    share = costs.batch_size * split.shards / split.preprocessors
+    return share * (np.arange(split.ranks) >= split.first_preprocessor)
+
+
+def _bytes_moved(costs: Costs, split: Split) -> Tuple[np.ndarray, float]:
+    """What each rank sends or receives in one step, whichever is more; and the step's rounds."""
+    if not split.preprocessors:
+        return np.zeros(split.ranks), 0
+    examples = costs.batch_size * split.shards
+    rows = rows_per_block(split, costs.batch_size, costs.row_bytes, costs.block_bytes)
+    loaded = _examples_loaded(costs, split)
+    computes = np.arange(split.ranks) < split.compute_ranks
+    moved: List[np.ndarray] = [examples - loaded]
+    if split.arrangement == "scatter":
+        kept = computes * loaded / split.shards
+        copies = split.compute_ranks / split.shards
+        moved = [computes * costs.batch_size - kept, loaded * copies - kept]
+    elif split.arrangement == "single_bcast":
+        # The middle man takes in the other blocks, and then passes all of them on.
+        moved[0][split.first_preprocessor] += examples * (split.first_preprocessor > 0)
+    else:
+        moved.append(loaded)
+    return np.max(moved, axis=0) * costs.row_bytes, examples / (rows * split.preprocessors)

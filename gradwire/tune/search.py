@@ -1,0 +1,112 @@
+"""Predicts every split from a few measurements, and confirms the best by short runs."""
+
+import math
+from typing import Any, Callable, Dict, List, Optional
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives import roles
+from gradwire.errors import UsageError
+from gradwire.pipelines.feed import NETWORK_BLOCK_BYTES
+from gradwire.pipelines.pipeline import Pipeline, images_and_targets
+from gradwire.pipelines.schedule import steps_per_epoch
+from gradwire.pipelines.split import Split
+from gradwire.tune import probes
+from gradwire.tune.costs import all_splits, planned_for, predict
+from gradwire.tune.trials import Job, run_trial
+from gradwire.tune.tuning import Candidate, Tuning
+
+TRIAL_SECONDS = 3.0
+CONFIRMED = 3
+ASSUMED_LINK_MEGABITS = 10_000.0
+
+
+def tune(
+    pipeline: Pipeline,
+    build_step: Callable[[tf.Tensor, tf.Tensor], Any],
+    *,
+    delivery: str = "shard",
+    seconds: float = TRIAL_SECONDS,
+    confirm: int = CONFIRMED,
+    plan_for: Optional[int] = None,
+    link_megabits: Optional[float] = None,
+    config: Optional[tf.ConfigProto] = None,
+) -> Tuning:
+    """Every rank calls it, and gets the same result. No weights or files are kept.
+
+    Args:
+        pipeline: one without preprocessors. Then make the job's own with `**tuning.arguments`.
+        build_step: takes (images, labels) in a new graph, builds the model and its optimizer, and
+            returns the training op. It is called several times, with several `hvd.size()`.
+        seconds: about how long each timed run lasts.
+        confirm: how many of the splits that are predicted best are run, besides `local`.
+        plan_for: predicts for this many ranks, on hosts like the first, and confirms nothing.
+        link_megabits: each planned host's link, in Mb/s.
+        config: for the sessions.
+    """
+    if roles.current() is not None:
+        raise UsageError(
+            "tune tries the roles itself, so it must come before any Pipeline that has "
+            'preprocessors or delivery="replicate". Pass the delivery to tune.'
+        )
+
+    def build(batch: Dict[str, tf.Tensor]) -> Any:
+        return build_step(*images_and_targets(pipeline._source.finish(batch)))
+
+    job = Job(pipeline._source, pipeline._order, pipeline._options, build, config)
+    splits = all_splits(roles.world_size() if plan_for is None else plan_for, delivery)
+    return search(job, splits, seconds, confirm, plan_for is not None, link_megabits)
+
+
+def search(
+    job: Job,
+    splits: List[Split],
+    seconds: float = TRIAL_SECONDS,
+    confirm: int = CONFIRMED,
+    is_plan: bool = False,
+    link_megabits: Optional[float] = None,
+    on_stage: Callable[[str], None] = lambda text: None,
+) -> Tuning:
+    """`splits` share their rank count and delivery, and the simplest comes first."""
+    ranks, delivery = splits[0].ranks, splits[0].delivery
+    _check(ranks, delivery, seconds, is_plan, link_megabits)
+    steps_per_epoch(
+        len(job.source), job.order.batch_size, 1 if splits[0].is_ensemble else roles.world_size()
+    )
+    job = job._replace(options=job.options._replace(log_dir=None))
+    on_stage("Measuring reading, preprocessing, transfer and compute")
+    costs = measured = probes.measure(job, delivery, seconds / 2)
+    if is_plan:
+        if link_megabits is None and not costs.link.crosses_hosts:
+            link_megabits = ASSUMED_LINK_MEGABITS
+        costs = planned_for(costs, ranks, link_megabits and link_megabits * 1e6 / 8)
+        costs = costs._replace(block_bytes=job.options.block_bytes or NETWORK_BLOCK_BYTES)
+    candidates = {split: Candidate(split, *predict(costs, split)) for split in splits}
+    for split in () if is_plan else _worth_running(list(candidates.values()), confirm):
+        on_stage(f"Trying {split.describe()}")
+        rate = split.compute_ranks * costs.batch_size / run_trial(job, split, seconds).step_seconds
+        candidates[split] = candidates[split]._replace(measured=rate)
+    return Tuning(list(candidates.values()), measured, is_plan, link_megabits)
+
+
+def _worth_running(candidates: List[Candidate], count: int) -> List[Split]:
+    """The simplest, then the best arrangement for each of the best sets of roles, then the rest."""
+    first, *others = candidates
+    ranked = [one.split for one in sorted(others, key=lambda one: -one.predicted)]
+    by_roles: Dict[Any, Split] = {}
+    for split in ranked:
+        by_roles.setdefault((split.preprocessors, split.also_compute), split)
+    return [first.split, *list(dict.fromkeys([*by_roles.values(), *ranked]))[:count]]
+
+
+def _check(
+    ranks: int, delivery: str, seconds: float, is_plan: bool, link_megabits: Optional[float]
+) -> None:
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"A timed run must last more than 0 seconds, got {seconds}.")
+    if link_megabits is not None and not (is_plan and 0 < link_megabits < math.inf):
+        raise UsageError(
+            "The link's rate must be above 0, and is for a plan; a real one is measured."
+        )
+    if is_plan and roles.world_size() == 1 and delivery == "shard" and ranks > 1:
+        raise UsageError("A plan needs two ranks or more to measure the gradient exchange on.")

@@ -1,0 +1,111 @@
+"""Short training runs under any split. All ranks take part in each, and get the same figures."""
+
+import contextlib
+import math
+import time
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives import roles
+from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, Group
+from gradwire.collectives.host import HostChannel, gather_once
+from gradwire.graphs import upstream
+from gradwire.pipelines import courier
+from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.feed import Feed, FeedOptions
+from gradwire.pipelines.schedule import Order
+from gradwire.pipelines.split import Split
+from gradwire.runtime.thread_times import working_seconds
+
+BuildStep = Callable[[Dict[str, tf.Tensor]], Any]
+"""Takes a batch as it arrives, and returns what one step runs."""
+
+# More than all the queues hold. What they took in during the slow first step is then used up.
+_WARM_UP_STEPS = 16
+_FEWEST_STEPS = 4
+_STARVED_SECONDS = 0.002
+
+
+class Job(NamedTuple):
+    source: ExampleSource
+    order: Order
+    options: FeedOptions
+    build_step: BuildStep
+    config: Optional[tf.ConfigProto]
+
+
+class Trial(NamedTuple):
+    step_seconds: float
+    step_cpu: float
+    """The mean of a compute rank, without Horovod's thread."""
+    summed_bytes: float
+    gathered_bytes: float
+
+
+def run_trial(job: Job, split: Split, seconds: float, idle_ranks: int = 0) -> Trial:
+    """Times about `seconds` of steps. `idle_ranks` more ranks than `split` has only look on."""
+    if idle_ranks:
+        roles.assign(roles.Roles(split.compute_ranks, split.is_ensemble))
+    feed = Feed(job.source, job.order._replace(epochs=None), split, job.options)
+    mine = None
+    if feed.computes:
+        mine = _time_steps(job, feed, seconds)
+        feed.close()
+    else:
+        courier.serve_all()
+        feed.close()
+    trials = [Trial(*one) for one in gather_once(Group.of_all_ranks(), mine, job.config) if one]
+    roles.release()
+    return trials[0]._replace(
+        step_seconds=max(trial.step_seconds for trial in trials),
+        step_cpu=sum(trial.step_cpu for trial in trials) / len(trials),
+    )
+
+
+def _time_steps(job: Job, feed: Feed, seconds: float) -> Trial:
+    with _session_for(job, feed) as (step, channel, payload):
+        step()
+        warm_up: List[float] = []
+        has_starved = False
+        while len(warm_up) < (2 if has_starved else _WARM_UP_STEPS) and sum(warm_up) < 8 * seconds:
+            started = time.perf_counter()
+            is_starved = step() > _STARVED_SECONDS
+            by_rank = channel([time.perf_counter() - started, is_starved])
+            warm_up.append(max(duration for duration, _ in by_rank))
+            has_starved = len(warm_up) > 2 and all(starved for _, starved in by_rank)
+        steps = max(_FEWEST_STEPS, math.ceil(seconds * len(warm_up) / sum(warm_up)))
+        started, cpu = time.perf_counter(), working_seconds()
+        for _ in range(steps):
+            step()
+        duration, cpu = time.perf_counter() - started, working_seconds() - cpu
+        channel(None)
+        return Trial(duration / steps, cpu / steps, *payload())
+
+
+@contextlib.contextmanager
+def _session_for(job: Job, feed: Feed) -> Iterator[Tuple[Any, Any, Any]]:
+    """Yields functions that take a step, gather a value, and measure the gradients' bytes."""
+    with tf.Graph().as_default():
+        batch = feed.dequeue(resume=None)
+        fetches = job.build_step(batch.arrays)
+        channel = HostChannel(Group.of_compute_ranks())
+        ends = [getattr(one, "op", one) for one in tf.nest.flatten(fetches)]
+        payloads = [_bytes_into(upstream(ends), kinds) for kinds in (ALLREDUCES, ALLGATHERS)]
+        with tf.train.SingularMonitoredSession(config=job.config) as monitored:
+            session = monitored.raw_session()
+            yield (
+                lambda: float(monitored.run([fetches, batch.waited_seconds])[1]),
+                lambda value: channel.allgather(session, value),
+                lambda: [float(one) for one in monitored.run([fetches, payloads])[1]],
+            )
+
+
+def _bytes_into(ops: Any, kinds: Any) -> tf.Tensor:
+    sizes = [tf.constant(0, tf.int64)]
+    for tensor in (tensor for op in ops if op.type in kinds for tensor in op.inputs):
+        if tensor.shape.is_fully_defined():
+            sizes.append(tf.constant(tensor.shape.num_elements() * tensor.dtype.size, tf.int64))
+        elif tensor.graph.is_fetchable(tensor):
+            sizes.append(tf.size(tensor, out_type=tf.int64) * tensor.dtype.size)
+    return tf.add_n(sizes)

@@ -1,0 +1,146 @@
+"""The tuner's findings, as a choice, a table and a chart."""
+
+import statistics
+from pathlib import Path
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Union
+
+from gradwire.pipelines.split import Split
+from gradwire.report.bars import Bar, write_bars
+from gradwire.tune.costs import Costs
+
+# Short runs cannot tell closer rates apart, so the simpler split keeps its place.
+_WORTHWHILE_GAIN = 1.04
+_SHOWN = 16
+_BAR_COLUMNS = 20
+
+
+class Candidate(NamedTuple):
+    """Rates are the examples per second that all compute ranks together train on."""
+
+    split: Split
+    predicted: float
+    limit: str
+    measured: Optional[float] = None
+
+    @property
+    def rate(self) -> float:
+        return self.predicted if self.measured is None else self.measured
+
+
+class Tuning:
+    """What `tune` has found.
+
+    Attributes:
+        arguments: the keywords that give a `Pipeline` the best split.
+        flags: the same for the command line, with `--np`.
+    """
+
+    def __init__(
+        self,
+        candidates: Sequence[Candidate],
+        costs: Costs,
+        is_plan: bool,
+        link_megabits: Optional[float],
+    ) -> None:
+        self._costs, self._is_plan, self._link_megabits = costs, is_plan, link_megabits
+        self._candidates = sorted(candidates, key=lambda one: (one.measured is None, -one.rate))
+        simplest, fastest = candidates[0], self._candidates[0]
+        self._simplest = simplest
+        self._best = fastest if fastest.rate > _WORTHWHILE_GAIN * simplest.rate else simplest
+        split = self._best.split
+        self.flags = split.flags()
+        self.arguments: Dict[str, Any] = {
+            "arch": split.arrangement,
+            "num_pre": split.preprocessors,
+            "also_compute": split.also_compute,
+            "delivery": split.delivery,
+        }
+
+    def table(self) -> str:
+        """The measurements, and the best splits with a bar each."""
+        facts = self._facts()
+        lines = [f"{name:<15}{value}" for name, value in facts.items()]
+        shown = self._shown()
+        width = max(len(one.split.describe()) for one in shown)
+        top = max(one.rate for one in shown)
+        lines += ["", f"  {'Examples per second':<{width}}  predicted   measured  limited by"]
+        for one in shown:
+            measured = "-" if one.measured is None else _rate(one.measured)
+            bar = ("." if one.measured is None else "#") * round(_BAR_COLUMNS * one.rate / top)
+            lines.append(
+                f"{'*' if one is self._best else ' '} {one.split.describe():<{width}}  "
+                f"{_rate(one.predicted):>9}  {measured:>9}  {one.limit:<13}  {bar}"
+            )
+        return "\n".join([*lines, "", *self._notes()])
+
+    def write_chart(self, path: Union[str, Path], command: Optional[str] = None) -> None:
+        """Writes the table's content as a page of HTML."""
+        bars = [
+            Bar(one.split.describe(), one.predicted, one.measured, one.limit, one is self._best)
+            for one in self._shown()
+        ]
+        ranks = self._best.split.ranks
+        title = f"{'Prediction' if self._is_plan else 'Splits'} for {ranks} ranks"
+        notes = [*self._notes(), *([f"Use: {command}"] if command else [])]
+        write_bars(Path(path), title, notes, "Examples per second", bars, self._facts())
+
+    def as_dict(self) -> Dict[str, Any]:
+        """Every split's figures, in JSON's types."""
+        return {
+            "is_prediction": self._is_plan,
+            "best": self._best.split._asdict(),
+            "measurements": self._facts(),
+            "splits": [{**one._asdict(), "split": one.split._asdict()} for one in self._candidates],
+        }
+
+    def _shown(self) -> List[Candidate]:
+        shown = self._candidates[:_SHOWN]
+        return shown if self._simplest in shown else [*shown, self._simplest]
+
+    def _notes(self) -> List[str]:
+        best, simplest = self._best, self._simplest
+        notes = [f"Best: {best.split.describe()}."]
+        if best is not simplest:
+            notes = [
+                f"{notes[0][:-1]}, {best.rate / simplest.rate:.2f}x {simplest.split.describe()}."
+            ]
+        elif best is not self._candidates[0]:
+            notes[0] += f" No other split is {_WORTHWHILE_GAIN - 1:.0%} faster."
+        if self._is_plan:
+            link = self._link_megabits and f"{self._link_megabits:,g} Mb/s"
+            notes.append(
+                f"This is a prediction: {best.split.ranks} ranks were not run. It assumes hosts "
+                f"like the first, each with a link of {link or 'the measured rate'}."
+            )
+        hidden = len(self._candidates) - len(self._shown())
+        return notes + [f"{hidden} slower split(s) are not shown."] * (hidden > 0)
+
+    def _facts(self) -> Dict[str, str]:
+        costs, link = self._costs, self._costs.link
+        reading = statistics.mean(rank.reading for rank in costs.ranks)
+        loading = statistics.mean(rank.loading for rank in costs.ranks)
+        steps = sorted(costs.compute.step_seconds.items())
+        facts = {
+            "Ranks": f"{len(costs.ranks)}, on {sum(costs.host_cores)} core(s) of "
+            f"{len(costs.host_cores)} host(s)",
+            "Reading": f"{_ms(reading)} an example",
+            "Preprocessing": f"{_ms(max(0.0, loading - reading))} an example",
+            "Compute": f"a step of {costs.batch_size} takes "
+            + ", ".join(f"{_ms(seconds)} on {count}" for count, seconds in steps)
+            + " rank(s)",
+        }
+        if len(costs.ranks) > 1:
+            facts["Transfer"] = (
+                f"{_ms(costs.row_bytes / link.bytes_per_second)} an example, at "
+                f"{link.bytes_per_second * 8e-6:,.0f} Mb/s through "
+                f"{'the network' if link.crosses_hosts else 'shared memory'}"
+            )
+        return facts
+
+
+def _rate(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _ms(seconds: float) -> str:
+    return f"{_rate(round(1000 * seconds, 3))} ms"

@@ -1,0 +1,219 @@
+"""The one thread on each rank that drives a pipeline's collectives, for as long as the job lasts.
+
+Every round of blocks comes with a vote, in which each compute rank says what it wishes. So all
+ranks start, pause and stop after the same round, and none is left inside a collective. While there
+is nothing to move they still vote now and then, which keeps Horovod from reporting a stall.
+"""
+
+import atexit
+import enum
+import itertools
+import threading
+from pathlib import Path
+from typing import Any, Callable, Iterator, List, Optional, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import collective_name
+from gradwire.collectives.host import HostChannel
+from gradwire.errors import DataError, TrainingError, UsageError
+from gradwire.pipelines.arrangements import Arrangement
+from gradwire.pipelines.inbox import Inbox
+from gradwire.pipelines.loading import Loader
+from gradwire.pipelines.rounds import Rounds, private_session
+from gradwire.pipelines.rows import Assembler, Batch
+from gradwire.pipelines.schedule import Order, Schedule
+
+_PAUSE_SECONDS = 1.0
+# A process's first session fixes its thread counts, so the user's gets time to be the first.
+_FIRST_PAUSE_SECONDS = 40.0
+_SHUT_DOWN = ("Horovod has been shut down", "Horovod has not been initialized")
+
+_serial_numbers = itertools.count()
+_running: List["Courier"] = []
+
+
+class Wish(enum.IntEnum):
+    NOTHING = 0
+    BATCHES = 1
+    PAUSE = 2
+    QUIT = 3
+
+
+class Courier:
+    """Every rank makes one for each pipeline, in the same order."""
+
+    def __init__(
+        self, arrangement: Arrangement, loader: Loader, order: Order, log_dir: Optional[Path]
+    ) -> None:
+        self._arrangement, self._loader, self._order = arrangement, loader, order
+        self._log_dir, self._split = log_dir, arrangement.split
+        self._rank = arrangement.everyone.rank
+        self._computes = self._rank < self._split.compute_ranks
+        self._name = collective_name(f"pipeline {next(_serial_numbers)}")
+        self._changed = threading.Condition()
+        self._inbox: Optional[Inbox] = None
+        self._is_quitting = False
+        self._error: Optional[BaseException] = None
+        self.has_ended = threading.Event()
+        threading.Thread(target=self._main, name=self._name, daemon=True).start()
+        _running.append(self)
+        atexit.register(self.close)  # Handlers run last first, so before Horovod's.
+
+    def batches(self, position: int, stopped: Callable[[], bool]) -> Iterator[Batch]:
+        """This compute rank's batches. They start to come once all compute ranks have asked."""
+        with self._changed:
+            if self._inbox is not None and not self._inbox.is_abandoned:
+                raise UsageError(
+                    "Two sessions are reading one Pipeline. Close the first, or make another "
+                    "Pipeline for the second."
+                )
+            inbox = self._inbox = Inbox(position, self._changed)
+            if self.has_ended.is_set():
+                inbox.end(self._reason_for_ending())
+            self._changed.notify_all()
+        return inbox.batches(stopped)
+
+    def close(self) -> None:
+        """On a compute rank, ends the pipeline. A dedicated preprocessor waits for that."""
+        with self._changed:
+            self._is_quitting = True
+            self._changed.notify_all()
+        self.has_ended.wait()
+        if self in _running:
+            _running.remove(self)
+            atexit.unregister(self.close)
+
+    def _main(self) -> None:
+        try:
+            self._wait(lambda: self._wish(self._inbox) != Wish.NOTHING, _FIRST_PAUSE_SECONDS)
+            with tf.Graph().as_default(), private_session() as self._session:
+                self._channel = HostChannel(self._arrangement.everyone, self._name)
+                self._require_same_pipeline()
+                self._serve_sessions()
+        except BaseException as error:
+            if not any(text in str(error) for text in _SHUT_DOWN):
+                self._error = error
+        with self._changed:
+            if self._inbox is not None:
+                self._inbox.end(self._reason_for_ending())
+            self.has_ended.set()
+
+    def _reason_for_ending(self) -> BaseException:
+        return self._error or TrainingError(
+            "The input pipeline has ended, because another compute rank has left the job."
+        )
+
+    def _require_same_pipeline(self) -> None:
+        source = self._loader.source
+        mine = {
+            "number of examples": len(source),
+            "form of an example": str(source.signature),
+            **self._order._asdict(),
+            **self._split._asdict(),
+            "block size": len(self._arrangement.slots(0)),
+        }
+        everyone = self._gather(mine)
+        for rank, theirs in enumerate(everyone):
+            for key, value in theirs.items():
+                if value != everyone[0][key]:
+                    raise UsageError(
+                        f"All ranks must build the same Pipeline, but the {key} is "
+                        f"{everyone[0][key]} on rank 0 and {value} on rank {rank}."
+                    )
+
+    def _serve_sessions(self) -> None:
+        was_agreed = False
+        while True:
+            self._wait(lambda: self._wish(self._inbox) != Wish.NOTHING)
+            inbox = self._inbox
+            votes = self._gather([self._wish(inbox), inbox and inbox.position])
+            wishes, positions = zip(*votes[: self._split.compute_ranks])
+            if self._is_over(wishes):
+                return
+            # Twice, because a vote that had to wait may speak for a session that has since closed.
+            if Wish.NOTHING in wishes or not was_agreed:
+                was_agreed = Wish.NOTHING not in wishes
+                continue
+            was_agreed = False
+            asked = [at for wish, at in zip(wishes, positions) if wish != Wish.QUIT]
+            if self._stream(inbox, min(asked) if self._split.is_ensemble else asked[0]):
+                return
+
+    def _stream(self, inbox: Optional[Inbox], position: int) -> bool:
+        """Serves one session of every compute rank. Returns whether the job is over."""
+        schedule = Schedule(len(self._loader.source), self._order, self._split.shards, position)
+        assembler = Assembler(schedule, self._rank % schedule.shards)
+        wishes: Sequence[int] = [Wish.BATCHES]
+        with tf.Graph().as_default():
+            rounds = Rounds(self._arrangement, self._loader, schedule, self._name)
+            with rounds.running(self._log_dir):
+                while not rounds.is_done:
+                    wishes = wishes[: self._split.compute_ranks]
+                    if self._is_over(wishes):
+                        return True
+                    if Wish.PAUSE in wishes:
+                        self._wait(lambda: self._wish(inbox) != Wish.PAUSE)
+                        wishes = self._gather(self._wish(inbox))
+                        continue
+                    if Wish.BATCHES not in wishes:
+                        break
+                    wishes, has_failed, blocks = rounds.run(self._wish(inbox))
+                    if has_failed:
+                        raise self._share_error(rounds.error)
+                    if inbox is not None and not inbox.is_abandoned:
+                        self._deliver(blocks, assembler, inbox)
+        with self._changed:
+            if inbox is not None:
+                inbox.end()
+            if self._inbox is inbox:
+                self._inbox = None
+        return False
+
+    def _deliver(self, blocks: Sequence[Any], assembler: Assembler, inbox: Inbox) -> None:
+        for block in blocks:
+            for batch in assembler.add(block):
+                # A member of an ensemble may have saved a later position than the others.
+                if not self._split.is_ensemble or batch.step.next_position > inbox.position:
+                    inbox.put(batch)
+
+    def _share_error(self, error: Optional[Exception]) -> Exception:
+        mine = error and [isinstance(error, DataError), f"{type(error).__name__}: ", str(error)]
+        rank, (is_data, kind, text) = next(
+            (rank, theirs) for rank, theirs in enumerate(self._gather(mine)) if theirs
+        )
+        if error is not None:
+            return error
+        if is_data:
+            return DataError(text)
+        return TrainingError(f"Preprocessing failed on rank {rank}: {kind}{text}")
+
+    def _wish(self, inbox: Optional[Inbox]) -> Wish:
+        if self._is_quitting:
+            return Wish.QUIT
+        if inbox is None or inbox.is_abandoned:
+            return Wish.NOTHING
+        return Wish.PAUSE if inbox.is_full else Wish.BATCHES
+
+    def _is_over(self, wishes: Sequence[int]) -> bool:
+        """One model cannot go on without a rank, but the rest of an ensemble can."""
+        return (all if self._split.is_ensemble else any)(wish == Wish.QUIT for wish in wishes)
+
+    def _wait(self, is_ready: Callable[[], bool], seconds: float = _PAUSE_SECONDS) -> None:
+        if self._computes:
+            with self._changed:
+                self._changed.wait_for(is_ready, seconds)
+
+    def _gather(self, value: Any) -> List[Any]:
+        return self._channel.allgather(self._session, value)
+
+
+def serve_all() -> None:
+    """Returns once every pipeline of this process has ended. Raises as soon as one fails."""
+    couriers = list(_running)
+    while couriers:
+        courier = couriers.pop(0)
+        if not courier.has_ended.wait(0.2):
+            couriers.append(courier)
+        elif courier._error is not None:
+            raise courier._error

@@ -1,0 +1,187 @@
+"""Queue runners that cannot leave a job waiting for ever."""
+
+import contextlib
+import threading
+from typing import Any, Callable, Dict, Generator, List, Optional, Sequence
+
+import horovod.tensorflow as hvd
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire import cc_ops
+from gradwire.collectives.group import Group, collective_name
+from gradwire.errors import UsageError
+from gradwire.graphs import downstream, run_after
+
+START_SECONDS = 10.0
+
+Items = Generator[Dict[str, Any], None, None]
+OpenItems = Callable[[tf.Session, Callable[[], bool]], Items]
+"""Takes the session, and a function that says whether it has been told to stop."""
+
+_CLOSED = (tf.errors.CancelledError, tf.errors.OutOfRangeError)
+_COLLECTIVES = ("Allreduce", "Allgather", "Broadcast", "Alltoall", "Reducescatter")
+
+
+def is_collective(op: tf.Operation) -> bool:
+    return bool(op.type.startswith("Horovod") and op.type.endswith(_COLLECTIVES))
+
+
+def require(condition: tf.Tensor, otherwise: Callable[[], str]) -> tf.Operation:
+    """An op that calls `otherwise` where `condition` is false, and fails with any text it returns.
+
+    The usual path stays out of Python, and so never waits for the interpreter's lock.
+    """
+
+    def ask() -> tf.Tensor:
+        return tf.py_func(lambda: otherwise().encode(errors="replace"), [], tf.string)
+
+    message = tf.cond(condition, lambda: tf.constant(""), ask)
+    message.set_shape([])
+    return tf.raw_ops.Assert(condition=tf.equal(message, ""), data=[message], summarize=1)
+
+
+class WatchedRunner(tf.train.QueueRunner):
+    """Its queue's reader gets an error, and not an endless wait, if it is never started."""
+
+    def __init__(self, name: str, queue: tf.QueueBase, enqueue_ops: Sequence[Any]) -> None:
+        super().__init__(queue, list(enqueue_ops), queue_closed_exception_types=_CLOSED)
+        self._stage = name
+        self._started = threading.Event()
+        self.is_wanted = threading.Event()
+        """Set once a reader has found the queue empty."""
+
+    def create_threads(self, *args: Any, **kwargs: Any) -> Any:
+        threads = super().create_threads(*args, **kwargs)
+        self._started.set()
+        return threads
+
+    def require_started(self) -> tf.Operation:
+        def complain() -> str:
+            self.is_wanted.set()
+            if self._started.wait(START_SECONDS):
+                return ""
+            return (
+                f"Nothing fills the queue {self._stage}. Call tf.train.start_queue_runners after "
+                "making the session, or use MonitoredTrainingSession, which does."
+            )
+
+        return require(tf.logical_or(self.queue.size() > 0, self.queue.is_closed()), complain)
+
+    def _finish(self, session: tf.Session) -> None:
+        with self._lock:
+            self._runs_per_session[session] -= 1
+            if not any(self._runs_per_session.values()):
+                self._started.clear()
+
+
+class FeedingRunner(WatchedRunner):
+    """Fills a queue of its own from Python, in order.
+
+    An error takes the place of the next element. So it reaches the reader with or without a
+    coordinator, and is never taken for the end of the data.
+    """
+
+    def __init__(
+        self, name: str, capacity: int, dtypes: Dict[str, Any], open_items: OpenItems
+    ) -> None:
+        dtypes = {**dtypes, "failed": np.bool_}
+        self._inputs = {key: tf.placeholder(dtype) for key, dtype in dtypes.items()}
+        types = [placeholder.dtype for placeholder in self._inputs.values()]
+        queue = tf.FIFOQueue(capacity, types, names=list(dtypes), name=name)
+        super().__init__(name, queue, [queue.enqueue(self._inputs)])
+        self._open_items = open_items
+        self._coordinator: Optional[tf.train.Coordinator] = None
+        self.error: Optional[Exception] = None
+
+    def dequeue(self) -> Dict[str, tf.Tensor]:
+        """The next element, or the error that took its place."""
+        with tf.control_dependencies([self.require_started()]):
+            element = self.queue.dequeue()
+        failed = tf.reshape(element.pop("failed"), [])
+        with tf.control_dependencies([require(tf.logical_not(failed), self._report)]):
+            return {key: tf.identity(value) for key, value in element.items()}
+
+    def _report(self) -> str:
+        # MonitoredSession then raises the error itself, in place of TensorFlow's.
+        error = self.error
+        if self._coordinator is not None and error is not None:
+            self._coordinator.request_stop((type(error), error, error.__traceback__))
+        return f"{type(error).__name__}: {error}"
+
+    def _run(self, sess: tf.Session, enqueue_op: tf.Operation, coord: Any = None) -> None:
+        def stopped() -> bool:
+            return bool(sess._closed or (coord is not None and coord.should_stop()))
+
+        def put(item: Dict[str, Any], failed: bool) -> None:
+            values = {"failed": failed, **item}
+            sess.run(enqueue_op, {self._inputs[key]: value for key, value in values.items()})
+
+        self._coordinator, self.error = coord, None
+        # A closed queue or session is the reader's way of leaving.
+        with contextlib.suppress(*_CLOSED, RuntimeError):
+            with contextlib.closing(self._until_error(sess, stopped)) as items:
+                for item in items:
+                    put(item, False)
+            while self.error is not None and not stopped():
+                put({key: [] for key in self._inputs if key != "failed"}, True)
+            sess.run(self.close_op)
+        self.is_wanted.clear()
+        self._finish(sess)
+
+    def _until_error(self, session: tf.Session, stopped: Callable[[], bool]) -> Items:
+        try:
+            yield from self._open_items(session, stopped)
+        except Exception as error:
+            self.error = error
+
+
+class CollectiveRunner(WatchedRunner):
+    """Drives collectives from one thread, and stops on all their ranks after the same element.
+
+    The collectives wait for a vote, cast once their inputs are there. A rank that has stopped
+    answers it with 1, until all do.
+    """
+
+    def __init__(
+        self, name: str, queue: tf.QueueBase, enqueue: tf.Operation, ops: List[tf.Operation]
+    ) -> None:
+        super().__init__(name, queue, [enqueue])
+        self._group = Group(_common_process_set(name, ops))
+        later = downstream(ops)
+        inputs = [tensor.op for op in ops for tensor in op.inputs if tensor.op not in later]
+        vote = collective_name(f"stop {name}", queue.name)
+        self._answer = self._group.sum(tf.constant(1), vote)
+        with tf.control_dependencies(inputs):
+            go_on = cc_ops.load().gradwire_stop_if(self._group.sum(tf.constant(0), vote))
+        for op in ops:
+            run_after(op, go_on)
+
+    def _run(self, sess: tf.Session, enqueue_op: tf.Operation, coord: Any = None) -> None:
+        try:
+            with contextlib.suppress(*_CLOSED):
+                while coord is None or not coord.should_stop():
+                    sess.run(enqueue_op)
+            sess.run(self.close_op)
+            while sess.run(self._answer) < self._group.size:
+                pass
+        except Exception as error:
+            if coord is None:
+                raise
+            coord.request_stop(error)
+        finally:
+            self._finish(sess)
+
+
+def _common_process_set(stage: str, ops: Sequence[tf.Operation]) -> hvd.ProcessSet:
+    members = hvd.mpi_ops._basics._get_process_set_ids_and_ranks()
+    used = {op.get_attr("process_set_id") for op in ops}
+    if len(used) > 1:
+        raise UsageError(
+            f"Queue {stage} is filled by collectives of {len(used)} process sets, whose ranks "
+            "could not agree on when to stop. Give each set a queue of its own."
+        )
+    number = used.pop()
+    process_set = hvd.ProcessSet(list(members[number]))
+    process_set.process_set_id = number
+    return process_set

@@ -1,0 +1,125 @@
+"""The order of examples: one seeded permutation per epoch, dealt out to the compute ranks.
+
+A step takes the next `batch_size * shards` examples of the epoch, and each shard a slice of them.
+The permutation does not depend on `shards`, so a position saved under one rank count resumes under
+another. A position is epoch * length + offset.
+
+Slots number the places in all batches from the starting position on. Slot q belongs to shard
+q % shards, so any run of slots serves all shards alike.
+"""
+
+import functools
+from typing import NamedTuple, Optional
+
+import numpy as np
+
+from gradwire.errors import UsageError
+
+_ORDER_STREAM, _EXAMPLE_STREAM = 0, 1
+
+
+class Order(NamedTuple):
+    """All that decides which examples a shard gets, beside the data and the number of shards."""
+
+    seed: int
+    batch_size: int
+
+    epochs: Optional[int] = None
+    """None never ends."""
+
+    keep_remainder: bool = False
+    """Whether an epoch's last, incomplete step is delivered. If not, it is dropped and counted."""
+
+    shuffle: bool = True
+
+
+class Step(NamedTuple):
+    position: int
+    next_position: int
+    dropped: int
+    """How many examples it passes over, in the whole job, at the end of an epoch."""
+
+
+class Ticket(NamedTuple):
+    """What to load into a slot."""
+
+    position: int
+    example: int
+    seed: int
+
+
+class Schedule:
+    def __init__(self, length: int, order: Order, shards: int, position: int = 0) -> None:
+        self.order, self.shards = order, shards
+        self._length, self._stride = length, order.batch_size * shards
+        if not (order.keep_remainder and length and order.batch_size > 0):
+            steps_per_epoch(length, order.batch_size, shards)
+        self._first_epoch, self._offset = divmod(position, length)
+        self._first_steps = self._steps_in(length - self._offset)
+        self._later_steps = self._steps_in(length)
+        self._permutation = functools.lru_cache(2)(self._permute)
+        self.steps: Optional[int] = None
+        if order.epochs is not None:
+            later = order.epochs - self._first_epoch - 1
+            self.steps = 0 if later < 0 else self._first_steps + later * self._later_steps
+
+    @property
+    def slots(self) -> Optional[int]:
+        return None if self.steps is None else self.steps * self._stride
+
+    def step(self, number: int) -> Step:
+        if number < self._first_steps:
+            epoch, start = self._first_epoch, self._offset + number * self._stride
+        else:
+            epochs, within = divmod(number - self._first_steps, self._later_steps)
+            epoch, start = self._first_epoch + 1 + epochs, within * self._stride
+        end = min(start + self._stride, self._length)
+        dropped = 0 if self._steps_in(self._length - end) else self._length - end
+        end += dropped
+        if number == 0 and not self._first_steps:  # Resumed with a larger step than is left.
+            dropped += self._length - self._offset
+        return Step(epoch * self._length + start, epoch * self._length + end, dropped)
+
+    def ticket(self, slot: int) -> Optional[Ticket]:
+        """None for a slot past the end of its epoch, or of the last one."""
+        place, shard = divmod(slot, self.shards)
+        number, row = divmod(place, self.order.batch_size)
+        if self.steps is not None and number >= self.steps:
+            return None
+        epoch, offset = divmod(self.step(number).position, self._length)
+        offset += shard * self.order.batch_size + row
+        if offset >= self._length:
+            return None
+        example = int(self._permutation(epoch)[offset]) if self.order.shuffle else offset
+        seed = _derive_seed(self.order.seed, _EXAMPLE_STREAM, epoch, example)
+        return Ticket(epoch * self._length + offset, example, seed)
+
+    def _steps_in(self, examples: int) -> int:
+        steps, left = divmod(examples, self._stride)
+        return steps + bool(left and self.order.keep_remainder)
+
+    def _permute(self, epoch: int) -> np.ndarray:
+        seed = _derive_seed(self.order.seed, _ORDER_STREAM, epoch, 0)
+        return np.random.RandomState(seed).permutation(self._length)
+
+
+def steps_per_epoch(length: int, batch_size: int, shards: int) -> int:
+    """The number of whole steps in an epoch. Refuses data that fills none."""
+    if batch_size < 1 or shards < 1:
+        raise UsageError(
+            f"The batch size and the rank count must be at least 1, got {batch_size} and {shards}."
+        )
+    if length == 0:
+        raise UsageError("The data has no training examples.")
+    if length < batch_size * shards:
+        ranks = min(shards, length)
+        remedy = f"--batch-size {length // ranks}" + (f" --np {ranks}" if ranks < shards else "")
+        raise UsageError(
+            f"One step takes {batch_size * shards} examples ({batch_size} on each of {shards} "
+            f"rank(s)), but an epoch has only {length}. Use {remedy}, or more data."
+        )
+    return length // (batch_size * shards)
+
+
+def _derive_seed(seed: int, *key: int) -> int:
+    return int(np.random.SeedSequence(seed % 2**64, spawn_key=key).generate_state(1)[0])

@@ -1,0 +1,162 @@
+"""Every arrangement delivers the same stream, and ends on all ranks."""
+
+import time
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from mpi4py import MPI
+
+import gradwire.tensorflow as hvd
+from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
+from gradwire.pipelines import Pipeline
+from gradwire.pipelines.feed import rows_per_block
+from gradwire.pipelines.split import ARRANGEMENTS, Split
+from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all
+
+SHARED = ARRANGEMENTS[1:]
+
+
+def roles_to_try(ranks):
+    counts = {2: [1, 2], 3: [1, 2, 3], 4: [2], 5: [2, 3]}[ranks]
+    both = [(count, also) for count in counts for also in (False, True) if also or count < ranks]
+    return both if ranks < 5 else both[:3:2]
+
+
+@pytest.mark.ranks(2, 3, 5)
+@pytest.mark.parametrize("arch", SHARED)
+def test_the_stream_does_not_depend_on_the_arrangement(ranks, arch):
+    for number, (count, also) in enumerate(roles_to_try(ranks)):
+        source, compute_ranks = Echo(37), ranks if also else ranks - count
+        delivery = "replicate" if number % 3 == 2 else "shard"
+        arguments = {"arch": arch, "num_pre": count, "also_compute": also, "delivery": delivery}
+        # Blocks of one row, of several, and of more than a batch.
+        arguments.update(block_bytes=[1, 300, 10**6][number % 3], num_data_readers=1 + number % 2)
+        with job(source, batch_size=3, seed=7, num_epochs=2, **arguments) as pipeline:
+            assert (pipeline is None) == (MPI.COMM_WORLD.rank >= compute_ranks)
+            if pipeline:
+                assert (hvd.rank(), hvd.size()) == (MPI.COMM_WORLD.rank, compute_ranks)
+                shards = 1 if delivery == "replicate" else compute_ranks
+                expected = expected_batches(37, 3, shards, hvd.rank() % shards, 7, 2)
+                assert read_all(pipeline) == expected
+                hvd_barrier()
+        loads = MPI.COMM_WORLD.allgather(len(source.loaded))
+        stride = 3 * (1 if delivery == "replicate" else compute_ranks)
+        assert sum(loads) == 2 * (37 // stride) * stride
+        assert not any(loads[: ranks - count])
+        assert hvd.size() == ranks
+
+
+def hvd_barrier():
+    with tf.Graph().as_default(), tf.Session() as session:
+        assert session.run(hvd.allreduce(tf.constant(1), op=hvd.Sum)) == hvd.size()
+
+
+@pytest.mark.ranks(1, 3)
+def test_a_local_pipeline_loads_only_its_own_share(ranks):
+    source = Echo(37)
+    with job(source, batch_size=3, seed=7, num_epochs=2, num_data_readers=3) as pipeline:
+        expected = expected_batches(37, 3, ranks, hvd.rank(), 7, 2)
+        assert read_all(pipeline) == expected
+    assert sorted(source.loaded) == sorted(row[1] for row in sum(expected, []))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("arch", ["local", "scatter"])
+def test_evaluation_gets_every_example_once_even_if_a_rank_gets_none(arch):
+    for length in (2, 11):
+        with job(Echo(length), batch_size=2, training=False, arch=arch, num_pre=1) as pipeline:
+            mine = [row[1] for row in sum(read_all(pipeline), [])] if pipeline else []
+            if pipeline:
+                hvd_barrier()
+        assert sorted(sum(MPI.COMM_WORLD.allgather(mine), [])) == list(range(length))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("arch", SHARED)
+def test_trainers_leave_while_the_queues_are_full_and_come_back(arch):
+    source = Echo(1000)
+    with job(source, batch_size=2, arch=arch, num_pre=1) as pipeline:
+        for _ in range(2 if pipeline else 0):
+            with tf.Graph().as_default():
+                eater = pipeline.get_preprocessing_eater()
+                with tf.train.MonitoredTrainingSession() as session:
+                    for _ in range(1 + hvd.rank()):
+                        session.run(eater)
+                    time.sleep(0.15)
+            hvd_barrier()
+        if pipeline:
+            assert read_all(pipeline, 2) == expected_batches(1000, 2, 2, hvd.rank(), 0, 1)[:2]
+            hvd_barrier()
+    assert len(source.loaded) < 3 * 200  # The preprocessor paused.
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("arch", "count"), [("local", 0), ("scatter", 1), ("single_bcast", 2)])
+def test_a_skipped_record_leaves_a_hole(arch, count):
+    arguments = {"arch": arch, "num_pre": count, "on_bad_record": "skip", "num_epochs": 2}
+    with pytest.warns(None) as caught, job(
+        Echo(12, bad=(3, 4)), batch_size=2, **arguments
+    ) as pipeline:
+        if pipeline:
+            whole = expected_batches(12, 2, hvd.size(), hvd.rank(), 0, 2)
+            kept = [[row for row in batch if row[1] not in (3, 4)] for batch in whole]
+            assert read_all(pipeline) == kept
+            hvd_barrier()
+    mine = [str(one.message) for one in caught if one.category is GradwireWarning]
+    assert len(mine) == len(set(mine))
+    assert set(sum(MPI.COMM_WORLD.allgather(mine), [])) == {
+        f"skipped echo.data: record {index} is damaged." for index in (3, 4)
+    }
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("also_compute", [False, True])
+@pytest.mark.parametrize("fault", ["DataError", "ZeroDivisionError"])
+def test_a_fault_reaches_every_rank_and_is_not_the_end_of_the_data(also_compute, fault):
+    error = {"DataError": DataError, "ZeroDivisionError": ZeroDivisionError}[fault]
+    is_origin = MPI.COMM_WORLD.rank == 2
+    expected = error if is_origin or error is DataError else TrainingError
+    where = "on rank 2: ZeroDivisionError: " * (expected is TrainingError)
+    # In the last round, after which there is no other to bring the news.
+    arguments = {"arch": "scatter", "num_pre": 1, "also_compute": also_compute, "training": False}
+    pipeline = Pipeline(dataset=Echo(40, [39], error), batch_size=2, **arguments)
+    with pytest.raises(expected, match=f"{where}echo.data: record 39"):
+        if pipeline.take_role() == "compute":
+            read_all(pipeline)
+    end_job(pipeline)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_disagree_about_the_pipeline_are_refused():
+    pipeline = Pipeline(dataset=Echo(40), seed=MPI.COMM_WORLD.rank, arch="scatter", batch_size=2)
+    with pytest.raises(UsageError, match="seed is 0 on rank 0 and 1 on rank 1"):
+        if pipeline.take_role() == "compute":
+            read_all(pipeline)
+    end_job(pipeline)
+
+
+@pytest.mark.ranks(3)
+def test_one_preprocessor_serves_two_pipelines():
+    training = Pipeline(dataset=Echo(30), batch_size=2, num_pre=1)
+    held_out = Pipeline(dataset=Echo(5), batch_size=2, num_pre=1, training=False)
+    with pytest.raises(UsageError, match="must agree"):
+        Pipeline(dataset=Echo(30), batch_size=2, num_pre=2)
+    if training.take_role() == "compute":
+        assert read_all(training, 3) == expected_batches(30, 2, 2, hvd.rank(), 0, 1)[:3]
+        indices = [[row[1] for row in batch] for batch in read_all(held_out)]
+        assert indices == [[[0, 1], [4]], [[2, 3]]][hvd.rank()]
+        hvd_barrier()
+    else:
+        with pytest.raises(UsageError, match="take_role"):
+            training.get_batch()
+    end_job(training, held_out)
+
+
+def test_a_round_stays_within_its_bytes():
+    photograph = 224 * 224 * 3
+    for split in (Split(9, "scatter", 1), Split(9, "multi_bcast", 3)):
+        rows = rows_per_block(split, 64, photograph, 512 << 10)
+        assert rows * split.preprocessors == 3
+    assert rows_per_block(Split(99, "all_shared", 99, True), 64, photograph, 512 << 10) == 1
+    assert rows_per_block(Split(3, "scatter", 1), 64, np.dtype(float).itemsize, 512 << 10) == 128
