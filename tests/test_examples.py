@@ -1,5 +1,6 @@
 """The examples, and every Python block in the documentation."""
 
+import difflib
 import gzip
 import re
 import struct
@@ -21,11 +22,21 @@ BLOCKS = {
 RUN_BLOCKS = """
 import os, runpy, sys
 import tensorflow.compat.v1 as tf
+from gradwire.collectives import group, host, roles
+from gradwire.pipelines import courier
 
 for path in sys.argv[1:]:
     os.chdir(os.path.dirname(path))
     with tf.Graph().as_default():
-        runpy.run_path(path, run_name="__main__")
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except SystemExit as leaving:
+            assert not leaving.code
+    if roles.current():
+        for each in list(courier._running):
+            each.close()
+        host.gather_once(group.Group.of_all_ranks(), None)
+        roles.release()
     print("ran", path)
 """
 
@@ -44,17 +55,32 @@ def test_the_documentation_runs(ranks, tmp_path):
     assert job.stdout.count("ran /") == ranks * len(paths) > 0
 
 
-def write_generated_digits(folder):
+def write_generated_digits(folder, spacing=2):
     """Noise with a bright row whose height is the label, in MNIST's files."""
     random = np.random.RandomState(0)
     for split, count in (("train", 1280), ("t10k", 200)):
-        labels = random.randint(0, 10, count).astype(np.uint8)
+        labels = random.randint(0, 20 // spacing, count).astype(np.uint8)
         images = random.randint(0, 100, (count, 28, 28)).astype(np.uint8)
-        images[np.arange(count), 4 + 2 * labels] = 255
+        images[np.arange(count), 4 + spacing * labels] = 255
         for kind, array in (("images", images), ("labels", labels)):
             header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
             path = folder / f"{split}-{kind}-idx{array.ndim}-ubyte.gz"
             path.write_bytes(gzip.compress(header + array.tobytes(), 1))
+
+
+def test_the_mnist_example_gains_a_preprocessor_in_about_ten_lines(tmp_path):
+    plain, script = (
+        CHECKOUT / "examples" / f"mnist_{name}.py"
+        for name in ("monitored_session", "preprocessing_ranks")
+    )
+    code = [path.read_text().split('"""', 2)[2].splitlines() for path in (plain, script)]
+    assert sum(line.startswith("+ ") for line in difflib.ndiff(*code)) <= 12
+
+    write_generated_digits(tmp_path, spacing=5)
+    job = launch(script, 3, "--data", tmp_path, "--steps", 60, "--model-dir", tmp_path / "job")
+    assert job.returncode == 0 and job.stderr == "", job.stderr
+    first, second = re.findall(r"step 60  test accuracy (\S+)  weights (\w+)", job.stdout)
+    assert first == second and float(first[0]) > 0.9
 
 
 def test_the_mnist_example_learns_and_resumes_exactly_after_a_kill(tmp_path):

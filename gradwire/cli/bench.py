@@ -12,9 +12,14 @@ BENCHMARKS = {
     "codec": ("gradwire.benchmarks.codec_cost", None),
     "tensors": ("gradwire.benchmarks.many_tensors", None),
     "step": ("gradwire.benchmarks.step_time", 2),
+    "holdup": ("gradwire.benchmarks.hold_up", 3),
 }
-QUALITY = "quality"
-_QUALITY_USAGE = f"`bench {QUALITY} [COMPRESSOR ...] --data DIR`."
+# Those that need data, with what it is, and the rank count of each launch.
+WITH_DATA = {
+    "quality": ("gradwire.benchmarks.mnist_quality", "MNIST's idx files", [2]),
+    "pipeline": ("gradwire.benchmarks.pipeline_cost", "JPEG photographs in class folders", [2, 4]),
+    "tuner": ("gradwire.benchmarks.tuner_choice", "JPEG photographs in class folders", [2]),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,22 +28,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="NAME",
         help="codec, the cost of compressing; tensors, that of many small ones; step, a U-Net step "
-        "on two ranks (default: these three). "
-        f"Or {QUALITY}, MNIST's accuracy under every compressor, or under those named after it",
+        "on two ranks; holdup, how long images delay gradients (default: these four). Or one that "
+        "needs --data: quality, MNIST's accuracy under every compressor, or under those named "
+        "after it; pipeline, the cost of loading and moving photographs; tuner, its choices",
     )
-    parser.add_argument("--data", metavar="DIR", help=f"for {QUALITY}: MNIST's four idx files")
+    parser.add_argument("--data", metavar="DIR", help="MNIST, or photographs in class folders")
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.names[:1] == [QUALITY]:
-        return _run_quality(args.data, args.names[1:])
-    if args.data is not None or QUALITY in args.names:
-        raise UsageError(f"{QUALITY} runs by itself, and alone takes --data: {_QUALITY_USAGE}")
+    if args.names and args.names[0] in WITH_DATA:
+        return _run_with_data(args.names[0], args.data, args.names[1:])
+    if args.data is not None or set(args.names) & set(WITH_DATA):
+        raise UsageError(
+            f"{', '.join(WITH_DATA)} each run by themselves, and alone take --data: "
+            "`bench NAME --data DIR`."
+        )
     for name in args.names:
         if name not in BENCHMARKS:
-            raise UsageError(
-                f"There is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}, {QUALITY}."
-            )
+            known = ", ".join([*BENCHMARKS, *WITH_DATA])
+            raise UsageError(f"There is no benchmark {name!r}. Choose from {known}.")
     for name in args.names or BENCHMARKS:
         module, ranks = BENCHMARKS[name]
         code = run_ranks(["-m", module], ranks) if ranks else run_in_stack(["-m", module])
@@ -47,7 +55,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _run_quality(data: Optional[str], compressors: Sequence[str]) -> int:
+def _run_with_data(name: str, data: Optional[str], others: Sequence[str]) -> int:
+    module, wanted, launches = WITH_DATA[name]
     if not data:
-        raise UsageError(f"{QUALITY} needs the folder of MNIST's idx files: {_QUALITY_USAGE}")
-    return run_ranks(["-m", "gradwire.benchmarks.mnist_quality", data, *compressors], 2)
+        raise UsageError(f"{name} needs the folder of {wanted}: `bench {name} --data DIR`.")
+    if others and name != "quality":
+        raise UsageError(f"{name} runs by itself: `bench {name} --data DIR`.")
+    for ranks in launches:
+        code = run_ranks(["-m", module, data, *others], ranks)
+        if code != 0:
+            return code
+    return 0

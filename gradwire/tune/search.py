@@ -19,6 +19,7 @@ from gradwire.tune.tuning import Candidate, Tuning
 TRIAL_SECONDS = 3.0
 CONFIRMED = 3
 ASSUMED_LINK_MEGABITS = 10_000.0
+_NEAR = 0.6
 
 
 def tune(
@@ -49,13 +50,20 @@ def tune(
             "tune tries the roles itself, so it must come before any Pipeline that has "
             'preprocessors or delivery="replicate". Pass the delivery to tune.'
         )
+    job = job_of(pipeline, build_step, config)
+    splits = all_splits(roles.world_size() if plan_for is None else plan_for, delivery)
+    return search(job, splits, seconds, confirm, plan_for is not None, link_megabits)
 
+
+def job_of(
+    pipeline: Pipeline,
+    build_step: Callable[[tf.Tensor, tf.Tensor], Any],
+    config: Optional[tf.ConfigProto],
+) -> Job:
     def build(batch: Dict[str, tf.Tensor]) -> Any:
         return build_step(*images_and_targets(pipeline._source.finish(batch)))
 
-    job = Job(pipeline._source, pipeline._order, pipeline._options, build, config)
-    splits = all_splits(roles.world_size() if plan_for is None else plan_for, delivery)
-    return search(job, splits, seconds, confirm, plan_for is not None, link_megabits)
+    return Job(pipeline._source, pipeline._order, pipeline._options, build, config)
 
 
 def search(
@@ -90,13 +98,18 @@ def search(
 
 
 def _worth_running(candidates: List[Candidate], count: int) -> List[Split]:
-    """The simplest, then the best arrangement for each of the best sets of roles, then the rest."""
+    """The simplest; then the best for each number of compute ranks that comes near; then others.
+
+    Splits with the same number differ little, and would crowd out those that might surprise.
+    """
     first, *others = candidates
-    ranked = [one.split for one in sorted(others, key=lambda one: -one.predicted)]
-    by_roles: Dict[Any, Split] = {}
-    for split in ranked:
-        by_roles.setdefault((split.preprocessors, split.also_compute), split)
-    return [first.split, *list(dict.fromkeys([*by_roles.values(), *ranked]))[:count]]
+    ranked = sorted(others, key=lambda one: -one.predicted)
+    by_count: Dict[int, Split] = {}
+    for one in ranked:
+        if one.predicted > _NEAR * ranked[0].predicted:
+            by_count.setdefault(one.split.compute_ranks, one.split)
+    splits = dict.fromkeys([*by_count.values(), *(one.split for one in ranked)])
+    return [first.split, *list(splits)[:count]]
 
 
 def _check(

@@ -1,0 +1,75 @@
+"""The tuner's choice, against the best that trying every split finds."""
+
+import functools
+import statistics
+import sys
+from pathlib import Path
+from typing import Dict, List
+
+import tensorflow.compat.v1 as tf
+
+import gradwire.tensorflow as hvd
+from gradwire.benchmarks.timing import print_table, print_target
+from gradwire.collectives import roles
+from gradwire.compression import grace_from_params
+from gradwire.pipelines import Pipeline
+from gradwire.pipelines.split import Split
+from gradwire.tune import tune
+from gradwire.tune.costs import all_splits
+from gradwire.tune.search import job_of
+from gradwire.tune.trials import run_trial
+
+SIZE, BATCH_SIZE = 224, 8
+ROUNDS, TRIAL_SECONDS = 3, 1.2
+
+# The side that the images are pooled to before three convolutions, and the delivery.
+JOBS = {
+    "input-bound": (7, "shard"),
+    "input-bound ensemble": (7, "replicate"),
+    "compute-bound": (56, "shard"),
+}
+
+
+def build_step(side: int, images: tf.Tensor, labels: tf.Tensor) -> tf.Operation:
+    hidden = images[:, :: SIZE // side, :: SIZE // side]
+    for _ in range(3):
+        hidden = tf.layers.conv2d(hidden, 48, 3, padding="same", activation=tf.nn.relu)
+    logits = tf.layers.dense(tf.reduce_mean(hidden, [1, 2]), 1000)
+    optimizer = tf.train.MomentumOptimizer(0.001, 0.9)
+    if not roles.is_ensemble():
+        grace = grace_from_params({"compressor": "topk", "compress_ratio": 0.01})
+        optimizer = hvd.DistributedOptimizer(optimizer, grace=grace)
+    return optimizer.minimize(tf.losses.sparse_softmax_cross_entropy(labels % 1000, logits))
+
+
+def main() -> None:
+    hvd.init()
+    pipeline = Pipeline(dataset_dir=Path(sys.argv[1]), image_size=SIZE, batch_size=BATCH_SIZE)
+    for name, (side, delivery) in JOBS.items():
+        step = functools.partial(build_step, side)
+        findings = tune(pipeline, step, delivery=delivery).as_dict()
+        predicted = {Split(**one["split"]): one for one in findings["splits"]}
+        rates: Dict[Split, List[float]] = {one: [] for one in all_splits(hvd.size(), delivery)}
+        for _ in range(ROUNDS):
+            for split, values in rates.items():
+                trial = run_trial(job_of(pipeline, step, None), split, TRIAL_SECONDS)
+                values.append(split.compute_ranks * BATCH_SIZE / trial.step_seconds)
+        if hvd.rank() > 0:
+            continue
+        medians = {split: statistics.median(values) for split, values in rates.items()}
+        print_table(
+            f"Examples per second of the {name} job, on {hvd.size()} ranks",
+            ["", "predicted", "limited by", "measured"],
+            [
+                [split.describe(), f"{one['predicted']:.0f}", one["limit"], f"{medians[split]:.0f}"]
+                for split, one in predicted.items()
+            ],
+        )
+        chosen = Split(**findings["best"])
+        share = medians[chosen] / max(medians.values())
+        claim = f"the choice, {chosen.describe()}, is within 10% of the best"
+        print_target(claim, f"{share:.0%} of it", share >= 0.9)
+
+
+if __name__ == "__main__":
+    main()
