@@ -75,7 +75,7 @@ def main() -> None:
     seconds = {name: _exchange_seconds(block_bytes) for name, block_bytes in contenders.items()}
     if hvd.rank() == 0:
         print_table(
-            f"Milliseconds for a 4 kB allreduce, over {'TCP' if uses_network() else 'shared memory'}",
+            f"A 4 kB allreduce in ms, over {'TCP' if uses_network() else 'shared memory'}",
             ["beside", "median", "90th percentile"],
             [
                 [name, *(f"{1000 * one:.1f}" for one in np.percentile(values, [50, 90]))]

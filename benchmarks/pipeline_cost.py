@@ -10,7 +10,6 @@ that thread out, and adds back what it needs to move the bytes, as timed on larg
 import collections
 import contextlib
 import functools
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -35,8 +34,8 @@ from gradwire.runtime.thread_times import horovod_seconds, horovod_thread, worki
 
 SIZE, BATCH_SIZE = 224, 32
 IMAGE_BYTES = SIZE * SIZE * 3
-ROUNDS, BATCHES, WARM_UP_BATCHES = 7, 20, 12
-_LARGE_BLOCK = 32 << 20
+ROUNDS, BATCHES, WARM_UP_BATCHES = 7, 15, 4
+_LARGE_BLOCK, _LARGE_MOVES = 32 << 20, 15
 
 TakeBatch = Optional[Callable[[], Any]]
 """None on a rank that takes none."""
@@ -120,18 +119,18 @@ def _time(
 
 
 def _seconds_per_byte_moved(gather: Callable[[Any], Any]) -> float:
-    """In Horovod's threads, at both ends, between two ranks."""
+    """In Horovod's threads, at both ends. Spinning only adds to it, so the least time is taken."""
     pair = roles.process_set_of([0, 1])
-    seconds = []
+    seconds = [0.0] * _LARGE_MOVES
     if hvd.rank() < 2:
         with tf.Graph().as_default(), tf.Session() as session:
             block = tf.ones([_LARGE_BLOCK * hvd.rank()], tf.uint8)
             move = Group(pair).allgather(block, "large_block").op
-            for _ in range(9):
+            for turn in range(_LARGE_MOVES):
                 started = horovod_seconds()
                 session.run(move)
-                seconds.append(horovod_seconds() - started)
-    total = sum(gather(statistics.median(seconds or [0.0])))
+                seconds[turn] = horovod_seconds() - started
+    total = np.sum(gather(seconds), axis=0).min()
     roles.release()
     return float(total / _LARGE_BLOCK)
 
