@@ -5,15 +5,23 @@ from typing import Sequence, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.pipelines.classification.decoding import LUMA
+
+# Eight pixels make a row of the product, since three columns would leave the vector units idle.
+_ROW = 24
+
 
 def photo_batches(
     paths: Sequence[str], labels: Sequence[int], size: int, batch_size: int, threads: int
 ) -> tf.data.Dataset:
     """Endless (images, labels) batches from JPEG files. The images are float32 from -1 to 1.
 
-    Only the crop is decoded, the map is fused with the batching, each op stays on its thread, and
-    the last steps work on a whole batch.
+    Only the crop is decoded, the map is fused with the batching, and each op stays on its thread.
+    Saturation, brightness and scaling are one matrix product, which is faster than TensorFlow's
+    colour ops, and is what gradwire computes. `size` is a multiple of 4.
     """
+    to_grey = np.kron(np.eye(_ROW // 3), np.outer(LUMA, np.ones(3))).astype(np.float32)
+    to_chroma = np.eye(_ROW, dtype=np.float32) - to_grey
 
     def load(path: tf.Tensor, label: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
         content = tf.read_file(path)
@@ -29,12 +37,10 @@ def photo_batches(
         crop = tf.image.decode_and_crop_jpeg(content, tf.concat([corner[:2], extent[:2]], 0), 3)
         image = tf.image.resize_bilinear(crop[None], [size, size], half_pixel_centers=True)[0]
         image = tf.image.random_flip_left_right(image)
-        # The pixels stay between 0 and 255 until the end, which saves a pass over them.
-        image = tf.image.random_saturation(image + tf.random.uniform([], -32.0, 32.0), 0.5, 1.5)
-        return image, label
-
-    def normalize(images: tf.Tensor, labels: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
-        return tf.clip_by_value(images * (2 / 255) - 1, -1.0, 1.0), labels
+        mix = (to_grey + tf.random.uniform([], 0.5, 1.5) * to_chroma) * (2 / 255)
+        offset = tf.fill([_ROW], tf.random.uniform([], -0.25, 0.25) - 1)
+        image = tf.nn.bias_add(tf.matmul(tf.reshape(image, [-1, _ROW]), mix), offset)
+        return tf.reshape(tf.clip_by_value(image, -1.0, 1.0), [size, size, 3]), label
 
     options = tf.data.Options()
     options.experimental_deterministic = False
@@ -47,7 +53,6 @@ def photo_batches(
         .repeat()
         .map(load, num_parallel_calls=threads)
         .batch(batch_size, drop_remainder=True)
-        .map(normalize)
         .prefetch(2)
         .with_options(options)
     )

@@ -47,10 +47,7 @@ class Arrangement:
 
     def shares(self, slots: np.ndarray) -> np.ndarray:
         """How many of a block's rows each rank gets under `scatter`."""
-        shares = np.bincount(slots % self.split.shards, minlength=self.split.ranks)
-        if self.split.is_ensemble:
-            shares[: self.split.compute_ranks] = len(slots)
-        return shares.astype(np.int32)
+        return np.bincount(slots % self.split.shards, minlength=self.split.ranks).astype(np.int32)
 
     def move(self, block: Optional[Dict[str, tf.Tensor]], name: str) -> List[tf.Tensor]:
         """Takes a preprocessor's `rows` and `shares`. Returns the blocks that reach this rank."""
@@ -58,7 +55,10 @@ class Arrangement:
         rows = self._blank(0) if block is None else block["rows"]
         if split.arrangement == "all_shared":
             return [everyone.allgather(rows, name)]
-        if split.arrangement == "multi_bcast":
+        # Where every rank's share is the whole, a broadcast scatters it without making copies.
+        if split.arrangement == "multi_bcast" or (
+            split.arrangement == "scatter" and split.is_ensemble
+        ):
             blank = self._blank(self._block_rows)
             return [
                 everyone.broadcast(rows if root == self._rank else blank, root, f"{name}_{root}")
@@ -74,8 +74,6 @@ class Arrangement:
             return [rows]
         if block is None:
             return [everyone.alltoall(rows, tf.zeros([split.ranks], tf.int32), name)]
-        if split.is_ensemble:
-            rows = tf.concat([rows] * split.compute_ranks, 0)
         return [everyone.alltoall(rows, block["shares"], name)]
 
     def _blank(self, rows: int) -> tf.Tensor:

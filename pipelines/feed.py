@@ -64,8 +64,6 @@ def rows_per_block(split: Split, batch_size: int, row_bytes: int, block_bytes: i
     """A round holds no more than a step needs either, so that it never takes long to load."""
     senders = max(1, split.preprocessors)
     needed = max(_FEWEST_ROWS_WORTH_A_ROUND, batch_size * split.shards)
-    if split.arrangement == "scatter" and split.is_ensemble:
-        row_bytes *= split.compute_ranks
     return max(1, min(block_bytes // (row_bytes * senders), -(-needed // senders)))
 
 

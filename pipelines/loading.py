@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, TrainingError, UsageError
 from gradwire.pipelines.batches import ExampleSource
-from gradwire.pipelines.rows import HOLE, LOADED, PADDING, row_type
+from gradwire.pipelines.rows import HOLE, LOADED, PADDING, aligned_empty, row_type
 from gradwire.pipelines.schedule import Schedule, Ticket
 
 Stopped = Callable[[], bool]
@@ -60,7 +60,7 @@ class Loader:
     def _load(
         self, slots: Sequence[int], tickets: List[Optional[Ticket]], stopped: Stopped
     ) -> Optional[np.ndarray]:
-        rows = np.empty(len(slots), self.row_type)
+        rows = aligned_empty([len(slots)], self.row_type)
         columns = {name: rows["arrays"][name] for name in self.source.signature}
         states = []
         for number, ticket in enumerate(tickets):

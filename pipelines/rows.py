@@ -3,7 +3,7 @@
 Since one collective moves whole rows, nothing can part an image from its label.
 """
 
-from typing import Dict, Iterator, List, NamedTuple
+from typing import Dict, Iterator, List, NamedTuple, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from gradwire.pipelines.schedule import Schedule, Step
 
 LOADED, HOLE, PADDING = 0, 1, 2
 _HEADER = ("slot", "position", "example", "state")
+_ALIGNMENT = 64
 
 
 class Batch(NamedTuple):
@@ -28,6 +29,14 @@ class Batch(NamedTuple):
 def row_type(signature: Signature) -> np.dtype:
     arrays = np.dtype([(name, *spec) for name, spec in signature.items()], align=True)
     return np.dtype([*((name, np.int64) for name in _HEADER), ("arrays", arrays)], align=True)
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """An array that TensorFlow takes as a feed without copying it."""
+    length = int(np.prod(shape)) * dtype.itemsize
+    memory = np.empty(length + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + length].view(dtype).reshape(shape)
 
 
 class Assembler:
@@ -64,7 +73,10 @@ def _join(parts: List[np.ndarray], step: Step) -> Batch:
     loaded = header["state"] == LOADED
     arrays = {}
     for name in parts[0]["arrays"].dtype.names:
-        values = np.concatenate([part["arrays"][name] for part in parts])
+        columns = [part["arrays"][name] for part in parts]
+        values = np.concatenate(
+            columns, out=aligned_empty((len(loaded), *columns[0].shape[1:]), columns[0].dtype)
+        )
         arrays[name] = values if loaded.all() else values[loaded]
     holes = header["example"][header["state"] == HOLE]
     return Batch(arrays, header["position"][loaded], holes, step)

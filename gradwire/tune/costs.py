@@ -153,10 +153,9 @@ def _bytes_moved(costs: Costs, split: Split) -> Tuple[np.ndarray, float]:
     loaded = _examples_loaded(costs, split)
     computes = np.arange(split.ranks) < split.compute_ranks
     moved: List[np.ndarray] = [examples - loaded]
-    if split.arrangement == "scatter":
+    if split.arrangement == "scatter" and not split.is_ensemble:
         kept = computes * loaded / split.shards
-        copies = split.compute_ranks / split.shards
-        moved = [computes * costs.batch_size - kept, loaded * copies - kept]
+        moved = [computes * costs.batch_size - kept, loaded - kept]
     elif split.arrangement == "single_bcast":
         # The middle man takes in the other blocks, and then passes all of them on.
         moved[0][split.first_preprocessor] += examples * (split.first_preprocessor > 0)

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
+from gradwire.models.devices import has_gpu
 from gradwire.pipelines.classification import colours, windows
 from gradwire.pipelines.classification.decoding import LUMA, record_pixels
 from gradwire.pipelines.classification.labelled import Record
@@ -72,6 +73,9 @@ class Preprocessing:
         images = tf.convert_to_tensor(images)
         white = 255.0 if images.dtype == tf.uint8 else 1.0
         with tf.name_scope("normalize"):
+            if self.name == "inception" and images.dtype == tf.uint8 and not has_gpu():
+                # The same values as below, in one pass over the batch in place of three.
+                return tf.dequantize(tf.bitcast(images, tf.quint8), -1.0, 1.0)
             images = tf.cast(images, tf.float32)
             if self.name == "inception":
                 return images * (2 / white) - 1

@@ -67,6 +67,18 @@ def test_inception_is_a_crop_a_tint_and_a_flip(size):
         assert distance(apply("inception", JPEG, size, training=True, seed=seed), expected) < 5
 
 
+@pytest.mark.parametrize("shape", [(1, 1, 3), (5, 2, 1), (37, 90, 3), (64, 21, 1)])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_resizing_is_tensorflows_bilinear(shape, dtype):
+    image = np.random.RandomState(0).randint(256, size=shape).astype(dtype)
+    with tf.Graph().as_default(), tf.Session():
+        expected = tf.image.resize_bilinear(image[None], [23, 23], half_pixel_centers=True).eval()[
+            0
+        ]
+    tolerance = 0.501 if dtype == "uint8" else 0.01
+    np.testing.assert_allclose(apply("none", image, 23, shape[2]), expected, atol=tolerance)
+
+
 def test_tints_leave_grey_grey():
     mix = colours.inception_tint(Random(1), fast_mode=False).mix
     np.testing.assert_allclose(np.ones(3) @ mix, 1, atol=1e-6)

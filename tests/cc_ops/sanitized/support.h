@@ -54,5 +54,6 @@ void Require(bool holds, const char* claim);
 // Each returns how many cases it ran.
 size_t CheckCodec(const std::string& name, const std::vector<InstructionSet>& sets);
 size_t CheckLowRank(const std::vector<InstructionSet>& sets);
+size_t CheckResampling();
 
 }  // namespace gradwire

@@ -1,0 +1,23 @@
+// Resizes, tints and flips an image in one pass. Every processor gives the same pixels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace gradwire {
+
+// Sides are at least 1, and there are 1 or 3 channels. Pixels are stored row by row.
+struct Resampling {
+  size_t height, width, channels;
+  size_t size;  // Of the square result.
+  bool flip;
+  // A pixel becomes pixel * mix + offset. One channel uses mix[0][0].
+  float mix[3][3];
+  float offset;
+};
+
+// Bilinear, between pixel centres. Bytes are rounded and kept from 0 to 255; floats are neither.
+void Resample(const Resampling& plan, const uint8_t* image, uint8_t* result);
+void Resample(const Resampling& plan, const float* image, float* result);
+
+}  // namespace gradwire
