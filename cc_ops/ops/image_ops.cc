@@ -1,5 +1,5 @@
-// The op that turns a decoded crop into a training example.
-#include "kernels/resample.h"
+// The ops that turn a decoded crop into a training example, and a batch of those into floats.
+#include "kernels/images.h"
 #include "ops/op_support.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/op.h"
@@ -18,6 +18,35 @@ REGISTER_OP("GradwireResample")
     .Attr("size: int >= 1")
     .Attr("T: {uint8, float}")
     .SetShapeFn(tf::shape_inference::UnknownShape);
+
+// bytes * scale + offsets, whose three values repeat along the flattened tensor. TensorFlow's own
+// cast takes five times as long, and its product and sum each as long again.
+REGISTER_OP("GradwireScaleBytes")
+    .Input("bytes: uint8")
+    .Output("scaled: float")
+    .Attr("scale: float")
+    .Attr("offsets: list(float) >= 3")
+    .SetShapeFn(tf::shape_inference::UnchangedShape);
+
+class ScaleBytesOp : public tf::OpKernel {
+ public:
+  explicit ScaleBytesOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("scale", &scale_));
+    OP_REQUIRES_OK(context, context->GetAttr("offsets", &offsets_));
+  }
+
+  void Compute(tf::OpKernelContext* context) override {
+    const tf::Tensor& bytes = context->input(0);
+    tf::Tensor* result = nullptr;
+    OP_REQUIRES_OK(context, context->allocate_output(0, bytes.shape(), &result));
+    ScaleBytes(bytes.flat<tf::uint8>().data(), static_cast<size_t>(bytes.NumElements()), scale_,
+               offsets_.data(), result->flat<float>().data());
+  }
+
+ private:
+  float scale_ = 0;
+  std::vector<float> offsets_;
+};
 
 template <typename T>
 class ResampleOp : public CatchingOp {
@@ -55,6 +84,7 @@ REGISTER_KERNEL_BUILDER(
     ResampleOp<tf::uint8>);
 REGISTER_KERNEL_BUILDER(Name("GradwireResample").Device(tf::DEVICE_CPU).TypeConstraint<float>("T"),
                         ResampleOp<float>);
+REGISTER_KERNEL_BUILDER(Name("GradwireScaleBytes").Device(tf::DEVICE_CPU), ScaleBytesOp);
 
 }  // namespace
 }  // namespace gradwire

@@ -7,6 +7,7 @@ from typing import Callable, Optional, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire import cc_ops
 from gradwire.errors import UsageError
 from gradwire.models.devices import has_gpu
 from gradwire.pipelines.classification import colours, windows
@@ -73,9 +74,6 @@ class Preprocessing:
         images = tf.convert_to_tensor(images)
         white = 255.0 if images.dtype == tf.uint8 else 1.0
         with tf.name_scope("normalize"):
-            if self.name == "inception" and images.dtype == tf.uint8 and not has_gpu():
-                # The same values as below, in one pass over the batch in place of three.
-                return tf.dequantize(tf.bitcast(images, tf.quint8), -1.0, 1.0)
             images = tf.cast(images, tf.float32)
             if self.name == "inception":
                 return images * (2 / white) - 1
@@ -83,12 +81,23 @@ class Preprocessing:
                 return images / white
             levels = images * (255 / white)
             if self.name == "vgg":
-                return levels - (_VGG_MEANS if self.channels == 3 else _VGG_MEANS @ LUMA)
+                return levels - self._vgg_means()
             mean, variance = tf.nn.moments(levels, axes=[-3, -2, -1], keep_dims=True)
             # The floor is that of `per_image_standardization`, and guards a uniform image.
             return (levels - mean) * tf.rsqrt(
                 tf.maximum(variance, 1 / (self.size**2 * self.channels))
             )
+
+    def normalize_quickly(self, images: tf.Tensor) -> tf.Tensor:
+        """`normalize`, by a compiled op where that is faster. So it is not for exports."""
+        if images.dtype != tf.uint8 or self.name not in ("inception", "vgg") or has_gpu():
+            return self.normalize(images)
+        scale, offsets = (2 / 255, -1) if self.name == "inception" else (1, -self._vgg_means())
+        offsets = np.broadcast_to(offsets, 3).tolist()
+        return cc_ops.load().gradwire_scale_bytes(images, scale=scale, offsets=offsets)
+
+    def _vgg_means(self) -> np.ndarray:
+        return _VGG_MEANS if self.channels == 3 else _VGG_MEANS @ LUMA
 
     def _augmented(self, record: Record, random: Random) -> np.ndarray:
         flip = random.random() < 0.5

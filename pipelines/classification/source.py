@@ -33,4 +33,4 @@ class ImageSource(ExampleSource):
         return self.images.read(index)
 
     def finish(self, batch: Dict[str, Any]) -> Dict[str, Any]:
-        return {**batch, "image": self.preprocessing.normalize(batch["image"])}
+        return {**batch, "image": self.preprocessing.normalize_quickly(batch["image"])}

@@ -161,6 +161,16 @@ def test_normalize(name):
             np.testing.assert_allclose(session.run(normalize(given)), expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", PREPROCESSINGS)
+@pytest.mark.parametrize("shape", [(3, 7, 7, 3), (2, 7, 7, 1), (0, 7, 7, 3)])
+def test_the_quick_normalization_gives_the_same_values(name, shape):
+    preprocessing = Preprocessing(name, 7, shape[3], training=True)
+    with tf.Graph().as_default(), tf.Session() as session:
+        images = tf.constant(np.random.RandomState(0).randint(256, size=shape), tf.uint8)
+        both = preprocessing.normalize(images), preprocessing.normalize_quickly(images)
+        np.testing.assert_allclose(*session.run(both), atol=1e-6)
+
+
 def test_the_baseline_does_the_same_work(tmp_path):
     Image.open(io.BytesIO(JPEG)).save(tmp_path / "photo.jpg")
     with tf.Graph().as_default(), tf.Session() as session:

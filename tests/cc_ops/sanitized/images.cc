@@ -1,4 +1,4 @@
-#include "kernels/resample.h"
+#include "kernels/images.h"
 
 #include "support.h"
 
@@ -20,6 +20,9 @@ size_t CheckResampling() {
     Resample(plan, Values(given, 254).data(), floats.data());
     Require(bytes == Bytes(bytes.size(), 255), "bytes stop at white");
     Require(floats == Values(floats.size(), 256), "floats go beyond white");
+    const float offsets[] = {1, 1, 1};
+    ScaleBytes(bytes.data(), bytes.size(), 2, offsets, floats.data());
+    Require(floats == Values(floats.size(), 511), "every byte is scaled");
   }
   return kCases;
 }

@@ -1,4 +1,4 @@
-#include "kernels/resample.h"
+#include "kernels/images.h"
 
 #include <emmintrin.h>
 
@@ -104,6 +104,21 @@ void Resample(const Resampling& plan, const uint8_t* image, uint8_t* result) {
 
 void Resample(const Resampling& plan, const float* image, float* result) {
   (plan.channels == 3 ? ResampleWith<3, float> : ResampleWith<1, float>)(plan, image, result);
+}
+
+void ScaleBytes(const uint8_t* bytes, size_t count, float scale, const float* offsets,
+                float* result) {
+  const float red = offsets[0], green = offsets[1], blue = offsets[2];
+  const __m128 scales = _mm_set1_ps(scale);
+  const __m128 first = {red, green, blue, red}, second = {green, blue, red, green},
+               third = {blue, red, green, blue};
+  size_t at = 0;
+  for (; at + 3 * kLanes <= count; at += 3 * kLanes) {
+    StoreFour(LoadFour(bytes + at) * scales + first, result + at);
+    StoreFour(LoadFour(bytes + at + kLanes) * scales + second, result + at + kLanes);
+    StoreFour(LoadFour(bytes + at + 2 * kLanes) * scales + third, result + at + 2 * kLanes);
+  }
+  for (; at < count; ++at) result[at] = static_cast<float>(bytes[at]) * scale + offsets[at % 3];
 }
 
 }  // namespace gradwire

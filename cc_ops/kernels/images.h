@@ -1,4 +1,4 @@
-// Resizes, tints and flips an image in one pass. Every processor gives the same pixels.
+// Image arithmetic, each in one pass. Every processor gives the same pixels.
 #pragma once
 
 #include <cstddef>
@@ -19,5 +19,9 @@ struct Resampling {
 // Bilinear, between pixel centres. Bytes are rounded and kept from 0 to 255; floats are neither.
 void Resample(const Resampling& plan, const uint8_t* image, uint8_t* result);
 void Resample(const Resampling& plan, const float* image, float* result);
+
+// result[i] = bytes[i] * scale + offsets[i % 3].
+void ScaleBytes(const uint8_t* bytes, size_t count, float scale, const float* offsets,
+                float* result);
 
 }  // namespace gradwire
