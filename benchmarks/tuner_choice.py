@@ -1,4 +1,7 @@
-"""The tuner's choice, against the best that trying every split finds."""
+"""The tuner's choice, against the best that trying every split finds.
+
+The fastest of many noisy runs is partly luck. So the three fastest and the choice run again.
+"""
 
 import functools
 import statistics
@@ -17,10 +20,10 @@ from gradwire.pipelines.split import Split
 from gradwire.tune import tune
 from gradwire.tune.costs import all_splits
 from gradwire.tune.search import job_of
-from gradwire.tune.trials import run_trial
+from gradwire.tune.trials import Job, run_trial
 
 SIZE, BATCH_SIZE = 224, 8
-ROUNDS, TRIAL_SECONDS = 3, 1.2
+ROUNDS, FINAL_ROUNDS, FINALISTS, TRIAL_SECONDS = 2, 7, 3, 1.0
 
 # The side that the images are pooled to before three convolutions, and the delivery.
 JOBS = {
@@ -42,6 +45,15 @@ def build_step(side: int, images: tf.Tensor, labels: tf.Tensor) -> tf.Operation:
     return optimizer.minimize(tf.losses.sparse_softmax_cross_entropy(labels % 1000, logits))
 
 
+def median_rates(job: Job, splits: List[Split], rounds: int) -> Dict[Split, float]:
+    rates: Dict[Split, List[float]] = {split: [] for split in splits}
+    for _ in range(rounds):
+        for split, values in rates.items():
+            seconds = run_trial(job, split, TRIAL_SECONDS).step_seconds
+            values.append(split.compute_ranks * BATCH_SIZE / seconds)
+    return {split: statistics.median(values) for split, values in rates.items()}
+
+
 def main() -> None:
     hvd.init()
     pipeline = Pipeline(dataset_dir=Path(sys.argv[1]), image_size=SIZE, batch_size=BATCH_SIZE)
@@ -49,24 +61,22 @@ def main() -> None:
         step = functools.partial(build_step, side)
         findings = tune(pipeline, step, delivery=delivery).as_dict()
         predicted = {Split(**one["split"]): one for one in findings["splits"]}
-        rates: Dict[Split, List[float]] = {one: [] for one in all_splits(hvd.size(), delivery)}
-        for _ in range(ROUNDS):
-            for split, values in rates.items():
-                trial = run_trial(job_of(pipeline, step, None), split, TRIAL_SECONDS)
-                values.append(split.compute_ranks * BATCH_SIZE / trial.step_seconds)
+        job, chosen = job_of(pipeline, step, None), Split(**findings["best"])
+        rates = median_rates(job, all_splits(hvd.size(), delivery), ROUNDS)
+        fastest = sorted(rates, key=rates.__getitem__)[-FINALISTS:]
+        finals = median_rates(job, sorted({chosen, *fastest}), FINAL_ROUNDS)
         if hvd.rank() > 0:
             continue
-        medians = {split: statistics.median(values) for split, values in rates.items()}
         print_table(
             f"Examples per second of the {name} job, on {hvd.size()} ranks",
-            ["", "predicted", "limited by", "measured"],
+            ["", "predicted", "limited by", "measured", "again"],
             [
-                [split.describe(), f"{one['predicted']:.0f}", one["limit"], f"{medians[split]:.0f}"]
+                [split.describe(), f"{one['predicted']:.0f}", one["limit"], f"{rates[split]:.0f}"]
+                + [f"{finals[split]:.0f}" if split in finals else ""]
                 for split, one in predicted.items()
             ],
         )
-        chosen = Split(**findings["best"])
-        share = medians[chosen] / max(medians.values())
+        share = finals[chosen] / max(finals.values())
         claim = f"the choice, {chosen.describe()}, is within 10% of the best"
         print_target(claim, f"{share:.0%} of it", share >= 0.9)
 

@@ -26,7 +26,7 @@ from gradwire.pipelines.split import Split
 from gradwire.runtime import threads_per_rank
 
 # Horovod makes one transfer at a time, so a gradient can wait for a whole round of blocks. These
-# take about 2 ms through shared memory, and 4 ms at 1 Gb/s.
+# take a few milliseconds through shared memory, and at 1 Gb/s.
 SHARED_MEMORY_BLOCK_BYTES = 4 << 20
 NETWORK_BLOCK_BYTES = 512 << 10
 
@@ -88,9 +88,9 @@ class Feed:
         self._rank = Group.of_all_ranks().rank
         self._split, self._courier = split, None
         self._schedule(0)
-        # A local pipeline, such as one for evaluation, fits in beside any other.
-        if split.preprocessors or (split.is_ensemble and roles.current() is None):
-            roles.assign(roles.Roles(split.compute_ranks, split.is_ensemble))
+        # A local pipeline fits in beside any other, unless it is to train an ensemble.
+        if split.preprocessors or (split.is_ensemble and not order.keep_remainder):
+            roles.assign(roles.Roles(self.split.compute_ranks, split.is_ensemble))
         if split.preprocessors:
             row_bytes = self._loader.row_type.itemsize
             block_bytes = options.block_bytes or default_block_bytes()

@@ -9,7 +9,9 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Union
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.launcher import run_ranks
+from gradwire.launcher.start import DEFAULT_RANKS
 from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
+from gradwire.runtime.placement import find_placement
 
 RUNS = Path("runs")
 AUTO = "auto"
@@ -142,6 +144,8 @@ def run_on_trained(command: str, args: argparse.Namespace, ranks: Optional[int])
 
 
 def run_job(command: str, request: Dict[str, Any], ranks: Optional[int]) -> int:
+    if "pipeline" in request and request["preprocessors"] != AUTO and find_placement() is None:
+        split_from(request, max(1, ranks or DEFAULT_RANKS))  # Refuses without a wait for the ranks.
     return run_ranks(["-m", "gradwire.cli.worker", command, json.dumps(request)], ranks)
 
 

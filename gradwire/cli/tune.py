@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     search = parser.add_argument_group("the search")
     search.add_argument(
-        "--seconds", type=float, default=3.0, help="how long each timed run lasts (default: 3)"
+        "--seconds", type=float, default=3.0, help="how long each split is timed for (default: 3)"
     )
     search.add_argument(
         "--confirm",

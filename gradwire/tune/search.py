@@ -20,6 +20,7 @@ TRIAL_SECONDS = 3.0
 CONFIRMED = 3
 ASSUMED_LINK_MEGABITS = 10_000.0
 _NEAR = 0.6
+_TURNS = 3
 
 
 def tune(
@@ -39,7 +40,7 @@ def tune(
         pipeline: one without preprocessors. Then make the job's own with `**tuning.arguments`.
         build_step: takes (images, labels) in a new graph, builds the model and its optimizer, and
             returns the training op. It is called several times, with several `hvd.size()`.
-        seconds: about how long each timed run lasts.
+        seconds: about how long each split is timed for, in three turns together.
         confirm: how many of the splits that are predicted best are run, besides `local`.
         plan_for: predicts for this many ranks, on hosts like the first, and confirms nothing.
         link_megabits: each planned host's link, in Mb/s.
@@ -90,10 +91,14 @@ def search(
         costs = planned_for(costs, ranks, link_megabits and link_megabits * 1e6 / 8)
         costs = costs._replace(block_bytes=job.options.block_bytes or NETWORK_BLOCK_BYTES)
     candidates = {split: Candidate(split, *predict(costs, split)) for split in splits}
-    for split in () if is_plan else _worth_running(list(candidates.values()), confirm):
-        on_stage(f"Trying {split.describe()}")
-        rate = split.compute_ranks * costs.batch_size / run_trial(job, split, seconds).step_seconds
-        candidates[split] = candidates[split]._replace(measured=rate)
+    tried = [] if is_plan else _worth_running(list(candidates.values()), confirm)
+    # In turns, so that a slow spell of the machine falls on all alike.
+    for turn in range(_TURNS) if tried else ():
+        on_stage(f"Trying {len(tried)} split(s), turn {turn + 1} of {_TURNS}")
+        for split in tried:
+            step_seconds = run_trial(job, split, seconds / _TURNS).step_seconds
+            runs = (*candidates[split].runs, split.compute_ranks * costs.batch_size / step_seconds)
+            candidates[split] = candidates[split]._replace(runs=runs)
     return Tuning(list(candidates.values()), measured, is_plan, link_megabits)
 
 

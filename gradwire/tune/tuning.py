@@ -1,8 +1,9 @@
 """The tuner's findings, as a choice, a table and a chart."""
 
+import math
 import statistics
 from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Union
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from gradwire.pipelines.split import Split
 from gradwire.report.bars import Bar, write_bars
@@ -20,7 +21,17 @@ class Candidate(NamedTuple):
     split: Split
     predicted: float
     limit: str
-    measured: Optional[float] = None
+    runs: Tuple[float, ...] = ()
+
+    @property
+    def measured(self) -> Optional[float]:
+        return statistics.median(self.runs) if self.runs else None
+
+    def beats(self, other: "Candidate") -> bool:
+        """In every turn, and by enough on prediction and measurement together. Either can err."""
+        gain = math.sqrt(self.predicted / other.predicted * self.rate / other.rate)
+        is_steady = all(mine > theirs for mine, theirs in zip(self.runs, other.runs))
+        return gain > _WORTHWHILE_GAIN and is_steady and bool(self.runs) == bool(other.runs)
 
     @property
     def rate(self) -> float:
@@ -44,9 +55,8 @@ class Tuning:
     ) -> None:
         self._costs, self._is_plan, self._link_megabits = costs, is_plan, link_megabits
         self._candidates = sorted(candidates, key=lambda one: (one.measured is None, -one.rate))
-        simplest, fastest = candidates[0], self._candidates[0]
-        self._simplest = simplest
-        self._best = fastest if fastest.rate > _WORTHWHILE_GAIN * simplest.rate else simplest
+        self._simplest = simplest = candidates[0]
+        self._best = next((one for one in self._candidates if one.beats(simplest)), simplest)
         split = self._best.split
         self.flags = split.flags()
         self.arguments: Dict[str, Any] = {
@@ -90,7 +100,10 @@ class Tuning:
             "is_prediction": self._is_plan,
             "best": self._best.split._asdict(),
             "measurements": self._facts(),
-            "splits": [{**one._asdict(), "split": one.split._asdict()} for one in self._candidates],
+            "splits": [
+                {**one._asdict(), "split": one.split._asdict(), "measured": one.measured}
+                for one in self._candidates
+            ],
         }
 
     def _shown(self) -> List[Candidate]:
@@ -105,7 +118,7 @@ class Tuning:
                 f"{notes[0][:-1]}, {best.rate / simplest.rate:.2f}x {simplest.split.describe()}."
             ]
         elif best is not self._candidates[0]:
-            notes[0] += f" No other split is {_WORTHWHILE_GAIN - 1:.0%} faster."
+            notes[0] += " No other split is clearly faster."
         if self._is_plan:
             link = self._link_megabits and f"{self._link_megabits:,g} Mb/s"
             notes.append(
