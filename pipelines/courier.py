@@ -27,6 +27,8 @@ from gradwire.pipelines.schedule import Order, Schedule
 _PAUSE_SECONDS = 1.0
 # A process's first session fixes its thread counts, so the user's gets time to be the first.
 _FIRST_PAUSE_SECONDS = 40.0
+# How often a member of an ensemble asks before the stream starts without those that do not.
+_PATIENT_VOTES = 4
 _SHUT_DOWN = ("Horovod has been shut down", "Horovod has not been initialized")
 
 _serial_numbers = itertools.count()
@@ -38,6 +40,11 @@ class Wish(enum.IntEnum):
     BATCHES = 1
     PAUSE = 2
     QUIT = 3
+    JOIN = 4
+    """A member of an ensemble has opened a session that the running stream does not serve."""
+
+
+_READING = (Wish.BATCHES, Wish.PAUSE)
 
 
 class Courier:
@@ -61,7 +68,7 @@ class Courier:
         atexit.register(self.close)  # Handlers run last first, so before Horovod's.
 
     def batches(self, position: int, stopped: Callable[[], bool]) -> Iterator[Batch]:
-        """This compute rank's batches. They start to come once all compute ranks have asked."""
+        """This compute rank's batches. One model's start to come once all its ranks have asked."""
         with self._changed:
             if self._inbox is not None and not self._inbox.is_abandoned:
                 raise UsageError(
@@ -86,7 +93,7 @@ class Courier:
 
     def _main(self) -> None:
         try:
-            self._wait(lambda: self._wish(self._inbox) != Wish.NOTHING, _FIRST_PAUSE_SECONDS)
+            self._wait(lambda: self._inbox is not None or self._is_quitting, _FIRST_PAUSE_SECONDS)
             with tf.Graph().as_default(), private_session() as self._session:
                 self._channel = HostChannel(self._arrangement.everyone, self._name)
                 self._require_same_pipeline()
@@ -123,20 +130,26 @@ class Courier:
                     )
 
     def _serve_sessions(self) -> None:
-        was_agreed = False
+        was_agreed, times_asked = False, 0
         while True:
-            self._wait(lambda: self._wish(self._inbox) != Wish.NOTHING)
-            inbox = self._inbox
-            votes = self._gather([self._wish(inbox), inbox and inbox.position])
+            self._wait(lambda: self._wish(self._inbox) != Wish.NOTHING, _PAUSE_SECONDS)
+            with self._changed:
+                inbox, wish = self._inbox, self._wish(self._inbox)
+            votes = self._gather([wish, inbox and inbox.position])
             wishes, positions = zip(*votes[: self._split.compute_ranks])
             if self._is_over(wishes):
                 return
+            asked = [at for wish, at in zip(wishes, positions) if wish in _READING]
+            times_asked = times_asked + 1 if asked else 0
+            # A member may never ask: it has no steps left, and is waiting for the others.
+            is_agreed = Wish.NOTHING not in wishes or (
+                self._split.is_ensemble and times_asked >= _PATIENT_VOTES
+            )
             # Twice, because a vote that had to wait may speak for a session that has since closed.
-            if Wish.NOTHING in wishes or not was_agreed:
-                was_agreed = Wish.NOTHING not in wishes
+            if not (is_agreed and was_agreed):
+                was_agreed = is_agreed
                 continue
-            was_agreed = False
-            asked = [at for wish, at in zip(wishes, positions) if wish != Wish.QUIT]
+            was_agreed, times_asked = False, 0
             if self._stream(inbox, min(asked) if self._split.is_ensemble else asked[0]):
                 return
 
@@ -152,8 +165,10 @@ class Courier:
                     wishes = wishes[: self._split.compute_ranks]
                     if self._is_over(wishes):
                         return True
+                    if Wish.JOIN in wishes:
+                        return False  # The inboxes stay open, for a stream that serves them all.
                     if Wish.PAUSE in wishes:
-                        self._wait(lambda: self._wish(inbox) != Wish.PAUSE)
+                        self._wait(lambda: self._wish(inbox) != Wish.PAUSE, _PAUSE_SECONDS)
                         wishes = self._gather(self._wish(inbox))
                         continue
                     if Wish.BATCHES not in wishes:
@@ -173,7 +188,7 @@ class Courier:
     def _deliver(self, blocks: Sequence[Any], assembler: Assembler, inbox: Inbox) -> None:
         for block in blocks:
             for batch in assembler.add(block):
-                # A member of an ensemble may have saved a later position than the others.
+                # A member of an ensemble may be further on than the others.
                 if not self._split.is_ensemble or batch.step.next_position > inbox.position:
                     inbox.put(batch)
 
@@ -191,6 +206,9 @@ class Courier:
     def _wish(self, inbox: Optional[Inbox]) -> Wish:
         if self._is_quitting:
             return Wish.QUIT
+        newest = self._inbox
+        if self._split.is_ensemble and newest and newest is not inbox and not newest.is_abandoned:
+            return Wish.JOIN
         if inbox is None or inbox.is_abandoned:
             return Wish.NOTHING
         return Wish.PAUSE if inbox.is_full else Wish.BATCHES
@@ -199,7 +217,7 @@ class Courier:
         """One model cannot go on without a rank, but the rest of an ensemble can."""
         return (all if self._split.is_ensemble else any)(wish == Wish.QUIT for wish in wishes)
 
-    def _wait(self, is_ready: Callable[[], bool], seconds: float = _PAUSE_SECONDS) -> None:
+    def _wait(self, is_ready: Callable[[], bool], seconds: float) -> None:
         if self._computes:
             with self._changed:
                 self._changed.wait_for(is_ready, seconds)

@@ -15,6 +15,7 @@ class Inbox:
 
     def __init__(self, position: int, changed: threading.Condition) -> None:
         self.position = position
+        """Where the next batch to be put starts."""
         self.is_abandoned = False
         self._changed = changed
         self._batches: Deque[Batch] = collections.deque()
@@ -28,6 +29,7 @@ class Inbox:
     def put(self, batch: Batch) -> None:
         with self._changed:
             self._batches.append(batch)
+            self.position = batch.step.next_position
             self._changed.notify_all()
 
     def end(self, error: Optional[BaseException] = None) -> None:

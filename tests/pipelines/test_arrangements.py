@@ -1,6 +1,7 @@
 """Every arrangement delivers the same stream, and ends on all ranks."""
 
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from mpi4py import MPI
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
-from gradwire.pipelines import Pipeline
+from gradwire.pipelines import Pipeline, courier
 from gradwire.pipelines.feed import rows_per_block
 from gradwire.pipelines.split import ARRANGEMENTS, Split
-from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all
+from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all, rows_of
 
 SHARED = ARRANGEMENTS[1:]
 
@@ -160,3 +161,25 @@ def test_a_round_stays_within_its_bytes():
         assert rows * split.preprocessors == 3
     assert rows_per_block(Split(99, "all_shared", 99, True), 64, photograph, 512 << 10) == 1
     assert rows_per_block(Split(3, "scatter", 1), 64, np.dtype(float).itemsize, 512 << 10) == 128
+
+
+@pytest.mark.ranks(3)
+def test_members_of_an_ensemble_need_not_read_at_the_same_time():
+    """As on a resume where one member has no steps left, and waits for the others' results."""
+    hurried = mock.patch.multiple(courier, _FIRST_PAUSE_SECONDS=0.01, _PAUSE_SECONDS=0.01)
+    world = MPI.COMM_WORLD
+    expected = expected_batches(23, 2, 1, 0, 0, 3)
+    arguments = {"batch_size": 2, "num_pre": 1, "delivery": "replicate", "num_epochs": 3}
+    with hurried, job(Echo(23), **arguments) as pipeline:
+        if pipeline and world.rank == 0:
+            with tf.Graph().as_default():
+                examples, seen = pipeline.get_examples(), []
+                with tf.train.MonitoredTrainingSession() as session:
+                    while True:
+                        seen.append(rows_of(session.run(examples)))
+                        if len(seen) == 4:
+                            world.send(None, 1)
+            assert seen == expected
+        elif pipeline:
+            world.recv(source=0)
+            assert read_all(pipeline) == expected
