@@ -6,7 +6,7 @@ import itertools
 import json
 import time
 from pathlib import Path
-from typing import Any, Dict, NamedTuple, Optional, Set
+from typing import Any, Dict, NamedTuple, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -22,7 +22,7 @@ from gradwire.estimators.settings import Request
 from gradwire.files import write_text
 from gradwire.pipelines import courier
 from gradwire.pipelines.feed import Feed, FeedOptions
-from gradwire.pipelines.schedule import Order
+from gradwire.pipelines.schedule import Order, Schedule
 from gradwire.pipelines.sources import OpenedSource, open_source
 
 _BATCH_SIZE = 32
@@ -40,8 +40,8 @@ def run_input(request: Request, console: Console) -> None:
         raise UsageError(f"{out} holds a model, whose results would be lost. Use another folder.")
     split = job_flags.split_from(request, everyone.size)
     opened, batch_size = _open(request, console)
-    epochs = None if request["steps"] else request["epochs"] or 1
-    order = Order(request["seed"] or 0, batch_size, epochs, keep_remainder=True)
+    order = Order(request["seed"] or 0, batch_size, request["epochs"] or 1, keep_remainder=True)
+    order, steps, end = plan_reading(len(opened.source), order, split.shards, request["steps"])
     on_skip = console.on_skip if request["on_bad_record"] == "skip" else None
     options = FeedOptions(on_skip=on_skip, log_dir=out / f"rank_{everyone.rank}")
     feed = Feed(opened.source, order, split, options)
@@ -49,8 +49,7 @@ def run_input(request: Request, console: Console) -> None:
     if not feed.computes:
         courier.serve_all()
         return
-    expected = request["steps"] or feed.steps_left(0, epochs or 1)
-    mine = _consume(feed, request["steps"], expected, console)
+    mine = _consume(feed, steps, end, console)
     by_rank = gather_once(Group.of_compute_ranks(), mine, session_config())
     if everyone.rank > 0:
         return
@@ -76,6 +75,19 @@ def run_input(request: Request, console: Console) -> None:
     console.table({**rows, "Results": out / results.FILE_NAME})
 
 
+def plan_reading(
+    length: int, order: Order, shards: int, steps: Optional[int]
+) -> Tuple[Order, int, int]:
+    """An order with enough epochs for `steps`, the number of steps, and the position after them.
+
+    Ranks stop by position, and cannot count batches: an epoch's last step may give them none.
+    """
+    schedule = Schedule(length, order._replace(epochs=None) if steps else order, shards)
+    steps = steps or schedule.steps or 0
+    end = schedule.step(steps - 1).next_position
+    return order._replace(epochs=-(-end // length)), steps, end
+
+
 def _open(request: Request, console: Console) -> _Input:
     if request["model"] or not request.get("data_path"):
         settings = job_settings.resolve(request, None)
@@ -94,23 +106,26 @@ def _open(request: Request, console: Console) -> _Input:
     return _Input(opened, request["batch_size"] or _BATCH_SIZE)
 
 
-def _consume(feed: Feed, steps: Optional[int], expected: int, console: Console) -> Dict[str, Any]:
+def _consume(feed: Feed, steps: int, end: int, console: Console) -> Dict[str, Any]:
     """The digest covers each batch's positions and arrays, as they arrive."""
     digest, count = hashlib.sha256(), 0
     holes: Set[int] = set()
     with tf.Graph().as_default():
         batch = feed.dequeue(resume=None)
-        fetches = [batch.holes, batch.positions, *map(batch.arrays.get, sorted(batch.arrays))]
+        fetches = [batch.next_position, batch.holes, batch.positions]
+        fetches += map(batch.arrays.get, sorted(batch.arrays))
         with tf.train.SingularMonitoredSession(config=session_config()) as session:
             started = time.perf_counter()
             with contextlib.suppress(tf.errors.OutOfRangeError):
-                for step in itertools.islice(itertools.count(1), steps):
-                    skipped, *arrays = session.run(fetches)
+                for step in range(1, steps + 1):
+                    position, skipped, *arrays = session.run(fetches)
+                    if position > end:
+                        break
                     holes.update(skipped.tolist())
                     count += len(arrays[0])
                     for values in arrays:
                         digest.update(values)
-                    console.on_progress("reading", step, expected)
+                    console.on_progress("reading", step, steps)
             seconds = time.perf_counter() - started
     return {
         "delivered": count,

@@ -1,0 +1,24 @@
+"""What the ranks of `pipeline` read."""
+
+from unittest import mock
+
+import pytest
+
+from gradwire.cli import input_job
+from gradwire.pipelines.feed import Feed, FeedOptions
+from gradwire.pipelines.schedule import Order
+from gradwire.pipelines.split import Split
+from tests.pipelines.jobs import Echo
+
+
+@pytest.mark.parametrize(
+    ("length", "steps", "delivered"),
+    [(3, 2, [6, 0]), (11, 3, [11, 8]), (11, 4, [14, 8]), (11, None, [7, 4])],
+)
+def test_steps_count_those_in_which_a_rank_gets_nothing(length, steps, delivered):
+    order = Order(0, 4, 1, keep_remainder=True)
+    order, steps, end = input_job.plan_reading(length, order, 2, steps)
+    for rank, expected in enumerate(delivered):
+        feed = Feed(Echo(length), order, Split(2), FeedOptions())
+        feed._rank = rank
+        assert input_job._consume(feed, steps, end, mock.Mock())["delivered"] == expected
