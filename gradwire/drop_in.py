@@ -23,6 +23,7 @@ def install() -> None:
     tensorflow, keras = gradwire.tensorflow, gradwire.keras
     replacements: Dict[int, Any] = {
         id(stock.tensorflow.init): tensorflow.init,
+        id(stock.tensorflow.shutdown): tensorflow.shutdown,
         id(stock.tensorflow.size): tensorflow.size,
         id(stock.tensorflow.local_size): tensorflow.local_size,
         id(stock.tensorflow.BroadcastGlobalVariablesHook): tensorflow.BroadcastGlobalVariablesHook,

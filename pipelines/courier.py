@@ -235,3 +235,8 @@ def serve_all() -> None:
             couriers.append(courier)
         elif courier._error is not None:
             raise courier._error
+
+
+def close_all() -> None:
+    for courier in _running[::-1]:
+        courier.close()

@@ -17,6 +17,11 @@ def private_session(graph: tf.Graph) -> tf.Session:
     return tf.Session(graph=graph, config=tf.ConfigProto(device_count={"GPU": 0}))
 
 
+class _Function(tf.Session._Callable):
+    def __del__(self) -> None:
+        """Its session frees it. TensorFlow's destructor prints a traceback as Python exits."""
+
+
 def as_function(
     session: tf.Session, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
 ) -> Callable[..., List[Any]]:
@@ -29,4 +34,5 @@ def as_function(
     )
     options.run_options.inter_op_thread_pool = _CALLING_THREAD
     # With feeds, the public `make_callable` is `Session.run`, which parses them on every call.
-    return session._make_callable_from_options(options)
+    session._extend_graph()
+    return _Function(session, options)

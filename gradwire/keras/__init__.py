@@ -5,7 +5,7 @@ from typing import Any
 from gradwire.keras import callbacks
 from gradwire.keras.optimizers import DistributedOptimizer, create_distributed_optimizer, load_model
 from gradwire.keras.values import allgather, allreduce, broadcast, broadcast_global_variables
-from gradwire.tensorflow import init, local_size, size
+from gradwire.tensorflow import init, local_size, shutdown, size
 from gradwire.tensorflow import stock as _stock
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "init",
     "load_model",
     "local_size",
+    "shutdown",
     "size",
 ]
 __all__ += [name for name in vars(_stock.keras) if name[0] != "_" and name not in __all__]

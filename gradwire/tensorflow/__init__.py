@@ -18,6 +18,7 @@ from gradwire.tensorflow.wrappers import (
     DistributedOptimizer,
     allreduce,
     init,
+    shutdown,
     size_op,
 )
 
@@ -30,6 +31,7 @@ __all__ = [
     "allreduce",
     "init",
     "local_size",
+    "shutdown",
     "size",
     "size_op",
 ]

@@ -15,6 +15,7 @@ from gradwire.optimizers import keras, scale_detection
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
+from gradwire.pipelines import courier
 from gradwire.runtime import prepare_rank
 from gradwire.tensorflow import stock
 from gradwire.tensorflow.tape import CompressingTape
@@ -24,6 +25,12 @@ def init(*args: Any, **kwargs: Any) -> None:
     """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
     prepare_rank()
     stock.tensorflow.init(*args, **kwargs)
+
+
+def shutdown() -> None:
+    """Horovod's `shutdown`, after ending the pipelines, whose threads use its collectives."""
+    courier.close_all()
+    stock.tensorflow.shutdown()
 
 
 def size_op(process_set_id: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:

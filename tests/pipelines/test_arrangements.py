@@ -13,6 +13,7 @@ from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageErro
 from gradwire.pipelines import Pipeline, courier
 from gradwire.pipelines.feed import rows_per_block
 from gradwire.pipelines.split import ARRANGEMENTS, Split
+from gradwire.tensorflow import stock
 from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all, rows_of
 
 SHARED = ARRANGEMENTS[1:]
@@ -183,3 +184,16 @@ def test_members_of_an_ensemble_need_not_read_at_the_same_time():
         elif pipeline:
             world.recv(source=0)
             assert read_all(pipeline) == expected
+
+
+@pytest.mark.ranks(2)
+def test_shutdown_ends_the_pipeline_before_horovod():
+    with job(Echo(23), batch_size=2, num_pre=1) as pipeline:
+        if pipeline:
+            read_all(pipeline, 1)
+            has_ended, seen = pipeline._feed._courier.has_ended, []
+            with mock.patch.object(
+                stock.tensorflow, "shutdown", lambda: seen.append(has_ended.is_set())
+            ):
+                hvd.shutdown()
+            assert seen == [True]
