@@ -15,6 +15,7 @@ FILE_NAME = "ensemble.json"
 FORMAT_VERSION = 1
 
 _SWEPT_FLAGS = ("compressor", "memory", "communicator")
+_RATIO = "compress_ratio"
 
 
 class Ensemble(NamedTuple):
@@ -29,9 +30,16 @@ class Ensemble(NamedTuple):
         if self.swept is None:
             return dataclasses.replace(shared, seed=shared.seed + member)
         change: Dict[str, Any] = {self.swept: self.values[member]}
-        return job_settings.resolve(
-            change if self.swept in _SWEPT_FLAGS else {"set": change}, shared
-        )
+        try:
+            own = job_settings.resolve(
+                change if self.swept in _SWEPT_FLAGS else {"set": change}, shared
+            )
+        except UsageError as error:
+            raise UsageError(str(error).replace("--set ", "--sweep ", 1)) from None
+        # Another compressor starts from its defaults, but members are compared at one ratio.
+        if self.swept == "compressor" and _RATIO in own.grace and _RATIO in shared.grace:
+            return job_settings.resolve({"ratio": shared.grace[_RATIO]}, own)
+        return own
 
     def name_of(self, member: int, shared: Settings) -> str:
         if self.swept is None:

@@ -115,7 +115,7 @@ def publish(
     advice = [result["input_advice"]] if result.get("input_advice") else []
     write_report(
         out / "report.html",
-        title=f"{settings.model} with {describe_compression(settings)}"
+        title=f"{settings.model} with {describe_compressions(job)}"
         + f": the majority vote of {len(job.members)}" * job.is_ensemble,
         notes=[data.description, *notes, *advice, *skipped],
         summary=summary,
@@ -148,6 +148,11 @@ def describe_compression(settings: Settings) -> str:
     name = grace.pop("compressor")
     ratio = f" at {grace['compress_ratio']:g}" if "compress_ratio" in grace else ""
     return "no compression" if name == "none" else f"{name}{ratio}"
+
+
+def describe_compressions(job: Job) -> str:
+    """Names each setting once, where the members of an ensemble have several."""
+    return " / ".join(dict.fromkeys(describe_compression(one.settings) for one in job.members))
 
 
 def _write(out: Path, result: Result) -> None:

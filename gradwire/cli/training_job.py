@@ -63,14 +63,16 @@ def train(request: Request, console: Console) -> None:
         if everyone.rank == 0:
             settings.save(model_dir)
             _save_plan(plan, model_dir)
-        grace = settings.grace
+        job = job_of(settings, model_dir, plan)
+        graces = [member.settings.grace for member in job.members]
+        parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)
         console.say(
             f"{'Resuming' if has_checkpoint else 'Training'} {settings.model} on "
-            f"{split.compute_ranks} rank(s) with {results.describe_compression(settings)} "
-            f"(memory {grace['memory']}, {grace['communicator']}), in {model_dir}"
+            f"{split.compute_ranks} rank(s) with {results.describe_compressions(job)} "
+            f"({' / '.join(parts)}), in {model_dir}"
         )
         init_from = request["init_from"] and Path(request["init_from"]).expanduser()
-        _run(job_of(settings, model_dir, plan), data, split, init_from, console)
+        _run(job, data, split, init_from, console)
 
 
 def _run(
@@ -97,7 +99,8 @@ def _run(
         model.settings.task(), feed, model.settings, model.directory, init_from, console.on_step
     )
     if trained.first_step and trained.steps == trained.first_step:
-        console.say(f"The job is already at step {trained.steps}; a larger --steps goes on.")
+        subject = "The first member" if job.is_ensemble else "The job"
+        console.say(f"{subject} is already at step {trained.steps}; a larger --steps goes on.")
     mine = results.of_training(trained, model.directory, split)
     by_rank = gather_once(Group.of_compute_ranks(), mine, session_config())
     evaluation.publish(job, by_rank[: len(job.members)], data, job.directory, notes, console)

@@ -1,0 +1,28 @@
+"""The settings that `--sweep` gives an ensemble's members."""
+
+from pathlib import Path
+
+import pytest
+
+from gradwire.cli.opening import job_of
+from gradwire.cli.results import describe_compressions
+from gradwire.errors import UsageError
+from gradwire.estimators.ensemble import Ensemble
+from gradwire.estimators.settings import resolve
+
+
+def test_swept_compressors_share_the_ratio_and_are_all_named():
+    shared = resolve({"model": "mnist", "compressor": "topk", "ratio": 0.05}, None)
+    job = job_of(shared, Path("model"), Ensemble(3, "compressor", ["none", "topk", "randomk"]))
+    assert describe_compressions(job) == "no compression / topk at 0.05 / randomk at 0.05"
+    seeded = job_of(shared, Path("model"), Ensemble(3))
+    assert describe_compressions(seeded) == "topk at 0.05"
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [("learning_rate", "--sweep learning_rate=x: the value"), ("rate", "--sweep rate: this job")],
+)
+def test_a_bad_sweep_is_refused_under_its_own_name(key, message):
+    with pytest.raises(UsageError, match=message):
+        Ensemble(2, key, ["0.1", "x"]).check(resolve({"model": "mnist"}, None))
