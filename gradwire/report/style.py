@@ -47,8 +47,8 @@ th:first-child { padding-left: 0; text-align: left; }
 .panels img { display: block; width: 100%; max-height: 420px; object-fit: contain; }
 .panels img.small { image-rendering: pixelated; }
 .pairs.single { columns: auto; }
-.bars { display: grid; grid-template-columns: minmax(0, 2fr) minmax(0, 3fr); gap: 10px 20px; }
-.bars > div { align-self: center; }
+.bars { display: grid; grid-template-columns: minmax(0, 2fr) minmax(0, 3fr); }
+.bars > div { padding: 6px 12px 6px 0; border-bottom: 1px solid var(--rule); }
 .bars i { display: inline-block; height: 12px; margin-right: 8px; background: var(--accent); }
 .bars i.predicted { opacity: 0.3; }
 svg { display: block; width: 100%; max-width: 640px; margin: 8px auto 0; }
