@@ -148,13 +148,15 @@ class Feed:
             runner = FeedingRunner("to_compute", capacity, dtypes, open_items)
             tf.train.add_queue_runner(runner)
             summarize_fullness("to_compute", runner.queue, capacity)
-            asked_at = tf.timestamp()
-            with tf.control_dependencies([asked_at]):
+            # The time also holds that of other ops, so it only counts if the queue was empty.
+            asked_at, was_empty = tf.timestamp(), tf.equal(runner.queue.size(), 0)
+            with tf.control_dependencies([asked_at, was_empty]):
                 element = runner.dequeue()
             next_position = tf.reshape(element["next_position"], [])
             done = [next_position] if variable is None else [variable.assign(next_position)]
             with tf.control_dependencies(done):
-                return self._delivered(element, tf.timestamp() - asked_at)
+                waited = (tf.timestamp() - asked_at) * tf.cast(was_empty, tf.float64)
+                return self._delivered(element, waited)
 
     def start_position(self, session: tf.Session, variable: Optional[tf.Variable]) -> int:
         saved = _value_or_none(session, variable)

@@ -1,7 +1,7 @@
 """What was measured, and the step time that follows from it for any split.
 
 A step takes as long as the slowest of: the computation with its gradient exchange, the busiest
-loader, the busiest host's cores, and the busiest rank's link.
+loader, the cores of the busiest rank or host, and the busiest rank's link.
 """
 
 import math
@@ -88,13 +88,15 @@ def predict(costs: Costs, split: Split) -> Prediction:
     cpu = computes * costs.compute.step_cpu + loading_cpu + rounds * link.round_cpu
     if not link.crosses_hosts:
         cpu = cpu + image_seconds  # Shared memory is a copy by the ranks' own cores.
-    by_host = np.bincount([rank.host for rank in ranks], cpu)
+    hosts, host_cores = np.array([rank.host for rank in ranks]), np.array(costs.host_cores)
+    # A busy rank gets little of its neighbours' cores, on which their Horovod threads spin.
+    own_cores = np.maximum((host_cores / np.bincount(hosts))[hosts], [one.threads for one in ranks])
     # On average a gradient finds half of a round in front of it, for as long as rounds are moving.
     hold_up = image_seconds.max() / max(1, rounds) / 2 if split.shards > 1 else 0
     seconds = {
         "compute": _compute_seconds(costs, split.compute_ranks) + hold_up,
         "preprocessing": (loaded * [rank.loading / rank.threads for rank in ranks]).max(),
-        "cores": (by_host / costs.host_cores).max(),
+        "cores": max((np.bincount(hosts, cpu) / host_cores).max(), (cpu / own_cores).max()),
         "link": (image_seconds + computes * gradient_seconds).max() + rounds * link.round_seconds,
     }
     limit = max(seconds, key=seconds.__getitem__)

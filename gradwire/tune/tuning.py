@@ -1,6 +1,5 @@
 """The tuner's findings, as a choice, a table and a chart."""
 
-import math
 import statistics
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
@@ -11,6 +10,7 @@ from gradwire.tune.costs import Costs
 
 # Short runs cannot tell closer rates apart, so the simpler split keeps its place.
 _WORTHWHILE_GAIN = 1.04
+_SURPRISING_GAIN = 1.15
 _SHOWN = 16
 _BAR_COLUMNS = 20
 
@@ -28,10 +28,12 @@ class Candidate(NamedTuple):
         return statistics.median(self.runs) if self.runs else None
 
     def beats(self, other: "Candidate") -> bool:
-        """In every turn, and by enough on prediction and measurement together. Either can err."""
-        gain = math.sqrt(self.predicted / other.predicted * self.rate / other.rate)
+        """Prediction and measurement can each err, so a gain needs the support of both."""
+        predicted, measured = self.predicted / other.predicted, self.rate / other.rate
+        if bool(self.runs) != bool(other.runs) or measured <= _WORTHWHILE_GAIN:
+            return False
         is_steady = all(mine > theirs for mine, theirs in zip(self.runs, other.runs))
-        return gain > _WORTHWHILE_GAIN and is_steady and bool(self.runs) == bool(other.runs)
+        return predicted > _WORTHWHILE_GAIN or (is_steady and measured > _SURPRISING_GAIN)
 
     @property
     def rate(self) -> float:

@@ -36,6 +36,15 @@ def test_local_wins_where_the_same_cores_load_and_compute():
     assert tuning_of(costs).arguments["arch"] == "local"
 
 
+def test_a_rank_that_loads_for_its_neighbour_cannot_use_the_neighbours_core():
+    costs = costs_of(0.01, {1: 0.05}, 0.05)
+    costs = costs._replace(ranks=[costs.ranks[0]] * 2, host_cores=[2])
+    rates = [
+        predict(costs, Split(2, "all_shared", count, True, "replicate"))[0] for count in (1, 2)
+    ]
+    assert rates == pytest.approx([20 / 0.15, 20 / 0.1])
+
+
 def test_a_host_with_many_cores_and_no_gpu_is_made_a_preprocessor():
     costs = costs_of(0.05, {1: 0.1, 3: 0.1, 4: 2.0}, 0.01, 1e9, threads=(1, 1, 1, 32))
     assert tuning_of(costs).flags == ["--np", "4", "--pipeline", "scatter", "--preprocessors", "1"]
@@ -52,7 +61,13 @@ def test_an_ensemble_shares_its_loading_unless_the_link_is_too_slow():
 
 @pytest.mark.parametrize(
     "predicted, runs, arch",
-    [(130, (120, 125, 130), "scatter"), (130, (90, 150, 150), "local"), (99, (106,) * 3, "local")],
+    [
+        (130, (90, 110, 130), "scatter"),
+        (130, (103,) * 3, "local"),
+        (99, (90, 150, 150), "local"),
+        (99, (110,) * 3, "local"),
+        (99, (120,) * 3, "scatter"),
+    ],
 )
 def test_a_lucky_run_does_not_displace_local(predicted, runs, arch):
     local = Candidate(Split(4), 100, "compute", (100, 100, 100))
