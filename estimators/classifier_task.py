@@ -13,6 +13,7 @@ from gradwire.estimators.classifier import classifier_model_fn
 from gradwire.estimators.classifier_data import ClassifierData, model_input, preprocessing_for
 from gradwire.estimators.classifier_settings import check_settings, presets_of
 from gradwire.estimators.task import Params, Predictor, Task, TaskData
+from gradwire.gathering.members import most_frequent
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
 from gradwire.pipelines.classification.labelled import Record
@@ -71,10 +72,9 @@ class ClassifierTask(Task):
     def vote(self, outputs: Sequence[Dict[str, np.ndarray]]) -> Dict[str, np.ndarray]:
         """The most frequent class. The mean probability breaks a tie."""
         probabilities = np.mean([one["probabilities"] for one in outputs], axis=0)
-        classes = np.arange(probabilities.shape[1])
-        votes = np.sum([one["classes"][:, None] == classes for one in outputs], axis=0)
-        leading = np.where(votes == votes.max(axis=1, keepdims=True), probabilities, -1)
-        return {"classes": leading.argmax(axis=1), "probabilities": probabilities}
+        classes = np.array([one["classes"] for one in outputs])
+        support = probabilities[np.arange(len(probabilities)), classes]
+        return {"classes": most_frequent(classes, support), "probabilities": probabilities}
 
     def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
         prediction_table.require_replaceable(out, _COLUMNS)

@@ -13,13 +13,13 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.weights import WeightsReader
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel
 from gradwire.errors import DataError
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.task import Picture, Task, TaskData
+from gradwire.gathering import allgather_object, map_sharded, shard, unshard
 
 OnProgress = Callable[[int, int], None]
-"""Takes how many of this rank's examples are done, and how many it has."""
+"""Takes how many of this rank's pieces of work are done, and how many it has."""
 
 Voters = Sequence[Tuple[Task, Path]]
 """The other members of an ensemble. With any, the outputs are the vote of all."""
@@ -65,21 +65,19 @@ def evaluate(
     task: Task, data: TaskData, model_dir: Path, on_progress: OnProgress, voters: Voters = ()
 ) -> Evaluated:
     """Scores each chunk of held-out examples on one rank, and reduces the scores in their order."""
-    group, indices, size = Group.of_compute_ranks(), range(data.num_held_out), data.chunk_size
-    chunks = [indices[start : start + size] for start in indices[::size]]
+    examples = range(data.num_held_out)
+    chunks, done = len(shard(examples[:: data.chunk_size])), itertools.count(1)
     with _restored(task, model_dir, voters) as model:
-        channel = HostChannel(group)
-        mine, scored, done = chunks[group.rank :: group.size], [], 0
-        total = sum(map(len, mine))
-        for chunk in mine:
-            scored.append(data.score_chunk(chunk, model))
-            done += len(chunk)
-            on_progress(done, total)
-        by_chunk = _in_dealt_order(channel.allgather(model.session, scored))
-        outcomes = list(itertools.chain.from_iterable(by_chunk))
+
+        def score(chunk: range) -> Sequence[Any]:
+            outcomes = data.score_chunk(chunk, model)
+            on_progress(next(done), chunks)
+            return outcomes
+
+        outcomes = map_sharded(score, examples, data.chunk_size)
         scores = [outcome for outcome in outcomes if not isinstance(outcome, str)]
         skipped = [outcome for outcome in outcomes if isinstance(outcome, str)]
-        pictures = data.pictures(scores, model) if group.rank == 0 else []
+        pictures = data.pictures(scores, model) if Group.of_compute_ranks().rank == 0 else []
         return Evaluated(model.step, data.metrics(scores), pictures, skipped)
 
 
@@ -93,12 +91,10 @@ def predict(
     voters: Voters = (),
 ) -> Tuple[int, List[str]]:
     """Returns how many predictions all ranks made, and why they passed over the other inputs."""
-    group = Group()
     jobs = task.prediction_jobs(inputs, out)
     with _restored(task, model_dir, voters) as model:
-        channel = HostChannel(group)
-        channel.allgather(model.session, None)  # No rank writes until all have listed the inputs.
-        mine, outcomes = jobs[group.rank :: group.size], []
+        allgather_object(None)  # No rank writes until all have listed the inputs.
+        mine, outcomes = shard(jobs), []
         for job in mine:
             try:
                 outcomes.append({"result": job(model)})
@@ -107,17 +103,11 @@ def predict(
                     raise DataError(f"{error} `--on-bad-record skip` passes over it.") from None
                 outcomes.append({"fault": str(error)})
             on_progress(len(outcomes), len(mine))
-        outcomes = _in_dealt_order(channel.allgather(model.session, outcomes))
+        outcomes = unshard(outcomes)
     results = [outcome["result"] for outcome in outcomes if "result" in outcome]
-    if group.rank == 0:
+    if Group().rank == 0:
         task.write_predictions(results, out)
     return len(results), [outcome["fault"] for outcome in outcomes if "fault" in outcome]
-
-
-def _in_dealt_order(by_rank: List[List[Any]]) -> List[Any]:
-    """Undoes `items[rank::size]`."""
-    size = len(by_rank)
-    return [by_rank[index % size][index // size] for index in range(sum(map(len, by_rank)))]
 
 
 def export(task: Task, model_dir: Path, out: Path) -> int:

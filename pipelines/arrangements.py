@@ -37,13 +37,13 @@ class Arrangement:
     def rounds(self, slots: int) -> int:
         return -(-slots // (self._block_rows * self.split.preprocessors))
 
-    def slots(self, round_number: int) -> Sequence[int]:
+    def slots(self, round_number: int) -> np.ndarray:
         """This preprocessor's block. To be scattered, it is sorted by where its rows go."""
         start = (round_number * self.split.preprocessors + self.preprocessor) * self._block_rows
-        slots = range(start, start + self._block_rows)
+        slots = np.arange(start, start + self._block_rows)
         if self.split.arrangement != "scatter":
             return slots
-        return sorted(slots, key=lambda slot: slot % self.split.shards)
+        return slots[np.argsort(slots % self.split.shards, kind="stable")]
 
     def shares(self, slots: np.ndarray) -> np.ndarray:
         """How many of a block's rows each rank gets under `scatter`."""

@@ -34,3 +34,18 @@ class ExampleSource(abc.ABC):
         Turning uint8 pixels into floats belongs here, so that a quarter of the bytes travel.
         """
         return batch
+
+
+class BulkSource(ExampleSource):
+    """For examples so small that a Python call for each would cost more than training on it."""
+
+    @abc.abstractmethod
+    def load_many(self, indices: np.ndarray, seeds: np.ndarray) -> Dict[str, np.ndarray]:
+        """Arrays with one row for each index, which depends on that index and its seed alone.
+
+        The seeds are uint64, all of whose bits are well mixed, and are new in each epoch.
+        """
+
+    def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
+        arrays = self.load_many(np.array([index]), np.array([seed], np.uint64))
+        return {name: values[0] for name, values in arrays.items()}

@@ -193,7 +193,7 @@ class Feed:
         span = max(1, min(rows, self._order.batch_size)) * shards
         total = schedule.slots
         starts: Any = itertools.count(0, span) if total is None else range(0, total, span)
-        slots = (range(start + shard, start + span, shards) for start in starts)
+        slots = (np.arange(start + shard, start + span, shards) for start in starts)
         assembler = Assembler(schedule, shard)
         for block in self._loader.blocks(schedule, slots, stopped):
             yield from assembler.add(block)

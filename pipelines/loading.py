@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, TrainingError, UsageError
-from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.batches import BulkSource, ExampleSource
 from gradwire.pipelines.rows import HOLE, LOADED, PADDING, aligned_empty, row_type
-from gradwire.pipelines.schedule import Schedule, Ticket
+from gradwire.pipelines.schedule import Places, Schedule
 
 Stopped = Callable[[], bool]
 OnSkip = Callable[[str], None]
@@ -32,9 +32,9 @@ class Loader:
         self._has_loaded = False
 
     def blocks(
-        self, schedule: Schedule, slots: Iterable[Sequence[int]], stopped: Stopped
+        self, schedule: Schedule, slots: Iterable[np.ndarray], stopped: Stopped
     ) -> Iterator[np.ndarray]:
-        """One block for each sequence of slots. It ends early, between examples, once stopped."""
+        """One block for each array of slots. It ends early, between examples, once stopped."""
         pending: Deque[Future] = collections.deque()
         left = threading.Event()
 
@@ -44,8 +44,8 @@ class Loader:
         with ThreadPoolExecutor(self._threads, "gradwire_load") as pool:
             try:
                 for block in slots:
-                    tickets = [schedule.ticket(slot) for slot in block]
-                    pending.append(pool.submit(self._load, block, tickets, is_over))
+                    places = schedule.places(block)
+                    pending.append(pool.submit(self._load, schedule, block, places, is_over))
                     # One more than the threads, so that none waits while a block is handed on.
                     if len(pending) > self._threads:
                         rows = pending.popleft().result()
@@ -58,32 +58,40 @@ class Loader:
                 left.set()
 
     def _load(
-        self, slots: Sequence[int], tickets: List[Optional[Ticket]], stopped: Stopped
+        self, schedule: Schedule, slots: np.ndarray, places: Places, stopped: Stopped
     ) -> Optional[np.ndarray]:
-        rows = aligned_empty([len(slots)], self.row_type)
+        if stopped():
+            return None
+        rows, is_used = aligned_empty([len(slots)], self.row_type), places.examples >= 0
+        rows["slot"], (rows["position"], rows["example"]) = slots, places
+        rows["state"] = np.where(is_used, LOADED, PADDING)
         columns = {name: rows["arrays"][name] for name in self.source.signature}
-        states = []
-        for number, ticket in enumerate(tickets):
+        if isinstance(self.source, BulkSource):
+            used = Places(places.positions[is_used], places.examples[is_used])
+            for name, values in self.source.load_many(used.examples, schedule.bulk_seeds(used)).items():
+                columns[name][is_used] = values
+            return rows
+        for number in np.flatnonzero(is_used):
             if stopped():
                 return None
-            example = ticket and self._example(ticket)
-            states.append(LOADED if example else HOLE if ticket else PADDING)
+            position, index = int(places.positions[number]), int(places.examples[number])
+            example = self._example(index, schedule.seed(position, index))
+            if example is None:
+                rows["state"][number] = HOLE
+                continue
             for name, column in columns.items():
-                column[number] = example[name] if example else 0
-        rows["slot"], rows["state"] = slots, states
-        rows["position"] = [ticket.position if ticket else -1 for ticket in tickets]
-        rows["example"] = [ticket.example if ticket else -1 for ticket in tickets]
+                column[number] = example[name]
         return rows
 
-    def _example(self, ticket: Ticket) -> Optional[dict]:
+    def _example(self, index: int, seed: int) -> Optional[dict]:
         try:
-            example = self.source.load(ticket.example, ticket.seed)
+            example = self.source.load(index, seed)
         except DataError as error:
-            self._skip(ticket.example, error)
+            self._skip(index, error)
             return None
         except (StopIteration, tf.errors.OutOfRangeError) as error:
             # TensorFlow's loops would take these for the end of the data.
-            raise TrainingError(f"Loading example {ticket.example} raised {error!r}.") from error
+            raise TrainingError(f"Loading example {index} raised {error!r}.") from error
         self._has_loaded = True
         # NumPy would otherwise broadcast or cast a wrong array into the row, in silence.
         for name, (dtype, shape) in self.source.signature.items():
@@ -92,7 +100,7 @@ class Loader:
                 got = "missing" if value is None else f"{value.dtype} {value.shape}"
                 raise UsageError(
                     f"{type(self.source).__name__} declares {name!r} as {np.dtype(dtype)} "
-                    f"{tuple(shape)}, but in example {ticket.example} it is {got}."
+                    f"{tuple(shape)}, but in example {index} it is {got}."
                 )
         return example
 

@@ -13,6 +13,8 @@ from gradwire.models.classifiers import default_image_size, default_preprocessin
 from gradwire.pipelines import courier
 from gradwire.pipelines.arguments import Arguments, read_arguments
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
+from gradwire.pipelines.downloads import fetch
+from gradwire.pipelines.public_sets import PUBLIC_SETS
 from gradwire.pipelines.feed import Feed, FeedOptions
 from gradwire.pipelines.queues import create_qr
 from gradwire.pipelines.schedule import Order
@@ -129,8 +131,13 @@ def images_and_targets(batch: Dict[str, tf.Tensor]) -> Tuple[tf.Tensor, tf.Tenso
 
 def _open(arguments: Arguments) -> OpenedSource:
     data = arguments.dataset if arguments.dataset is not None else arguments.dataset_dir
+    if data is None and arguments.dataset_name in PUBLIC_SETS:
+        data = fetch(str(arguments.dataset_name))
     if data is None:
-        raise UsageError("Pipeline needs dataset_dir, the path of the data, or dataset.")
+        raise UsageError(
+            "Pipeline needs dataset_dir, the path of the data; dataset; or a dataset_name of "
+            "mnist or cifar10."
+        )
     model, size = arguments.model_name, arguments.image_size
     if size is None and model and arguments.preprocessing_fn is None:
         size = default_image_size(model)

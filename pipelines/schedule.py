@@ -15,7 +15,9 @@ import numpy as np
 
 from gradwire.errors import UsageError
 
-_ORDER_STREAM, _EXAMPLE_STREAM = 0, 1
+_ORDER_STREAM, _EXAMPLE_STREAM, _BULK_STREAM = 0, 1, 2
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MIXING = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 
 
 class Order(NamedTuple):
@@ -40,12 +42,11 @@ class Step(NamedTuple):
     """How many examples it passes over, in the whole job, at the end of an epoch."""
 
 
-class Ticket(NamedTuple):
-    """What to load into a slot."""
+class Places(NamedTuple):
+    """What to load into some slots. Both are -1 past the end of an epoch, or of the last one."""
 
-    position: int
-    example: int
-    seed: int
+    positions: np.ndarray
+    examples: np.ndarray
 
 
 class Schedule:
@@ -80,19 +81,34 @@ class Schedule:
             dropped += self._length - self._offset
         return Step(epoch * self._length + start, epoch * self._length + end, dropped)
 
-    def ticket(self, slot: int) -> Optional[Ticket]:
-        """None for a slot past the end of its epoch, or of the last one."""
-        place, shard = divmod(slot, self.shards)
-        number, row = divmod(place, self.order.batch_size)
-        if self.steps is not None and number >= self.steps:
-            return None
-        epoch, offset = divmod(self.step(number).position, self._length)
-        offset += shard * self.order.batch_size + row
-        if offset >= self._length:
-            return None
-        example = int(self._permutation(epoch)[offset]) if self.order.shuffle else offset
-        seed = _derive_seed(self.order.seed, _EXAMPLE_STREAM, epoch, example)
-        return Ticket(epoch * self._length + offset, example, seed)
+    def places(self, slots: np.ndarray) -> Places:
+        in_shard, shards = np.divmod(slots, self.shards)
+        numbers, rows = np.divmod(in_shard, self.order.batch_size)
+        first = int(numbers.min())
+        starts = np.array([self.step(one).position for one in range(first, int(numbers.max()) + 1)])
+        epochs, offsets = np.divmod(starts[numbers - first], self._length)
+        offsets += shards * self.order.batch_size + rows
+        is_used = offsets < self._length
+        if self.steps is not None:
+            is_used &= numbers < self.steps
+        examples = np.where(is_used, offsets, -1)
+        for epoch in np.unique(epochs[is_used]).tolist() if self.order.shuffle else ():
+            chosen = is_used & (epochs == epoch)
+            examples[chosen] = self._permutation(epoch)[offsets[chosen]]
+        return Places(np.where(is_used, epochs * self._length + offsets, -1), examples)
+
+    def seed(self, position: int, example: int) -> int:
+        """The 32-bit seed with which an example is augmented in the position's epoch."""
+        return _derive_seed(self.order.seed, _EXAMPLE_STREAM, position // self._length, example)
+
+    def bulk_seeds(self, places: Places) -> np.ndarray:
+        """As `seed`, but 64 well-mixed bits each, by SplitMix64 from a start for each epoch."""
+        epochs, inverse = np.unique(places.positions // self._length, return_inverse=True)
+        starts = [_derive_seed(self.order.seed, _BULK_STREAM, one) << 32 for one in epochs.tolist()]
+        bits = np.array(starts, np.uint64)[inverse] + places.examples.astype(np.uint64) * _GOLDEN
+        for shift, factor in _MIXING:
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        return bits
 
     def _steps_in(self, examples: int) -> int:
         steps, left = divmod(examples, self._stride)
@@ -100,7 +116,9 @@ class Schedule:
 
     def _permute(self, epoch: int) -> np.ndarray:
         seed = _derive_seed(self.order.seed, _ORDER_STREAM, epoch, 0)
-        return np.random.RandomState(seed).permutation(self._length)
+        order = np.arange(self._length, dtype=np.min_scalar_type(self._length))
+        np.random.RandomState(seed).shuffle(order)
+        return order
 
 
 def steps_per_epoch(length: int, batch_size: int, shards: int) -> int:

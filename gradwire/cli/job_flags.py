@@ -10,6 +10,7 @@ from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.launcher import run_ranks
 from gradwire.launcher.start import DEFAULT_RANKS
+from gradwire.pipelines.downloads import locate
 from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
 from gradwire.runtime.placement import find_placement
 
@@ -114,7 +115,7 @@ def request_from(args: argparse.Namespace) -> Dict[str, Any]:
     request["set"] = _assignments(sum(args.set or [], []))
     data = request.pop("data", None)
     if data is not None:
-        path = Path(data).expanduser()
+        path = locate(data)
         if not data or not names_something(path):
             cause = (
                 "the pattern matches no file" if glob.has_magic(data) else "no such file or folder"

@@ -21,6 +21,11 @@ EXCHANGES = ALLREDUCES | ALLGATHERS
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE")
 
 
+@tf.RegisterGradient("GradwireOpaque")
+def _pass_through(op: tf.Operation, gradient: tf.Tensor) -> tf.Tensor:
+    return gradient
+
+
 def collective_name(*contents: str) -> str:
     """A name that is the same on every rank that sends the same things."""
     digest = hashlib.sha256("\0".join(contents).encode()).hexdigest()[:12]

@@ -11,6 +11,7 @@ from mpi4py import MPI
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from gradwire.pipelines import Pipeline, courier
+from gradwire.pipelines.batches import BulkSource
 from gradwire.pipelines.feed import rows_per_block
 from gradwire.pipelines.split import ARRANGEMENTS, Split
 from gradwire.tensorflow import stock
@@ -47,6 +48,23 @@ def test_the_stream_does_not_depend_on_the_arrangement(ranks, arch):
         assert sum(loads) == 2 * (37 // stride) * stride
         assert not any(loads[: ranks - count])
         assert hvd.size() == ranks
+
+
+class BulkEcho(BulkSource, Echo):
+    def load_many(self, indices, seeds):
+        return {"image": np.stack([seeds >> np.uint64(32), indices], 1), "label": indices}
+
+
+@pytest.mark.ranks(3)
+def test_a_bulk_source_gives_the_same_order_under_any_arrangement():
+    streams = []
+    for arch in ("local", "scatter"):
+        arguments = {"arch": arch, "num_pre": 2, "also_compute": True, "num_epochs": 2}
+        with job(BulkEcho(37), batch_size=3, **arguments) as pipeline:
+            streams.append(sum(read_all(pipeline), []))
+            hvd_barrier()
+    expected = sum(expected_batches(37, 3, 3, hvd.rank(), 0, 2), [])
+    assert streams[0] == streams[1] and [row[:2] for row in streams[0]] == [row[:2] for row in expected]
 
 
 def hvd_barrier():

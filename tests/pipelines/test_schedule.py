@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,12 +9,17 @@ from gradwire.pipelines.split import Split, choose_split
 from tests.pipelines.jobs import expected_batches
 
 
+def tickets_of(schedule, slots):
+    pairs = zip(*(values.tolist() for values in schedule.places(np.array(slots))))
+    return [(*pair, schedule.seed(*pair)) for pair in pairs if pair != (-1, -1)]
+
+
 def run_job(length, batch_size, shards, steps, position=0, seed=3):
     """The examples of all shards in order, the final position, and how many were dropped."""
     schedule = Schedule(length, Order(seed, batch_size), shards, position)
-    tickets = sorted(map(schedule.ticket, range(steps * batch_size * shards)))
+    tickets = sorted(tickets_of(schedule, range(steps * batch_size * shards)))
     dropped = sum(schedule.step(number).dropped for number in range(steps))
-    examples = [(ticket.example, ticket.seed) for ticket in tickets]
+    examples = [ticket[1:] for ticket in tickets]
     return examples, schedule.step(steps - 1).next_position, dropped
 
 
@@ -22,9 +28,9 @@ def run_job(length, batch_size, shards, steps, position=0, seed=3):
 def test_each_shard_gets_its_slice_of_every_step(length, batch_size, shards, keep_remainder):
     schedule = Schedule(length, Order(5, batch_size, 2, keep_remainder), shards)
     for shard in range(shards):
-        tickets = map(schedule.ticket, range(shard, schedule.slots + 7, shards))
+        tickets = tickets_of(schedule, range(shard, schedule.slots + 7, shards))
         expected = expected_batches(length, batch_size, shards, shard, 5, 2, keep_remainder)
-        assert list(filter(None, tickets)) == sum(expected, [])
+        assert tickets == sum(expected, [])
 
 
 def test_the_order_is_the_one_that_saved_positions_refer_to():
@@ -36,6 +42,17 @@ def test_a_resumed_stream_is_the_unbroken_one(stop):
     first, position, dropped = run_job(14, 2, 2, stop)
     rest, end, dropped_later = run_job(14, 2, 2, 8 - stop, position)
     assert (first + rest, end, dropped + dropped_later) == run_job(14, 2, 2, 8)
+
+
+def test_bulk_seeds_follow_the_epoch_and_the_example_and_are_uniform():
+    def seeds(shards, seed=0):
+        schedule = Schedule(6000, Order(seed, 100), shards)
+        places = schedule.places(np.arange(12000))
+        return schedule.bulk_seeds(places)[np.argsort(places.positions)]
+
+    assert np.array_equal(seeds(1), seeds(3))
+    assert len({*seeds(1).tolist(), *seeds(1, seed=1).tolist()}) == 24000
+    assert np.abs(np.bincount((seeds(1) % np.uint64(6)).astype(int)) - 2000).max() < 150
 
 
 def test_resuming_with_another_rank_count():

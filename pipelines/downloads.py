@@ -1,0 +1,154 @@
+"""Public data sets by name, downloaded once. Only the standard library is imported."""
+
+import contextlib
+import gzip
+import hashlib
+import http.client
+import os
+import shutil
+import sys
+import tarfile
+import time
+import urllib.request
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, Any, Iterator, List, Optional, Union
+
+from gradwire.errors import DataError
+from gradwire.files import atomic_write, file_lock, gradwire_home
+from gradwire.pipelines.public_sets import PUBLIC_SETS, Download
+
+MIRROR_VARIABLE = "GRADWIRE_DATA_MIRROR"
+
+_TIMEOUT_SECONDS = 30
+_PROGRESS_SECONDS = 2.0
+_CHUNK_BYTES = 1 << 20
+_UNPACKED_RATIO = 30  # More than any of the files grows by.
+
+
+class _Wrong(Exception):
+    """What arrived is not the published file."""
+
+
+def locate(data: Union[str, "os.PathLike[str]"]) -> Path:
+    """A path as it is, or the folder of a public set. A path that exists wins over a name."""
+    path, name = Path(data).expanduser(), str(data).lower()
+    return fetch(name) if name in PUBLIC_SETS and not path.exists() else path
+
+
+def fetch(name: str) -> Path:
+    """The set's folder, with all its files. Several processes may ask at once."""
+    folder, public = gradwire_home() / "data" / name, PUBLIC_SETS[name]
+    if all(_is_there(download, folder) for download in public.downloads):
+        return folder
+    try:
+        with file_lock(folder.with_suffix(".lock"), lambda: _say(f"Waiting for {name} to arrive")):
+            folder.mkdir(exist_ok=True)
+            missing = [one for one in public.downloads if not _is_there(one, folder)]
+            if missing:
+                _say(f"{name}: {public.credit}")
+            for download in missing:
+                _provide(name, download, folder)
+    except OSError as error:
+        raise DataError(f"Cannot keep {name} in {folder}: {error.strerror or error}.") from None
+    return folder
+
+
+def _is_there(download: Download, folder: Path) -> bool:
+    return all((folder / Path(member).name).is_file() for member in download.members)
+
+
+def _provide(name: str, download: Download, folder: Path) -> None:
+    archive = folder / download.file
+    is_users = archive.exists()
+    if is_users:
+        try:
+            _check(download, archive)
+        except _Wrong as error:
+            raise DataError(
+                f"{archive}: {error}. Remove it to download it anew. To use other data, give "
+                "--data its path."
+            ) from None
+    else:
+        _download(name, download, archive)
+    with _members(download, archive) as open_member:
+        for member in download.members:
+            with open_member(member) as source, atomic_write(folder / Path(member).name) as target:
+                shutil.copyfileobj(source, target)
+    if not is_users:
+        archive.unlink()
+
+
+def _download(name: str, download: Download, archive: Path) -> None:
+    mirror = os.environ.get(MIRROR_VARIABLE)
+    partial = archive.with_name(f"{archive.name}.partial")
+    causes: List[str] = []
+    for site in [mirror] if mirror else download.sites:
+        url = f"{site.rstrip('/')}/{download.file}"
+        try:
+            _receive(url, partial, download.most_bytes)
+            _check(download, partial)
+        except (_Wrong, OSError, ValueError, http.client.HTTPException) as error:
+            causes.append(f"{url}: {getattr(error, 'reason', None) or error}")
+            with contextlib.suppress(FileNotFoundError):
+                partial.unlink()
+            continue
+        os.replace(partial, archive)
+        return
+    files = ", ".join(one.file for one in PUBLIC_SETS[name].downloads)
+    raise DataError(
+        f"Cannot download {name} ({'; '.join(causes)}). Get {files} from {download.sites[0]} in "
+        f"another way, put that in {archive.parent}, and run the command again."
+    )
+
+
+def _receive(url: str, target: Path, most_bytes: int) -> None:
+    _say(f"Downloading {url}")
+    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, target.open("wb") as file:
+        total: Optional[int] = int(reply.headers.get("Content-Length") or 0) or None
+        shown_at = time.monotonic()
+        for chunk in iter(lambda: reply.read(_CHUNK_BYTES), b""):
+            file.write(chunk)
+            if max(file.tell(), total or 0) > most_bytes:
+                raise _Wrong(f"it is larger than {most_bytes:,} bytes")
+            if time.monotonic() > shown_at + _PROGRESS_SECONDS or file.tell() == total:
+                shown_at = time.monotonic()
+                whole = f" of {total / 1e6:.1f}" if total else ""
+                _say(f"  {file.tell() / 1e6:.1f}{whole} MB")
+        if total and file.tell() < total:
+            raise _Wrong(f"the connection ended after {file.tell():,} of {total:,} bytes")
+
+
+def _check(download: Download, path: Path) -> None:
+    digest, left = hashlib.md5(), _UNPACKED_RATIO * download.most_bytes
+    try:
+        with gzip.open(path) if download.is_single_file else path.open("rb") as file:
+            for chunk in iter(lambda: file.read(_CHUNK_BYTES) if left > 0 else b"", b""):
+                digest.update(chunk)
+                left -= len(chunk)
+    except (OSError, EOFError, zlib.error) as error:
+        raise _Wrong(f"it is damaged ({error})") from None
+    if digest.hexdigest() != download.md5:
+        raise _Wrong(f"its MD5 is {digest.hexdigest()}, and the published file's is {download.md5}")
+
+
+@contextlib.contextmanager
+def _members(download: Download, archive: Path) -> Iterator[Any]:
+    """Yields a function that opens a member. No name in an archive decides where a file goes."""
+
+    def open_whole(member: str) -> IO[bytes]:
+        return gzip.open(archive)  # type: ignore[return-value]
+
+    if download.is_single_file:
+        yield open_whole
+    elif archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:
+            yield zipped.open
+    else:
+        with tarfile.open(archive) as packed:
+            yield packed.extractfile
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
