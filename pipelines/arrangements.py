@@ -1,6 +1,6 @@
 """The collectives that take one round of blocks from the preprocessors to the compute ranks."""
 
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf

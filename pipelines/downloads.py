@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import hashlib
 import http.client
+import itertools
 import os
 import shutil
 import sys
@@ -121,12 +122,11 @@ def _receive(url: str, target: Path, most_bytes: int) -> None:
 
 
 def _check(download: Download, path: Path) -> None:
-    digest, left = hashlib.md5(), _UNPACKED_RATIO * download.most_bytes
+    digest, chunks = hashlib.md5(), _UNPACKED_RATIO * download.most_bytes // _CHUNK_BYTES
     try:
         with gzip.open(path) if download.is_single_file else path.open("rb") as file:
-            for chunk in iter(lambda: file.read(_CHUNK_BYTES) if left > 0 else b"", b""):
+            for chunk in itertools.islice(iter(lambda: file.read(_CHUNK_BYTES), b""), chunks):
                 digest.update(chunk)
-                left -= len(chunk)
     except (OSError, EOFError, zlib.error) as error:
         raise _Wrong(f"it is damaged ({error})") from None
     if digest.hexdigest() != download.md5:

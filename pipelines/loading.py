@@ -3,7 +3,7 @@
 import collections
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Callable, Deque, Iterable, Iterator, List, Optional, Sequence, Set
+from typing import Callable, Deque, Iterable, Iterator, Optional, Set
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -68,7 +68,9 @@ class Loader:
         columns = {name: rows["arrays"][name] for name in self.source.signature}
         if isinstance(self.source, BulkSource):
             used = Places(places.positions[is_used], places.examples[is_used])
-            for name, values in self.source.load_many(used.examples, schedule.bulk_seeds(used)).items():
+            for name, values in self.source.load_many(
+                used.examples, schedule.bulk_seeds(used)
+            ).items():
                 columns[name][is_used] = values
             return rows
         for number in np.flatnonzero(is_used):

@@ -14,8 +14,8 @@ from gradwire.pipelines import courier
 from gradwire.pipelines.arguments import Arguments, read_arguments
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 from gradwire.pipelines.downloads import fetch
-from gradwire.pipelines.public_sets import PUBLIC_SETS
 from gradwire.pipelines.feed import Feed, FeedOptions
+from gradwire.pipelines.public_sets import PUBLIC_SETS
 from gradwire.pipelines.queues import create_qr
 from gradwire.pipelines.schedule import Order
 from gradwire.pipelines.sources import OpenedSource, open_source

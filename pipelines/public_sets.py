@@ -26,7 +26,10 @@ class PublicSet(NamedTuple):
 
 
 _MEGABYTE = 10**6
-_MNIST_SITES = ("http://yann.lecun.com/exdb/mnist", "https://storage.googleapis.com/cvdf-datasets/mnist")
+_MNIST_SITES = (
+    "http://yann.lecun.com/exdb/mnist",
+    "https://storage.googleapis.com/cvdf-datasets/mnist",
+)
 _MNIST_MD5 = {
     "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",
     "train-labels-idx1-ubyte": "a25bea736e30d166cdddb491f175f624",
@@ -37,7 +40,10 @@ _CIFAR_FILES = (*(f"data_batch_{n}.bin" for n in range(1, 6)), "test_batch.bin",
 
 
 def _movielens(edition: str, md5: str, megabytes: int, *files: str) -> PublicSet:
-    site, members = "https://files.grouplens.org/datasets/movielens", [f"{edition}/{one}" for one in files]
+    site, members = (
+        "https://files.grouplens.org/datasets/movielens",
+        [f"{edition}/{one}" for one in files],
+    )
     return PublicSet(
         f"by GroupLens Research, University of Minnesota. Its terms are in {files[-1]}.",
         [Download([site], f"{edition}.zip", md5, megabytes * _MEGABYTE, members)],
@@ -64,7 +70,13 @@ PUBLIC_SETS = {
             )
         ],
     ),
-    "movielens-100k": _movielens("ml-100k", "0e33842e24a9c977be4e0107933c0723", 10, "u.data", "README"),
-    "movielens-1m": _movielens("ml-1m", "c4d9eecfca2ab87c1945afe126590906", 10, "ratings.dat", "README"),
-    "movielens-20m": _movielens("ml-20m", "cd245b17a1ae2cc31bb14903e1204af3", 250, "ratings.csv", "README.txt"),
+    "movielens-100k": _movielens(
+        "ml-100k", "0e33842e24a9c977be4e0107933c0723", 10, "u.data", "README"
+    ),
+    "movielens-1m": _movielens(
+        "ml-1m", "c4d9eecfca2ab87c1945afe126590906", 10, "ratings.dat", "README"
+    ),
+    "movielens-20m": _movielens(
+        "ml-20m", "cd245b17a1ae2cc31bb14903e1204af3", 250, "ratings.csv", "README.txt"
+    ),
 }

@@ -72,7 +72,9 @@ def evaluate_thresholded(
         split: every rank has the same batches instead, and takes its share of the rows of each.
     """
     if not 2 <= auc_thresholds <= MAX_THRESHOLDS:
-        raise UsageError(f"auc_thresholds must be from 2 to {MAX_THRESHOLDS:,}, got {auc_thresholds}.")
+        raise UsageError(
+            f"auc_thresholds must be from 2 to {MAX_THRESHOLDS:,}, got {auc_thresholds}."
+        )
     inner = (np.arange(1, auc_thresholds - 1) / (auc_thresholds - 1)).astype(np.float32)
     counts = np.zeros((2, auc_thresholds - 1), np.int64)
     loss, latencies, fault = 0, [], None
@@ -119,7 +121,9 @@ def _own_rows(batches: Batches) -> Iterator[Tuple[Any, Any]]:
             return tuple(map(cut, value))
         return value[group.rank :: group.size]
 
-    return ((cut(features), cut(labels)) for features, labels in batches if len(labels) > group.rank)
+    return (
+        (cut(features), cut(labels)) for features, labels in batches if len(labels) > group.rank
+    )
 
 
 def _fault_in(scores: np.ndarray, labels: np.ndarray, are_shares: bool = False) -> Optional[str]:

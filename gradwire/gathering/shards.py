@@ -20,7 +20,9 @@ def unshard(results: Sequence[Any]) -> List[Any]:
     by_rank = allgather_object(list(results))
     size, counts = len(by_rank), [len(part) for part in by_rank]
     if counts != [len(range(rank, sum(counts), size)) for rank in range(size)]:
-        raise UsageError(f"The ranks have {counts} results, which is not one for each item of a shard.")
+        raise UsageError(
+            f"The ranks have {counts} results, which is not one for each item of a shard."
+        )
     return [by_rank[index % size][index // size] for index in range(sum(counts))]
 
 

@@ -27,7 +27,15 @@ def all_gather(tensors: Any, axis: int = 0, comm_options: Any = None) -> Any:
     """
     if tf.distribute.has_strategy():
         raise UsageError("all_gather runs on Horovod's ranks, and not in a tf.distribute strategy.")
-    return tf.nest.map_structure(lambda tensor: _gather(tf.convert_to_tensor(tensor), axis), tensors)
+    return tf.nest.map_structure(
+        lambda tensor: _gather(tf.convert_to_tensor(tensor), axis), tensors
+    )
+
+
+def _with_gradient_times(tensor: tf.Tensor, factor: int) -> tf.Tensor:
+    return tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: factor * upstream))(
+        tensor
+    )
 
 
 def _gather(tensor: tf.Tensor, axis: int) -> tf.Tensor:
@@ -41,6 +49,8 @@ def _gather(tensor: tf.Tensor, axis: int) -> tf.Tensor:
     # Eager calls end before the next starts, so one name serves them all.
     number = 0 if tf.executing_eagerly() else next(per_graph(_Calls).numbers)
     name, group = f"gradwire_all_gather_{number}", Group.of_compute_ranks()
+    if tensor.dtype.is_floating:
+        tensor = _with_gradient_times(tensor, group.size)  # Horovod's gradient is the mean.
     if not axes or axis % axes == 0:
         return group.allgather(tensor, name)
     swapped = list(range(axes))

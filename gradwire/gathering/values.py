@@ -22,7 +22,9 @@ def allgather_object(obj: Any) -> List[Any]:
     except Exception as error:
         content, fault = repr(error).encode(), True
     gather = _gather_of(Group.of_compute_ranks())
-    sizes, faults = gather(np.array([len(content), fault], np.int64)).view(np.int64).reshape(-1, 2).T
+    sizes, faults = (
+        gather(np.array([len(content), fault], np.int64)).view(np.int64).reshape(-1, 2).T
+    )
     if sizes.sum() > MAX_BYTES:
         raise UsageError(
             f"The ranks' values take {sizes.sum():,} bytes together, and one gather holds "
@@ -30,12 +32,14 @@ def allgather_object(obj: Any) -> List[Any]:
         )
     parts = np.split(gather(np.frombuffer(content, np.uint8)), np.cumsum(sizes)[:-1])
     for rank in np.flatnonzero(faults):
-        raise UsageError(f"Rank {rank}'s value cannot be pickled: {parts[rank].tobytes().decode()}.")
+        raise UsageError(
+            f"Rank {rank}'s value cannot be pickled: {parts[rank].tobytes().decode()}."
+        )
     return [pickle.loads(part) for part in parts]
 
 
 def allgather_strings(strings: Iterable[Any]) -> List[Any]:
-    """All ranks' `str` or `bytes`, as one list in rank order. One string counts as a list of one."""
+    """All ranks' `str` or `bytes`, as one list in rank order. A lone string is a list of one."""
     mine = [strings] if isinstance(strings, (str, bytes)) else list(strings)
     return [string for part in allgather_object(mine) for string in part]
 
@@ -51,7 +55,9 @@ def allgather_array(array: Any, axis: int = 0) -> np.ndarray:
         return np.concatenate(filled, axis)
     except ValueError:
         shapes = ", ".join(str(part.shape) for part in parts)
-        raise UsageError(f"The ranks' arrays cannot be joined along axis {axis}: {shapes}.") from None
+        raise UsageError(
+            f"The ranks' arrays cannot be joined along axis {axis}: {shapes}."
+        ) from None
 
 
 def _gather_of(group: Group) -> _Gather:

@@ -84,9 +84,9 @@ def scoped(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         pass
 
     def call(*arguments: Any) -> Any:
-        with tf.variable_scope(scope, reuse=tf.AUTO_REUSE, auxiliary_name_scope=False):
-            with tf.name_scope(name):
-                return function(*arguments)
+        shared = tf.variable_scope(scope, reuse=tf.AUTO_REUSE, auxiliary_name_scope=False)
+        with shared, tf.name_scope(name):
+            return function(*arguments)
 
     return call
 

@@ -56,7 +56,9 @@ class MixLogisticAttnCoupling(Flow):
                 hidden = network.gated_convolution(hidden, "convolution", options, options.context)
                 hidden = network.layer_norm(hidden, "first_norm", vcfg)
                 if self._heads:
-                    hidden = network.gated_attention(hidden, "attention", positions, self._heads, options)
+                    hidden = network.gated_attention(
+                        hidden, "attention", positions, self._heads, options
+                    )
                     hidden = network.layer_norm(hidden, "second_norm", vcfg)
         each = 2 + 3 * count
         outputs = network.convolve(hidden, "output", channels * each, 3, vcfg, self._init_scale)

@@ -56,7 +56,9 @@ def gated_attention(
         queries, keys, values = tf.unstack(tf.transpose(by_head, [2, 0, 3, 1, 4]))
         scores = tf.matmul(queries * (filters // heads) ** -0.5, keys, transpose_b=True)
         mixed = tf.transpose(tf.matmul(tf.nn.softmax(scores), values), [0, 2, 1, 3])
-        return x + _gated_output(tf.reshape(mixed, [-1, height, width, filters]), filters, 1, options)
+        return x + _gated_output(
+            tf.reshape(mixed, [-1, height, width, filters]), filters, 1, options
+        )
 
 
 def layer_norm(x: tf.Tensor, name: str, vcfg: VarConfig) -> tf.Tensor:
@@ -76,5 +78,7 @@ def _both_elus(x: tf.Tensor) -> tf.Tensor:
 
 def _gated_output(x: tf.Tensor, filters: int, side: int, options: Pass) -> tf.Tensor:
     x = dropout(x, options.dropout_p, options.key, tf.get_variable_scope().name)
-    values, gates = tf.split(convolve(x, "last", 2 * filters, side, options.vcfg, QUIET_SCALE), 2, 3)
+    values, gates = tf.split(
+        convolve(x, "last", 2 * filters, side, options.vcfg, QUIET_SCALE), 2, 3
+    )
     return values * tf.sigmoid(gates)

@@ -56,7 +56,8 @@ class TupleFlip(_Rearranging):
     def _there(self, x: Values) -> Values:
         return x[1], x[0]
 
-    _back = _there
+    def _back(self, y: Values) -> Values:
+        return self._there(y)
 
 
 class SpaceToDepth(_Rearranging):

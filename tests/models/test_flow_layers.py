@@ -10,7 +10,7 @@ from gradwire.models.flow.mixture import Mixture
 from gradwire.models.randomness import RandomKey
 
 SHAPE = (2, 4, 2)
-TINY = flow.Architecture(8, 1, 3, 2, (2, 1, 1), 1, 1, 4, 1)
+TINY = flow.Architecture(8, 1, 3, 2, (1, 1, 0), 1, 1, 4, 1)
 
 
 def on_halves(layer):
@@ -50,7 +50,13 @@ def numerical_log_determinant(function, point, step=2e-3):
 
 
 def test_every_layer_is_checked():
-    assert set(flow.__all__) - set(LAYERS) == {"Architecture", "Dequantizer", "Flow", "VarConfig", "construct"}
+    assert set(flow.__all__) - set(LAYERS) == {
+        "Architecture",
+        "Dequantizer",
+        "Flow",
+        "VarConfig",
+        "construct",
+    }
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -81,7 +87,9 @@ def test_the_dequantisers_density_is_that_of_its_noise():
         pixels = tf.zeros_like(given) + random.randint(3, size=(4, 4, 1))
         y, minus_log_q = dequantizer.with_noise(pixels, given)
         session.run(tf.global_variables_initializer())
-        volume = numerical_log_determinant(lambda batch: session.run(y, {given: batch}), noise, 0.02)
+        volume = numerical_log_determinant(
+            lambda batch: session.run(y, {given: batch}), noise, 0.02
+        )
         added, minus_log_q = session.run([y - pixels, minus_log_q], {given: [noise]})
     assert 0 < added.min() < added.max() < 1
     log_normal = -(noise**2 + np.log(2 * np.pi)).sum() / 2

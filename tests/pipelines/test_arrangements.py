@@ -64,7 +64,9 @@ def test_a_bulk_source_gives_the_same_order_under_any_arrangement():
             streams.append(sum(read_all(pipeline), []))
             hvd_barrier()
     expected = sum(expected_batches(37, 3, 3, hvd.rank(), 0, 2), [])
-    assert streams[0] == streams[1] and [row[:2] for row in streams[0]] == [row[:2] for row in expected]
+    assert streams[0] == streams[1] and [row[:2] for row in streams[0]] == [
+        row[:2] for row in expected
+    ]
 
 
 def hvd_barrier():
