@@ -6,6 +6,7 @@ from typing import Any
 # Imported on first use, so that the command line can read `catalog` without TensorFlow.
 _PUBLIC = {
     "UNet_v1": "gradwire.estimators.unet",
+    "flow_model_fn": "gradwire.estimators.flow_estimator",
     "classifier_model_fn": "gradwire.estimators.classifier",
 }
 

@@ -29,7 +29,7 @@ class Evaluated(NamedTuple):
     step: int
     metrics: Dict[str, Optional[float]]
     pictures: List[Picture]
-    """Only on rank 0."""
+    """Whole only on rank 0."""
     skipped: Sequence[str] = ()
     """One message for each bad held-out record that was left out."""
 
@@ -62,7 +62,12 @@ def _restored(task: Task, model_dir: Path, voters: Voters = ()) -> Iterator[_Mod
 
 
 def evaluate(
-    task: Task, data: TaskData, model_dir: Path, on_progress: OnProgress, voters: Voters = ()
+    task: Task,
+    data: TaskData,
+    model_dir: Path,
+    on_progress: OnProgress,
+    voters: Voters = (),
+    is_thorough: bool = False,
 ) -> Evaluated:
     """Scores each chunk of held-out examples on one rank, and reduces the scores in their order."""
     examples = range(data.num_held_out)
@@ -78,7 +83,9 @@ def evaluate(
         scores = [outcome for outcome in outcomes if not isinstance(outcome, str)]
         skipped = [outcome for outcome in outcomes if isinstance(outcome, str)]
         pictures = data.pictures(scores, model) if Group.of_compute_ranks().rank == 0 else []
-        return Evaluated(model.step, data.metrics(scores), pictures, skipped)
+    further = task.examine(data, scores, [(task, model_dir), *voters], is_thorough)
+    metrics = {**data.metrics(scores), **further.metrics}
+    return Evaluated(model.step, metrics, [*further.pictures, *pictures], skipped)
 
 
 def predict(

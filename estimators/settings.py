@@ -27,6 +27,7 @@ _MAY_CHANGE = (
     *("steps", "epochs", "batch_size", "learning_rate", "compress_ratio", "communicator"),
     *("checkpoint_every", "loss_scale", "precision", "debug_verbosity", "tile_size"),
     *("data_path", "on_bad_record", "preset", "ratio_warmup_steps", "dense_steps"),
+    *("iw_samples", "iw_images", "inversion_images", "report_samples", "scale_loss"),
 )
 
 

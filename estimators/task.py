@@ -19,6 +19,7 @@ from typing import (
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.errors import UsageError
 from gradwire.pipelines.batches import ExampleSource
 
 Params = Dict[str, Any]
@@ -34,6 +35,11 @@ class Picture(NamedTuple):
 
     caption: str
     panels: Dict[str, np.ndarray]
+
+
+class Findings(NamedTuple):
+    metrics: Dict[str, Optional[float]]
+    pictures: List[Picture]
 
 
 class TaskData(abc.ABC):
@@ -106,6 +112,32 @@ class Task(abc.ABC):
         self, features: Any, labels: Any, mode: str, params: Params
     ) -> tf.estimator.EstimatorSpec:
         """The Estimator model function."""
+
+    def start(self, session: tf.Session, source: ExampleSource, has_weights: bool) -> None:  # noqa: B027
+        """Runs on every rank before a job's first step, and never when the job resumes.
+
+        The training graph is the default one. `has_weights` says that `--init-from` gave some.
+        """
+
+    def examine(
+        self,
+        data: TaskData,
+        scores: Sequence[Score],
+        members: Sequence[Tuple["Task", Path]],
+        is_thorough: bool,
+    ) -> Findings:
+        """What an evaluation adds to the scores, with the help of all compute ranks.
+
+        `members` are this model and any that vote with it. `is_thorough` holds under `evaluate`,
+        and not at the end of training.
+        """
+        return Findings({}, [])
+
+    def sample(self, model_dir: Path, count: int, seed: int) -> np.ndarray:
+        """Generates uint8 images. All compute ranks call it, and all get them."""
+        raise UsageError(
+            f"{model_dir} holds a model that generates no images. `sample` is for --model flow."
+        )
 
     @abc.abstractmethod
     def training_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:

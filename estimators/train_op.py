@@ -1,5 +1,6 @@
 """The training op that every model function shares: exchange, loss scaling, and their guards."""
 
+import math
 import re
 from typing import Any, Mapping, NamedTuple, Optional, Union
 
@@ -13,6 +14,7 @@ from gradwire.graphs import per_graph
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
+from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32
@@ -32,6 +34,8 @@ class Signals:
 
     traffic: Traffic
     applied: tf.Tensor
+    gradient_norm: tf.Tensor
+    """Of the mean gradient, before it is clipped. Only with `max_norm`."""
     scaler: Optional[LossScaleOptimizer] = None
 
 
@@ -40,6 +44,8 @@ def minimize(
     loss: tf.Tensor,
     params: Mapping[str, Any],
     has_examples: Union[bool, tf.Tensor] = True,
+    max_norm: Optional[float] = None,
+    gradient_scale: float = 1.0,
 ) -> TrainStep:
     """Minimises the ranks' mean loss, and increments the global step.
 
@@ -49,14 +55,28 @@ def minimize(
         params: `grace` is a communicator or a dict for `grace_from_params`, by default no
             compression. `loss_scale` is "dynamic", a number or None.
         has_examples: false where this rank's batch is a blank that must move no statistic.
+        max_norm: clips the global norm of the ranks' mean gradient, in its true units.
+        gradient_scale: multiplies the gradients for the exchange alone.
     """
     grace, scale = params.get("grace") or {}, params.get("loss_scale", "none")
     signals = per_graph(Signals)
     if scale not in (None, "none"):
         optimizer = signals.scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
     grc = grace if isinstance(grace, Communicator) else grace_from_params(grace)
+    if gradient_scale != 1:
+        optimizer = _ScalingOptimizer(optimizer, gradient_scale)
     distributed = CompressingOptimizer(optimizer, Reduction(grc))
     pairs = distributed.compute_gradients(loss)
+    if gradient_scale != 1:
+        pairs = _times(pairs, 1 / gradient_scale)
+    if max_norm is not None:
+        signals.gradient_norm = tf.global_norm([gradient for gradient, _ in pairs])
+        # Not `clip_by_global_norm`, which makes NaN of finite gradients whose norm overflows.
+        pairs = (
+            _times(pairs, tf.minimum(1.0, max_norm / signals.gradient_norm))
+            if max_norm < math.inf
+            else pairs
+        )
     signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
     step = tf.train.get_or_create_global_step()
     updates = updates_if(tf.logical_and(signals.applied, has_examples))
@@ -85,6 +105,27 @@ def divergence_in(error: tf.errors.OpError) -> Optional[str]:
     """The message of the guard that raised `error`, if one did."""
     match = re.search(rf"\[({_DIVERGED}.*)\]", error.message)
     return match.group(1) if match else None
+
+
+class _ScalingOptimizer(OptimizerWrapper):
+    def __init__(self, optimizer: tf.train.Optimizer, factor: float) -> None:
+        super().__init__(optimizer, "GradientScale")
+        self._factor = factor
+
+    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
+        return _times(self._optimizer.compute_gradients(loss, *args, **kwargs), self._factor)
+
+    def apply_gradients(
+        self, grads_and_vars: Any, global_step: Any = None, name: Any = None
+    ) -> tf.Operation:
+        return self._optimizer.apply_gradients(grads_and_vars, global_step, name)
+
+
+def _times(pairs: GradsAndVars, factor: Union[float, tf.Tensor]) -> GradsAndVars:
+    return [
+        (None if gradient is None else tf.scalar_mul(factor, gradient), variable)
+        for gradient, variable in pairs
+    ]
 
 
 def _require_finite(

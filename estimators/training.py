@@ -101,6 +101,8 @@ def train(
             resumed = checkpointer.restore(session)
             if init_from is not None and not resumed:
                 first_weights.restore(session, init_from)
+            if not resumed:
+                task.start(session, feed.source, has_weights=init_from is not None)
             loop = _Loop(graph, monitored, checkpointer, feed, settings, model_dir)
             first_step = loop.step
             loop.run(on_step, is_saved=resumed)

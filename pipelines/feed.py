@@ -83,6 +83,7 @@ class Feed:
     def __init__(
         self, source: ExampleSource, order: Order, split: Split, options: FeedOptions
     ) -> None:
+        self.source = source
         self._order, self._options, self._length = order, options, len(source)
         self._loader = Loader(source, options.threads or threads_per_rank(), options.on_skip)
         self._rank = Group.of_all_ranks().rank

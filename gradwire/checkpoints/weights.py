@@ -10,13 +10,16 @@ from gradwire.checkpoints import variables
 from gradwire.checkpoints.store import DamagedCheckpoint, Store, step_of
 from gradwire.errors import DataError, GradwireWarning
 
+AVERAGE_SUFFIX = "/weight_average"
+
 
 class WeightsReader:
-    """For the trainable variables and moving statistics of the default graph."""
+    """For the trainable variables, their averages and the moving statistics of the default graph."""
 
     def __init__(self) -> None:
         moving = filter(variables.is_moving_statistic, tf.global_variables())
-        self._weights = [*tf.trainable_variables(), *moving]
+        averages = [one for one in tf.global_variables() if one.op.name.endswith(AVERAGE_SUFFIX)]
+        self._weights = [*tf.trainable_variables(), *averages, *moving]
         self._saveables = variables.Saveables(self._weights)
 
     def restore(self, session: tf.Session, source: Path) -> int:

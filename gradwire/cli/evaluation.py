@@ -21,11 +21,14 @@ def publish(
     console: Console,
 ) -> None:
     """`trainings` has each member's figures. None takes those that were saved."""
+    is_thorough = trainings is None
 
     def evaluate(first: Model, *others: Model) -> inference.Evaluated:
         on_progress = functools.partial(console.on_progress, "evaluating")
         voters = [(one.settings.task(), one.directory) for one in others]
-        return inference.evaluate(first.settings.task(), data, first.directory, on_progress, voters)
+        return inference.evaluate(
+            first.settings.task(), data, first.directory, on_progress, voters, is_thorough
+        )
 
     evaluated = evaluate(*job.members)
     console.list_skipped(evaluated.skipped)

@@ -18,6 +18,7 @@ COMMANDS = (
     "train",
     "evaluate",
     "predict",
+    "sample",
     "export",
     "convert",
     "pipeline",

@@ -12,7 +12,7 @@ from gradwire.cli import evaluation, input_job, training_job, tuning_job
 from gradwire.cli.console import Console
 from gradwire.cli.opening import open_data, trained_job
 from gradwire.errors import GradwireError
-from gradwire.estimators import inference
+from gradwire.estimators import image_grid, inference
 from gradwire.estimators.settings import Request
 
 
@@ -41,6 +41,16 @@ def predict(request: Request, console: Console) -> None:
     console.say(f"Wrote {written} prediction(s) of {job.directory} to {out}")
 
 
+def sample(request: Request, console: Console) -> None:
+    job = trained_job(request)
+    model, count = job.members[0], request["count"]
+    images = model.settings.task().sample(model.directory, count, request["sample_seed"])
+    out = Path(request["picture"] or job.directory / "samples.png")
+    if hvd.rank() == 0:
+        image_grid.write_png(out, image_grid.tiled(images))
+    console.say(f"Wrote {count} sample(s) of {model.directory} to {out}")
+
+
 def export(request: Request, console: Console) -> None:
     job = trained_job(request)
     for model in job.members if hvd.rank() == 0 else ():
@@ -54,6 +64,7 @@ COMMANDS = {
     "train": training_job.train,
     "evaluate": evaluate,
     "predict": predict,
+    "sample": sample,
     "export": export,
     "pipeline": input_job.run_input,
     "tune": tuning_job.tune,

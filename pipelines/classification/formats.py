@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Dict, List, Sequence
+from typing import Dict, List, Sequence, Set
 
 from gradwire.errors import DataError
 from gradwire.pipelines import binary_files, image_files, record_files
@@ -61,6 +61,11 @@ def find_images(path: Path, skip_bad_records: bool = False) -> Found:
             folders = [inner for folder in folders for inner in subfolders(folder)]
             by_format = _by_format(_files_in(folders))
     return _open_files(path, by_format, skip_bad_records) if by_format else open_class_folders(path)
+
+
+def formats_among(files: Sequence[Path]) -> Set[str]:
+    """The names of the formats that some of these files are in, image files aside."""
+    return set(_by_format(files))
 
 
 def _files_in(folders: Sequence[Path]) -> List[Path]:

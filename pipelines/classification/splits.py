@@ -93,8 +93,8 @@ class Found(NamedTuple):
         shape = " of {} x {} x {}".format(*training.shape) if training.shape else ""
         held = "none" if held_out is None else f"{len(held_out):,}"
         remarks = [
-            f"{self.kind}: {len(training):,} training images{shape}, {held} held out, "
-            f"{len(self.class_names):,} classes"
+            f"{self.kind}: {len(training):,} training images{shape}, {held} held out"
+            + f", {len(self.class_names):,} classes" * bool(self.class_names)
         ]
         if len(self.splits) == 1 and held_out is not None:
             remarks.append(f"no split is given, so about {HELD_OUT_SHARE:.0%} is held out")

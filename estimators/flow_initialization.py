@@ -1,0 +1,75 @@
+"""Sets a flow's first weights from one batch: on rank 0 alone, and once in the life of a job."""
+
+import contextlib
+from typing import List
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.errors import DataError
+from gradwire.estimators.flow_likelihood import FlowModel
+from gradwire.estimators.weight_averages import WeightAverages
+from gradwire.models.flow import VarConfig
+from gradwire.models.randomness import RandomKey
+
+_FEWEST_IMAGES = 2
+
+
+class Initialization(tf.train.SessionRunHook):
+    """As a hook it takes its images from the first training batches, which are not trained on.
+
+    Whether it has run is saved with the weights, since the step cannot tell: a checkpoint of step 0
+    may be from before it or from after.
+    """
+
+    def __init__(
+        self, model: FlowModel, averages: WeightAverages, batch: tf.Tensor, size: int, seed: int
+    ) -> None:
+        self.size, self._batch, self._group = size, batch, Group()
+        with tf.name_scope(None):
+            is_done = tf.Variable(0, trainable=False, name="flow_is_initialized")
+        with tf.name_scope("initialization"):
+            self._images = tf.placeholder(tf.float32, [None, *batch.shape.as_list()[1:]])
+            key = RandomKey(f"{seed}/initialization", tf.constant(0, tf.int64))
+            self._standardize = model.bound(self._images, VarConfig(init=True), key).log_likelihood
+            self._is_done = self._group.broadcast(is_done.read_value(), 0, "flow_is_initialized")
+
+            weights = sorted(tf.trainable_variables(), key=lambda weight: weight.name)
+            flat = tf.concat([tf.reshape(weight, [-1]) for weight in weights], 0)
+            flat = self._group.broadcast(flat, 0, "flow_first_weights")
+            parts = tf.split(flat, [weight.shape.num_elements() for weight in weights])
+            copies = [
+                variable.assign(tf.reshape(part, weight.shape))
+                for weight, part in zip(weights, parts)
+                for variable in (weight, averages.average(weight))
+            ]
+            self._share = tf.group(copies)
+            self._mark_done = is_done.assign(1)
+
+    def run(self, session: tf.Session, images: List[np.ndarray]) -> None:
+        """Every rank calls it. Only rank 0's `images` are used."""
+        if self._group.rank == 0:
+            if len(images) < _FEWEST_IMAGES:
+                raise DataError(
+                    f"A flow's first weights need at least {_FEWEST_IMAGES} training images, but "
+                    f"{len(images)} could be read."
+                )
+            session.run(self._standardize, {self._images: np.stack(images[: self.size])})
+        session.run(self._share)
+        self.mark_done(session)
+
+    def mark_done(self, session: tf.Session) -> None:
+        session.run(self._mark_done)
+
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        if session.run(self._is_done):
+            return
+        images: List[np.ndarray] = []
+        # All ranks draw, so that they stay at one place in the data. A rank's batches may be empty.
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            for _ in range(self.size):
+                images.extend(session.run(self._batch))
+                if len(images) >= self.size:
+                    break
+        self.run(session, images)

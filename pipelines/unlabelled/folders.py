@@ -1,0 +1,48 @@
+"""Opens any folder of image files, and every format of labelled images, for the images alone."""
+
+from pathlib import Path
+from typing import Dict, Sequence
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines import image_files
+from gradwire.pipelines.classification import formats, splits
+from gradwire.pipelines.classification.class_folders import FileImages
+from gradwire.pipelines.classification.labelled import ImageSet
+from gradwire.pipelines.segmentation.pairing import split_named
+
+
+def open_unlabelled(path: Path, skip_bad_records: bool = False) -> ImageSet:
+    """Folders such as `train` and `test` give the split. Without them a fixed share is held out."""
+    path = Path(path).expanduser().absolute()
+    if path.is_dir():
+        with image_files.quiet_decoders():
+            listing = image_files.list_files(path)
+        found = formats.formats_among(listing.others)
+        # An .npz beside image files is more likely their features than the data.
+        if listing.images and found <= {".npz"}:
+            return _index(path, listing.images).image_set()
+        if not found:
+            raise DataError(
+                f"{path}: holds no images. Give a folder of image files, TFRecords, CIFAR-10 "
+                "batches, MNIST's idx files or an .npz file."
+            )
+    return formats.open_images(path, skip_bad_records)
+
+
+def _index(root: Path, files: Sequence[Path]) -> splits.Found:
+    by_split: Dict[str, FileImages] = {}
+    for file in files:
+        named = filter(None, map(split_named, file.relative_to(root).parts[:-1]))
+        split = next(named, "train")
+        if split not in by_split:
+            by_split[split] = FileImages(root)
+        by_split[split].add(file, 0)
+    held = None
+    if len(by_split) == 1:
+        (images,) = by_split.values()
+        ranks = [splits.stable_rank(images.name(index)) for index in range(len(images))]
+        held = splits.hold_out(np.zeros(len(images), int), np.array(ranks, np.uint64))
+    digest = b"".join(by_split[split].digest.digest() for split in sorted(by_split))
+    return splits.Found("image files", by_split, (), digest, held)

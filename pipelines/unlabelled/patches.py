@@ -1,0 +1,71 @@
+"""Patches of photographs that ship with scikit-image, so that nothing is downloaded.
+
+The astronaut Eileen Collins is NASA's, in the public domain. The coffee cup is by Rachel Michetti
+and the cat by Stefan van der Walt, both under CC0.
+"""
+
+import hashlib
+import importlib.util
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+
+from gradwire.errors import DataError, UsageError
+from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.image_files import read_image
+
+_PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
+_HELD_OUT_PART = 5
+
+
+class _Patches(LabelledImages):
+    def __init__(self, regions: Sequence[np.ndarray], side: int, count: int) -> None:
+        self.shape = (side, side, 3)
+        self._regions, self._side = regions, side
+        self._corners = np.random.RandomState(0).random_sample((count, 2))
+
+    def __len__(self) -> int:
+        return len(self._corners)
+
+    def read(self, index: int) -> Record:
+        region, side = self._regions[index % len(self._regions)], self._side
+        top, left = (self._corners[index] * (np.array(region.shape[:2]) - side + 1)).astype(int)
+        return Record(region[top : top + side, left : left + side], 0, f"patch {index}")
+
+
+def photograph_patches(side: int, training: int, held_out: int) -> ImageSet:
+    """Held-out patches come from the right-hand fifth of each photograph, which no other touches."""
+    photographs = [_photograph(name) for name in _PHOTOGRAPHS]
+    widths = [photograph.shape[1] // _HELD_OUT_PART for photograph in photographs]
+    if side > min(widths):
+        raise UsageError(
+            f"The default data has patches of up to {min(widths)} pixels, but image_size is "
+            f"{side}. Lower it, or give --data."
+        )
+    digest = hashlib.sha256(f"{side}/{training}/{held_out}".encode())
+    for photograph in photographs:
+        digest.update(photograph.tobytes())
+    return ImageSet(
+        _Patches([one[:, :-width] for one, width in zip(photographs, widths)], side, training),
+        _Patches([one[:, -width:] for one, width in zip(photographs, widths)], side, held_out),
+        (),
+        "patches of scikit-image's photographs of an astronaut (NASA, public domain), a coffee cup "
+        f"(Rachel Michetti, CC0) and a cat (Stefan van der Walt, CC0): {training:,} for training, "
+        f"{held_out:,} held out from other regions",
+        digest.hexdigest(),
+    )
+
+
+def _photograph(name: str) -> np.ndarray:
+    # Read from the package's folder: importing skimage.data is slow and may create a cache.
+    package = importlib.util.find_spec("skimage")
+    path = (
+        Path(package.origin).parent / "data" / f"{name}.png" if package and package.origin else None
+    )
+    if path is None or not path.is_file():
+        raise DataError(
+            f"The default data needs {name}.png from scikit-image. Install scikit-image 0.19, or "
+            "give --data."
+        )
+    return read_image(path, 3)

@@ -1,0 +1,66 @@
+"""Images of any size and depth as examples of one shape, in 8-bit pixels."""
+
+from typing import Any, Dict, Sequence, Tuple
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.classification.decoding import record_pixels
+from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.resampling import resample
+from gradwire.pipelines.classification.windows import Window
+
+SIDE_MULTIPLE = 4
+_LARGEST_KEPT_SIDE = 64
+
+
+class PixelSource(ExampleSource):
+    """Gives an `image`, with no augmentation."""
+
+    def __init__(self, images: LabelledImages, shape: Sequence[int]) -> None:
+        self._images, self._shape = images, tuple(shape)
+        self.signature = {"image": (np.dtype(np.uint8), self._shape)}
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
+        return {"image": fitted(self._images.read(index), self._shape)}
+
+    def read(self, index: int) -> Any:
+        return self._images.read(index)
+
+
+def shape_for(images: LabelledImages, size: int, channels: int) -> Tuple[int, int, int]:
+    """Small images whose format fixes a shape keep it, but for a crop to multiples of 4."""
+    if images.shape is None:
+        return size, size, channels
+    height, width, channels = images.shape
+    if min(height, width) < SIDE_MULTIPLE or max(height, width) > max(size, _LARGEST_KEPT_SIDE):
+        return size, size, channels
+    return height - height % SIDE_MULTIPLE, width - width % SIDE_MULTIPLE, channels
+
+
+def fitted(record: Record, shape: Sequence[int]) -> np.ndarray:
+    """The middle of the image. It is resized only if need be, as that changes its likelihood."""
+    height, width, channels = shape
+    pixels = record_pixels(record, channels)
+    if pixels.dtype != np.uint8:
+        if not 0 <= pixels.min() <= pixels.max() <= 1:
+            raise DataError(
+                f"{record.place}: has values from {pixels.min():g} to {pixels.max():g}, but 8-bit "
+                "pixels can only be made of values from 0 to 1."
+            )
+        pixels = np.rint(pixels * 255).astype(np.uint8)
+    spare = pixels.shape[0] - height, pixels.shape[1] - width
+    if min(spare) < 0 or min(spare) >= SIDE_MULTIPLE:
+        whole = record._replace(image=pixels)
+        pixels = resample(whole, _central_square, max(height, width), channels, False, None)
+    top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
+    return np.array(pixels[top : top + height, left : left + width], order="C")
+
+
+def _central_square(height: int, width: int) -> Window:
+    side = min(height, width)
+    return Window((height - side) // 2, (width - side) // 2, side, side)
