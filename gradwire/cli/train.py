@@ -13,6 +13,7 @@ from gradwire.cli import job_flags
 from gradwire.cli.job_flags import whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
+from gradwire.pipelines.public_sets import PUBLIC_SETS
 
 # The flags that make a job another job, and not a longer run of the same one.
 _DISTINGUISHING = (
@@ -24,7 +25,11 @@ _DISTINGUISHING = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = parser.add_argument_group("the job")
     job_flags.add_model(job, "one in runs/, named after the flags")
-    job_flags.add_data(job, "labelled images, or images with masks (default: generated data)")
+    job_flags.add_data(
+        job,
+        f"images or ratings, or one of {', '.join(PUBLIC_SETS)}, which is downloaded "
+        "(default: the model's own, which needs no download)",
+    )
     job.add_argument("--preset", help="default, for a CPU; or reference, the published recipe")
     length = job.add_mutually_exclusive_group()
     length.add_argument("--steps", type=whole_number(0), metavar="N", help="the step to end at")

@@ -20,7 +20,12 @@ _FOR_COMMANDS = {
     "PIL": "Pillow",
     "skimage": "scikit-image",
 }
-_FOR_TESTS = {"pytest": "pytest", "hypothesis": "hypothesis"}
+_FOR_TESTS = {
+    "pytest": "pytest",
+    "hypothesis": "hypothesis",
+    "sklearn": "scikit-learn",
+    "pandas": "pandas",
+}
 
 
 class OpsNotBuiltError(SetupError):
