@@ -7,6 +7,8 @@ from typing import Any
 _PUBLIC = {
     "UNet_v1": "gradwire.estimators.unet",
     "flow_model_fn": "gradwire.estimators.flow_estimator",
+    "ncf_model_fn": "gradwire.estimators.ncf",
+    "ncf_model_ops": "gradwire.estimators.ncf",
     "classifier_model_fn": "gradwire.estimators.classifier",
 }
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 TASKS = {
     "unet": ("gradwire.estimators.unet_task", "UNetTask"),
     "flow": ("gradwire.estimators.flow_task", "FlowTask"),
+    "ncf": ("gradwire.estimators.ncf_task", "NCFTask"),
     **dict.fromkeys(CLASSIFIERS, ("gradwire.estimators.classifier_task", "ClassifierTask")),
 }
 DEFAULT_MODEL = "unet"

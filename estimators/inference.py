@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -91,14 +91,17 @@ def evaluate(
 def predict(
     task: Task,
     model_dir: Path,
-    inputs: Path,
+    inputs: Union[Path, TaskData],
     out: Path,
     skip_bad: bool,
     on_progress: OnProgress,
     voters: Voters = (),
 ) -> Tuple[int, List[str]]:
     """Returns how many predictions all ranks made, and why they passed over the other inputs."""
-    jobs = task.prediction_jobs(inputs, out)
+    if isinstance(inputs, TaskData):
+        jobs = inputs.prediction_jobs(out)
+    else:
+        jobs = task.prediction_jobs(inputs, out)
     with _restored(task, model_dir, voters) as model:
         allgather_object(None)  # No rank writes until all have listed the inputs.
         mine, outcomes = shard(jobs), []

@@ -80,6 +80,10 @@ class TaskData(abc.ABC):
     def pictures(self, scores: Sequence[Score], predictor: Predictor) -> List[Picture]:
         """A few held-out examples for the report, good and bad ones among them."""
 
+    def prediction_jobs(self, out: Path) -> Sequence[Callable[[Predictor], Any]]:
+        """Like `Task.prediction_jobs`, for a task that `predicts_for_its_data`."""
+        return ()
+
 
 class Task(abc.ABC):
     """One model with its settings. The constructor refuses `params` that cannot work."""
@@ -89,6 +93,9 @@ class Task(abc.ABC):
 
     input_params: Sequence[str]
     """The parameters that the examples depend on, which an ensemble's members must share."""
+
+    predicts_for_its_data = False
+    """Whether `predict` works on the data that the model was trained on, and not on new inputs."""
 
     def __init__(self, params: Params) -> None:
         self.params = params

@@ -13,7 +13,9 @@ BENCHMARKS = {
     "tensors": ("gradwire.benchmarks.many_tensors", None),
     "step": ("gradwire.benchmarks.step_time", 2),
     "holdup": ("gradwire.benchmarks.hold_up", 3),
+    "ratings": ("gradwire.benchmarks.ratings_load", None),
 }
+BY_DEFAULT = ("codec", "tensors", "step", "holdup")
 # Those that need data, with what it is, and the rank count of each launch.
 WITH_DATA = {
     "quality": ("gradwire.benchmarks.mnist_quality", "MNIST's idx files", [2]),
@@ -28,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="NAME",
         help="codec, the cost of compressing; tensors, that of many small ones; step, a U-Net step "
-        "on two ranks; holdup, how long images delay gradients (default: these four). Or one that "
+        "on two ranks; holdup, how long images delay gradients (default: these four); ratings, "
+        "loading 20 million of them. Or one that "
         "needs --data: quality, MNIST's accuracy under every compressor, or under those named "
         "after it; pipeline, the cost of loading and moving photographs; tuner, its choices",
     )
@@ -47,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         if name not in BENCHMARKS:
             known = ", ".join([*BENCHMARKS, *WITH_DATA])
             raise UsageError(f"There is no benchmark {name!r}. Choose from {known}.")
-    for name in args.names or BENCHMARKS:
+    for name in args.names or BY_DEFAULT:
         module, ranks = BENCHMARKS[name]
         code = run_ranks(["-m", module], ranks) if ranks else run_in_stack(["-m", module])
         if code != 0:

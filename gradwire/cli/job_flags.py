@@ -35,7 +35,7 @@ def add_model(parser: Any, model_dir_default: str = "the job in runs/ trained la
         "--model",
         choices=list(TASKS),
         metavar="NAME",
-        help="unet (the default), flow, allcnn, mnist, or a tf-slim network "
+        help="unet (the default), ncf, flow, allcnn, mnist, or a tf-slim network "
         "such as resnet_v1_50; a "
         "wrong name lists them all",
     )

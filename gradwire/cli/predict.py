@@ -7,7 +7,9 @@ from gradwire.cli import job_flags
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     job_flags.add_model(parser)
-    job_flags.add_data(parser, "an image, or a folder of them", required=True)
+    job_flags.add_data(
+        parser, "an image, or a folder of them; for ncf, by default the ratings it was trained on"
+    )
     parser.add_argument("--out", metavar="DIR", help="default: predictions/ in the job's folder")
     job_flags.add_ranks(parser)
 

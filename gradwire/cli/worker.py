@@ -11,7 +11,7 @@ import gradwire.tensorflow as hvd
 from gradwire.cli import evaluation, input_job, training_job, tuning_job
 from gradwire.cli.console import Console
 from gradwire.cli.opening import open_data, trained_job
-from gradwire.errors import GradwireError
+from gradwire.errors import GradwireError, UsageError
 from gradwire.estimators import image_grid, inference
 from gradwire.estimators.settings import Request
 
@@ -28,10 +28,14 @@ def predict(request: Request, console: Console) -> None:
     job = trained_job(request)
     out = Path(request["out"] or job.directory / "predictions")
     (task, directory), *voters = [(one.settings.task(), one.directory) for one in job.members]
+    if not task.predicts_for_its_data and request.get("data_path") is None:
+        raise UsageError(f"predict needs --data for {job.settings.model}: the inputs to work on.")
     written, skipped = inference.predict(
         task,
         directory,
-        Path(request["data_path"]),
+        open_data(job.settings, console)
+        if task.predicts_for_its_data
+        else Path(request["data_path"]),
         out,
         request["on_bad_record"] == "skip",
         functools.partial(console.on_progress, "predicting"),

@@ -1,0 +1,1 @@
+"""Tables of who rated what: reading them, splitting them, and drawing negatives."""
