@@ -1,5 +1,6 @@
 """A trained flow in a session of its own: both directions, samples, and further draws of noise."""
 
+import hashlib
 import math
 from pathlib import Path
 from typing import Any, Mapping, Sequence, Tuple
@@ -8,11 +9,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.weights import WeightsReader
+from gradwire.errors import DataError
 from gradwire.estimators.flow_data import chunk_size_for
 from gradwire.estimators.flow_likelihood import FlowModel, ImageKeys, dtype_of
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.weight_averages import WeightAverages
-from gradwire.gathering import map_sharded
+from gradwire.gathering import allgather_object, map_sharded
 from gradwire.models.flow import VarConfig
 
 # Decoding is slow, so even a few images are worth sharing out.
@@ -90,6 +92,9 @@ class TrainedFlow:
 
         All compute ranks call it. They share out the draws, `together` at a time.
         """
+        digest = hashlib.sha256(b"".join(image.tobytes() for image in images)).hexdigest()
+        if len(set(allgather_object(digest))) > 1:
+            raise DataError("The ranks read different held-out images. Give all the same data.")
         starts = range(0, draws, together)
 
         def weigh(pieces: range) -> Any:

@@ -14,7 +14,7 @@ AVERAGE_SUFFIX = "/weight_average"
 
 
 class WeightsReader:
-    """For the trainable variables, their averages and the moving statistics of the default graph."""
+    """For the default graph's trainable variables, their averages, and moving statistics."""
 
     def __init__(self) -> None:
         moving = filter(variables.is_moving_statistic, tf.global_variables())

@@ -35,7 +35,7 @@ class _Patches(LabelledImages):
 
 
 def photograph_patches(side: int, training: int, held_out: int) -> ImageSet:
-    """Held-out patches come from the right-hand fifth of each photograph, which no other touches."""
+    """Held-out patches come from each photograph's right-hand fifth, which no other touches."""
     photographs = [_photograph(name) for name in _PHOTOGRAPHS]
     widths = [photograph.shape[1] // _HELD_OUT_PART for photograph in photographs]
     if side > min(widths):
