@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
+from gradwire.estimators.image_inputs import images_of
 from gradwire.estimators.train_op import minimize
 from gradwire.models.allcnn import allcnn_logits
 from gradwire.models.choices import require_choice
@@ -161,15 +162,7 @@ def _optimizer(params: Mapping[str, Any], grace: Communicator) -> tf.train.Optim
 
 def _checked_images(features: Any, network: str) -> tf.Tensor:
     smallest = inputs_of(network).smallest_size
-    if isinstance(features, Mapping):
-        if "image" not in features:
-            raise UsageError(f'The features need the key "image"; got {", ".join(features)}.')
-        features = features["image"]
-    images = tf.convert_to_tensor(features)
-    if images.shape.ndims != 4 or not images.shape[1:].is_fully_defined():
-        raise UsageError(
-            f"The images must be NHWC with known sides and channels; got the shape {images.shape}."
-        )
+    images = images_of(features)
     if not images.dtype.is_floating:
         raise UsageError(f"The images must be normalised floats; got {images.dtype.name}.")
     if min(images.shape.as_list()[1:3]) < smallest:

@@ -7,17 +7,16 @@ from typing import Any, Callable, Dict, Optional, Sequence, Tuple, Type
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import DataError
 from gradwire.estimators import prediction_table
 from gradwire.estimators.classifier import classifier_model_fn
 from gradwire.estimators.classifier_data import ClassifierData, model_input, preprocessing_for
 from gradwire.estimators.classifier_settings import check_settings, presets_of
+from gradwire.estimators.image_inputs import files_under, record_of
 from gradwire.estimators.task import Params, Predictor, Task, TaskData
 from gradwire.gathering.members import most_frequent
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
-from gradwire.pipelines.classification.labelled import Record
-from gradwire.pipelines.image_files import list_files, quiet_decoders
+from gradwire.pipelines.image_files import quiet_decoders
 
 _COLUMNS = ("file", "class", "probability")
 
@@ -78,23 +77,14 @@ class ClassifierTask(Task):
 
     def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
         prediction_table.require_replaceable(out, _COLUMNS)
-        with quiet_decoders():
-            files = list_files(path).images
-        if not files:
-            raise DataError(
-                f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}."
-            )
-        root = path if path.is_dir() else path.parent
+        root, files = files_under(path)
         return [functools.partial(self._predict_file, root, file) for file in files]
 
     def write_predictions(self, results: Sequence[Any], out: Path) -> None:
         prediction_table.write(out, _COLUMNS, results)
 
     def _predict_file(self, root: Path, file: Path, predictor: Predictor) -> prediction_table.Row:
-        try:
-            record = Record(file.read_bytes(), 0, str(file))
-        except OSError as error:
-            raise DataError(f"{file}: {error.strerror}.") from None
+        record = record_of(file)
         with quiet_decoders():
             outputs = predictor(model_input(record, self.params)[None])
         label = outputs["classes"][0]

@@ -7,11 +7,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import Communicator, grace_from_params
-from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.flow_initialization import Initialization
 from gradwire.estimators.flow_likelihood import FlowModel, ImageKeys, dtype_of, with_a_row
 from gradwire.estimators.flow_settings import TRAINING_DEFAULTS, check_settings
+from gradwire.estimators.image_inputs import images_of
 from gradwire.estimators.train_op import Signals, minimize
 from gradwire.estimators.weight_averages import WeightAverages
 from gradwire.graphs import per_graph
@@ -119,15 +119,7 @@ def _learning_rate(params: Mapping[str, Any]) -> tf.Tensor:
 
 
 def _checked_images(features: Any) -> tf.Tensor:
-    if isinstance(features, Mapping):
-        if "image" not in features:
-            raise UsageError(f'The features need the key "image"; got {", ".join(features)}.')
-        features = features["image"]
-    images = tf.convert_to_tensor(features)
-    if images.shape.ndims != 4 or not images.shape[1:].is_fully_defined():
-        raise UsageError(
-            f"The images must be NHWC with known sides and channels; got the shape {images.shape}."
-        )
+    images = images_of(features)
     levels = tf.cast(images, tf.float32)
     if images.dtype == tf.uint8:
         return levels

@@ -17,11 +17,11 @@ from gradwire.estimators.flow_estimator import FlowSignals, flow_model_fn
 from gradwire.estimators.flow_settings import PRESETS, check_settings
 from gradwire.estimators.flow_trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled
+from gradwire.estimators.image_inputs import files_under, record_of
 from gradwire.estimators.task import Findings, Params, Picture, Predictor, Score, Task, TaskData
 from gradwire.graphs import per_graph
 from gradwire.pipelines.batches import ExampleSource
-from gradwire.pipelines.classification.labelled import Record
-from gradwire.pipelines.image_files import list_files, quiet_decoders
+from gradwire.pipelines.image_files import quiet_decoders
 from gradwire.pipelines.unlabelled.folders import open_unlabelled
 from gradwire.pipelines.unlabelled.patches import photograph_patches
 from gradwire.pipelines.unlabelled.source import fitted
@@ -32,7 +32,7 @@ _COLUMNS = ("file", "bits_per_dim")
 class FlowTask(Task):
     """Its inference graphs need the data's `derived_params`."""
 
-    headline = ("bits_per_dim",)
+    headline = ("bits_per_dim", "importance_weighted_bits_per_dim")
     input_params = ("image_size", "input_channels", "training_patches", "held_out_patches")
 
     def __init__(self, params: Params) -> None:
@@ -129,13 +129,7 @@ class FlowTask(Task):
 
     def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
         prediction_table.require_replaceable(out, _COLUMNS)
-        with quiet_decoders():
-            files = list_files(path).images
-        if not files:
-            raise DataError(
-                f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}."
-            )
-        root = path if path.is_dir() else path.parent
+        root, files = files_under(path)
         return [functools.partial(self._predict_file, root, file) for file in files]
 
     def write_predictions(self, results: Sequence[Any], out: Path) -> None:
@@ -147,10 +141,7 @@ class FlowTask(Task):
         return int(np.prod(self.params["image_shape"])) * math.log(2)
 
     def _predict_file(self, root: Path, file: Path, predictor: Predictor) -> prediction_table.Row:
-        try:
-            record = Record(file.read_bytes(), 0, str(file))
-        except OSError as error:
-            raise DataError(f"{file}: {error.strerror}.") from None
+        record = record_of(file)
         with quiet_decoders():
             outputs = predictor(fitted(record, self.params["image_shape"])[None])
         return file.relative_to(root).as_posix(), round(float(outputs["bits_per_dim"][0]), 6)

@@ -89,7 +89,7 @@ class Task(abc.ABC):
     """One model with its settings. The constructor refuses `params` that cannot work."""
 
     headline: Sequence[str]
-    """The metrics to print at the end of a job, most important first."""
+    """The metrics to print at the end of a job, most important first, where they were measured."""
 
     input_params: Sequence[str]
     """The parameters that the examples depend on, which an ensemble's members must share."""

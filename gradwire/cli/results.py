@@ -110,6 +110,7 @@ def publish(
         "metrics": evaluated.metrics,
     }
     _write(out, result)
+    leading = [name for name in task.headline if name in evaluated.metrics]
     points = History(job.members[0].directory, evaluated.step).points
     summary = {**_members(result, task.headline[0]), **_summary(result)}
     advice = [result["input_advice"]] if result.get("input_advice") else []
@@ -120,7 +121,7 @@ def publish(
         notes=[data.description, *notes, *advice, *skipped],
         summary=summary,
         metrics=evaluated.metrics,
-        headline=task.headline,
+        headline=leading,
         curves={
             "Loss": [(point.step, point.loss) for point in points],
             "Examples per second": [(point.step, point.examples_per_second) for point in points],
@@ -134,7 +135,7 @@ def publish(
         )
     headline = {
         f"{name} of the vote" if job.is_ensemble else name: _format_metric(evaluated.metrics[name])
-        for name in task.headline
+        for name in leading
     }
     console.table(
         {**headline, **summary, "Results": out / FILE_NAME, "Report": out / "report.html"}

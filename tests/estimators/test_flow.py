@@ -8,6 +8,7 @@ from PIL import Image
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import flow, flow_model_fn, training
+from gradwire.estimators.catalog import task_class
 from gradwire.estimators.flow_settings import PRESETS
 from gradwire.estimators.flow_task import FlowTask
 from gradwire.estimators.flow_trained import TrainedFlow
@@ -204,3 +205,15 @@ def test_the_data_decides_the_shape_where_its_format_fixes_one(tmp_path):
     folder = task.open_data(write_images(tmp_path / "images"), 0, False)
     assert (len(folder.training), folder.num_held_out) == (12, 3)
     assert folder.held_out_image(0).shape == task.open_data(None, 0, False).held_out_image(0).shape
+
+
+def test_the_vote_is_the_mixture_of_the_members():
+    task = FlowTask({**TASK_PARAMS, "image_shape": [1, 1, 1]})
+    voted = task.vote([{"bits_per_dim": np.array([1.0])}, {"bits_per_dim": np.array([3.0])}])
+    np.testing.assert_allclose(2 ** -voted["bits_per_dim"], (1 / 2 + 1 / 8) / 2)
+
+
+def test_other_models_refuse_to_sample(tmp_path):
+    unet = task_class("unet")
+    with pytest.raises(UsageError, match="`sample` is for --model flow"):
+        unet(unet.presets()["default"]).sample(tmp_path, 1, 0)

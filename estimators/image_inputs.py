@@ -1,0 +1,40 @@
+"""What models of images share in taking them in: as features, and as files to predict for."""
+
+from pathlib import Path
+from typing import Any, List, Mapping, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.errors import DataError, UsageError
+from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.image_files import list_files, quiet_decoders
+
+
+def images_of(features: Any) -> tf.Tensor:
+    """NHWC images, given alone or under the key "image". Only the batch size may be unknown."""
+    if isinstance(features, Mapping):
+        if "image" not in features:
+            raise UsageError(f'The features need the key "image"; got {", ".join(features)}.')
+        features = features["image"]
+    images = tf.convert_to_tensor(features)
+    if images.shape.ndims != 4 or not images.shape[1:].is_fully_defined():
+        raise UsageError(
+            f"The images must be NHWC with known sides and channels; got the shape {images.shape}."
+        )
+    return images
+
+
+def files_under(path: Path) -> Tuple[Path, List[Path]]:
+    """The folder that the files are named from, and the image files. `path` may be one of them."""
+    with quiet_decoders():
+        files = list_files(path).images
+    if not files:
+        raise DataError(f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}.")
+    return path if path.is_dir() else path.parent, files
+
+
+def record_of(file: Path) -> Record:
+    try:
+        return Record(file.read_bytes(), 0, str(file))
+    except OSError as error:
+        raise DataError(f"{file}: {error.strerror}.") from None
