@@ -56,30 +56,30 @@ _REFERENCE: Params = {
 
 _SMALL: Params = {
     **_REFERENCE,
-    "steps": 1500,
-    "batch_size": 8,
-    "learning_rate": 3e-3,
+    "steps": 2000,
+    "batch_size": 4,
+    "learning_rate": 5e-3,
     "learning_rate_warmup_steps": 30,
-    "learning_rate_decay_steps": 1500,
+    "learning_rate_decay_steps": 2000,
     "dropout_rate": 0.0,
     "ema_decay": 0.99,
     "init_batch_size": 64,
-    "filters": 32,
+    "filters": 16,
     "blocks": 1,
     "components": 4,
     "heads": 0,
-    "column_steps": 2,
+    "column_steps": 4,
     "channel_steps": 2,
     "inner_column_steps": 2,
-    "dequant_steps": 2,
+    "dequant_steps": 1,
     "dequant_blocks": 1,
     "context_filters": 8,
-    "context_blocks": 0,
+    "context_blocks": 1,
     "iw_samples": 32,
     "iw_images": 32,
 }
 
-_DEFAULT: Params = {**_SMALL, "steps": 400, "learning_rate_decay_steps": 400, "image_size": 16}
+_DEFAULT: Params = {**_SMALL, "steps": 1200, "learning_rate_decay_steps": 1200, "image_size": 16}
 
 PRESETS = {"default": _DEFAULT, "small": _SMALL, "reference": _REFERENCE}
 
