@@ -133,6 +133,6 @@ def check_settings(params: Mapping[str, Any]) -> None:
         )
     if given.get("scale_loss") and given.get("loss_scale") not in (None, "none"):
         raise UsageError(
-            f"scale_loss={given['scale_loss']} is a fixed loss scale, but the loss scale is already "
+            f"scale_loss={given['scale_loss']} is a fixed loss scale, but the job already has "
             f"{given['loss_scale']}. Leave one out, or add `--loss-scale none`."
         )
