@@ -100,6 +100,7 @@ def _network(params: _Params) -> NeuMF:
         layer_sizes_in(params),
         params["dropout"],
         precision_named(params["precision"]),
+        params["separate_tables"],
     )
 
 

@@ -11,6 +11,7 @@ from gradwire.pipelines.ratings.times import DATE_ORDERS
 MODEL_DEFAULTS: Dict[str, Any] = {
     "num_factors": 64,
     "layer_sizes": "256,256,128,64",
+    "separate_tables": False,
     "dropout": 0.5,
     "learning_rate": 0.0045,
     "beta_1": 0.25,
@@ -23,6 +24,7 @@ _REFERENCE = {
     **MODEL_DEFAULTS,
     "steps": 2840,  # 30 epochs of MovieLens 20M on two ranks.
     "batch_size": 524_288,
+    "topk_rate_exponent": 0.0,
     "train_negatives": 4,
     "eval_negatives": 100,
     "min_ratings": 20,
@@ -39,6 +41,8 @@ PRESETS = {
         "batch_size": 1024,
         "num_factors": 32,
         "layer_sizes": "64,32,16",
+        "separate_tables": True,
+        "topk_rate_exponent": 0.3,
         "dropout": 0.0,
         "learning_rate": 0.0015,
         "beta_1": 0.9,
@@ -57,6 +61,7 @@ _RANGES = {
     "learning_rate": POSITIVE,
     "beta_1": BELOW_ONE,
     "beta_2": BELOW_ONE,
+    "topk_rate_exponent": BELOW_ONE,
     "epsilon": POSITIVE,
     "top_k": whole(1, 10**6),
     "val_batch_size": whole(2, 10**6),

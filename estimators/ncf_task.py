@@ -55,8 +55,12 @@ class NCFTask(Task):
     def model_fn(
         self, features: Any, labels: Any, mode: str, params: Params
     ) -> tf.estimator.EstimatorSpec:
-        width = params["eval_negatives"] + 1
-        return ncf_model_fn(features, labels, mode, {**params, "val_batch_size": width})
+        params = {**params, "val_batch_size": params["eval_negatives"] + 1}
+        grace = params.get("grace") or {}
+        if grace.get("compressor") == "topk":
+            # A weight's gradient arrives in rare bursts, for which Adam takes shorter steps.
+            params["learning_rate"] /= grace["compress_ratio"] ** params["topk_rate_exponent"]
+        return ncf_model_fn(features, labels, mode, params)
 
     def training_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
         return {"user": batch["user"], "item": batch["item"]}, batch["label"]

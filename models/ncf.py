@@ -22,6 +22,8 @@ class NeuMF(NamedTuple):
 
     dropout_rate: float = 0.0
     precision: Precision = FLOAT32
+    separate_tables: bool = False
+    """Keeps the factors apart from the layers' columns, whose larger gradients top-k prefers."""
 
     def logits(
         self, users: tf.Tensor, items: tf.Tensor, key: Optional[RandomKey] = None
@@ -42,6 +44,12 @@ class NeuMF(NamedTuple):
 
     def _embed(self, name: str, rows: int, ids: tf.Tensor) -> Sequence[tf.Tensor]:
         widths = [self.num_factors, self.layer_sizes[0] // 2]
+        if self.separate_tables:
+            tables = [
+                random_weights(f"{name}/{part}", [rows, width], _SMALL_NORMAL)
+                for part, width in zip(("factors", "layers"), widths)
+            ]
+            return [self.precision.cast(tf.gather(one, ids)) for one in tables]
         table = random_weights(name, [rows, sum(widths)], _SMALL_NORMAL)
         # Rounded after the lookup, so that the rows of a repeated id are summed in float32.
         return list(tf.split(self.precision.cast(tf.gather(table, ids)), widths, 1))

@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from pathlib import Path
 from typing import Dict, Iterator, List, Optional, Tuple
 
@@ -28,6 +29,8 @@ def read_ratings(
     """`path` is the table or its folder. docs/ncf.md describes what is accepted."""
     path = find_table(path)
     content = read_text(path).lstrip("\ufeff").encode()
+    if not content.isascii():  # Ids that look alike: accents have two forms, and so do spaces.
+        content = unicodedata.normalize("NFC", content.decode()).replace("\xa0", " ").encode()
     if b"\0" in content[:4096]:
         raise DataError(f"{path}: is not text. Unpack an archive, and save a workbook as CSV.")
     if not content or content.isspace():

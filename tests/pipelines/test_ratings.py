@@ -22,7 +22,8 @@ HEADER = "userId,movieId,rating,timestamp\n"
 
 def table(template, spell=str):
     return "".join(
-        template.format(u=u, i=i, r=r, c=str(r).replace(".", ","), t=spell(t)) for u, i, r, t in ROWS
+        template.format(u=u, i=i, r=r, c=str(r).replace(".", ","), t=spell(t))
+        for u, i, r, t in ROWS
     )
 
 
@@ -90,6 +91,10 @@ def test_ids_stay_text_and_the_last_line_is_held_out_without_times(read):
     assert histories(read("07,1\n7,01\n07,2\n7,1\n")) == {"07": (["1"], "2"), "7": (["01"], "1")}
 
 
+def test_an_accent_is_the_same_in_both_of_its_forms(read):
+    assert histories(read("Zo\u00eb,x\nZoe\u0308,y\n")) == {"Zo\u00eb": (["x"], "y")}
+
+
 def test_what_is_dropped_is_counted(read):
     description = read("a,x\na,y\na,x\nb,z\nc,x\nc,x\n").description
     for part in ("1 repeated", "1 user(s) with under 2", "1 user(s) of a single", "1 item(s)"):
@@ -130,7 +135,9 @@ def test_unclear_columns_are_refused_until_they_are_named(read, header):
         read(f"{header}\n{PLAIN}", columns="user,user")
 
 
-@pytest.mark.parametrize("content", ["", HEADER, "words\n", "PK\3\4\0\0", HEADER + '1,"2\n' + PLAIN])
+@pytest.mark.parametrize(
+    "content", ["", HEADER, "words\n", "PK\3\4\0\0", HEADER + '1,"2\n' + PLAIN]
+)
 def test_what_is_no_table_is_refused_even_when_skipping(read, content):
     with pytest.raises(DataError, match=r"table\.csv"):
         read(content, skip_bad=True)
