@@ -37,7 +37,7 @@ _REFERENCE = {
 PRESETS = {
     "default": {
         **_REFERENCE,
-        "steps": 1600,
+        "steps": 2000,
         "batch_size": 1024,
         "num_factors": 32,
         "layer_sizes": "64,32,16",
