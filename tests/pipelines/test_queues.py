@@ -8,6 +8,7 @@ import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, TrainingError, UsageError
 from gradwire.pipelines import Pipeline, create_qr, runners
 from tests.pipelines.jobs import Echo, read_all
+from tests.processes import wait_until
 
 
 def counting(limit=10**6):
@@ -62,6 +63,16 @@ def test_a_bad_record_is_an_error_without_a_coordinator_too():
 def test_skipping_ends_when_nothing_can_be_read():
     with pytest.raises(DataError, match="None of the first 200 records"):
         read_all(Pipeline(dataset=Echo(9, range(9)), batch_size=2, on_bad_record="skip"))
+
+
+def test_only_a_read_from_an_empty_queue_counts_as_waiting():
+    with tf.Graph().as_default():
+        waited = Pipeline(dataset=Echo(9), batch_size=2)._feed.dequeue().waited_seconds
+        queued = tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)[0].queue.size()
+        with tf.train.MonitoredTrainingSession() as session:
+            assert session.run(waited) > 0  # Loading starts at the first read.
+            wait_until(lambda: session.run(queued) > 0)
+            assert session.run(waited) == 0
 
 
 def test_a_source_cannot_end_the_data_by_raising():
