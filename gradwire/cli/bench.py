@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="codec, the cost of compressing; tensors, that of many small ones; step, a U-Net step "
         "on two ranks; holdup, how long images delay gradients (default: these four); ratings, "
-        "loading 20 million of them. Or one that "
-        "needs --data: quality, MNIST's accuracy under every compressor, or under those named "
-        "after it; pipeline, the cost of loading and moving photographs; tuner, its choices",
+        "loading 20 million of them. Or one that needs --data: quality, MNIST's accuracy under "
+        "every compressor, or under those named after it; "
+        "pipeline, the cost of loading and moving photographs; tuner, its choices",
     )
     parser.add_argument("--data", metavar="DIR", help="MNIST, or photographs in class folders")
 

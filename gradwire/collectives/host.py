@@ -36,10 +36,6 @@ class HostChannel:
             values.append(json.loads(gathered[start:offset]))
         return values
 
-    def from_first(self, session: tf.Session, value: Any) -> Any:
-        """Rank 0's value."""
-        return self.allgather(session, value if self.group.rank == 0 else None)[0]
-
     def mean(self, session: tf.Session, values: np.ndarray) -> np.ndarray:
         """The mean over ranks, in float64."""
         total: np.ndarray = session.run(self._sum, {self._numbers: values.ravel()})

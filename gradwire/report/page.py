@@ -46,7 +46,7 @@ def write_report(
         definitions(top, "tiles", "card"),
         section("Job", "stack", definitions(summary.items(), "pairs card")),
         section("Training", "charts", "".join(chart(*curve) for curve in curves.items())),
-        section("Held-out examples", "stack", "".join(map(_picture, pictures))),
+        section("Examples", "stack", "".join(map(_picture, pictures))),
         section("Metrics", "stack", _metrics(metrics)),
         section("Settings", "stack", definitions(settings.items(), "pairs card")),
     ]
