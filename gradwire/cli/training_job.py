@@ -3,7 +3,7 @@
 import contextlib
 import time
 from pathlib import Path
-from typing import Iterator, List, Optional
+from typing import Iterator, List, Optional, Tuple
 
 from gradwire.checkpoints.store import Store
 from gradwire.cli import evaluation, job_flags, results, tuning_job
@@ -45,14 +45,7 @@ def train(request: Request, console: Console) -> None:
         request = {**request, "delivery": request["delivery"] or "replicate"}
         request = {**request, "sweep": request["sweep"] or swept}
 
-    with _owning(model_dir, everyone):
-        if request["preprocessors"] == job_flags.AUTO:
-            members = earlier.members if earlier else request["sweep"] and len(request["sweep"][1])
-            split = tuning_job.split_for_training(
-                request, settings, data, has_checkpoint, members, console
-            )
-        else:
-            split = job_flags.split_from(request, everyone.size)
+    def checked(split: Split) -> Tuple[Split, Optional[Ensemble]]:
         steps_per_epoch(len(data.training), settings.params["batch_size"], split.shards)
         plan = _ensemble_for(request, split, settings)
         if has_checkpoint and plan != earlier:
@@ -60,6 +53,19 @@ def train(request: Request, console: Console) -> None:
                 f"{model_dir} holds {_describe(earlier)}, not {_describe(plan)}. Choose another "
                 "--model-dir."
             )
+        return split, plan
+
+    def tuned() -> Split:
+        members = earlier.members if earlier else request["sweep"] and len(request["sweep"][1])
+        return tuning_job.split_for_training(
+            request, settings, data, has_checkpoint, members, console
+        )
+
+    # What cannot work is refused before the folder is made.
+    is_auto = request["preprocessors"] == job_flags.AUTO
+    given = None if is_auto else checked(job_flags.split_from(request, everyone.size))
+    with _owning(model_dir, everyone):
+        split, plan = given or checked(tuned())
         if everyone.rank == 0:
             settings.save(model_dir)
             _save_plan(plan, model_dir)
