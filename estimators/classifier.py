@@ -4,11 +4,11 @@ from typing import Any, Callable, Dict, Mapping, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import Communicator, grace_from_params
+from gradwire.compression import Communicator
 from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.image_inputs import images_of
-from gradwire.estimators.train_op import minimize
+from gradwire.estimators.train_op import communicator_in, minimize
 from gradwire.models.allcnn import allcnn_logits
 from gradwire.models.choices import require_choice
 from gradwire.models.classifiers import inputs_of
@@ -93,8 +93,7 @@ def _training_spec(
     accuracy = tf.reduce_mean(tf.cast(tf.equal(tf.argmax(logits, 1), labels), tf.float32))
     weight = tf.cast(has_examples, tf.float32)
 
-    grace = params.get("grace") or {}
-    grace = grace if isinstance(grace, Communicator) else grace_from_params(grace)
+    grace = communicator_in(params)
     optimizer = _optimizer(params, grace)
     step = minimize(optimizer, weight * loss, {**params, "grace": grace}, has_examples)
     # Estimator and the training loop add the summary `loss`. Hooks can log both by these names.

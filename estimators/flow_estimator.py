@@ -6,13 +6,12 @@ from typing import Any, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import Communicator, grace_from_params
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.flow_initialization import Initialization
 from gradwire.estimators.flow_likelihood import FlowModel, ImageKeys, dtype_of, with_a_row
 from gradwire.estimators.flow_settings import TRAINING_DEFAULTS, check_settings
 from gradwire.estimators.image_inputs import images_of
-from gradwire.estimators.train_op import Signals, minimize
+from gradwire.estimators.train_op import Signals, communicator_in, minimize
 from gradwire.estimators.weight_averages import WeightAverages
 from gradwire.graphs import per_graph
 from gradwire.models.choices import require_choice
@@ -72,8 +71,7 @@ def _training_spec(images: tf.Tensor, params: Mapping[str, Any]) -> tf.estimator
     dimensions = images.shape[1:].num_elements()
     loss = bits_per_dim(tf.reduce_mean(bound.log_likelihood), dimensions)
 
-    grace = params.get("grace") or {}
-    grace = grace if isinstance(grace, Communicator) else grace_from_params(grace)
+    grace = communicator_in(params)
     signals = per_graph(FlowSignals)
     signals.learning_rate = _learning_rate(params)
     rate = signals.learning_rate * getattr(grace.compressor, "learning_rate_factor", 1.0)

@@ -4,11 +4,10 @@ from typing import Any, Dict, Mapping, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import Communicator, grace_from_params
 from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.ncf_settings import MODEL_DEFAULTS, check_model, layer_sizes_in
-from gradwire.estimators.train_op import TrainStep, minimize
+from gradwire.estimators.train_op import TrainStep, communicator_in, minimize
 from gradwire.models.choices import require_choice
 from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains
 from gradwire.models.precision import precision_named
@@ -125,8 +124,7 @@ def _train_step(
         raise UsageError("Training needs labels: 1 for a positive and 0 for a negative.")
     batches = BatchCount(params["seed"])
     loss = _loss(_network(params).logits(users, items, batches.key), labels)
-    grace = params.get("grace") or {}
-    grace = grace if isinstance(grace, Communicator) else grace_from_params(grace)
+    grace = communicator_in(params)
     rate = params["learning_rate"] * getattr(grace.compressor, "learning_rate_factor", 1.0)
     adam = tf.train.AdamOptimizer(rate, params["beta_1"], params["beta_2"], params["epsilon"])
     step = minimize(adam, loss, {**params, "grace": grace})

@@ -39,6 +39,12 @@ class Signals:
     scaler: Optional[LossScaleOptimizer] = None
 
 
+def communicator_in(params: Mapping[str, Any]) -> Communicator:
+    """The one that `params["grace"]` is or describes. By default it does not compress."""
+    grace = params.get("grace") or {}
+    return grace if isinstance(grace, Communicator) else grace_from_params(grace)
+
+
 def minimize(
     optimizer: tf.train.Optimizer,
     loss: tf.Tensor,
@@ -58,14 +64,13 @@ def minimize(
         max_norm: clips the global norm of the ranks' mean gradient, in its true units.
         gradient_scale: multiplies the gradients for the exchange alone.
     """
-    grace, scale = params.get("grace") or {}, params.get("loss_scale", "none")
+    scale = params.get("loss_scale", "none")
     signals = per_graph(Signals)
     if scale not in (None, "none"):
         optimizer = signals.scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
-    grc = grace if isinstance(grace, Communicator) else grace_from_params(grace)
     if gradient_scale != 1:
         optimizer = _ScalingOptimizer(optimizer, gradient_scale)
-    distributed = CompressingOptimizer(optimizer, Reduction(grc))
+    distributed = CompressingOptimizer(optimizer, Reduction(communicator_in(params)))
     pairs = distributed.compute_gradients(loss)
     if gradient_scale != 1:
         pairs = _times(pairs, 1 / gradient_scale)
