@@ -2,16 +2,13 @@
 
 import csv
 import json
-import time
 
 import numpy as np
-import psutil
 import pytest
 from PIL import Image
 
-from tests.cli.jobs import ONE_THREAD, result_in, succeed, train_flags
-from tests.processes import is_running, wait_until
-from tests.ranks import finish, run_cli, start_cli
+from tests.cli.jobs import kill_a_rank, result_in, succeed, train_flags
+from tests.ranks import run_cli
 
 CLASSIFIER = ("--model", "allcnn", "--batch-size", 3, "--set", "image_size=8", "width=0.05")
 
@@ -54,20 +51,7 @@ def test_a_job_whose_preprocessor_is_killed_resumes_to_the_weights_of_a_local_on
     trained, data, tmp_path
 ):
     flags = train_flags(data, tmp_path, *trained.options, "--np", 3, "--preprocessors", 1)
-    process = start_cli(*flags, env=ONE_THREAD)
-    wait_until(lambda: list(tmp_path.glob("model.ckpt-8.*")), 120)
-    family = psutil.Process(process.pid).children(recursive=True)
-    (preprocessor,) = [
-        each
-        for each in family
-        if not each.children() and each.environ().get("OMPI_COMM_WORLD_RANK") == "2"
-    ]
-    preprocessor.kill()
-    killed_at = time.monotonic()
-    killed = finish(process)
-    assert time.monotonic() - killed_at < 30
-    assert killed.returncode != 0 and "rank 2" in killed.stderr.splitlines()[-1]
-    wait_until(lambda: not any(is_running(each.pid) for each in family))
+    kill_a_rank(flags, tmp_path, rank=2)
 
     resumed = succeed(*flags, "--pipeline", "multi_bcast")
     assert "Resuming" in resumed.stdout and "Waited for input" in resumed.stdout

@@ -1,15 +1,12 @@
 """`train`, from the command line to the files that it leaves."""
 
 import shutil
-import time
 
-import psutil
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed, train_flags
-from tests.processes import is_running, wait_until
-from tests.ranks import finish, run_cli, start_cli
+from tests.cli.jobs import SMALL, kill_a_rank, result_in, succeed, train_flags
+from tests.ranks import run_cli
 
 PARAMETERS = 1_850_305
 
@@ -45,21 +42,7 @@ def test_the_report_and_the_summaries_are_written(trained):
 
 def test_a_job_whose_rank_is_killed_ends_and_then_resumes_exactly(trained, data, tmp_path):
     flags = train_flags(data, tmp_path, *trained.options)
-    process = start_cli(*flags, env=ONE_THREAD)
-    # The second checkpoint has only just been begun.
-    wait_until(lambda: list(tmp_path.glob("model.ckpt-8.*")), 120)
-    family = psutil.Process(process.pid).children(recursive=True)
-    (rank,) = [
-        each
-        for each in family
-        if not each.children() and each.environ().get("OMPI_COMM_WORLD_RANK") == "1"
-    ]
-    rank.kill()
-    killed_at = time.monotonic()
-    killed = finish(process)
-    assert time.monotonic() - killed_at < 30
-    assert killed.returncode != 0 and "rank 1" in killed.stderr.splitlines()[-1]
-    wait_until(lambda: not any(is_running(each.pid) for each in family))
+    kill_a_rank(flags, tmp_path, rank=1)
 
     assert "Resuming" in succeed(*flags).stdout
     for key in ("weights_sha256", "steps", "skipped_steps", "dropped_examples", "metrics"):
