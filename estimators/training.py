@@ -5,6 +5,7 @@ early return and checkpoints each see one rank only.
 """
 
 import array
+import contextlib
 import hashlib
 import statistics
 import time
@@ -14,9 +15,10 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
+from gradwire.checkpoints.pacing import AsynchronousPacing, LockstepPacing
 from gradwire.checkpoints.weights import WeightsReader
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.replicas import Replicas
 from gradwire.errors import TrainingError
 from gradwire.estimators.history import History, Point, merge
 from gradwire.estimators.sessions import session_config
@@ -39,6 +41,8 @@ OnStep = Callable[[Point, int], None]
 class Trained(NamedTuple):
     first_step: int
     steps: int
+    is_finished: bool
+    """False after SIGTERM or at a pause."""
     skipped_steps: int
     dropped_examples: int
     step_seconds: Optional[float]
@@ -53,8 +57,8 @@ class Trained(NamedTuple):
 class _Graph:
     """The training graph, built in the default one."""
 
-    def __init__(self, task: Task, feed: Feed, seed: int) -> None:
-        tf.set_random_seed(seed)
+    def __init__(self, task: Task, feed: Feed, settings: Settings) -> None:
+        tf.set_random_seed(settings.seed)
         self.step = tf.train.get_or_create_global_step()
         batch = feed.dequeue()
         (self.position,) = per_graph(DataPositions).variables
@@ -78,42 +82,52 @@ class _Graph:
             tf.summary.scalar("loss_scale", signals.scaler.loss_scale)
         self.summaries = tf.summary.merge_all()
         self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
+        self.pacing: Optional[AsynchronousPacing] = None
+        if per_graph(Replicas).is_asynchronous:
+            self.pacing = AsynchronousPacing(settings.checkpoint_every)
+
+
+class Course(NamedTuple):
+    """Where a run starts from and how far it may go."""
+
+    init_from: Optional[Path] = None
+    """The first weights of a job that has no checkpoint yet."""
+    pause_at: Callable[[int], Optional[int]] = lambda step: None
+    """From the step that the run starts at, one at which it saves and leaves, if any."""
 
 
 def train(
-    task: Task,
-    feed: Feed,
-    settings: Settings,
-    model_dir: Path,
-    init_from: Optional[Path],
-    on_step: OnStep,
+    task: Task, feed: Feed, settings: Settings, model_dir: Path, course: Course, on_step: OnStep
 ) -> Trained:
-    """`init_from` gives the first weights of a job that has no checkpoint yet."""
     with tf.Graph().as_default():
-        graph = _Graph(task, feed, settings.seed)
-        channel = HostChannel(Group())
+        graph = _Graph(task, feed, settings)
         first_weights = WeightsReader()
         checkpointer = Checkpointer(model_dir, KEPT_CHECKPOINTS)
         with tf.train.SingularMonitoredSession(
             list(graph.spec.training_hooks), graph.spec.scaffold, config=session_config()
         ) as monitored:
-            session = monitored.raw_session()
-            resumed = checkpointer.restore(session)
-            if init_from is not None and not resumed:
-                first_weights.restore(session, init_from)
-            if not resumed:
-                task.start(session, feed.source, has_weights=init_from is not None)
+            session, source = monitored.raw_session(), course.init_from
+
+            def start_anew() -> None:
+                if source is not None:
+                    checkpointer.take_from_first(
+                        session, lambda: first_weights.restore(session, source)
+                    )
+                task.start(session, feed.source, has_weights=source is not None)
+
+            resumed = checkpointer.restore(session, start_anew)
             loop = _Loop(graph, monitored, checkpointer, feed, settings, model_dir)
             first_step = loop.step
-            loop.run(on_step, is_saved=resumed)
+            saved_step = loop.run(on_step, course.pause_at(first_step), is_saved=resumed)
             digest = hashlib.sha256()
             for value in session.run(graph.weights):
                 digest.update(value.tobytes())
-            mine = digest.hexdigest(), loop.wait_share, sorted(loop.holes)
-            digests, shares, holes = zip(*channel.allgather(session, mine))
+            mine = digest.hexdigest(), loop.wait_share, sorted(loop.holes), loop.is_finished
+            digests, shares, holes, finished = zip(*checkpointer.channel.allgather(session, mine))
             return Trained(
                 first_step,
-                loop.step,
+                saved_step,
+                all(finished),
                 int(session.run(graph.skipped)),
                 loop.dropped,
                 statistics.median(loop.seconds) if loop.seconds else None,
@@ -124,7 +138,7 @@ def train(
 
 
 class _Loop:
-    """Every decision here follows from values that all ranks share, so none needs a vote."""
+    """Ranks that step together decide from values that all of them share, and need no vote."""
 
     def __init__(
         self,
@@ -153,23 +167,34 @@ class _Loop:
     def wait_share(self) -> Optional[float]:
         return self._waited / self._timed if self._timed else None
 
-    def run(self, on_step: OnStep, is_saved: bool) -> None:
-        steps_per_point = max(1, self._last_step() // _POINTS_PER_JOB)
-        while self.step < self._last_step():
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self._last_step()
+
+    def run(self, on_step: OnStep, pause_at: Optional[int], is_saved: bool) -> int:
+        """Returns the step of the last checkpoint."""
+        pacing = self._graph.pacing or LockstepPacing(
+            self._settings.checkpoint_every, self._checkpointer.channel
+        )
+        pacing.start(self._session, self.step, is_saved, self._save)
+        last_step = self._last_step()
+        steps_per_point = max(1, last_step // _POINTS_PER_JOB)
+        while self.step < last_step and self.step != pause_at:
             point = self._take_step()
             if point is None:
+                last_step = self._last_step()
                 continue
             self._recent.append(point)
-            on_step(point, self._last_step())
+            on_step(point, last_step)
             if self.step % steps_per_point == 0:
                 self._record()
-            is_saved = self.step % self._settings.checkpoint_every == 0
-            if is_saved:
-                self._save()
-        if not is_saved:
-            self._save()
+            if pacing.after_step(self.step):
+                break
+        saved_step = pacing.finish(self.step)
         if self._writer:
-            self._writer.close()
+            with contextlib.suppress(tf.errors.OpError):
+                self._writer.close()
+        return saved_step
 
     def _last_step(self) -> int:
         """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
@@ -218,12 +243,14 @@ class _Loop:
             self._history.add(merge(self._recent))
             self._recent = []
 
-    def _save(self) -> None:
+    def _save(self, step: int) -> None:
         self._record()
         self._graph.position.load(self._position, self._session)
         self._graph.dropped.load(self.dropped, self._session)
         if self._group.rank == 0:
-            self._history.save()
-        if self._writer:
-            self._writer.flush()
-        self._checkpointer.save(self._session, self.step)
+            # Training needs neither, and on a full disk the checkpoint says what is wrong.
+            with contextlib.suppress(OSError, tf.errors.OpError):
+                self._history.save()
+                if self._writer:
+                    self._writer.flush()
+        self._checkpointer.save(self._session, step)

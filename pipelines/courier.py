@@ -23,6 +23,7 @@ from gradwire.pipelines.loading import Loader
 from gradwire.pipelines.rounds import Rounds, private_session
 from gradwire.pipelines.rows import Assembler, Batch
 from gradwire.pipelines.schedule import Order, Schedule
+from gradwire.runtime import leaving
 
 _PAUSE_SECONDS = 1.0
 # A process's first session fixes its thread counts, so the user's gets time to be the first.
@@ -229,12 +230,14 @@ class Courier:
 def serve_all() -> None:
     """Returns once every pipeline of this process has ended. Raises as soon as one fails."""
     couriers = list(_running)
-    while couriers:
-        courier = couriers.pop(0)
-        if not courier.has_ended.wait(0.2):
-            couriers.append(courier)
-        elif courier._error is not None:
-            raise courier._error
+    # After SIGTERM, the compute ranks need batches until they have agreed where to stop.
+    with leaving.noting_sigterm():
+        while couriers:
+            courier = couriers.pop(0)
+            if not courier.has_ended.wait(0.2):
+                couriers.append(courier)
+            elif courier._error is not None:
+                raise courier._error
 
 
 def close_all() -> None:

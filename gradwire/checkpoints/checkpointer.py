@@ -1,16 +1,24 @@
-"""Saves and restores a checkpoint on all ranks together."""
+"""Saves and restores a checkpoint on all ranks together.
 
+Rank 0's directory holds all of it. A rank that does not see that directory, an outsider, works in
+a temporary one, and its files are carried to and fro.
+"""
+
+import contextlib
+import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, Iterator, List, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.checkpoints import variables
+from gradwire.checkpoints import lock, own_variables, variables
+from gradwire.checkpoints.carrier import Carrier
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
+from gradwire.collectives.replicas import Replicas
 from gradwire.compression.state import StateAccess
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from gradwire.graphs import per_graph
@@ -18,93 +26,193 @@ from gradwire.pipelines.position import DataPositions
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedCheckpoint, DataError, UsageError)}
 
+Values = Dict[str, np.ndarray]
+
 
 class Checkpointer:
     """Built last in the default graph. Every rank calls its methods, in the same order."""
 
+    has_been_used = False
+    """In this process."""
+
     def __init__(self, directory: Path, keep: int) -> None:
+        Checkpointer.has_been_used = True
         self._store = Store(directory)
         self._keep = keep
         self._group = Group()
-        self._channel = HostChannel(self._group)
-        self._shared = variables.SharedVariables(self._channel)
+        self.channel = HostChannel(self._group)
+        self._carrier = Carrier(self.channel)
+        self._shared = variables.SharedVariables(self.channel)
+        self._own = own_variables.OwnVariables(self.channel)
         self._iterators = variables.take_iterators()
         self._state = StateAccess()
+        self._replicas = per_graph(Replicas)
         self._restored = per_graph(DataPositions).hold()
+        self._outsiders: List[int] = []
+        self._lock: Optional[lock.Lock] = None
 
-    def save(self, session: tf.Session, step: int) -> None:
-        store, rank = self._store, self._group.rank
-        self._shared.average_moving_statistics(session)
-        self._shared.agree_on_positions(session)
+    def restore(
+        self, session: tf.Session, start_anew: Optional[Callable[[], object]] = None
+    ) -> bool:
+        """Takes the directory, and restores its newest whole checkpoint if there is any.
 
-        def write_part() -> str:
-            digest = store.write_part(step, rank, self._state.get(session))
-            self._iterators.save(session, store.input_prefix(step, rank))
-            return digest
+        If there is none, all ranks get rank 0's variables, and then call `start_anew`.
+        """
+        store = self._store
 
-        def publish() -> List[int]:
-            self._shared.save(session, store.prefix(step))
-            return store.publish(Manifest(step, digests), self._keep)
+        def look() -> Any:
+            self._lock = lock.acquire(store.directory)
+            return store.steps(), store.plain_checkpoint(), store.unfinished_steps()
 
-        digests = self._on_all(session, write_part)
-        store.remove(self._on_first(session, publish))
-
-    def restore(self, session: tf.Session) -> bool:
-        """Restores the newest whole checkpoint, if there is any. Ranks get rank 0's variables."""
         self._shared.forget_positions(session)
-        steps, plain = self._on_first(
-            session, lambda: (self._store.steps(), self._store.plain_checkpoint())
-        )
+        steps, plain, unfinished = self._on_first(session, look)
+        self._outsiders = self._carrier.outsiders(session, store.directory)
+        own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
             self._on_first(session, lambda: self._shared.restore(session, plain))
             if self._state.names:
                 self._warn(f"{plain} holds no per-rank state, so residuals start from zero.")
         elif steps:
-            self._restore_newest_whole(session, steps)
+            own = self._restore_newest_whole(session, steps, unfinished)
         self._shared.broadcast(session)
+        self._own.set(session, own)
         self._restored.set()
-        return bool(steps) or plain is not None
+        is_restored = bool(steps) or plain is not None
+        if start_anew is not None and not is_restored:
+            start_anew()
+        for action in self._replicas.after_restore:
+            action(session)
+        return is_restored
 
-    def _restore_newest_whole(self, session: tf.Session, steps: List[int]) -> None:
-        problems = []
+    def take_from_first(self, session: tf.Session, load: Callable[[], object]) -> None:
+        """Gives all ranks the variables that rank 0 has after `load`."""
+        self._on_first(session, load)
+        self._shared.broadcast(session)
+
+    def release(self) -> None:
+        """Lets another job have the directory."""
+        self._lock = None
+
+    def save(self, session: tf.Session, step: int) -> None:
+        drift = self._own.describe_drift(session)
+        if drift is not None:
+            self._warn(
+                f"The replicas have drifted apart: at step {step}, {drift}. The checkpoint holds "
+                "rank 0's. Does every update go through the distributed optimizer?"
+            )
+        self._shared.average_moving_statistics(session)
+
+        def publish() -> List[int]:
+            self._shared.save(session, self._store.prefix(step))
+            return self._store.publish(Manifest(step, digests), self._keep)
+
+        try:
+            digests = self._write_parts(session, step)
+            with self._own.averaged(session), self._shared.agreed_on_place(session, step):
+                outdated = self._on_first(session, publish)
+        except TrainingError as error:
+            # On a full disk, the pieces would take the room that the next run needs.
+            if self._group.rank == 0:
+                self._store.remove([step])
+            raise TrainingError(
+                f"{error} Step {step} is not saved, and earlier checkpoints are unharmed."
+            ) from None
+        if self._group.rank == 0:
+            self._store.remove(outdated)
+
+    def _write_parts(self, session: tf.Session, step: int) -> List[str]:
+        rank = self._group.rank
+        with self._workplace(self._outsiders) as store:
+
+            def write() -> str:
+                values = {**self._state.get(session), **self._own.get(session)}
+                digest = store.write_part(step, rank, values)
+                self._iterators.save(session, store.input_prefix(step, rank))
+                return digest
+
+            digests = self._on_all(session, write)
+            if self._outsiders:
+                files = store.files_of(step, rank) if rank in self._outsiders else []
+                self._carry(session, [(0, path) for path in files], store)
+        return digests
+
+    def _restore_newest_whole(
+        self, session: tf.Session, steps: List[int], unfinished: List[int]
+    ) -> Values:
+        problems = [
+            f"{self._store.prefix(step)} was cut off while it was written"
+            for step in unfinished
+            if step > steps[0]
+        ]
         for step in steps:
             try:
-                self._restore_step(session, step)
+                own = self._restore_step(session, step)
             except DamagedCheckpoint as error:
                 problems.append(str(error))
                 continue
             for problem in problems:
                 self._warn(f"{problem}. Resuming from step {step} instead.")
-            return
+            return own
         raise DataError(
             f"No checkpoint in {self._store.directory} is whole: {'; '.join(problems)}. "
             "To start again, use another directory."
         )
 
-    def _restore_step(self, session: tf.Session, step: int) -> None:
-        store, group = self._store, self._group
+    def _restore_step(self, session: tf.Session, step: int) -> Values:
+        """Returns this rank's own variables, which must wait until the others are broadcast."""
+        store = self._store
         manifest = Manifest(*self._on_first(session, lambda: store.read_manifest(step)))
-        same_ranks = len(manifest.part_digests) == group.size
-
-        def read() -> List[str]:
-            if same_ranks:
-                values = store.read_part(manifest, group.rank)
-            else:
-                values = _mean_of_parts(store, manifest)
-            if group.rank == 0:
-                self._shared.restore(session, store.prefix(step))
-            input_prefix = store.input_prefix(step, group.rank)
-            if same_ranks and Path(f"{input_prefix}.index").exists():
-                self._iterators.restore(session, input_prefix)
-            self._state.set(session, values)
-            return sorted(set(values) - set(self._state.names))
-
-        unused = self._on_all(session, read)[0]
+        self._on_first(session, lambda: self._shared.restore(session, store.prefix(step)))
+        is_same_size = len(manifest.part_digests) == self._group.size
+        values = (self._read_own_part if is_same_size else self._read_mean_part)(session, manifest)
+        own = {name: values.pop(name) for name in list(values) if _is_variable(name)}
+        self._on_all(session, lambda: self._state.set(session, values))
+        unused = sorted(set(values) - set(self._state.names))
         if unused:
             self._warn(
                 f"{store.prefix(step)} holds per-rank state that this graph has no use for "
                 f"({unused[0]}, {len(unused)} in all). It is dropped. Has the memory changed?"
             )
+        return own
+
+    def _read_own_part(self, session: tf.Session, manifest: Manifest) -> Values:
+        rank, step = self._group.rank, manifest.step
+        values: Values = {}
+        with self._workplace(self._outsiders) as store:
+
+            def read() -> None:
+                values.update(store.read_part(manifest, rank, self._store))
+                if Path(f"{store.input_prefix(step, rank)}.index").exists():
+                    self._iterators.restore(session, store.input_prefix(step, rank))
+
+            if self._outsiders:
+                receivers = self._outsiders if rank == 0 else []
+                files = [(to, path) for to in receivers for path in store.files_of(step, to)]
+                self._carry(session, files, store)
+            self._on_all(session, read)
+        return values
+
+    def _read_mean_part(self, session: tf.Session, manifest: Manifest) -> Values:
+        """At another number of ranks each gets the mean, so the update still owed is the same."""
+        everyone, step = list(range(self._group.size)), manifest.step
+        with self._workplace(everyone) as store:
+            digest = self._on_first(
+                session, lambda: store.write_part(step, 0, _mean_of_parts(self._store, manifest))
+            )
+            files = [(to, path) for to in everyone[1:] for path in store.files_of(step, 0)]
+            self._carry(session, files, store)
+            return store.read_part(Manifest(step, [digest]), 0)
+
+    @contextlib.contextmanager
+    def _workplace(self, temporary_on: List[int]) -> Iterator[Store]:
+        if self._group.rank in temporary_on:
+            with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
+                yield Store(Path(folder))
+        else:
+            yield self._store
+
+    def _carry(self, session: tf.Session, files: Any, into: Store) -> None:
+        self._on_all(session, lambda: self._carrier.carry(session, files, into.directory))
 
     def _on_all(self, session: tf.Session, action: Callable[[], Any]) -> List[Any]:
         """Every rank's result of `action`. If it fails on one rank, it raises on all."""
@@ -113,9 +221,10 @@ class Checkpointer:
         except UsageError as error:
             outcome = [type(error).__name__, str(error)]
         except (OSError, tf.errors.OpError) as error:
-            cause = getattr(error, "strerror", None) or getattr(error, "message", "").split("\n")[0]
-            outcome = ["", f"Rank {self._group.rank} cannot use {self._store.directory}: {cause}."]
-        outcomes = self._channel.allgather(session, outcome)
+            is_outsider = self._group.rank in self._outsiders
+            where = tempfile.gettempdir() if is_outsider else self._store.directory
+            outcome = ["", f"Rank {self._group.rank} cannot use {where}: {cause_of(error)}."]
+        outcomes = self.channel.allgather(session, outcome)
         for kind, message in outcomes:
             if kind is not None:
                 raise _SHARED_ERRORS.get(kind, TrainingError)(message)
@@ -129,13 +238,25 @@ class Checkpointer:
             warnings.warn(message, GradwireWarning, stacklevel=2)
 
 
-def _mean_of_parts(store: Store, manifest: Manifest) -> Dict[str, np.ndarray]:
-    """With another number of ranks each gets the mean, so the update still owed is unchanged."""
+def cause_of(error: Exception) -> str:
+    """What the system said, without the path and the graph's nodes that TensorFlow adds."""
+    if isinstance(error, tf.errors.OpError):
+        return str(error.message.split("\n")[0].rsplit("; ", 1)[-1])
+    return getattr(error, "strerror", None) or str(error)
+
+
+def _is_variable(name: str) -> bool:
+    return name.startswith(own_variables.PREFIX)
+
+
+def _mean_of_parts(store: Store, manifest: Manifest) -> Values:
+    """Without the ranks' own variables, whose mean is TensorFlow's checkpoint."""
     ranks = len(manifest.part_digests)
     totals: Dict[str, Any] = {}
     types: Dict[str, Optional[np.dtype]] = {}
     for rank in range(ranks):
         for name, value in store.read_part(manifest, rank).items():
-            totals[name] = totals.get(name, 0) + value.astype(np.float64)
-            types[name] = value.dtype
+            if not _is_variable(name):
+                totals[name] = totals.get(name, 0) + value.astype(np.float64)
+                types[name] = value.dtype
     return {name: np.asarray(total / ranks).astype(types[name]) for name, total in totals.items()}

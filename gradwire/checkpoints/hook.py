@@ -1,5 +1,7 @@
 """The hook that gives a user's own job exact checkpoints."""
 
+import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any, Optional, Sequence, Union
@@ -7,6 +9,7 @@ from typing import Any, Optional, Sequence, Union
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
+from gradwire.checkpoints.pacing import AsynchronousPacing
 from gradwire.checkpoints.session_guards import (
     AllRanksHook,
     refuse_second_saver,
@@ -15,10 +18,12 @@ from gradwire.checkpoints.session_guards import (
 from gradwire.checkpoints.store import member_directory
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
+from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression import arguments
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
+from gradwire.runtime import leaving
 
 
 class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
@@ -27,10 +32,12 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
     Give one to every rank, first among the hooks, in `MonitoredTrainingSession` or
     `Estimator.train`. When the session starts it restores the newest whole checkpoint, and
     broadcasts rank 0's variables. When any rank leaves its loop, all stop at that step and save.
+    After SIGTERM they do the same, and then exit. Each checkpoint compares the ranks' weights, and
+    warns if they have drifted apart.
 
     Args:
-        checkpoint_dir: the same directory on every rank. A member of an ensemble uses the folder
-            `member-<rank>` in it.
+        checkpoint_dir: rank 0's directory, which the others need not see. A member of an ensemble
+            uses the folder `member-<rank>` in it.
         save_steps: how many global steps lie between checkpoints.
         last_step: where to stop. Unlike `StopAtStepHook`, a finished job takes no further step.
         keep: how many checkpoints to keep.
@@ -72,6 +79,10 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         refuse_second_saver(directory)
         self._vote = per_graph(StopVote)
         self._checkpointer = Checkpointer(directory, self._keep)
+        is_asynchronous = per_graph(Replicas).is_asynchronous
+        self._pacing = AsynchronousPacing(self._save_steps) if is_asynchronous else None
+        self._notice_step: Optional[int] = None
+        self._listener_stops = False
         self._own_listeners = self._listeners if Group().rank == 0 else []
         self._has_session = False
         for listener in self._own_listeners:
@@ -84,6 +95,11 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         restored = self._checkpointer.restore(session)
         self._previous_step = self._step(session)
         self._saved_step = self._previous_step if restored else None
+        if self._pacing is not None:
+            save = functools.partial(self._save, session)
+            self._pacing.start(session, self._previous_step, restored, save)
+        self._sigterm = contextlib.ExitStack()
+        self._sigterm.enter_context(leaving.noting_sigterm())
         if self._is_finished(self._previous_step):
             coord.request_stop()
 
@@ -91,20 +107,42 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         return None
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+        session = run_context.session
         # Read afresh: a value fetched with the step may be from before its increment.
-        step = self._step(run_context.session)
-        is_due = step // self._save_steps > self._previous_step // self._save_steps
+        step, has_heard_notice = session.run([self._global_step, self._vote.has_heard_notice])
+        step = int(step)
+        if self._pacing is not None:
+            stops = self._pacing.after_step(step)
+        else:
+            if step // self._save_steps > self._previous_step // self._save_steps:
+                self._save(session, step)
+            stops = has_heard_notice or self._stops_alone(session, step)
         self._previous_step = step
-        if (is_due and self._save(run_context.session, step)) or self._is_finished(step):
+        if stops or self._listener_stops or self._is_finished(step) or leaving.next_size():
             run_context.request_stop()
 
     def end(self, session: tf.Session) -> None:
-        self._vote.finish(session)
-        step = self._step(session)
-        if step != self._saved_step:
-            self._save(session, step)
-        for listener in self._own_listeners:
-            listener.end(session, step)
+        with self._sigterm:
+            self._vote.finish(session)
+            step = self._step(session)
+            if self._pacing is not None:
+                step = self._pacing.finish(step)
+            elif step != self._saved_step:
+                self._save(session, step)
+            for listener in self._own_listeners:
+                listener.end(session, step)
+            self._checkpointer.release()
+            if any(self._checkpointer.channel.allgather(session, leaving.is_asked_to_stop())):
+                leaving.exit_after_stop(step, speaks=Group().rank == 0)
+
+    def _stops_alone(self, session: tf.Session, step: int) -> bool:
+        """Passes SIGTERM on. A rank whose steps cast no vote has nobody to tell."""
+        if not leaving.is_asked_to_stop():
+            return False
+        if self._notice_step is None:
+            self._notice_step = step
+            return not self._vote.give_notice(session)
+        return step > self._notice_step
 
     def _step(self, session: tf.Session) -> int:
         return int(session.run(self._global_step))
@@ -112,11 +150,10 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
     def _is_finished(self, step: int) -> bool:
         return self._last_step is not None and step >= self._last_step
 
-    def _save(self, session: tf.Session, step: int) -> bool:
-        """Returns whether a listener asks to stop."""
+    def _save(self, session: tf.Session, step: int) -> None:
         for listener in self._own_listeners:
             listener.before_save(session, step)
         self._checkpointer.save(session, step)
         self._saved_step = step
         answers = [listener.after_save(session, step) for listener in self._own_listeners]
-        return any(answers)
+        self._listener_stops |= any(answers)

@@ -20,7 +20,8 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import DataError
 from gradwire.files import atomic_write, file_sha256, write_text
 
-FORMAT_VERSION = 1
+# 2 lets a part hold variables. Version 1 is read as it is.
+FORMAT_VERSION = 2
 
 _FILE = re.compile(r"model\.ckpt-([0-9]+)[._].+")
 
@@ -62,7 +63,26 @@ class Store:
             prefix = tf.train.latest_checkpoint(str(self.directory))
         except tf.errors.OpError:
             return None
-        return None if prefix is None or Path(f"{prefix}.ranks.json").exists() else str(prefix)
+        if prefix is None or Path(f"{prefix}.ranks.json").exists():
+            return None
+        # One of ours that has lost its manifest is of use only when there is no other.
+        return None if step_of(prefix) in self.unfinished_steps() and self.steps() else str(prefix)
+
+    def unfinished_steps(self) -> List[int]:
+        """Those that have a rank's files, and no manifest."""
+        files = self._files().items()
+        begun = {step for path, step in files if ".rank-" in path.name and path.is_file()}
+        return sorted(begun - set(self.steps()))
+
+    def files_of(self, step: int, rank: int) -> List[Path]:
+        """Those of one rank's own state."""
+        start = f"{self.prefix(step)}.rank-{rank}."
+        return [path for path in self._files() if str(path).startswith(start)]
+
+    def model_files(self, step: int) -> List[Path]:
+        """Those that hold a step's variables, or say that they are whole."""
+        of_step = [path for path, at in self._files().items() if at == step]
+        return [path for path in of_step if ".rank-" not in path.name]
 
     def write_part(self, step: int, rank: int, values: Dict[str, np.ndarray]) -> str:
         """Returns the digest for the manifest."""
@@ -72,15 +92,19 @@ class Store:
             np.savez(handle, *values.values(), names=np.array(list(values), dtype=str))
         return file_sha256(path)
 
-    def read_part(self, manifest: Manifest, rank: int) -> Dict[str, np.ndarray]:
+    def read_part(
+        self, manifest: Manifest, rank: int, original: Optional["Store"] = None
+    ) -> Dict[str, np.ndarray]:
+        """If this store holds a copy, errors name the file in the `original`."""
         path = self._part_path(manifest.step, rank)
+        name = (original or self)._part_path(manifest.step, rank)
         try:
             if file_sha256(path) != manifest.part_digests[rank]:
-                raise DamagedCheckpoint(f"{path} is not the file that was written")
+                raise DamagedCheckpoint(f"{name} is not the file that was written")
             with np.load(str(path), allow_pickle=False) as part:
                 return {str(name): part[f"arr_{i}"] for i, name in enumerate(part["names"])}
         except OSError as error:
-            raise DamagedCheckpoint(f"{path} cannot be read: {error.strerror}") from None
+            raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from None
 
     def read_manifest(self, step: int) -> Manifest:
         path = self._manifest_path(step)
@@ -99,7 +123,7 @@ class Store:
         return Manifest(step, digests)
 
     def publish(self, manifest: Manifest, keep: int) -> List[int]:
-        """Makes a checkpoint count. Returns the steps of the older ones that are no longer kept."""
+        """Makes a checkpoint count. Returns the earlier steps whose files are no longer kept."""
         fields = {"version": FORMAT_VERSION, "step": manifest.step, "parts": manifest.part_digests}
         write_text(self._manifest_path(manifest.step), json.dumps(fields, indent=2) + "\n")
         steps = [step for step in self.steps() if step <= manifest.step]
@@ -108,14 +132,14 @@ class Store:
         lines = [f'model_checkpoint_path: "{names[-1]}"']
         lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
         write_text(self.directory / "checkpoint", "\n".join(lines) + "\n")
-        return steps[keep:]
+        return steps[keep:] + [step for step in self.unfinished_steps() if step < manifest.step]
 
     def remove(self, steps: List[int]) -> None:
         # The manifest goes first, so that a half-removed checkpoint does not count.
         paths = [self._manifest_path(step) for step in steps]
         paths += [path for path, step in self._files().items() if step in steps]
         for path in paths:
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            with contextlib.suppress(OSError):
                 path.unlink()
 
     def _files(self) -> Dict[Path, int]:

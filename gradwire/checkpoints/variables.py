@@ -2,12 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, ContextManager, Dict, List, Optional, Sequence
 
 import horovod.tensorflow as hvd
-import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.checkpoints.own_variables import holding, mean_over_ranks
 from gradwire.checkpoints.store import DamagedCheckpoint
 from gradwire.collectives.host import HostChannel
 from gradwire.errors import UsageError
@@ -46,6 +46,7 @@ class SharedVariables:
     def __init__(self, channel: HostChannel) -> None:
         self._channel = channel
         self._positions = list(per_graph(DataPositions).variables)
+        self._step = tf.train.get_global_step()
         variables = tf.global_variables() + self._positions
         others = [each for each in _saveable_objects() if not _is_iterator(each)]
         # A checkpoint written without gradwire lacks our own variables, and still restores.
@@ -76,24 +77,25 @@ class SharedVariables:
     def forget_positions(self, session: tf.Session) -> None:
         session.run([variable.initializer for variable in self._positions])
 
-    def agree_on_positions(self, session: tf.Session) -> None:
-        """A rank may have taken the batch of a step that the others' leaving has called off."""
-        if self._positions and self._channel.group.size > 1:
+    def agreed_on_place(self, session: tf.Session, step: int) -> ContextManager[None]:
+        """For a while, all ranks are at `step` and at the earliest position in the data.
+
+        A rank may be ahead, or have taken the batch of a step that the others have called off.
+        """
+        places: List[Any] = []
+        if self._positions:
             mine = [int(position) for position in session.run(self._positions)]
-            for variable, *positions in zip(
-                self._positions, *self._channel.allgather(session, mine)
-            ):
-                variable.load(min(positions), session)
+            places = [min(each) for each in zip(*self._channel.allgather(session, mine))]
+        if self._step is None:
+            return holding(session, self._positions, places)
+        return holding(session, [*self._positions, self._step], [*places, step])
 
     def average_moving_statistics(self, session: tf.Session) -> None:
         """Batch normalisation sees only its own rank's examples."""
-        if not self._moving or self._channel.group.size == 1:
-            return
-        values = session.run(self._moving)
-        means = self._channel.mean(session, np.concatenate([value.ravel() for value in values]))
-        ends = np.cumsum([value.size for value in values])
-        for variable, value, mean in zip(self._moving, values, np.split(means, ends[:-1])):
-            variable.load(mean.reshape(value.shape), session)
+        if self._channel.group.size > 1:
+            means = mean_over_ranks(self._channel, session, self._moving)
+            for variable, mean in zip(self._moving, means):
+                variable.load(mean, session)
 
 
 def require_variables(prefix: str, variables: Sequence[tf.Variable]) -> Dict[str, List[int]]:

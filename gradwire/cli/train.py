@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Tuple, Union
 
 import gradwire
-from gradwire.cli import job_flags
+from gradwire.cli import job_flags, size_schedule
 from gradwire.cli.job_flags import whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
@@ -18,7 +18,7 @@ from gradwire.pipelines.public_sets import PUBLIC_SETS
 # The flags that make a job another job, and not a longer run of the same one.
 _DISTINGUISHING = (
     *("data_path", "preset", "set", "seed", "batch_size", "init_from"),
-    *("memory", "communicator", "ratio", "precision", "loss_scale", "sweep"),
+    *("memory", "communicator", "ratio", "precision", "loss_scale", "sweep", "sync"),
 )
 
 
@@ -43,17 +43,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--init-from", metavar="PATH", help="a model directory or checkpoint to take weights from"
     )
 
-    job_flags.add_split(parser, auto=True).add_argument(
+    ranks = job_flags.add_split(parser, auto=True)
+    ranks.add_argument(
         "--sweep",
         type=_sweep,
         metavar="KEY=A,B,...",
         help="trains an ensemble with one value for each member, in place of one seed for each",
+    )
+    ranks.add_argument(
+        "--schedule",
+        type=size_schedule.parse,
+        metavar="N@stepS,...",
+        help="changes the number of ranks: 4@step100,1@step200 is 4 from step 100, and 1 from 200",
     )
     add_exchange(parser)
 
 
 def add_exchange(parser: argparse.ArgumentParser) -> None:
     exchange = parser.add_argument_group("the gradients")
+    exchange.add_argument(
+        "--sync",
+        type=str.lower,
+        choices=["sgd", "averaging", "pair", "adaptive"],
+        help="sgd averages the gradients (the default); averaging, the models; pair, with one "
+        "random peer and without waiting; adaptive is averaging at first, and then sgd",
+    )
     exchange.add_argument("--compressor", type=str.lower, help=f"{_compressors()} (default: none)")
     exchange.add_argument(
         "--memory",
@@ -85,7 +99,22 @@ def run(args: argparse.Namespace) -> int:
         request["delivery"] = "replicate"
     if request["model_dir"] is None:
         request["model_dir"] = str(_default_model_dir(request))
+    if request["schedule"]:
+        _check_schedule(request)
+        request["np"] = args.np = size_schedule.size_at(request["schedule"], 0) or args.np
     return job_flags.run_job("train", request, args.np)
+
+
+def _check_schedule(request: Dict[str, Any]) -> None:
+    first = size_schedule.size_at(request["schedule"], 0)
+    if first is not None and request["np"] not in (None, first):
+        raise UsageError(
+            f"--np {request['np']} contradicts --schedule {first}@step0. Leave --np out."
+        )
+    if request["delivery"] == "replicate":
+        raise UsageError("--schedule cannot resize an ensemble, which has a member on each rank.")
+    if request["preprocessors"] == job_flags.AUTO:
+        raise UsageError("--schedule needs a number for --preprocessors. `tune` finds one.")
 
 
 def _compressors() -> str:

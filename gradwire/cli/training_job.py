@@ -1,12 +1,11 @@
 """What each rank of `train` runs."""
 
-import contextlib
-import time
+import functools
 from pathlib import Path
-from typing import Iterator, List, Optional, Tuple
+from typing import Any, List, Optional, Tuple
 
-from gradwire.checkpoints.store import Store
-from gradwire.cli import evaluation, job_flags, results, tuning_job
+from gradwire.checkpoints.resizing import check_size
+from gradwire.cli import evaluation, job_flags, job_folder, results, size_schedule, tuning_job
 from gradwire.cli.console import Console
 from gradwire.cli.opening import Job, job_of, open_training_data
 from gradwire.collectives.group import Group
@@ -18,26 +17,19 @@ from gradwire.estimators.ensemble import Ensemble
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Request, Settings
 from gradwire.estimators.task import TaskData
-from gradwire.files import file_lock
 from gradwire.models.devices import has_gpu
 from gradwire.pipelines import courier
 from gradwire.pipelines.feed import Feed, FeedOptions
 from gradwire.pipelines.schedule import Order, steps_per_epoch
 from gradwire.pipelines.split import Split
-
-# The ranks of a job that was just killed take a moment to go.
-_LOCK_SECONDS = 10
+from gradwire.runtime import leaving
 
 
 def train(request: Request, console: Console) -> None:
     model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
-    earlier = ensemble.load(model_dir)
-    folders = [model_dir] if earlier is None else earlier.directories(model_dir)
-    has_checkpoint = any(Store(one).steps() or Store(one).plain_checkpoint() for one in folders)
-    is_resumed = has_checkpoint and (model_dir / job_settings.FILE_NAME).exists()
-    saved = job_settings.load(model_dir) if is_resumed else None
-    earlier = earlier if has_checkpoint else None
+    has_checkpoint, saved, earlier = job_folder.read_earlier(model_dir)
     settings, data = open_training_data(job_settings.resolve(request, saved), console)
+    _require_same_data(data, everyone)
     if saved is not None:
         job_settings.refuse_contradictions(saved, settings, model_dir)
     if earlier is not None:
@@ -64,8 +56,17 @@ def train(request: Request, console: Console) -> None:
     # What cannot work is refused before the folder is made.
     is_auto = request["preprocessors"] == job_flags.AUTO
     given = None if is_auto else checked(job_flags.split_from(request, everyone.size))
-    with _owning(model_dir, everyone):
+    for step, ranks in request["schedule"] or ():
+        asker = f"--schedule {ranks}@step{step}"
+        check_size(ranks, asker)
+        try:
+            checked(job_flags.split_from(request, ranks))
+        except UsageError as error:
+            raise UsageError(f"{asker}: {error}") from None
+    with job_folder.owning(model_dir):
         split, plan = given or checked(tuned())
+        if plan is not None:
+            job_folder.require_shared(model_dir)
         if everyone.rank == 0:
             settings.save(model_dir)
             _save_plan(plan, model_dir)
@@ -77,13 +78,10 @@ def train(request: Request, console: Console) -> None:
             f"{split.compute_ranks} rank(s) with {results.describe_compressions(job)} "
             f"({' / '.join(parts)}), in {model_dir}"
         )
-        init_from = request["init_from"] and Path(request["init_from"]).expanduser()
-        _run(job, data, split, init_from, console)
+        _run(job, data, split, request, console)
 
 
-def _run(
-    job: Job, data: TaskData, split: Split, init_from: Optional[Path], console: Console
-) -> None:
+def _run(job: Job, data: TaskData, split: Split, request: Request, console: Console) -> None:
     settings, rank = job.settings, Group.of_all_ranks().rank
     notes = _notes(job, split)
     for note in notes:
@@ -101,15 +99,44 @@ def _run(
         model.directory.mkdir(parents=True, exist_ok=True)
         model.settings.save(model.directory)
     console.ranks = split.shards
-    trained = training.train(
-        model.settings.task(), feed, model.settings, model.directory, init_from, console.on_step
+    stages = request["schedule"] or ()
+    course = training.Course(
+        request["init_from"] and Path(request["init_from"]).expanduser(),
+        functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks),
     )
+    with leaving.noting_sigterm():
+        trained = training.train(
+            model.settings.task(), feed, model.settings, model.directory, course, console.on_step
+        )
+        if any(_from_compute_ranks(leaving.is_asked_to_stop())):
+            leaving.exit_after_stop(trained.steps, speaks=rank == 0)
+    if not trained.is_finished:
+        ranks = size_schedule.size_at(stages, trained.steps) or split.ranks
+        console.say(f"Step {trained.steps} is saved, and --schedule has {ranks} rank(s) go on.")
+        leaving.ask_for_size(ranks, str(trained.steps))
+        return
     if trained.first_step and trained.steps == trained.first_step:
         subject = "The first member" if job.is_ensemble else "The job"
         console.say(f"{subject} is already at step {trained.steps}; a larger --steps goes on.")
-    mine = results.of_training(trained, model.directory, split)
-    by_rank = gather_once(Group.of_compute_ranks(), mine, session_config())
-    evaluation.publish(job, by_rank[: len(job.members)], data, job.directory, notes, console)
+    by_rank = _from_compute_ranks(results.of_training(trained, model.directory, split))
+    with job_folder.with_weights(job.directory, trained.steps) as readable:
+        job = job if job.is_ensemble else job_of(settings, readable, None)
+        evaluation.publish(job, by_rank[: len(job.members)], data, job.directory, notes, console)
+
+
+def _from_compute_ranks(value: Any) -> List[Any]:
+    return gather_once(Group.of_compute_ranks(), value, session_config())
+
+
+def _require_same_data(data: TaskData, everyone: Group) -> None:
+    """Hosts that share no file system each have a copy."""
+    copies = gather_once(everyone, [data.fingerprint, data.description], session_config())
+    for rank, (fingerprint, description) in enumerate(copies):
+        if fingerprint != copies[0][0]:
+            raise UsageError(
+                f"Rank {rank} finds other data ({description}) than rank 0 ({copies[0][1]}). "
+                "Every host needs the same files at the same path."
+            )
 
 
 def _ensemble_for(request: Request, split: Split, settings: Settings) -> Optional[Ensemble]:
@@ -143,30 +170,3 @@ def _notes(job: Job, split: Split) -> List[str]:
             "There is no GPU, so fp16 rounds values through float16 and computes in float32."
         )
     return notes
-
-
-class _Taken(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def _owning(model_dir: Path, everyone: Group) -> Iterator[None]:
-    """Keeps other jobs out. It starts once every rank has read what the folder held."""
-
-    def refuse() -> None:
-        raise _Taken
-
-    gather_once(everyone, None, session_config())
-    with contextlib.ExitStack() as stack:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while everyone.rank == 0:
-            with contextlib.suppress(_Taken):
-                stack.enter_context(file_lock(model_dir / "lock", refuse))
-                break
-            if time.monotonic() > deadline:
-                raise UsageError(
-                    f"Another job is training in {model_dir}. Use another --model-dir."
-                )
-            time.sleep(0.2)
-        gather_once(everyone, None, session_config())
-        yield

@@ -59,10 +59,10 @@ def split_for_training(
     """A resumed job keeps its split, since another number of compute ranks gives other weights."""
     model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
     splits = _allowed_splits(request, everyone.size, members)
-    saved = _saved_split(model_dir) if is_resumed else None
-    # No rank writes the file until all have read it.
-    if all(gather_once(everyone, saved in splits, session_config())) and saved is not None:
-        return saved
+    mine = _saved_split(model_dir) if is_resumed and everyone.rank == 0 else None
+    saved = gather_once(everyone, mine, session_config())[0]
+    if saved is not None and Split(*saved) in splits:
+        return Split(*saved)
     tuning = search(_job(settings, data), splits, on_stage=console.say)
     _publish(tuning, model_dir, None, console)
     console.say()

@@ -4,6 +4,8 @@ from typing import Callable, List, Set
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.graphs import per_graph
+
 
 class Replicas:
     """One for each graph (`per_graph`). By default, all ranks hold the same variables."""
@@ -18,3 +20,7 @@ class Replicas:
         """The names of those that differ under synchronous SGD too."""
         self.after_restore: List[Callable[[tf.Session], object]] = []
         """Called on all ranks together, once the variables have the values to go on from."""
+
+
+def note_local(variable: tf.Variable) -> None:
+    per_graph(Replicas).local_variables.add(variable.name)

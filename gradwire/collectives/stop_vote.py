@@ -4,6 +4,9 @@ A step's collectives wait for a vote: a sum of one flag a rank, cast once the ra
 input. A rank that has left its loop, because its data ran out or because it chose to, answers every
 vote with 1 in place of 0. The others then get `OutOfRangeError` before they exchange anything,
 which `MonitoredSession` and `Estimator` take for a normal end.
+
+A rank can also give notice, which travels in the vote's upper bits. That step is then taken in
+full, so that no rank has read input that it does not use.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +25,9 @@ Ops = Set[tf.Operation]
 _READERS = ("IteratorGetNext", "MultiDeviceIteratorGet", "QueueDequeue", "ReaderRead", "PyFunc")
 _ON_THE_WAY_OUT = ("GradwireEncode", "GradwireOpaque", "Switch", "RefSwitch")
 
+_NOTICE = 1 << 24
+_NOTICE_GIVEN, _NOTICE_HEARD = "stop notice given", "stop notice heard"
+
 
 class StopVote:
     """One for each graph (`per_graph`), made once its training ops are built."""
@@ -36,6 +42,11 @@ class StopVote:
         ends = [op for op in graph.get_operations() if op.name.split("/")[-1].startswith(BRANCH)]
         self._in_branch = downstream(ends) - downstream(op for op in ends if op.type == "Merge")
         with tf.name_scope("gradwire_stop"), tf.device(HOST):
+            # Slots need no initialiser, and a vote may be cast before any has run.
+            ops = cc_ops.load()
+            self._give_notice = ops.gradwire_import([1.0], _NOTICE_GIVEN)
+            self._notice = tf.cast(ops.gradwire_read(0.0, _NOTICE_GIVEN), tf.int64) * _NOTICE
+            self.has_heard_notice = ops.gradwire_read(0.0, _NOTICE_HEARD) > 0
             for collectives in list(self._collectives_by_run()):
                 self._add_vote(collectives)
         self._channel = HostChannel(self._group)
@@ -47,11 +58,16 @@ class StopVote:
             names = self._channel.allgather(session, list(self._answers))
             self._shared = sorted(set(self._answers).intersection(*names))
 
+    def give_notice(self, session: tf.Session) -> bool:
+        """After the next vote, `has_heard_notice` is true on all ranks. False if there is none."""
+        session.run(self._give_notice)
+        return bool(self._shared)
+
     def finish(self, session: tf.Session) -> None:
         """Tells the others that this rank has left its loop, and waits until they all have."""
 
         def answer(name: str) -> None:
-            while session.run(self._answers[name]) < self._group.size:
+            while session.run(self._answers[name]) % _NOTICE < self._group.size:
                 pass
 
         # There is no telling which vote the others will reach next, so all are answered at once.
@@ -77,10 +93,12 @@ class StopVote:
         name = collective_name("stop", *sorted(map(_horovod_name, collectives)))
         while name in self._answers:
             name += "_again"
-        self._answers[name] = self._group.sum(tf.constant(1), name)
+        self._answers[name] = self._group.sum(tf.constant(1, tf.int64), name)
         with tf.control_dependencies(self._proof_of_input(collectives)):
-            staying = self._group.sum(tf.constant(0), name)
-        go_on = cc_ops.load().gradwire_stop_if(staying)
+            votes = self._group.sum(tf.identity(self._notice), name)
+        notices = tf.cast(tf.reshape(votes // _NOTICE, [1]), tf.float32)
+        with tf.control_dependencies([cc_ops.load().gradwire_import(notices, _NOTICE_HEARD)]):
+            go_on = cc_ops.load().gradwire_stop_if(tf.cast(votes % _NOTICE, tf.int32))
         for op in collectives:
             run_after(op, go_on)
 

@@ -5,6 +5,7 @@ from typing import Any, Dict, Iterable, Optional, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.collectives.replicas import note_local
 from gradwire.compression import NoneMemory, exchange
 from gradwire.compression.traffic import Traffic
 from gradwire.compression.transaction import Item, Options
@@ -53,6 +54,7 @@ class CompressingOptimizer(OptimizerWrapper):
     def register_local_var(self, var: tf.Variable) -> None:
         """Keeps this variable's gradient on its rank."""
         self._local_variables.add(var.name)
+        note_local(var)
 
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
         pairs = list(self._optimizer.compute_gradients(loss, *args, **kwargs))

@@ -8,6 +8,7 @@ from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 from tensorflow.python.keras import backend
 from tensorflow.python.keras.optimizers import Optimizer as OldStyleOptimizer
 
+from gradwire.collectives.replicas import note_local
 from gradwire.compression.eager import is_active, not_converted
 from gradwire.errors import UsageError
 from gradwire.optimizers.bypass import find_bypassed
@@ -65,6 +66,7 @@ class _Distributed:
     def register_local_var(self, var: tf.Variable) -> None:
         """Keeps this variable's gradient on its rank."""
         self._exchanger.local_ids.add(id(var))
+        note_local(var)
 
     @not_converted
     def get_gradients(self, loss: Any, params: Any) -> List[Any]:

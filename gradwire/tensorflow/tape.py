@@ -4,6 +4,7 @@ from typing import Any, List, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.collectives.replicas import note_local
 from gradwire.compression.eager import not_converted
 from gradwire.optimizers.gradients import Reduction, reduce_gradients
 
@@ -35,6 +36,8 @@ class CompressingTape(tf.GradientTape):
     def register_local_source(self, source: Any) -> None:
         """Keeps this source's gradient on its rank."""
         self._local_ids.add(id(source))
+        if isinstance(source, tf.Variable):
+            note_local(source)
 
     @not_converted
     def gradient(

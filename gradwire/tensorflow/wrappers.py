@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
+from gradwire.collectives.replicas import note_local
 from gradwire.compression import Communicator, NoneMemory, arguments, eager, exchange
 from gradwire.compression.transaction import Options
 from gradwire.errors import UsageError
@@ -243,6 +244,8 @@ def _watch_for_bypass(optimizer: Any) -> None:
         pairs = list(grads_and_vars)
         helper = optimizer._agg_helper or optimizer
         warn_if_bypassed([pair for pair in pairs if pair[1] not in helper._local_vars], exchanged)
+        for variable in helper._local_vars:
+            note_local(variable)
         return apply(pairs, *args, **kwargs)
 
     optimizer.compute_gradients, optimizer.apply_gradients = compute_gradients, apply_gradients

@@ -1,0 +1,86 @@
+"""The model directory of a training job. Rank 0's is the one that counts, on any host."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import Iterator, List, NamedTuple, Optional, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints import lock
+from gradwire.checkpoints.carrier import Carrier
+from gradwire.checkpoints.store import Store
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import HostChannel, gather_once
+from gradwire.errors import UsageError
+from gradwire.estimators import ensemble
+from gradwire.estimators import settings as job_settings
+from gradwire.estimators.ensemble import Ensemble
+from gradwire.estimators.sessions import session_config
+from gradwire.estimators.settings import Settings
+
+
+class Earlier(NamedTuple):
+    """What a job finds. Settings without a checkpoint bind nobody."""
+
+    has_checkpoint: bool
+    settings: Optional[Settings]
+    plan: Optional[Ensemble]
+
+
+def read_earlier(model_dir: Path) -> Earlier:
+    """All ranks call it."""
+    everyone = Group.of_all_ranks()
+    mine = None
+    if everyone.rank == 0:
+        plan = ensemble.load(model_dir)
+        stores = map(Store, [model_dir] if plan is None else plan.directories(model_dir))
+        if any(store.steps() or store.plain_checkpoint() for store in stores):
+            has_settings = (model_dir / job_settings.FILE_NAME).exists()
+            mine = [vars(job_settings.load(model_dir)) if has_settings else None, plan]
+    found = gather_once(everyone, mine, session_config())[0]
+    if found is None:
+        return Earlier(False, None, None)
+    return Earlier(True, found[0] and Settings(**found[0]), found[1] and Ensemble(*found[1]))
+
+
+@contextlib.contextmanager
+def owning(model_dir: Path) -> Iterator[None]:
+    """Keeps other jobs out. All ranks call it."""
+    everyone = Group.of_all_ranks()
+    held = lock.acquire(model_dir) if everyone.rank == 0 else None
+    gather_once(everyone, None, session_config())
+    yield
+    del held
+
+
+def require_shared(model_dir: Path) -> None:
+    """All ranks call it."""
+    with _carrier(Group.of_all_ranks()) as (carrier, session):
+        outsiders = carrier.outsiders(session, model_dir)
+    if outsiders:
+        raise UsageError(
+            f"Each member of an ensemble writes to {model_dir} by itself, and rank {outsiders[0]} "
+            "does not see the one that rank 0 does. Put --model-dir on a shared file system."
+        )
+
+
+@contextlib.contextmanager
+def with_weights(model_dir: Path, step: int) -> Iterator[Path]:
+    """A directory in which this compute rank can read the variables of `step`."""
+    group = Group.of_compute_ranks()
+    with contextlib.ExitStack() as stack:
+        with _carrier(group) as (carrier, session):
+            outsiders: List[int] = carrier.outsiders(session, model_dir)
+            files = Store(model_dir).model_files(step) if group.rank == 0 else []
+            if group.rank in outsiders:
+                scratch = tempfile.TemporaryDirectory(prefix="gradwire-")
+                model_dir = Path(stack.enter_context(scratch))
+            carrier.carry(session, [(to, path) for to in outsiders for path in files], model_dir)
+        yield model_dir
+
+
+@contextlib.contextmanager
+def _carrier(group: Group) -> Iterator[Tuple[Carrier, tf.Session]]:
+    with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
+        yield Carrier(HostChannel(group)), session
