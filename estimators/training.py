@@ -6,6 +6,7 @@ early return and checkpoints each see one rank only.
 
 import array
 import contextlib
+import functools
 import hashlib
 import statistics
 import time
@@ -87,18 +88,21 @@ class _Graph:
             self.pacing = AsynchronousPacing(settings.checkpoint_every)
 
 
-class Course(NamedTuple):
-    """Where a run starts from and how far it may go."""
-
-    init_from: Optional[Path] = None
-    """The first weights of a job that has no checkpoint yet."""
-    pause_at: Callable[[int], Optional[int]] = lambda step: None
-    """From the step that the run starts at, one at which it saves and leaves, if any."""
-
-
 def train(
-    task: Task, feed: Feed, settings: Settings, model_dir: Path, course: Course, on_step: OnStep
+    task: Task,
+    feed: Feed,
+    settings: Settings,
+    model_dir: Path,
+    init_from: Optional[Path],
+    on_step: OnStep,
+    pause_after: Callable[[int], Optional[int]] = lambda step: None,
 ) -> Trained:
+    """Trains to the end, or until SIGTERM or a pause.
+
+    Args:
+        init_from: gives the first weights of a job that has no checkpoint yet.
+        pause_after: from the step that this run starts at, the one at which it saves and returns.
+    """
     with tf.Graph().as_default():
         graph = _Graph(task, feed, settings)
         first_weights = WeightsReader()
@@ -106,19 +110,18 @@ def train(
         with tf.train.SingularMonitoredSession(
             list(graph.spec.training_hooks), graph.spec.scaffold, config=session_config()
         ) as monitored:
-            session, source = monitored.raw_session(), course.init_from
+            session = monitored.raw_session()
 
             def start_anew() -> None:
-                if source is not None:
-                    checkpointer.take_from_first(
-                        session, lambda: first_weights.restore(session, source)
-                    )
-                task.start(session, feed.source, has_weights=source is not None)
+                if init_from is not None:
+                    load = functools.partial(first_weights.restore, session, init_from)
+                    checkpointer.take_from_first(session, load)
+                task.start(session, feed.source, has_weights=init_from is not None)
 
             resumed = checkpointer.restore(session, start_anew)
             loop = _Loop(graph, monitored, checkpointer, feed, settings, model_dir)
             first_step = loop.step
-            saved_step = loop.run(on_step, course.pause_at(first_step), is_saved=resumed)
+            saved_step = loop.run(on_step, pause_after(first_step), is_saved=resumed)
             digest = hashlib.sha256()
             for value in session.run(graph.weights):
                 digest.update(value.tobytes())

@@ -62,10 +62,16 @@ class Checkpointer:
 
         def look() -> Any:
             self._lock = lock.acquire(store.directory)
-            return store.steps(), store.plain_checkpoint(), store.unfinished_steps()
+            return (
+                store.steps(),
+                store.plain_checkpoint(),
+                store.unfinished_steps(),
+                str(store.directory),
+            )
 
         self._shared.forget_positions(session)
-        steps, plain, unfinished = self._on_first(session, look)
+        steps, plain, unfinished, name = self._on_first(session, look)
+        self._first_store = Store(Path(name))
         self._outsiders = self._carrier.outsiders(session, store.directory)
         own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
@@ -181,7 +187,7 @@ class Checkpointer:
         with self._workplace(self._outsiders) as store:
 
             def read() -> None:
-                values.update(store.read_part(manifest, rank, self._store))
+                values.update(store.read_part(manifest, rank, self._first_store))
                 if Path(f"{store.input_prefix(step, rank)}.index").exists():
                     self._iterators.restore(session, store.input_prefix(step, rank))
 

@@ -9,6 +9,8 @@ The manifest is written last, so a checkpoint without one was never finished.
 """
 
 import contextlib
+import hashlib
+import io
 import json
 import re
 from pathlib import Path
@@ -88,9 +90,12 @@ class Store:
         """Returns the digest for the manifest."""
         self.directory.mkdir(parents=True, exist_ok=True)
         path = self._part_path(step, rank)
+        # In memory first: an archive whose disk fills up raises again when it is collected.
+        archive = io.BytesIO()
+        np.savez(archive, *values.values(), names=np.array(list(values), dtype=str))
         with atomic_write(path) as handle:
-            np.savez(handle, *values.values(), names=np.array(list(values), dtype=str))
-        return file_sha256(path)
+            handle.write(archive.getbuffer())
+        return hashlib.sha256(archive.getbuffer()).hexdigest()
 
     def read_part(
         self, manifest: Manifest, rank: int, original: Optional["Store"] = None

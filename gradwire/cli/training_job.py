@@ -100,13 +100,12 @@ def _run(job: Job, data: TaskData, split: Split, request: Request, console: Cons
         model.settings.save(model.directory)
     console.ranks = split.shards
     stages = request["schedule"] or ()
-    course = training.Course(
-        request["init_from"] and Path(request["init_from"]).expanduser(),
-        functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks),
-    )
+    init_from = request["init_from"] and Path(request["init_from"]).expanduser()
+    pause = functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks)
+    task = model.settings.task()
     with leaving.noting_sigterm():
         trained = training.train(
-            model.settings.task(), feed, model.settings, model.directory, course, console.on_step
+            task, feed, model.settings, model.directory, init_from, console.on_step, pause
         )
         if any(_from_compute_ranks(leaving.is_asked_to_stop())):
             leaving.exit_after_stop(trained.steps, speaks=rank == 0)
