@@ -82,7 +82,9 @@ class LossScaleOptimizer(OptimizerWrapper):
         pairs = list(grads_and_vars)
         state, apply = self._state(), self._apply_later(pairs, global_step)
         with tf.name_scope(name, self.get_name()):
-            finite = all_finite(_values(gradient) for gradient, _ in pairs if gradient is not None)
+            finite = all_finite(
+                values_of(gradient) for gradient, _ in pairs if gradient is not None
+            )
             applied = tf.cond(finite, apply, tf.no_op)
             return as_train_op(tf.group(applied, self._update(state, finite)))
 
@@ -120,7 +122,7 @@ def _variable(name: str, value: Union[int, float]) -> tf.Variable:
     return tf.Variable(value, trainable=False, name=name, dtype=dtype, use_resource=True)
 
 
-def _values(gradient: Any) -> tf.Tensor:
+def values_of(gradient: Any) -> tf.Tensor:
     return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
 
 
@@ -132,7 +134,7 @@ def _widen(tensor: tf.Tensor) -> tf.Tensor:
 def _unscale(gradient: Any, scale: tf.Tensor) -> Any:
     if gradient is None:
         return None
-    wide = _widen(_values(gradient))
+    wide = _widen(values_of(gradient))
     values = tf.cast(wide * tf.cast(1 / scale, wide.dtype), gradient.dtype)
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)

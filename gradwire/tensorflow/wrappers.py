@@ -6,7 +6,7 @@ from typing import Any, Optional, Set
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives import roles
+from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
 from gradwire.compression import Communicator, NoneMemory, arguments, eager, exchange
@@ -29,8 +29,9 @@ def init(*args: Any, **kwargs: Any) -> None:
 
 
 def shutdown() -> None:
-    """Horovod's `shutdown`, after ending the pipelines, whose threads use its collectives."""
+    """Horovod's `shutdown`, after ending the pipelines and servers, whose threads use MPI."""
     courier.close_all()
+    serving.close_all()
     stock.tensorflow.shutdown()
 
 
@@ -81,7 +82,7 @@ def allreduce(
             process_set=process_set,
             ignore_name_scope=ignore_name_scope,
         )
-    _check_grace(grace)
+    check_grace(grace)
     _refuse_to_join_members("allreduce with grace=", process_set)
     if average is not None and op is not None:
         raise UsageError("Pass op or average, not both.")
@@ -221,7 +222,7 @@ def _reduction(
     scale_local: bool,
     loss_scale: Any,
 ) -> Reduction:
-    _check_grace(grace)
+    check_grace(grace)
     if predivide != 1 and not _is_average(op):
         raise UsageError("gradient_predivide_factor needs op=hvd.Average.")
     factor = arguments.positive("gradient_predivide_factor", predivide)
@@ -257,7 +258,7 @@ def _is_average(op: Any) -> bool:
     return bool(op != horovod.Sum)
 
 
-def _check_grace(grace: Any) -> None:
+def check_grace(grace: Any) -> None:
     if not isinstance(grace, Communicator):
         raise TypeError(
             "grace= takes a communicator, such as Allgather(TopKCompressor(0.01), "

@@ -1,0 +1,115 @@
+"""Makes the ranks' variables the same: those of rank 0, or for a while their mean."""
+
+import contextlib
+from typing import Any, Iterator, Optional, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import HostChannel
+from gradwire.collectives.replicas import Replicas
+from gradwire.compression import arguments
+from gradwire.graphs import per_graph
+from gradwire.keras import callbacks
+from gradwire.kungfu.cluster import HOST_ONLY, start
+from gradwire.optimizers.averaging.starting import broadcast_and_start
+from gradwire.tensorflow import hooks
+
+
+def BroadcastGlobalVariablesOp() -> tf.Operation:
+    """An op that gives all ranks the global variables of rank 0. Build it after `minimize`."""
+    start()
+    return broadcast_and_start(0)
+
+
+class BroadcastGlobalVariablesHook(hooks.BroadcastGlobalVariablesHook):
+    """Gives all ranks the global variables of rank 0 when the session starts.
+
+    Under a synchronous optimizer it also ends the loop on all ranks when any rank leaves it.
+    """
+
+    def __init__(self) -> None:
+        start()
+        super().__init__(0)
+
+    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
+        super().after_create_session(session, coord)
+        _announce(session)
+
+
+class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallback):
+    """Gives all ranks the variables of rank 0 before the first batch.
+
+    A model that Keras only builds from its first batch gets them after that batch.
+    """
+
+    def __init__(self) -> None:
+        start()
+        super().__init__(0)
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if getattr(self.model, "total_loss", None) is not None:
+            self.model._make_train_function()  # It makes the optimizer's variables.
+            self.on_batch_end(0)
+
+    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+        if not self.broadcast_done:
+            super().on_batch_end(batch, logs)
+            _announce(tf.keras.backend.get_session())
+
+
+class AdaSGDHook(tf.train.SessionRunHook):
+    """Gives all ranks every global variable of rank 0 when the global step reaches `change_step`.
+
+    `AdaptiveSGDOptimizer` does that for the weights and slots by itself. This adds the rest, such
+    as moving statistics.
+    """
+
+    def __init__(self, change_step: int) -> None:
+        self._change_step = arguments.whole("change_step", change_step, 0)
+
+    def begin(self) -> None:
+        self._step = tf.train.get_or_create_global_step()
+        self._broadcast = BroadcastGlobalVariablesOp()
+
+    def before_run(self, run_context: tf.train.SessionRunContext) -> None:
+        self._was_before = run_context.session.run(self._step) < self._change_step
+
+    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+        if self._was_before and run_context.session.run(self._step) >= self._change_step:
+            run_context.session.run(self._broadcast)
+
+
+@contextlib.contextmanager
+def mean_model(session: Any, variables: Optional[Sequence[tf.Variable]] = None) -> Iterator[None]:
+    """Within the block, the variables hold their mean over the ranks. Then each has its own back.
+
+    All ranks enter it together. It adds no op to the graph, which may be finalised.
+
+    Args:
+        session: a `tf.Session`, a monitored one, or that of Keras.
+        variables: by default, all global ones. Only those of a floating-point type are averaged.
+    """
+    start()
+    session = session._tf_sess() if hasattr(session, "_tf_sess") else session  # Past the hooks.
+    if variables is None:
+        variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
+    floats = sorted((each for each in variables if each.dtype.is_floating), key=lambda v: v.name)
+    own = [np.array(value) for value in session.run(floats)]
+    with tf.Graph().as_default(), tf.Session(config=HOST_ONLY) as private:
+        channel = HostChannel(Group(), "gradwire_mean_model")
+        means = [channel.mean(private, value).astype(value.dtype) for value in own]
+    try:
+        for variable, mean in zip(floats, means):
+            variable.load(mean, session)
+        yield
+    finally:
+        for variable, value in zip(floats, own):
+            variable.load(value, session)
+
+
+def _announce(session: tf.Session) -> None:
+    with session.graph.as_default():
+        for action in per_graph(Replicas).after_restore:
+            action(session)

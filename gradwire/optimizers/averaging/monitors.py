@@ -1,0 +1,134 @@
+"""Synchronous SGD that also measures how much the ranks' gradients disagree."""
+
+import warnings
+from typing import List, NamedTuple, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.collectives.replicas import note_local
+from gradwire.compression import arguments
+from gradwire.compression.exchange import densify
+from gradwire.compression.traffic import Exchanged
+from gradwire.errors import GradwireWarning
+from gradwire.graphs import all_finite
+from gradwire.optimizers.averaging import rule
+from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
+
+
+class _Measurement(NamedTuple):
+    value: tf.Tensor
+    exchanged: Exchanged
+
+
+class _Monitor(Rule):
+    """Measures in steps 0, `interval`, ..., unless they overflow."""
+
+    exchanges_gradients = True
+    _label: str
+
+    def __init__(self, interval: int, verbose: bool) -> None:
+        self._interval, self._verbose = arguments.count("monitor_interval", interval), verbose
+
+    def step(self, update: Update) -> Stepped:
+        own, counter = [densify(gradient) for gradient in update.gradients], Counter()
+        means, finite, counted = rule.mean_over_ranks(update, own, "")
+        variable = _rank_variable("kungfu_" + self._label.lower().replace(" ", "_"), tf.float32)
+
+        def measure(tensors: List[tf.Tensor]) -> Exchanged:
+            value, exchanged = self._measure(update, tensors[: len(own)], tensors[len(own) :])
+            value = tf.cast(value, tf.float32)
+            ops = [rule.assign_if(tf.is_finite(value), [variable], [value])]
+            ops += [tf.print(f"{self._label}:", value)] if self._verbose else []
+            return rule.done(ops, exchanged)
+
+        is_due = counter.is_multiple_of(self._interval) & finite
+        measured = rule.only_if(is_due, [*own, *means], measure)
+        # A gradient may share its memory with a weight, which the update overwrites.
+        with tf.control_dependencies([measured.finite]):
+            applied = update.apply(means, finite)
+        total = rule.total_traffic(update, counted, measured.traffic)
+        return Stepped(counter.advance(finite, applied), finite, total, variable)
+
+    def _measure(
+        self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]
+    ) -> _Measurement:
+        raise NotImplementedError
+
+
+class NoiseScaleMonitor(_Monitor):
+    _label = "Gradient Noise Scale"
+
+    def __init__(self, batch_size: int, interval: int, alpha: float, verbose: bool) -> None:
+        super().__init__(interval, verbose)
+        self._batch_size = batch_size
+        if not tf.is_tensor(batch_size):
+            self._batch_size = arguments.count("device_batch_size", batch_size)
+        self._alpha = arguments.share("alpha", alpha)
+
+    def _measure(
+        self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]
+    ) -> _Measurement:
+        ranks = Group().size
+        if ranks == 1:
+            warnings.warn(
+                "The noise scale compares one rank's gradient with the mean of several. With one "
+                "rank there is nothing to compare, and it stays 0.",
+                GradwireWarning,
+                stacklevel=2,
+            )
+        small = self._batch_size
+        value = noise_scale(small, small * ranks, own, means, self._alpha)
+        return _Measurement(value, rule.done([]))
+
+
+class VarianceMonitor(_Monitor):
+    """The sum over variables of the norm of mean(g^2) - mean(g)^2."""
+
+    _label = "Gradient Variance"
+
+    def _measure(
+        self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]
+    ) -> _Measurement:
+        # The same as the formula, without the digits that its subtraction would lose.
+        squares = [tf.square(tf.cast(mine - mean, tf.float32)) for mine, mean in zip(own, means)]
+        exchanged = rule.mean_over_ranks(update, squares, "squares")
+        norms = [tf.sqrt(_squared_norm([variance])) for variance in exchanged.results]
+        return _Measurement(tf.add_n(norms), exchanged)
+
+
+def noise_scale(
+    small: tf.Tensor,
+    big: tf.Tensor,
+    own: Sequence[tf.Tensor],
+    means: Sequence[tf.Tensor],
+    alpha: float,
+) -> tf.Tensor:
+    """S / G of McCandlish et al. (2018), from the gradients of a small and of a big batch.
+
+    S and G are smoothed apart, from their first values. An observation that is not finite, as with
+    equal batches, is left out. Until there is one the result is 0.
+    """
+    small, big = tf.cast(small, tf.float64), tf.cast(big, tf.float64)
+    of_small, of_big = _squared_norm(own), _squared_norm(means)
+    signal = (big * of_big - small * of_small) / (big - small)
+    noise = (of_small - of_big) / (1 / small - 1 / big)
+    observed = tf.stack([noise, signal, tf.ones_like(noise)])
+
+    # The last element turns 1 with the first observation.
+    variable = _rank_variable("gradwire_noise_and_signal", tf.float64, [3])
+    before = variable.read_value()
+    kept = alpha * tf.sign(before[2])
+    after = tf.where_v2(all_finite([observed]), kept * before + (1 - kept) * observed, before)
+    with tf.control_dependencies([variable.assign(after, read_value=False)]):
+        return tf.cast(tf.div_no_nan(after[0], after[1]), tf.float32)
+
+
+def _squared_norm(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n([tf.reduce_sum(tf.square(tf.cast(each, tf.float64))) for each in tensors])
+
+
+def _rank_variable(name: str, dtype: tf.DType, shape: Sequence[int] = ()) -> tf.Variable:
+    variable = rule.own_variable(name, dtype, shape)
+    note_local(variable)
+    return variable

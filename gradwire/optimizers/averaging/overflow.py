@@ -1,0 +1,111 @@
+"""Makes a rule safe beside a loss-scale optimizer.
+
+Such an optimizer skips a step by what it sees of its own rank's gradients. A rank that skipped
+alone would fall a step behind, or leave the others waiting in a collective. So the ranks agree on
+an overflow first, and it then shows as NaN on all of them.
+"""
+
+import inspect
+from typing import Any, Iterator, List, Sequence, Set
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.python.training.experimental.loss_scale import FixedLossScale
+
+from gradwire.collectives.group import Group, collective_name
+from gradwire.compression.exchange import all_ranks_agree
+from gradwire.compression.state import RankState
+from gradwire.errors import UsageError
+from gradwire.graphs import all_finite, per_graph, upstream
+from gradwire.optimizers.averaging.rule import Rule
+from gradwire.optimizers.loss_scale import LossScaleOptimizer, values_of
+
+_SCALERS = (
+    LossScaleOptimizer,
+    tf.train.experimental.MixedPrecisionLossScaleOptimizer,
+    tf.keras.mixed_precision.experimental.LossScaleOptimizer,
+)
+
+
+class _Agreements(Set[tf.Operation]):
+    """Those that were made in `compute_gradients`, for a scaler outside."""
+
+
+def layers_of(optimizer: Any) -> Iterator[Any]:
+    """The optimizer, the one that it wraps, and so on."""
+    while optimizer is not None:
+        yield optimizer
+        optimizer = vars(optimizer).get("_optimizer", vars(optimizer).get("_opt"))
+
+
+def is_scaler(optimizer: Any) -> bool:
+    # Naming tf.contrib's class would import all of tf.contrib.
+    return isinstance(optimizer, _SCALERS) or (
+        isinstance(optimizer, tf.train.Optimizer) and hasattr(optimizer, "_loss_scale_manager")
+    )
+
+
+def skips(optimizer: Any) -> bool:
+    """At a fixed scale, TensorFlow's own wrappers apply whatever they get."""
+    scale = vars(optimizer).get("_loss_scale")
+    return is_scaler(optimizer) and not isinstance(scale, FixedLossScale)
+
+
+def scalers_calling(optimizer: Any) -> List[Any]:
+    """Scalers pass on no sign of themselves, so the call stack is the only place to look."""
+    frame, scalers = inspect.currentframe(), []
+    while frame is not None:
+        if frame.f_code.co_name.endswith("_gradients"):
+            caller = frame.f_locals.get("self")
+            if caller is not optimizer and is_scaler(caller):
+                scalers.append(caller)
+        frame = frame.f_back
+    return scalers
+
+
+def finite_for(rule: Rule, gradients: Sequence[Any], variables: Sequence[Any]) -> tf.Tensor:
+    """Whether the gradients are finite on all ranks that take this step together."""
+    finite = all_finite(map(values_of, gradients))
+    if rule.is_asynchronous:
+        return finite
+    names = sorted(variable.name for variable in variables)
+    key = per_graph(RankState).tensor_names.claim(object(), f"overflow of {names[0]}")
+    return all_ranks_agree(Group(), [finite], collective_name(key, *names))
+
+
+def shown_to_all(rule: Rule, gradients: Sequence[Any], variables: Sequence[Any]) -> List[Any]:
+    """The gradients for a scaler outside, which calls `apply_gradients` only if they are finite."""
+    present = [place for place, gradient in enumerate(gradients) if gradient is not None]
+    if rule.is_asynchronous or not present:
+        return list(gradients)
+    own = [gradients[place] for place in present]
+    finite = finite_for(rule, own, [variables[place] for place in present])
+    per_graph(_Agreements).add(finite.op)
+    shown = dict(zip(present, nan_unless(finite, own)))
+    return [shown.get(place) for place in range(len(gradients))]
+
+
+def require_shown_to_all(rule: Rule, gradients: Sequence[Any]) -> None:
+    sources = upstream(values_of(gradient).op for gradient in gradients)
+    if not rule.is_asynchronous and not sources & per_graph(_Agreements):
+        raise UsageError(
+            "The loss-scale optimizer has judged gradients that it did not compute, so one rank "
+            "could skip a step alone. Use its minimize, or put it inside: "
+            "SynchronousSGDOptimizer(LossScaleOptimizer(optimizer)), and likewise for the others."
+        )
+
+
+def nan_unless(finite: tf.Tensor, gradients: Sequence[Any]) -> List[Any]:
+    def spoil(gradient: Any) -> Any:
+        if not isinstance(gradient, tf.IndexedSlices):
+            return gradient * np.nan
+        # A row of its own, as this rank's slices may have none.
+        shape = tf.concat([[1], tf.shape(gradient.values)[1:]], 0)
+        row = tf.fill(shape, tf.constant(np.nan, gradient.dtype))
+        values = tf.concat([gradient.values, row], 0)
+        indices = tf.pad(gradient.indices, [[0, 1]])
+        return tf.IndexedSlices(values, indices, gradient.dense_shape)
+
+    return list(
+        tf.cond(finite, lambda: list(gradients), lambda: list(map(spoil, gradients)), strict=True)
+    )

@@ -1,0 +1,151 @@
+"""What a rule is, and the pieces that all rules are built from.
+
+A rule builds one training step around the wrapped optimizer's update. It holds settings only, so
+one may serve several graphs.
+"""
+
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.compression import Allreduce, Communicator, NoneCompressor, exchange
+from gradwire.compression.branches import Branch, either
+from gradwire.compression.traffic import Exchanged, Traffic
+from gradwire.compression.transaction import Options
+from gradwire.optimizers.loss_scale import values_of
+
+
+class Update(NamedTuple):
+    """One call of `apply_gradients`, without the variables that have no gradient."""
+
+    gradients: List[Any]
+    variables: List[tf.Variable]
+    finite: tf.Tensor
+    """False if the step must change nothing. The same on all ranks, unless the rule is
+    asynchronous."""
+    apply: Callable[[List[Any], tf.Tensor], tf.Operation]
+    """Builds the wrapped update, from the gradients to apply and whether they are finite."""
+    slots: Callable[[], List[tf.Variable]]
+    """The wrapped optimizer's variables, once `apply` has been called."""
+    global_step: Optional[tf.Variable]
+    """None unless `apply` increments it."""
+
+
+class Stepped(NamedTuple):
+    op: tf.Operation
+    finite: tf.Tensor
+    traffic: Traffic
+    """`dense` is the size of the gradients in every step, as synchronous SGD would send them."""
+    measured: Optional[tf.Variable] = None
+    """A monitor's value."""
+
+
+class Rule:
+    is_asynchronous = False
+    exchanges_gradients = False
+    """Whether it does in every step, and so tells all ranks of an overflow by itself."""
+
+    def step(self, update: Update) -> Stepped:
+        raise NotImplementedError
+
+
+class Counter:
+    """Counts the steps that were applied."""
+
+    def __init__(self) -> None:
+        self._variable = own_variable("gradwire_sync_steps", tf.int64)
+        self.value = self._variable.read_value()
+
+    def is_multiple_of(self, interval: int) -> tf.Tensor:
+        return tf.equal(self.value % interval, 0)
+
+    def advance(self, finite: tf.Tensor, after: Any) -> tf.Operation:
+        with tf.control_dependencies([after]):
+            return tf.group(self._variable.assign(self.value + tf.cast(finite, tf.int64)))
+
+
+def own_variable(name: str, dtype: tf.DType, shape: Any = ()) -> tf.Variable:
+    """Zeros. At the root, so that a checkpoint's names do not depend on the caller's scope."""
+    with tf.init_scope(), tf.name_scope(None):
+        return tf.Variable(
+            lambda: tf.zeros(shape, dtype), trainable=False, name=name, use_resource=True
+        )
+
+
+def mean_over_ranks(
+    update: Update, tensors: Sequence[Any], role: str, grace: Optional[Communicator] = None
+) -> Exchanged:
+    """Exchanges one tensor for each variable. `role` tells a step's exchanges apart."""
+    owner, items = object(), []
+    for tensor, variable in zip(tensors, update.variables):
+        item = exchange.make_item(owner, tensor, f"{variable.name} {role}".strip())
+        item.tensor.set_shape(variable.shape)
+        items.append(item._replace(name=variable.name))
+    options = Options(Group(), follows_global_step=update.global_step is not None)
+    return exchange.exchange(grace or Allreduce(NoneCompressor()), items, options)
+
+
+def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) -> Exchanged:
+    """Runs `branch`, which has no results, or else nothing. Either way `finite` tells the end."""
+    return either(condition, tensors, branch, lambda passed: done([tf.identity(passed[0])]))
+
+
+def done(ops: Sequence[Any], exchanged: Optional[Exchanged] = None) -> Exchanged:
+    """What a branch returns once `ops` have run: the flag and the traffic of its exchange."""
+    finite, traffic = (True, no_traffic()) if exchanged is None else exchanged[1:]
+    with tf.control_dependencies(ops):
+        return Exchanged([], tf.identity(finite), traffic)
+
+
+def assign_if(
+    condition: tf.Tensor, variables: Sequence[tf.Variable], values: Sequence[tf.Tensor]
+) -> tf.Tensor:
+    """Returns a tensor to wait for."""
+
+    def assign(passed: List[tf.Tensor]) -> Exchanged:
+        pairs = zip(variables, passed)
+        return done([variable.assign(value, read_value=False) for variable, value in pairs])
+
+    return only_if(condition, values, assign).finite
+
+
+def read(variables: Sequence[tf.Variable], after: Sequence[Any] = ()) -> List[tf.Tensor]:
+    with tf.control_dependencies(after):
+        return [variable.read_value() for variable in variables]
+
+
+def with_settled_gradients(update: Update) -> Update:
+    """Its `finite` waits for every gradient, and no later change of a weight can alter one.
+
+    A gradient may be a weight itself, as that of an L2 loss is. For a reference variable they then
+    share their memory, which averaging overwrites.
+    """
+    gradients = update.gradients
+    if any(variable.op.type != "VarHandleOp" for variable in update.variables):
+        gradients = [map_values(lambda x: tf.raw_ops.DeepCopy(x=x), each) for each in gradients]
+    with tf.control_dependencies([values_of(gradient) for gradient in gradients]):
+        return update._replace(gradients=gradients, finite=tf.identity(update.finite))
+
+
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
+    return function(gradient)
+
+
+def no_traffic() -> Traffic:
+    nothing = tf.constant(0, tf.int64)
+    return Traffic(nothing, nothing, nothing)
+
+
+def model_bytes(variables: Sequence[tf.Variable]) -> int:
+    return sum(variable.shape.num_elements() * variable.dtype.size for variable in variables)
+
+
+def total_traffic(update: Update, *parts: Traffic) -> Traffic:
+    return Traffic(
+        tf.add_n([part.sent for part in parts]),
+        tf.constant(model_bytes(update.variables), tf.int64),
+        tf.add_n([part.received for part in parts]),
+    )

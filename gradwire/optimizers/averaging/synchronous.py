@@ -1,0 +1,120 @@
+"""The rules under which all ranks take each step together."""
+
+from typing import Any, List, Optional
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.collectives.replicas import Replicas
+from gradwire.compression import Communicator, arguments, traffic
+from gradwire.compression.branches import either
+from gradwire.compression.exchange import densify
+from gradwire.compression.traffic import Exchanged
+from gradwire.graphs import per_graph, recording_ops
+from gradwire.optimizers.averaging import rule
+from gradwire.optimizers.averaging.models import average_models, for_changes
+from gradwire.optimizers.averaging.overflow import nan_unless
+from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
+from gradwire.optimizers.averaging.starting import copy_from
+
+
+class SynchronousSGD(Rule):
+    """w <- Opt(w, mean g)."""
+
+    exchanges_gradients = True
+
+    def __init__(self, grace: Optional[Communicator] = None) -> None:
+        self._grace = grace
+
+    def step(self, update: Update) -> Stepped:
+        means, finite, counted = rule.mean_over_ranks(update, update.gradients, "", self._grace)
+        return Stepped(update.apply(means, finite), finite, counted)
+
+
+class SynchronousAveraging(Rule):
+    """w <- Opt((1 - alpha) w + alpha mean w, g) in steps 0, `every`, ...; else w <- Opt(w, g)."""
+
+    def __init__(self, alpha: float, every: int = 1, grace: Optional[Communicator] = None) -> None:
+        self._alpha = arguments.ratio("alpha", alpha)
+        self._every = arguments.count("every", every)
+        self._grace = for_changes(grace)
+
+    def step(self, update: Update) -> Stepped:
+        update, counter = rule.with_settled_gradients(update), Counter()
+        averaged = self._average(update, counter.is_multiple_of(self._every))
+        finite = update.finite & averaged.finite
+        applied = apply_after_averaging(update, update.gradients, finite)
+        counted = rule.total_traffic(update, averaged.traffic)
+        return Stepped(counter.advance(finite, applied), finite, counted)
+
+    def _average(self, update: Update, is_due: tf.Tensor) -> Exchanged:
+        per_graph(Replicas).may_differ = True
+        return average_models(update, is_due, self._alpha, self._grace)
+
+
+class AveragingThenSGD(SynchronousAveraging):
+    """Synchronous averaging before `change_step`, and synchronous SGD from it on.
+
+    The step before ends by giving all ranks the weights and slots of rank 0, so that the first mean
+    gradient is taken at one point.
+    """
+
+    def __init__(
+        self, change_step: int, alpha: float, every: int = 1, grace: Optional[Communicator] = None
+    ) -> None:
+        super().__init__(alpha, every, grace)
+        self._change_step = arguments.whole("change_step", change_step, 0)
+
+    def step(self, update: Update) -> Stepped:
+        update, counter = rule.with_settled_gradients(update), Counter()
+        step = counter.value if update.global_step is None else update.global_step.read_value()
+        steps_left = self._change_step - tf.cast(step, tf.int64)
+        averaged = self._average(update, counter.is_multiple_of(self._every) & (steps_left > 0))
+        exchanged = either(
+            steps_left > 0,
+            [densify(gradient) for gradient in update.gradients],
+            lambda own: rule.done([tf.identity(own[0])])._replace(results=own),
+            lambda own: rule.mean_over_ranks(update, own, "", self._grace),
+        )
+        gradients = [
+            self._as_given(gradient, given, steps_left > 0)
+            for gradient, given in zip(exchanged.results, update.gradients)
+        ]
+        finite = update.finite & averaged.finite & exchanged.finite
+        applied = apply_after_averaging(update, gradients, finite)
+        joined = _join_once(update, finite & (steps_left <= 1), applied)
+        counted = rule.total_traffic(update, averaged.traffic, exchanged.traffic, joined.traffic)
+        return Stepped(counter.advance(finite, joined.finite), finite, counted)
+
+    @staticmethod
+    def _as_given(dense: tf.Tensor, given: Any, is_local: tf.Tensor) -> Any:
+        """Optimizers leave the slots of absent rows alone, so local slices must stay slices."""
+        if not isinstance(given, tf.IndexedSlices):
+            return dense
+        values, indices = tf.cond(
+            is_local,
+            lambda: (given.values, given.indices),
+            lambda: (dense, tf.range(tf.shape(dense, out_type=given.indices.dtype)[0])),
+        )
+        return tf.IndexedSlices(values, indices, given.dense_shape)
+
+
+def apply_after_averaging(update: Update, gradients: List[Any], finite: tf.Tensor) -> tf.Operation:
+    """`finite` is known once the weights have been averaged."""
+    with tf.control_dependencies([finite]):
+        return update.apply(nan_unless(finite, gradients), finite)
+
+
+def _join_once(update: Update, is_due: tf.Tensor, applied: tf.Operation) -> Exchanged:
+    group, has_joined = Group(), rule.own_variable("gradwire_has_joined", tf.int64)
+    variables = list({each.name: each for each in [*update.variables, *update.slots()]}.values())
+
+    def join(values: List[tf.Tensor]) -> Exchanged:
+        with recording_ops() as ops:
+            copied = copy_from(0, variables, values)
+        with tf.control_dependencies([copied]):
+            marked = tf.group(has_joined.assign(1))
+        return rule.done([marked])._replace(traffic=traffic.measure([], [], ops, group.size))
+
+    is_first = is_due & tf.equal(has_joined.read_value(), 0)
+    return rule.only_if(is_first, rule.read(variables, [applied]), join)

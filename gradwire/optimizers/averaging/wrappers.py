@@ -1,0 +1,173 @@
+"""Puts a rule around a `tf.train` or a Keras optimizer."""
+
+from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.framework.ops import executing_eagerly_outside_functions
+from tensorflow.python.keras import backend
+
+from gradwire.compression.traffic import Traffic
+from gradwire.errors import UsageError
+from gradwire.graphs import per_graph
+from gradwire.optimizers.averaging import overflow
+from gradwire.optimizers.averaging.rule import Rule, Stepped, Update
+from gradwire.optimizers.averaging.starting import broadcast_and_start
+from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
+
+
+def wrap(optimizer: Any, rule: Rule, name: Optional[str], use_locking: bool) -> Any:
+    if not isinstance(optimizer, (tf.train.Optimizer, tf.keras.optimizers.Optimizer)):
+        raise TypeError(
+            f"Expected a tf.train.Optimizer or one of tf.keras.optimizers, got {optimizer!r}."
+        )
+    if any(isinstance(layer, _Ruled) for layer in overflow.layers_of(optimizer)):
+        raise UsageError("This optimizer is already distributed; wrap it only once.")
+    base: Any = type(optimizer)
+    if isinstance(optimizer, tf.train.Optimizer):
+        return RuledOptimizer(optimizer, rule, name or f"KungFu{base.__name__}", use_locking)
+    # A saved model records the name of the class, so under the same one it loads in plain Keras.
+    subclass = type(base)(base.__name__, (_RuledKeras, base), {"_rule": rule})
+    wrapped = object.__new__(subclass)
+    # One set of attributes for both, so that slots and hyperparameters are the wrapped one's.
+    object.__setattr__(wrapped, "__dict__", vars(optimizer))
+    return wrapped
+
+
+def slots_of(optimizer: Any) -> List[tf.Variable]:
+    """TensorFlow's loss-scale optimizers do not pass on the question."""
+    *_, innermost = overflow.layers_of(optimizer)
+    return list(innermost.variables())
+
+
+class _Steps(Dict[Rule, Stepped]):
+    """The latest that each rule has built in one graph."""
+
+
+class _Ruled:
+    _rule: Rule
+
+    @property
+    def traffic(self) -> Traffic:
+        """The bytes of the latest `apply_gradients`, to fetch along with a step."""
+        return self._latest().traffic
+
+    @property
+    def monitored(self) -> tf.Variable:
+        """The variable in which a monitoring optimizer keeps its latest measurement."""
+        measured = self._latest().measured
+        if measured is None:
+            raise UsageError("Only the MonitorGradient optimizers measure something.")
+        return measured
+
+    def distributed_initializer(self) -> tf.Operation:
+        """An op that gives all ranks the variables of rank 0. Build it after `minimize`."""
+        return broadcast_and_start(0)
+
+    def _latest(self) -> Stepped:
+        if self._rule not in per_graph(_Steps):
+            raise UsageError("Call apply_gradients or minimize in this graph first.")
+        return per_graph(_Steps)[self._rule]
+
+    def _for_caller(self, pairs: Iterable[Tuple[Any, Any]]) -> GradsAndVars:
+        pairs = list(pairs)
+        if not any(map(overflow.skips, overflow.scalers_calling(self))):
+            return pairs
+        _refuse_eager_mode()
+        variables = [variable for _, variable in pairs]
+        gradients = overflow.shown_to_all(self._rule, [pair[0] for pair in pairs], variables)
+        return list(zip(gradients, variables))
+
+    def _step(
+        self,
+        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        apply_later: Callable[[GradsAndVars], Callable[[], tf.Operation]],
+        global_step: Optional[tf.Variable],
+    ) -> tf.Operation:
+        _refuse_eager_mode()
+        gradients, variables = with_gradients(grads_and_vars)
+        layers, outside = list(overflow.layers_of(self)), overflow.scalers_calling(self)
+        is_scaled = any(map(overflow.is_scaler, layers + outside))
+        is_judged = any(map(overflow.skips, outside))
+        if is_judged:
+            overflow.require_shown_to_all(self._rule, gradients)
+        finite = tf.constant(True)
+        if is_scaled and not is_judged and not self._rule.exchanges_gradients:
+            finite = overflow.finite_for(self._rule, gradients, variables)
+
+        def apply(gradients: List[Any], finite: tf.Tensor) -> tf.Operation:
+            update = apply_later(list(zip(gradients, variables)))
+            if is_scaled and not any(map(overflow.skips, layers)):
+                return tf.cond(finite, update, tf.no_op)
+            return update()
+
+        update = Update(gradients, variables, finite, apply, lambda: slots_of(self), global_step)
+        stepped = per_graph(_Steps)[self._rule] = self._rule.step(update)
+        return stepped.op
+
+
+class RuledOptimizer(_Ruled, OptimizerWrapper):
+    """Leaves the gradients local, and communicates in `apply_gradients`."""
+
+    def __init__(
+        self, optimizer: tf.train.Optimizer, rule: Rule, name: str, use_locking: bool
+    ) -> None:
+        OptimizerWrapper.__init__(self, optimizer, name, use_locking)
+        self._rule = rule
+
+    def compute_gradients(self, *args: Any, **kwargs: Any) -> GradsAndVars:
+        return self._for_caller(self._optimizer.compute_gradients(*args, **kwargs))
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        global_step: Optional[tf.Variable] = None,
+        name: Optional[str] = None,
+    ) -> tf.Operation:
+        op = self._step(
+            grads_and_vars, lambda pairs: self._apply_later(pairs, global_step), global_step
+        )
+        return as_train_op(tf.group(op, name=name))
+
+
+class _RuledKeras(_Ruled):
+    """Goes before the optimizer's own class."""
+
+    iterations: tf.Variable
+
+    def get_gradients(self, loss: Any, params: Any) -> List[Any]:
+        gradients = self._plain().get_gradients(loss, params)
+        return [pair[0] for pair in self._for_caller(zip(gradients, tf.nest.flatten(params)))]
+
+    def _compute_gradients(self, *args: Any, **kwargs: Any) -> GradsAndVars:
+        return self._for_caller(self._plain()._compute_gradients(*args, **kwargs))
+
+    def apply_gradients(self, grads_and_vars: Iterable[Any], name: Optional[str] = None) -> Any:
+        def apply_later(pairs: GradsAndVars) -> Callable[[], tf.Operation]:
+            return lambda: tf.group(self._plain().apply_gradients(pairs, name))
+
+        with tf.init_scope():
+            iterations, known = self.iterations, len(tf.global_variables())
+        op = self._step(grads_and_vars, apply_later, iterations)
+        for variable in tf.global_variables()[known:]:
+            backend.track_variable(variable)  # Keras initialises only those that it knows.
+        return op
+
+    def _plain(self) -> Any:
+        return super()
+
+
+def with_gradients(pairs: Iterable[Tuple[Any, tf.Variable]]) -> Tuple[List[Any], List[tf.Variable]]:
+    """The gradients and their variables. One without a gradient is neither applied nor averaged."""
+    present = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+    if not present:
+        raise ValueError("No gradients provided for any variable.")
+    gradients = [tf.convert_to_tensor_or_indexed_slices(gradient) for gradient, _ in present]
+    return gradients, [variable for _, variable in present]
+
+
+def _refuse_eager_mode() -> None:
+    if executing_eagerly_outside_functions():
+        raise UsageError(
+            "KungFu's optimizers work in graph mode only. In eager mode, use "
+            "gradwire.keras.DistributedOptimizer or DistributedGradientTape."
+        )
