@@ -81,7 +81,7 @@ def _training_spec(images: tf.Tensor, params: Mapping[str, Any]) -> tf.estimator
     step = minimize(
         tf.train.AdamOptimizer(rate, epsilon=_ADAM_EPSILON / nats),
         tf.cast(count > 0, tf.float32) * loss,
-        {"grace": grace, "loss_scale": params["scale_loss"] or params.get("loss_scale")},
+        {**params, "grace": grace, "loss_scale": params["scale_loss"] or params.get("loss_scale")},
         max_norm=params["max_grad_norm"] / nats or math.inf,
         gradient_scale=params["scale_grad"] or 1.0,
     )

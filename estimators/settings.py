@@ -9,12 +9,13 @@ from typing import Any, Dict, Mapping, Optional, Union
 
 from gradwire.compression import grace_from_params, registry
 from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.estimators import sync as syncing
 from gradwire.estimators.catalog import DEFAULT_MODEL, task_class
 from gradwire.estimators.task import Params, Task
 from gradwire.files import write_text
 
 FILE_NAME = "settings.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no `sync` and `sync_params`.
 
 Request = Mapping[str, Any]
 """The flags of a command by name, with None for those that were not given."""
@@ -28,6 +29,7 @@ _MAY_CHANGE = (
     *("checkpoint_every", "loss_scale", "precision", "debug_verbosity", "tile_size"),
     *("data_path", "on_bad_record", "preset", "ratio_warmup_steps", "dense_steps"),
     *("iw_samples", "iw_images", "inversion_images", "report_samples", "scale_loss"),
+    *("sync_alpha", "sync_every"),
 )
 
 
@@ -45,15 +47,18 @@ class Settings:
     precision: str = "fp32"
     loss_scale: Union[None, str, float] = None
     checkpoint_every: int = 200
+    sync: str = "sgd"
+    sync_params: Dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def task(self) -> Task:
         grace = {**self.grace, "compress_seed": self.seed}
         shared = {"grace": grace, "precision": self.precision, "loss_scale": self.loss_scale}
-        return task_class(self.model)({**self.params, **shared, "seed": self.seed})
+        sync = {"sync": self.sync, **self.sync_params}
+        return task_class(self.model)({**self.params, **shared, **sync, "seed": self.seed})
 
     def flat(self) -> Dict[str, Any]:
         fields = dataclasses.asdict(self)
-        nested = {**fields.pop("grace"), **fields.pop("params")}
+        nested = {**fields.pop("grace"), **fields.pop("sync_params"), **fields.pop("params")}
         return {**fields, **nested}
 
     def save(self, model_dir: Path) -> None:
@@ -95,12 +100,17 @@ def resolve(request: Request, saved: Optional[Settings]) -> Settings:
 
     grace = _choose_parts(given, base.grace)
     settable = _preset(model, preset)  # Not the parameters that were derived from the data.
+    sync = given.get("sync", base.sync)
+    sync_defaults = syncing.defaults(sync)
+    sync_params = dict(base.sync_params) if sync == base.sync else {}
     for key, text in given.get("set", {}).items():
+        if key in sync_defaults:
+            sync_params[key] = parse_value(key, text, type(sync_defaults[key]))
+            continue
         group = params if key in settable else grace
         if key not in group or key in _PARTS:
-            raise _unknown_parameter(key, [*settable, *(set(grace) - set(_PARTS))])
+            raise _unknown_parameter(key, [*settable, *sync_defaults, *(set(grace) - set(_PARTS))])
         group[key] = parse_value(key, text, type(group[key]))
-    grace_from_params(grace)
 
     names = ("data_path", "on_bad_record", "seed", "epochs", "precision", "checkpoint_every")
     changes = {name: given[name] for name in names if name in given}
@@ -110,6 +120,11 @@ def resolve(request: Request, saved: Optional[Settings]) -> Settings:
         changes["loss_scale"] = None if given["loss_scale"] == "none" else given["loss_scale"]
     elif given.get("precision") == "fp16" and base.precision != "fp16":
         changes["loss_scale"] = base.loss_scale or "dynamic"
+
+    # Defaults are saved like the rest, so that a longer run leaves the change step where it was.
+    steps = None if changes.get("epochs", base.epochs) else params["steps"]
+    changes.update(sync=sync, sync_params={**syncing.defaults(sync, steps), **sync_params})
+    syncing.rule_in({"sync": sync, **changes["sync_params"]}, grace_from_params(grace))
     return dataclasses.replace(
         base, model=model, preset=preset, params=params, grace=grace, **changes
     )
@@ -161,6 +176,9 @@ def parse_value(key: str, text: str, kind: type) -> Any:
 
 
 def _unknown_parameter(key: str, known: Any) -> UsageError:
+    owners = [sync for sync, parameters in syncing.PARAMETERS.items() if key in parameters]
+    if owners:
+        return UsageError(f"--set {key} goes with --sync {' or '.join(owners)}.")
     close = difflib.get_close_matches(key, known, 1)
     hint = f" Did you mean {close[0]}?" if close else ""
     return UsageError(

@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import Any, Mapping, NamedTuple, Optional, Union
+from typing import Any, List, Mapping, NamedTuple, Optional, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -10,11 +10,14 @@ from gradwire.collectives.group import Group
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.traffic import Traffic
 from gradwire.estimators.moving_statistics import updates_if
-from gradwire.graphs import per_graph
+from gradwire.estimators.sync import rule_in
+from gradwire.graphs import all_finite, per_graph
+from gradwire.optimizers.averaging.rule import Rule, Update
+from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
-from gradwire.optimizers.loss_scale import LossScaleOptimizer
-from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper
+from gradwire.optimizers.loss_scale import LossScaleOptimizer, values_of
+from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32
@@ -25,8 +28,8 @@ _DIVERGED = "Training has diverged: "
 class TrainStep(NamedTuple):
     op: tf.Operation
     loss: tf.Tensor
-    """The mean over ranks. It is 0 where loss scaling skips a step that has none, since
-    Estimator ends a job at a NaN loss."""
+    """The mean over ranks, or under pair averaging this rank's. It is 0 where loss scaling skips a
+    step that has none, since Estimator ends a job at a NaN loss."""
 
 
 class Signals:
@@ -35,7 +38,7 @@ class Signals:
     traffic: Traffic
     applied: tf.Tensor
     gradient_norm: tf.Tensor
-    """Of the mean gradient, before it is clipped. Only with `max_norm`."""
+    """Of the gradient that is applied, before it is clipped. Only with `max_norm`."""
     scaler: Optional[LossScaleOptimizer] = None
 
 
@@ -59,9 +62,11 @@ def minimize(
 
     Args:
         params: `grace` is a communicator or a dict for `grace_from_params`, by default no
-            compression. `loss_scale` is "dynamic", a number or None.
+            compression. `loss_scale` is "dynamic", a number or None. `sync` is "sgd", "averaging",
+            "pair" or "adaptive", with the parameters in `sync.PARAMETERS`.
         has_examples: false where this rank's batch is a blank that must move no statistic.
-        max_norm: clips the global norm of the ranks' mean gradient, in its true units.
+        max_norm: clips the global norm of the gradient that is applied, in its true units: the
+            ranks' mean, or under model averaging this rank's own.
         gradient_scale: multiplies the gradients for the exchange alone.
     """
     scale = params.get("loss_scale", "none")
@@ -70,31 +75,40 @@ def minimize(
         optimizer = signals.scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
     if gradient_scale != 1:
         optimizer = _ScalingOptimizer(optimizer, gradient_scale)
-    distributed = CompressingOptimizer(optimizer, Reduction(communicator_in(params)))
-    pairs = distributed.compute_gradients(loss)
-    if gradient_scale != 1:
-        pairs = _times(pairs, 1 / gradient_scale)
-    if max_norm is not None:
-        signals.gradient_norm = tf.global_norm([gradient for gradient, _ in pairs])
-        # Not `clip_by_global_norm`, which makes NaN of finite gradients whose norm overflows.
-        pairs = (
-            _times(pairs, tf.minimum(1.0, max_norm / signals.gradient_norm))
-            if max_norm < math.inf
-            else pairs
-        )
-    signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
+    grace = communicator_in(params)
+    rule = rule_in(params, grace)
+    if rule is None:
+        optimizer = distributed = CompressingOptimizer(optimizer, Reduction(grace))
+    gradients, variables = with_gradients(optimizer.compute_gradients(loss))
     step = tf.train.get_or_create_global_step()
-    updates = updates_if(tf.logical_and(signals.applied, has_examples))
+    losses, all_well = _share_outcomes(loss, gradients, rule)
+    checks: List[tf.Operation] = []
 
-    # Gathered, not summed: Horovod could fuse a sum with the gradients', and reorder theirs.
-    losses = Group().allgather(tf.reshape(tf.cast(loss, tf.float32), [1]), "gradwire_losses")
+    def apply(gradients: List[Any], finite: tf.Tensor) -> tf.Operation:
+        pairs = list(zip(gradients, variables))
+        if gradient_scale != 1:
+            pairs = _times(pairs, 1 / gradient_scale)
+        if max_norm is not None:
+            pairs = _clipped(pairs, max_norm)
+        guards = [] if signals.scaler else [_require_finite(losses, finite, step, rule)]
+        checks.extend(guards)
+        updates = updates_if(tf.logical_and(finite, has_examples))
+        with tf.control_dependencies(guards):
+            return tf.group(optimizer.apply_gradients(pairs, step), updates)
+
+    if rule is None:
+        signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
+        op = apply(gradients, signals.applied)
+    else:
+        update = Update(gradients, variables, all_well, apply, lambda: slots_of(optimizer), step)
+        op, signals.applied, signals.traffic, _ = rule.step(update)
+        as_train_op(op)
+
     mean_loss = tf.reduce_mean(losses)
     if signals.scaler is None:
-        with tf.control_dependencies([_require_finite(losses, signals.applied, step)]):
-            op = tf.group(distributed.apply_gradients(pairs, step), updates)
+        with tf.control_dependencies(checks):
             return TrainStep(op, tf.identity(mean_loss))
-
-    with tf.control_dependencies([distributed.apply_gradients(pairs, step), updates]):
+    with tf.control_dependencies([op]):
         skips = signals.scaler._state().skipped_in_a_row.read_value()
     op = _require(
         skips < MAX_SKIPS_IN_A_ROW,
@@ -110,6 +124,26 @@ def divergence_in(error: tf.errors.OpError) -> Optional[str]:
     """The message of the guard that raised `error`, if one did."""
     match = re.search(rf"\[({_DIVERGED}.*)\]", error.message)
     return match.group(1) if match else None
+
+
+def _share_outcomes(
+    loss: tf.Tensor, gradients: List[Any], rule: Optional[Rule]
+) -> Tuple[tf.Tensor, tf.Tensor]:
+    """The losses of the ranks that step together, and whether all their gradients are finite."""
+    # Without a rule the gradients have been exchanged, which has settled the second.
+    finite = tf.constant(True) if rule is None else all_finite(map(values_of, gradients))
+    outcomes = tf.stack([tf.reshape(tf.cast(loss, tf.float32), []), tf.cast(finite, tf.float32)])
+    outcomes = outcomes[None]
+    if rule is None or not rule.is_asynchronous:
+        # Gathered, not summed: Horovod could fuse a sum with the gradients', and reorder theirs.
+        outcomes = Group().allgather(outcomes, "gradwire_losses")
+    return outcomes[:, 0], tf.reduce_all(outcomes[:, 1] > 0)
+
+
+def _clipped(pairs: GradsAndVars, max_norm: float) -> GradsAndVars:
+    norm = per_graph(Signals).gradient_norm = tf.global_norm([gradient for gradient, _ in pairs])
+    # Not `clip_by_global_norm`, which makes NaN of finite gradients whose norm overflows.
+    return _times(pairs, tf.minimum(1.0, max_norm / norm)) if max_norm < math.inf else pairs
 
 
 class _ScalingOptimizer(OptimizerWrapper):
@@ -134,14 +168,14 @@ def _times(pairs: GradsAndVars, factor: Union[float, tf.Tensor]) -> GradsAndVars
 
 
 def _require_finite(
-    losses: tf.Tensor, gradients_finite: tf.Tensor, step: tf.Tensor
+    losses: tf.Tensor, gradients_finite: tf.Tensor, step: tf.Tensor, rule: Optional[Rule]
 ) -> tf.Operation:
     remedy = "Lower the learning rate, or use loss scaling, which skips such steps."
     rank = tf.argmin(tf.cast(tf.is_finite(losses), tf.int32))
     finite_losses = _require(
         tf.is_finite(losses[rank]),
         f"the loss of rank {{}} is {{}} at step {{}}. {remedy}",
-        rank,
+        rank + (Group().rank if rule and rule.is_asynchronous else 0),
         losses[rank],
         step,
     )

@@ -38,6 +38,7 @@ def test_a_directory_remembers_and_flags_win(tmp_path):
     "flags, message",
     [
         ({"compressor": "none"}, r"compressor=topk \(not none\)"),
+        ({"sync": "averaging"}, r"sync=sgd \(not averaging\)"),
         ({"seed": 1}, r"seed=0 \(not 1\)"),
         ({"set": {"activation_fn": "elu"}}, r"activation_fn=relu \(not elu\).*--init-from"),
     ],
@@ -55,12 +56,37 @@ def test_settings_that_contradict_a_checkpoint_are_refused(flags, message, tmp_p
         ({"set": {"crop_size": "6.5"}}, "must be a whole number"),
         ({"set": {"apply_manual_loss_scaling": "maybe"}}, "true or false"),
         ({"compressor": "topk", "ratio": 2.0}, "compress_ratio is 2.0"),
+        ({"sync": "gossip"}, "averaging"),
+        ({"set": {"sync_every": "4"}}, "goes with --sync averaging or adaptive"),
+        ({"sync": "averaging", "set": {"sync_every": "0"}}, "sync_every is 0"),
+        ({"sync": "pair", "compressor": "topk"}, "--compressor none, or --sync averaging"),
+        ({"sync": "adaptive", "compressor": "dgc"}, "compressor 'topk'"),
         ({"preset": "huge"}, "default, reference"),
     ],
 )
 def test_a_bad_value_is_quoted(flags, message):
     with pytest.raises(UsageError, match=message):
         resolve(**flags)
+
+
+def test_the_change_step_stays_where_the_first_run_put_it(tmp_path):
+    first = resolve(sync="adaptive", steps=40, set={"sync_alpha": "0.5"})
+    first.save(tmp_path)
+    longer = resolve(settings.load(tmp_path), sync="adaptive", steps=100, set={"sync_every": "4"})
+    settings.refuse_contradictions(first, longer, tmp_path)
+    keys = ("sync", "sync_alpha", "sync_every", "sync_change_step")
+    assert [longer.task().params[key] for key in keys] == ["adaptive", 0.5, 4, 20]
+    moved = resolve(first, set={"sync_change_step": "30"})
+    with pytest.raises(UsageError, match=r"sync_change_step=20 \(not 30\)"):
+        settings.refuse_contradictions(first, moved, tmp_path)
+
+
+def test_a_file_of_version_1_means_synchronous_sgd(tmp_path):
+    resolve().save(tmp_path)
+    fields = json.loads((tmp_path / "settings.json").read_text())
+    del fields["sync"], fields["sync_params"]
+    (tmp_path / "settings.json").write_text(json.dumps({**fields, "version": 1}))
+    assert settings.load(tmp_path) == resolve(sync="sgd")
 
 
 def test_a_ratio_without_use_gets_a_warning():
@@ -70,7 +96,7 @@ def test_a_ratio_without_use_gets_a_warning():
 
 @pytest.mark.parametrize(
     "text, message",
-    [("{", "cannot be read"), ("[]", "cannot be read"), (json.dumps({"version": 2}), "Upgrade")],
+    [("{", "cannot be read"), ("[]", "cannot be read"), (json.dumps({"version": 3}), "Upgrade")],
 )
 def test_a_settings_file_that_cannot_be_used_is_named(text, message, tmp_path):
     (tmp_path / "settings.json").write_text(text)
