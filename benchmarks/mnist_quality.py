@@ -6,12 +6,13 @@ Run on all ranks as `-m gradwire.benchmarks.mnist_quality DATA [COMPRESSOR ...]`
 import sys
 import time
 from pathlib import Path
-from typing import Dict, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
+from gradwire import kungfu
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.compression import grace_from_params, registry
 from gradwire.estimators.sessions import session_config
@@ -54,9 +55,22 @@ def _batches(examples: int, steps: int) -> Iterator[np.ndarray]:
 
 
 def train(compressor: str, training: Digits, test: Digits, steps: int = STEPS) -> Outcome:
-    started = time.perf_counter()
     grace = grace_from_params(registry.complete({"compressor": compressor}))
     rate = LEARNING_RATE * grace.compressor.learning_rate_factor
+    return fit(
+        lambda adam: hvd.DistributedOptimizer(adam, grace=grace), rate, training, test, steps
+    )
+
+
+def fit(
+    distribute: Callable[[tf.train.Optimizer], Any],
+    rate: float,
+    training: Digits,
+    test: Digits,
+    steps: int,
+) -> Outcome:
+    """Trains with Adam inside the optimizer that `distribute` makes, and tests the mean model."""
+    started = time.perf_counter()
     with tf.Graph().as_default():
         tf.set_random_seed(0)
         images = tf.placeholder(tf.uint8, [None, SIDE, SIDE])
@@ -64,17 +78,19 @@ def train(compressor: str, training: Digits, test: Digits, steps: int = STEPS) -
         logits = network(images)
         step = tf.train.get_or_create_global_step()
         adam = tf.train.AdamOptimizer(tf.train.polynomial_decay(rate, step, steps, 0.0))
-        optimizer = hvd.DistributedOptimizer(adam, grace=grace)
+        optimizer = distribute(adam)
         update = optimizer.minimize(tf.losses.sparse_softmax_cross_entropy(labels, logits), step)
         with tf.Session(config=session_config()) as session:
             session.run(tf.global_variables_initializer())
+            session.run(kungfu.BroadcastGlobalVariablesOp())
             learn = session.make_callable([update, optimizer.traffic.sent], [images, labels])
             sent = [
                 learn(training.images[rows], training.labels[rows])[1]
                 for rows in _batches(len(training.labels), steps)
             ]
             pieces = np.array_split(test.images, -(-len(test.images) // _TEST_BATCH_SIZE))
-            scores = np.concatenate([session.run(logits, {images: piece}) for piece in pieces])
+            with kungfu.mean_model(session, tf.trainable_variables()):
+                scores = np.concatenate([session.run(logits, {images: piece}) for piece in pieces])
     accuracy = 100 * np.mean(scores.argmax(axis=1) == test.labels)
     return Outcome(accuracy, float(np.mean(sent)), rate, time.perf_counter() - started)
 
