@@ -2,12 +2,13 @@
 
 import argparse
 
+from gradwire.cli.launcher_flags import add_ranks, job_options
 from gradwire.launcher import run_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--np", type=int, metavar="N", help="ranks to check with (default: 2)")
+    add_ranks(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_ranks(["-m", "gradwire.cli.diagnosis"], args.np)
+    return run_ranks(["-m", "gradwire.cli.diagnosis"], args.np, job_options(args))

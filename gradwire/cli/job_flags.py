@@ -4,8 +4,9 @@ import argparse
 import glob
 import json
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Mapping, Optional, Union
+from typing import Any, Dict, List, Mapping, Optional, Union
 
+from gradwire.cli.launcher_flags import add_ranks, add_restarts, job_options, whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.launcher import run_ranks
@@ -14,20 +15,10 @@ from gradwire.pipelines.downloads import locate
 from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
 from gradwire.runtime.placement import find_placement
 
+__all__ = ["add_ranks", "add_restarts", "job_options", "whole_number"]
+
 RUNS = Path("runs")
 AUTO = "auto"
-
-
-def whole_number(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        try:
-            if least <= int(text) < 2**31:
-                return int(text)
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 2^31 - 1")
-
-    return parse
 
 
 def add_model(parser: Any, model_dir_default: str = "the job in runs/ trained last") -> None:
@@ -58,10 +49,6 @@ def add_data(parser: Any, description: str, required: bool = False) -> None:
         choices=["fail", "skip"],
         help="what to do about a file that cannot be read (default: fail)",
     )
-
-
-def add_ranks(parser: Any) -> None:
-    parser.add_argument("--np", "-np", type=int, metavar="N", help="ranks in all (default: 2)")
 
 
 def add_split(parser: argparse.ArgumentParser, auto: bool) -> Any:
@@ -146,9 +133,10 @@ def run_on_trained(command: str, args: argparse.Namespace, ranks: Optional[int])
 
 
 def run_job(command: str, request: Dict[str, Any], ranks: Optional[int]) -> int:
+    options = job_options(request)
     if "pipeline" in request and request["preprocessors"] != AUTO and find_placement() is None:
         split_from(request, max(1, ranks or DEFAULT_RANKS))  # Refuses without a wait for the ranks.
-    return run_ranks(["-m", "gradwire.cli.worker", command, json.dumps(request)], ranks)
+    return run_ranks(["-m", "gradwire.cli.worker", command, json.dumps(request)], ranks, options)
 
 
 def _assignments(texts: List[str]) -> Dict[str, str]:

@@ -3,13 +3,15 @@
 import argparse
 from pathlib import Path
 
+from gradwire.cli.launcher_flags import add_ranks, add_restarts, job_options
 from gradwire.errors import UsageError
 from gradwire.launcher import run_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--np N] (script.py | -m module) [argument ...]"
-    parser.add_argument("--np", "-np", type=int, metavar="N", help="ranks in all (default: 2)")
+    parser.usage = "%(prog)s [--np N] [option ...] (script.py | -m module) [argument ...]"
+    add_ranks(parser)
+    add_restarts(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, help="the script, and its arguments as it takes them"
@@ -21,9 +23,9 @@ def run(args: argparse.Namespace) -> int:
     if not program:
         raise UsageError("Name the script to run, as in `gradwire launch --np 2 train.py`.")
     if args.is_module:
-        return run_ranks(["-m", *program], args.np)
+        return run_ranks(["-m", *program], args.np, job_options(args))
     if not Path(program[0]).exists():
         is_python = program[0].startswith("python")
         hint = " Give the script alone: the stack has its own Python." if is_python else ""
         raise UsageError(f"{program[0]}: no such script.{hint}")
-    return run_ranks(program, args.np)
+    return run_ranks(program, args.np, job_options(args))

@@ -6,6 +6,7 @@ Each keeper sends its rank's output, and how the rank ended, straight to the lau
 launcher knows the first cause of a failure, and a keeper knows when the launcher has died.
 """
 
+from gradwire.launcher.options import JobOptions
 from gradwire.launcher.start import run_ranks
 
-__all__ = ["run_ranks"]
+__all__ = ["JobOptions", "run_ranks"]

@@ -9,7 +9,9 @@ From a keeper:
     joined    the rank has started MPI
     finished  the rank's program has returned, though its process may still be waiting for MPI
     failed    `failure`: the fields of a `Failure`
+    terminated  the keeper was sent SIGTERM, and not by mpirun
     ended     `return_code`, as `Popen` gives it; `evicted` if mpirun ended the rank
+and what gradwire.runtime.leaving reports.
 
 A closed connection tells a keeper to kill whatever is left of its rank, and to exit.
 """

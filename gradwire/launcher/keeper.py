@@ -7,6 +7,7 @@ import select
 import signal
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 from typing import Dict, List, Optional
@@ -30,6 +31,7 @@ class Keeper:
         self._streams: Dict[int, int] = {}
         self._reports = MessageReader()
         self._evicted = False
+        self._terminated = False
         self._joined = False
         self._next_look = 0.0
 
@@ -49,19 +51,29 @@ class Keeper:
                     if messages is None:
                         return
                     self._obey(messages)
+            if self._terminated:
+                self._terminated = False
+                self._channel.send(kind="terminated")
             self._watch_rank()
 
     def _wake_on_signals(self) -> int:
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-        signal.signal(signal.SIGTERM, self._evict)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=self._await_sigterm, args=(write_end,), daemon=True).start()
         # mpirun sends these to the whole group, and they are meant for the rank.
         for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda *_: None)
         return read_end
 
-    def _evict(self, *_: object) -> None:
-        self._evicted = True
+    def _await_sigterm(self, wakeup: int) -> None:
+        """From mpirun, SIGKILL is about to follow. From anyone else, the rank may want to save."""
+        while True:
+            if signal.sigwaitinfo([signal.SIGTERM]).si_pid == os.getppid():
+                self._evicted = True
+            else:
+                self._terminated = True
+            os.write(wakeup, b"\0")
 
     def _obey(self, messages: List[Message]) -> None:
         for message in messages:
@@ -71,6 +83,12 @@ class Keeper:
                 self._rank.send_signal(message["number"])
 
     def _start(self, command: List[str]) -> None:
+        die_with_keeper = signal_on_parent_death(signal.SIGKILL)
+
+        def prepare() -> None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            die_with_keeper()
+
         write_ends = {}
         for stream in (_REPORTS, 1, 2):
             read_end, write_ends[stream] = os.pipe()
@@ -81,7 +99,7 @@ class Keeper:
             stdout=write_ends[1],
             stderr=write_ends[2],
             pass_fds=[write_ends[_REPORTS]],
-            preexec_fn=signal_on_parent_death(signal.SIGKILL),
+            preexec_fn=prepare,
         )
         for write_end in write_ends.values():
             os.close(write_end)

@@ -7,7 +7,9 @@ import sys
 from typing import Dict, Optional, Sequence
 
 from gradwire.errors import SetupError, UsageError
-from gradwire.launcher.supervisor import supervise
+from gradwire.launcher.mpirun import Launch
+from gradwire.launcher.options import JobOptions
+from gradwire.launcher.relaunch import run_to_the_end
 from gradwire.runtime.placement import find_placement
 from gradwire.runtime.tuning import apply_defaults, loopback_only
 from gradwire.stack import Stack, ensure_stack
@@ -33,7 +35,9 @@ _MPIRUN_DEFAULTS = {
 }
 
 
-def run_ranks(python_args: Sequence[str], ranks: Optional[int] = None) -> int:
+def run_ranks(
+    python_args: Sequence[str], ranks: Optional[int] = None, options: Optional[JobOptions] = None
+) -> int:
     """Runs `script.py ...`, `-m module ...` or `-c code ...` on every rank of a job.
 
     Sets up the stack and the ops if need be. Under mpirun, horovodrun or srun, this process
@@ -42,6 +46,7 @@ def run_ranks(python_args: Sequence[str], ranks: Optional[int] = None) -> int:
     Returns:
         0 if all ranks ended normally, or else the exit code of the first to fail.
     """
+    options = options or JobOptions()
     if ranks is not None and ranks < 1:
         raise UsageError(f"--np must be at least 1, not {ranks}.")
     placement = find_placement()
@@ -50,13 +55,20 @@ def run_ranks(python_args: Sequence[str], ranks: Optional[int] = None) -> int:
             f"--np {ranks} contradicts the job that this process is in, which has "
             f"{placement.size} rank(s). Leave --np out."
         )
+    if placement and options.max_restarts:
+        raise UsageError(
+            "--max-restarts needs gradwire to start the ranks, but mpirun, horovodrun or srun has "
+            "started them. Run gradwire by itself, or leave --max-restarts out."
+        )
     stack = ensure_stack(library_only=not is_our_program(python_args))
     if placement:
         return stack.run(python_args)
     ranks = ranks or DEFAULT_RANKS
     keeper = [str(stack.python), "-c", _KEEPER]
-    command = [_open_mpirun(stack), "-np", str(ranks), *keeper]
-    return supervise(command, _job_environment(stack), stack.command(python_args), ranks)
+    launch = Launch(
+        [_open_mpirun(stack)], keeper, stack.command(python_args), _job_environment(stack)
+    )
+    return run_to_the_end(launch, ranks, options)
 
 
 def _job_environment(stack: Stack) -> Dict[str, str]:

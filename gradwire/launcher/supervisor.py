@@ -1,96 +1,85 @@
-"""Runs mpirun, listens to the keepers, and ends the whole job when one rank fails."""
+"""Starts a job once, listens to the keepers, and ends the whole job when one rank fails."""
 
 import os
 import selectors
 import signal
 import socket
 import struct
-import subprocess
-import sys
 import tempfile
 import time
-from typing import Dict, Mapping, Optional, Sequence, Set
+from typing import Dict, Optional, Set
 
-from gradwire.launcher.channel import ADDRESS, Channel, Message
+from gradwire.launcher import outcome
+from gradwire.launcher.channel import Channel, Message
+from gradwire.launcher.mpirun import Launch, Mpirun
+from gradwire.launcher.options import JobOptions
+from gradwire.launcher.outcome import Outcome
 from gradwire.launcher.output import Output
+from gradwire.launcher.stopping import Departure, Interruption
 from gradwire.launcher.verdict import LOST, Verdict
-from gradwire.runtime.processes import handling_signals, shell_exit_code, signal_on_parent_death
 
 _POLL_SECONDS = 0.1
 _ECHO_SECONDS = 2.0  # For the first cause to arrive after its echo.
 _STOP_SECONDS = 3.0  # For ranks to obey a signal before they are killed.
-_MPIRUN_SECONDS = 5.0  # For mpirun to clean up and exit.
 
 
 def supervise(
-    mpirun: Sequence[str], environ: Mapping[str, str], command: Sequence[str], ranks: int
-) -> int:
-    """Runs `mpirun`, which starts keepers, has each run `command`, and returns the exit code."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    launch: Launch, ranks: int, options: JobOptions, output: Output, interruption: Interruption
+) -> Outcome:
+    """Runs mpirun, which starts keepers, and has each of them run the command."""
     address = f"gradwire-{os.urandom(8).hex()}"
     with socket.socket(socket.AF_UNIX) as listener, tempfile.TemporaryFile() as mpirun_log:
         listener.bind("\0" + address)
         listener.listen(ranks)
-        job = _Job(listener, command, ranks)
-        with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], job.interrupt):
-            process = subprocess.Popen(
-                mpirun,
-                env={**environ, ADDRESS: address},
-                stdout=mpirun_log,
-                stderr=mpirun_log,
-                preexec_fn=signal_on_parent_death(signal.SIGTERM),
-            )
-            try:
-                job.watch(process)
-            finally:
-                job.hang_up()
-                _reap(process, patient=job.is_complete)
-        mpirun_log.seek(0)
-        return job.conclude(process.returncode, mpirun_log.read().decode(errors="replace"))
-
-
-def _reap(mpirun: "subprocess.Popen[bytes]", patient: bool) -> None:
-    """Waits for mpirun, first of its own accord if `patient`, then with more and more force."""
-    for seconds, force in (
-        (_MPIRUN_SECONDS if patient else 0, mpirun.terminate),
-        (_MPIRUN_SECONDS, mpirun.kill),
-    ):
+        job = _Job(listener, launch, ranks, options, output, interruption)
+        mpirun = Mpirun(launch, ranks, address, mpirun_log)
         try:
-            mpirun.wait(seconds)
-        except subprocess.TimeoutExpired:
-            force()
-    mpirun.wait()
+            job.watch(mpirun)
+        finally:
+            job.hang_up()
+            mpirun.reap(patient=job.is_complete)
+        return job.conclude(mpirun)
 
 
 class _Job:
-    def __init__(self, listener: socket.socket, command: Sequence[str], ranks: int) -> None:
+    """A job runs, may then be saving after SIGTERM, and may then be ending by force."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        launch: Launch,
+        ranks: int,
+        options: JobOptions,
+        output: Output,
+        interruption: Interruption,
+    ) -> None:
         self._listener = listener
-        self._command = list(command)
+        self._launch = launch
         self._size = ranks
+        self._options = options
+        self._output = output
+        self._interruption = interruption
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
         self._keepers: Dict[Channel, int] = {}
+        self._has_started = False
         self._joined: Set[int] = set()
         self._ended: Set[int] = set()
-        self._output = Output()
         self._verdict = Verdict()
-        self._interruption: Optional[int] = None
+        self._departure = Departure()
+        self._is_interrupted = False
         self._echo_deadline: Optional[float] = None
+        self._save_deadline: Optional[float] = None
         self._stop_deadline: Optional[float] = None
 
     @property
     def is_complete(self) -> bool:
         return len(self._ended) == self._size
 
-    def interrupt(self, number: int) -> None:
-        if self._stop_deadline is None:
-            self._interruption = number
-
-    def watch(self, mpirun: "subprocess.Popen[bytes]") -> None:
+    def watch(self, mpirun: Mpirun) -> None:
         """Returns when all ranks have ended, or will not end unless they are killed."""
         while not self.is_complete:
-            mpirun_has_gone = mpirun.poll() is not None
+            mpirun_has_gone = mpirun.has_gone
             events = self._selector.select(_POLL_SECONDS)
             for key, _ in events:
                 if key.data is None:
@@ -98,13 +87,12 @@ class _Job:
                 else:
                     self._receive(key.data)
             self._output.flush()
-            if self._stop_deadline is not None:
-                if time.monotonic() > self._stop_deadline:
-                    return
-            elif self._must_stop() or (mpirun_has_gone and not events):
-                self._stop()
-            else:
-                self._release_ended_ranks()
+            if not events and not mpirun_has_gone and mpirun.was_sent_sigterm():
+                self._interruption.note(signal.SIGTERM)
+            if self._stop_deadline is None:
+                self._steer(mpirun_has_gone)
+            elif time.monotonic() > self._stop_deadline:
+                return
             if mpirun_has_gone and not events and not self._keepers:
                 return
 
@@ -114,27 +102,36 @@ class _Job:
         self._selector.close()
         self._listener.close()
 
-    def conclude(self, mpirun_code: int, mpirun_log: str) -> int:
-        """Prints the first cause, if there is one, and returns the job's exit code."""
+    def conclude(self, mpirun: Mpirun) -> Outcome:
         self._output.flush(everything=True)
-        if self._interruption is not None:
-            name = signal.Signals(self._interruption).name
-            self._output.conclude(f"gradwire: interrupted by {name}; all ranks have ended.\n")
-            return 128 + self._interruption
-        if self._output.is_broken:
-            self._output.conclude("gradwire: error: the job's output could not be written.\n")
-            return 128 + signal.SIGPIPE
         blamed = self._verdict.first_cause()
+        if self._departure.saved_step is not None:
+            return outcome.of_saved(self._departure.saved_step)
+        # A failure that came before the signal is the news, unless the same signal caused it.
+        is_own_failure = blamed and blamed[1].exit_code != 128 + self._interruption.number
+        if self._is_interrupted or (self._interruption.number and not is_own_failure):
+            return outcome.of_interruption(self._interruption, self._why_unsaved())
+        if self._output.is_broken:
+            return Outcome(128 + signal.SIGPIPE, "error: the job's output could not be written.")
         if blamed:
             rank, failure = blamed
             # Only mpirun can say more about a rank that reported nothing itself.
-            self._output.conclude((mpirun_log if failure is LOST else "") + failure.describe(rank))
-            return failure.exit_code
+            return outcome.of_failure(rank, failure, mpirun.read_log() if failure is LOST else "")
         if self.is_complete and self._stop_deadline is None:
-            return 0
-        code = shell_exit_code(mpirun_code) or 1
-        self._output.conclude(f"{mpirun_log}gradwire: error: mpirun ended with code {code}.\n")
-        return code
+            return outcome.of_normal_end(self._departure, self._launch.most_ranks)
+        return outcome.of_mpirun(mpirun.return_code, mpirun.read_log(), self._has_started)
+
+    def _why_unsaved(self) -> Optional[str]:
+        if self._save_deadline is None:
+            return None
+        blamed = self._verdict.first_cause()
+        if blamed:
+            return f"rank {blamed[0]} failed: {blamed[1].cause}"
+        if self._interruption.is_urgent:
+            return "another signal followed."
+        if self._stop_deadline is None:
+            return "the ranks ended without a checkpoint."
+        return f"the ranks did not stop within {self._options.stop_timeout:g} s (--stop-timeout)."
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
@@ -163,23 +160,51 @@ class _Job:
     def _handle(self, channel: Channel, message: Message) -> None:
         kind, rank = message["kind"], self._keepers[channel]
         if kind == "hello":
-            self._keepers[channel] = message["rank"]
-            if self._stop_deadline is None:
-                channel.send(kind="start", command=self._command)
-            else:
-                self._ended.add(message["rank"])
+            self._welcome(channel, message["rank"])
         elif kind == "output":
             self._output.add(rank, message["stream"], message["text"].encode("latin-1"))
         elif kind == "joined":
             self._joined.add(rank)
+        elif kind == "terminated":
+            self._interruption.note(signal.SIGTERM)
         elif kind == "ended":
             self._ended.add(rank)
+        self._departure.record(rank, message)
         # What happens to ranks once they are being stopped is not a cause.
         if self._stop_deadline is None:
             self._verdict.record(rank, message)
 
-    def _must_stop(self) -> bool:
-        if self._interruption or self._output.is_broken or self._verdict.has_cause:
+    def _welcome(self, channel: Channel, rank: int) -> None:
+        self._keepers[channel] = rank
+        self._has_started = True
+        if self._stop_deadline is None and not self._is_interrupted:
+            channel.send(kind="start", command=self._launch.command)
+        else:
+            self._ended.add(rank)
+
+    def _steer(self, mpirun_has_gone: bool) -> None:
+        if self._interruption.number and not self._is_interrupted:
+            self._is_interrupted = True
+            if self._departure.stoppable - self._ended and not self._interruption.is_urgent:
+                self._save_deadline = time.monotonic() + self._options.stop_timeout
+                for channel in self._keepers:
+                    channel.send(kind="signal", number=int(signal.SIGTERM))
+        if self.is_complete:
+            return
+        if self._must_stop(mpirun_has_gone):
+            self._stop()
+        elif not self._is_interrupted:
+            self._release_ended_ranks()
+
+    def _must_stop(self, mpirun_has_gone: bool) -> bool:
+        if self._verdict.has_cause or self._interruption.is_urgent:
+            return True
+        if self._save_deadline is None:
+            if self._is_interrupted or self._output.is_broken:
+                return True
+        elif time.monotonic() > self._save_deadline:
+            return True
+        if mpirun_has_gone:
             return True
         if self._verdict.has_echo and self._echo_deadline is None:
             self._echo_deadline = time.monotonic() + _ECHO_SECONDS
@@ -187,8 +212,13 @@ class _Job:
 
     def _stop(self) -> None:
         self._stop_deadline = time.monotonic() + _STOP_SECONDS
-        number = signal.SIGINT if self._interruption == signal.SIGINT else signal.SIGTERM
-        for channel in self._keepers:
+        for channel, rank in self._keepers.items():
+            if self._interruption.number == signal.SIGINT:
+                number = signal.SIGINT
+            elif rank in self._departure.stoppable:
+                number = signal.SIGKILL  # It would try to save, which takes all ranks.
+            else:
+                number = signal.SIGTERM
             channel.send(kind="signal", number=int(number))
 
     def _release_ended_ranks(self) -> None:

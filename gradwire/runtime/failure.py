@@ -6,6 +6,7 @@ report goes down a pipe and only the job's first cause is shown. Elsewhere the r
 """
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -24,17 +25,20 @@ REPORT_PIPE = "GRADWIRE_REPORT_PIPE"
 # What the other ranks raise once one has gone.
 _ECHOES = ("Horovod has been shut down", "Connection closed by peer")
 
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 # Long enough for mpirun to end this rank after another has failed.
 _DEFER_SECONDS = 3.0
 
 
 class Failure(NamedTuple):
-    """Why a rank ended."""
+    """Why a rank ended. `would_repeat` if starting the job again cannot help."""
 
     cause: str
     exit_code: int
     traceback: str = ""
     is_echo: bool = False
+    would_repeat: bool = False
 
     def describe(self, rank: Optional[int]) -> str:
         """The text for the user, whose last line names the cause and the rank."""
@@ -44,7 +48,7 @@ class Failure(NamedTuple):
 
 def failure_from(error: BaseException) -> Failure:
     if isinstance(error, GradwireError):
-        return Failure(str(error), error.exit_code)
+        return Failure(str(error), error.exit_code, would_repeat=True)
     if isinstance(error, KeyboardInterrupt):
         return Failure("interrupted", 128 + signal.SIGINT)
     if isinstance(error, SystemExit):
@@ -58,6 +62,7 @@ def failure_from(error: BaseException) -> Failure:
         exit_code=1,
         traceback=text,
         is_echo=any(echo in message for echo in _ECHOES),
+        would_repeat=any(os.strerror(number) in message for number in _DISK_IS_FULL),
     )
 
 
@@ -67,11 +72,16 @@ def _headline(message: str) -> str:
     return next((line for line in lines if line and "root error(s) found" not in line), "")
 
 
+def has_launcher() -> bool:
+    """Whether gradwire's launcher started this very process, and not just an ancestor of it."""
+    return os.environ.get(REPORT_PIPE, "").partition(":")[0] == str(os.getppid())
+
+
 def report(**message: Any) -> bool:
     """Sends a message to the launcher. False if this rank has none to talk to."""
-    parent, _, descriptor = os.environ.get(REPORT_PIPE, "").partition(":")
-    if parent != str(os.getppid()):
+    if not has_launcher():
         return False
+    descriptor = os.environ[REPORT_PIPE].partition(":")[2]
     try:
         with open(int(descriptor), "w", closefd=False) as pipe:
             pipe.write(json.dumps(message) + "\n")

@@ -14,7 +14,7 @@ import sys
 import threading
 from typing import Any, Iterator, NoReturn, Optional
 
-from gradwire.runtime.failure import report
+from gradwire.runtime.failure import has_launcher, report
 
 STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 
@@ -73,7 +73,7 @@ def exit_after_stop(step: Optional[int], speaks: bool) -> NoReturn:
 
 def most_ranks() -> Optional[int]:
     """None if the job was not started by gradwire's launcher, and so cannot be resized."""
-    if MOST_RANKS not in os.environ:
+    if not has_launcher() or MOST_RANKS not in os.environ:
         return None
     return int(os.environ[MOST_RANKS]) or sys.maxsize
 

@@ -1,0 +1,55 @@
+"""The flags that say where ranks run and how they are watched over."""
+
+import argparse
+import math
+from typing import Any, Callable, Mapping, Union
+
+from gradwire.launcher import JobOptions
+from gradwire.launcher.options import STOP_SECONDS
+
+
+def whole_number(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        try:
+            if least <= int(text) < 2**31:
+                return int(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 2^31 - 1")
+
+    return parse
+
+
+def add_ranks(parser: Any) -> None:
+    parser.add_argument("--np", "-np", type=int, metavar="N", help="ranks in all (default: 2)")
+    parser.add_argument(
+        "--stop-timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help=f"how long ranks get to save a checkpoint after SIGTERM (default: {STOP_SECONDS:g})",
+    )
+
+
+def add_restarts(parser: Any) -> None:
+    parser.add_argument(
+        "--max-restarts",
+        type=whole_number(0),
+        metavar="N",
+        help="how often to start the job again after a rank has died or frozen (default: 0)",
+    )
+
+
+def job_options(flags: Union[argparse.Namespace, Mapping[str, Any]]) -> JobOptions:
+    """The options that parsed flags, or a request made from them, ask for."""
+    values = vars(flags) if isinstance(flags, argparse.Namespace) else flags
+    given = {name: values[name] for name in JobOptions._fields if values.get(name) is not None}
+    return JobOptions(**given)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more")

@@ -1,0 +1,81 @@
+"""Starts mpirun, which starts one keeper a rank, and ends it."""
+
+import contextlib
+import signal
+import subprocess
+from pathlib import Path
+from typing import IO, Dict, List, Mapping, NamedTuple
+
+from gradwire.launcher.channel import ADDRESS
+from gradwire.runtime.processes import signal_on_parent_death
+from gradwire.runtime.tuning import apply_defaults
+
+_EXIT_SECONDS = 5.0  # For mpirun to clean up and exit.
+
+# mpirun takes this as it does SIGTERM, which is kept from it.
+_END = signal.SIGHUP
+
+
+class Launch(NamedTuple):
+    """What stays the same when a job is started again."""
+
+    mpirun: List[str]
+    keeper: List[str]
+    command: List[str]
+    environ: Dict[str, str]
+    most_ranks: int = 0
+
+    def setting(self, variables: Mapping[str, str]) -> "Launch":
+        """A copy with these variables, which a job started from inside this one won't inherit."""
+        environ = {name: value for name, value in self.environ.items() if name not in variables}
+        apply_defaults(environ, variables)
+        return self._replace(environ=environ)
+
+
+class Mpirun:
+    def __init__(self, launch: Launch, ranks: int, address: str, log: IO[bytes]) -> None:
+        end_with_launcher = signal_on_parent_death(_END)
+
+        def prepare() -> None:
+            # A scheduler signals every process, and mpirun would kill ranks that are still saving.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            end_with_launcher()
+
+        self._log = log
+        self._process = subprocess.Popen(
+            [*launch.mpirun, "-np", str(ranks), *launch.keeper],
+            env={**launch.environ, ADDRESS: address},
+            stdout=log,
+            stderr=log,
+            preexec_fn=prepare,
+        )
+
+    @property
+    def has_gone(self) -> bool:
+        return self._process.poll() is not None
+
+    @property
+    def return_code(self) -> int:
+        return self._process.wait()
+
+    def was_sent_sigterm(self) -> bool:
+        """A blocked signal stays pending, where the kernel shows it."""
+        with contextlib.suppress(OSError, IndexError):
+            status = Path(f"/proc/{self._process.pid}/status").read_bytes()
+            pending = int(status.split(b"ShdPnd:")[1].split()[0], 16)
+            return bool(pending >> (signal.SIGTERM - 1) & 1)
+        return False
+
+    def reap(self, patient: bool) -> None:
+        """Waits for mpirun, first of its own accord if `patient`, then with more and more force."""
+        steps = ((_EXIT_SECONDS if patient else 0, _END), (_EXIT_SECONDS, signal.SIGKILL))
+        for seconds, number in steps:
+            try:
+                self._process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                self._process.send_signal(number)
+        self._process.wait()
+
+    def read_log(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
