@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.benchmarks import stock_ops
-from gradwire.benchmarks.timing import median_seconds, print_table, print_target
+from gradwire.benchmarks.timing import print_table, print_target, slowest_median_seconds
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.compression import grace_from_params
@@ -59,12 +59,7 @@ def main() -> None:
         TOP_K: _with_gradwire("topk"),
     }
     steps = {name: _training_step(minimize) for name, minimize in ways.items()}
-    channel, session = HostChannel(Group()), tf.Session(config=session_config())
-    # Starting each turn together keeps both cores busy under every contender.
-    mine = median_seconds(steps, 12, 6, before_turn=lambda: channel.allgather(session, None))
-    # Without an exchange the ranks drift apart, and a job ends with its slowest.
-    by_rank = channel.allgather(session, mine)
-    seconds = {name: max(rank[name] for rank in by_rank) for name in steps}
+    seconds = slowest_median_seconds(steps, 12, 6)
     if hvd.rank() == 0:
         print_table(
             f"A U-Net step on {hvd.size()} ranks, two 64x64 crops each, over shared memory",

@@ -34,6 +34,18 @@ def median_seconds(
     return {name: statistics.median(values) for name, values in seconds.items()}
 
 
+def slowest_median_seconds(
+    contenders: Mapping[str, Callable[[], Any]], rounds: int, calls: int
+) -> Dict[str, float]:
+    """`median_seconds` on all ranks. They start each turn together, and the slowest counts."""
+    from gradwire.gathering import allgather_object
+
+    by_rank = allgather_object(
+        median_seconds(contenders, rounds, calls, before_turn=lambda: allgather_object(None))
+    )
+    return {name: max(rank[name] for rank in by_rank) for name in contenders}
+
+
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     widths = [max(len(row[column]) for row in [header, *rows]) for column in range(len(header))]
     print(f"\n{title}\n")
