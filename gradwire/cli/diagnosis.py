@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from pathlib import Path
-from typing import Dict
+from typing import Any, Dict
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
@@ -13,19 +13,29 @@ import tensorflow as tf
 import gradwire
 from gradwire import __version__, cc_ops
 from gradwire.cc_ops.build import ensure_built
+from gradwire.cli.host_checks import describe_hosts
 from gradwire.errors import SetupError
 from gradwire.runtime import check_stack, gpu_for_rank, threads_per_rank
 from gradwire.runtime.gpus import visible_gpus
+from gradwire.runtime.placement import check_slurm_size
 from gradwire.stack.private import private_folder
+
+_SAME_EVERYWHERE = ("gradwire", "Python", "TensorFlow", "Horovod", "MPI", "NumPy")
 
 
 def main() -> None:
     check_stack()
     hvd.init()
+    check_slurm_size(hvd.size())
     _check_collectives()
     facts = _facts()
+    rows = list(facts.items())
+    if hvd.mpi_enabled() and hvd.mpi_threads_supported():
+        own = f"{threads_per_rank()} thread(s) a rank, {cc_ops.instruction_set()} ops"
+        rows += describe_hosts(_mpi(), {name: facts[name] for name in _SAME_EVERYWHERE}, own)
+        _mpi().COMM_WORLD.Barrier()  # A rank that left would shut Horovod, and so MPI, down.
     if hvd.rank() == 0:
-        for name, value in facts.items():
+        for name, value in rows:
             print(f"{name:<12}{value}")
 
 
@@ -93,10 +103,14 @@ def _version(package: str) -> str:
     return str(importlib.import_module(package).__version__)
 
 
-def _mpi_version() -> str:
+def _mpi() -> Any:
     # Horovod owns MPI's start and end.
     importlib.import_module("mpi4py").rc(initialize=False, finalize=False)
-    name, version = importlib.import_module("mpi4py.MPI").get_vendor()
+    return importlib.import_module("mpi4py.MPI")
+
+
+def _mpi_version() -> str:
+    name, version = _mpi().get_vendor()
     return f"{name} {'.'.join(map(str, version))}"
 
 

@@ -1,4 +1,4 @@
-"""Describes the stack, and checks it with a small job."""
+"""Describes the stack, and checks it, and any --hosts, with a small job."""
 
 import argparse
 

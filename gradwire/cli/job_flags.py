@@ -10,7 +10,6 @@ from gradwire.cli.launcher_flags import add_ranks, add_restarts, job_options, wh
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.launcher import run_ranks
-from gradwire.launcher.start import DEFAULT_RANKS
 from gradwire.pipelines.downloads import locate
 from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
 from gradwire.runtime.placement import find_placement
@@ -135,7 +134,7 @@ def run_on_trained(command: str, args: argparse.Namespace, ranks: Optional[int])
 def run_job(command: str, request: Dict[str, Any], ranks: Optional[int]) -> int:
     options = job_options(request)
     if "pipeline" in request and request["preprocessors"] != AUTO and find_placement() is None:
-        split_from(request, max(1, ranks or DEFAULT_RANKS))  # Refuses without a wait for the ranks.
+        split_from(request, max(1, options.count_ranks(ranks)))  # Refuses without a wait.
     return run_ranks(["-m", "gradwire.cli.worker", command, json.dumps(request)], ranks, options)
 
 

@@ -4,8 +4,8 @@ import argparse
 import math
 from typing import Any, Callable, Mapping, Union
 
-from gradwire.launcher import JobOptions
-from gradwire.launcher.options import STOP_SECONDS
+from gradwire.launcher import JobOptions, read_hosts
+from gradwire.launcher.options import FREEZE_SECONDS, STOP_SECONDS
 
 
 def whole_number(least: int) -> Callable[[str], int]:
@@ -21,7 +21,30 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 
 def add_ranks(parser: Any) -> None:
-    parser.add_argument("--np", "-np", type=int, metavar="N", help="ranks in all (default: 2)")
+    parser.add_argument(
+        "--np",
+        "-np",
+        type=int,
+        metavar="N",
+        help="ranks in all (default: 2, or the slots of --hosts)",
+    )
+    parser.add_argument(
+        "--hosts",
+        metavar="HOSTS",
+        help="where the ranks run: a:2,b:2 or a host file (default: this host)",
+    )
+    parser.add_argument(
+        "--interface",
+        metavar="NAME",
+        help="the network between the hosts, such as eth0 or 10.0.0.0/24 (default: any)",
+    )
+    parser.add_argument(
+        "--freeze-timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help="how long a rank may be frozen before it has failed; 0 is for ever "
+        f"(default: {FREEZE_SECONDS:g})",
+    )
     parser.add_argument(
         "--stop-timeout",
         type=_seconds,
@@ -43,6 +66,8 @@ def job_options(flags: Union[argparse.Namespace, Mapping[str, Any]]) -> JobOptio
     """The options that parsed flags, or a request made from them, ask for."""
     values = vars(flags) if isinstance(flags, argparse.Namespace) else flags
     given = {name: values[name] for name in JobOptions._fields if values.get(name) is not None}
+    if "hosts" in given:
+        given["hosts"] = read_hosts(given["hosts"])
     return JobOptions(**given)
 
 

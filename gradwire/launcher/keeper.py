@@ -5,19 +5,23 @@ import os
 import re
 import select
 import signal
-import socket
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 from typing import Dict, List, Optional
 
-from gradwire.launcher.channel import ADDRESS, Channel, Message, MessageReader
+from gradwire.errors import SetupError
+from gradwire.launcher.channel import Channel, Message, MessageReader
+from gradwire.launcher.meeting import INVITATION, connect
+from gradwire.launcher.vitals import BUSY, Vitals
 from gradwire.runtime.failure import REPORT_PIPE
 from gradwire.runtime.placement import ALONE, find_placement
 from gradwire.runtime.processes import adopt_orphans, kill_descendants, signal_on_parent_death
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.2
+_LOOK_SECONDS = 0.5
 _REPORTS = 0  # Beside streams 1 and 2.
 
 # What Open MPI maps into a process once mpirun has registered it.
@@ -34,6 +38,9 @@ class Keeper:
         self._terminated = False
         self._joined = False
         self._next_look = 0.0
+        self._vitals: Optional[Vitals] = None
+        self._beat_seconds = 0.0
+        self._next_beat = 0.0
 
     def serve(self) -> None:
         """Returns when the launcher hangs up or dies, or when mpirun ends the job."""
@@ -55,6 +62,7 @@ class Keeper:
                 self._terminated = False
                 self._channel.send(kind="terminated")
             self._watch_rank()
+            self._beat()
 
     def _wake_on_signals(self) -> int:
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -78,11 +86,14 @@ class Keeper:
     def _obey(self, messages: List[Message]) -> None:
         for message in messages:
             if message["kind"] == "start":
-                self._start(message["command"])
+                self._start(message["command"], message["variables"])
+                self._beat_seconds = message["beat_seconds"]
+                # The launcher must be the first to give up, so that it can name the cause.
+                self._channel.give_up_after(message["patience"] and message["patience"] + 5)
             elif self._rank:
                 self._rank.send_signal(message["number"])
 
-    def _start(self, command: List[str]) -> None:
+    def _start(self, command: List[str], variables: Dict[str, str]) -> None:
         die_with_keeper = signal_on_parent_death(signal.SIGKILL)
 
         def prepare() -> None:
@@ -95,12 +106,13 @@ class Keeper:
             self._streams[read_end] = stream
         self._rank = subprocess.Popen(
             command,
-            env={**os.environ, REPORT_PIPE: f"{os.getpid()}:{write_ends[_REPORTS]}"},
+            env={**os.environ, **variables, REPORT_PIPE: f"{os.getpid()}:{write_ends[_REPORTS]}"},
             stdout=write_ends[1],
             stderr=write_ends[2],
             pass_fds=[write_ends[_REPORTS]],
             preexec_fn=prepare,
         )
+        self._vitals = Vitals(self._rank.pid)
         for write_end in write_ends.values():
             os.close(write_end)
 
@@ -135,10 +147,17 @@ class Keeper:
             self._relay(ready[0])
         self._channel.send(kind="ended", return_code=return_code, evicted=self._evicted)
 
+    def _beat(self) -> None:
+        """Goes on after the rank has ended: only a link that carries something is seen to die."""
+        if self._beat_seconds and time.monotonic() >= self._next_beat:
+            self._next_beat = time.monotonic() + self._beat_seconds
+            state = self._vitals.look() if self._vitals and self._rank else BUSY
+            self._channel.send(kind="beat", state=state)
+
     def _look_for_mpi(self, process: int) -> None:
         if self._joined or time.monotonic() < self._next_look:
             return
-        self._next_look = time.monotonic() + _POLL_SECONDS
+        self._next_look = time.monotonic() + _LOOK_SECONDS
         with contextlib.suppress(OSError):
             if _MPI_STARTED.search(Path(f"/proc/{process}/maps").read_bytes()):
                 self._joined = True
@@ -147,8 +166,10 @@ class Keeper:
 
 def main() -> None:
     adopt_orphans()
-    connection = socket.socket(socket.AF_UNIX)
-    connection.connect("\0" + os.environ.pop(ADDRESS))
+    try:
+        connection = connect(os.environ.pop(INVITATION))
+    except SetupError as error:
+        sys.exit(f"gradwire: {error}")  # The launcher shows it with mpirun's log.
     try:
         Keeper(Channel(connection)).serve()
     finally:

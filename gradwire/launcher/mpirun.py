@@ -4,9 +4,9 @@ import contextlib
 import signal
 import subprocess
 from pathlib import Path
-from typing import IO, Dict, List, Mapping, NamedTuple
+from typing import IO, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
-from gradwire.launcher.channel import ADDRESS
+from gradwire.launcher.meeting import INVITATION
 from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.runtime.tuning import apply_defaults
 
@@ -17,13 +17,24 @@ _END = signal.SIGHUP
 
 
 class Launch(NamedTuple):
-    """What stays the same when a job is started again."""
+    """What stays the same when a job is started again.
+
+    Attributes:
+        mpirun, keeper, command: the command lines of mpirun, of each keeper and of each rank.
+        most_ranks: 0 if there is no limit.
+        addresses: where keepers on other hosts find this one. Empty for a job on one host.
+        freeze_seconds, idle_seconds, stall_check: as `FreezeWatch` takes them.
+    """
 
     mpirun: List[str]
     keeper: List[str]
     command: List[str]
     environ: Dict[str, str]
     most_ranks: int = 0
+    addresses: Sequence[str] = ()
+    freeze_seconds: float = 0
+    idle_seconds: float = 0
+    stall_check: Optional[int] = None
 
     def setting(self, variables: Mapping[str, str]) -> "Launch":
         """A copy with these variables, which a job started from inside this one won't inherit."""
@@ -33,7 +44,7 @@ class Launch(NamedTuple):
 
 
 class Mpirun:
-    def __init__(self, launch: Launch, ranks: int, address: str, log: IO[bytes]) -> None:
+    def __init__(self, launch: Launch, ranks: int, invitation: str, log: IO[bytes]) -> None:
         end_with_launcher = signal_on_parent_death(_END)
 
         def prepare() -> None:
@@ -44,7 +55,7 @@ class Mpirun:
         self._log = log
         self._process = subprocess.Popen(
             [*launch.mpirun, "-np", str(ranks), *launch.keeper],
-            env={**launch.environ, ADDRESS: address},
+            env={**launch.environ, INVITATION: invitation},
             stdout=log,
             stderr=log,
             preexec_fn=prepare,
@@ -74,6 +85,7 @@ class Mpirun:
                 self._process.wait(seconds)
             except subprocess.TimeoutExpired:
                 self._process.send_signal(number)
+                self._process.send_signal(signal.SIGCONT)  # In case it is stopped.
         self._process.wait()
 
     def read_log(self) -> str:

@@ -1,18 +1,54 @@
 """How a job is run, beyond its command and its number of ranks."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional, Tuple
+
+from gradwire.errors import UsageError
+from gradwire.launcher.hosts import Host
+
+DEFAULT_RANKS = 2
 
 # Slurm and Kubernetes send SIGKILL 30 seconds after SIGTERM.
 STOP_SECONDS = 25.0
 
+FREEZE_SECONDS = 60.0
+
+# A user's script may have good reason to sleep while the other ranks wait for it.
+SCRIPT_IDLE_SECONDS = 600.0
+
 
 class JobOptions(NamedTuple):
-    """The launcher's flags. See docs/launcher.md.
+    """The launcher's flags. See docs/launcher.md and docs/hosts.md.
 
     Attributes:
+        hosts: from `read_hosts`. Without any, all ranks run on this host.
+        interface: the names or subnets, between commas, of the network between the hosts.
         max_restarts: how often the job is started again after a rank has died or frozen.
         stop_timeout: the seconds that ranks get to save a checkpoint after SIGTERM.
+        freeze_timeout: the seconds after which a frozen rank has failed. 0 is never, and None
+            gives the defaults.
     """
 
+    hosts: Tuple[Host, ...] = ()
+    interface: Optional[str] = None
     max_restarts: int = 0
     stop_timeout: float = STOP_SECONDS
+    freeze_timeout: Optional[float] = None
+
+    @property
+    def slots(self) -> int:
+        return sum(host.slots for host in self.hosts)
+
+    def count_ranks(self, ranks: Optional[int]) -> int:
+        """The size of a job that the launcher starts, given --np or None."""
+        if ranks and self.hosts and ranks > self.slots:
+            raise UsageError(
+                f"--np {ranks} is more than the {self.slots} slot(s) of --hosts. Give the hosts "
+                f"more, as in {self.hosts[0].name}:{self.hosts[0].slots + ranks - self.slots}."
+            )
+        return ranks or self.slots or DEFAULT_RANKS
+
+    def freeze_limits(self, is_our_program: bool) -> Tuple[float, float]:
+        """The seconds for a rank that cannot run, and for one that is idle while others wait."""
+        if self.freeze_timeout is not None:
+            return self.freeze_timeout, self.freeze_timeout
+        return FREEZE_SECONDS, FREEZE_SECONDS if is_our_program else SCRIPT_IDLE_SECONDS

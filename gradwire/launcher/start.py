@@ -1,21 +1,23 @@
-"""Starts a job on this host, or joins the one that this process is already in."""
+"""Starts a job, or joins the one that this process is already in."""
 
 import os
 import shutil
 import subprocess
 import sys
-from typing import Dict, Optional, Sequence
+from typing import Optional, Sequence
 
 from gradwire.errors import SetupError, UsageError
+from gradwire.launcher import remote
+from gradwire.launcher.freezing import STALL_CHECK, stall_check_seconds
+from gradwire.launcher.inspection import Wants, source_digest
 from gradwire.launcher.mpirun import Launch
+from gradwire.launcher.network import addresses_on, is_this_host
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.relaunch import run_to_the_end
-from gradwire.runtime.placement import find_placement
+from gradwire.runtime.placement import Placement, find_placement
 from gradwire.runtime.tuning import apply_defaults, loopback_only
 from gradwire.stack import Stack, ensure_stack
 from gradwire.stack.choice import is_our_program
-
-DEFAULT_RANKS = 2
 
 # Without the working folder on its path, where a user's file could shadow a standard module.
 _KEEPER = "import sys; del sys.path[0]; from gradwire.launcher.keeper import main; main()"
@@ -27,8 +29,7 @@ _MPIRUN_DEFAULTS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     # Bound to one core, a rank would have all of its threads on it.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
-    # Stay on this host: look neither for ssh nor for a scheduler's list of nodes.
-    "OMPI_MCA_plm": "isolated",
+    # The hosts are those that the user has named, not a scheduler's list of nodes.
     "OMPI_MCA_ras": "^slurm,tm,lsf,gridengine",
     # The keepers join output into lines, and a rank that is killed has none left in a buffer.
     "PYTHONUNBUFFERED": "1",
@@ -41,7 +42,8 @@ def run_ranks(
     """Runs `script.py ...`, `-m module ...` or `-c code ...` on every rank of a job.
 
     Sets up the stack and the ops if need be. Under mpirun, horovodrun or srun, this process
-    becomes one rank of that job. Otherwise it starts `ranks` ranks, two by default.
+    becomes one rank of that job. Otherwise it starts `ranks` ranks: by default two, or one for
+    each slot of `options.hosts`.
 
     Returns:
         0 if all ranks ended normally, or else the exit code of the first to fail.
@@ -50,34 +52,65 @@ def run_ranks(
     if ranks is not None and ranks < 1:
         raise UsageError(f"--np must be at least 1, not {ranks}.")
     placement = find_placement()
-    if placement and ranks not in (None, placement.size):
+    if placement:
+        _join(placement, ranks, options)
+        return ensure_stack(library_only=not is_our_program(python_args)).run(python_args)
+    ranks = options.count_ranks(ranks)
+    return run_to_the_end(_plan(python_args, options), ranks, options)
+
+
+def _join(placement: Placement, ranks: Optional[int], options: JobOptions) -> None:
+    if ranks not in (None, placement.size):
         raise UsageError(
             f"--np {ranks} contradicts the job that this process is in, which has "
             f"{placement.size} rank(s). Leave --np out."
         )
-    if placement and options.max_restarts:
-        raise UsageError(
-            "--max-restarts needs gradwire to start the ranks, but mpirun, horovodrun or srun has "
-            "started them. Run gradwire by itself, or leave --max-restarts out."
-        )
-    stack = ensure_stack(library_only=not is_our_program(python_args))
-    if placement:
-        return stack.run(python_args)
-    ranks = ranks or DEFAULT_RANKS
-    keeper = [str(stack.python), "-c", _KEEPER]
-    launch = Launch(
-        [_open_mpirun(stack)], keeper, stack.command(python_args), _job_environment(stack)
-    )
-    return run_to_the_end(launch, ranks, options)
+    for flag, value in (("--hosts", options.hosts), ("--max-restarts", options.max_restarts)):
+        if value:
+            raise UsageError(
+                f"{flag} needs gradwire to start the ranks, but mpirun, horovodrun or srun has "
+                f"started them. Run gradwire by itself, or leave {flag} out."
+            )
+    if options.interface:
+        addresses_on(options.interface)
+        os.environ.update(remote.interface_settings(options.interface, os.environ))
 
 
-def _job_environment(stack: Stack) -> Dict[str, str]:
+def _plan(python_args: Sequence[str], options: JobOptions) -> Launch:
+    if options.interface:
+        addresses_on(options.interface)  # Refuses a wrong name before any set-up.
+    is_ours = is_our_program(python_args)
+    stack = ensure_stack(library_only=not is_ours)
     environ = stack.environment()
-    defaults = {**_MPIRUN_DEFAULTS, **loopback_only("oob", environ)}
+    defaults = dict(_MPIRUN_DEFAULTS)
     if sys.stdout.isatty():
         defaults["GRADWIRE_TERMINAL_COLUMNS"] = str(shutil.get_terminal_size().columns or 80)
+    freeze_seconds, idle_seconds = options.freeze_limits(is_ours)
+    stall_check = None
+    if freeze_seconds and STALL_CHECK not in environ:
+        stall_check = stall_check_seconds(idle_seconds)
+        defaults[STALL_CHECK] = str(stall_check)
+    others = [host.name for host in options.hosts if not is_this_host(host.name)]
+    if not others:
+        # "isolated" does not even look for ssh.
+        defaults.update(loopback_only("oob", environ), OMPI_MCA_plm="isolated")
     apply_defaults(environ, defaults)
-    return environ
+    launch = Launch(
+        mpirun=[_open_mpirun(stack)],
+        keeper=[str(stack.python), "-c", _KEEPER],
+        command=stack.command(python_args),
+        environ=environ,
+        most_ranks=options.slots,
+        freeze_seconds=freeze_seconds,
+        idle_seconds=idle_seconds,
+        stall_check=stall_check,
+    )
+    if others:
+        launch = remote.spread(launch, stack, options.hosts, options.interface)
+        script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
+        wants = Wants(source_digest(), os.getcwd(), script, options.interface)
+        remote.prepare_hosts(others, launch, stack, wants)
+    return launch
 
 
 def _open_mpirun(stack: Stack) -> str:

@@ -1,20 +1,20 @@
 """Starts a job once, listens to the keepers, and ends the whole job when one rank fails."""
 
-import os
 import selectors
 import signal
-import socket
-import struct
 import tempfile
 import time
 from typing import Dict, Optional, Set
 
 from gradwire.launcher import outcome
 from gradwire.launcher.channel import Channel, Message
+from gradwire.launcher.freezing import FreezeWatch, beat_seconds
+from gradwire.launcher.meeting import Listener
 from gradwire.launcher.mpirun import Launch, Mpirun
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.outcome import Outcome
 from gradwire.launcher.output import Output
+from gradwire.launcher.remote import forwarded
 from gradwire.launcher.stopping import Departure, Interruption
 from gradwire.launcher.verdict import LOST, Verdict
 
@@ -27,12 +27,9 @@ def supervise(
     launch: Launch, ranks: int, options: JobOptions, output: Output, interruption: Interruption
 ) -> Outcome:
     """Runs mpirun, which starts keepers, and has each of them run the command."""
-    address = f"gradwire-{os.urandom(8).hex()}"
-    with socket.socket(socket.AF_UNIX) as listener, tempfile.TemporaryFile() as mpirun_log:
-        listener.bind("\0" + address)
-        listener.listen(ranks)
-        job = _Job(listener, launch, ranks, options, output, interruption)
-        mpirun = Mpirun(launch, ranks, address, mpirun_log)
+    job = _Job(launch, ranks, options, output, interruption)
+    with tempfile.TemporaryFile() as mpirun_log:
+        mpirun = Mpirun(launch, ranks, job.invitation, mpirun_log)
         try:
             job.watch(mpirun)
         finally:
@@ -46,27 +43,29 @@ class _Job:
 
     def __init__(
         self,
-        listener: socket.socket,
         launch: Launch,
         ranks: int,
         options: JobOptions,
         output: Output,
         interruption: Interruption,
     ) -> None:
-        self._listener = listener
         self._launch = launch
         self._size = ranks
         self._options = options
         self._output = output
         self._interruption = interruption
         self._selector = selectors.DefaultSelector()
-        self._selector.register(listener, selectors.EVENT_READ)
+        self._listener = Listener(self._selector, launch.addresses)
+        self.invitation = self._listener.invitation
         self._keepers: Dict[Channel, int] = {}
         self._has_started = False
         self._joined: Set[int] = set()
         self._ended: Set[int] = set()
         self._verdict = Verdict()
         self._departure = Departure()
+        self._freezes = FreezeWatch(
+            ranks, launch.freeze_seconds, launch.idle_seconds, launch.stall_check
+        )
         self._is_interrupted = False
         self._echo_deadline: Optional[float] = None
         self._save_deadline: Optional[float] = None
@@ -82,8 +81,8 @@ class _Job:
             mpirun_has_gone = mpirun.has_gone
             events = self._selector.select(_POLL_SECONDS)
             for key, _ in events:
-                if key.data is None:
-                    self._accept()
+                if key.data is self._listener:
+                    self._accept(key.fileobj)
                 else:
                     self._receive(key.data)
             self._output.flush()
@@ -99,8 +98,8 @@ class _Job:
     def hang_up(self) -> None:
         for channel in list(self._keepers):
             self._close(channel)
-        self._selector.close()
         self._listener.close()
+        self._selector.close()
 
     def conclude(self, mpirun: Mpirun) -> Outcome:
         self._output.flush(everything=True)
@@ -133,16 +132,12 @@ class _Job:
             return "the ranks ended without a checkpoint."
         return f"the ranks did not stop within {self._options.stop_timeout:g} s (--stop-timeout)."
 
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        # An abstract socket has no file permissions to keep other users out.
-        if struct.unpack("iII", credentials)[1] != os.geteuid():
-            connection.close()
-            return
-        channel = Channel(connection)
-        self._selector.register(channel, selectors.EVENT_READ, channel)
-        self._keepers[channel] = -1
+    def _accept(self, ready: object) -> None:
+        connection = self._listener.admit(ready)
+        if connection:
+            channel = Channel(connection)
+            self._selector.register(channel, selectors.EVENT_READ, channel)
+            self._keepers[channel] = -1
 
     def _receive(self, channel: Channel) -> None:
         messages = channel.receive()
@@ -160,15 +155,18 @@ class _Job:
     def _handle(self, channel: Channel, message: Message) -> None:
         kind, rank = message["kind"], self._keepers[channel]
         if kind == "hello":
-            self._welcome(channel, message["rank"])
+            rank = message["rank"]
+            self._welcome(channel, rank)
         elif kind == "output":
-            self._output.add(rank, message["stream"], message["text"].encode("latin-1"))
+            stream, text = message["stream"], message["text"].encode("latin-1")
+            self._output.add(rank, stream, self._freezes.sift(rank, text) if stream == 2 else text)
         elif kind == "joined":
             self._joined.add(rank)
         elif kind == "terminated":
             self._interruption.note(signal.SIGTERM)
         elif kind == "ended":
             self._ended.add(rank)
+        self._freezes.hear(rank, message.get("state"))
         self._departure.record(rank, message)
         # What happens to ranks once they are being stopped is not a cause.
         if self._stop_deadline is None:
@@ -178,7 +176,13 @@ class _Job:
         self._keepers[channel] = rank
         self._has_started = True
         if self._stop_deadline is None and not self._is_interrupted:
-            channel.send(kind="start", command=self._launch.command)
+            channel.send(
+                kind="start",
+                command=self._launch.command,
+                variables=forwarded(self._launch.environ) if self._launch.addresses else {},
+                beat_seconds=beat_seconds(self._launch.freeze_seconds),
+                patience=self._launch.freeze_seconds,
+            )
         else:
             self._ended.add(rank)
 
@@ -191,6 +195,9 @@ class _Job:
                     channel.send(kind="signal", number=int(signal.SIGTERM))
         if self.is_complete:
             return
+        frozen = self._freezes.find(self._ended)
+        if frozen:
+            self._verdict.fail(*frozen)
         if self._must_stop(mpirun_has_gone):
             self._stop()
         elif not self._is_interrupted:

@@ -35,7 +35,7 @@ class Verdict:
 
     def record(self, rank: int, message: Message) -> None:
         if message["kind"] == "failed":
-            self._fail(rank, Failure(*message["failure"]))
+            self.fail(rank, Failure(*message["failure"]))
         elif message["kind"] == "finished":
             self._finished.append(rank)
         elif message["kind"] == "ended":
@@ -44,11 +44,11 @@ class Verdict:
             elif message["evicted"]:
                 self.lose(rank)
             else:
-                self._fail(rank, _failure_from_exit(message["return_code"]))
+                self.fail(rank, _failure_from_exit(message["return_code"]))
 
     def lose(self, rank: int) -> None:
         """Notes that a rank was ended together with its keeper, which is what mpirun does."""
-        self._fail(rank, LOST)
+        self.fail(rank, LOST)
 
     def first_cause(self) -> Optional[Tuple[int, Failure]]:
         """The rank to blame and its failure, or None if no rank has failed."""
@@ -66,7 +66,7 @@ class Verdict:
                 return rank, Failure(cause, 1)
         return self._echoes[0]
 
-    def _fail(self, rank: int, failure: Failure) -> None:
+    def fail(self, rank: int, failure: Failure) -> None:
         if rank not in self._failed:
             self._failed.add(rank)
             (self._echoes if failure.is_echo else self._causes).append((rank, failure))

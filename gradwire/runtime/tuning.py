@@ -66,7 +66,10 @@ def rank_defaults(placement: Optional[Placement]) -> Dict[str, str]:
     if job.size >= 3:
         # Timing decides what is fused, and with it the order in which three terms are added.
         defaults["HOROVOD_FUSION_THRESHOLD"] = "0"
-    if job.local_size == job.size:
+    if job.local_size < job.size:
+        # Otherwise every rank says that it found no InfiniBand library.
+        defaults["OMPI_MCA_mca_base_component_show_load_errors"] = "0"
+    else:
         defaults["OMPI_MCA_pml"] = "ob1"
         defaults["OMPI_MCA_btl"] = "self,vader"
         # The faster mechanism needs ptrace, which containers usually forbid.

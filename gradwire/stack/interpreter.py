@@ -29,6 +29,10 @@ class Stack(NamedTuple):
         """Runs `script.py ...`, `-m module ...` or `-c code ...` in a tuned, quiet process."""
         return [str(self.python), str(_BOOT / "start.py"), *python_args]
 
+    def shielded(self, program: str) -> List[str]:
+        """Runs a program with SIGTERM blocked."""
+        return [str(self.python), "-I", "-S", str(_BOOT / "shielded.py"), program]
+
     def environment(self) -> Dict[str, str]:
         """The user's environment, with the stack's programs and gradwire within reach."""
         environ = without_defaults(os.environ)

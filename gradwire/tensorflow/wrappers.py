@@ -18,6 +18,7 @@ from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.pipelines import courier
 from gradwire.runtime import prepare_rank
+from gradwire.runtime.placement import check_slurm_size
 from gradwire.tensorflow import stock
 from gradwire.tensorflow.tape import CompressingTape
 
@@ -26,6 +27,9 @@ def init(*args: Any, **kwargs: Any) -> None:
     """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
     prepare_rank()
     stock.tensorflow.init(*args, **kwargs)
+    # A communicator of the user's own may hold any part of the job.
+    if (args[0] if args else kwargs.get("comm")) is None:
+        check_slurm_size(stock.tensorflow.size())
 
 
 def shutdown() -> None:

@@ -1,0 +1,61 @@
+"""Runs on each remote host before a job, and says what keeps the host from taking part."""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple, Optional
+
+from gradwire.errors import GradwireError, SetupError
+from gradwire.launcher.network import addresses_on
+from gradwire.runtime.requirements import check_stack
+
+# Starts the line of the answer, among whatever a login prints. Nothing follows it if all is well.
+ANSWER = "gradwire-inspection:"
+
+_PACKAGE = Path(__file__).absolute().parents[1]
+
+
+class Wants(NamedTuple):
+    """What the launcher's host has, and the others need."""
+
+    source_digest: str
+    working_folder: str
+    script: Optional[str]
+    interface: Optional[str]
+
+
+def source_digest() -> str:
+    """Ranks that run different code can hang or disagree, even under one version number."""
+    digest = hashlib.sha256()
+    for folder, folders, files in os.walk(_PACKAGE, followlinks=True):
+        folders[:] = sorted(name for name in folders if name.isidentifier())
+        for name in sorted(files):
+            if name.endswith((".py", ".cc", ".h")) and not name.startswith("."):
+                digest.update(Path(folder, name).read_bytes())
+    return digest.hexdigest()
+
+
+def _inspect(wants: Wants) -> None:
+    if source_digest() != wants.source_digest:
+        raise SetupError(f"Its {_PACKAGE} differs from this host's. Copy this one there.")
+    check_stack()
+    addresses_on(wants.interface)
+    if wants.script and not os.path.exists(wants.script):
+        raise SetupError(f"It lacks {wants.script}. Copy the script there, to the same path.")
+    try:
+        # mpirun would fall back on the home folder, and relative paths would lead elsewhere.
+        os.makedirs(wants.working_folder, exist_ok=True)
+    except OSError as error:
+        raise SetupError(
+            f"It lacks the working folder, {wants.working_folder}: {error.strerror}."
+        ) from None
+
+
+if __name__ == "__main__":
+    try:
+        _inspect(Wants(*json.loads(sys.argv[1])))
+        print(ANSWER)
+    except GradwireError as fault:
+        print(ANSWER + " ".join(str(fault).splitlines()))

@@ -1,0 +1,178 @@
+"""Jobs across two hosts, which are network namespaces."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from gradwire.benchmarks.namespaces import INTERFACE, NamespacesUnavailableError, linked_hosts
+from gradwire.launcher.meeting import INVITATION
+from tests.launcher.jobs import LEAVING_JOB, LIMIT_SECONDS
+from tests.processes import is_running, wait_until
+from tests.ranks import CHECKOUT, finish
+
+REPORT = """
+import json, os, socket
+from mpi4py import MPI
+names = ("HOROVOD_CYCLE_TIME", "OMPI_MCA_mpi_yield_when_idle", "GRADWIRE_MOST_RANKS", "OWN")
+row = [socket.gethostname(), os.getcwd(), *map(os.environ.get, names)]
+rows = MPI.COMM_WORLD.gather(row)
+if rows:
+    print(json.dumps(rows))
+"""
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    try:
+        with linked_hosts(2, private=[tmp_path / "private"]) as made:
+            yield made
+    except NamespacesUnavailableError as error:
+        pytest.skip(str(error))
+
+
+def start(hosts, *args, env=None, **options):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = hosts.gradwire(*args, **options)
+    return subprocess.Popen(command, env={**os.environ, **(env or {})}, text=True, **pipes)
+
+
+def start_plan(hosts, folder, plan, *flags):
+    job = start(hosts, "launch", *flags, LEAVING_JOB, folder, *plan.split())
+    assert job.stdout.readline().startswith("start"), job.stderr.read()
+    return job
+
+
+def processes_on(hosts, *numbers):
+    return [psutil.Process(pid) for number in numbers for pid in hosts.processes(number)]
+
+
+def assert_no_process_left(hosts):
+    wait_until(lambda: not hosts.processes(0) and not hosts.processes(1))
+
+
+def test_ranks_fill_the_slots_and_get_the_users_settings(hosts, tmp_path):
+    (tmp_path / "report.py").write_text(REPORT)
+    (tmp_path / "hosts").write_text(f"host0\n{hosts.addresses[1]} slots=2\n")
+    (tmp_path / "private/host0/only_here").mkdir()
+    folder = tmp_path / "private/only_here"
+    chosen = {"HOROVOD_CYCLE_TIME": "2 'x' $y", "OMPI_MCA_mpi_yield_when_idle": "true", "OWN": "1"}
+    flags = ("--hosts", tmp_path / "hosts", "--interface", INTERFACE)
+    job = start(hosts, "launch", *flags, tmp_path / "report.py", env=chosen, cwd=folder)
+    result = finish(job, LIMIT_SECONDS)
+
+    assert (result.returncode, result.stderr) == (0, "")
+    common = [str(folder), "2 'x' $y", "true", "3"]
+    assert json.loads(result.stdout) == [["host0", *common, "1"], *[["host1", *common, None]] * 2]
+    assert_no_process_left(hosts)
+
+
+def test_a_job_restarts_and_resizes_within_its_slots(hosts, tmp_path):
+    plan = "SIGKILL resize=1 resize=2 resize=3"
+    result = finish(start_plan(hosts, tmp_path, plan, "--max-restarts", 1), LIMIT_SECONDS)
+
+    assert result.stdout.splitlines() == ["start 2 None", "start 1 after-1", "start 2 after-2"]
+    restart, last = result.stderr.splitlines()
+    assert "restart 1 of 1, after an error on rank 1: killed by SIGKILL" in restart
+    assert result.returncode == 1 and last.endswith("--hosts has 2 slot(s).")
+    assert_no_process_left(hosts)
+
+
+def test_sigterm_to_every_process_on_every_host_leaves_time_to_save(hosts, tmp_path):
+    job = start_plan(hosts, tmp_path, "save=3")
+    everyone = processes_on(hosts, 1, 0)
+    assert "orted" in [each.name() for each in everyone]
+    for each in everyone:
+        each.terminate()
+    result = finish(job, LIMIT_SECONDS)
+
+    assert result.stderr == "gradwire: stopped by SIGTERM; step 7 is saved.\n"
+    assert_no_process_left(hosts)
+
+
+def test_the_secret_is_on_no_command_line_and_a_killed_launcher_leaves_nothing(hosts, tmp_path):
+    job = start_plan(hosts, tmp_path, "wait")
+    (mpirun,) = psutil.Process(job.pid).children()
+    secret = json.loads(mpirun.environ()[INVITATION])["secret"]
+    command_lines = [each.cmdline() for each in processes_on(hosts, 0, 1)]
+    job.kill()
+
+    assert finish(job, LIMIT_SECONDS).returncode == -signal.SIGKILL
+    assert secret not in str(command_lines)
+    assert_no_process_left(hosts)
+
+
+def test_a_host_that_is_cut_off_is_named_and_ends_its_own_ranks(hosts, tmp_path):
+    job = start_plan(hosts, tmp_path, "wait", "--freeze-timeout", 1)
+    pythons = [each.pid for each in processes_on(hosts, 1) if each.name().startswith("python")]
+    hosts.run(0, "ip", "link", "set", INTERFACE, "down")
+    result = finish(job, LIMIT_SECONDS)
+
+    assert result.returncode == 1
+    assert "rank 1: frozen: its keeper or its host has been silent" in result.stderr
+    assert len(pythons) == 2
+    wait_until(lambda: not hosts.processes(0) and not any(map(is_running, pythons)))
+
+
+def test_a_host_that_cannot_take_part_is_named_with_the_cause(hosts, tmp_path):
+    def refusal(*args):
+        result = finish(start(hosts, "launch", *args), LIMIT_SECONDS)
+        assert result.returncode != 0
+        (line,) = result.stderr.splitlines()
+        return line
+
+    (tmp_path / "private/host0/mine.py").touch()
+    mine = tmp_path / "private/mine.py"
+    assert "Host 192.0.2.9 cannot be reached: no route" in refusal(
+        "--hosts", "192.0.2.9", "-m", "a"
+    )
+    assert "host0 has only lo (127.0.0.1), eth0" in refusal("--interface", "ib0", "-m", "a")
+    script = tmp_path / "script.py"
+    script.touch()
+    assert f"host1 cannot run the job. It lacks {mine}" in refusal(mine)
+    hosts.run(1, "mount", "--bind", script, CHECKOUT / "gradwire/cli/doctor.py")
+    assert "differs from this host's" in refusal(script)
+    hosts.run(1, "mount", "-t", "tmpfs", "none", Path(sys.executable).parent)
+    assert f"It lacks {sys.executable}" in refusal(script)
+
+
+def test_doctor_measures_each_direction_of_the_link(hosts):
+    hosts.set_rate(40, host=0)
+    hosts.set_rate(10, host=1)
+    result = finish(start(hosts, "doctor"))
+
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "agree on 2 hosts" in result.stdout
+    out, back = re.search(r"host0 to host1: .* (\S+) Mb/s out, (\S+) Mb/s", result.stdout).groups()
+    # A busy machine can only make a link slower.
+    assert 0 < float(out) < 44 and 0 < float(back) < 11
+    assert hosts.counters(0).sent > 65536 and hosts.counters(0).received > 65536
+
+
+def test_hosts_vanish_when_their_maker_is_killed():
+    maker = """if True:
+        import subprocess, time
+        from gradwire.benchmarks.namespaces import linked_hosts
+        with linked_hosts(3, as_user=True) as hosts:
+            subprocess.run(hosts.command(0, hosts.agent, "host2", "sleep 600 >/dev/null 2>&1 &"))
+            print(hosts.agent, *hosts.processes(2), flush=True)
+            time.sleep(600)
+    """
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = subprocess.Popen([sys.executable, "-c", maker], text=True, **pipes)
+    words = process.stdout.readline().split()
+    holders = [each.pid for each in psutil.Process(process.pid).children()]
+    process.kill()
+    errors = finish(process, LIMIT_SECONDS).stderr
+    if "NamespacesUnavailableError" in errors:
+        pytest.skip(errors.splitlines()[-1])
+
+    agent, sleeper = words
+    wait_until(lambda: not any(map(is_running, [int(sleeper), *holders])))
+    assert len(holders) == 4 and not Path(agent).exists()
