@@ -53,10 +53,11 @@ def test_what_would_only_repeat_ends_the_job(word, code, cause, tmp_path):
     assert cause in result.stderr.splitlines()[-1]
 
 
-def test_a_foreign_job_cannot_be_restarted():
-    result = run_cli("launch", "--max-restarts", 1, "-m", "this", env=FOREIGN_JOB)
+@pytest.mark.parametrize("flag, value", [("--max-restarts", 1), ("--hosts", "localhost:2")])
+def test_a_foreign_job_cannot_be_restarted_or_moved(flag, value):
+    result = run_cli("launch", flag, value, "-m", "this", env=FOREIGN_JOB)
 
-    assert result.returncode == 2 and "leave --max-restarts out" in result.stderr
+    assert result.returncode == 2 and f"leave {flag} out" in result.stderr
 
 
 def test_only_the_launchers_own_ranks_can_resize(monkeypatch):
