@@ -8,8 +8,6 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire.benchmarks import stock_ops
 from gradwire.benchmarks.timing import print_table, print_target, slowest_median_seconds
-from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel
 from gradwire.compression import grace_from_params
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.unet import UNet_v1

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,6 @@ import psutil
 
 from gradwire.errors import TrainingError
 from gradwire.runtime.tuning import without_defaults
-import os
 
 _RANK = "OMPI_COMM_WORLD_RANK"
 

@@ -1,71 +1,108 @@
 """Measures gradwire beside its baselines. Run it on a machine that is otherwise idle."""
 
 import argparse
-from typing import Optional, Sequence
+from typing import List, NamedTuple, Optional, Sequence
 
+from gradwire.cli import launcher_flags
 from gradwire.errors import UsageError
+from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
 from gradwire.launcher import run_ranks
 from gradwire.stack import run_in_stack
 
-# The module of each, and its number of ranks. None is a lone process, without MPI.
+_DIGITS, _PHOTOGRAPHS = "MNIST's idx files", "JPEG photographs in class folders"
+
+
+class Benchmark(NamedTuple):
+    module: str
+    about: str
+    launches: Sequence[int] = ()
+    """The rank count of each. Without any, it is a lone process."""
+    data: Optional[str] = None
+    """What --data must hold."""
+    choices: Optional[str] = None
+    """What the names after its own choose."""
+
+
+ANY_RANKS = "allreduce"
 BENCHMARKS = {
-    "codec": ("gradwire.benchmarks.codec_cost", None),
-    "tensors": ("gradwire.benchmarks.many_tensors", None),
-    "step": ("gradwire.benchmarks.step_time", 2),
-    "holdup": ("gradwire.benchmarks.hold_up", 3),
-    "ratings": ("gradwire.benchmarks.ratings_load", None),
+    "codec": Benchmark("codec_cost", "the cost of compressing"),
+    "tensors": Benchmark("many_tensors", "that of many small tensors"),
+    "step": Benchmark("step_time", "a U-Net step on two ranks of this host", [2]),
+    "holdup": Benchmark("hold_up", "how long images delay gradients", [3]),
+    ANY_RANKS: Benchmark(
+        "allreduce_rate",
+        "the data rate for --model's gradients, on --np ranks or --hosts",
+        choices="compressors",
+    ),
+    "quality": Benchmark(
+        "mnist_quality", "accuracy under every compressor", [2], _DIGITS, "compressors"
+    ),
+    "averaging": Benchmark("averaging_quality", "accuracy under model averaging", [2], _DIGITS),
+    "straggler": Benchmark("averaging_straggler", "step rates beside a slow rank", [3]),
+    "soak": Benchmark("soak", "exact weights after 30 kills"),
+    "memory": Benchmark("memory_growth", "memory over 10,000 steps"),
+    "ratings": Benchmark("ratings_load", "loading 20 million ratings"),
+    "pipeline": Benchmark("pipeline_cost", "loading and moving images", [2, 4], _PHOTOGRAPHS),
+    "tuner": Benchmark("tuner_choice", "the tuner's choices", [2], _PHOTOGRAPHS),
 }
 BY_DEFAULT = ("codec", "tensors", "step", "holdup")
-# Those that need data, with what it is, and the rank count of each launch.
-WITH_DATA = {
-    "quality": ("gradwire.benchmarks.mnist_quality", "MNIST's idx files", [2]),
-    "pipeline": ("gradwire.benchmarks.pipeline_cost", "JPEG photographs in class folders", [2, 4]),
-    "tuner": ("gradwire.benchmarks.tuner_choice", "JPEG photographs in class folders", [2]),
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "\n".join(["benchmarks:", *map(_describe, BENCHMARKS)])
     parser.add_argument(
-        "names",
-        nargs="*",
-        metavar="NAME",
-        help="codec, the cost of compressing; tensors, that of many small ones; step, a U-Net step "
-        "on two ranks; holdup, how long images delay gradients (default: these four); ratings, "
-        "loading 20 million of them. Or one that needs --data: quality, MNIST's accuracy under "
-        "every compressor, or under those named after it; "
-        "pipeline, the cost of loading and moving photographs; tuner, its choices",
+        "names", nargs="*", metavar="NAME", help=f"see below (default: {' '.join(BY_DEFAULT)})"
     )
-    parser.add_argument("--data", metavar="DIR", help="MNIST, or photographs in class folders")
+    parser.add_argument("--data", metavar="DIR", help="for those that need some")
+    own = parser.add_argument_group(f"for {ANY_RANKS}")
+    own.add_argument(
+        "--model", choices=list(TASKS), metavar="NAME", help=f"(default: {DEFAULT_MODEL})"
+    )
+    launcher_flags.add_ranks(own)
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.names and args.names[0] in WITH_DATA:
-        return _run_with_data(args.names[0], args.data, args.names[1:])
-    if args.data is not None or set(args.names) & set(WITH_DATA):
-        raise UsageError(
-            f"{', '.join(WITH_DATA)} each run by themselves, and alone take --data: "
-            "`bench NAME --data DIR`."
-        )
-    for name in args.names:
+    names = args.names or list(BY_DEFAULT)
+    chosen: List[str] = []
+    if names[0] in BENCHMARKS and BENCHMARKS[names[0]].choices:
+        names, chosen = names[:1], names[1:]
+    _check(names, args)
+    if names == [ANY_RANKS]:
+        program = _program(ANY_RANKS, [args.model or DEFAULT_MODEL, *chosen])
+        return run_ranks(program, args.np, launcher_flags.job_options(args))
+    for name in names:
+        program = _program(name, [*filter(None, [args.data]), *chosen])
+        for ranks in BENCHMARKS[name].launches or [0]:
+            code = run_ranks(program, ranks) if ranks else run_in_stack(program)
+            if code != 0:
+                return code
+    return 0
+
+
+def _check(names: Sequence[str], args: argparse.Namespace) -> None:
+    for name in names:
         if name not in BENCHMARKS:
-            known = ", ".join([*BENCHMARKS, *WITH_DATA])
-            raise UsageError(f"There is no benchmark {name!r}. Choose from {known}.")
-    for name in args.names or BY_DEFAULT:
-        module, ranks = BENCHMARKS[name]
-        code = run_ranks(["-m", module], ranks) if ranks else run_in_stack(["-m", module])
-        if code != 0:
-            return code
-    return 0
+            raise UsageError(
+                f"There is no benchmark {name!r}. Choose from {', '.join(BENCHMARKS)}."
+            )
+        data = BENCHMARKS[name].data
+        if len(names) > 1 and (data or BENCHMARKS[name].choices):
+            raise UsageError(f"{name} runs by itself: `bench {name}{' --data DIR' * bool(data)}`.")
+        if data and not args.data:
+            raise UsageError(f"{name} needs the folder of {data}: `bench {name} --data DIR`.")
+        if args.data is not None and not data:
+            takers = ", ".join(other for other in BENCHMARKS if BENCHMARKS[other].data)
+            raise UsageError(f"{name} makes its own data. --data DIR is for {takers}.")
+        if name != ANY_RANKS and (args.model or args.np or getattr(args, "hosts", None)):
+            raise UsageError(f"--model, --np and --hosts are for `bench {ANY_RANKS}` alone.")
 
 
-def _run_with_data(name: str, data: Optional[str], others: Sequence[str]) -> int:
-    module, wanted, launches = WITH_DATA[name]
-    if not data:
-        raise UsageError(f"{name} needs the folder of {wanted}: `bench {name} --data DIR`.")
-    if others and name != "quality":
-        raise UsageError(f"{name} runs by itself: `bench {name} --data DIR`.")
-    for ranks in launches:
-        code = run_ranks(["-m", module, data, *others], ranks)
-        if code != 0:
-            return code
-    return 0
+def _program(name: str, arguments: Sequence[str]) -> List[str]:
+    return ["-m", f"gradwire.benchmarks.{BENCHMARKS[name].module}", *arguments]
+
+
+def _describe(name: str) -> str:
+    each = BENCHMARKS[name]
+    needs = f"; needs {each.data}" if each.data else ""
+    choices = f"; further names choose {each.choices}" if each.choices else ""
+    return f"  {name:<11}{each.about}{needs}{choices}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Tuple, Union
 
 import gradwire
-from gradwire.cli import job_flags, size_schedule
+from gradwire.cli import job_flags, launcher_flags, size_schedule
 from gradwire.cli.job_flags import whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N@stepS,...",
         help="changes the number of ranks: 4@step100,1@step200 is 4 from step 100, and 1 from 200",
     )
+    launcher_flags.add_restarts(ranks)
     add_exchange(parser)
 
 

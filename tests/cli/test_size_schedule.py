@@ -47,13 +47,13 @@ def test_a_size_that_cannot_work_is_refused_before_the_first_step(data, tmp_path
     assert job.returncode == 2 and message in job.stderr and not (tmp_path / "job").exists()
 
 
-def test_a_schedule_does_what_separate_runs_do(trained, data, tmp_path):
-    flags = train_flags(data, tmp_path / "by hand", "--precision", "fp16")
+def test_a_schedule_does_what_separate_runs_do(tmp_path):
+    flags = ("--model", "mnist", "--compressor", "topk", "--batch-size", 2, "--model-dir")
     for ranks, steps in [(2, 2), (1, 5)]:
-        succeed(*flags, "--np", ranks, "--steps", steps)
-    flags = train_flags(data, tmp_path / "scheduled", "--precision", "fp16", "--steps", 5)
-    job = succeed(*flags, "--schedule", "2@step0,1@step2,3@step5")
-    assert re.findall(r"unet on (\d) rank", job.stdout) == ["2", "1"]
+        succeed(*flags, tmp_path / "by hand", "--np", ranks, "--steps", steps)
+    schedule = ("--steps", 5, "--schedule", "2@step0,1@step2,3@step5")
+    job = succeed(*flags, tmp_path / "scheduled", *schedule)
+    assert re.findall(r"mnist on (\d) rank", job.stdout) == ["2", "1"]
     for key in ("weights_sha256", "steps", "metrics"):
         assert result_in(tmp_path / "scheduled")[key] == result_in(tmp_path / "by hand")[key]
 
