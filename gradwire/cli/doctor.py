@@ -1,13 +1,14 @@
-"""Describes the stack, and checks it with a small job."""
+"""Describes the stack, and checks it, and any --hosts, with a small job."""
 
 import argparse
 
+from gradwire.cli.launcher_flags import add_ranks, job_options
 from gradwire.launcher import run_ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--np", type=int, metavar="N", help="ranks to check with (default: 2)")
+    add_ranks(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_ranks(["-m", "gradwire.cli.diagnosis"], args.np)
+    return run_ranks(["-m", "gradwire.cli.diagnosis"], args.np, job_options(args))
