@@ -86,8 +86,7 @@ class Checkpointer:
         is_restored = bool(steps) or plain is not None
         if start_anew is not None and not is_restored:
             start_anew()
-        for action in self._replicas.after_restore:
-            action(session)
+        self._replicas.announce(session)
         return is_restored
 
     def take_from_first(self, session: tf.Session, load: Callable[[], object]) -> None:

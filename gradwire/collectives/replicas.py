@@ -21,6 +21,10 @@ class Replicas:
         self.after_restore: List[Callable[[tf.Session], object]] = []
         """Called on all ranks together, once the variables have the values to go on from."""
 
+    def announce(self, session: tf.Session) -> None:
+        for action in self.after_restore:
+            action(session)
+
 
 def note_local(variable: tf.Variable) -> None:
     per_graph(Replicas).local_variables.add(variable.name)

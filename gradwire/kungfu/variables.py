@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any, Iterator, Optional, Sequence
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.checkpoints.own_variables import holding
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.collectives.replicas import Replicas
@@ -33,10 +33,6 @@ class BroadcastGlobalVariablesHook(hooks.BroadcastGlobalVariablesHook):
         start()
         super().__init__(0)
 
-    def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        super().after_create_session(session, coord)
-        _announce(session)
-
 
 class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallback):
     """Gives all ranks the variables of rank 0 before the first batch.
@@ -56,7 +52,7 @@ class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallbac
     def on_batch_end(self, batch: int, logs: Any = None) -> None:
         if not self.broadcast_done:
             super().on_batch_end(batch, logs)
-            _announce(tf.keras.backend.get_session())
+            per_graph(Replicas).announce(tf.keras.backend.get_session())
 
 
 class AdaSGDHook(tf.train.SessionRunHook):
@@ -96,20 +92,9 @@ def mean_model(session: Any, variables: Optional[Sequence[tf.Variable]] = None) 
     if variables is None:
         variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     floats = sorted((each for each in variables if each.dtype.is_floating), key=lambda v: v.name)
-    own = [np.array(value) for value in session.run(floats)]
+    own = session.run(floats)
     with tf.Graph().as_default(), tf.Session(config=HOST_ONLY) as private:
         channel = HostChannel(Group(), "gradwire_mean_model")
         means = [channel.mean(private, value).astype(value.dtype) for value in own]
-    try:
-        for variable, mean in zip(floats, means):
-            variable.load(mean, session)
+    with holding(session, floats, means):
         yield
-    finally:
-        for variable, value in zip(floats, own):
-            variable.load(value, session)
-
-
-def _announce(session: tf.Session) -> None:
-    with session.graph.as_default():
-        for action in per_graph(Replicas).after_restore:
-            action(session)

@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.session_guards import AllRanksHook, refuse_second_session
 from gradwire.collectives import roles
+from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression.state import RankState
 from gradwire.graphs import per_graph
@@ -31,13 +32,18 @@ class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariable
         self._has_broadcast = per_graph(DataPositions).hold()
         self._vote: Optional[StopVote] = None
         self._has_session = False
+        self._replicas, self._is_restored = per_graph(Replicas), False
+        self._replicas.after_restore.append(lambda _: setattr(self, "_is_restored", True))
         if per_graph(RankState).tensor_names:
             self._vote = per_graph(StopVote)
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         refuse_second_session(self._has_session and roles.size() > 1)
         self._has_session = True
-        super().after_create_session(session, coord)
+        # Under model averaging, `RankCheckpointHook` has just given each rank its own variables.
+        if not (self._replicas.may_differ and self._is_restored):
+            super().after_create_session(session, coord)
+            self._replicas.announce(session)
         self._has_broadcast.set()
         if self._vote is not None:
             self._vote.start(session)

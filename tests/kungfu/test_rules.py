@@ -120,20 +120,35 @@ def test_synchronous_sgd_with_grace_is_the_distributed_optimizer():
     np.testing.assert_array_equal(*results)
 
 
-@pytest.mark.parametrize("name", ["every", "adaptive"])
-def test_under_the_hooks_all_stop_when_one_ranks_data_ends(name):
+@pytest.mark.parametrize("name, examples", [("every", 6), ("every", 7), ("adaptive", 6)])
+def test_under_the_hooks_all_stop_when_one_ranks_data_ends(name, examples):
     rank = kungfu.current_rank()
     weight, statistic = tf.Variable(1.0 + rank), tf.Variable(0.0, trainable=False)
-    data = tf.data.Dataset.range(6 if rank == 1 else 20).make_one_shot_iterator().get_next()
+    data = tf.data.Dataset.range(examples if rank == 1 else 20).make_one_shot_iterator().get_next()
     count = tf.train.get_or_create_global_step()
     train = sim.distributed(name, momentum()).minimize(weight * tf.cast(data, tf.float32), count)
     train, seen = tf.group(train, statistic.assign_add(1.0 + rank)), []
     hooks = [kungfu.BroadcastGlobalVariablesHook(), kungfu.AdaSGDHook(3)]
-    with tf.train.SingularMonitoredSession(hooks) as session:
+    last = tf.train.FinalOpsHook(count)
+    with tf.train.SingularMonitoredSession([*hooks, last]) as session:
         while not session.should_stop():
             session.run(train)
             seen.append(session.raw_session().run(statistic))
-    assert len(seen) == 6 and seen[:4] == [1 + rank, 2 + 2 * rank, 3, 4 + rank]
+    assert last.final_ops_values == examples and seen[:4] == [1 + rank, 2 + 2 * rank, 3, 4 + rank]
+
+
+def test_the_broadcast_hook_leaves_restored_replicas_apart(shared_dir):
+    ends = []
+    for steps in (2, 0):
+        with tf.Graph().as_default():
+            problem, count = Problem(), tf.train.get_or_create_global_step()
+            train = sim.distributed("averaging", momentum()).minimize(problem.loss, count)
+            hooks = [hvd.RankCheckpointHook(shared_dir), kungfu.BroadcastGlobalVariablesHook()]
+            with tf.train.SingularMonitoredSession(hooks) as session:
+                for step in range(steps):
+                    session.run(train, problem.feed(step))
+                ends.append(problem.weights(session.raw_session()).tobytes())
+    assert ends[0] == ends[1] and len(set(from_all_ranks(ends[0]))) == 3
 
 
 def test_the_mean_model_is_lent_and_the_initializer_copies_rank_0(ranks):

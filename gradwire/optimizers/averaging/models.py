@@ -17,6 +17,7 @@ from gradwire.compression.branches import either
 from gradwire.compression.pairing import usual_memory
 from gradwire.compression.traffic import Exchanged
 from gradwire.errors import UsageError
+from gradwire.graphs import BRANCH
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.rule import Update
 from gradwire.optimizers.loss_scale import values_of
@@ -53,9 +54,21 @@ def average_models(
     """Its `finite` is known once the weights are written. If it is false, none has changed."""
     averaging = _Plain(update, alpha) if grace is None else _Compressed(update, alpha, grace)
     weights, is_due = rule.read(update.variables), is_due & update.finite
+    ends: List[tf.Tensor] = []
+
+    def run(weights: List[tf.Tensor]) -> Exchanged:
+        exchanged = averaging.run(weights)
+        ends.append(exchanged.finite)
+        return exchanged
+
     # The stop vote looks for a rank's input among what the switches themselves wait for.
     with tf.control_dependencies([tf.identity_n(list(map(values_of, update.gradients)))[0]]):
-        return rule.only_if(is_due, weights, averaging.run)
+        averaged = rule.only_if(is_due, weights, run)
+    # The vote holds up only the collectives, and must stop a step without any too. A merge waits
+    # for its control inputs, and unlike other ops it still runs if they were skipped.
+    with tf.control_dependencies(ends):
+        finite = tf.raw_ops.Merge(inputs=[averaged.finite], name=BRANCH)[0]
+    return averaged._replace(finite=finite)
 
 
 class _Plain:
