@@ -34,6 +34,7 @@ class Keeper:
         self._rank: Optional["subprocess.Popen[bytes]"] = None
         self._streams: Dict[int, int] = {}
         self._reports = MessageReader()
+        self._parent = os.getppid()
         self._evicted = False
         self._terminated = False
         self._joined = False
@@ -77,7 +78,7 @@ class Keeper:
     def _await_sigterm(self, wakeup: int) -> None:
         """From mpirun, SIGKILL is about to follow. From anyone else, the rank may want to save."""
         while True:
-            if signal.sigwaitinfo([signal.SIGTERM]).si_pid == os.getppid():
+            if signal.sigwaitinfo([signal.SIGTERM]).si_pid == self._parent:
                 self._evicted = True
             else:
                 self._terminated = True
@@ -131,6 +132,9 @@ class Keeper:
     def _watch_rank(self) -> None:
         if self._rank is None:
             return
+        # Without its daemon, a rank would exit with a code that explains nothing.
+        if os.getppid() != self._parent:
+            self._evicted = True
         if self._evicted:
             self._rank.kill()
             self._rank.wait()

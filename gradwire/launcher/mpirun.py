@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import subprocess
+import time
 from pathlib import Path
 from typing import IO, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
@@ -11,6 +12,7 @@ from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.runtime.tuning import apply_defaults
 
 _EXIT_SECONDS = 5.0  # For mpirun to clean up and exit.
+_LOOK_SECONDS = 0.25
 
 # mpirun takes this as it does SIGTERM, which is kept from it.
 _END = signal.SIGHUP
@@ -53,6 +55,7 @@ class Mpirun:
             end_with_launcher()
 
         self._log = log
+        self._next_look = 0.0
         self._process = subprocess.Popen(
             [*launch.mpirun, "-np", str(ranks), *launch.keeper],
             env={**launch.environ, INVITATION: invitation},
@@ -71,6 +74,9 @@ class Mpirun:
 
     def was_sent_sigterm(self) -> bool:
         """A blocked signal stays pending, where the kernel shows it."""
+        if time.monotonic() < self._next_look:
+            return False
+        self._next_look = time.monotonic() + _LOOK_SECONDS
         with contextlib.suppress(OSError, IndexError):
             status = Path(f"/proc/{self._process.pid}/status").read_bytes()
             pending = int(status.split(b"ShdPnd:")[1].split()[0], 16)

@@ -33,28 +33,31 @@ _FORWARDED = re.compile(
     r"|PYTHON.*|PATH|LD_LIBRARY_PATH|GLIBC_TUNABLES|LANG"
 )
 
-# What the stack's Python needs to find gradwire.
+# What the stack's programs need to find their libraries and gradwire.
 _TO_BOOT = ("PYTHONPATH", "PYTHONNOUSERSITE", "LD_LIBRARY_PATH")
 
 
 def spread(launch: Launch, stack: Stack, hosts: Sequence[Host], interface: Optional[str]) -> Launch:
     environ = {**launch.environ, "GRADWIRE_HOME": os.path.abspath(gradwire_home())}
+    with_paths = ["env", *(f"{name}={environ[name]}" for name in _TO_BOOT if name in environ)]
     defaults = {
         "OMPI_MCA_plm": "rsh",
         _AGENT: _SSH,
         # Otherwise the hosts would have to log in to each other too.
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
         "OMPI_MCA_orte_keep_fqdn_hostnames": "1",
-        "OMPI_MCA_orte_launch_agent": _quoted(stack.shielded(_orted(launch))),
+        "OMPI_MCA_orte_launch_agent": _quoted([*with_paths, *stack.shielded(_orted(stack))]),
         # The faster mechanism needs ptrace, which containers usually forbid.
         "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
         **interface_settings(interface, environ),
     }
     apply_defaults(environ, defaults)
-    booting = [f"{name}={environ[name]}" for name in _TO_BOOT if name in environ]
+    # Given a full path or a prefix, mpirun puts its own libraries on LD_LIBRARY_PATH, where the
+    # stack's OpenSSL keeps the system's ssh from starting. PATH leads to the same mpirun.
+    mpirun = [os.path.basename(launch.mpirun[0]), "--noprefix"]
     return launch._replace(
-        mpirun=[*launch.mpirun, "--host", ",".join(f"{name}:{slots}" for name, slots in hosts)],
-        keeper=["env", *booting, *launch.keeper],
+        mpirun=[*mpirun, "--host", ",".join(f"{name}:{slots}" for name, slots in hosts)],
+        keeper=[*with_paths, *launch.keeper],
         environ=environ,
         addresses=addresses_on(interface),
     )
@@ -92,7 +95,7 @@ def prepare_hosts(
     needs = {
         stack.command([])[-1]: "Put this version of gradwire there, at the same path.",
         str(stack.python): for_stack,
-        _orted(launch): for_stack,
+        _orted(stack): for_stack,
     }
     script = "".join(
         f"test -e {shlex.quote(path)} || "
@@ -181,8 +184,8 @@ def _agent(environ: Mapping[str, str]) -> List[str]:
     )
 
 
-def _orted(launch: Launch) -> str:
-    return os.path.join(os.path.dirname(os.path.realpath(launch.mpirun[0])), "orted")
+def _orted(stack: Stack) -> str:
+    return os.path.join(os.path.dirname(os.path.realpath(stack.mpirun() or "")), "orted")
 
 
 def _quoted(words: Sequence[str]) -> str:

@@ -61,6 +61,7 @@ class _Job:
         self._has_started = False
         self._joined: Set[int] = set()
         self._ended: Set[int] = set()
+        self._frozen: Set[int] = set()
         self._verdict = Verdict()
         self._departure = Departure()
         self._freezes = FreezeWatch(
@@ -86,12 +87,14 @@ class _Job:
                 else:
                     self._receive(key.data)
             self._output.flush()
-            if not events and not mpirun_has_gone and mpirun.was_sent_sigterm():
+            if not mpirun_has_gone and mpirun.was_sent_sigterm():
                 self._interruption.note(signal.SIGTERM)
             if self._stop_deadline is None:
                 self._steer(mpirun_has_gone)
             elif time.monotonic() > self._stop_deadline:
                 return
+            elif len(self._ended | self._frozen) == self._size:
+                return  # A frozen rank obeys no signal, so it is left to be killed.
             if mpirun_has_gone and not events and not self._keepers:
                 return
 
@@ -198,6 +201,7 @@ class _Job:
         frozen = self._freezes.find(self._ended)
         if frozen:
             self._verdict.fail(*frozen)
+            self._frozen.add(frozen[0])
         if self._must_stop(mpirun_has_gone):
             self._stop()
         elif not self._is_interrupted:

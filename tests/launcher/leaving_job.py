@@ -5,6 +5,7 @@
 Rank 0 prints "start <size> <checkpoint>" once all ranks are ready. The last rank meets the faults.
 """
 
+import ctypes
 import errno
 import os
 import signal
@@ -69,6 +70,10 @@ with leaving.noting_sigterm():
             raise ERRORS["raise"]
         time.sleep(120)
     elif word != "end":
+        if is_last and word == "stuck":
+            # The parent of a vfork waits in the kernel as it would for a dead file server.
+            clone, like_vfork = 56, 0x4000 | signal.SIGCHLD
+            ctypes.PyDLL(None).syscall(clone, like_vfork, 0, 0, 0, 0)
         if is_last and word in ERRORS:
             raise ERRORS[word]
         if is_last and word.startswith("SIG"):

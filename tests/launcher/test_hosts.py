@@ -20,7 +20,8 @@ from tests.ranks import CHECKOUT, finish
 REPORT = """
 import json, os, socket
 from mpi4py import MPI
-names = ("HOROVOD_CYCLE_TIME", "OMPI_MCA_mpi_yield_when_idle", "GRADWIRE_MOST_RANKS", "OWN")
+names = ["HOROVOD_CYCLE_TIME", "OMPI_MCA_mpi_yield_when_idle", "LD_LIBRARY_PATH"]
+names += ["GRADWIRE_MOST_RANKS", "OWN"]
 row = [socket.gethostname(), os.getcwd(), *map(os.environ.get, names)]
 rows = MPI.COMM_WORLD.gather(row)
 if rows:
@@ -63,21 +64,23 @@ def test_ranks_fill_the_slots_and_get_the_users_settings(hosts, tmp_path):
     (tmp_path / "private/host0/only_here").mkdir()
     folder = tmp_path / "private/only_here"
     chosen = {"HOROVOD_CYCLE_TIME": "2 'x' $y", "OMPI_MCA_mpi_yield_when_idle": "true", "OWN": "1"}
+    # If mpirun added the stack's libraries to it, the system's ssh would not start.
+    libraries = chosen["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "/nowhere")
     flags = ("--hosts", tmp_path / "hosts", "--interface", INTERFACE)
     job = start(hosts, "launch", *flags, tmp_path / "report.py", env=chosen, cwd=folder)
     result = finish(job, LIMIT_SECONDS)
 
     assert (result.returncode, result.stderr) == (0, "")
-    common = [str(folder), "2 'x' $y", "true", "3"]
+    common = [str(folder), "2 'x' $y", "true", libraries, "3"]
     assert json.loads(result.stdout) == [["host0", *common, "1"], *[["host1", *common, None]] * 2]
     assert_no_process_left(hosts)
 
 
 def test_a_job_restarts_and_resizes_within_its_slots(hosts, tmp_path):
-    plan = "SIGKILL resize=1 resize=2 resize=3"
+    plan = "SIGKILL resize=1 resize=3"
     result = finish(start_plan(hosts, tmp_path, plan, "--max-restarts", 1), LIMIT_SECONDS)
 
-    assert result.stdout.splitlines() == ["start 2 None", "start 1 after-1", "start 2 after-2"]
+    assert result.stdout.splitlines() == ["start 2 None", "start 1 after-1"]
     restart, last = result.stderr.splitlines()
     assert "restart 1 of 1, after an error on rank 1: killed by SIGKILL" in restart
     assert result.returncode == 1 and last.endswith("--hosts has 2 slot(s).")

@@ -1,0 +1,29 @@
+"""`train` on two hosts that share no model directory."""
+
+import os
+import subprocess
+
+import pytest
+
+from gradwire.benchmarks.namespaces import NamespacesUnavailableError, linked_hosts
+from tests.cli.jobs import ONE_THREAD, result_in, succeed, train_flags, write_data
+from tests.ranks import finish
+
+
+def test_it_resumes_to_the_weights_of_one_host(tmp_path):
+    data, private = write_data(tmp_path / "data"), tmp_path / "private"
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    try:
+        with linked_hosts(2, private=[private]) as hosts:
+            for steps in (3, 6):
+                command = hosts.gradwire(*train_flags(data, private / "job", "--steps", steps))
+                environ = {**os.environ, **ONE_THREAD}
+                job = finish(subprocess.Popen(command, env=environ, text=True, **pipes))
+                assert job.returncode == 0, job.stdout
+    except NamespacesUnavailableError as error:
+        pytest.skip(str(error))
+    succeed(*train_flags(data, tmp_path / "alone", "--steps", 6))
+
+    assert "Resuming" in job.stdout
+    expected = result_in(tmp_path / "alone")["weights_sha256"]
+    assert result_in(private / "host0/job")["weights_sha256"] == expected
