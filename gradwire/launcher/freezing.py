@@ -1,24 +1,17 @@
 """Tells a frozen rank from a slow one, by the keepers' beats and Horovod's stall warnings."""
 
-import re
 import time
-from typing import Dict, List, Optional, Set, Tuple
+from typing import Dict, Optional, Set, Tuple
 
 from gradwire.launcher import vitals
+from gradwire.launcher.stalls import StallLog
 from gradwire.runtime.failure import Failure
 
-STALL_CHECK = "HOROVOD_STALL_CHECK_TIME_SECONDS"
-
-_HOROVODS_STALL_SECONDS = 60
 _LEAST_START_SECONDS = 30.0
+_FRESH_SECONDS = 1.0
 
 # A longer gap between two looks means that the launcher was suspended, or held up by its output.
 _LONGEST_TICK_SECONDS = 0.3
-
-_STALL = re.compile(
-    rb"^\[[^\n]*One or more tensors were submitted[^\n]*\nMissing ranks:\n((?:\d+!?: \[.*\n)+)",
-    re.MULTILINE,
-)
 
 _CAUSES = {
     vitals.STOPPED: "its process has been stopped by a signal, such as SIGSTOP,",
@@ -29,11 +22,6 @@ _CAUSES = {
 def beat_seconds(timeout: float) -> float:
     """How often keepers report. 0 is never."""
     return min(1.0, max(0.2, timeout / 4)) if timeout else 0
-
-
-def stall_check_seconds(timeout: float) -> int:
-    """Horovod needs up to three of its checks to name a missing rank."""
-    return max(1, min(15, int(timeout / 4)))
 
 
 class FreezeWatch:
@@ -50,27 +38,24 @@ class FreezeWatch:
     ) -> None:
         self._timeout = timeout
         self._idle_timeout = idle_timeout
-        self._stall_check = stall_check
+        self._stalls = StallLog(stall_check)
         self._awake = 0.0
         self._ticked = time.monotonic()
         self._live = set(range(ranks))
         self._heard: Dict[int, float] = {}
         self._states: Dict[int, Tuple[str, float]] = {}
-        self._stall: Optional[Tuple[int, Failure]] = None
-        self._last_warning = float("-inf")
-        self._quiet_since = 0.0
 
     def hear(self, rank: int, state: Optional[str]) -> None:
         """Any message is a sign of the keeper's life. A beat also has the rank's state."""
         self._heard[rank] = self._awake
+        if state == vitals.BUSY and rank in self._live:
+            self._stalls.forget()
         if state and state != self._states.get(rank, ("", 0))[0]:
             self._states[rank] = (state, self._awake)
 
-    def sift(self, rank: int, text: bytes) -> bytes:
+    def sift(self, rank: int, lines: bytes) -> bytes:
         """Reads Horovod's stall warnings in a rank's log, and leaves out the early ones."""
-        if not self._timeout or b"Missing ranks:" not in text:
-            return text
-        return _STALL.sub(lambda found: found[0] * self._note_stall(rank, found[1]), text)
+        return self._stalls.sift(rank, lines, self._awake)
 
     def find(self, ended: Set[int]) -> Optional[Tuple[int, Failure]]:
         """The rank that has frozen, if one has. Call it several times a second."""
@@ -84,12 +69,13 @@ class FreezeWatch:
             failure = self._examine(rank)
             if failure:
                 return rank, failure
-        return self._stall
+        return self._find_hung()
 
     def _examine(self, rank: int) -> Optional[Failure]:
         if rank not in self._heard:
             limit = max(self._timeout, _LEAST_START_SECONDS)
-            return _frozen("mpirun has not started it", limit) if self._awake > limit else None
+            cause = "mpirun, which first waits for every host, has not started it"
+            return _frozen(cause, limit) if self._awake > limit else None
         if self._awake - self._heard[rank] > self._timeout + beat_seconds(self._timeout):
             return _frozen("its keeper or its host has been silent", self._timeout)
         for state, cause in _CAUSES.items():
@@ -101,34 +87,20 @@ class FreezeWatch:
         current, since = self._states.get(rank, ("", 0))
         return current == state and self._heard[rank] - since >= seconds
 
-    def _note_stall(self, reporter: int, listing: bytes) -> bool:
-        """Returns whether Horovod, left to itself, would have given this warning."""
+    def _find_hung(self) -> Optional[Tuple[int, Failure]]:
+        seconds = self._idle_timeout
         # While any rank works, the others may be waiting for it, directly or through a third.
-        if all(self._has_been(rank, vitals.IDLE, self._idle_timeout) for rank in self._live):
-            self._stall = _blame(reporter, listing, self._idle_timeout)
-        if self._stall_check is None:
-            return True
-        if self._awake - self._last_warning > 2 * self._stall_check:
-            self._quiet_since = self._awake - self._stall_check
-        self._last_warning = self._awake
-        is_due = self._awake - self._quiet_since >= _HOROVODS_STALL_SECONDS
-        if is_due:
-            self._quiet_since = self._awake
-        return is_due
-
-
-def _blame(reporter: int, listing: bytes, seconds: float) -> Tuple[int, Failure]:
-    missing: List[Tuple[str, str]] = re.findall(
-        r"^(\d+)!?: \[([^,\]]*)", listing.decode(errors="replace"), re.MULTILINE
-    )
-    # The rank that the most collectives lack: the others may only be waiting for it.
-    counts = [line.count(b",") for line in listing.splitlines()]
-    rank, name = missing[counts.index(max(counts))]
-    if reporter:
-        # Horovod numbers ranks within a process set, and the set's first rank gives the warning.
-        cause = f"it has waited in {name} for rank {rank} of its process set, with all ranks idle,"
-        return reporter, _frozen(cause, seconds)
-    return int(rank), _frozen(f"others wait for it in {name}, and it has been idle", seconds)
+        if not all(self._has_been(rank, vitals.IDLE, seconds) for rank in self._live):
+            return None
+        absence = self._stalls.most_missed()
+        # Horovod repeats its warning for as long as the wait lasts, and an old one proves nothing.
+        if absence is None or self._awake - self._stalls.last_warning > _FRESH_SECONDS:
+            return None
+        reporter, rank, name = absence
+        if reporter:
+            cause = f"it has waited in {name} for rank {rank} of its process set, with all idle,"
+            return reporter, _frozen(cause, seconds)
+        return rank, _frozen(f"others wait for it in {name}, and it has been idle", seconds)
 
 
 def _frozen(cause: str, seconds: float) -> Failure:

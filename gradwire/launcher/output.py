@@ -4,7 +4,7 @@ import os
 import re
 import select
 import time
-from typing import Dict, Set, Tuple
+from typing import Callable, Dict, Set, Tuple
 
 # How long the start of a line waits for its end. A prompt never gets one.
 _PATIENCE_SECONDS = 0.5
@@ -27,13 +27,13 @@ class Output:
         self._held: Dict[Tuple[int, int], Tuple[bytes, float]] = {}
         self._mid_line: Set[int] = set()
 
-    def add(self, rank: int, stream: int, data: bytes) -> None:
+    def add(self, rank: int, stream: int, data: bytes, sift: Callable[[int, bytes], bytes]) -> None:
+        """`sift` takes the rank and whole lines of its stream 2, and returns those to show."""
         held, since = self._held.pop((rank, stream), (b"", time.monotonic()))
         lines, newline, rest = (held + data).rpartition(b"\n")
         if newline:
-            self._write(
-                stream, _NOISE.sub(b"", lines + newline) if stream == 2 else lines + newline
-            )
+            lines += newline
+            self._write(stream, sift(rank, _NOISE.sub(b"", lines)) if stream == 2 else lines)
             since = time.monotonic()
         if b"\r" in rest:
             self._write(stream, rest)

@@ -8,12 +8,12 @@ from typing import Optional, Sequence
 
 from gradwire.errors import SetupError, UsageError
 from gradwire.launcher import remote
-from gradwire.launcher.freezing import STALL_CHECK, stall_check_seconds
 from gradwire.launcher.inspection import Wants, source_digest
 from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.network import addresses_on, is_this_host
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.relaunch import run_to_the_end
+from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
 from gradwire.runtime.placement import Placement, find_placement
 from gradwire.runtime.tuning import apply_defaults, loopback_only
 from gradwire.stack import Stack, ensure_stack

@@ -162,7 +162,7 @@ class _Job:
             self._welcome(channel, rank)
         elif kind == "output":
             stream, text = message["stream"], message["text"].encode("latin-1")
-            self._output.add(rank, stream, self._freezes.sift(rank, text) if stream == 2 else text)
+            self._output.add(rank, stream, text, self._freezes.sift)
         elif kind == "joined":
             self._joined.add(rank)
         elif kind == "terminated":

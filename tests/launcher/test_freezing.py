@@ -2,6 +2,7 @@
 
 import time
 
+from gradwire.launcher.stalls import Absence, StallLog
 from tests.launcher.jobs import LIMIT_SECONDS, assert_gone, await_start, start_plan
 from tests.ranks import finish, run_cli
 
@@ -77,3 +78,13 @@ def test_a_hung_rank_is_named_and_a_busy_one_is_not(tmp_path):
     (line,) = result.stderr.splitlines()
     assert "rank 1: frozen: others wait for it in" in line and "meeting" in line
     assert result.returncode == 1
+
+
+def test_stall_warnings_show_once_a_minute_and_the_rank_most_missed_is_blamed():
+    opening = b"[now: W stall_inspector.cc:107] One or more tensors were submitted to be reduced\n"
+    lines = [opening, b"Missing ranks:\n", b"0: [input]\n", b"1: [input, grad]\n", b"mine\n"]
+    log = StallLog(check_seconds=15)
+    shown = [b"".join(log.sift(0, line, now) for line in lines) for now in range(15, 90, 15)]
+
+    assert shown == [*[b"mine\n"] * 3, b"".join(lines), b"mine\n"]
+    assert log.most_missed() == Absence(reporter=0, rank=1, collective="grad")
