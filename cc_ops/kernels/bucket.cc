@@ -59,11 +59,26 @@ size_t Bucket::Encode(const std::vector<Source>& sources, const Workers& workers
     if (!finite) std::memset(payload, kNanByte, max_bytes_);
     return max_bytes_;
   }
+  if (!finite) return EncodeOverflow(payload);
   const size_t length = writer.size() - kHeaderBytes;
   if (length >= kOverflow) throw std::invalid_argument("a payload exceeds the limit of 4 GiB");
   StoreUnaligned(header, signature_);
-  StoreUnaligned(header + sizeof signature_, finite ? static_cast<uint32_t>(length) : kOverflow);
-  return finite ? writer.size() : kHeaderBytes;
+  StoreUnaligned(header + sizeof signature_, static_cast<uint32_t>(length));
+  return writer.size();
+}
+
+size_t Bucket::EncodeOverflow(uint8_t* payload) const {
+  StoreUnaligned(payload, signature_);
+  StoreUnaligned(payload + sizeof signature_, kOverflow);
+  return kHeaderBytes;
+}
+
+Reader Bucket::TakeOne(Reader* payloads) {
+  const uint8_t* const header = payloads->Take(kHeaderBytes);
+  const uint32_t stated = LoadUnaligned<uint32_t>(header + sizeof(uint32_t));
+  const size_t length = stated == kOverflow ? 0 : stated;
+  payloads->Take(length);
+  return {header, kHeaderBytes + length};
 }
 
 bool Bucket::SplitByRank(Reader bytes, size_t count, std::vector<Reader>* payloads) const {

@@ -28,6 +28,12 @@ class Bucket {
   // `payload` has room for max_bytes(). Returns how many were written.
   size_t Encode(const std::vector<Source>& sources, const Workers& workers, uint8_t* payload) const;
 
+  // Writes the gathered payload that says so. Returns its length.
+  size_t EncodeOverflow(uint8_t* payload) const;
+
+  // Takes one gathered payload, header and all, off the front. Throws DamagedPayload.
+  static Reader TakeOne(Reader* payloads);
+
   // `bytes` holds `count` payloads, one after the other. Returns false, and leaves the targets
   // unspecified, if any rank overflowed or the result does. Throws DamagedPayload.
   bool Decode(Reader bytes, size_t count, const Workers& workers,

@@ -78,7 +78,7 @@ def add_exchange(parser: argparse.ArgumentParser) -> None:
     exchange.add_argument(
         "--communicator",
         type=str.lower,
-        help="allreduce, allgather or broadcast (default: what suits it)",
+        help="allreduce, allgather, alltoall or broadcast (default: what suits it)",
     )
     exchange.add_argument(
         "--ratio", type=float, help="the share of elements that a sparsifier sends (default: 0.01)"

@@ -16,7 +16,8 @@ from gradwire.graphs import HOST
 
 ALLREDUCES = frozenset({"HorovodAllreduce", "HorovodGroupedAllreduce"})
 ALLGATHERS = frozenset({"HorovodAllgather", "HorovodGroupedAllgather"})
-EXCHANGES = ALLREDUCES | ALLGATHERS
+ALLTOALL = "HorovodAlltoall"
+EXCHANGES = ALLREDUCES | ALLGATHERS | {ALLTOALL}
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE")
 
@@ -66,7 +67,7 @@ class Group:
         return cls(copy.copy(hvd.global_process_set))
 
     def runs(self, op: tf.Operation) -> bool:
-        """Whether `op` is an allreduce or allgather among exactly these ranks."""
+        """Whether `op` is an allreduce, allgather or alltoall among exactly these ranks."""
         return bool(
             op.type in EXCHANGES
             and op.get_attr("process_set_id") == self.process_set.process_set_id

@@ -23,7 +23,13 @@ Ops = Set[tf.Operation]
 
 # The ops that raise OutOfRangeError when their input ends.
 _READERS = ("IteratorGetNext", "MultiDeviceIteratorGet", "QueueDequeue", "ReaderRead", "PyFunc")
-_ON_THE_WAY_OUT = ("GradwireEncode", "GradwireOpaque", "Switch", "RefSwitch")
+_ON_THE_WAY_OUT = (
+    "GradwireEncode",
+    "GradwireEncodeSlices",
+    "GradwireOpaque",
+    "Switch",
+    "RefSwitch",
+)
 
 _NOTICE = 1 << 24
 _NOTICE_GIVEN, _NOTICE_HEARD = "stop notice given", "stop notice heard"

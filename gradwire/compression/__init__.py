@@ -8,7 +8,13 @@ from gradwire.runtime import check_stack
 
 check_stack()
 
-from gradwire.compression.communicator import Allgather, Allreduce, Broadcast, Communicator
+from gradwire.compression.communicator import (
+    Allgather,
+    Allreduce,
+    Alltoall,
+    Broadcast,
+    Communicator,
+)
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.compressors.adapsparse import AdapSparseCompressor
 from gradwire.compression.compressors.adaq import AdaqCompressor
@@ -40,6 +46,7 @@ __all__ = [
     "AdaqCompressor",
     "Allgather",
     "Allreduce",
+    "Alltoall",
     "Broadcast",
     "Communicator",
     "Compressor",

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.group import collective_name
 from gradwire.compression import traffic
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressors.powersgd import PowerSGDCompressor
@@ -32,7 +31,7 @@ def accepts(grc: "Communicator", tensor: tf.Tensor) -> bool:
         isinstance(compressor, (CompiledCompressor, PowerSGDCompressor))
         and compressor._takes(tensor.dtype)
         and getattr(grc.memory, "_key", None) is not None
-        and hasattr(grc, "_gathers")
+        and hasattr(grc, "_exchange_bucket")
         and _is_built_in(compressor, "compress", "decompress", "aggregate")
         and _is_built_in(grc.memory, "compensate", "update")
         and _is_built_in(grc, "step", "send_receive")
@@ -76,29 +75,10 @@ def _fill_buckets(items: Sequence[Item]) -> Iterator[List[Item]]:
 
 
 def _exchange_bucket(grc: Any, bucket: Sequence[Item], transaction: Transaction) -> List[tf.Tensor]:
-    compressor, group = grc.compressor, transaction.group
     keys = [item.key for item in bucket]
     gradients = [tf.cast(item.tensor, tf.float32) for item in bucket]
     gradients, feedback = grc.memory._fuse(gradients, keys, transaction)
-    if compressor._sums_by_itself:
-        results, finite = compressor._exchange_bucket(gradients, keys, transaction, **feedback)
-        transaction.agreed_flags.append(finite)
-        return list(results)
-    wire = tf.uint8 if grc._gathers else compressor._summable_as
-    payload, encoding = compressor._encode(gradients, keys, wire, transaction, **feedback)
-    transaction.payloads.append(payload)
-    if grc._gathers:
-        payloads, count = grc._join(group, payload, collective_name(*keys)), group.size
-    else:
-        payloads, count = transaction.sum(payload, collective_name(*keys)), 1
-    results, finite = compressor._decode(
-        gradients,
-        encoding,
-        payloads,
-        count=count,
-        divisor=transaction.divisor(compressor.average),
-        factor=transaction.options.postscale * compressor._result_factor(),
-    )
+    results, finite = grc._exchange_bucket(gradients, keys, transaction, feedback)
     transaction.agreed_flags.append(finite)
     return list(results)
 
@@ -110,7 +90,11 @@ def _check_traffic(grc: Any, items: Sequence[Item], ranks: int) -> None:
     for item in items:
         size = item.tensor.shape.num_elements() or 0
         most = grc.compressor._planned_bytes(item.tensor.shape)
-        if grc._gathers and ranks > 1 and ranks * most > MAX_GATHERED_BYTES:
+        if (
+            grc._gathers
+            and ranks > 1
+            and (1 + grc._received_share(ranks)) * most > MAX_GATHERED_BYTES
+        ):
             raise UsageError(
                 f"{item.name} would gather {ranks * most:,} bytes from {ranks} ranks; the limit is "
                 f"{MAX_GATHERED_BYTES:,}. Lower the ratio, or partition the variable."

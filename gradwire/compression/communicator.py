@@ -1,13 +1,13 @@
 """Communicators: how payloads travel, and the `step` that ties the three parts together."""
 
 import re
-from typing import Any, List, Optional, Sequence, Union
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
-from gradwire.collectives.group import Group
-from gradwire.compression import arguments, exchange, general
+from gradwire.collectives.group import Group, collective_name
+from gradwire.compression import arguments, exchange, general, slices, traffic
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.compressors.none import NoneCompressor
@@ -21,6 +21,10 @@ _GATHERABLE = frozenset(
     {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}
     | {tf.float16, tf.float32, tf.float64, tf.bool}
 )
+
+Feedback = Dict[str, Any]
+Decoded = Tuple[List[tf.Tensor], tf.Tensor]
+"""A bucket's results, and whether they are finite."""
 
 
 class Communicator:
@@ -87,6 +91,11 @@ class Communicator:
     def _check_compressor(self) -> None:
         """Refuses one whose payloads cannot travel this way."""
 
+    @staticmethod
+    def _received_share(ranks: int) -> float:
+        """The multiple of a whole payload that each rank receives."""
+        return traffic.ring_share(ranks)
+
     def _keeps_dense(self, item: Item) -> bool:
         size = item.tensor.shape.num_elements()
         is_small = size is not None and size < self.dense_below
@@ -134,6 +143,19 @@ class Allreduce(Communicator):
             return _divide(self.compressor.decompress(sums, ctx), divisor)
         return self.compressor.decompress([_divide(total, divisor) for total in sums], ctx)
 
+    def _exchange_bucket(
+        self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
+    ) -> Decoded:
+        codec: Any = self.compressor
+        if codec._sums_by_itself:
+            results, finite = codec._exchange_bucket(tensors, keys, within, **feedback)
+            return results, finite
+        payload, encoding = codec._encode(tensors, keys, codec._summable_as, within, **feedback)
+        within.payloads.append(payload)
+        total = within.sum(payload, collective_name(*keys))
+        results, finite = codec._decode(tensors, encoding, total, **codec._scaling(within))
+        return results, finite
+
 
 class Allgather(Communicator):
     """Gathers every rank's payload, decompresses each and aggregates them."""
@@ -157,6 +179,21 @@ class Allgather(Communicator):
             ]
             divisor = transaction.divisor(self.compressor.average)
         return _divide(self.compressor.aggregate(results), divisor)
+
+    @staticmethod
+    def _received_share(ranks: int) -> float:
+        return ranks - 1
+
+    def _exchange_bucket(
+        self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
+    ) -> Decoded:
+        codec: Any = self.compressor
+        payload, encoding = codec._encode(tensors, keys, tf.uint8, within, **feedback)
+        within.payloads.append(payload)
+        payloads = self._join(within.group, payload, collective_name(*keys))
+        options = {"count": within.group.size, **codec._scaling(within)}
+        results, finite = codec._decode(tensors, encoding, payloads, **options)
+        return results, finite
 
     def _join(self, group: Group, vector: tf.Tensor, name: str) -> tf.Tensor:
         return group.allgather(vector, name)
@@ -186,6 +223,52 @@ class Broadcast(Allgather):
 
     def _join(self, group: Group, vector: tf.Tensor, name: str) -> tf.Tensor:
         return group.broadcast_in_turn(vector, name)
+
+
+class Alltoall(Allgather):
+    """Moves under two payloads to each rank, however many ranks there are.
+
+    Each rank owns a slice of every large tensor, and some small ones whole. It receives the others'
+    compressed slices by alltoall, adds its own uncompressed, compresses the sum, and shares that by
+    allgather. The memory of the owner keeps what this second compression leaves out.
+
+    `send_receive` is `Allgather`'s, since a finished payload cannot be cut.
+    """
+
+    @staticmethod
+    def _received_share(ranks: int) -> float:
+        return traffic.ring_share(ranks)
+
+    def _check_compressor(self) -> None:
+        super()._check_compressor()
+        if not self.compressor.average:
+            name = type(self.compressor).__name__
+            raise UsageError(
+                f"Alltoall compresses sums, and {name} takes a vote or has average=False. Use "
+                f"Allgather({name}(...), ...), which is communicator 'allgather'."
+            )
+
+    def _exchange_bucket(
+        self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
+    ) -> Decoded:
+        return slices.exchange_bucket(self.compressor, tensors, keys, within, feedback)
+
+    def _step_in_turn(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
+        transaction = Transaction.current()
+        assert transaction is not None
+        compensated = self.memory.compensate(tensor, name)
+        owed, sent, total = slices.exchange_tensor(self.compressor, compensated, transaction)
+        updates = self.memory.update(owed, name, _AsSent(), [sent], None)
+        with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
+            result = tf.identity(self.compressor.aggregate([total]))
+        return _divide(result, transaction.divisor(True))
+
+
+class _AsSent(Compressor):
+    """Shows a memory the slices that were sent as one tensor."""
+
+    def decompress(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+        return tensors[0]
 
 
 def is_summable(compressor: Compressor) -> bool:

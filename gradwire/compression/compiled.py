@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 import weakref
-from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -68,6 +68,21 @@ class CompiledCompressor(Compressor):
     def _planned_bytes(self, shape: tf.TensorShape) -> int:
         return cc_ops.expected_bytes(self._codec, self._params(), shape.num_elements() or 0)
 
+    def _encoding(
+        self, tensors: Sequence[tf.Tensor], keys: Sequence[str], transaction: Transaction
+    ) -> Encoding:
+        params = self._scheduled_params(lambda: transaction.step(keys[0], tensors[0]))
+        with tf.device(HOST):
+            params = tf.convert_to_tensor(params, tf.float64)
+            return Encoding(params, self._streams(tensors, keys, transaction))
+
+    def _scaling(self, transaction: Transaction) -> Dict[str, Any]:
+        """The decoder's arguments that turn the ranks' sum into the result."""
+        return {
+            "divisor": transaction.divisor(self.average),
+            "factor": transaction.options.postscale * self._result_factor(),
+        }
+
     def _encode(
         self,
         tensors: Sequence[tf.Tensor],
@@ -76,11 +91,8 @@ class CompiledCompressor(Compressor):
         transaction: Transaction,
         **feedback: Any,
     ) -> Tuple[tf.Tensor, Encoding]:
-        params = self._scheduled_params(lambda: transaction.step(keys[0], tensors[0]))
+        encoding = self._encoding(tensors, keys, transaction)
         with tf.device(HOST):
-            encoding = Encoding(
-                tf.convert_to_tensor(params, tf.float64), self._streams(tensors, keys, transaction)
-            )
             options = {**feedback, **self._own_state(keys, transaction)}
             encode = cc_ops.load().gradwire_encode
             return encode(tensors, *encoding, codec=self._codec, wire=wire, **options), encoding

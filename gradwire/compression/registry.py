@@ -9,6 +9,7 @@ from typing import Any, Dict, List, Mapping, Type
 from gradwire.compression.communicator import (
     Allgather,
     Allreduce,
+    Alltoall,
     Broadcast,
     Communicator,
     is_summable,
@@ -70,6 +71,7 @@ MEMORIES: Dict[str, Type[Memory]] = {
 COMMUNICATORS: Dict[str, Type[Communicator]] = {
     "allreduce": Allreduce,
     "allgather": Allgather,
+    "alltoall": Alltoall,
     "broadcast": Broadcast,
 }
 

@@ -6,7 +6,7 @@ from typing import Any, Iterable, List, NamedTuple, Sequence
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.group import ALLGATHERS, ALLREDUCES
+from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL
 from gradwire.errors import GradwireWarning
 
 # Below this many dense bytes, headers decide the comparison and nobody minds the result.
@@ -60,6 +60,10 @@ def measure(
             elif op.type in ALLGATHERS:
                 sent.append(bytes_of(mine))
                 received.append(bytes_of(result) - sent[-1])
+            elif op.type == ALLTOALL:
+                sent.append(bytes_of(mine))
+                received.append(bytes_of(result))
+                break  # The second input holds the shares.
             elif op.type == "HorovodBroadcast":
                 is_root = op.get_attr("root_rank") == hvd.rank()
                 (sent if is_root else received).append(bytes_of(result))
@@ -74,14 +78,14 @@ def _total(counts: Sequence[tf.Tensor]) -> tf.Tensor:
 
 def warn_if_above_dense(grc: Any, payload: int, dense: int, ranks: int) -> None:
     """`payload` is what each rank would send in place of `dense` bytes."""
-    received = payload * (ranks - 1 if getattr(grc, "_gathers", False) else ring_share(ranks))
+    received = payload * grc._received_share(ranks)
     setting = describe(grc)
     baseline = ring_share(ranks) * dense
     if dense >= _WORTH_A_WARNING and received > baseline:
         warnings.warn(
             f"{setting} on {ranks} ranks moves more than no compression: each rank receives up to "
             f"{received:,.0f} bytes a step, and {baseline:,.0f} in a dense allreduce. Lower the "
-            "ratio, or use Allreduce with fp16 or none.",
+            "ratio, or use Alltoall, or Allreduce with fp16 or none.",
             GradwireWarning,
             stacklevel=2,
         )

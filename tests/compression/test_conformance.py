@@ -4,6 +4,7 @@ A new compressor enters by being registered, and fails here until it has an orac
 """
 
 import functools
+import hashlib
 import itertools
 import warnings
 from types import SimpleNamespace
@@ -13,8 +14,10 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
+from gradwire import cc_ops
 from gradwire.compression import grace_from_params
 from gradwire.compression.registry import COMMUNICATORS, COMPRESSORS, MEMORIES
+from gradwire.compression.slices import first_owner
 from gradwire.compression.state import StateAccess
 from gradwire.errors import GradwireWarning, UsageError
 from tests import codec_oracles
@@ -40,6 +43,8 @@ def can_work(compressor, memory, communicator):
         return False
     if compressor == "powersgd":
         return communicator == "allreduce"
+    if compressor in ("signsgd", "signum") and communicator == "alltoall":
+        return False
     return communicator != "allreduce" or compressor in SUMMABLE
 
 
@@ -58,8 +63,8 @@ def graph():
         yield
 
 
-def test_all_of_graces_parts_are_registered():
-    assert (len(COMPRESSORS), len(MEMORIES), len(COMMUNICATORS)) == (19, 5, 3)
+def test_all_of_graces_parts_and_alltoall_are_registered():
+    assert (len(COMPRESSORS), len(MEMORIES), len(COMMUNICATORS)) == (19, 5, 4)
 
 
 def test_every_other_setting_is_refused_naming_a_part_that_works():
@@ -150,6 +155,83 @@ class Expected:
         return [state.residual for state in self.states]
 
 
+class AlltoallExpected:
+    """Each slice is a tensor of its own, to which its owner adds what the others have sent."""
+
+    def __init__(self, compressor, memory):
+        self.name, self.slices = compressor, []
+        for number, shape in enumerate(SHAPES):
+            size = int(np.prod(shape))
+            count = min(hvd.size(), max(1, size // 1024))
+            for part in range(count):
+                owner = (first_owner(name_of(number), hvd.size()) + part) % hvd.size()
+                span = slice(size * part // count, size * (part + 1) // count)
+                state = codec_oracles.Rank(compressor, memory)
+                self.slices.append((number, part, span, owner, state))
+        self.steps = 0
+
+    def step(self, gradients):
+        results = [[] for _ in SHAPES]
+        for number, part, span, owner, state in self.slices:
+            state.compensate(gradients[number].ravel()[span])
+            is_owner = owner == hvd.rank()
+            sent = from_all_ranks(None if is_owner else self.send(state, number, part))
+            if is_owner:
+                others = sum(each for each in sent if each is not None)
+                state.compensated = state.compensated + others
+            total = from_all_ranks(self.send(state, number, part) if is_owner else None)[owner]
+            results[number].append(codec_oracles.aggregate(self.name, [total]) / hvd.size())
+        self.steps += 1
+        return [np.concatenate(parts) for parts in results]
+
+    def send(self, state, number, part):
+        if self.name not in codec_oracles.CHECKED:
+            return state.send(None)
+        draw = slice_twin_of(self.name)
+        return state.send(draw(state.compensated, name_of(number), self.steps, part))
+
+    def residuals(self):
+        kept = [np.zeros(shape, np.float32).ravel() for shape in SHAPES]
+        for number, _, span, _, state in self.slices:
+            kept[number][span] = state.residual
+        return kept
+
+
+def mix(x):
+    """SplitMix64."""
+    x = (x + 1) * 0x9E3779B97F4A7C15 % 2**64
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ x >> shift) * factor % 2**64
+    return x ^ x >> 31
+
+
+@functools.lru_cache(maxsize=1)
+def slice_twin_of(compressor):
+    """The plain codec on one slice, with the random numbers of that slice and step."""
+    codec, ops = make(compressor).compressor, cc_ops.load()
+    with tf.Graph().as_default():
+        fed, stream = tf.placeholder(tf.float32, [None]), tf.placeholder(tf.int64, [1])
+        inputs = [fed], tf.constant(codec._params(), tf.float64), stream
+        payload = ops.gradwire_encode(*inputs, 1.0, codec=codec._codec, wire=tf.uint8)
+        (result,), _ = ops.gradwire_decode(*inputs, payload, 1.0, codec=codec._codec)
+        session = tf.Session()
+
+    def draw(values, name, step, part):
+        rank = hvd.rank() if codec._randomness == "own" else -1
+        salt = int.from_bytes(hashlib.sha256(f"0 {rank} {name}".encode()).digest()[:7], "little")
+        whole = mix(mix(salt) + step)
+        chosen = np.array([mix(whole + part) if part else whole], np.uint64)
+        return session.run(result, {fed: values, stream: chosen.view(np.int64)})
+
+    return draw
+
+
+def oracle_of(compressor, memory, communicator):
+    if compressor == "powersgd":
+        return PowerSGDExpected(compressor, memory)
+    return (AlltoallExpected if communicator == "alltoall" else Expected)(compressor, memory)
+
+
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("compressor, memory, communicator", WORKING)
 def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory, communicator):
@@ -159,7 +241,7 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
     assert "GradwireStage" not in types, "this is not the fast path"
     assert not tf.global_variables()
     state = StateAccess()
-    expected = (PowerSGDExpected if compressor == "powersgd" else Expected)(compressor, memory)
+    expected = oracle_of(compressor, memory, communicator)
     atol = 2e-2 if (compressor, communicator) == ("fp16", "allreduce") else 2e-5
 
     session, history = tf.Session(), []
@@ -189,6 +271,8 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
         kept = saved.get(f"{name_of(number)}/residual", 0)
         np.testing.assert_allclose(kept, np.ravel(wanted), rtol=1e-4, atol=2e-5)
 
+    if communicator == "alltoall" and compressor in codec_oracles.MOMENTS:
+        return  # There the general path names its draws after the slices.
     with tf.Graph().as_default():
         first = FedGradients(SHAPES[:1])
         grc = make(compressor, memory, communicator)

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "kernels/bucket.h"
+#include "kernels/slices.h"
 #include "support.h"
 
 namespace gradwire {
@@ -196,6 +197,40 @@ void FuzzBucket(const InstructionSet& set, const Case& c, Transport transport, R
   }
 }
 
+// Both rounds of the alltoall communicator, whose slices start at any address.
+void FuzzSlices(const InstructionSet& set, const Case& c, Random* random) {
+  const size_t ranks = c.gradients.size();
+  const Slices slices(set.make_codec, c.codec, c.params, {0, c.size}, {0, random->Below(3)}, ranks);
+  const auto append = [](const Bytes& room, size_t size, Bytes* joined) {
+    joined->insert(joined->end(), room.data(), room.data() + size);
+  };
+  Bytes gathered;
+  for (size_t owner = 0; owner < ranks; ++owner) {
+    Bytes received, room(slices.max_bytes(owner));
+    for (size_t rank = 0; rank < ranks; ++rank) {
+      if (rank == owner) continue;
+      Sender sender(c, rank);
+      append(room, slices.EncodeFor(owner, {{}, sender.source}, Workers(), room.data()), &received);
+    }
+    Sender own(c, owner);
+    const Reader reader(received.data(), received.size());
+    append(room, slices.Reduce(owner, {{}, own.source}, reader, Workers(), room.data()), &gathered);
+  }
+  Values result(c.size, NAN);
+  const auto decode = [&](const Bytes& bytes) {
+    return slices.Decode({bytes.data(), bytes.size()}, Workers(),
+                         {{nullptr, 0, 1, 1, 0}, {result.data(), c.size, 1, 1, c.stream}});
+  };
+  const bool finite = decode(Prefix(gathered, gathered.size()));
+  Require(IsFinite(c.input) || !finite, "an overflow passes through its slice's owner");
+  const auto is_finite = [](float value) { return std::isfinite(value); };
+  Require(!finite || std::all_of(result.begin(), result.end(), is_finite), "no slice is left out");
+  try {
+    decode(Damage(gathered, random));
+  } catch (const DamagedPayload&) {
+  }
+}
+
 void Check(const Case& c, const std::vector<InstructionSet>& sets, Random* random) {
   const bool is_summable = c.codec == "none" || c.codec == "fp16" || c.codec == "randomk";
   Bytes expected;
@@ -208,8 +243,9 @@ void Check(const Case& c, const std::vector<InstructionSet>& sets, Random* rando
     Require(record == expected, "all instruction sets and thread counts give the same bits");
     FuzzDecoder(*codec, c, payloads, workers, c.size == kLargeSize ? 3 : 12, random);
   }
-  if (c.size > kBlock) return;
   const InstructionSet& set = sets[random->Below(sets.size())];
+  if (c.size != kLargeSize) FuzzSlices(set, c, random);
+  if (c.size > kBlock) return;
   FuzzBucket(set, c, Transport::kGathered, random);
   if (is_summable) FuzzBucket(set, c, Transport::kSummed, random);
 }

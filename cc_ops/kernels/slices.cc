@@ -1,0 +1,100 @@
+#include "kernels/slices.h"
+
+#include <algorithm>
+
+#include "kernels/buffer.h"
+#include "kernels/mixing.h"
+
+namespace gradwire {
+namespace {
+
+Carried From(Carried whole, size_t begin) {
+  return {whole.now ? whole.now + begin : nullptr, whole.next ? whole.next + begin : nullptr,
+          whole.decay};
+}
+
+uint64_t StreamOf(uint64_t tensor_stream, size_t slice) {
+  return slice == 0 ? tensor_stream : Mix(tensor_stream + slice);
+}
+
+}  // namespace
+
+Slices::Slices(CodecFactory* make_codec, const std::string& codec, const CodecParams& params,
+               const std::vector<size_t>& sizes, const std::vector<size_t>& first_owners,
+               size_t ranks)
+    : owned_(ranks) {
+  for (size_t tensor = 0; tensor < sizes.size(); ++tensor) {
+    const size_t size = sizes[tensor];
+    const size_t count = std::min(ranks, std::max<size_t>(1, size / kShortestSlice));
+    for (size_t number = 0; number < count; ++number) {
+      const size_t begin = size * number / count, end = size * (number + 1) / count;
+      owned_[(first_owners[tensor] + number) % ranks].push_back(
+          {tensor, number, begin, end - begin});
+    }
+  }
+  for (const std::vector<Slice>& slices : owned_) {
+    std::vector<size_t> lengths;
+    for (const Slice& slice : slices) lengths.push_back(slice.size);
+    buckets_.emplace_back(make_codec, codec, params, Transport::kGathered, lengths);
+  }
+}
+
+std::vector<Source> Slices::SourcesOf(size_t owner, const std::vector<Source>& tensors) const {
+  std::vector<Source> sources;
+  for (const Slice& slice : owned_[owner]) {
+    const Source& whole = tensors[slice.tensor];
+    sources.push_back({whole.gradient + slice.begin, slice.size, whole.gamma,
+                       From(whole.residual, slice.begin), From(whole.momentum, slice.begin),
+                       StreamOf(whole.stream, slice.number)});
+  }
+  return sources;
+}
+
+size_t Slices::EncodeFor(size_t owner, const std::vector<Source>& tensors, const Workers& workers,
+                         uint8_t* payload) const {
+  return buckets_[owner].Encode(SourcesOf(owner, tensors), workers, payload);
+}
+
+size_t Slices::Reduce(size_t owner, const std::vector<Source>& tensors, Reader received,
+                      const Workers& workers, uint8_t* payload) const {
+  const Bucket& bucket = buckets_[owner];
+  std::vector<Source> sources = SourcesOf(owner, tensors);
+  const size_t others = owned_.size() - 1;
+  if (others == 0) return bucket.Encode(sources, workers, payload);
+
+  std::vector<Buffer<float>> sums;
+  std::vector<Target> targets;
+  for (const Source& source : sources) {
+    sums.emplace_back(source.size);
+    targets.push_back({sums.back().data(), source.size, 1, 1, source.stream});
+  }
+  if (!bucket.Decode(received, others, workers, targets)) return bucket.EncodeOverflow(payload);
+  // The others' sum joins the residual and not the gradient, which a momentum would amplify.
+  for (size_t i = 0; i < sources.size(); ++i) {
+    Carried& residual = sources[i].residual;
+    float* const sum = sums[i].data();
+    if (const float* const kept = residual.now) {
+      const float decay = residual.decay;
+      for (size_t at = 0, size = sources[i].size; at < size; ++at) sum[at] += decay * kept[at];
+    }
+    residual = {sum, residual.next, 1};
+  }
+  return bucket.Encode(sources, workers, payload);
+}
+
+bool Slices::Decode(Reader gathered, const Workers& workers,
+                    const std::vector<Target>& tensors) const {
+  for (size_t owner = 0; owner < owned_.size(); ++owner) {
+    std::vector<Target> targets;
+    for (const Slice& slice : owned_[owner]) {
+      const Target& whole = tensors[slice.tensor];
+      targets.push_back({whole.values + slice.begin, slice.size, whole.divisor, whole.factor,
+                         StreamOf(whole.stream, slice.number)});
+    }
+    if (!buckets_[owner].Decode(Bucket::TakeOne(&gathered), 1, workers, targets)) return false;
+  }
+  if (gathered.left() > 0) throw DamagedPayload("bytes follow the last rank's part");
+  return true;
+}
+
+}  // namespace gradwire

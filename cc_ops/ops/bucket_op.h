@@ -1,0 +1,153 @@
+// What the ops on either side of a bucket's collectives share.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "kernels/bucket.h"
+#include "kernels/dispatch.h"
+#include "ops/op_support.h"
+#include "ops/recycler.h"
+
+namespace gradwire {
+
+// Takes the bucket's tensors first, then the codec's parameters, and then the streams.
+class BucketOp : public CatchingOp {
+ public:
+  explicit BucketOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("N", &tensors_));
+    OP_REQUIRES_OK(context, context->GetAttr("codec", &codec_));
+    try {
+      make_codec_ = ChooseInstructionSet().make_codec;
+    } catch (const std::invalid_argument& error) {
+      context->SetStatus(tf::errors::InvalidArgument(error.what()));
+    }
+  }
+
+ protected:
+  std::vector<size_t> Sizes(tf::OpKernelContext* context) const {
+    std::vector<size_t> sizes;
+    for (int i = 0; i < tensors_; ++i) sizes.push_back(SizeOf(context->input(i)));
+    return sizes;
+  }
+
+  CodecParams Params(tf::OpKernelContext* context) const {
+    const tf::Tensor& params = context->input(tensors_);
+    return CodecParams(DataOf<double>(params), DataOf<double>(params) + SizeOf(params));
+  }
+
+  uint64_t Stream(tf::OpKernelContext* context, int tensor) const {
+    const tf::Tensor& streams = context->input(tensors_ + 1);
+    if (streams.NumElements() == 0) return 0;
+    if (streams.NumElements() != tensors_) {
+      throw std::invalid_argument("each tensor needs a stream");
+    }
+    return DataOf<uint64_t>(streams)[tensor];
+  }
+
+  // The payloads that a collective has brought, which come after the streams.
+  Reader Arrived(tf::OpKernelContext* context) const {
+    const tf::Tensor& payloads = context->input(tensors_ + 2);
+    return {DataOf<uint8_t>(payloads), payloads.tensor_data().size()};
+  }
+
+  int tensors_ = 0;
+  std::string codec_;
+  CodecFactory* make_codec_ = nullptr;
+};
+
+class EncodingOp : public BucketOp {
+ public:
+  explicit EncodingOp(tf::OpKernelConstruction* context) : BucketOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("beta", &beta_));
+    OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
+    OP_REQUIRES_OK(context, context->GetAttr("momentum", &momentum_));
+    OP_REQUIRES_OK(context, context->GetAttr("momenta", &momenta_));
+    for (const size_t slots : {residuals_.size(), momenta_.size()}) {
+      OP_REQUIRES(context, slots == 0 || static_cast<int>(slots) == tensors_,
+                  tf::errors::InvalidArgument(slots, " slots for ", tensors_, " gradients"));
+    }
+  }
+
+ protected:
+  // Calls encode(sources) with the slots locked. `is_staged` if an earlier op has begun the step.
+  template <typename Encode>
+  void WithSources(tf::OpKernelContext* context, bool is_staged, Encode encode) const {
+    const float gamma = ScalarInput<float>(context, "gamma");
+    const SessionState state(context);
+    std::vector<std::unique_lock<std::mutex>> locks;
+    std::vector<Source> sources;
+    for (int i = 0; i < tensors_; ++i) {
+      const tf::Tensor& gradient = context->input(i);
+      const size_t size = SizeOf(gradient);
+      const auto carry = [&](const std::vector<std::string>& slots, float decay) -> Carried {
+        if (slots.empty()) return {};
+        Slot& slot = state[slots[static_cast<size_t>(i)]];
+        locks.emplace_back(slot.mutex);
+        return {slot.Current(size),
+                is_staged ? slot.Staged(size) : slot.Stage(size, context->step_id()), decay};
+      };
+      sources.push_back({DataOf<float>(gradient), size, gamma, carry(residuals_, beta_),
+                         carry(momenta_, momentum_), Stream(context, i)});
+    }
+    encode(sources);
+  }
+
+  // The first output is what write(room) has put into `room_bytes`.
+  template <typename Write>
+  void OutputPayload(tf::OpKernelContext* context, size_t room_bytes, Write write) {
+    const tf::int64 width = tf::DataTypeSize(output_type(0));
+    const tf::int64 room = (static_cast<tf::int64>(room_bytes) + width - 1) / width;
+    const tf::Tensor payload = recycler_.Allocate(output_type(0), {room});
+    const size_t bytes = write(DataOf<uint8_t>(payload));
+    context->set_output(0, payload.Slice(0, static_cast<tf::int64>(bytes) / width));
+  }
+
+ private:
+  float beta_ = 1;
+  float momentum_ = 0;
+  std::vector<std::string> residuals_;
+  std::vector<std::string> momenta_;
+  Recycler recycler_;
+};
+
+// Its results reuse the memory of its first inputs where nothing else needs that.
+class DecodingOp : public BucketOp {
+ public:
+  explicit DecodingOp(tf::OpKernelConstruction* context) : BucketOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("divisor", &divisor_));
+  }
+
+ protected:
+  // Fills the targets, and returns whether they are finite.
+  virtual bool Decode(tf::OpKernelContext* context, const std::vector<Target>& targets) = 0;
+
+  void Run(tf::OpKernelContext* context) final {
+    const float factor = ScalarInput<float>(context, "factor");
+    std::vector<Target> targets;
+    for (int i = 0; i < tensors_; ++i) {
+      tf::Tensor* result = nullptr;
+      const tf::TensorShape& shape = context->input(i).shape();
+      if (!context->forward_input_to_output_with_shape(i, i, shape, &result)) {
+        context->set_output(i, recyclers_[static_cast<size_t>(i)].Allocate(tf::DT_FLOAT, shape));
+        result = context->mutable_output(i);
+      }
+      targets.push_back(
+          {DataOf<float>(*result), SizeOf(*result), divisor_, factor, Stream(context, i)});
+    }
+    const bool finite = Decode(context, targets);
+    for (const Target& target : targets) {
+      if (!finite) std::fill_n(target.values, target.size, std::numeric_limits<float>::quiet_NaN());
+    }
+    tf::Tensor* flag = nullptr;
+    OP_REQUIRES_OK(context, context->allocate_output(tensors_, tf::TensorShape(), &flag));
+    flag->scalar<bool>()() = finite;
+  }
+
+ private:
+  float divisor_ = 1;
+  std::vector<Recycler> recyclers_{static_cast<size_t>(tensors_)};
+};
+
+}  // namespace gradwire
