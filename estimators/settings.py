@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Union
 
 from gradwire.compression import grace_from_params, registry
+from gradwire.compression.choosing import Choice
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators import sync as syncing
 from gradwire.estimators.catalog import DEFAULT_MODEL, task_class
@@ -15,7 +16,7 @@ from gradwire.estimators.task import Params, Task
 from gradwire.files import write_text
 
 FILE_NAME = "settings.json"
-FORMAT_VERSION = 2  # Version 1 has no `sync` and `sync_params`.
+FORMAT_VERSION = 2  # Version 1 has no `sync`, `sync_params` and `auto_reason`.
 
 Request = Mapping[str, Any]
 """The flags of a command by name, with None for those that were not given."""
@@ -49,6 +50,8 @@ class Settings:
     checkpoint_every: int = 200
     sync: str = "sgd"
     sync_params: Dict[str, Any] = dataclasses.field(default_factory=dict)
+    auto_reason: str = ""
+    """Why `--compressor auto` chose `grace`, if it did."""
 
     def task(self) -> Task:
         grace = {**self.grace, "compress_seed": self.seed}
@@ -59,6 +62,7 @@ class Settings:
     def flat(self) -> Dict[str, Any]:
         fields = dataclasses.asdict(self)
         nested = {**fields.pop("grace"), **fields.pop("sync_params"), **fields.pop("params")}
+        del fields["auto_reason"]
         return {**fields, **nested}
 
     def save(self, model_dir: Path) -> None:
@@ -98,6 +102,9 @@ def resolve(request: Request, saved: Optional[Settings]) -> Settings:
     params = dict(base.params) if is_same_recipe else _preset(model, preset)
     params.update({key: given[key] for key in ("steps", "batch_size") if key in given})
 
+    if given.get("compressor") == registry.AUTO and base.auto_reason:
+        del given["compressor"]  # It has chosen, and an exact resume needs the same choice.
+        given.pop("ratio", None)
     grace = _choose_parts(given, base.grace)
     settable = _preset(model, preset)  # Not the parameters that were derived from the data.
     sync = given.get("sync", base.sync)
@@ -124,10 +131,19 @@ def resolve(request: Request, saved: Optional[Settings]) -> Settings:
     # Defaults are saved like the rest, so that a longer run leaves the change step where it was.
     steps = None if changes.get("epochs", base.epochs) else params["steps"]
     changes.update(sync=sync, sync_params={**syncing.defaults(sync, steps), **sync_params})
+    if grace["compressor"] == registry.AUTO and sync != "sgd":
+        raise UsageError(f"--compressor auto is for --sync sgd. For {sync}, name a compressor.")
     syncing.rule_in({"sync": sync, **changes["sync_params"]}, grace_from_params(grace))
     return dataclasses.replace(
         base, model=model, preset=preset, params=params, grace=grace, **changes
     )
+
+
+def with_choice(settings: Settings, choice: Choice) -> Settings:
+    """Puts what `--compressor auto` has chosen in its place."""
+    dense = {key: value for key, value in settings.grace.items() if key not in _PARTS}
+    grace = registry.complete({**dense, **choice.params})
+    return dataclasses.replace(settings, grace=grace, auto_reason=choice.reason)
 
 
 def refuse_contradictions(saved: Settings, wanted: Settings, model_dir: Path) -> None:

@@ -104,6 +104,7 @@ def publish(
         "version": FORMAT_VERSION,
         "model": settings.model,
         "compressor": settings.grace["compressor"],
+        **({"auto_reason": settings.auto_reason} if settings.auto_reason else {}),
         **training,
         "data": data.description,
         "skipped_records": len(skipped) + training.get("skipped_in_training", 0),

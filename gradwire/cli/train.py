@@ -69,7 +69,11 @@ def add_exchange(parser: argparse.ArgumentParser) -> None:
         help="sgd averages the gradients (the default); averaging, the models; pair, with one "
         "random peer and without waiting; adaptive is averaging at first, and then sgd",
     )
-    exchange.add_argument("--compressor", type=str.lower, help=f"{_compressors()} (default: none)")
+    exchange.add_argument(
+        "--compressor",
+        type=str.lower,
+        help=f"{_compressors()}; or auto, which measures and picks one (default: none)",
+    )
     exchange.add_argument(
         "--memory",
         type=str.lower,

@@ -64,6 +64,8 @@ def train(request: Request, console: Console) -> None:
         except UsageError as error:
             raise UsageError(f"{asker}: {error}") from None
     with job_folder.owning(model_dir):
+        first_split = given[0] if given else Split(everyone.size)
+        settings = tuning_job.with_compressor_chosen(settings, data, first_split, console)
         split, plan = given or checked(tuned())
         if plan is not None:
             job_folder.require_shared(model_dir)
@@ -158,7 +160,7 @@ def _describe(plan: Optional[Ensemble]) -> str:
 
 
 def _notes(job: Job, split: Split) -> List[str]:
-    notes = []
+    notes = [job.settings.auto_reason] if job.settings.auto_reason else []
     if split.preprocessors:
         notes.append(f"Input: {split.describe()}.")
     if job.is_ensemble:

@@ -10,8 +10,11 @@ from gradwire.cli.console import Console
 from gradwire.cli.opening import open_training_data
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
+from gradwire.compression import registry
+from gradwire.compression.choosing import Choice, measure_and_choose
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import settings as job_settings
+from gradwire.estimators import weight_shapes
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Request, Settings
 from gradwire.estimators.task import TaskData
@@ -21,11 +24,14 @@ from gradwire.pipelines.schedule import Order
 from gradwire.pipelines.split import Split
 from gradwire.tune import Tuning
 from gradwire.tune.costs import all_splits
+from gradwire.tune.probes import measure_step_alone
 from gradwire.tune.search import search
 from gradwire.tune.trials import Job
 
 FILE_NAME, CHART_NAME = "tune.json", "tune.html"
 FORMAT_VERSION = 1
+
+_AUTO_SECONDS = 0.5
 
 
 def tune(request: Request, console: Console) -> None:
@@ -34,6 +40,7 @@ def tune(request: Request, console: Console) -> None:
         raise UsageError(f"{out} holds a model. Give tune another folder.")
     splits = all_splits(request["plan_for"] or everyone.size, request["delivery"] or "shard")
     settings, data = open_training_data(job_settings.resolve(request, None), console)
+    settings = with_compressor_chosen(settings, data, Split(everyone.size), console)
     tuning = search(
         _job(settings, data),
         splits,
@@ -43,9 +50,28 @@ def tune(request: Request, console: Console) -> None:
         request["link"],
         console.say,
     )
+    if settings.auto_reason:
+        console.say(settings.auto_reason)
     command = " ".join([request["command"], *tuning.flags])
     _publish(tuning, out, command, console)
     console.say(f"\n{command}")
+
+
+def with_compressor_chosen(
+    settings: Settings, data: TaskData, split: Split, console: Console
+) -> Settings:
+    """Resolves `--compressor auto`. All ranks call it."""
+    if settings.grace["compressor"] != registry.AUTO:
+        return settings
+    choice = Choice(0, {"compressor": "none"}, "auto chose none, as no gradients are exchanged.")
+    if split.shards > 1:
+        console.say("Timing a step, the link and the codecs")
+        seconds = measure_step_alone(_job(settings, data), split, _AUTO_SECONDS)
+        shapes = list(weight_shapes.of_task(settings.task()).values())
+        choice = measure_and_choose(
+            shapes, seconds, Group.of_all_ranks(), split.shards, "gradwire_auto"
+        )
+    return job_settings.with_choice(settings, choice)
 
 
 def split_for_training(

@@ -66,6 +66,13 @@ class Group:
         """Also where each is a member of an ensemble."""
         return cls(copy.copy(hvd.global_process_set))
 
+    @classmethod
+    def alone(cls) -> "Group":
+        """This rank, as if there were no other."""
+        group = cls.of_all_ranks()
+        group.rank, group.size = 0, 1
+        return group
+
     def runs(self, op: tf.Operation) -> bool:
         """Whether `op` is an allreduce, allgather or alltoall among exactly these ranks."""
         return bool(

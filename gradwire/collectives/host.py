@@ -42,7 +42,9 @@ class HostChannel:
         return total.reshape(values.shape) / self.group.size
 
 
-def gather_once(group: Group, value: Any, config: Optional[tf.ConfigProto] = None) -> List[Any]:
+def gather_once(
+    group: Group, value: Any, config: Optional[tf.ConfigProto] = None, name: str = "gradwire_host"
+) -> List[Any]:
     """`HostChannel.allgather` for a caller that has no session."""
     with tf.Graph().as_default(), tf.Session(config=config) as session:
-        return HostChannel(group).allgather(session, value)
+        return HostChannel(group, name).allgather(session, value)

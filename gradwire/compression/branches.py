@@ -1,7 +1,7 @@
-"""Runs one of two exchanges, as a tensor decides.
+"""Runs one of several exchanges, as a tensor decides.
 
 This is not `tf.cond`, inside which a user's memory could not make its variables. The tensors pass
-through bare switches, and everything computed from those on the side that is not taken is skipped.
+through bare switches, and everything computed from those in a branch that is not taken is skipped.
 """
 
 from typing import Callable, List, Sequence
@@ -15,17 +15,25 @@ from gradwire.graphs import BRANCH
 Branch = Callable[[List[tf.Tensor]], Exchanged]
 
 
-def either(
-    condition: tf.Tensor, tensors: Sequence[tf.Tensor], if_true: Branch, if_false: Branch
+def one_of(
+    conditions: Sequence[tf.Tensor], tensors: Sequence[tf.Tensor], branches: Sequence[Branch]
 ) -> Exchanged:
-    """`condition` must be the same on every rank. Each branch's `finite` must use its tensors."""
-    switched = [switch(tensor, condition, name=BRANCH) for tensor in tensors]
+    """Exactly one condition must hold, and the same on every rank.
+
+    Each branch's `finite` must use its tensors.
+    """
     outputs = []
-    for side, branch in enumerate((if_false, if_true)):
-        exchanged = branch([pair[side] for pair in switched])
+    for condition, branch in zip(conditions, branches):
+        exchanged = branch([switch(tensor, condition, name=BRANCH)[1] for tensor in tensors])
         with tf.control_dependencies([exchanged.finite]):
             values = [exchanged.finite, *exchanged.traffic, *exchanged.results]
             outputs.append([tf.identity(value) for value in values])
-    finite, *merged = [merge(list(pair), name=BRANCH)[0] for pair in zip(*outputs)]
-    counts = len(Traffic._fields)
-    return Exchanged(merged[counts:], finite, Traffic(*merged[:counts]))
+    finite, *merged = [merge(list(values), name=BRANCH)[0] for values in zip(*outputs)]
+    fields = len(Traffic._fields)
+    return Exchanged(merged[fields:], finite, Traffic(*merged[:fields]))
+
+
+def either(
+    condition: tf.Tensor, tensors: Sequence[tf.Tensor], if_true: Branch, if_false: Branch
+) -> Exchanged:
+    return one_of([~condition, condition], tensors, [if_false, if_true])

@@ -91,6 +91,14 @@ class Communicator:
     def _check_compressor(self) -> None:
         """Refuses one whose payloads cannot travel this way."""
 
+    def _refuse_single_tensors(self) -> None:
+        """Raises if it needs all gradients of a step at once."""
+
+    def _exchange_all(
+        self, items: Sequence[Item], options: Options, local: Sequence[tf.Tensor], step: Any
+    ) -> traffic.Exchanged:
+        return exchange.after_dense_steps(self, items, options, local, step)
+
     @staticmethod
     def _received_share(ranks: int) -> float:
         """The multiple of a whole payload that each rank receives."""

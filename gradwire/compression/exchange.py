@@ -65,6 +65,7 @@ def exchange_one(
     def build(items: Sequence[Item], options: Options) -> List[tf.Tensor]:
         return exchange(grc, items, options, step=step).results
 
+    grc._refuse_single_tensors()
     if name is None and tf.executing_eagerly():
         tensor = densify(tensor)
         name = f"unnamed {tensor.dtype.name} {tensor.shape}"
@@ -99,6 +100,18 @@ def exchange(
         )
     grc._check_parts()  # A part may have been replaced since it was made.
     _check_world_size(grc, options.group)
+    exchanged: Exchanged = grc._exchange_all(items, options, local, step)
+    return exchanged
+
+
+def after_dense_steps(
+    grc: Any,
+    items: Sequence[Item],
+    options: Options,
+    local: Sequence[tf.Tensor],
+    step: Optional[general.Step],
+) -> Exchanged:
+    """What `exchange` does for a communicator with one compressor."""
     if not grc.dense_steps or not items:
         return _exchange(grc, items, options, local, step)
 

@@ -4,7 +4,7 @@ import difflib
 import functools
 import inspect
 import warnings
-from typing import Any, Dict, List, Mapping, Type
+from typing import Any, Collection, Dict, List, Mapping, Type
 
 from gradwire.compression.communicator import (
     Allgather,
@@ -75,6 +75,8 @@ COMMUNICATORS: Dict[str, Type[Communicator]] = {
     "broadcast": Broadcast,
 }
 
+AUTO = "auto"
+
 _GRACE_RATIO = 0.3
 _GRACE_SPELLINGS = {"inceptionnc": "inceptionn"}
 
@@ -95,8 +97,15 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
     The keys are `compressor`, `memory`, `communicator`, and the arguments of the chosen parts, such
     as `compress_ratio`. A memory or communicator that is left out is the one that suits the
     compressor. Other keys are ignored, as scripts pass all of their settings.
+
+    The compressor "auto" times the first steps, the link and the codecs, and then picks all three.
     """
     choice = complete(params)
+    if choice["compressor"] == AUTO:
+        from gradwire.compression.auto import Auto  # It builds its settings with this function.
+
+        dense = {key: value for key, value in choice.items() if key.startswith("dense_")}
+        return Auto(params.get("world_size"), **dense)
     if "compress_ratio" in choice and params.get("compress_ratio") is None:
         choice["compress_ratio"] = _GRACE_RATIO
         _warn_of_default_ratio()
@@ -110,7 +119,9 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
 
 def complete(params: Mapping[str, Any]) -> Dict[str, Any]:
     """The names of all three parts, and the value of each of their settings."""
-    choice = {"compressor": _choose("compressor", COMPRESSORS, params, "none")}
+    choice = {"compressor": _choose("compressor", [*COMPRESSORS, AUTO], params, "none")}
+    if choice["compressor"] == AUTO:
+        return _complete_auto(params)
     compressor = _construct(COMPRESSORS[choice["compressor"]], params)
     choice["memory"] = _choose("memory", MEMORIES, params, compressor._usual_memory)
     usual = "allreduce" if is_summable(compressor) else "allgather"
@@ -119,6 +130,18 @@ def complete(params: Mapping[str, Any]) -> Dict[str, Any]:
         settings = _settings(part, params)
         choice.update({key: settings[key] for key in settings if key not in _NOT_SETTINGS})
     return choice
+
+
+def _complete_auto(params: Mapping[str, Any]) -> Dict[str, Any]:
+    for part in ("memory", "communicator"):
+        if str(params.get(part) or AUTO).lower() != AUTO:
+            raise UsageError(
+                f"Compressor 'auto' chooses the {part} too. Leave {part} {params[part]!r} out, or "
+                "name a compressor."
+            )
+    settings = _settings(Communicator, params)
+    dense = {key: settings[key] for key in settings if key not in _NOT_SETTINGS}
+    return {"compressor": AUTO, "memory": AUTO, "communicator": AUTO, **dense}
 
 
 @functools.lru_cache(maxsize=None)
@@ -131,12 +154,12 @@ def _warn_of_default_ratio() -> None:
     )
 
 
-def _choose(kind: str, table: Mapping[str, Any], params: Mapping[str, Any], default: str) -> str:
+def _choose(kind: str, table: Collection[str], params: Mapping[str, Any], default: str) -> str:
     given = params.get(kind)
     name = default if given is None else str(given).lower()
     name = _GRACE_SPELLINGS.get(name, name)
     if name not in table:
-        close: List[str] = difflib.get_close_matches(name, table, 1)
+        close: List[str] = difflib.get_close_matches(name, list(table), 1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise UnknownPart(f"There is no {kind} {given!r}.{hint} Choose from {', '.join(table)}.")
     return name

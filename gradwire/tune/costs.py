@@ -9,6 +9,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
+from gradwire.compression.costs import received_bytes
 from gradwire.errors import UsageError
 from gradwire.pipelines.feed import rows_per_block
 from gradwire.pipelines.split import ARRANGEMENTS, Split, choose_split
@@ -41,10 +42,11 @@ class Compute(NamedTuple):
     step_cpu: float
     summed_bytes: float
     gathered_bytes: float
-    """A rank's gradient payload, by the kind of collective that moves it."""
+    """A rank's gradient payload, by the kind of collective. Alltoall moves what a sum does."""
 
     def received_bytes(self, shards: int) -> float:
-        return (2 * self.summed_bytes / shards + self.gathered_bytes) * (shards - 1)
+        payloads = {"allreduce": self.summed_bytes, "allgather": self.gathered_bytes}
+        return sum(received_bytes(*each, shards) for each in payloads.items())
 
 
 class Costs(NamedTuple):

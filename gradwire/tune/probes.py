@@ -62,6 +62,16 @@ def measure(job: Job, delivery: str, seconds: float) -> Costs:
     )
 
 
+def measure_step_alone(job: Job, split: Split, seconds: float) -> float:
+    """A step of `split` without its exchange, and without what others would load for it."""
+    everyone = Group.of_all_ranks()
+    if split.compute_ranks < split.ranks:
+        job = job._replace(source=_Repeated(job.source, _time_loading(job, everyone.rank, 0)[1]))
+    # The members of an ensemble exchange nothing.
+    apart = Split(split.compute_ranks, delivery="replicate")
+    return run_trial(job, apart, seconds, split.ranks - split.compute_ranks).step_seconds
+
+
 def _time_loading(job: Job, rank: int, seconds: float) -> Tuple[List[float], List[Any]]:
     """Reads each example by itself first, so that what follows finds it in the page cache."""
     source, random = job.source, np.random.RandomState(rank)

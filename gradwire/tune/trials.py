@@ -8,7 +8,7 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tu
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
-from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, Group
+from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL, EXCHANGES, Group
 from gradwire.collectives.host import HostChannel, gather_once
 from gradwire.graphs import upstream
 from gradwire.pipelines import courier
@@ -91,7 +91,11 @@ def _session_for(job: Job, feed: Feed) -> Iterator[Tuple[Any, Any, Any]]:
         fetches = job.build_step(batch.arrays)
         channel = HostChannel(Group.of_compute_ranks())
         ends = [getattr(one, "op", one) for one in tf.nest.flatten(fetches)]
-        payloads = [_bytes_into(upstream(ends), kinds) for kinds in (ALLREDUCES, ALLGATHERS)]
+        ops = upstream(ends)
+        kinds = [ALLREDUCES, ALLGATHERS]
+        if any(op.type == ALLTOALL for op in ops):
+            kinds = [EXCHANGES, frozenset()]
+        payloads = [_bytes_into(ops, each) for each in kinds]
         with tf.train.SingularMonitoredSession(config=job.config) as monitored:
             session = monitored.raw_session()
             yield (

@@ -1,0 +1,63 @@
+"""Draws the link benchmark as one SVG file: a panel for each model and link."""
+
+from html import escape
+from typing import Any, List, Mapping
+
+from gradwire.benchmarks.link_steps import ALONE, PEERS, TOP_K
+
+_ROWS = (ALONE, *PEERS, TOP_K)
+_COLOURS = {ALONE: "#c9ced6", TOP_K: "#1f6feb"}
+_PEER_COLOUR, _INK, _FAINT_INK = "#7d8590", "#1f2328", "#59636e"
+_TITLES = {"dense": "Dense layers", "unet": "U-Net", "ncf": "NCF"}
+
+_LEFT, _TOP, _MARGIN = 130, 62, 16
+_PANEL_WIDTH, _LONGEST_BAR, _ROW, _PANEL_TITLE = 236, 170, 18, 34
+
+
+def draw(figures: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:
+    """`figures` is by link, model and contender. Each panel has a scale of its own."""
+    models = list(next(iter(figures.values())))
+    panel_height = _PANEL_TITLE + _ROW * len(_ROWS)
+    width = _LEFT + _PANEL_WIDTH * max(2, len(figures)) + _MARGIN
+    height = _TOP + panel_height * len(models)
+    parts = [
+        f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
+        _text(_MARGIN, 26, "Milliseconds for a training step on two hosts", size=16, bold=True),
+        _text(_MARGIN, 45, "Shorter is better. Top-k sends 1%. Each panel has its own scale."),
+    ]
+    for row, model in enumerate(models):
+        top = _TOP + row * panel_height
+        for place, name in enumerate(_ROWS):
+            y = top + 33 + place * _ROW
+            parts.append(_text(_LEFT - 8, y, name, bold=name == TOP_K, anchor="end"))
+        for column, link in enumerate(figures):
+            left = _LEFT + column * _PANEL_WIDTH
+            parts.append(_text(left, top + 14, f"{_TITLES[model]}, {link}", size=13, bold=True))
+            parts += _bars(left, top + 22, figures[link][model])
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
+        f'height="{height}" font-family="Helvetica, Arial, sans-serif">\n'
+        + "\n".join(parts)
+        + "\n</svg>\n"
+    )
+
+
+def _bars(left: int, top: int, case: Mapping[str, Any]) -> List[str]:
+    longest, parts = max(case[name]["seconds"] for name in _ROWS), []
+    for place, name in enumerate(_ROWS):
+        seconds, y = case[name]["seconds"], top + place * _ROW
+        length, colour = _LONGEST_BAR * seconds / longest, _COLOURS.get(name, _PEER_COLOUR)
+        label = f"{1000 * seconds:,.{int(seconds < 0.01)}f}"
+        parts.append(f'<rect x="{left}" y="{y}" width="{length:.1f}" height="14" fill="{colour}"/>')
+        parts.append(_text(left + length + 5, y + 11, label, bold=name == TOP_K))
+    return parts
+
+
+def _text(
+    x: float, y: float, words: str, size: int = 12, bold: bool = False, anchor: str = "start"
+) -> str:
+    weight, ink = ("bold", _INK) if bold else ("normal", _FAINT_INK)
+    return (
+        f'<text x="{x:.1f}" y="{y}" font-size="{size}" font-weight="{weight}" fill="{ink}" '
+        f'text-anchor="{anchor}">{escape(words)}</text>'
+    )

@@ -1,0 +1,127 @@
+"""The communicator behind `grace_from_params({"compressor": "auto"})`.
+
+A graph is built before its steps can be timed, and before a checkpoint is restored. So it holds
+every setting as a branch, and a slot of the rank's state says which one runs. Until that is filled,
+steps are dense and timed.
+"""
+
+import functools
+import sys
+from typing import Any, Dict, List, Optional, Sequence, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire import cc_ops
+from gradwire.collectives.group import Group, collective_name
+from gradwire.compression import choosing, exchange, registry, state
+from gradwire.compression.branches import one_of
+from gradwire.compression.communicator import Communicator
+from gradwire.compression.compressors.none import NoneCompressor
+from gradwire.compression.memory import ResidualMemory
+from gradwire.compression.traffic import Exchanged
+from gradwire.compression.transaction import Item, Options, slot_of
+from gradwire.errors import UsageError
+from gradwire.graphs import HOST
+
+TIMED_STEPS = 6
+
+
+class Auto(Communicator):
+    """Takes `Communicator`'s keyword arguments. `choice` is set once it has chosen."""
+
+    def __init__(self, world_size: Optional[int] = None, **dense: Any) -> None:
+        # The memory stands for those of the branches, which need to know of a loss scale.
+        super().__init__(NoneCompressor(), ResidualMemory(), world_size, **dense)
+        self.choice: Optional[choosing.Choice] = None
+
+    def _refuse_single_tensors(self) -> None:
+        raise UsageError(
+            "Compressor 'auto' weighs all gradients of a step, so it needs DistributedOptimizer or "
+            "DistributedGradientTape. For one tensor at a time, name a compressor."
+        )
+
+    def _exchange_all(
+        self, items: Sequence[Item], options: Options, local: Sequence[tf.Tensor], step: Any
+    ) -> Exchanged:
+        ranks = options.group.size
+        if ranks == 1 or not items:
+            return exchange.exchange(self._setting(0, ranks), items, options, local)
+        slot = slot_of(self, min(item.key for item in items), "auto's choice")
+        with tf.device(HOST):
+            started = tf.timestamp()
+            rung = tf.cast(state.read(slot, 0.0), tf.int32) - 1
+
+        def branch(rungs: List[int], tensors: List[tf.Tensor]) -> Exchanged:
+            grc = self._setting(rungs[0], ranks)
+            if len(rungs) > 1:
+                ratios = [choosing.LADDER[each]["compress_ratio"] for each in rungs]
+                place = tf.clip_by_value(rung - rungs[0], 0, len(rungs) - 1)
+                grc.compressor.compress_ratio = tf.constant(ratios, tf.float64)[place]
+            suffix = f" {choosing.LADDER[rungs[0]]['compressor']}"
+            routed = [Item(new, old.name, old.key + suffix) for old, new in zip(items, tensors)]
+            return exchange.exchange(grc, routed, options, tensors[len(items) :])
+
+        tensors = [*(item.tensor for item in items), *local]
+        groups = _rungs_by_compressor()
+        exchanged = one_of(
+            [tf.reduce_any(tf.equal(tf.maximum(rung, 0), rungs)) for rungs in groups],
+            tensors,
+            [functools.partial(branch, rungs) for rungs in groups],
+        )
+        trial = _Trial(self, [_shape_of(item) for item in items], options.group, slot)
+        with tf.device(HOST):
+            with tf.control_dependencies(tensors):
+                ready = tf.timestamp()
+            timed = tf.cond(
+                rung < 0, lambda: trial.time(started, ready, exchanged.finite), lambda: True
+            )
+        results, finite = state.commit([], [exchanged.finite, timed], exchanged.results)
+        return Exchanged(results, finite, exchanged.traffic)
+
+    def _setting(self, rung: int, ranks: int) -> Any:
+        kept = {name: getattr(self, name) for name in ("dense_steps", "dense_below", "dense_names")}
+        return registry.grace_from_params({**choosing.params_of(rung, ranks), **kept})
+
+
+class _Trial:
+    """Times the dense steps of one exchange, and then fills its slot."""
+
+    def __init__(self, auto: Auto, shapes: List[List[int]], group: Group, slot: str) -> None:
+        self._auto, self._shapes, self._group, self._slot = auto, shapes, group, slot
+        self._steps: List[Tuple[float, float]] = []
+
+    def time(self, started: tf.Tensor, ready: tf.Tensor, exchanged: tf.Tensor) -> tf.Tensor:
+        # After the exchange, all ranks are known to be in this step.
+        with tf.control_dependencies([tf.identity(exchanged)]):
+            filled = tf.py_func(self._note, [started, tf.timestamp() - ready], tf.float32)
+        with tf.control_dependencies([cc_ops.load().gradwire_import(filled, self._slot)]):
+            return tf.identity(True)
+
+    def _note(self, started: float, waited: float) -> np.ndarray:
+        self._steps.append((started, waited))
+        if len(self._steps) < TIMED_STEPS:
+            return np.zeros(1, np.float32)
+        starts, waits = np.array(self._steps).T
+        self._steps = []
+        # The first step warms up, and a script may do other work between some of the rest.
+        seconds = float(np.median((np.diff(starts) - waits[:-1])[1:]))
+        choice = self._auto.choice = choosing.measure_and_choose(
+            self._shapes, seconds, self._group, self._group.size, collective_name(self._slot)
+        )
+        if self._group.rank == 0:
+            print(f"gradwire: {choice.reason}", file=sys.stderr, flush=True)
+        return np.full(1, choice.rung + 1, np.float32)
+
+
+def _rungs_by_compressor() -> List[List[int]]:
+    groups: Dict[str, List[int]] = {}
+    for rung, params in enumerate(choosing.LADDER):
+        groups.setdefault(params["compressor"], []).append(rung)
+    return list(groups.values())
+
+
+def _shape_of(item: Item) -> List[int]:
+    if not item.tensor.shape.is_fully_defined():
+        raise UsageError(f"Compressor 'auto' needs the shape of {item.name}. Name a compressor.")
+    return list(item.tensor.shape.as_list())

@@ -1,0 +1,81 @@
+"""Picks the mildest compression that takes the exchange off the critical path."""
+
+from typing import Any, Dict, List, NamedTuple, Sequence
+
+import numpy as np
+
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import gather_once
+from gradwire.compression import probes
+from gradwire.compression.costs import Codec, Link, cost_of, describe_rate
+
+# Mildest first. Checkpoints hold a place in this list, so it may only grow at its end.
+LADDER: Sequence[Dict[str, Any]] = (
+    {"compressor": "none"},
+    {"compressor": "fp16"},
+    {"compressor": "u8bit"},
+    {"compressor": "topk", "compress_ratio": 0.05},
+    {"compressor": "topk", "compress_ratio": 0.01},
+    {"compressor": "topk", "compress_ratio": 0.002},
+)
+
+OFF_THE_PATH = 1.10
+"""A step may take this many times as long as one without an exchange."""
+AS_GOOD_AS_THE_BEST = 1.05
+"""Or, where no setting gets there, this many times as long as the fastest."""
+
+# Up to here, top-k's allgather is too small to be worth alltoall's second round and compression.
+_MOST_RANKS_TO_GATHER = {"u8bit": 2, "topk": 8}
+
+
+class Choice(NamedTuple):
+    rung: int
+    params: Dict[str, Any]
+    """For `grace_from_params`."""
+    reason: str
+
+
+def params_of(rung: int, ranks: int) -> Dict[str, Any]:
+    most = _MOST_RANKS_TO_GATHER.get(LADDER[rung]["compressor"])
+    gathering = "allgather" if ranks <= (most or 0) else "alltoall"
+    return {**LADDER[rung], "communicator": "allreduce" if most is None else gathering}
+
+
+def measure_and_choose(
+    shapes: Sequence[probes.Shape], step_seconds: float, group: Group, ranks: int, name: str
+) -> Choice:
+    """All of the group call it, and get the same choice for an exchange among `ranks`."""
+    link = probes.measure_link(group, name)
+    codecs = [probes.measure_codec(params_of(rung, ranks), shapes) for rung in range(len(LADDER))]
+    mine = [step_seconds, [codec[1:] for codec in codecs]]
+    steps, figures = zip(*gather_once(group, mine, probes.own_threads(), f"{name}_figures"))
+    slowest = np.max(figures, axis=0).tolist()
+    codecs = [Codec(codec.params, *agreed) for codec, agreed in zip(codecs, slowest)]
+    return choose(codecs, max(steps), link, ranks)
+
+
+def choose(codecs: Sequence[Codec], step_seconds: float, link: Link, ranks: int) -> Choice:
+    """`codecs` are those of the ladder, and `step_seconds` is without an exchange."""
+    added: List[float] = [
+        cost_of(codec, params_of(rung, ranks)["communicator"], link, ranks).seconds
+        for rung, codec in enumerate(codecs)
+    ]
+    allowed = (OFF_THE_PATH - 1) * step_seconds
+    as_good = AS_GOOD_AS_THE_BEST * (step_seconds + min(added)) - step_seconds
+    rung = next(rung for rung, seconds in enumerate(added) if seconds <= max(allowed, as_good))
+    why = f"the mildest within {AS_GOOD_AS_THE_BEST - 1:.0%} of the fastest step"
+    if added[rung] <= allowed:
+        why = f"the mildest that adds under {OFF_THE_PATH - 1:.0%}"
+    predictions = ", ".join(
+        f"{codec.name} {1000 * seconds:.3g}"
+        if seconds < 1
+        else f"{codec.name} {1000 * seconds:.0f}"
+        for codec, seconds in zip(codecs, added)
+    )
+    params = params_of(rung, ranks)
+    reason = (
+        f"auto chose {codecs[rung].name} by {params['communicator']}, {why}. A step takes "
+        f"{1000 * step_seconds:,.1f} ms without an exchange, and each of {ranks} ranks receives "
+        f"{describe_rate(link.bytes_per_second)}. Predicted ms on top: {predictions}."
+    )
+    return Choice(rung, params, reason)

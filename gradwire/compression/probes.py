@@ -1,0 +1,140 @@
+"""Measures what the cost model needs: the link between the ranks, and a codec on given shapes."""
+
+import contextlib
+import math
+import statistics
+import time
+import warnings
+from typing import Any, Callable, Iterator, List, Mapping, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import HostChannel
+from gradwire.compression import exchange, registry
+from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.costs import Codec, Link
+from gradwire.compression.transaction import Options, Transaction
+from gradwire.errors import GradwireWarning
+from gradwire.runtime import threads_per_rank
+
+Shape = Sequence[int]
+
+# A larger model is timed on a sample of its tensors, which is already too large for any cache.
+_MOST_ELEMENTS = 1 << 23
+_DECODED_ELEMENTS = 1 << 18
+_FURTHER_PAYLOADS = 4
+_TIMED_CALLS = 5
+
+_FIRST_BYTES, _MOST_BYTES = 1 << 16, 1 << 24
+_LONG_ENOUGH_SECONDS = 0.03
+
+
+def measure_link(group: Group, name: str = "gradwire_link") -> Link:
+    """All ranks of the group call it, and get the same figures."""
+    if group.size == 1:
+        return Link(math.inf, 0.0)
+    with _own_session() as session:
+        length = tf.placeholder(tf.int32, [])
+        total = group.sum(tf.zeros([length]), name)[:1]
+        channel = HostChannel(group, name)
+
+        def seconds_of(size: int, calls: int) -> float:
+            mine = _median_seconds(lambda: session.run(total, {length: size // 4}), calls)
+            return float(max(channel.allgather(session, mine)))
+
+        latency, size = seconds_of(4, 3 * _TIMED_CALLS), _FIRST_BYTES
+        while size < _MOST_BYTES and seconds_of(size, 1) < _LONG_ENOUGH_SECONDS + latency:
+            size *= 4
+        seconds = seconds_of(size, 3)
+    received = size * 2 * (group.size - 1) / group.size
+    return Link(received / max(seconds - latency, seconds / 4), latency / math.log2(group.size))
+
+
+def measure_codec(params: Mapping[str, Any], shapes: Sequence[Shape]) -> Codec:
+    """On this rank alone, with generated gradients: Student's t, with 4 degrees, times 0.003."""
+    complete = registry.complete(params)
+    sample = _sample(shapes)
+    scale = _elements(shapes) / max(1, _elements(sample))
+    with _own_session() as session, warnings.catch_warnings():
+        warnings.simplefilter("ignore", GradwireWarning)
+        grc = registry.grace_from_params(complete)
+        gradients = [_generated(session, shape) for shape in sample]
+        items = [exchange.make_item(grc, each, f"{i}") for i, each in enumerate(gradients)]
+        exchanged = exchange.exchange(grc, items, Options(Group.alone()))
+        seconds = _median_seconds(lambda: session.run(exchanged.finite), _TIMED_CALLS)
+        payload = float(session.run([exchanged.finite, exchanged.traffic.sent])[1])
+        further = _seconds_per_decoded_element(session, grc.compressor) * _elements(shapes)
+    return Codec(complete, payload * scale, seconds * scale, further)
+
+
+def _seconds_per_decoded_element(session: tf.Session, compressor: Any) -> float:
+    if not isinstance(compressor, CompiledCompressor):
+        return 0.0
+    like = [_generated(session, [_DECODED_ELEMENTS])]
+    transaction = Transaction(Options(Group.alone()))
+    payload, encoding = compressor._encode(like, ["decoded"], tf.uint8, transaction, gamma=1.0)
+    values = session.run(payload)
+    seconds = []
+    for count in (1, 1 + _FURTHER_PAYLOADS):
+        payloads = tf.constant(np.tile(values, count))
+        finite = compressor._decode(like, encoding, payloads, count=count, factor=1.0)[1]
+        seconds.append(_median_seconds(session.make_callable(finite), _TIMED_CALLS))
+    return max(0.0, seconds[1] - seconds[0]) / _FURTHER_PAYLOADS / _DECODED_ELEMENTS
+
+
+def _sample(shapes: Sequence[Shape]) -> List[Shape]:
+    """Every n-th tensor by size; and of one that is too large, its first rows."""
+    cut = [_first_rows(shape) for shape in shapes]
+    stride = math.ceil(_elements(cut) / _MOST_ELEMENTS) or 1
+    return sorted(cut, key=lambda shape: -_elements([shape]))[stride // 2 :: stride] or cut[:1]
+
+
+def _first_rows(shape: Shape) -> Shape:
+    size = _elements([shape])
+    if size <= _MOST_ELEMENTS // 2:
+        return shape
+    columns = min(shape[-1], _MOST_ELEMENTS // 2)
+    return [_MOST_ELEMENTS // 2 // columns, columns] if len(shape) > 1 else [columns]
+
+
+def _elements(shapes: Sequence[Shape]) -> int:
+    return sum(int(np.prod(shape, dtype=np.int64)) for shape in shapes)
+
+
+def _generated(session: tf.Session, shape: Shape) -> tf.Tensor:
+    size = _elements([shape])
+    # Drawing is slow. The period is a prime, so that no row repeats another.
+    period = 0.003 * np.random.RandomState(size % 2**32).standard_t(4, min(size, 100_003))
+    variable = tf.Variable(tf.placeholder(tf.float32, shape), use_resource=True)
+    variable.load(np.resize(period.astype(np.float32), shape), session)
+    return variable.read_value()
+
+
+def _median_seconds(run: Callable[[], object], calls: int) -> float:
+    run()
+    seconds = []
+    for _ in range(calls):
+        started = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)
+
+
+def own_threads() -> tf.ConfigProto:
+    """For a session whose caller may be an op, which holds one of the process's threads."""
+    config = tf.ConfigProto(
+        device_count={"GPU": 0},
+        intra_op_parallelism_threads=threads_per_rank(),
+        inter_op_parallelism_threads=1,
+        use_per_session_threads=True,
+    )
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
+
+
+@contextlib.contextmanager
+def _own_session() -> Iterator[tf.Session]:
+    with tf.Graph().as_default(), tf.Session(config=own_threads()) as session:
+        yield session

@@ -1,0 +1,118 @@
+"""The cost model against sums by hand, and `auto` in a user's own job."""
+
+import math
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+import gradwire.tensorflow as hvd
+from gradwire.compression import auto, choosing, grace_from_params, probes
+from gradwire.compression.costs import Codec, Link, break_even, cost_of
+from gradwire.errors import UsageError
+from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, from_all_ranks
+
+MEGABYTE = 1e6
+# A model of 100 MB: each rung's payload and seconds.
+CODECS = [
+    Codec(dict(params), size * MEGABYTE, seconds, 0.001)
+    for params, size, seconds in zip(
+        choosing.LADDER, [100, 50, 25, 6, 1.25, 0.25], [0.01, 0.012, 0.04, 0.03, 0.02, 0.02]
+    )
+]
+
+
+def test_a_cost_adds_up_the_codec_the_latency_and_the_bytes():
+    link, topk = Link(10 * MEGABYTE, 0.001), CODECS[4]
+    assert cost_of(topk, "allgather", link, 8) == pytest.approx((0.027, 0.003, 8.75e6, 0.875))
+    sliced = cost_of(topk, "alltoall", link, 8)
+    assert sliced == pytest.approx((0.020875, 0.006, 2.1875e6, 0.21875))
+    assert cost_of(topk, "alltoall", link, 1024).received_bytes < 2.5 * MEGABYTE
+
+
+def test_at_its_break_even_bandwidth_a_compressor_takes_as_long_as_dense():
+    def both(codec, communicator, rate, ranks):
+        link = Link(rate, 0.001)
+        dense = cost_of(CODECS[0], "allreduce", link, ranks)
+        return cost_of(codec, communicator, link, ranks), dense
+
+    rate = break_even(*both(CODECS[2], "allgather", MEGABYTE, 4))
+    compressed, dense = both(CODECS[2], "allgather", rate, 4)
+    assert compressed.seconds == pytest.approx(dense.seconds)
+    assert break_even(*both(CODECS[2], "allgather", MEGABYTE, 8)) is None
+    assert break_even(*both(CODECS[1]._replace(seconds=0), "allreduce", MEGABYTE, 8)) == math.inf
+
+
+@pytest.mark.parametrize(
+    "megabytes_per_second, step_seconds, ranks, expected",
+    [
+        (10_000, 1, 2, "none by allreduce, the mildest that adds under 10%"),
+        (1000, 1, 2, "fp16 by allreduce"),
+        (500, 1, 2, "u8bit by allgather"),
+        (100, 1, 2, "topk at 0.05 by allgather"),
+        (100, 1, 64, "topk at 0.01 by alltoall"),
+        (1, 0.01, 2, "topk at 0.002 by allgather, the mildest within 5% of the fastest"),
+        (100_000, 0.001, 2, "none by allreduce, the mildest within 5% of the fastest"),
+    ],
+)
+def test_the_mildest_setting_that_is_fast_enough_is_chosen(
+    megabytes_per_second, step_seconds, ranks, expected
+):
+    link = Link(megabytes_per_second * MEGABYTE, 0.0001)
+    assert f"auto chose {expected}" in choosing.choose(CODECS, step_seconds, link, ranks).reason
+
+
+@pytest.mark.parametrize("shapes", [[(300, 100), (100,), ()], [(5000, 4000), *[(900, 900)] * 30]])
+def test_a_codec_is_measured_on_the_whole_model_even_if_it_is_sampled(shapes):
+    codec = probes.measure_codec({"compressor": "fp16"}, shapes)
+    assert codec.payload_bytes == pytest.approx(2 * sum(np.prod(shape) for shape in shapes))
+    assert codec.seconds > 0
+
+
+def test_auto_refuses_what_it_cannot_choose():
+    with pytest.raises(UsageError, match="chooses the memory too"):
+        grace_from_params({"compressor": "auto", "memory": "none"})
+    with tf.Graph().as_default(), pytest.raises(UsageError, match="DistributedOptimizer"):
+        grace_from_params({"compressor": "auto"}).step(tf.ones([3]), "w")
+
+
+def job(folder, last_step, grace):
+    """Returns each step's payload and the weights. A step overflows before and after the choice."""
+    with tf.Graph().as_default():
+        model, step = LinearLoss([(50_000,), (7,)]), tf.train.get_or_create_global_step()
+        optimizer = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(1), grace=grace)
+        train = hvd.LossScaleOptimizer(optimizer, 8).minimize(model.loss, step)
+        hooks, sent = [hvd.RankCheckpointHook(folder, 100, last_step)], []
+        with tf.train.SingularMonitoredSession(hooks) as session:
+            read = session.raw_session().run
+            while not session.should_stop():
+                if read(step) in (2, 8):
+                    session.run(train, model.feed(0, np.inf))
+                sent.append(session.run([train, optimizer.traffic.sent], model.feed(read(step)))[1])
+            return sent, read(model.variables)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("rung", [None, 1, 2, 4])
+def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, rung):
+    """A slow link cannot be had here, so all but one case overrule the measured choice."""
+    choose, grace = choosing.choose, grace_from_params({"compressor": "auto"})
+    if rung is not None:
+        choosing.choose = lambda *_: choosing.Choice(rung, choosing.params_of(rung, 3), "As told.")
+    try:
+        sent, _ = job(shared_dir / "auto", 7, grace)
+    finally:
+        choosing.choose = choose
+    assert all(choice == grace.choice for choice in from_all_ranks(grace.choice))
+    assert sent[: auto.TIMED_STEPS - 1] == [4 * 50_007] * (auto.TIMED_STEPS - 1)
+
+    resumed = grace_from_params({"compressor": "auto"})
+    later, weights = job(shared_dir / "auto", 16, resumed)
+    assert resumed.choice is None
+    assert_same_on_all_ranks(weights)
+    named = grace_from_params({**grace.choice.params, "dense_steps": auto.TIMED_STEPS - 1})
+    wanted_sent, wanted = job(shared_dir / "named", 16, named)
+    assert later == pytest.approx(wanted_sent[7:], abs=64)
+    # Under alltoall a slice's owner follows from the name, which has the branch's suffix.
+    atol = 0.3 if grace.choice.params["communicator"] == "alltoall" else 0
+    np.testing.assert_allclose(weights[0], wanted[0], atol=atol)
