@@ -55,7 +55,9 @@ def _print_steps(figures: Figures) -> None:
     names = [ALONE, *PEERS, *OURS]
     print_table(
         "A step on two ranks, in ms\n"
-        + "\n".join(f"  {model}: {MODELS[model].__doc__}" for model in next(iter(figures.values()))),
+        + "\n".join(
+            f"  {model}: {MODELS[model].__doc__}" for model in next(iter(figures.values()))
+        ),
         ["", *names, "auto chose"],
         [
             [
@@ -110,15 +112,23 @@ def _print_targets(figures: Figures) -> None:
             cost = ratio(model, link, TOP_K, ALONE)
             claim = f"{model}, {link}: topk takes at most {most}x no exchange"
             print_target(claim, f"{cost:.3f}x", cost <= most)
-    gains = [("dense", GIGABIT, DENSE, 3.0), ("dense", GIGABIT, STOCK, 1.9), ("unet", SLOW, DENSE, 5)]
+    gains = [
+        ("dense", GIGABIT, DENSE, 3.0),
+        ("dense", GIGABIT, STOCK, 1.9),
+        ("unet", SLOW, DENSE, 5),
+    ]
     for model, link, peer, least in gains + [("unet", GIGABIT, peer, 1.0) for peer in PEERS]:
         if model in figures.get(link, ()):
             gain = ratio(model, link, peer, TOP_K)
             claim = f"{model}, {link}: topk is over {least:g}x as fast as {peer}"
             print_target(claim, f"{gain:.2f}x", gain > least)
     cases = _cases(figures)
-    cost, model, link = max((ratio(model, link, AUTO, DENSE), model, link) for model, link, _ in cases)
-    print_target(f"auto takes at most 1.05x {DENSE}", f"{cost:.2f}x ({model}, {link})", cost <= 1.05)
+    cost, model, link = max(
+        (ratio(model, link, AUTO, DENSE), model, link) for model, link, _ in cases
+    )
+    print_target(
+        f"auto takes at most 1.05x {DENSE}", f"{cost:.2f}x ({model}, {link})", cost <= 1.05
+    )
     error, *where = max(
         (abs(_error(case[name])), model, link, name) for model, link, case in cases for name in OURS
     )
