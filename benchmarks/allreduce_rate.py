@@ -27,13 +27,6 @@ COMPRESSORS = ("none", "fp16", "u8bit", "efsignsgd", "powersgd", "topk")
 Exchange = Callable[[List[tf.Variable]], Sequence[Any]]
 
 
-def shapes_of(model: str) -> Shapes:
-    """With the sizes that follow from the model's default data."""
-    chosen = settings.resolve({"model": model}, None)
-    chosen.params.update(chosen.task().open_data(None, 0, False).derived_params)
-    return weight_shapes.of_task(chosen.task())
-
-
 def _with_gradwire(compressor: str) -> Exchange:
     reduction = Reduction(grace_from_params(registry.complete({"compressor": compressor})))
     return lambda gradients: reduce_gradients(reduction, gradients, gradients).gradients
@@ -61,7 +54,7 @@ def main(model: str, compressors: Sequence[str]) -> None:
         HOROVOD: lambda gradients: [hvd.allreduce(each) for each in gradients],
         **{name: _with_gradwire(name) for name in compressors or COMPRESSORS},
     }
-    shapes = shapes_of(model)
+    shapes = weight_shapes.with_default_data(settings.resolve({"model": model}, None))
     seconds = slowest_median_seconds({name: _step(shapes, way) for name, way in ways.items()}, 3, 5)
     dense_bytes = 4 * sum(int(np.prod(shape)) for shape in shapes.values())
     if hvd.rank() == 0:

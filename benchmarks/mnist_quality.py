@@ -32,6 +32,7 @@ class Outcome(NamedTuple):
     """On the test images, in percent."""
     payload_bytes: float
     """Rank 0's mean over the steps."""
+    received_bytes: float
     learning_rate: float
     seconds: float
 
@@ -54,8 +55,10 @@ def _batches(examples: int, steps: int) -> Iterator[np.ndarray]:
     return iter(order[:wanted].reshape(steps, hvd.size(), BATCH_SIZE)[:, hvd.rank()])
 
 
-def train(compressor: str, training: Digits, test: Digits, steps: int = STEPS) -> Outcome:
-    grace = grace_from_params(registry.complete({"compressor": compressor}))
+def train(
+    compressor: str, training: Digits, test: Digits, steps: int = STEPS, **params: Any
+) -> Outcome:
+    grace = grace_from_params(registry.complete({"compressor": compressor, **params}))
     rate = LEARNING_RATE * grace.compressor.learning_rate_factor
     return fit(
         lambda adam: hvd.DistributedOptimizer(adam, grace=grace), rate, training, test, steps
@@ -83,8 +86,9 @@ def fit(
         with tf.Session(config=session_config()) as session:
             session.run(tf.global_variables_initializer())
             session.run(kungfu.BroadcastGlobalVariablesOp())
-            learn = session.make_callable([update, optimizer.traffic.sent], [images, labels])
-            sent = [
+            counts = [optimizer.traffic.sent, optimizer.traffic.received]
+            learn = session.make_callable([update, counts], [images, labels])
+            moved = [
                 learn(training.images[rows], training.labels[rows])[1]
                 for rows in _batches(len(training.labels), steps)
             ]
@@ -92,7 +96,8 @@ def fit(
             with kungfu.mean_model(session, tf.trainable_variables()):
                 scores = np.concatenate([session.run(logits, {images: piece}) for piece in pieces])
     accuracy = 100 * np.mean(scores.argmax(axis=1) == test.labels)
-    return Outcome(accuracy, float(np.mean(sent)), rate, time.perf_counter() - started)
+    sent, received = np.mean(moved, axis=0).tolist()
+    return Outcome(accuracy, sent, received, rate, time.perf_counter() - started)
 
 
 def report(outcomes: Dict[str, Outcome], ranks: int) -> None:

@@ -66,18 +66,22 @@ class Counters(NamedTuple):
 class Hosts:
     """Made by `linked_hosts`. A host is given by its number, from 0."""
 
-    def __init__(self, count: int, folder: Path, as_user: bool) -> None:
+    def __init__(self, count: int, folder: Path, as_user: bool, one_core_each: bool) -> None:
         self.names = [f"host{host}" for host in range(count)]
         self.addresses = [f"{_SUBNET}.{host + 1}" for host in range(count)]
         self.agent = folder / "agent"
         self._folder = folder
         self._as_user = as_user
+        self._cores = sorted(os.sched_getaffinity(0)) if one_core_each else []
         self._holders: List["subprocess.Popen[str]"] = []
 
     def command(self, host: int, *words: object, cwd: Optional[Path] = None) -> List[str]:
         """A command line that becomes `words` on a host, by default in this working folder."""
         in_folder = ["sh", "-c", 'cd "$0" && exec "$@"', str(cwd or os.getcwd())]
-        return [*self._enter(host), *in_folder, *map(str, words)]
+        pinned = []
+        if self._cores:
+            pinned = [_tool("taskset"), "--cpu-list", str(self._cores[host % len(self._cores)])]
+        return [*self._enter(host), *pinned, *in_folder, *map(str, words)]
 
     def gradwire(self, *args: object, slots: int = 1, cwd: Optional[Path] = None) -> List[str]:
         """gradwire's command line on host 0. Unless `args` has --hosts, it names all hosts."""
@@ -201,6 +205,7 @@ def linked_hosts(
     mbits: Optional[float] = None,
     private: Sequence[Path] = (),
     as_user: Optional[bool] = None,
+    one_core_each: bool = False,
 ) -> Iterator[Hosts]:
     """Makes hosts named host0, host1, ..., and at the end kills what still runs on them.
 
@@ -210,6 +215,7 @@ def linked_hosts(
         private: folders that differ from host to host. What host1 sees as `folder` is
             `folder/host1` from outside.
         as_user: whether to work in a user namespace. By default, all but root do.
+        one_core_each: whether a host has a core of its own, or sees all of the machine's.
 
     Raises:
         NamespacesUnavailableError: a tool, a kernel feature or the rights are lacking.
@@ -217,7 +223,7 @@ def linked_hosts(
     for tool in _TOOLS:
         _tool(tool)
     folder = Path(tempfile.mkdtemp(prefix="gradwire-hosts-"))
-    hosts = Hosts(count, folder, os.geteuid() != 0 if as_user is None else as_user)
+    hosts = Hosts(count, folder, os.geteuid() != 0 if as_user is None else as_user, one_core_each)
     try:
         hosts._build(private)
         if mbits is not None:

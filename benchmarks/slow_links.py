@@ -13,8 +13,8 @@ from typing import Any, Dict, Iterator, List, Sequence, Tuple
 from gradwire.benchmarks.link_chart import draw
 from gradwire.benchmarks.link_models import MODELS
 from gradwire.benchmarks.link_steps import ALONE, AUTO, DENSE, OURS, PEERS, STOCK, TOP_K
-from gradwire.benchmarks.namespaces import NamespacesUnavailableError, linked_hosts
 from gradwire.benchmarks.timing import print_table, print_target
+from gradwire.benchmarks.two_hosts import two_hosts
 from gradwire.errors import GradwireError, UsageError
 from gradwire.files import write_text
 from gradwire.launcher import run_ranks
@@ -27,23 +27,13 @@ Figures = Dict[str, Dict[str, Dict[str, Dict[str, Any]]]]
 """By link, model and contender."""
 
 
-def _measure(models: Sequence[str], out: Path) -> Iterator[Tuple[str, Any]]:
-    program = ["-m", "gradwire.benchmarks.link_steps", str(out), *models]
-
-    def figures_after(exit_code: int) -> Any:
-        if exit_code != 0:
-            raise GradwireError(f"The ranks ended with exit code {exit_code}.")
-        return json.loads(out.read_text())
-
-    try:
-        with linked_hosts() as hosts:
-            for link, mbits in LINKS.items():
-                print(f"Measuring at {link}", flush=True)
-                hosts.set_rate(mbits)
-                yield link, figures_after(subprocess.call(hosts.one_core_each("launch", *program)))
-    except NamespacesUnavailableError as error:
-        print(f"{error}\nSo only shared memory is measured.", flush=True)
-        yield "shared memory", figures_after(run_ranks(program, 2))
+def _measure(models: Sequence[str]) -> Figures:
+    with two_hosts() as hosts:
+        figures = {}
+        for link, mbits in LINKS.items() if hosts.are_real else [("shared memory", None)]:
+            print(f"Measuring: {link}", flush=True)
+            figures[link] = hosts.figures_of("link_steps", models, mbits)
+        return figures
 
 
 def _cases(figures: Figures) -> List[Tuple[str, str, Dict[str, Dict[str, Any]]]]:
@@ -138,8 +128,7 @@ def _print_targets(figures: Figures) -> None:
 def main(models: Sequence[str]) -> None:
     for model in set(models) - set(MODELS):
         raise UsageError(f"The link benchmark has no {model!r}. Choose from {', '.join(MODELS)}.")
-    with tempfile.TemporaryDirectory() as folder:
-        figures: Figures = dict(_measure(models or list(MODELS), Path(folder, "figures.json")))
+    figures = _measure(models or list(MODELS))
     _print_steps(figures)
     _print_checks(figures)
     _print_targets(figures)

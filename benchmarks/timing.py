@@ -1,8 +1,11 @@
 """Times several things side by side, and prints the result."""
 
 import statistics
+import textwrap
 import time
 from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence
+
+from gradwire.report.numbers import aligned
 
 _WARM_UP_CALLS = 3
 
@@ -47,12 +50,7 @@ def slowest_median_seconds(
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(len(row[column]) for row in [header, *rows]) for column in range(len(header))]
-    print(f"\n{title}\n")
-    for first, *rest in [header, *rows]:
-        cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:])]
-        print("  " + "   ".join([first.ljust(widths[0]), *cells]).rstrip())
-    print(flush=True)
+    print(f"\n{title}\n\n{textwrap.indent(aligned([header, *rows]), '  ')}\n", flush=True)
 
 
 def print_target(claim: str, figure: str, is_met: bool) -> None:

@@ -33,16 +33,16 @@ JOBS = {
 }
 
 
-def build_step(side: int, images: tf.Tensor, labels: tf.Tensor) -> tf.Operation:
+def build_step(side: int, images: tf.Tensor, labels: tf.Tensor, compressor: str = "topk", classes: int = 1000) -> tf.Operation:
     hidden = images[:, :: SIZE // side, :: SIZE // side]
     for _ in range(3):
         hidden = tf.layers.conv2d(hidden, 48, 3, padding="same", activation=tf.nn.relu)
-    logits = tf.layers.dense(tf.reduce_mean(hidden, [1, 2]), 1000)
+    logits = tf.layers.dense(tf.reduce_mean(hidden, [1, 2]), classes)
     optimizer = tf.train.MomentumOptimizer(0.001, 0.9)
     if not roles.is_ensemble():
-        grace = grace_from_params({"compressor": "topk", "compress_ratio": 0.01})
+        grace = grace_from_params({"compressor": compressor, "compress_ratio": 0.01})
         optimizer = hvd.DistributedOptimizer(optimizer, grace=grace)
-    return optimizer.minimize(tf.losses.sparse_softmax_cross_entropy(labels % 1000, logits))
+    return optimizer.minimize(tf.losses.sparse_softmax_cross_entropy(labels % classes, logits))
 
 
 def median_rates(job: Job, splits: List[Split], rounds: int) -> Dict[Split, float]:

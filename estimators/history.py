@@ -3,7 +3,7 @@
 import json
 import statistics
 from pathlib import Path
-from typing import List, NamedTuple, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.files import write_text
 
@@ -25,6 +25,17 @@ class Point(NamedTuple):
     sent: float
     dense: float
     received: float
+    seconds: float = 0.0
+    """Of all these steps together."""
+
+
+class Evaluation(NamedTuple):
+    """The metrics at one step, and what one rank had spent on training until then."""
+
+    step: int
+    seconds: float
+    received_bytes: float
+    metrics: Dict[str, Optional[float]]
 
 
 def merge(points: Sequence[Point]) -> Point:
@@ -43,6 +54,7 @@ def merge(points: Sequence[Point]) -> Point:
         sent=mean("sent"),
         dense=mean("dense"),
         received=mean("received"),
+        seconds=sum(point.seconds or point.steps * point.step_seconds for point in points),
     )
 
 
@@ -51,9 +63,13 @@ class History:
         """Forgets what came after `up_to_step`, which a resumed job goes through again."""
         self._path = model_dir / FILE_NAME
         self.points: List[Point] = []
+        self.evaluations: List[Evaluation] = []
         try:
-            saved = [Point(**fields) for fields in json.loads(self._path.read_bytes())["points"]]
-            self.points = [point for point in saved if point.step <= up_to_step]
+            saved = json.loads(self._path.read_bytes())
+            points = [Point(**fields) for fields in saved["points"]]
+            evaluations = [Evaluation(**fields) for fields in saved.get("evaluations", ())]
+            self.points = [point for point in points if point.step <= up_to_step]
+            self.evaluations = [each for each in evaluations if each.step <= up_to_step]
         except (OSError, ValueError, KeyError, TypeError):
             pass  # Training does not depend on it: the curves then start here.
 
@@ -63,6 +79,17 @@ class History:
             points = self.points
             self.points = [merge(points[i : i + 2]) for i in range(0, len(points), 2)]
 
+    def add_evaluation(self, step: int, metrics: Dict[str, Optional[float]]) -> None:
+        """`step` is the latest."""
+        total = merge(self.points) if self.points else None
+        spent = (total.seconds, total.received * total.steps) if total else (0.0, 0.0)
+        earlier = [each for each in self.evaluations if each.step < step]
+        self.evaluations = [*earlier, Evaluation(step, *spent, metrics)]
+
     def save(self) -> None:
-        fields = {"version": FORMAT_VERSION, "points": [point._asdict() for point in self.points]}
+        fields = {
+            "version": FORMAT_VERSION,
+            "points": [point._asdict() for point in self.points],
+            "evaluations": [each._asdict() for each in self.evaluations],
+        }
         write_text(self._path, json.dumps(fields) + "\n")

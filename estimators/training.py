@@ -38,6 +38,9 @@ _UNTYPICAL_STEPS = 2
 OnStep = Callable[[Point, int], None]
 """Takes each applied step, and the step at which the job will end."""
 
+Evaluate = Callable[[int, bool], Optional[Dict[str, Optional[float]]]]
+"""Takes a saved step, and whether this rank wants it scored. Returns its metrics, if all do."""
+
 
 class Trained(NamedTuple):
     first_step: int
@@ -96,12 +99,14 @@ def train(
     init_from: Optional[Path],
     on_step: OnStep,
     pause_after: Callable[[int], Optional[int]] = lambda step: None,
+    evaluate: Optional[Evaluate] = None,
 ) -> Trained:
     """Trains to the end, or until SIGTERM or a pause.
 
     Args:
         init_from: gives the first weights of a job that has no checkpoint yet.
         pause_after: from the step that this run starts at, the one at which it saves and returns.
+        evaluate: for each checkpoint before the last.
     """
     with tf.Graph().as_default():
         graph = _Graph(task, feed, settings)
@@ -119,7 +124,7 @@ def train(
                 task.start(session, feed.source, has_weights=init_from is not None)
 
             resumed = checkpointer.restore(session, start_anew)
-            loop = _Loop(graph, monitored, checkpointer, feed, settings, model_dir)
+            loop = _Loop(graph, monitored, checkpointer, feed, settings, model_dir, evaluate)
             first_step = loop.step
             saved_step = loop.run(on_step, pause_after(first_step), is_saved=resumed)
             digest = hashlib.sha256()
@@ -151,10 +156,11 @@ class _Loop:
         feed: Feed,
         settings: Settings,
         model_dir: Path,
+        evaluate: Optional[Evaluate],
     ) -> None:
         self._graph, self._monitored, self._checkpointer = graph, monitored, checkpointer
         self._session = monitored.raw_session()
-        self._feed, self._settings = feed, settings
+        self._feed, self._settings, self._evaluate = feed, settings, evaluate
         self._group = Group()
         self.step, self.dropped = map(int, self._session.run([graph.step, graph.dropped]))
         self._position = feed.start_position(self._session, graph.position)
@@ -180,6 +186,8 @@ class _Loop:
             self._settings.checkpoint_every, self._checkpointer.channel
         )
         pacing.start(self._session, self.step, is_saved, self._save)
+        if is_saved:
+            self._evaluate_saved(self.step)  # The last run may have ended before it could.
         last_step = self._last_step()
         steps_per_point = max(1, last_step // _POINTS_PER_JOB)
         while self.step < last_step and self.step != pause_at:
@@ -232,7 +240,8 @@ class _Loop:
         self.seconds.append(seconds)
         rate = self._settings.params["batch_size"] * self._group.size / seconds
         sent, dense, received = map(float, values["traffic"])
-        return Point(self.step, 1, float(values["loss"]), seconds, rate, sent, dense, received)
+        loss = float(values["loss"])
+        return Point(self.step, 1, loss, seconds, rate, sent, dense, received, seconds)
 
     def _summary_writer(self) -> tf.summary.FileWriter:
         if self._writer is None:
@@ -250,10 +259,23 @@ class _Loop:
         self._record()
         self._graph.position.load(self._position, self._session)
         self._graph.dropped.load(self.dropped, self._session)
+        self._save_curves()
+        self._checkpointer.save(self._session, step)
+        self._evaluate_saved(step)
+
+    def _evaluate_saved(self, step: int) -> None:
+        if self._evaluate is None:
+            return
+        is_new = all(each.step != step for each in self._history.evaluations)
+        metrics = self._evaluate(step, is_new and step < self._last_step())
+        if metrics is not None:
+            self._history.add_evaluation(step, metrics)
+            self._save_curves()
+
+    def _save_curves(self) -> None:
         if self._group.rank == 0:
             # Training needs neither, and on a full disk the checkpoint says what is wrong.
             with contextlib.suppress(OSError, tf.errors.OpError):
                 self._history.save()
                 if self._writer:
                     self._writer.flush()
-        self._checkpointer.save(self._session, step)

@@ -1,11 +1,15 @@
 """File handling that stays correct when a process is killed or started twice."""
 
 import contextlib
+import csv
 import fcntl
 import hashlib
+import io
 import os
 from pathlib import Path
-from typing import BinaryIO, Callable, Iterator, Optional
+from typing import BinaryIO, Callable, Iterable, Iterator, Optional, Sequence
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def gradwire_home() -> Path:
@@ -49,6 +53,18 @@ def write_text(path: Path, text: str) -> None:
     """Replaces `path` atomically with UTF-8 text."""
     with atomic_write(path) as handle:
         handle.write(text.encode("utf-8", "backslashreplace"))
+
+
+def write_csv(path: Path, rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+
+    def as_text(cell: object) -> object:
+        is_formula = isinstance(cell, str) and cell.lstrip().startswith(_FORMULA_STARTS)
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows([as_text(cell) for cell in row] for row in rows)
+    write_text(path, text.getvalue())
 
 
 def file_sha256(path: Path) -> str:

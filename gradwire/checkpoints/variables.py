@@ -14,7 +14,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
 from gradwire.pipelines.position import DataPositions
 
-_MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
+MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
 
 
 class Saveables:
@@ -137,7 +137,7 @@ def _is_iterator(saveable: Any) -> bool:
 
 def is_moving_statistic(variable: tf.Variable) -> bool:
     leaf = variable.op.name.rsplit("/", 1)[-1]
-    return bool(variable.dtype.is_floating and leaf.startswith(_MOVING_STATISTICS))
+    return bool(variable.dtype.is_floating and leaf.startswith(MOVING_STATISTICS))
 
 
 def _mismatch(variable: tf.Variable, shapes: Any) -> Optional[str]:

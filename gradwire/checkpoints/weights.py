@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import List
+from typing import Dict, List, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -36,6 +36,34 @@ class WeightsReader:
                 warnings.warn(f"{problem}. Using {prefix} instead.", GradwireWarning, stacklevel=2)
             return max(0, step_of(prefix))
         raise DataError("; ".join(problems) + "." if problems else f"{source} has no checkpoint.")
+
+
+def shapes_in(source: Path) -> Dict[str, Tuple[int, ...]]:
+    """Of the weights in any TensorFlow checkpoint, or in the newest of a directory.
+
+    A checkpoint does not say what is trainable. This leaves out integers, scalars, moving
+    statistics, and what is named as a slot or an average of another variable.
+    """
+    prefixes = _checkpoints_at(source)
+    if not prefixes:
+        raise DataError(f"{source} has no checkpoint.")
+    prefix = prefixes[0]
+    try:
+        reader = tf.train.NewCheckpointReader(prefix)
+    except tf.errors.OpError as error:
+        raise DataError(f"{prefix} cannot be read: {error.message}") from None
+    shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+
+    def is_weight(name: str) -> bool:
+        parts = name.split("/")
+        owners = ("/".join(parts[start:-1]) for start in range(len(parts) - 1))
+        is_slot = ".OPTIMIZER_SLOT" in parts or any(
+            shapes.get(owner) == shapes[name] for owner in owners
+        )
+        is_moving = any(part.startswith(variables.MOVING_STATISTICS) for part in parts)
+        return bool(types[name].is_floating and shapes[name] and not is_slot and not is_moving)
+
+    return {name: tuple(shapes[name]) for name in sorted(shapes) if is_weight(name)}
 
 
 def _checkpoints_at(source: Path) -> List[str]:

@@ -10,6 +10,7 @@ from gradwire.launcher import run_ranks
 from gradwire.stack import run_in_stack
 
 _DIGITS, _PHOTOGRAPHS = "MNIST's idx files", "JPEG photographs in class folders"
+_DAGM = "a class of DAGM 2007"
 
 
 class Benchmark(NamedTuple):
@@ -28,6 +29,12 @@ BENCHMARKS = {
     "codec": Benchmark("codec_cost", "the cost of compressing"),
     "tensors": Benchmark("many_tensors", "that of many small tensors"),
     "step": Benchmark("step_time", "a U-Net step on two ranks of this host", [2]),
+    "links": Benchmark("slow_links", "steps over slow links, beside the peers", choices="models"),
+    "dice": Benchmark("time_to_dice", "the time to a Dice of 0.60 at 100 Mb/s", data=_DAGM),
+    "sharing": Benchmark(
+        "shared_link", "images and gradients on one link of 1 Gb/s", data=_PHOTOGRAPHS
+    ),
+    "ranks": Benchmark("many_ranks", "alltoall's bytes and accuracy on 4 and 8 ranks", data=_DIGITS),
     "holdup": Benchmark("hold_up", "how long images delay gradients", [3]),
     ANY_RANKS: Benchmark(
         "allreduce_rate",
@@ -37,7 +44,7 @@ BENCHMARKS = {
     "quality": Benchmark(
         "mnist_quality", "accuracy under every compressor", [2], _DIGITS, "compressors"
     ),
-    "averaging": Benchmark("averaging_quality", "accuracy under model averaging", [2], _DIGITS),
+    "averaging": Benchmark("averaging_quality", "accuracy under model averaging", [2], _DIGITS, "strategies"),
     "straggler": Benchmark("averaging_straggler", "step rates beside a slow rank", [3]),
     "soak": Benchmark("soak", "exact weights after 30 kills"),
     "memory": Benchmark("memory_growth", "memory over 10,000 steps"),

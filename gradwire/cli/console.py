@@ -9,19 +9,12 @@ from typing import Any, List, Mapping, Optional, Sequence
 from gradwire.compression.traffic import ring_share
 from gradwire.errors import GradwireWarning
 from gradwire.estimators.history import Point, merge
+from gradwire.report.numbers import format_bytes
 
 _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 10.0
 _SMOOTHED_STEPS = 20
 _LISTED_RECORDS = 5
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if abs(count) < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} GB"
 
 
 def bytes_saved(point: Point, ranks: int) -> Optional[float]:

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from gradwire.cli import job_flags
+from gradwire.cli import job_flags, launcher_flags
 from gradwire.errors import UsageError
 from gradwire.runtime.placement import find_placement
 from gradwire.stack import run_in_stack
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
     parser.add_argument(
         "--shards",
-        type=job_flags.whole_number(1),
+        type=launcher_flags.whole_number(1),
         metavar="N",
         help="files for each split (default: one for every 1,024 images)",
     )

@@ -2,7 +2,7 @@
 
 import argparse
 
-from gradwire.cli import job_flags
+from gradwire.cli import job_flags, launcher_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="for result.json and report.html (default: the job's folder)"
     )
-    job_flags.add_ranks(parser)
+    launcher_flags.add_ranks(parser)
 
 
 def run(args: argparse.Namespace) -> int:

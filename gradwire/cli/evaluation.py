@@ -2,14 +2,16 @@
 
 import functools
 from pathlib import Path
-from typing import List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence
 
-from gradwire.cli import results
+from gradwire.cli import job_folder, results
 from gradwire.cli.console import Console
 from gradwire.cli.opening import Job, Model
 from gradwire.collectives.group import Group
 from gradwire.estimators import inference
-from gradwire.estimators.task import TaskData
+from gradwire.estimators.task import Task, TaskData
+from gradwire.gathering import allgather_object
+from gradwire.runtime import leaving
 
 
 def publish(
@@ -43,3 +45,17 @@ def publish(
     if job.is_ensemble:
         training = results.of_ensemble(job, trainings, members, out)
     results.publish(training, evaluated, job, data, out, notes, console)
+
+
+def during_training(
+    task: Task, data: TaskData, model_dir: Path, console: Console, step: int, is_wanted: bool
+) -> Optional[Dict[str, Optional[float]]]:
+    """The leading metrics of a checkpoint. After SIGTERM there is no time for them."""
+    if not all(allgather_object(is_wanted and not leaving.is_asked_to_stop())):
+        return None
+    with job_folder.with_weights(model_dir, step) as readable:
+        metrics = inference.evaluate(task, data, readable, lambda done, total: None).metrics
+    leading = {name: metrics[name] for name in task.headline if name in metrics}
+    scores = [f"{name} {results.format_metric(value)}" for name, value in leading.items()]
+    console.say("  ".join([f"step {step}", *scores]))
+    return leading

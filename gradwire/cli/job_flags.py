@@ -6,15 +6,13 @@ import json
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, Optional, Union
 
-from gradwire.cli.launcher_flags import add_ranks, add_restarts, job_options, whole_number
+from gradwire.cli.launcher_flags import add_ranks, job_options, whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.launcher import run_ranks
 from gradwire.pipelines.downloads import locate
 from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
 from gradwire.runtime.placement import find_placement
-
-__all__ = ["add_ranks", "add_restarts", "job_options", "whole_number"]
 
 RUNS = Path("runs")
 AUTO = "auto"

@@ -20,6 +20,15 @@ def whole_number(least: int) -> Callable[[str], int]:
     return parse
 
 
+def positive_number(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
 def add_ranks(parser: Any) -> None:
     parser.add_argument(
         "--np",

@@ -23,6 +23,8 @@ COMMANDS = (
     "convert",
     "pipeline",
     "tune",
+    "compare",
+    "estimate",
     "launch",
     "setup",
     "doctor",

@@ -3,7 +3,7 @@
 import argparse
 
 from gradwire.cli import job_flags
-from gradwire.cli.job_flags import whole_number
+from gradwire.cli.launcher_flags import whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

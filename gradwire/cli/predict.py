@@ -2,7 +2,7 @@
 
 import argparse
 
-from gradwire.cli import job_flags
+from gradwire.cli import job_flags, launcher_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "an image, or a folder of them; for ncf, by default the ratings it was trained on"
     )
     parser.add_argument("--out", metavar="DIR", help="default: predictions/ in the job's folder")
-    job_flags.add_ranks(parser)
+    launcher_flags.add_ranks(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
-from gradwire.cli.console import Console, bytes_saved, format_bytes
-from gradwire.cli.opening import Job
+from gradwire.cli.console import Console, bytes_saved
+from gradwire.cli.opening import Job, Model
 from gradwire.estimators.history import History, merge
 from gradwire.estimators.inference import Evaluated
 from gradwire.estimators.settings import Settings
@@ -14,6 +14,7 @@ from gradwire.estimators.training import Trained
 from gradwire.files import write_text
 from gradwire.pipelines.split import Split
 from gradwire.report import write_report
+from gradwire.report.numbers import format_bytes, format_seconds
 from gradwire.tune.advice import input_advice
 
 FILE_NAME = "result.json"
@@ -31,10 +32,11 @@ def of_split(split: Split) -> Result:
     }
 
 
-def of_training(trained: Trained, model_dir: Path, split: Split) -> Result:
-    ranks = split.compute_ranks
+def of_training(trained: Trained, model: Model, split: Split) -> Result:
+    ranks, model_dir = split.compute_ranks, model.directory
     result = {
         "steps": trained.steps,
+        "epochs": model.settings.epochs,
         "skipped_steps": trained.skipped_steps,
         "dropped_examples": trained.dropped_examples,
         "ranks": ranks,
@@ -62,12 +64,17 @@ def of_training(trained: Trained, model_dir: Path, split: Split) -> Result:
     }
 
 
+def read(model_dir: Path) -> Result:
+    """Empty if there is none that can be read, since an evaluation makes it anew."""
+    try:
+        return dict(json.loads((model_dir / FILE_NAME).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def of_earlier_training(model_dir: Path, step: int) -> Result:
     """The saved result, if it is about the weights of `step`."""
-    try:
-        result = dict(json.loads((model_dir / FILE_NAME).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        result = {}
+    result = read(model_dir)
     return result if result.get("steps") == step else {"steps": step}
 
 
@@ -112,7 +119,8 @@ def publish(
     }
     _write(out, result)
     leading = [name for name in task.headline if name in evaluated.metrics]
-    points = History(job.members[0].directory, evaluated.step).points
+    history = History(job.members[0].directory, evaluated.step)
+    points = history.points
     summary = {**_members(result, task.headline[0]), **_summary(result)}
     advice = [result["input_advice"]] if result.get("input_advice") else []
     write_report(
@@ -124,6 +132,7 @@ def publish(
         metrics=evaluated.metrics,
         headline=leading,
         curves={
+            **_quality_curve(history, evaluated, task.headline[0]),
             "Loss": [(point.step, point.loss) for point in points],
             "Examples per second": [(point.step, point.examples_per_second) for point in points],
         },
@@ -135,7 +144,7 @@ def publish(
             f"{describe_compression(settings)} moved more bytes than a dense allreduce would have."
         )
     headline = {
-        f"{name} of the vote" if job.is_ensemble else name: _format_metric(evaluated.metrics[name])
+        f"{name} of the vote" if job.is_ensemble else name: format_metric(evaluated.metrics[name])
         for name in leading
     }
     console.table(
@@ -162,9 +171,15 @@ def _write(out: Path, result: Result) -> None:
     write_text(out / FILE_NAME, json.dumps(result, indent=2) + "\n")
 
 
+def _quality_curve(history: History, last: Evaluated, metric: str) -> Dict[str, Any]:
+    history.add_evaluation(last.step, last.metrics)
+    points = [(each.step, each.metrics.get(metric)) for each in history.evaluations]
+    return {metric: points} if len(points) > 1 else {}
+
+
 def _members(result: Result, metric: str) -> Dict[str, str]:
     return {
-        f"Member {number}, {one['name']}": f"{metric} {_format_metric(one['metrics'][metric])}"
+        f"Member {number}, {one['name']}": f"{metric} {format_metric(one['metrics'][metric])}"
         for number, one in enumerate(result.get("members", ()))
     }
 
@@ -179,9 +194,7 @@ def _summary(result: Result) -> Dict[str, str]:
         return rows
     sent, dense = result["bytes_per_step"], result["dense_bytes_per_step"]
     rows["Ranks"] = str(result["ranks"])
-    rows["Median step"] = f"{1000 * result['step_seconds']:.3g} ms"
-    if result["step_seconds"] >= 0.9995:
-        rows["Median step"] = f"{result['step_seconds']:.3g} s"
+    rows["Median step"] = format_seconds(result["step_seconds"])
     if result.get("input_wait_share") is not None:
         rows["Waited for input"] = f"{result['input_wait_share']:.1%} of the time"
     if result.get("delivery") == "replicate":
@@ -194,5 +207,5 @@ def _summary(result: Result) -> Dict[str, str]:
     return rows
 
 
-def _format_metric(value: Optional[float]) -> str:
+def format_metric(value: Optional[float]) -> str:
     return "undefined" if value is None else f"{value:.4f}"

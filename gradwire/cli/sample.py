@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from gradwire.cli import job_flags
+from gradwire.cli import job_flags, launcher_flags
 from gradwire.errors import UsageError
 
 _MOST_IMAGES = 10_000
@@ -18,17 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a .png file, or a folder for samples.png (default: the job's folder)",
     )
     parser.add_argument(
-        "--count", type=job_flags.whole_number(1), default=64, help="how many (default: 64)"
+        "--count", type=launcher_flags.whole_number(1), default=64, help="how many (default: 64)"
     )
     parser.add_argument(
         "--seed",
         dest="sample_seed",
-        type=job_flags.whole_number(0),
+        type=launcher_flags.whole_number(0),
         default=0,
         metavar="SEED",
         help="the same seed gives the same images at any rank count (default: 0)",
     )
-    job_flags.add_ranks(parser)
+    launcher_flags.add_ranks(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ from typing import Any, Dict, List, Tuple, Union
 
 import gradwire
 from gradwire.cli import job_flags, launcher_flags, size_schedule
-from gradwire.cli.job_flags import whole_number
+from gradwire.cli.launcher_flags import whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
 from gradwire.pipelines.public_sets import PUBLIC_SETS
@@ -23,26 +23,17 @@ _DISTINGUISHING = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    job = parser.add_argument_group("the job")
-    job_flags.add_model(job, "one in runs/, named after the flags")
-    job_flags.add_data(
-        job,
-        f"images or ratings, or one of {', '.join(PUBLIC_SETS)}, which is downloaded "
-        "(default: the model's own, which needs no download)",
-    )
-    job.add_argument("--preset", help="default, for a CPU; or reference, the published recipe")
-    length = job.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=whole_number(0), metavar="N", help="the step to end at")
-    length.add_argument("--epochs", type=whole_number(1), metavar="N", help="passes over the data")
-    job.add_argument("--batch-size", type=whole_number(1), metavar="N", help="examples per rank")
-    job.add_argument("--seed", type=whole_number(0), metavar="N", help="(default: 0)")
-    job.add_argument(
+    job = add_job(parser, "one in runs/, named after the flags")
+    saving = job.add_mutually_exclusive_group()
+    saving.add_argument(
         "--checkpoint-every", type=whole_number(1), metavar="STEPS", help="(default: 200)"
     )
-    job.add_argument(
-        "--init-from", metavar="PATH", help="a model directory or checkpoint to take weights from"
+    saving.add_argument(
+        "--evaluations",
+        type=whole_number(1),
+        metavar="N",
+        help="saves and scores the model N times, evenly spaced (default: scores it at the end)",
     )
-
     ranks = job_flags.add_split(parser, auto=True)
     ranks.add_argument(
         "--sweep",
@@ -60,7 +51,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_exchange(parser)
 
 
-def add_exchange(parser: argparse.ArgumentParser) -> None:
+def add_job(parser: argparse.ArgumentParser, model_dir_default: str) -> Any:
+    job = parser.add_argument_group("the job")
+    job_flags.add_model(job, model_dir_default)
+    job_flags.add_data(
+        job,
+        f"images or ratings, or one of {', '.join(PUBLIC_SETS)}, which is downloaded "
+        "(default: the model's own, which needs no download)",
+    )
+    job.add_argument("--preset", help="default, for a CPU; or reference, the published recipe")
+    length = job.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=whole_number(0), metavar="N", help="the step to end at")
+    length.add_argument("--epochs", type=whole_number(1), metavar="N", help="passes over the data")
+    job.add_argument("--batch-size", type=whole_number(1), metavar="N", help="examples per rank")
+    job.add_argument("--seed", type=whole_number(0), metavar="N", help="(default: 0)")
+    job.add_argument(
+        "--init-from", metavar="PATH", help="a model directory or checkpoint to take weights from"
+    )
+    return job
+
+
+def add_exchange(parser: argparse.ArgumentParser, has_one_compressor: bool = True) -> Any:
     exchange = parser.add_argument_group("the gradients")
     exchange.add_argument(
         "--sync",
@@ -69,11 +80,13 @@ def add_exchange(parser: argparse.ArgumentParser) -> None:
         help="sgd averages the gradients (the default); averaging, the models; pair, with one "
         "random peer and without waiting; adaptive is averaging at first, and then sgd",
     )
-    exchange.add_argument(
-        "--compressor",
-        type=str.lower,
-        help=f"{_compressors()}; or auto, which measures and picks one (default: none)",
-    )
+    if has_one_compressor:
+        exchange.add_argument(
+            "--compressor",
+            type=str.lower,
+            help=f"{', '.join(compressor_names())}; or auto, which measures and picks one "
+            "(default: none)",
+        )
     exchange.add_argument(
         "--memory",
         type=str.lower,
@@ -94,6 +107,7 @@ def add_exchange(parser: argparse.ArgumentParser) -> None:
         metavar="SCALE",
         help="dynamic, none or a number (default: dynamic with fp16, else none)",
     )
+    return exchange
 
 
 def run(args: argparse.Namespace) -> int:
@@ -103,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError("--sweep trains an ensemble, which needs --delivery replicate.")
         request["delivery"] = "replicate"
     if request["model_dir"] is None:
-        request["model_dir"] = str(_default_model_dir(request))
+        request["model_dir"] = str(default_model_dir(request, request["compressor"] or "none"))
     if request["schedule"]:
         _check_schedule(request)
         request["np"] = args.np = size_schedule.size_at(request["schedule"], 0) or args.np
@@ -122,10 +136,10 @@ def _check_schedule(request: Dict[str, Any]) -> None:
         raise UsageError("--schedule needs a number for --preprocessors. `tune` finds one.")
 
 
-def _compressors() -> str:
+def compressor_names() -> List[str]:
     """Read off the file names, since help must work without TensorFlow."""
     folder = Path(gradwire.__file__).parent / "compression" / "compressors"
-    return ", ".join(sorted(path.stem for path in folder.glob("[a-z]*.py")))
+    return sorted(path.stem for path in folder.glob("[a-z]*.py"))
 
 
 def _sweep(text: str) -> Tuple[str, List[str]]:
@@ -147,9 +161,9 @@ def _loss_scale(text: str) -> Union[str, float]:
     raise argparse.ArgumentTypeError(f"{text!r} is not dynamic, none or a number above 0")
 
 
-def _default_model_dir(request: Dict[str, Any]) -> Path:
+def default_model_dir(request: Dict[str, Any], kind: str) -> Path:
     """The same command finds its folder again, and a different job gets its own."""
-    parts = [request["model"] or DEFAULT_MODEL, request["compressor"] or "none"]
+    parts = [request["model"] or DEFAULT_MODEL, kind]
     if request["delivery"] == "replicate":
         parts.append("ensemble")
     if request.get("data_path"):

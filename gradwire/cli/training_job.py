@@ -1,6 +1,8 @@
 """What each rank of `train` runs."""
 
+import dataclasses
 import functools
+import math
 from pathlib import Path
 from typing import Any, List, Optional, Tuple
 
@@ -40,6 +42,8 @@ def train(request: Request, console: Console) -> None:
     def checked(split: Split) -> Tuple[Split, Optional[Ensemble]]:
         steps_per_epoch(len(data.training), settings.params["batch_size"], split.shards)
         plan = _ensemble_for(request, split, settings)
+        if plan is not None and request["evaluations"]:
+            raise UsageError("--evaluations is for a single model, not for an ensemble.")
         if has_checkpoint and plan != earlier:
             raise UsageError(
                 f"{model_dir} holds {_describe(earlier)}, not {_describe(plan)}. Choose another "
@@ -69,6 +73,7 @@ def train(request: Request, console: Console) -> None:
         split, plan = given or checked(tuned())
         if plan is not None:
             job_folder.require_shared(model_dir)
+        settings = _saving_to_evaluate(settings, request["evaluations"], data, split)
         if everyone.rank == 0:
             settings.save(model_dir)
             _save_plan(plan, model_dir)
@@ -105,9 +110,12 @@ def _run(job: Job, data: TaskData, split: Split, request: Request, console: Cons
     init_from = request["init_from"] and Path(request["init_from"]).expanduser()
     pause = functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks)
     task = model.settings.task()
+    evaluate = None
+    if request["evaluations"]:
+        evaluate = functools.partial(evaluation.during_training, task, data, job.directory, console)
     with leaving.noting_sigterm():
         trained = training.train(
-            task, feed, model.settings, model.directory, init_from, console.on_step, pause
+            task, feed, model.settings, model.directory, init_from, console.on_step, pause, evaluate
         )
         if any(_from_compute_ranks(leaving.is_asked_to_stop())):
             leaving.exit_after_stop(trained.steps, speaks=rank == 0)
@@ -119,10 +127,21 @@ def _run(job: Job, data: TaskData, split: Split, request: Request, console: Cons
     if trained.first_step and trained.steps == trained.first_step:
         subject = "The first member" if job.is_ensemble else "The job"
         console.say(f"{subject} is already at step {trained.steps}; a larger --steps goes on.")
-    by_rank = _from_compute_ranks(results.of_training(trained, model.directory, split))
+    by_rank = _from_compute_ranks(results.of_training(trained, model, split))
     with job_folder.with_weights(job.directory, trained.steps) as readable:
         job = job if job.is_ensemble else job_of(settings, readable, None)
         evaluation.publish(job, by_rank[: len(job.members)], data, job.directory, notes, console)
+
+
+def _saving_to_evaluate(
+    settings: Settings, evaluations: Optional[int], data: TaskData, split: Split
+) -> Settings:
+    """Spaces the checkpoints evenly, since it is they that are scored."""
+    if not evaluations:
+        return settings
+    per_epoch = steps_per_epoch(len(data.training), settings.params["batch_size"], split.shards)
+    steps = settings.epochs * per_epoch if settings.epochs else settings.params["steps"]
+    return dataclasses.replace(settings, checkpoint_every=max(1, math.ceil(steps / evaluations)))
 
 
 def _from_compute_ranks(value: Any) -> List[Any]:

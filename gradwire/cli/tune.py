@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any, Dict, List
 
-from gradwire.cli import job_flags, train
-from gradwire.cli.job_flags import whole_number
+from gradwire.cli import job_flags, launcher_flags, train
+from gradwire.cli.launcher_flags import whole_number
 
 _TRAINING_FLAGS = (
     *("model", "on_bad_record", "preset", "batch_size", "seed"),
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument("--preset", help="default, or reference")
     job.add_argument("--batch-size", type=whole_number(1), metavar="N", help="examples per rank")
     job.add_argument("--seed", type=whole_number(0), metavar="N", help="(default: 0)")
-    job_flags.add_ranks(job)
+    launcher_flags.add_ranks(job)
     job_flags.add_delivery(job)
     train.add_exchange(parser)
 

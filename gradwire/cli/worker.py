@@ -8,7 +8,7 @@ from pathlib import Path
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.cli import evaluation, input_job, training_job, tuning_job
+from gradwire.cli import comparison_job, evaluation, input_job, training_job, tuning_job
 from gradwire.cli.console import Console
 from gradwire.cli.opening import open_data, trained_job
 from gradwire.errors import GradwireError, UsageError
@@ -72,6 +72,7 @@ COMMANDS = {
     "export": export,
     "pipeline": input_job.run_input,
     "tune": tuning_job.tune,
+    "compare": comparison_job.take_turn,
 }
 
 

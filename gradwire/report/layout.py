@@ -40,3 +40,11 @@ def definitions(pairs: Iterable[Tuple[str, Any]], style: str, item_style: str = 
         for key, value in pairs
     )
     return items and f'<dl class="{style}">{items}</dl>'
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Each row starts with its name."""
+    lines = ["".join(f"<th>{text(cell)}</th>" for cell in header)]
+    for name, *cells in rows:
+        lines.append(f"<th>{text(name)}</th>" + "".join(f"<td>{text(one)}</td>" for one in cells))
+    return f'<div class="card wide"><table><tr>{"</tr><tr>".join(lines)}</tr></table></div>'

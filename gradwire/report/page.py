@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from gradwire.report.charts import chart
-from gradwire.report.layout import definitions, section, text, write_page
+from gradwire.report.layout import definitions, section, table, text, write_page
 from gradwire.report.numbers import format_number
 
 if TYPE_CHECKING:  # Importing it would load TensorFlow.
@@ -67,11 +67,8 @@ def _metrics(metrics: Mapping[str, Optional[float]]) -> str:
 
 def _threshold_table(rows: Mapping[str, Mapping[str, str]]) -> str:
     columns = list(dict.fromkeys(threshold for row in rows.values() for threshold in row))
-    lines = ["".join(f"<th>{text(cell)}</th>" for cell in ["threshold t", *columns])]
-    for name, row in rows.items():
-        cells = "".join(f"<td>{row.get(column, '')}</td>" for column in columns)
-        lines.append(f"<th>{text(name)}</th>{cells}")
-    return f'<div class="card wide"><table><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
+    cells = [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
+    return table(["threshold t", *columns], cells)
 
 
 def _picture(picture: "Picture") -> str:

@@ -1,5 +1,7 @@
 """The report's style sheet."""
 
+HUES = 7
+
 STYLE = """
 :root {
   color-scheme: light dark;
@@ -57,4 +59,12 @@ svg circle { fill: var(--accent); }
 svg .grid { stroke: var(--rule); }
 svg polyline { fill: none; stroke: var(--accent); stroke-width: 2; stroke-linejoin: round; }
 svg .raw { stroke-width: 1; opacity: 0.25; }
+.hue1 { --accent: #e07b00; } .hue2 { --accent: #009e73; } .hue3 { --accent: #cc62a3; }
+.hue4 { --accent: #7d8590; } .hue5 { --accent: #d1242f; } .hue6 { --accent: #35b5d6; }
+.dash1 polyline { stroke-dasharray: 6 4; } .dash2 polyline { stroke-dasharray: 2 3; }
+.legend { display: flex; flex-wrap: wrap; justify-content: center; gap: 0 16px; font-size: 13px; }
+.legend i {
+  display: inline-block; width: 20px; margin: 0 6px 3px 0; border-top: 3px solid var(--accent);
+}
+.legend .dash1 i { border-top-style: dashed; } .legend .dash2 i { border-top-style: dotted; }
 """

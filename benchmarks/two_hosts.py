@@ -1,0 +1,46 @@
+"""Runs a benchmark's ranks on two hosts of one core each, or else on this host."""
+
+import contextlib
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Iterator, Optional, Sequence
+
+from gradwire.benchmarks.namespaces import Hosts, NamespacesUnavailableError, linked_hosts
+from gradwire.errors import GradwireError
+from gradwire.launcher import run_ranks
+
+
+class TwoHosts:
+    def __init__(self, hosts: Optional[Hosts]) -> None:
+        self._hosts = hosts
+        self.are_real = hosts is not None
+
+    def describe(self, link: str) -> str:
+        return f"two hosts at {link}" if self.are_real else "one host, through shared memory"
+
+    def figures_of(self, module: str, arguments: Sequence[object], mbits: Optional[float]) -> Any:
+        """The module gets the path of a JSON file before `arguments`, and its rank 0 writes it."""
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder, "figures.json")
+            program = ["-m", f"gradwire.benchmarks.{module}", str(out), *map(str, arguments)]
+            if self._hosts is None:
+                code = run_ranks(program, 2)
+            else:
+                self._hosts.set_rate(mbits)
+                code = subprocess.call(self._hosts.gradwire("launch", *program))
+            if code != 0:
+                raise GradwireError(f"The ranks ended with exit code {code}.")
+            return json.loads(out.read_text())
+
+
+@contextlib.contextmanager
+def two_hosts() -> Iterator[TwoHosts]:
+    with contextlib.ExitStack() as stack:
+        hosts = None
+        try:
+            hosts = stack.enter_context(linked_hosts(one_core_each=True))
+        except NamespacesUnavailableError as error:
+            print(f"{error}\nSo only shared memory is measured.", flush=True)
+        yield TwoHosts(hosts)

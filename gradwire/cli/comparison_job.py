@@ -1,0 +1,107 @@
+"""What each rank of `compare` runs: one compressor's job, and then the table of all so far."""
+
+import socket
+import warnings
+from pathlib import Path
+from typing import List
+
+from gradwire.cli import results, training_job
+from gradwire.cli.compressor_lists import Entry
+from gradwire.cli.console import Console
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import gather_once
+from gradwire.compression import registry
+from gradwire.errors import GradwireWarning, UsageError
+from gradwire.estimators import settings as job_settings
+from gradwire.estimators.history import History
+from gradwire.estimators.sessions import session_config
+from gradwire.estimators.settings import Request
+from gradwire.report import comparison
+from gradwire.report.comparison import Run
+
+
+def take_turn(request: Request, console: Console) -> None:
+    out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
+    if (out / job_settings.FILE_NAME).exists():
+        raise UsageError(f"{out} holds a model. Give compare another folder.")
+    entries = [Entry(*fields) for fields in request["compressors"]]
+    # A setting that cannot work is refused now, and not after the runs before it.
+    requests = [_request_for(entry, request) for entry in entries]
+    turn = request["turn"]
+    is_done = turn is None or (everyone.rank == 0 and _is_finished(requests[turn]))
+    hosts, verdicts = zip(*gather_once(everyone, [socket.gethostname(), is_done], session_config()))
+    if turn is not None:
+        state = " is finished." if verdicts[0] else ""
+        console.say(f"\n[{turn + 1}/{len(entries)}] {entries[turn].name}{state}")
+    if not verdicts[0]:
+        training_job.train(requests[turn], console)
+    if everyone.rank > 0:
+        return
+    runs = [_run_of(entry, own, request["failed"]) for entry, own in zip(entries, requests)]
+    settings = job_settings.resolve(requests[0], None)
+    metric = settings.task().headline[0]
+    notes = _notes(requests, len(set(hosts)))
+    comparison.write(out, f"{settings.model} under {len(runs)} compressor(s)", notes, metric, runs)
+    if turn in (None, len(entries) - 1):
+        console.say(f"\n{comparison.as_text(metric, runs)}\n")
+        console.say("\n".join(notes))
+        console.table({"Table": out / comparison.TABLE_NAME, "Report": out / comparison.PAGE_NAME})
+
+
+def _request_for(entry: Entry, request: Request) -> Request:
+    """`--ratio` is for the compressors that have one."""
+    has_ratio = "compress_ratio" in registry.complete({"compressor": entry.compressor})
+    if entry.ratio and not has_ratio:
+        raise UsageError(f"--compressors {entry.name}: {entry.compressor} takes no ratio.")
+    own = {
+        **request,
+        "compressor": entry.compressor,
+        "ratio": (entry.ratio or request["ratio"]) if has_ratio else None,
+        "model_dir": str(Path(request["model_dir"], entry.name)),
+    }
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", GradwireWarning)
+            job_settings.resolve(own, None)
+    except UsageError as error:
+        raise UsageError(f"For {entry.name}: {error}") from None
+    return own
+
+
+def _is_finished(request: Request) -> bool:
+    """Whether the directory holds the result of just this request."""
+    folder = Path(request["model_dir"])
+    result = results.read(folder)
+    if "metrics" not in result:
+        return False
+    saved = job_settings.load(folder)
+    has_ended = result.get("steps", 0) >= saved.params["steps"]
+    if saved.epochs:
+        has_ended = result.get("epochs") == saved.epochs
+    return has_ended and job_settings.resolve(request, saved) == saved
+
+
+def _run_of(entry: Entry, request: Request, failed: List[str]) -> Run:
+    folder = Path(request["model_dir"])
+    history = History(folder, 2**63)
+    if entry.name in failed or not _is_finished(request):
+        state = "failed" if entry.name in failed else "unfinished"
+        return Run(entry.name, state, history.evaluations)
+    result = results.read(folder)
+    history.add_evaluation(result["steps"], result["metrics"])
+    setting = results.describe_compression(job_settings.load(folder))
+    name = f"auto: {setting}" if entry.compressor == registry.AUTO else entry.name
+    figures = (result.get(key) for key in ("step_seconds", "received_bytes_per_step"))
+    return Run(name, "finished", history.evaluations, *figures)
+
+
+def _notes(requests: List[Request], hosts: int) -> List[str]:
+    found = (results.read(Path(request["model_dir"])).get("data") for request in requests)
+    notes = [data for data in dict.fromkeys(found) if data]
+    notes.append("Each row is one run from one seed. Time counts the training steps alone.")
+    if hosts == 1:
+        notes.append(
+            "The ranks shared one host, so time shows what a compressor costs, not what it saves. "
+            "`--hosts` measures that, and `estimate` predicts it."
+        )
+    return notes
