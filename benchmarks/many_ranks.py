@@ -18,7 +18,10 @@ from gradwire.pipelines.mnist import read_digits
 FEW, MANY, STEPS = 4, 8, 500
 MOST_GROWTH, ALLOWED_GAP = 1.3, 1.0
 DENSE = ("none", "allreduce")
-SETTINGS = [DENSE, *((name, way) for name in ("topk", "u8bit") for way in ("allgather", "alltoall"))]
+SETTINGS = [
+    DENSE,
+    *((name, way) for name in ("topk", "u8bit") for way in ("allgather", "alltoall")),
+]
 
 _STEPS_FOR_BYTES = 10
 

@@ -4,20 +4,17 @@ Run as `-m gradwire.benchmarks.slow_links [MODEL ...]`. It writes links.json and
 """
 
 import json
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from typing import Any, Dict, Iterator, List, Sequence, Tuple
+from typing import Any, Dict, List, Sequence, Tuple
 
 from gradwire.benchmarks.link_chart import draw
 from gradwire.benchmarks.link_models import MODELS
 from gradwire.benchmarks.link_steps import ALONE, AUTO, DENSE, OURS, PEERS, STOCK, TOP_K
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.benchmarks.two_hosts import two_hosts
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import UsageError
 from gradwire.files import write_text
-from gradwire.launcher import run_ranks
 
 SLOW, GIGABIT, UNLIMITED = "100 Mb/s", "1 Gb/s", "unlimited"
 LINKS = {SLOW: 100, GIGABIT: 1000, UNLIMITED: None}

@@ -33,7 +33,9 @@ JOBS = {
 }
 
 
-def build_step(side: int, images: tf.Tensor, labels: tf.Tensor, compressor: str = "topk", classes: int = 1000) -> tf.Operation:
+def build_step(
+    side: int, images: tf.Tensor, labels: tf.Tensor, compressor: str = "topk", classes: int = 1000
+) -> tf.Operation:
     hidden = images[:, :: SIZE // side, :: SIZE // side]
     for _ in range(3):
         hidden = tf.layers.conv2d(hidden, 48, 3, padding="same", activation=tf.nn.relu)

@@ -1,7 +1,7 @@
 """`--model ncf`, as the shared loop sees it."""
 
 from pathlib import Path
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+from typing import Any, Dict, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -11,7 +11,7 @@ from gradwire.estimators import prediction_table
 from gradwire.estimators.ncf import ncf_model_fn
 from gradwire.estimators.ncf_data import COLUMNS, RatingData
 from gradwire.estimators.ncf_settings import PRESETS, check_model
-from gradwire.estimators.task import Params, Predictor, Task, TaskData
+from gradwire.estimators.task import Params, Task, TaskData
 from gradwire.pipelines.ratings.generated import generated_ratings
 from gradwire.pipelines.ratings.reading import read_ratings
 from gradwire.pipelines.ratings.split import leave_latest_out
@@ -72,9 +72,6 @@ class NCFTask(Task):
     def vote(self, outputs: Sequence[Dict[str, np.ndarray]]) -> Dict[str, np.ndarray]:
         """The median, which passes a threshold when most members do."""
         return {name: np.median([one[name] for one in outputs], axis=0) for name in outputs[0]}
-
-    def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
-        return self.open_data(path, 0, False).prediction_jobs(out)
 
     def write_predictions(self, results: Sequence[Any], out: Path) -> None:
         prediction_table.write(out, COLUMNS, [row for rows in results for row in rows])

@@ -158,13 +158,13 @@ class Task(abc.ABC):
     def vote(self, outputs: Sequence[Dict[str, np.ndarray]]) -> Dict[str, np.ndarray]:
         """The majority vote of an ensemble's members, in the form of one member's outputs."""
 
-    @abc.abstractmethod
     def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
         """One job for each input under `path`, in a fixed order.
 
         A job writes its result in `out`, or returns it, made of JSON types, for
         `write_predictions`. One whose input cannot be read raises `DataError`.
         """
+        raise NotImplementedError("A task defines this, unless it `predicts_for_its_data`.")
 
     def write_predictions(self, results: Sequence[Any], out: Path) -> None:  # noqa: B027
         """Runs on one rank, with what the jobs that succeeded have returned, in their order."""

@@ -17,6 +17,11 @@ T = TypeVar("T")
 _EAGER_INSTANCES: Dict[Any, Any] = {}
 
 
+def host_only(**settings: Any) -> tf.ConfigProto:
+    """For a session that claims no GPU."""
+    return tf.ConfigProto(device_count={"GPU": 0}, **settings)
+
+
 def per_graph(make: Callable[[], T]) -> T:
     """The default graph's own instance of a class. It lives as long as the graph does.
 
@@ -42,25 +47,21 @@ def upstream(
     ops: Iterable[tf.Operation], stop_at: Optional[Callable[[tf.Operation], bool]] = None
 ) -> Set[tf.Operation]:
     """The ops that run when `ops` do, without those that are only behind a `stop_at`."""
-    seen = set(ops)
-    pending = list(seen)
-    while pending:
-        op = pending.pop()
-        if stop_at and stop_at(op):
-            continue
-        found = set(predecessors(op)) - seen
-        seen |= found
-        pending.extend(found)
-    return seen
+    return _reached(ops, lambda op: [] if stop_at and stop_at(op) else predecessors(op))
 
 
 def downstream(ops: Iterable[tf.Operation]) -> Set[tf.Operation]:
     """`ops` and every op that computes with their results."""
+    return _reached(ops, lambda op: [user for tensor in op.outputs for user in tensor.consumers()])
+
+
+def _reached(
+    ops: Iterable[tf.Operation], neighbours: Callable[[tf.Operation], List[tf.Operation]]
+) -> Set[tf.Operation]:
     seen = set(ops)
     pending = list(seen)
     while pending:
-        outputs = pending.pop().outputs
-        found = {consumer for tensor in outputs for consumer in tensor.consumers()} - seen
+        found = set(neighbours(pending.pop())) - seen
         seen |= found
         pending.extend(found)
     return seen

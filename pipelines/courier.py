@@ -20,7 +20,7 @@ from gradwire.errors import DataError, TrainingError, UsageError
 from gradwire.pipelines.arrangements import Arrangement
 from gradwire.pipelines.inbox import Inbox
 from gradwire.pipelines.loading import Loader
-from gradwire.pipelines.rounds import Rounds, private_session
+from gradwire.pipelines.rounds import Rounds, session_with_own_thread
 from gradwire.pipelines.rows import Assembler, Batch
 from gradwire.pipelines.schedule import Order, Schedule
 from gradwire.runtime import leaving
@@ -95,7 +95,7 @@ class Courier:
     def _main(self) -> None:
         try:
             self._wait(lambda: self._inbox is not None or self._is_quitting, _FIRST_PAUSE_SECONDS)
-            with tf.Graph().as_default(), private_session() as self._session:
+            with tf.Graph().as_default(), session_with_own_thread() as self._session:
                 self._channel = HostChannel(self._arrangement.everyone, self._name)
                 self._require_same_pipeline()
                 self._serve_sessions()

@@ -5,6 +5,8 @@ from typing import Any, Callable, List, Sequence
 import tensorflow.compat.v1 as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
+from gradwire.graphs import host_only
+
 _CALLING_THREAD = -1
 
 
@@ -14,7 +16,7 @@ def private_session(graph: tf.Graph) -> tf.Session:
     A process's first session sizes the thread pools of all later ones, so this one leaves the
     counts to TF_NUM_INTRAOP_THREADS and TF_NUM_INTEROP_THREADS.
     """
-    return tf.Session(graph=graph, config=tf.ConfigProto(device_count={"GPU": 0}))
+    return tf.Session(graph=graph, config=host_only())
 
 
 class _Function(tf.Session._Callable):

@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tupl
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.graphs import host_only
 from gradwire.pipelines.arrangements import QUEUE_NAMES, Arrangement
 from gradwire.pipelines.loading import Loader
 from gradwire.pipelines.queues import summarize_fullness
@@ -19,11 +20,9 @@ _QUEUED_BLOCKS = 4
 _SUMMARY_SECONDS = 10.0
 
 
-def private_session() -> tf.Session:
+def session_with_own_thread() -> tf.Session:
     """On the default graph, with a thread of its own, so that it never waits for a model's ops."""
-    config = tf.ConfigProto(
-        device_count={"GPU": 0}, use_per_session_threads=True, inter_op_parallelism_threads=1
-    )
+    config = host_only(use_per_session_threads=True, inter_op_parallelism_threads=1)
     return tf.Session(config=config)
 
 
@@ -54,7 +53,7 @@ class Rounds:
     @contextlib.contextmanager
     def running(self, log_dir: Optional[Path]) -> Iterator[None]:
         coordinator = tf.train.Coordinator()
-        with private_session() as self._session, contextlib.ExitStack() as stack:
+        with session_with_own_thread() as self._session, contextlib.ExitStack() as stack:
             self._run = self._session.make_callable(self._fetches, [self._wish])
             self._writer, self._logged_at, self._done = None, 0.0, 0
             if self._runner is not None:

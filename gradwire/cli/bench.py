@@ -34,7 +34,9 @@ BENCHMARKS = {
     "sharing": Benchmark(
         "shared_link", "images and gradients on one link of 1 Gb/s", data=_PHOTOGRAPHS
     ),
-    "ranks": Benchmark("many_ranks", "alltoall's bytes and accuracy on 4 and 8 ranks", data=_DIGITS),
+    "ranks": Benchmark(
+        "many_ranks", "alltoall's bytes and accuracy on 4 and 8 ranks", data=_DIGITS
+    ),
     "holdup": Benchmark("hold_up", "how long images delay gradients", [3]),
     ANY_RANKS: Benchmark(
         "allreduce_rate",
@@ -44,7 +46,9 @@ BENCHMARKS = {
     "quality": Benchmark(
         "mnist_quality", "accuracy under every compressor", [2], _DIGITS, "compressors"
     ),
-    "averaging": Benchmark("averaging_quality", "accuracy under model averaging", [2], _DIGITS, "strategies"),
+    "averaging": Benchmark(
+        "averaging_quality", "accuracy under model averaging", [2], _DIGITS, "strategies"
+    ),
     "straggler": Benchmark("averaging_straggler", "step rates beside a slow rank", [3]),
     "soak": Benchmark("soak", "exact weights after 30 kills"),
     "memory": Benchmark("memory_growth", "memory over 10,000 steps"),

@@ -11,6 +11,7 @@ import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
+from gradwire.graphs import host_only
 
 # Not `hvd.size` and its like, which the drop-in replaces.
 _horovod = hvd.mpi_ops._basics
@@ -117,8 +118,7 @@ def _stand_for(process_set: hvd.ProcessSet) -> None:
 def _count_neighbours(compute_ranks: int) -> int:
     if world_local_size() == world_size():
         return compute_ranks
-    config = tf.ConfigProto(device_count={"GPU": 0})
-    with tf.Graph().as_default(), tf.Session(config=config) as session:
+    with tf.Graph().as_default(), tf.Session(config=host_only()) as session:
         hosts: List[str] = hvd.allgather_object(socket.gethostname(), session, "gradwire_hosts")
     return hosts[:compute_ranks].count(socket.gethostname())
 

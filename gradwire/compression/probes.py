@@ -17,6 +17,7 @@ from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.costs import Codec, Link
 from gradwire.compression.transaction import Options, Transaction
 from gradwire.errors import GradwireWarning
+from gradwire.graphs import host_only
 from gradwire.runtime import threads_per_rank
 
 Shape = Sequence[int]
@@ -124,8 +125,7 @@ def _median_seconds(run: Callable[[], object], calls: int) -> float:
 
 def own_threads() -> tf.ConfigProto:
     """For a session whose caller may be an op, which holds one of the process's threads."""
-    config = tf.ConfigProto(
-        device_count={"GPU": 0},
+    config = host_only(
         intra_op_parallelism_threads=threads_per_rank(),
         inter_op_parallelism_threads=1,
         use_per_session_threads=True,

@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
+from gradwire.graphs import host_only
 
 MAX_BYTES = 2**31 - 1  # MPI counts in a C int.
 
@@ -69,6 +70,6 @@ def _gather_of(group: Group) -> _Gather:
         with tf.Graph().as_default():
             mine = tf.placeholder(tf.uint8, [None])
             gathered = group.allgather(mine, "gradwire_gathering")
-            session = tf.Session(config=tf.ConfigProto(device_count={"GPU": 0}))
+            session = tf.Session(config=host_only())
         _gathers[key] = lambda values: session.run(gathered, {mine: values.view(np.uint8)})
     return _gathers[key]

@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
 from gradwire.compression import Communicator
-from gradwire.graphs import per_graph
+from gradwire.graphs import host_only, per_graph
 from gradwire.tensorflow import wrappers
 
 
@@ -21,8 +21,7 @@ class _Runner:
     """Builds each kind of collective once, on a placeholder."""
 
     def __init__(self) -> None:
-        config = tf.ConfigProto(device_count={"GPU": 0})
-        self._session = tf.Session(graph=tf.Graph(), config=config)
+        self._session = tf.Session(graph=tf.Graph(), config=host_only())
         self._built: Dict[Hashable, Tuple[tf.Tensor, tf.Tensor]] = {}
 
     def run(

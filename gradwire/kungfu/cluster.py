@@ -1,12 +1,10 @@
 """This rank's place in the job. KungFu's scripts call no `init`, so these do."""
 
-import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
-
-HOST_ONLY = tf.ConfigProto(device_count={"GPU": 0})
+from gradwire.graphs import host_only
 
 
 def start() -> None:
@@ -39,4 +37,4 @@ def current_local_size() -> int:
 def run_barrier() -> None:
     """Returns once every compute rank has called it."""
     start()
-    gather_once(Group.of_compute_ranks(), None, HOST_ONLY)
+    gather_once(Group.of_compute_ranks(), None, host_only())

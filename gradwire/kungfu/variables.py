@@ -10,9 +10,9 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.collectives.replicas import Replicas
 from gradwire.compression import arguments
-from gradwire.graphs import per_graph
+from gradwire.graphs import host_only, per_graph
 from gradwire.keras import callbacks
-from gradwire.kungfu.cluster import HOST_ONLY, start
+from gradwire.kungfu.cluster import start
 from gradwire.optimizers.averaging.starting import broadcast_and_start
 from gradwire.tensorflow import hooks
 
@@ -93,7 +93,7 @@ def mean_model(session: Any, variables: Optional[Sequence[tf.Variable]] = None) 
         variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     floats = sorted((each for each in variables if each.dtype.is_floating), key=lambda v: v.name)
     own = session.run(floats)
-    with tf.Graph().as_default(), tf.Session(config=HOST_ONLY) as private:
+    with tf.Graph().as_default(), tf.Session(config=host_only()) as private:
         channel = HostChannel(Group(), "gradwire_mean_model")
         means = [channel.mean(private, value).astype(value.dtype) for value in own]
     with holding(session, floats, means):

@@ -13,7 +13,7 @@ from gradwire.collectives.host import gather_once
 from gradwire.errors import DataError
 from gradwire.pipelines.batches import ExampleSource
 from gradwire.pipelines.feed import default_block_bytes, uses_network
-from gradwire.pipelines.rounds import private_session
+from gradwire.pipelines.rounds import session_with_own_thread
 from gradwire.pipelines.rows import row_type
 from gradwire.pipelines.split import Split
 from gradwire.runtime import threads_per_rank
@@ -105,7 +105,7 @@ def _measure_link(everyone: Group, job: Job) -> Link:
     if everyone.size == 1:
         return Link(np.inf, 0, 0, False)
     share = _LINK_BYTES // (everyone.size - 1)
-    with tf.Graph().as_default(), contextlib.closing(private_session()) as session:
+    with tf.Graph().as_default(), contextlib.closing(session_with_own_thread()) as session:
         block = tf.placeholder(tf.uint8, [None])
         run = session.make_callable(everyone.allgather(block, "gradwire_link").op, [block])
 
