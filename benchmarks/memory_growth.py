@@ -11,6 +11,7 @@ from gradwire.benchmarks.watched_job import watched
 STEPS, CHECKPOINT_EVERY = 10_000, 500
 SHOWN = (1000, 4000, 7000, 10_000)
 ALLOWED_GROWTH = 0.03
+_SETTLING_SECONDS = 0.7  # For the steps to take back what they need after a checkpoint.
 
 # The last checkpoint is followed by the evaluation, so the job goes on past the last reading.
 _FLAGS = (
@@ -30,6 +31,7 @@ def _megabytes(model_dir: Path, flags: Sequence[object]) -> Dict[int, List[float
         for step in SHOWN:
             while job.is_running and job.saved_step() < step:
                 time.sleep(0.1)
+            time.sleep(_SETTLING_SECONDS)
             for rank, process in sorted(job.ranks().items()):
                 readings.setdefault(rank, []).append(process.memory_info().rss / 1e6)
     return readings

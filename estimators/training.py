@@ -26,7 +26,7 @@ from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Settings
 from gradwire.estimators.task import Task
 from gradwire.estimators.train_op import Signals, divergence_in
-from gradwire.graphs import per_graph
+from gradwire.graphs import load_all, per_graph
 from gradwire.pipelines.feed import Feed
 from gradwire.pipelines.position import DataPositions
 
@@ -257,8 +257,8 @@ class _Loop:
 
     def _save(self, step: int) -> None:
         self._record()
-        self._graph.position.load(self._position, self._session)
-        self._graph.dropped.load(self.dropped, self._session)
+        graph = self._graph
+        load_all(self._session, [(graph.position, self._position), (graph.dropped, self.dropped)])
         self._save_curves()
         self._checkpointer.save(self._session, step)
         self._evaluate_saved(step)

@@ -1,7 +1,19 @@
 """Small tools for looking at, and keeping notes on, a TensorFlow graph."""
 
 import contextlib
-from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, TypeVar
+from typing import (
+    Any,
+    Callable,
+    Counter,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Optional,
+    Set,
+    Tuple,
+    TypeVar,
+)
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework.func_graph import FuncGraph
@@ -65,6 +77,22 @@ def _reached(
         seen |= found
         pending.extend(found)
     return seen
+
+
+def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, Any]]) -> None:
+    """`Variable.load` for many at once, since each new kind of run optimises the whole graph."""
+    runs: List[Dict[tf.Tensor, Tuple[tf.Operation, Any]]] = []
+    uses: Counter[tf.Tensor] = Counter()
+    for variable, value in pairs:
+        initial = variable.initializer.inputs[1]
+        # Variables that start from one tensor cannot be given their values in one run.
+        if uses[initial] == len(runs):
+            runs.append({})
+        runs[uses[initial]][initial] = variable.initializer, value
+        uses[initial] += 1
+    for run in runs:
+        feed = {initial: value for initial, (_, value) in run.items()}
+        session.run([initializer for initializer, _ in run.values()], feed)
 
 
 def run_after(op: tf.Operation, earlier: tf.Operation) -> None:

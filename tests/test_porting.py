@@ -51,8 +51,7 @@ def test_graces_names_are_ours(tmp_path):
 
 
 @pytest.mark.ranks(3)
-def test_every_call_works_and_groups_reach_only_their_members(shared_dir, monkeypatch):
-    monkeypatch.chdir(shared_dir)
+def test_every_call_works_and_groups_reach_only_their_members():
     group = hvd.add_process_set([1, 2])
     names = {"gradwire": gradwire, "hvd": hvd, "group": group, "kungfu": kungfu}
     names.update(compression=compression, pipelines=pipelines)

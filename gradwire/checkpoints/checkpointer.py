@@ -23,6 +23,7 @@ from gradwire.compression.state import StateAccess
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from gradwire.graphs import per_graph
 from gradwire.pipelines.position import DataPositions
+from gradwire.runtime.tuning import release_freed_memory
 
 _SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedCheckpoint, DataError, UsageError)}
 
@@ -124,6 +125,7 @@ class Checkpointer:
             ) from None
         if self._group.rank == 0:
             self._store.remove(outdated)
+        release_freed_memory()
 
     def _write_parts(self, session: tf.Session, step: int) -> List[str]:
         rank = self._group.rank

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.host import HostChannel
 from gradwire.collectives.replicas import Replicas
-from gradwire.graphs import per_graph
+from gradwire.graphs import load_all, per_graph
 
 # Before a variable's name in a rank's part of a checkpoint.
 PREFIX = "variable "
@@ -44,8 +44,10 @@ class OwnVariables:
         return {name: np.asarray(value) for name, value in session.run(self._variables).items()}
 
     def set(self, session: tf.Session, values: Dict[str, np.ndarray]) -> None:
-        for name in values.keys() & self._variables.keys():
-            self._variables[name].load(values[name], session)
+        load_all(
+            session,
+            [(self._variables[key], values[key]) for key in values if key in self._variables],
+        )
 
     @contextlib.contextmanager
     def averaged(self, session: tf.Session) -> Iterator[None]:
@@ -90,12 +92,10 @@ def holding(
     # A fetched value may share its memory with the variable.
     before = [np.copy(value) for value in session.run(changed)]
     try:
-        for variable, value in zip(changed, values):
-            variable.load(value, session)
+        load_all(session, zip(changed, values))
         yield
     finally:
-        for variable, value in zip(changed, before):
-            variable.load(value, session)
+        load_all(session, zip(changed, before))
 
 
 def _by_name(variables: Sequence[tf.Variable]) -> List[tf.Variable]:

@@ -11,7 +11,7 @@ from gradwire.checkpoints.own_variables import holding, mean_over_ranks
 from gradwire.checkpoints.store import DamagedCheckpoint
 from gradwire.collectives.host import HostChannel
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph
+from gradwire.graphs import load_all, per_graph
 from gradwire.pipelines.position import DataPositions
 
 MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
@@ -94,8 +94,7 @@ class SharedVariables:
         """Batch normalisation sees only its own rank's examples."""
         if self._channel.group.size > 1:
             means = mean_over_ranks(self._channel, session, self._moving)
-            for variable, mean in zip(self._moving, means):
-                variable.load(mean, session)
+            load_all(session, zip(self._moving, means))
 
 
 def require_variables(prefix: str, variables: Sequence[tf.Variable]) -> Dict[str, List[int]]:

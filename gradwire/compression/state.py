@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
-from gradwire.graphs import HOST, per_graph
+from gradwire.graphs import HOST, load_all, per_graph
 
 
 class Names:
@@ -103,14 +103,15 @@ class StateAccess:
         values: Dict[str, Any] = {
             slot: session.run(self._export, {self._slot: slot}) for slot in self._slots
         }
-        for name, (variable, initialise_once) in self._variables.items():
-            session.run(initialise_once)
-            values[name] = np.asarray(session.run(variable))
+        session.run([initialise_once for _, initialise_once in self._variables.values()])
+        for name, value in session.run(
+            {name: own[0] for name, own in self._variables.items()}
+        ).items():
+            values[name] = np.asarray(value)
         return {name: value for name, value in values.items() if value.size}
 
     def set(self, session: tf.Session, values: Dict[str, np.ndarray]) -> None:
         for slot in self._slots:
             session.run(self._import, {self._slot: slot, self._value: values.get(slot, [])})
-        for name, (variable, _) in self._variables.items():
-            if name in values:
-                variable.load(values[name], session)
+        saved = [name for name in self._variables if name in values]
+        load_all(session, [(self._variables[name][0], values[name]) for name in saved])

@@ -1,6 +1,5 @@
 """This rank's place in the job. KungFu's scripts call no `init`, so these do."""
 
-
 import gradwire.tensorflow as hvd
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once

@@ -105,6 +105,13 @@ def without_defaults(environ: Mapping[str, str]) -> Dict[str, str]:
     }
 
 
+def release_freed_memory() -> None:
+    """For after rare work with large buffers, which each thread's heap would otherwise keep."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
+    if trim is not None:
+        trim(0)
+
+
 def _keep_freed_memory() -> None:
     """Stops glibc from handing large tensors back to the system after every step."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
