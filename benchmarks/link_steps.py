@@ -52,8 +52,12 @@ def _contender(build: Callable[[], Model], name: str) -> Contender:
             optimizer = hvd.DistributedOptimizer(optimizer, grace=grace)
         elif name in (DENSE, FP16):
             compression = hvd.Compression.fp16 if name == FP16 else hvd.Compression.none
-            optimizer = hvd.DistributedOptimizer(optimizer, compression=compression)
+            optimizer = hvd.DistributedOptimizer(
+                optimizer, compression=compression, sparse_as_dense=True
+            )
         pairs = optimizer.compute_gradients(loss)
+        # Also without an exchange: Adam is faster on a dense gradient than on an embedding's rows.
+        pairs = [(exchange.densify(gradient), variable) for gradient, variable in pairs]
         if name == STOCK:
             pairs = [(_stock_top_k(gradient, variable), variable) for gradient, variable in pairs]
         train = optimizer.apply_gradients(pairs)
@@ -66,10 +70,9 @@ def _contender(build: Callable[[], Model], name: str) -> Contender:
     )
 
 
-def _stock_top_k(gradient: Any, variable: tf.Variable) -> tf.Tensor:
-    dense = exchange.densify(gradient)
-    dense.set_shape(variable.shape)
-    return stock_ops.top_k_step(dense, RATIO, hvd.size())
+def _stock_top_k(gradient: tf.Tensor, variable: tf.Variable) -> tf.Tensor:
+    gradient.set_shape(variable.shape)
+    return stock_ops.top_k_step(gradient, RATIO, hvd.size())
 
 
 def _arrived_bytes() -> int:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 # Large enough to spread the cost of a collective, small enough to overlap the backward pass.
 BUCKET_ELEMENTS = 1 << 20
+# A bias is not worth a collective of its own, so less than this joins a bucket that is full.
+_NEGLIGIBLE_SHARE = 1 / 128
 
 # MPI counts the bytes of an allgather in 32 bits.
 MAX_GATHERED_BYTES = 2**31 - 1
@@ -65,7 +67,8 @@ def _fill_buckets(items: Sequence[Item]) -> Iterator[List[Item]]:
     for item in items:
         size = item.tensor.shape.num_elements()
         size = BUCKET_ELEMENTS if size is None else size
-        if bucket and filled + size > BUCKET_ELEMENTS:
+        is_negligible = min(filled, size) <= _NEGLIGIBLE_SHARE * BUCKET_ELEMENTS
+        if filled + size > BUCKET_ELEMENTS and not is_negligible:
             yield bucket
             bucket, filled = [], 0
         bucket.append(item)

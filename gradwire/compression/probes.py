@@ -13,6 +13,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.compression import exchange, registry
+from gradwire.compression.buckets import BUCKET_ELEMENTS
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.costs import Codec, Link
 from gradwire.compression.transaction import Options, Transaction
@@ -28,7 +29,7 @@ _DECODED_ELEMENTS = 1 << 18
 _FURTHER_PAYLOADS = 4
 _TIMED_CALLS = 5
 
-_FIRST_BYTES, _MOST_BYTES = 1 << 16, 1 << 24
+_FIRST_BYTES, _MOST_BYTES = 1 << 16, 4 * BUCKET_ELEMENTS
 _LONG_ENOUGH_SECONDS = 0.03
 
 
@@ -42,13 +43,15 @@ def measure_link(group: Group, name: str = "gradwire_link") -> Link:
         channel = HostChannel(group, name)
 
         def seconds_of(size: int, calls: int) -> float:
-            mine = _median_seconds(lambda: session.run(total, {length: size // 4}), calls)
+            # The fastest counts: the others pay for fresh memory, or for TCP's start.
+            mine = min(_seconds(lambda: session.run(total, {length: size // 4}), calls))
             return float(max(channel.allgather(session, mine)))
 
-        latency, size = seconds_of(4, 3 * _TIMED_CALLS), _FIRST_BYTES
-        while size < _MOST_BYTES and seconds_of(size, 1) < _LONG_ENOUGH_SECONDS + latency:
+        empty = _median_seconds(lambda: session.run(total, {length: 1}), 3 * _TIMED_CALLS)
+        latency, size = float(max(channel.allgather(session, empty))), _FIRST_BYTES
+        while size < _MOST_BYTES and seconds_of(size, 2) < _LONG_ENOUGH_SECONDS + latency:
             size *= 4
-        seconds = seconds_of(size, 3)
+        seconds = seconds_of(size, _TIMED_CALLS)
     received = size * 2 * (group.size - 1) / group.size
     return Link(received / max(seconds - latency, seconds / 4), latency / math.log2(group.size))
 
@@ -114,13 +117,17 @@ def _generated(session: tf.Session, shape: Shape) -> tf.Tensor:
 
 
 def _median_seconds(run: Callable[[], object], calls: int) -> float:
+    return statistics.median(_seconds(run, calls))
+
+
+def _seconds(run: Callable[[], object], calls: int) -> List[float]:
     run()
     seconds = []
     for _ in range(calls):
         started = time.perf_counter()
         run()
         seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds)
+    return seconds
 
 
 def own_threads() -> tf.ConfigProto:

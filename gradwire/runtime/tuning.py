@@ -15,6 +15,10 @@ _OUR_DEFAULTS = "GRADWIRE_DEFAULTS"
 
 _MEBIBYTE = 1 << 20
 
+# Open MPI's default flags, less "put". Its handshake waits behind the other direction's data on the
+# same socket, so that an allreduce gets two thirds of the link.
+_TCP_WITHOUT_PUT = "313"
+
 # Name, mallopt's number for it, and values in order of preference: glibc before 2.35 refuses an
 # mmap threshold above 32 MiB. The padding exceeds a thread's 64 MiB heap, so that those stay too.
 _ALLOCATOR = (
@@ -69,6 +73,7 @@ def rank_defaults(placement: Optional[Placement]) -> Dict[str, str]:
     if job.local_size < job.size:
         # Otherwise every rank says that it found no InfiniBand library.
         defaults["OMPI_MCA_mca_base_component_show_load_errors"] = "0"
+        defaults["OMPI_MCA_btl_tcp_flags"] = _TCP_WITHOUT_PUT
     else:
         defaults["OMPI_MCA_pml"] = "ob1"
         defaults["OMPI_MCA_btl"] = "self,vader"
