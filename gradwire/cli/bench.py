@@ -60,6 +60,7 @@ BY_DEFAULT = ("codec", "tensors", "step", "holdup")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [NAME ...] [option ...]"
     parser.epilog = "\n".join(["benchmarks:", *map(_describe, BENCHMARKS)])
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"see below (default: {' '.join(BY_DEFAULT)})"

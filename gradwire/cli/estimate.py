@@ -14,8 +14,8 @@ FEWEST_RANKS, MOST_RANKS = 2, 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model = parser.add_argument_group("the model: --model-dir, or else --model")
-    job_flags.add_model(model, "none; it may be any TensorFlow checkpoint, or a folder with one")
+    model = parser.add_argument_group("the model, from --model-dir or else --model")
+    job_flags.add_model(model, "none; any TensorFlow checkpoint will do too")
     model.add_argument("--preset", help="default, or reference")
     model.add_argument(
         "--step-ms",

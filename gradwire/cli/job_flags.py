@@ -24,8 +24,7 @@ def add_model(parser: Any, model_dir_default: str = "the job in runs/ trained la
         choices=list(TASKS),
         metavar="NAME",
         help="unet (the default), ncf, flow, allcnn, mnist, or a tf-slim network "
-        "such as resnet_v1_50; a "
-        "wrong name lists them all",
+        "such as resnet_v1_50; a wrong name lists them all",
     )
     parser.add_argument(
         "--model-dir", metavar="DIR", help=f"the job's folder (default: {model_dir_default})"

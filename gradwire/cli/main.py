@@ -4,6 +4,7 @@ import argparse
 import importlib
 import signal
 import sys
+import textwrap
 from typing import Any, List, NoReturn, Optional, Sequence
 
 from gradwire import __version__
@@ -12,8 +13,8 @@ from gradwire.runtime.failure import end_rank
 from gradwire.runtime.placement import find_placement
 from gradwire.stack.choice import OpsNotBuiltError
 
-# Each is a module of gradwire.cli with `add_arguments(parser)` and `run(args) -> int`. The first
-# line of its docstring is its help.
+# Each is a module of gradwire.cli with `add_arguments(parser)` and `run(args) -> int`. Its
+# docstring, of one line, is its help.
 COMMANDS = (
     "train",
     "evaluate",
@@ -82,6 +83,7 @@ def _run(argv: List[str]) -> int:
     command = _load(name)
     parser = _Parser(
         prog=f"gradwire {name}",
+        usage="%(prog)s [option ...]" if is_named else "gradwire [COMMAND] [option ...]",
         description=command.__doc__ if is_named else _overview(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -99,7 +101,10 @@ def _load(name: str) -> Any:
 
 
 def _overview() -> str:
-    rows = [f"  {name:<10}{_load(name).__doc__.splitlines()[0]}" for name in COMMANDS]
+    rows = [
+        textwrap.fill(f"  {name:<10}{_load(name).__doc__}", 80, subsequent_indent=" " * 12)
+        for name in COMMANDS
+    ]
     return "\n".join(
         [
             "Gradient compression and distributed training for TensorFlow 1.15 on Horovod.",
@@ -107,6 +112,7 @@ def _overview() -> str:
             "commands:",
             *rows,
             "",
-            f"`{DEFAULT_COMMAND}` is the default. `gradwire COMMAND --help` describes the others.",
+            f"`{DEFAULT_COMMAND}` is the default, and has the options below.",
+            "`gradwire COMMAND --help` describes the others.",
         ]
     )

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import statistics
 import time
 import warnings
 from typing import Any, Callable, Iterator, List, Mapping, Sequence
@@ -47,7 +46,7 @@ def measure_link(group: Group, name: str = "gradwire_link") -> Link:
             mine = min(_seconds(lambda: session.run(total, {length: size // 4}), calls))
             return float(max(channel.allgather(session, mine)))
 
-        empty = _median_seconds(lambda: session.run(total, {length: 1}), 3 * _TIMED_CALLS)
+        empty = _usual_seconds(lambda: session.run(total, {length: 1}))
         latency, size = float(max(channel.allgather(session, empty))), _FIRST_BYTES
         while size < _MOST_BYTES and seconds_of(size, 2) < _LONG_ENOUGH_SECONDS + latency:
             size *= 4
@@ -67,7 +66,7 @@ def measure_codec(params: Mapping[str, Any], shapes: Sequence[Shape]) -> Codec:
         gradients = [_generated(session, shape) for shape in sample]
         items = [exchange.make_item(grc, each, f"{i}") for i, each in enumerate(gradients)]
         exchanged = exchange.exchange(grc, items, Options(Group.alone()))
-        seconds = _median_seconds(lambda: session.run(exchanged.finite), _TIMED_CALLS)
+        seconds = _usual_seconds(lambda: session.run(exchanged.finite))
         payload = float(session.run([exchanged.finite, exchanged.traffic.sent])[1])
         further = _seconds_per_decoded_element(session, grc.compressor) * _elements(shapes)
     return Codec(complete, payload * scale, seconds * scale, further)
@@ -84,7 +83,7 @@ def _seconds_per_decoded_element(session: tf.Session, compressor: Any) -> float:
     for count in (1, 1 + _FURTHER_PAYLOADS):
         payloads = tf.constant(np.tile(values, count))
         finite = compressor._decode(like, encoding, payloads, count=count, factor=1.0)[1]
-        seconds.append(_median_seconds(session.make_callable(finite), _TIMED_CALLS))
+        seconds.append(_usual_seconds(session.make_callable(finite)))
     return max(0.0, seconds[1] - seconds[0]) / _FURTHER_PAYLOADS / _DECODED_ELEMENTS
 
 
@@ -116,8 +115,9 @@ def _generated(session: tf.Session, shape: Shape) -> tf.Tensor:
     return variable.read_value()
 
 
-def _median_seconds(run: Callable[[], object], calls: int) -> float:
-    return statistics.median(_seconds(run, calls))
+def _usual_seconds(run: Callable[[], object]) -> float:
+    """The lower quartile, since several calls may pay for fresh memory."""
+    return float(np.percentile(_seconds(run, 2 * _TIMED_CALLS), 25))
 
 
 def _seconds(run: Callable[[], object], calls: int) -> List[float]:
