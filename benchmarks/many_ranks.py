@@ -6,16 +6,17 @@ Run as `-m gradwire.benchmarks.many_ranks DATA`. It starts itself on the ranks.
 import json
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Dict
 
 import gradwire.tensorflow as hvd
-from gradwire.benchmarks.mnist_quality import BATCH_SIZE, Outcome, train
+from gradwire.benchmarks.mnist_quality import BATCH_SIZE, STEPS, Outcome, train
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.launcher import run_ranks
 from gradwire.pipelines.mnist import read_digits
 
-FEW, MANY, STEPS = 4, 8, 500
+FEW, MANY = 4, 8
 MOST_GROWTH, ALLOWED_GAP = 1.3, 1.0
 DENSE = ("none", "allreduce")
 SETTINGS = [
@@ -28,6 +29,7 @@ _STEPS_FOR_BYTES = 10
 
 def on_each_rank(data: Path, out: Path) -> None:
     hvd.init()
+    warnings.filterwarnings("ignore", ".* moves more than no compression")  # The table shows it.
     training, test = read_digits(data, "train"), read_digits(data, "t10k")
     outcomes = []
     for name, way in SETTINGS:
