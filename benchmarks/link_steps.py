@@ -4,6 +4,7 @@ Run on all ranks as `-m gradwire.benchmarks.link_steps OUT.json MODEL ...`.
 """
 
 import json
+import math
 import sys
 import time
 from pathlib import Path
@@ -28,10 +29,9 @@ NONE, TOP_K, AUTO = "gradwire none", "gradwire topk", "gradwire auto"
 PEERS = (DENSE, FP16, STOCK)
 OURS = {NONE: "none", TOP_K: "topk", AUTO: "auto"}
 
-_ROUNDS = 12
-_TURN_SECONDS = 0.35
-# A step that the link holds up for this long hardly varies, so it skips most rounds.
-_SLOW_SECONDS, _SLOW_ROUNDS = 0.3, 3
+# A machine's speed changes within a second, so turns are short and many.
+_ROUNDS, _TURN_SECONDS = 36, 0.1
+_BRIEF_SECONDS = 0.06
 
 
 class Contender(NamedTuple):
@@ -96,14 +96,16 @@ def _take_turns(contenders: Dict[str, Contender]) -> Dict[str, Dict[str, float]]
     seconds: Dict[str, List[float]] = {name: [] for name in contenders}
     arrived = dict.fromkeys(contenders, 0)
     for number in range(_ROUNDS):
-        for name, each in contenders.items():
-            is_slow = typical[name] > _SLOW_SECONDS
-            if is_slow and number % (_ROUNDS // _SLOW_ROUNDS):
+        # In another order each time, so that none always follows the same one.
+        for name in np.random.RandomState(number).permutation(list(contenders)):
+            each, calls = contenders[name], max(2, round(_TURN_SECONDS / typical[name]))
+            # Slow contenders are far from the others, and take fewer turns.
+            slowness = 1 if name in (ALONE, TOP_K, AUTO) else math.ceil(typical[name] / _BRIEF_SECONDS)
+            if number % min(slowness, _ROUNDS // 2):
                 continue
             allgather_object(None)
-            if not is_slow:
-                each.step()  # It refills the caches.
-            before, calls = _arrived_bytes(), max(2, round(_TURN_SECONDS / typical[name]))
+            each.step()  # It refills the caches.
+            before = _arrived_bytes()
             seconds[name] += [_seconds_of(each.step) for _ in range(calls)]
             arrived[name] += _arrived_bytes() - before
     by_rank = allgather_object({name: float(np.median(each)) for name, each in seconds.items()})
