@@ -100,7 +100,9 @@ def _take_turns(contenders: Dict[str, Contender]) -> Dict[str, Dict[str, float]]
         for name in np.random.RandomState(number).permutation(list(contenders)):
             each, calls = contenders[name], max(2, round(_TURN_SECONDS / typical[name]))
             # Slow contenders are far from the others, and take fewer turns.
-            slowness = 1 if name in (ALONE, TOP_K, AUTO) else math.ceil(typical[name] / _BRIEF_SECONDS)
+            slowness = (
+                1 if name in (ALONE, TOP_K, AUTO) else math.ceil(typical[name] / _BRIEF_SECONDS)
+            )
             if number % min(slowness, _ROUNDS // 2):
                 continue
             allgather_object(None)
