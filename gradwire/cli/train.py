@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any, Dict, List, Tuple, Union
@@ -154,11 +153,10 @@ def _loss_scale(text: str) -> Union[str, float]:
     if text.lower() in ("dynamic", "none"):
         return text.lower()
     try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not dynamic, none or a number above 0")
+        return launcher_flags.positive_number(text)
+    except argparse.ArgumentTypeError:
+        message = f"{text!r} is not dynamic, none or a number above 0"
+        raise argparse.ArgumentTypeError(message) from None
 
 
 def default_model_dir(request: Dict[str, Any], kind: str) -> Path:
