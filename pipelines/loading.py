@@ -112,7 +112,7 @@ class Loader:
         with self._lock:
             self._skips += 1
             if self._skips >= _HOPELESS_SKIPS and not self._has_loaded:
-                raise DataError(f"None of the first {self._skips} records can be read. {error}")
+                raise DataError(f"None of the first {_HOPELESS_SKIPS} records can be read. {error}")
             if example not in self._reported:
                 self._reported.add(example)
                 self._on_skip(str(error))

@@ -206,13 +206,13 @@ class Rank:
         self.compressor, self.memory = compressor, memory
         self.residual = self.momentum = np.float32(0)
 
-    def compensate(self, gradient):
+    def compensate(self, gradient, received=0):
         decay = np.float32(PARAMS["momentum"])
         if self.memory == "dgc":
             gradient = self.momentum = decay * self.momentum + gradient
         elif self.memory == "efsignsgd":
             gradient = np.float32(PARAMS["lr"]) * gradient
-        self.compensated = gradient + self.residual
+        self.compensated = gradient + (received + self.residual)
         return self.compensated
 
     def send(self, got):

@@ -41,11 +41,23 @@ for path in sys.argv[1:]:
 """
 
 
+# A resize starts the whole script again, so that block has a launch to itself.
+RESIZING = [name for name, block in BLOCKS.items() if "resize_cluster" in block]
+
+
+@pytest.mark.parametrize("name", RESIZING)
+def test_the_documented_resize_runs(name, tmp_path):
+    (tmp_path / "example.py").write_text(BLOCKS[name] + "print('ended among', hvd.size())\n")
+    job = finish(start_cli("launch", "example.py", cwd=tmp_path))
+    assert job.returncode == 0 and "Warning" not in job.stderr, job.stderr
+    assert re.findall(r"ended among (\d)", job.stdout) == ["2", "2", "1"]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_documentation_runs(ranks, tmp_path):
     paths = []
     for name, block in BLOCKS.items():
-        if ("hvd.init()" in block) == (ranks == 2):
+        if ("hvd.init()" in block) == (ranks == 2) and name not in RESIZING:
             (tmp_path / name).mkdir()
             paths.append(tmp_path / name / "example.py")
             paths[-1].write_text(block)

@@ -80,7 +80,7 @@ def test_training_learns_and_counts_its_bytes():
 
 def test_a_gap_beyond_the_limit_is_reported(capsys):
     accuracies = {"none": 98.62, "near": 97.12, "far": 97.11}
-    outcomes = {name: mnist_quality.Outcome(each, 1, 1, 1) for name, each in accuracies.items()}
+    outcomes = {name: mnist_quality.Outcome(each, 1, 1, 1, 1) for name, each in accuracies.items()}
     mnist_quality.report(outcomes, ranks=2)
     *rows, verdict = [line.split() for line in capsys.readouterr().out.splitlines() if line][2:]
     assert [row[-1] for row in rows] == ["met", "met", "MISSED"] and verdict[0] == "MISSED"

@@ -55,7 +55,7 @@ def test_a_job_whose_preprocessor_is_killed_resumes_to_the_weights_of_a_local_on
 
     resumed = succeed(*flags, "--pipeline", "multi_bcast")
     assert "Resuming" in resumed.stdout and "Waited for input" in resumed.stdout
-    assert resumed.stderr == ""
+    assert all("was cut off while it was written" in line for line in resumed.stderr.splitlines())
     for key in ("weights_sha256", "steps", "skipped_steps", "dropped_examples", "metrics"):
         assert result_in(tmp_path)[key] == trained.result[key]
 

@@ -173,18 +173,20 @@ class AlltoallExpected:
     def step(self, gradients):
         results = [[] for _ in SHAPES]
         for number, part, span, owner, state in self.slices:
-            state.compensate(gradients[number].ravel()[span])
-            is_owner = owner == hvd.rank()
-            sent = from_all_ranks(None if is_owner else self.send(state, number, part))
+            is_owner, values = owner == hvd.rank(), gradients[number].ravel()[span]
+            sent = from_all_ranks(None if is_owner else self.send(state, values, number, part))
+            total = None
             if is_owner:
+                # The order of float32 sums matters where a value lies between two codes.
                 others = sum(each for each in sent if each is not None)
-                state.compensated = state.compensated + others
-            total = from_all_ranks(self.send(state, number, part) if is_owner else None)[owner]
+                total = self.send(state, values, number, part, others)
+            total = from_all_ranks(total)[owner]
             results[number].append(codec_oracles.aggregate(self.name, [total]) / hvd.size())
         self.steps += 1
         return [np.concatenate(parts) for parts in results]
 
-    def send(self, state, number, part):
+    def send(self, state, values, number, part, others=0):
+        state.compensate(values, others)
         if self.name not in codec_oracles.CHECKED:
             return state.send(None)
         draw = slice_twin_of(self.name)

@@ -103,8 +103,9 @@ def test_buckets_change_no_result_and_each_has_one_collective(ranks):
         patch.setattr(buckets, "BUCKET_ELEMENTS", 1000)
         apart = hvd.DistributedOptimizer(SGD(1), grace=topk()).compute_gradients(model.loss)
     types = [op.type for op in tf.get_default_graph().get_operations()]
-    assert types.count("GradwireEncode") == types.count("GradwireDecode") == 1 + 3
-    assert sum(kind.startswith("Horovod") for kind in types) == (4 if ranks > 1 else 0)
+    # The tensor of 7 values is not worth a bucket, so it joins the full one.
+    assert types.count("GradwireEncode") == types.count("GradwireDecode") == 1 + 2
+    assert sum(kind.startswith("Horovod") for kind in types) == (3 if ranks > 1 else 0)
     with started_session() as session:
         for step in range(3):
             values = session.run(
