@@ -5,6 +5,7 @@ a temporary one, and its files are carried to and fro.
 """
 
 import contextlib
+import functools
 import tempfile
 import warnings
 from pathlib import Path
@@ -159,6 +160,8 @@ class Checkpointer:
                 continue
             for problem in problems:
                 self._warn(f"{problem}. Resuming from step {step} instead.")
+            if problems:
+                self._on_first(session, functools.partial(self._store.fall_back_to, step))
             return own
         raise DataError(
             f"No checkpoint in {self._store.directory} is whole: {'; '.join(problems)}. "

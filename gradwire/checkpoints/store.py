@@ -25,6 +25,8 @@ from gradwire.files import atomic_write, file_sha256, write_text
 # 2 lets a part hold variables. Version 1 is read as it is.
 FORMAT_VERSION = 2
 
+DAMAGED_FOLDER = "damaged"
+
 _FILE = re.compile(r"model\.ckpt-([0-9]+)[._].+")
 
 
@@ -132,20 +134,33 @@ class Store:
         fields = {"version": FORMAT_VERSION, "step": manifest.step, "parts": manifest.part_digests}
         write_text(self._manifest_path(manifest.step), json.dumps(fields, indent=2) + "\n")
         steps = [step for step in self.steps() if step <= manifest.step]
-        # Bare names, so that the directory can be moved.
-        names = [Path(self.prefix(step)).name for step in reversed(steps[:keep])]
-        lines = [f'model_checkpoint_path: "{names[-1]}"']
-        lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
-        write_text(self.directory / "checkpoint", "\n".join(lines) + "\n")
+        self._list_for_tensorflow(steps[:keep])
         return steps[keep:] + [step for step in self.unfinished_steps() if step < manifest.step]
 
     def remove(self, steps: List[int]) -> None:
-        # The manifest goes first, so that a half-removed checkpoint does not count.
-        paths = [self._manifest_path(step) for step in steps]
-        paths += [path for path, step in self._files().items() if step in steps]
-        for path in paths:
+        for path in self._manifests_first(steps):
             with contextlib.suppress(OSError):
                 path.unlink()
+
+    def fall_back_to(self, step: int) -> None:
+        """Sets the later checkpoints aside, so that no reader takes one for the job's newest."""
+        steps = self.steps()
+        self._list_for_tensorflow([each for each in steps if each <= step])
+        for path in self._manifests_first([each for each in steps if each > step]):
+            (self.directory / DAMAGED_FOLDER).mkdir(exist_ok=True)
+            path.replace(self.directory / DAMAGED_FOLDER / path.name)
+
+    def _list_for_tensorflow(self, steps: List[int]) -> None:
+        # Bare names, so that the directory can be moved.
+        names = [Path(self.prefix(step)).name for step in sorted(steps)]
+        lines = [f'model_checkpoint_path: "{names[-1]}"']
+        lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
+        write_text(self.directory / "checkpoint", "\n".join(lines) + "\n")
+
+    def _manifests_first(self, steps: List[int]) -> List[Path]:
+        """The files of these steps, in an order in which a half-gone checkpoint does not count."""
+        files = {path: step for path, step in self._files().items() if step in steps}
+        return sorted(files, key=lambda path: path != self._manifest_path(files[path]))
 
     def _files(self) -> Dict[Path, int]:
         paths = self.directory.iterdir() if self.directory.is_dir() else []

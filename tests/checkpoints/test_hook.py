@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.store import Manifest, Store
+from gradwire.checkpoints.weights import WeightsReader
 from gradwire.compression import Allgather, TopKCompressor
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from tests import user_parts
@@ -117,6 +118,21 @@ def test_a_checkpoint_counts_only_when_every_part_is_whole(shared_dir, suffix, d
     np.testing.assert_equal(values, expected)
     if hvd.rank() == 0:
         assert len(warned) == 1 and "model.ckpt-6" in warned[0] and "from step 3" in warned[0]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("last_step", [3, 4])
+def test_a_damaged_checkpoint_is_kept_but_hides_no_earlier_end(shared_dir, last_step):
+    job(shared_dir, 6)
+    on_first((shared_dir / "model.ckpt-6.rank-1.npz").unlink)
+    (_, values), _ = warnings_of(lambda: job(shared_dir, last_step))
+    from_all_ranks(None)
+    weights = tf.get_variable("w0", [60])
+    with tf.Session() as session:
+        assert WeightsReader().restore(session, shared_dir) == last_step
+        np.testing.assert_array_equal(session.run(weights), values[0])
+    assert tf.train.load_variable(str(shared_dir), "global_step") == last_step
+    assert tf.train.load_variable(str(shared_dir / "damaged/model.ckpt-6"), "global_step") == 6
 
 
 @pytest.mark.ranks(2)
