@@ -199,9 +199,9 @@ def _summary(result: Result) -> Dict[str, str]:
         rows["Waited for input"] = f"{result['input_wait_share']:.1%} of the time"
     if result.get("delivery") == "replicate":
         return rows
-    rows["Payload per step"] = (
-        f"{format_bytes(sent)} of {format_bytes(dense)} ({dense / sent:.1f}x)"
-    )
+    # Under model averaging, a run may end before its next exchange.
+    factor = f" ({dense / sent:.1f}x)" if sent else ""
+    rows["Payload per step"] = f"{format_bytes(sent)} of {format_bytes(dense)}{factor}"
     if result["bytes_saved"] is not None:
         rows["Bytes saved"] = f"{round(result['bytes_saved'], 4) + 0:.1%}"
     return rows

@@ -21,3 +21,10 @@ def test_pair_averaging_is_saved_and_scored_on_the_way(data, tmp_path):
     result = result_in(tmp_path)
     assert result["steps"] == 40 and len(set(result["weights_sha256"])) == 2
     assert "  dice_defective 0." in job.stdout and job.stderr == ""
+
+
+def test_a_run_that_exchanges_nothing_reports_that(data, tmp_path):
+    job = succeed(
+        *SMALL, "--sync", "pair", "--np", 1, "--data", data, "--model-dir", tmp_path, "--steps", 2
+    )
+    assert "Payload per step  0 B of 7.4 MB" in job.stdout
