@@ -1,11 +1,12 @@
 """What each rank of `compare` runs: one compressor's job, and then the table of all so far."""
 
+import functools
 import socket
 import warnings
 from pathlib import Path
-from typing import List
+from typing import List, Tuple
 
-from gradwire.cli import results, training_job
+from gradwire.cli import comparison_flags, job_flags, results, training_job
 from gradwire.cli.compressor_lists import Entry
 from gradwire.cli.console import Console
 from gradwire.collectives.group import Group
@@ -24,28 +25,43 @@ def take_turn(request: Request, console: Console) -> None:
     out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
     if (out / job_settings.FILE_NAME).exists():
         raise UsageError(f"{out} holds a model. Give compare another folder.")
+    request, cluster, hosts = _as_begun(request, everyone)
     entries = [Entry(*fields) for fields in request["compressors"]]
     # A setting that cannot work is refused now, and not after the runs before it.
     requests = [_request_for(entry, request) for entry in entries]
     turn = request["turn"]
     is_done = turn is None or (everyone.rank == 0 and _is_finished(requests[turn]))
-    hosts, verdicts = zip(*gather_once(everyone, [socket.gethostname(), is_done], session_config()))
+    is_done = gather_once(everyone, is_done, session_config())[0]
     if turn is not None:
-        state = " is finished." if verdicts[0] else ""
+        state = " is finished." if is_done else ""
         console.say(f"\n[{turn + 1}/{len(entries)}] {entries[turn].name}{state}")
-    if not verdicts[0]:
-        training_job.train(requests[turn], console)
+    if not is_done:
+        remember = functools.partial(comparison_flags.save, out, request, cluster)
+        training_job.train(requests[turn], console, on_accepted=remember)
     if everyone.rank > 0:
         return
     runs = [_run_of(entry, own, request["failed"]) for entry, own in zip(entries, requests)]
     settings = job_settings.resolve(requests[0], None)
     metric = settings.task().headline[0]
-    notes = _notes(requests, len(set(hosts)))
-    comparison.write(out, f"{settings.model} under {len(runs)} compressor(s)", notes, metric, runs)
+    notes = _notes(requests, hosts)
+    comparison.write(out, f"Compressors for {settings.model}", notes, metric, runs)
     if turn in (None, len(entries) - 1):
         console.say(f"\n{comparison.as_text(metric, runs)}\n")
         console.say("\n".join(notes))
         console.table({"Table": out / comparison.TABLE_NAME, "Report": out / comparison.PAGE_NAME})
+
+
+def _as_begun(request: Request, everyone: Group) -> Tuple[Request, str, int]:
+    """The request with the flags of the earlier runs, the ranks in words, and the host count."""
+    mine = comparison_flags.load(Path(request["model_dir"])) if everyone.rank == 0 else None
+    names, saved = zip(*gather_once(everyone, [socket.gethostname(), mine], session_config()))
+    hosts, split = len(set(names)), job_flags.split_from(request, everyone.size)
+    cluster = f"{split.ranks} rank(s) of {hosts} host(s)"
+    if split.preprocessors:
+        cluster += f" ({split.describe()})"
+    if saved[0] is not None:
+        request = comparison_flags.continued(request, saved[0], cluster)
+    return request, cluster, hosts
 
 
 def _request_for(entry: Entry, request: Request) -> Request:
@@ -102,6 +118,6 @@ def _notes(requests: List[Request], hosts: int) -> List[str]:
     if hosts == 1:
         notes.append(
             "The ranks shared one host, so time shows what a compressor costs, not what it saves. "
-            "`--hosts` measures that, and `estimate` predicts it."
+            "With --hosts it shows both, and the estimate command predicts the saving."
         )
     return notes

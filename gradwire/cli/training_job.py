@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
-from typing import Any, List, Optional, Tuple
+from typing import Any, Callable, List, Optional, Tuple
 
 from gradwire.checkpoints.resizing import check_size
 from gradwire.cli import evaluation, job_flags, job_folder, results, size_schedule, tuning_job
@@ -27,7 +27,10 @@ from gradwire.pipelines.split import Split
 from gradwire.runtime import leaving
 
 
-def train(request: Request, console: Console) -> None:
+def train(
+    request: Request, console: Console, on_accepted: Callable[[], None] = lambda: None
+) -> None:
+    """Rank 0 calls `on_accepted` once the job has passed its checks and has its folder."""
     model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
     has_checkpoint, saved, earlier = job_folder.read_earlier(model_dir)
     settings, data = open_training_data(job_settings.resolve(request, saved), console)
@@ -77,6 +80,7 @@ def train(request: Request, console: Console) -> None:
         if everyone.rank == 0:
             settings.save(model_dir)
             _save_plan(plan, model_dir)
+            on_accepted()
         job = job_of(settings, model_dir, plan)
         graces = [member.settings.grace for member in job.members]
         parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)

@@ -4,6 +4,7 @@ import functools
 import json
 import sys
 from pathlib import Path
+from typing import Callable, Dict
 
 import tensorflow.compat.v1 as tf
 
@@ -64,7 +65,7 @@ def export(request: Request, console: Console) -> None:
         console.say(f"Wrote step {step} of {model.directory} as a SavedModel to {out}")
 
 
-COMMANDS = {
+COMMANDS: Dict[str, Callable[[Request, Console], None]] = {
     "train": training_job.train,
     "evaluate": evaluate,
     "predict": predict,

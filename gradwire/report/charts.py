@@ -70,7 +70,8 @@ def chart_of_several(
     if not any(map(len, tables)):
         return _figure(name, [], _NOTHING)
     xs, ys = np.concatenate(tables).T
-    across = _Axis(_ticks(xs.min(), xs.max(), int(is_logarithmic)), _LEFT, _RIGHT, is_logarithmic)
+    first = xs.min() if is_logarithmic else 0
+    across = _Axis(_ticks(first, xs.max(), int(is_logarithmic)), _LEFT, _RIGHT, is_logarithmic)
     up = _Axis(_ticks(ys.min(), ys.max(), 0), _BOTTOM, _TOP)
     parts, keys = [], []
     for number, (label, table) in enumerate(zip(series, tables)):

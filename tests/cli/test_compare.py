@@ -1,11 +1,15 @@
 """`compare`, and with it `--evaluations` and `--compressor auto`."""
 
+import argparse
 import csv
 import json
 import signal
 
 import pytest
 
+from gradwire.cli import comparison_flags, job_flags
+from gradwire.cli.compare import add_arguments
+from gradwire.errors import DataError, UsageError
 from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed
 from tests.processes import wait_until
 from tests.ranks import finish, run_cli, start_cli
@@ -17,9 +21,10 @@ def table_in(folder):
 
 
 def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained, data, tmp_path):
-    flags = ("compare", *SMALL, "--data", data, "--model-dir", tmp_path, "--steps", 24)
-    flags += ("--precision", "fp16", "--evaluations", 3, "--compressors", "auto,topk@0.01")
-    process = start_cli(*flags, env=ONE_THREAD)
+    flags = ("compare", "--model-dir", tmp_path, "--evaluations", 3)
+    flags += ("--compressors", "auto,topk@0.01")
+    job = (*SMALL, "--data", data, "--steps", 24, "--precision", "fp16")
+    process = start_cli(*flags, *job, env=ONE_THREAD)
     wait_until(lambda: list(tmp_path.glob("topk@0.01/model.ckpt-8.ranks.json")), 180)
     process.send_signal(signal.SIGINT)
     first = finish(process)
@@ -27,6 +32,11 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained
     assert [row["state"] for row in table_in(tmp_path).values()] == ["finished", "unfinished"]
     chosen = json.loads((tmp_path / "auto" / "settings.json").read_text())
     assert chosen["grace"]["compressor"] != "auto" and chosen["auto_reason"] in first.stdout
+
+    other = run_cli(*flags, "--np", 1, "--set", "learning_rate=0.5")
+    assert other.returncode == 2
+    assert "run on 2 rank(s) of 1 host(s), not 1 rank(s)" in other.stderr
+    assert "and without --set learning_rate" in other.stderr
 
     second = succeed(*flags).stdout
     assert "auto is finished" in second and "Resuming" in second and "auto chose" not in second
@@ -37,6 +47,39 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained
     assert int(row["received_bytes"]) == pytest.approx(wanted, abs=24)
     assert float(row["training_seconds"]) > 12 * result["step_seconds"]
     assert (tmp_path / "report.html").read_text().count("<circle") == 2 * 2 * 3
+
+
+def request_of(flags):
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    return job_flags.request_from(parser.parse_args(flags.split()))
+
+
+def test_later_runs_are_held_to_the_flags_of_the_first(tmp_path):
+    first = request_of("--model ncf --ratio 0.1 --set steps=5 learning_rate=1")
+    comparison_flags.save(tmp_path, first, "two ranks")
+    assert comparison_flags.load(tmp_path) is None
+    (tmp_path / "none").mkdir()
+    (tmp_path / "none" / "checkpoint").touch()
+
+    def continued(flags):
+        saved = comparison_flags.load(tmp_path)
+        return comparison_flags.continued(request_of(flags), saved, "two ranks")
+
+    assert continued("").items() >= first.items()
+    longer = continued("--model ncf --seed 0 --epochs 2")
+    assert (longer["epochs"], longer["ratio"], longer["set"]) == (2, 0.1, {"learning_rate": "1"})
+    for flags, message in [
+        ("--ratio 0.2", "with --ratio 0.1"),
+        ("--batch-size 4", "without --batch-size"),
+        ("--set learning_rate=2", "with --set learning_rate=1"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            continued(flags)
+    for text, message in [("{", "compare.json cannot be read"), ('{"version": 2}', "Upgrade")]:
+        (tmp_path / "compare.json").write_text(text)
+        with pytest.raises(DataError, match=message):
+            continued("")
 
 
 def test_a_run_that_diverges_is_listed_as_failed(data, tmp_path):
