@@ -51,6 +51,11 @@ class Ensemble(NamedTuple):
 
     def check(self, shared: Settings) -> None:
         """Refuses members that cannot be built, or that would need other examples."""
+        if shared.sync != "sgd":
+            raise UsageError(
+                f"--sync {shared.sync} keeps the ranks of one model together, and an ensemble "
+                "has a model on each rank. Leave one of them out."
+            )
         if self.swept in ("batch_size", *shared.task().input_params):
             raise UsageError(
                 f"--sweep {self.swept}: the members get the same batches, which depend on it. "

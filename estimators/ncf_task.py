@@ -57,7 +57,7 @@ class NCFTask(Task):
     ) -> tf.estimator.EstimatorSpec:
         params = {**params, "val_batch_size": params["eval_negatives"] + 1}
         grace = params.get("grace") or {}
-        if grace.get("compressor") == "topk":
+        if grace.get("compressor") == "topk" and (params.get("sync") or "sgd") == "sgd":
             # A weight's gradient arrives in rare bursts, for which Adam takes shorter steps.
             params["learning_rate"] /= grace["compress_ratio"] ** params["topk_rate_exponent"]
         return ncf_model_fn(features, labels, mode, params)

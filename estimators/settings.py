@@ -103,6 +103,7 @@ def resolve(request: Request, saved: Optional[Settings]) -> Settings:
     params.update({key: given[key] for key in ("steps", "batch_size") if key in given})
 
     if given.get("compressor") == registry.AUTO and base.auto_reason:
+        grace_from_params(_choose_parts(given, {}))  # Refuses and warns as for a new job.
         del given["compressor"]  # It has chosen, and an exact resume needs the same choice.
         given.pop("ratio", None)
     grace = _choose_parts(given, base.grace)

@@ -26,3 +26,8 @@ def test_swept_compressors_share_the_ratio_and_are_all_named():
 def test_a_bad_sweep_is_refused_under_its_own_name(key, message):
     with pytest.raises(UsageError, match=message):
         Ensemble(2, key, ["0.1", "x"]).check(resolve({"model": "mnist"}, None))
+
+
+def test_an_ensemble_has_no_models_to_average():
+    with pytest.raises(UsageError, match="--sync averaging keeps the ranks of one model"):
+        Ensemble(2).check(resolve({"model": "mnist", "sync": "averaging"}, None))

@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import inference, ncf_model_fn, ncf_model_ops
+from gradwire.estimators import inference, ncf_model_fn, ncf_model_ops, settings
 from gradwire.estimators.ncf_data import positive_ranks
 from gradwire.estimators.ncf_task import NCFTask
 from gradwire.estimators.train_op import Signals
@@ -151,3 +151,20 @@ def test_a_job_learns_tastes_that_popularity_misses(tmp_path):
     metrics = result_in(tmp_path / "job")["metrics"]
     assert metrics["hit_rate"] > 0.7 > 0.3 > metrics["popularity_hit_rate"]
     assert 0 < metrics["ndcg"] <= metrics["hit_rate"]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("sync, factor", [("sgd", 0.01**-0.3), ("averaging", 1)])
+def test_the_rate_grows_only_where_adam_gets_sparse_gradients(sync, factor):
+    job = settings.resolve({"model": "ncf", "compressor": "topk", "sync": sync}, None)
+    task, pairs = job.task(), {"user": tf.constant(USERS), "item": tf.constant(ITEMS)}
+    tf.train.get_or_create_global_step()
+    spec = task.model_fn(pairs, tf.constant(LABELS), "train", {**task.params, **SMALL})
+    with tf.Session() as session:
+        start(session)
+        bias = tf.trainable_variables()[-1]
+        before = session.run(bias).copy()
+        session.run(spec.train_op)
+        # Adam's first step is as long as its learning rate.
+        moved = abs(session.run(bias) - before)
+    assert moved == pytest.approx(factor * job.params["learning_rate"], rel=0.01)

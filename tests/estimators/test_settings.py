@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gradwire.compression.choosing import Choice, params_of
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators import settings
 
@@ -102,3 +103,13 @@ def test_a_settings_file_that_cannot_be_used_is_named(text, message, tmp_path):
     (tmp_path / "settings.json").write_text(text)
     with pytest.raises(DataError, match=f"settings.json.*{message}"):
         settings.load(tmp_path)
+
+
+def test_auto_takes_the_same_flags_before_and_after_its_choice():
+    chosen = settings.with_choice(resolve(compressor="auto"), Choice(4, params_of(4, 2), "why"))
+    for saved in (None, chosen):
+        with pytest.raises(UsageError, match="chooses the communicator too"):
+            resolve(saved, compressor="auto", communicator="alltoall")
+        with pytest.warns(GradwireWarning, match="--ratio has no effect"):
+            last = resolve(saved, compressor="auto", ratio=0.5)
+    assert last == chosen
