@@ -2,17 +2,16 @@
 
 import functools
 import socket
-import warnings
 from pathlib import Path
-from typing import List, Tuple
+from typing import List, Optional, Tuple
 
-from gradwire.cli import comparison_flags, job_flags, results, training_job
+from gradwire.cli import comparison_flags, comparison_requests, job_flags, results, training_job
 from gradwire.cli.compressor_lists import Entry
 from gradwire.cli.console import Console
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.compression import registry
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError
 from gradwire.estimators import settings as job_settings
 from gradwire.estimators.history import History
 from gradwire.estimators.sessions import session_config
@@ -25,10 +24,13 @@ def take_turn(request: Request, console: Console) -> None:
     out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
     if (out / job_settings.FILE_NAME).exists():
         raise UsageError(f"{out} holds a model. Give compare another folder.")
-    request, cluster, hosts = _as_begun(request, everyone)
+    saved, cluster, hosts = _survey(request, everyone)
+    if saved is not None:
+        request = comparison_flags.continued(request, saved, cluster)
+    request = comparison_requests.with_change_step(request)
     entries = [Entry(*fields) for fields in request["compressors"]]
     # A setting that cannot work is refused now, and not after the runs before it.
-    requests = [_request_for(entry, request) for entry in entries]
+    requests = comparison_requests.for_each(entries, request, saved["set"] if saved else ())
     turn = request["turn"]
     is_done = turn is None or (everyone.rank == 0 and _is_finished(requests[turn]))
     is_done = gather_once(everyone, is_done, session_config())[0]
@@ -51,37 +53,15 @@ def take_turn(request: Request, console: Console) -> None:
         console.table({"Table": out / comparison.TABLE_NAME, "Report": out / comparison.PAGE_NAME})
 
 
-def _as_begun(request: Request, everyone: Group) -> Tuple[Request, str, int]:
-    """The request with the flags of the earlier runs, the ranks in words, and the host count."""
+def _survey(request: Request, everyone: Group) -> Tuple[Optional[comparison_flags.Saved], str, int]:
+    """The flags of the earlier runs, this job's ranks in words, and its number of hosts."""
     mine = comparison_flags.load(Path(request["model_dir"])) if everyone.rank == 0 else None
     names, saved = zip(*gather_once(everyone, [socket.gethostname(), mine], session_config()))
     hosts, split = len(set(names)), job_flags.split_from(request, everyone.size)
     cluster = f"{split.ranks} rank(s) of {hosts} host(s)"
     if split.preprocessors:
         cluster += f" ({split.describe()})"
-    if saved[0] is not None:
-        request = comparison_flags.continued(request, saved[0], cluster)
-    return request, cluster, hosts
-
-
-def _request_for(entry: Entry, request: Request) -> Request:
-    """`--ratio` is for the compressors that have one."""
-    has_ratio = "compress_ratio" in registry.complete({"compressor": entry.compressor})
-    if entry.ratio and not has_ratio:
-        raise UsageError(f"--compressors {entry.name}: {entry.compressor} takes no ratio.")
-    own = {
-        **request,
-        "compressor": entry.compressor,
-        "ratio": (entry.ratio or request["ratio"]) if has_ratio else None,
-        "model_dir": str(Path(request["model_dir"], entry.name)),
-    }
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", GradwireWarning)
-            job_settings.resolve(own, None)
-    except UsageError as error:
-        raise UsageError(f"For {entry.name}: {error}") from None
-    return own
+    return saved[0], cluster, hosts
 
 
 def _is_finished(request: Request) -> bool:

@@ -68,7 +68,4 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _rank_counts(text: str) -> List[int]:
-    counts = [whole_number(FEWEST_RANKS)(word) for word in text.split(",")]
-    if max(counts) > MOST_RANKS:
-        raise argparse.ArgumentTypeError(f"{max(counts)} is above the limit of {MOST_RANKS}")
-    return list(dict.fromkeys(counts))
+    return list(dict.fromkeys(map(whole_number(FEWEST_RANKS, MOST_RANKS), text.split(","))))

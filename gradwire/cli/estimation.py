@@ -30,7 +30,8 @@ def estimate(request: Request) -> None:
     step_seconds, origin = _step_seconds(request)
     entries = [Entry(*fields) for fields in request["compressors"] or ()]
     entries = entries or [Entry(name, None) for name in registry.COMPRESSORS]
-    settings = [_params(entry) for entry in dict.fromkeys([Entry("none", None), *entries])]
+    named = [_params(entry) for entry in [Entry("none", None), *entries]]
+    settings = [params for number, params in enumerate(named) if params not in named[:number]]
     link = Link(request["link"] * 1e6 / 8, request["latency_ms"] / 1000)
     weights = sum(int(np.prod(shape, dtype=np.int64)) for shape in shapes.values())
     print(f"{source}: {weights:,} weights in {len(shapes)} tensors, {format_bytes(4 * weights)}.")

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.carrier import Carrier
 from gradwire.checkpoints.store import Store
+from gradwire.cli import comparison_flags
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel, gather_once
 from gradwire.errors import UsageError
@@ -33,6 +34,10 @@ def read_earlier(model_dir: Path) -> Earlier:
     everyone = Group.of_all_ranks()
     mine = None
     if everyone.rank == 0:
+        if (model_dir / comparison_flags.FILE_NAME).exists():
+            raise UsageError(
+                f"{model_dir} holds a comparison. Each compressor's job is a folder in it."
+            )
         plan = ensemble.load(model_dir)
         stores = map(Store, [model_dir] if plan is None else plan.directories(model_dir))
         if any(store.steps() or store.plain_checkpoint() for store in stores):

@@ -2,20 +2,21 @@
 
 import argparse
 import math
-from typing import Any, Callable, Mapping, Union
+from typing import Any, Callable, Mapping, Optional, Union
 
 from gradwire.launcher import JobOptions, read_hosts
 from gradwire.launcher.options import FREEZE_SECONDS, STOP_SECONDS
 
 
-def whole_number(least: int) -> Callable[[str], int]:
+def whole_number(least: int, most: Optional[int] = None) -> Callable[[str], int]:
     def parse(text: str) -> int:
         try:
-            if least <= int(text) < 2**31:
+            if least <= int(text) <= (most or 2**31 - 1):
                 return int(text)
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} to 2^31 - 1")
+        limits = f"from {least} to {most or '2^31 - 1'}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
 
     return parse
 

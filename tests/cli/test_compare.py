@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from gradwire.cli import comparison_flags, job_flags
+from gradwire.cli import comparison_flags, comparison_requests, job_flags
 from gradwire.cli.compare import add_arguments
 from gradwire.errors import DataError, UsageError
 from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed
@@ -37,6 +37,9 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained
     assert other.returncode == 2
     assert "run on 2 rank(s) of 1 host(s), not 1 rank(s)" in other.stderr
     assert "and without --set learning_rate" in other.stderr
+
+    other = run_cli("train", "--np", 1, "--model-dir", tmp_path)
+    assert other.returncode == 2 and "holds a comparison" in other.stderr
 
     second = succeed(*flags).stdout
     assert "auto is finished" in second and "Resuming" in second and "auto chose" not in second
@@ -80,6 +83,23 @@ def test_later_runs_are_held_to_the_flags_of_the_first(tmp_path):
         (tmp_path / "compare.json").write_text(text)
         with pytest.raises(DataError, match=message):
             continued("")
+
+
+def test_each_compressor_gets_the_parameters_that_it_has():
+    def sets(flags, earlier=()):
+        request = comparison_requests.with_change_step(request_of(f"--model-dir out {flags}"))
+        requests = comparison_requests.for_each(request["compressors"], request, earlier)
+        return [each["set"] for each in requests]
+
+    flags = "--sync adaptive --steps 10 --set momentum_factor=0 compress_ratio=0.5 --compressors"
+    assert sets(f"{flags} topk@0.1,topk,powersgd") == [
+        {"sync_change_step": "5"},
+        {"sync_change_step": "5", "compress_ratio": "0.5"},
+        {"sync_change_step": "5", "momentum_factor": "0"},
+    ]
+    with pytest.raises(UsageError, match="For topk: --set momentum_factor: this job has no such"):
+        sets(f"{flags} topk")
+    assert "momentum_factor" not in sets(f"{flags} topk", earlier=["momentum_factor"])[0]
 
 
 def test_a_run_that_diverges_is_listed_as_failed(data, tmp_path):
