@@ -9,10 +9,11 @@ _ROWS = (ALONE, *PEERS, TOP_K)
 _COLOURS = {ALONE: "#c9ced6", TOP_K: "#1f6feb"}
 _PEER_COLOUR, _INK, _FAINT_INK = "#7d8590", "#1f2328", "#59636e"
 _TITLES = {"dense": "Dense layers", "unet": "U-Net", "ncf": "NCF"}
-_CAPTION = (
-    "Shorter is better; each panel has its own scale. Top-k sends 1%. The hosts are network "
-    "namespaces with one CPU core each."
-)
+_CAPTION = "Shorter is better; each panel has its own scale. Top-k sends 1%."
+_HOSTS = " The hosts are network namespaces with one CPU core each."
+
+NO_LINK = "shared memory"
+"""What is measured where no hosts can be made."""
 
 _LEFT, _TOP, _MARGIN = 130, 62, 16
 _PANEL_WIDTH, _LONGEST_BAR, _ROW, _PANEL_TITLE = 236, 170, 18, 34
@@ -24,10 +25,11 @@ def draw(figures: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:
     panel_height = _PANEL_TITLE + _ROW * len(_ROWS)
     width = _LEFT + _PANEL_WIDTH * max(3, len(figures)) + _MARGIN
     height = _TOP + panel_height * len(models)
+    where, note = ("one host", "") if NO_LINK in figures else ("two hosts", _HOSTS)
     parts = [
         f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
-        _text(_MARGIN, 26, "Milliseconds for a training step on two hosts", size=16, bold=True),
-        _text(_MARGIN, 45, _CAPTION),
+        _text(_MARGIN, 26, f"Milliseconds for a training step on {where}", size=16, bold=True),
+        _text(_MARGIN, 45, _CAPTION + note),
     ]
     for row, model in enumerate(models):
         top = _TOP + row * panel_height

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any, Dict, List, Sequence, Tuple
 
-from gradwire.benchmarks.link_chart import draw
+from gradwire.benchmarks.link_chart import NO_LINK, draw
 from gradwire.benchmarks.link_models import MODELS
 from gradwire.benchmarks.link_steps import ALONE, AUTO, DENSE, OURS, PEERS, STOCK, TOP_K
 from gradwire.benchmarks.timing import print_table, print_target
@@ -27,7 +27,7 @@ Figures = Dict[str, Dict[str, Dict[str, Dict[str, Any]]]]
 def _measure(models: Sequence[str]) -> Figures:
     with two_hosts() as hosts:
         figures = {}
-        for link, mbits in LINKS.items() if hosts.are_real else [("shared memory", None)]:
+        for link, mbits in LINKS.items() if hosts.are_real else [(NO_LINK, None)]:
             print(f"Measuring: {link}", flush=True)
             figures[link] = hosts.figures_of("link_steps", models, mbits)
         return figures
@@ -62,19 +62,18 @@ def _print_checks(figures: Figures) -> None:
         # Horovod's ranks talk all the time, also when there is nothing to exchange.
         idle = case[ALONE]["counted_bytes"] * case[name]["seconds"] / case[ALONE]["seconds"]
         ours = case[name]
-        if not ours["counted_bytes"]:
-            return "-"
         net = ours["counted_bytes"] - min(idle, case[ALONE]["counted_bytes"])
         return f"{net / ours['reported_bytes']:.2f}x of {ours['reported_bytes'] / 1000:,.0f} kB"
 
-    print_table(
-        "What the interface counted, less the idle traffic, of the bytes that gradwire reports",
-        ["", *OURS],
-        [
-            [f"{model}, {link}", *(counted(case, name) for name in OURS)]
-            for model, link, case in _cases(figures)
-        ],
-    )
+    if NO_LINK not in figures:
+        print_table(
+            "What the interface counted, less the idle traffic, of the bytes that gradwire reports",
+            ["", *OURS],
+            [
+                [f"{model}, {link}", *(counted(case, name) for name in OURS)]
+                for model, link, case in _cases(figures)
+            ],
+        )
     print_table(
         "The cost model's step, against the measured one",
         ["", *OURS],
