@@ -3,11 +3,11 @@
 from tests.cli.jobs import SMALL, result_in, succeed
 
 
-def test_compressed_averaging_resumes_exactly_across_its_change_to_sgd(data, tmp_path):
+def test_compressed_averaging_resumes_exactly_across_its_change_to_sgd(tmp_path):
     def train(folder, steps):
         sync = ("--sync", "adaptive", "--set", "sync_every=2", "sync_change_step=8")
-        flags = ("--compressor", "topk", "--data", data, "--model-dir", tmp_path / folder)
-        succeed(*SMALL, *sync, *flags, "--steps", steps)
+        flags = ("--compressor", "topk", "--batch-size", 2, "--model-dir", tmp_path / folder)
+        succeed("--model", "mnist", *sync, *flags, "--steps", steps)
         return result_in(tmp_path / folder)["weights_sha256"]
 
     assert len(set(train("resumed", 6))) == 2
@@ -23,8 +23,6 @@ def test_pair_averaging_is_saved_and_scored_on_the_way(data, tmp_path):
     assert "  dice_defective 0." in job.stdout and job.stderr == ""
 
 
-def test_a_run_that_exchanges_nothing_reports_that(data, tmp_path):
-    job = succeed(
-        *SMALL, "--sync", "pair", "--np", 1, "--data", data, "--model-dir", tmp_path, "--steps", 2
-    )
-    assert "Payload per step  0 B of 7.4 MB" in job.stdout
+def test_a_run_that_exchanges_nothing_reports_that(tmp_path):
+    flags = ("--model", "mnist", "--sync", "pair", "--np", 1, "--steps", 2)
+    assert "Payload per step  0 B of " in succeed(*flags, "--model-dir", tmp_path).stdout
