@@ -95,9 +95,9 @@ for kind, table in (
     ("memory", registry.MEMORIES),
     ("communicator", registry.COMMUNICATORS),
 ):
-    for key in table.keys() - {"alltoall"}:  # GRACE's TensorFlow side has no such module.
-        built_in = table[key]
-        module = importlib.import_module(f"grace_dl.tensorflow.{kind}.{key}")
-        assert getattr(module, built_in.__name__) is built_in
-    assert issubclass(built_in, getattr(sys.modules["grace_dl.tensorflow"], kind.title()))
+    for key, built_in in table.items():
+        if key != "alltoall":  # GRACE's TensorFlow side has no such module.
+            module = importlib.import_module(f"grace_dl.tensorflow.{kind}.{key}")
+            assert getattr(module, built_in.__name__) is built_in
+        assert issubclass(built_in, getattr(sys.modules["grace_dl.tensorflow"], kind.title()))
 print("all is well")
