@@ -13,7 +13,7 @@ from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators import sync as syncing
 from gradwire.estimators.catalog import DEFAULT_MODEL, task_class
 from gradwire.estimators.task import Params, Task
-from gradwire.files import write_text
+from gradwire.files import require_known_version, write_text
 
 FILE_NAME = "settings.json"
 FORMAT_VERSION = 2  # Version 1 has no `sync`, `sync_params` and `auto_reason`.
@@ -74,12 +74,7 @@ def load(model_dir: Path) -> Settings:
     path = model_dir / FILE_NAME
     try:
         fields = json.loads(path.read_bytes())
-        version = fields.pop("version")
-        if version > FORMAT_VERSION:
-            raise DataError(
-                f"{path} has format version {version}, and this gradwire reads up to "
-                f"{FORMAT_VERSION}. Upgrade gradwire."
-            )
+        require_known_version(path, fields.pop("version"), FORMAT_VERSION)
         saved = Settings(**fields)
         # A parameter that was added later has its preset's value.
         params = {**_preset(saved.model, saved.preset), **saved.params}

@@ -9,6 +9,8 @@ import os
 from pathlib import Path
 from typing import BinaryIO, Callable, Iterable, Iterator, Optional, Sequence
 
+from gradwire.errors import DataError
+
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -73,3 +75,12 @@ def file_sha256(path: Path) -> str:
         for block in iter(lambda: handle.read(1 << 20), b""):
             digest.update(block)
     return digest.hexdigest()
+
+
+def require_known_version(path: Path, version: int, newest: int) -> None:
+    """Refuses a stored file that a later release wrote."""
+    if version > newest:
+        raise DataError(
+            f"{path} has format version {version}, and this gradwire reads up to {newest}. "
+            "Upgrade gradwire."
+        )

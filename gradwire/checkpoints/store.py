@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError
-from gradwire.files import atomic_write, file_sha256, write_text
+from gradwire.files import atomic_write, file_sha256, require_known_version, write_text
 
 # 2 lets a part hold variables. Version 1 is read as it is.
 FORMAT_VERSION = 2
@@ -120,11 +120,7 @@ class Store:
             version, digests = int(fields["version"]), fields.get("parts")
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DamagedCheckpoint(f"{path} cannot be read: {error}") from None
-        if version > FORMAT_VERSION:
-            raise DataError(
-                f"{path} has format version {version}, and this gradwire reads up to "
-                f"{FORMAT_VERSION}. Upgrade gradwire."
-            )
+        require_known_version(path, version, FORMAT_VERSION)
         if not isinstance(digests, list) or not digests:
             raise DamagedCheckpoint(f"{path} lists no parts")
         return Manifest(step, digests)

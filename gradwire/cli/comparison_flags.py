@@ -7,7 +7,7 @@ from typing import Any, Dict, Optional
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
 from gradwire.estimators.settings import Request
-from gradwire.files import write_text
+from gradwire.files import require_known_version, write_text
 
 FILE_NAME = "compare.json"
 FORMAT_VERSION = 1
@@ -35,15 +35,13 @@ def load(out: Path) -> Optional[Saved]:
         return None
     try:
         fields = json.loads(path.read_bytes())
-        if fields["version"] <= FORMAT_VERSION:
-            flags = {flag: fields["flags"][flag] for flag in (*_FIXED, *_FREE)}
-            return {**flags, "set": dict(fields["flags"]["set"]), "cluster": fields["cluster"]}
+        require_known_version(path, fields["version"], FORMAT_VERSION)
+        flags = {flag: fields["flags"][flag] for flag in (*_FIXED, *_FREE)}
+        return {**flags, "set": dict(fields["flags"]["set"]), "cluster": fields["cluster"]}
+    except UsageError:
+        raise
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise DataError(f"{path} cannot be read: {error}.") from None
-    raise DataError(
-        f"{path} has format version {fields['version']}, and this gradwire reads up to "
-        f"{FORMAT_VERSION}. Upgrade gradwire."
-    )
 
 
 def continued(request: Request, saved: Saved, cluster: str) -> Request:

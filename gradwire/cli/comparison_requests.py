@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from pathlib import Path
-from typing import Collection, Iterator, List, Sequence, Set
+from typing import Any, Collection, Dict, Iterator, List, Sequence, Set
 
 from gradwire.cli.compressor_lists import Entry
 from gradwire.compression import registry
@@ -29,27 +29,25 @@ def for_each(entries: Sequence[Entry], request: Request, earlier: Collection[str
 
     A key that none has is refused, unless it is one of the `earlier` runs'.
     """
-    parameters = [_parameters(entry, request) for entry in entries]
+    job = job_settings.resolve({flag: request[flag] for flag in ("model", "preset", "sync")}, None)
+    parameters = [{*job.params, *job.sync_params, *_grace(entry, request)} for entry in entries]
     known = set(earlier).union(*parameters)
     return [_for(entry, request, known - own) for entry, own in zip(entries, parameters)]
 
 
-def _parameters(entry: Entry, request: Request) -> Set[str]:
-    job = job_settings.resolve({flag: request[flag] for flag in ("model", "preset", "sync")}, None)
+def _grace(entry: Entry, request: Request) -> Dict[str, Any]:
     memory = {"memory": request["memory"]} if request["memory"] else {}
     with _naming(entry):
-        grace = registry.complete({"compressor": entry.compressor, **memory})
-    return {*job.params, *job.sync_params, *grace}
+        return registry.complete({"compressor": entry.compressor, **memory})
 
 
 def _for(entry: Entry, request: Request, foreign: Set[str]) -> Request:
-    has_ratio = "compress_ratio" in registry.complete({"compressor": entry.compressor})
-    if entry.ratio and not has_ratio:
-        raise UsageError(f"--compressors {entry.name}: {entry.compressor} takes no ratio.")
+    defaults = registry.complete({"compressor": entry.compressor})
+    entry.refuse_unused_ratio(defaults)
     own = {
         **request,
         "compressor": entry.compressor,
-        "ratio": (entry.ratio or request["ratio"]) if has_ratio else None,
+        "ratio": (entry.ratio or request["ratio"]) if "compress_ratio" in defaults else None,
         "set": {key: value for key, value in request["set"].items() if key not in foreign},
         "model_dir": str(Path(request["model_dir"], entry.name)),
     }

@@ -1,9 +1,10 @@
 """The flag `--compressors`: names, each with a ratio of its own if need be."""
 
 import argparse
-from typing import List, NamedTuple, Optional
+from typing import Container, List, NamedTuple, Optional
 
 from gradwire.cli.train import compressor_names
+from gradwire.errors import UsageError
 
 _MOST = 32
 
@@ -15,6 +16,11 @@ class Entry(NamedTuple):
     @property
     def name(self) -> str:
         return self.compressor + (f"@{self.ratio:g}" if self.ratio else "")
+
+    def refuse_unused_ratio(self, parameters: Container[str]) -> None:
+        """`parameters` are those of its compressor."""
+        if self.ratio and "compress_ratio" not in parameters:
+            raise UsageError(f"--compressors {self.name}: {self.compressor} takes no ratio.")
 
 
 def parse(text: str) -> List[Entry]:

@@ -72,8 +72,7 @@ def _step_seconds(request: Request) -> Tuple[float, str]:
 
 def _params(entry: Entry) -> Request:
     params = registry.complete({"compressor": entry.compressor, "compress_ratio": entry.ratio})
-    if entry.ratio and "compress_ratio" not in params:
-        raise UsageError(f"--compressors {entry.name}: {entry.compressor} takes no ratio.")
+    entry.refuse_unused_ratio(params)
     return params
 
 
