@@ -4,12 +4,13 @@ import contextlib
 import io
 import os
 import re
+import struct
 import warnings
 from pathlib import Path
 from typing import Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from gradwire.errors import DataError
 
@@ -23,6 +24,17 @@ JPEG_SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif"})
 IMAGE_SUFFIXES = JPEG_SUFFIXES | {
     ".png", ".bmp", ".tif", ".tiff", ".gif", ".webp", ".pbm", ".pgm", ".ppm", ".pnm",
 }  # fmt: skip
+
+_ORIENTATION, _SUBFILE_TYPE, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 254, 258, 262  # TIFF's tags.
+_REDUCED_PAGE, _MIN_IS_WHITE = 1, 0
+_TURNS = {
+    2: Image.FLIP_LEFT_RIGHT, 3: Image.ROTATE_180, 4: Image.FLIP_TOP_BOTTOM, 5: Image.TRANSPOSE,
+    6: Image.ROTATE_270, 7: Image.TRANSVERSE, 8: Image.ROTATE_90,
+}  # fmt: skip
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error)
+
+# Pillow knows 16-bit min-is-white in one byte order only.
+TiffImagePlugin.OPEN_INFO.setdefault((b"MM", _MIN_IS_WHITE, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
 
 class Listing(NamedTuple):
@@ -68,22 +80,41 @@ def read_image(path: Path, channels: int) -> np.ndarray:
     return image_pixels(open_image(path), channels, path)
 
 
-def open_image(path: Place, content: Optional[bytes] = None) -> Image.Image:
-    """Decodes a whole file and turns it upright. The result keeps its mode and `format`.
-
-    If the file's `content` is given, `path` only names it in messages.
-    """
-    file = path if content is None else io.BytesIO(content)
-    with _reading(path, content), Image.open(file, formats=FORMATS) as stored:
-        if stored.width * stored.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
+@contextlib.contextmanager
+def stored_image(path: Place, content: Optional[bytes] = None) -> Iterator[Image.Image]:
+    """A file's one picture, not yet decoded. If `content` is given, `path` only names it."""
+    with _reading(path, content), _identify(path, content) as stored:
         # A camera's JPEG may carry a preview as a second frame, which is no loss.
         if getattr(stored, "n_frames", 1) > 1 and stored.format != "MPO":
-            raise DataError(f"{path}: holds several frames. Save each as a file of its own.")
+            pages = _full_pages(stored) if stored.format == "TIFF" else []
+            if len(pages) != 1:
+                raise DataError(f"{path}: holds several frames. Save each as a file of its own.")
+            stored.seek(pages[0])
+        if stored.width * stored.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield stored
+
+
+def orientation(stored: Image.Image) -> int:
+    """EXIF's number, from 1 (upright) to 8. As in a viewer, an unreadable one counts as 1."""
+    try:
+        number = stored.getexif().get(_ORIENTATION)
+    except _DAMAGE:
+        return 1
+    return number if number in _TURNS else 1
+
+
+def open_image(path: Place, content: Optional[bytes] = None) -> Image.Image:
+    """Decodes a whole file as a viewer shows it. The result keeps its `format`."""
+    with stored_image(path, content) as stored:
         stored.load()
-        upright = ImageOps.exif_transpose(stored)
-        upright.format = "JPEG" if stored.format == "MPO" else stored.format
-        return upright
+        if stored.format == "TIFF":  # Pillow has turned it while loading.
+            image = _deep_tiff(stored) if is_deep(stored) else stored.copy()
+        else:
+            turn = _TURNS.get(orientation(stored))
+            image = stored.copy() if turn is None else stored.transpose(turn)
+        image.format = "JPEG" if stored.format == "MPO" else stored.format
+        return image
 
 
 def image_pixels(image: Image.Image, channels: int, path: Place) -> np.ndarray:
@@ -105,7 +136,7 @@ def is_deep(image: Image.Image) -> bool:
 def deep_values(image: Image.Image, path: Place) -> Tuple[np.ndarray, float]:
     """The values of a deep image, and the one that stands for white."""
     values = np.asarray(image, np.float32)
-    white = 1.0 if image.mode == "F" else 65535.0
+    white = image.info.get("white", 1.0 if image.mode == "F" else 65535.0)
     if not 0 <= values.min() <= values.max() <= white:
         raise DataError(
             f"{path}: has values from {values.min():g} to {values.max():g}, but this type of "
@@ -136,9 +167,52 @@ def _reading(path: Place, content: Optional[bytes] = None) -> Iterator[None]:
         cause = f"is not an image in a known format ({', '.join(FORMATS)})"
         size = os.path.getsize(path) if content is None else len(content)
         raise DataError(f"{path}: {cause if size else 'is empty'}.") from None
-    except (OSError, SyntaxError, ValueError, EOFError, TypeError) as error:
+    except _DAMAGE as error:
         cause = getattr(error, "strerror", None) or str(error)
         raise DataError(f"{path}: cannot be read: {cause}.") from None
+
+
+class _JpegWithoutResolution(JpegImagePlugin.JpegImageFile):
+    """Pillow looks for the resolution in EXIF, and disowns the file if that is damaged."""
+
+    def _open(self) -> None:
+        self.info["dpi"] = (72, 72)
+        super()._open()
+
+
+def _identify(path: Place, content: Optional[bytes]) -> Image.Image:
+    try:
+        return Image.open(path if content is None else io.BytesIO(content), formats=FORMATS)
+    except UnidentifiedImageError:
+        with contextlib.suppress(SyntaxError):
+            return _JpegWithoutResolution(path if content is None else io.BytesIO(content))
+        raise
+
+
+def _full_pages(tiff: Image.Image) -> List[int]:
+    """The pages that are not thumbnails: marked as such, or at most half as long as another."""
+    sides = {}
+    for page in range(tiff.n_frames):
+        tiff.seek(page)
+        if not tiff.tag_v2.get(_SUBFILE_TYPE, 0) & _REDUCED_PAGE:
+            sides[page] = max(tiff.size)
+    longest = max(sides.values(), default=0)
+    return [page for page, side in sides.items() if 2 * side > longest + 1]
+
+
+def _deep_tiff(tiff: Image.Image) -> Image.Image:
+    """Beyond 8 bits, Pillow leaves it to us which value is white."""
+    values, bits = np.asarray(tiff), tiff.tag_v2[_BITS_PER_SAMPLE][0]
+    if tiff.mode == "F":
+        white = 1
+    elif bits == 32:  # No camera fills 32 bits: these are 8 or 16, saved from a wider array.
+        white = 255 if values.max() <= 255 else 65535
+    else:
+        white = 2**bits - 1
+    is_inverted = tiff.tag_v2.get(_PHOTOMETRIC) == _MIN_IS_WHITE
+    image = Image.fromarray(white - values) if is_inverted else tiff.copy()
+    image.info["white"] = white
+    return image
 
 
 def _walk(folder: Path, ancestors: Set[str]) -> Iterator[Path]:
@@ -160,7 +234,7 @@ def _is_image(path: Path) -> bool:
     if suffix == ".partial":  # Still being written.
         return False
     try:
-        with Image.open(path, formats=FORMATS):
+        with _identify(path, None):
             return True
     except Image.DecompressionBombError:
         return True

@@ -1,11 +1,11 @@
 """From a stored record to pixels."""
 
-import io
 from typing import NamedTuple, Optional, Tuple
 
 import numpy as np
 from PIL import Image
 
+from gradwire.errors import DataError
 from gradwire.pipelines import image_files
 from gradwire.pipelines.classification.labelled import Record
 
@@ -14,7 +14,8 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _PNG_START, _PNG_DEPTH_OFFSET = b"\x89PNG", 24
-_ORIENTATION_TAG, _TURNED, _SIDEWAYS = 0x0112, range(2, 9), range(5, 9)
+_PNG_TURN_CHUNKS = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adobe.xmp")
+_UPRIGHT, _SIDEWAYS = 1, range(5, 9)
 
 
 def record_pixels(record: Record, channels: int) -> np.ndarray:
@@ -44,20 +45,20 @@ class Header(NamedTuple):
 def read_header(content: bytes) -> Optional[Header]:
     """None if the file is at fault, which `record_pixels` then explains."""
     try:
-        with Image.open(io.BytesIO(content), formats=image_files.FORMATS) as image:
-            turn = image.getexif().get(_ORIENTATION_TAG) if "exif" in image.info else None
+        with image_files.stored_image("", content) as image:
+            # Pillow decodes a whole PNG to look for its orientation.
+            may_turn = image.format != "PNG" or any(word in content for word in _PNG_TURN_CHUNKS)
+            turn = image_files.orientation(image) if may_turn else _UPRIGHT
             width, height = image.size[::-1] if turn in _SIDEWAYS else image.size
             mode = image.mode
-    except (OSError, SyntaxError, ValueError, TypeError, Image.DecompressionBombError):
-        return None
-    if height * width > image_files.MAX_PIXELS:
+    except DataError:
         return None
     # A decoder that stops below a crop would not notice that a JPEG's end is missing.
     is_whole_jpeg = is_jpeg(content) and content.endswith(_JPEG_END)
     is_8_bit_png = content.startswith(_PNG_START) and content[_PNG_DEPTH_OFFSET] == 8
     return Header(
         (height, width, 1 if Image.getmodebase(mode) == "L" and mode != "P" else 3),
-        (is_whole_jpeg or is_8_bit_png) and mode in ("L", "RGB") and turn not in _TURNED,
+        (is_whole_jpeg or is_8_bit_png) and mode in ("L", "RGB") and turn == _UPRIGHT,
     )
 
 

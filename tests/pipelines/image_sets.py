@@ -16,6 +16,12 @@ def spot(number, shape=(24, 32)):
     return mask
 
 
+def paletted(indices, colours):
+    image = Image.fromarray(indices.astype(np.uint8), "P")
+    image.putpalette(np.ravel(colours).tolist())
+    return image
+
+
 def save(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)

@@ -1,28 +1,20 @@
 import io
+import struct
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from gradwire.errors import DataError
 from gradwire.pipelines import image_files
+from gradwire.pipelines.classification.decoding import read_header, record_pixels
+from gradwire.pipelines.classification.labelled import Record
 from gradwire.pipelines.image_files import list_files, read_image
-from gradwire.pipelines.segmentation.masks import read_mask
-from tests.pipelines.image_sets import save, spot, texture
+from tests.pipelines.image_sets import paletted, save, spot, texture
 
 GREY, MASK = texture(0), spot(5)
-DEFECT = MASK > 0
-
-
-def paletted(indices, colours):
-    image = Image.fromarray(indices.astype(np.uint8), "P")
-    image.putpalette(np.ravel(colours).tolist())
-    return image
-
-
-def painted(inside, outside):
-    return np.where(DEFECT[..., None], inside, outside).astype(np.uint8)
-
 
 IMAGES = {
     "grey": (GREY, "PNG"),
@@ -50,13 +42,6 @@ def test_a_cmyk_jpeg_keeps_its_colour(tmp_path):
     orange = Image.new("RGB", (8, 8), (250, 120, 10)).convert("CMYK")
     image = read_image(save(tmp_path / "a.jpg", orange, quality=95), 3)
     np.testing.assert_allclose(image[4, 4], (250, 120, 10), atol=3)
-
-
-def test_exif_orientation_is_applied(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    path = save(tmp_path / "a.jpg", np.rot90(GREY), exif=exif, quality=100)
-    np.testing.assert_allclose(read_image(path, 1)[..., 0].astype(int), GREY, atol=3)
 
 
 def encoded(pixels, stored_as, **options):
@@ -99,51 +84,96 @@ def test_listing_passes_over_stray_files_and_survives_a_link_loop(tmp_path):
     assert [path.name for path in others] == ["Thumbs.db"]
 
 
-MASKS = {
-    "0/255": MASK,
-    "0/1": MASK // 255,
-    "one bit": DEFECT,
-    "class numbers": (DEFECT * (1 + np.arange(32) % 3)).astype(np.uint8),
-    "16-bit 0/1": DEFECT.astype(np.uint16),
-    "16-bit 0/255": MASK.astype(np.uint16),
-    "16-bit 0/1000": DEFECT.astype(np.uint16) * 1000,
-    "16-bit 0/65535": MASK.astype(np.uint16) * 257,
-    "float 0/1": DEFECT.astype(np.float32),
-    "float 0/255": MASK.astype(np.float32),
-    "rgb 0/1": painted([1, 1, 1], 0),
-    "dark blue on black": painted([0, 0, 64], 0),
-    "palette of classes": paletted(DEFECT, [(0, 0, 0), (128, 0, 0)]),
-    "palette with white first": paletted(~DEFECT, [(255, 255, 255), (0, 0, 0)]),
-    "palette without black": paletted(DEFECT, [(68, 1, 84), (253, 231, 37)]),
-    "opaque rgba": painted([255] * 4, [0, 0, 0, 255]),
-    "black on transparent": painted([0, 0, 0, 255], [255, 255, 255, 0]),
-    "white on transparent": painted([255] * 4, [255, 255, 255, 0]),
-    "faint red on transparent": painted([255, 0, 0, 90], 0),
+ORIENTED = {
+    1: lambda a: a,
+    2: np.fliplr,
+    3: lambda a: np.rot90(a, 2),
+    4: np.flipud,
+    5: np.transpose,
+    6: np.rot90,
+    7: lambda a: np.rot90(a, 2).T,
+    8: lambda a: np.rot90(a, -1),
 }
+"""How EXIF's orientations store an upright picture."""
 
 
-@pytest.mark.parametrize("kind", MASKS)
-def test_masks_come_out_as_0_and_255(tmp_path, kind):
-    path = tmp_path / ("mask.tif" if kind.startswith("float") else "mask.png")
-    np.testing.assert_array_equal(read_mask(save(path, MASKS[kind])), MASK)
+def assert_every_reader_shows(path, expected, atol=0):
+    content = path.read_bytes()
+    for pixels in (read_image(path, 1), record_pixels(Record(content, 0, "a"), 1)):
+        np.testing.assert_allclose(pixels[..., 0].astype(int), expected, atol=atol)
+    assert read_header(content).shape == (*expected.shape, 1)
 
 
-def test_soft_masks_keep_their_levels_and_jpeg_masks_their_shape(tmp_path):
-    soft = np.where(DEFECT, GREY, 0).astype(np.uint8)
-    np.testing.assert_array_equal(read_mask(save(tmp_path / "a.png", soft)), soft)
-    np.testing.assert_array_equal(read_mask(save(tmp_path / "a.jpg", MASK)) >= 128, DEFECT)
+@pytest.mark.parametrize("number", ORIENTED)
+@pytest.mark.parametrize("kind", ["raw", "deflate", "16-bit", "png", "jpeg"])
+def test_an_oriented_image_is_turned_once(tmp_path, kind, number):
+    path, stored = tmp_path / "a", np.ascontiguousarray(ORIENTED[number](GREY))
+    if kind in ("png", "jpeg"):
+        exif = Image.Exif()
+        exif[274] = number
+        save(path, stored, format=kind, exif=exif, quality=100)
+        assert read_header(path.read_bytes()).is_plain == (number == 1)
+    else:
+        tifffile.imwrite(
+            path,
+            stored.astype(np.uint16) * 257 if kind == "16-bit" else stored,
+            compression="zlib" if kind == "deflate" else None,
+            extratags=[(274, "H", 1, number, True)],
+        )
+    assert_every_reader_shows(path, GREY, atol=3 * (kind == "jpeg"))
 
 
+def test_a_png_turned_by_xmp_is_not_left_to_tensorflow(tmp_path):
+    text = PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", '<x tiff:Orientation="6"/>')
+    path = save(tmp_path / "a.png", np.rot90(GREY), pnginfo=text)
+    assert_every_reader_shows(path, GREY)
+    assert not read_header(path.read_bytes()).is_plain
+
+
+@pytest.mark.parametrize("tag", [271, 282, 296, 306, 531, 34665, 34853])
 @pytest.mark.parametrize(
-    ("pixels", "cause"),
-    [
-        (GREY, "like a photograph"),
-        (GREY // 2 * DEFECT, "no pixel of this mask reaches"),
-        (MASK // 255 + 1, "class numbers from 0"),
-        (np.where(spot(9) > 0, 255, DEFECT).astype(np.uint8), "'ignore'"),
-        (painted([255, 0, 0], 255), "black background"),
-    ],
+    ("kind", "count"), [(1, 1), (2, 1), (2, 4), (3, 2), (4, 1), (7, 4), (11, 1)]
 )
-def test_ambiguous_masks_are_refused(tmp_path, pixels, cause):
-    with pytest.raises(DataError, match=cause):
-        read_mask(save(tmp_path / "mask.png", pixels))
+def test_a_mistyped_exif_tag_does_not_hide_the_orientation(tmp_path, tag, kind, count):
+    entries = struct.pack("<HHII", 274, 3, 1, 6) + struct.pack("<HHI4s", tag, kind, count, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    path = save(tmp_path / "a.jpg", np.rot90(GREY), exif=exif, quality=100)
+    with image_files.quiet_decoders():
+        assert_every_reader_shows(path, GREY, atol=3)
+
+
+@pytest.mark.parametrize("exif", [b"junk", b"II*\0", b"II*\0\x08\0\0\0\x05"])
+@pytest.mark.parametrize("name", ["a.jpg", "a.png"])
+def test_unreadable_exif_leaves_the_image_as_stored(tmp_path, name, exif):
+    path = save(tmp_path / name, GREY, exif=b"Exif\0\0" + exif, quality=100)
+    with image_files.quiet_decoders():
+        assert_every_reader_shows(path, GREY, atol=3)
+
+
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize(("step", "marked"), [(4, False), (4, True), (1, True)])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tiffs_thumbnail_is_passed_over(tmp_path, order, step, marked, compression):
+    thumbnail = np.dstack([MASK[::step, ::step]] * 3)
+    with tifffile.TiffWriter(tmp_path / "a.tif") as tiff:
+        for page, kind in [(GREY, 0), (thumbnail, int(marked))][::order]:
+            tiff.write(page, subfiletype=kind, compression=compression)
+    assert_every_reader_shows(tmp_path / "a.tif", GREY)
+
+
+@pytest.mark.parametrize("byteorder", "<>")
+@pytest.mark.parametrize("photometric", ["minisblack", "miniswhite"])
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_a_tiff_is_read_by_its_own_white(tmp_path, dtype, white, photometric, byteorder):
+    levels = GREY if photometric == "minisblack" else 255 - GREY
+    stored = (levels * (white / 255)).astype(dtype)
+    tifffile.imwrite(tmp_path / "a.tif", stored, photometric=photometric, byteorder=byteorder)
+    assert_every_reader_shows(tmp_path / "a.tif", GREY)
+
+
+@pytest.mark.parametrize("scale", [1, 257])
+@pytest.mark.parametrize("dtype", ["i4", "u4"])
+def test_32_bit_integers_hold_8_or_16_bits(tmp_path, dtype, scale):
+    tifffile.imwrite(tmp_path / "a.tif", GREY.astype(dtype) * scale)
+    assert_every_reader_shows(tmp_path / "a.tif", GREY)
