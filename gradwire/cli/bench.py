@@ -53,6 +53,7 @@ BENCHMARKS = {
     "soak": Benchmark("soak", "exact weights after 30 kills"),
     "memory": Benchmark("memory_growth", "memory over 10,000 steps"),
     "ratings": Benchmark("ratings_load", "loading 20 million ratings"),
+    "crops": Benchmark("large_crops", "training crops from large photographs"),
     "pipeline": Benchmark("pipeline_cost", "loading and moving images", [2, 4], _PHOTOGRAPHS),
     "tuner": Benchmark("tuner_choice", "the tuner's choices", [2], _PHOTOGRAPHS),
 }

@@ -33,6 +33,7 @@ class CropSource(ExampleSource):
         self._samples = samples
         self._defective = [sample for sample in samples if sample.defective]
         self._options = options
+        self._outline_rows: Dict[int, np.ndarray] = {}
         self.signature = {
             "image": (np.dtype(np.uint8), (options.size, options.size, channels)),
             "mask": (np.dtype(np.uint8), (options.size, options.size, 1)),
@@ -45,8 +46,10 @@ class CropSource(ExampleSource):
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
         random, size = np.random.RandomState(seed), self._options.size
         if random.rand() < self._options.defect_share:
-            image, mask = self._defective[index // self._options.per_image].load()
-            wanted = [place - random.randint(size) for place in _outline_pixel(mask, random)]
+            number = index // self._options.per_image
+            image, mask = self._defective[number].load()
+            pixel = self._outline_pixel(number, mask, random)
+            wanted = [place - random.randint(size) for place in pixel]
         else:
             image, mask = self._samples[random.randint(len(self._samples))].load()
             # Overshooting gives borders, which are rare in a uniform draw, their due.
@@ -64,17 +67,27 @@ class CropSource(ExampleSource):
             "label": np.array(crop[..., -1].max() >= DEFECT_LEVEL, np.int32),
         }
 
+    def _outline_pixel(
+        self, number: int, mask: np.ndarray, random: np.random.RandomState
+    ) -> Tuple[int, int]:
+        """A pixel on a defect's outline. Deep inside a large one, a crop has nothing to compare.
 
-def _outline_pixel(mask: np.ndarray, random: np.random.RandomState) -> Tuple[int, int]:
-    """A pixel on a defect's outline. Deep inside a large defect, a crop has nothing to compare."""
+        Only an image's first crop scans its mask, and keeps one bit for each row.
+        """
+        if number not in self._outline_rows:
+            self._outline_rows[number] = np.packbits(_outline(mask).any(axis=1))
+        rows = np.flatnonzero(np.unpackbits(self._outline_rows[number]))
+        if not rows.size:  # The defect fills the image.
+            return int(random.choice(mask.shape[0])), int(random.choice(mask.shape[1]))
+        row = int(random.choice(rows))
+        above = max(row - 1, 0)
+        return row, int(random.choice(np.flatnonzero(_outline(mask[above : row + 2])[row - above])))
+
+
+def _outline(mask: np.ndarray) -> np.ndarray:
     defect = mask >= DEFECT_LEVEL
     around = np.pad(defect, 1, mode="edge")
-    outline = defect & ~(
-        around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:]
-    )
-    defect = outline if outline.any() else defect
-    row = random.choice(np.flatnonzero(defect.any(axis=1)))
-    return int(row), int(random.choice(np.flatnonzero(defect[row])))
+    return defect & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])
 
 
 def _augment(crop: np.ndarray, augmentation: str, random: np.random.RandomState) -> np.ndarray:
