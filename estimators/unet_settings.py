@@ -22,6 +22,7 @@ from gradwire.models.segmentation_losses import LOSSES
 from gradwire.models.unet import SIZE_MULTIPLE, VARIANTS
 from gradwire.models.weights import INITIALIZERS
 from gradwire.pipelines.segmentation.crops import AUGMENTATIONS
+from gradwire.pipelines.segmentation.mask_rules import AUTO, check_setting
 
 REFERENCE: Dict[str, Any] = {
     "steps": 2500,
@@ -49,6 +50,7 @@ REFERENCE: Dict[str, Any] = {
     "held_out_share": 0.2,
     "held_out_split": "val",
     "missing_mask": "fail",
+    "mask_rule": AUTO,
     "tile_size": 768,
 }
 
@@ -104,10 +106,11 @@ _RANGES = {
 
 def check_settings(params: Mapping[str, Any]) -> None:
     """Refuses a missing or impossible value, quoting it and what is allowed."""
-    missing = [key for key in REFERENCE if key not in params]
+    missing = [key for key in REFERENCE if key not in params and key != "mask_rule"]
     if missing:
         raise UsageError(f"The U-Net job needs the parameters {', '.join(missing)}.")
     require_choice("precision", params.get("precision", "fp32"), PRECISIONS)
     for key, choices in _CHOICES.items():
         require_choice(key, params[key], choices)
     require_ranges(params, _RANGES)
+    check_setting(params.get("mask_rule", AUTO))

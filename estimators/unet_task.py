@@ -17,6 +17,7 @@ from gradwire.pipelines.image_files import quiet_decoders, read_image
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
 from gradwire.pipelines.segmentation.generated import generated_set
+from gradwire.pipelines.segmentation.mask_rules import AUTO
 from gradwire.pipelines.segmentation.predictions import plan_predictions, write_prediction
 
 
@@ -24,7 +25,7 @@ class UNetTask(Task):
     headline = ("dice_defective", "iou_defective")
     input_params = (
         *("input_channels", "held_out_share", "held_out_split", "missing_mask", "tile_size"),
-        *("crop_size", "crops_per_image", "defect_crop_share", "augmentation"),
+        *("crop_size", "crops_per_image", "defect_crop_share", "augmentation", "mask_rule"),
     )
 
     def __init__(self, params: Params) -> None:
@@ -53,6 +54,7 @@ class UNetTask(Task):
                 params["held_out_split"],
                 params["missing_mask"] == "clean",
                 skip_bad_records,
+                params.get("mask_rule", AUTO),
             )
             images = open_folder(path, options)
         crops = CropOptions(

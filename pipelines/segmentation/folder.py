@@ -5,7 +5,7 @@ import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import List, NamedTuple, Sequence, Tuple, Union
+from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from gradwire.pipelines import image_files
 from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.dagm import dagm_layout
 from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out
-from gradwire.pipelines.segmentation.masks import read_mask
+from gradwire.pipelines.segmentation.mask_rules import AUTO, MaskRule, choose_rule
+from gradwire.pipelines.segmentation.masks import Survey, survey_mask
 from gradwire.pipelines.segmentation.pairing import paired_layout
 from gradwire.pipelines.segmentation.samples import (
     DEFECT_LEVEL,
@@ -30,6 +31,8 @@ _MOST_CHECKING_THREADS = 4
 _FILES_PER_ROUND = 32
 _NEARLY_BLACK = 16
 
+_Result = TypeVar("_Result")
+
 
 class FolderOptions(NamedTuple):
     channels: int = 1
@@ -42,6 +45,7 @@ class FolderOptions(NamedTuple):
 
     missing_mask_is_clean: bool = False
     skip_bad_records: bool = False
+    mask_rule: str = AUTO
 
 
 class _Checked(NamedTuple):
@@ -54,7 +58,7 @@ class _Checked(NamedTuple):
 
 
 def open_folder(root: Path, options: FolderOptions) -> SegmentationSet:
-    """Reads every file once, so that training meets no bad one. Keeps none of their pixels."""
+    """Reads every file, so that training meets no bad one. Keeps none of their pixels."""
     if root.is_file():
         raise DataError(f"{root}: is a file. Give the folder that holds the images and masks.")
     bad = BadRecords(options.skip_bad_records)
@@ -65,23 +69,27 @@ def open_folder(root: Path, options: FolderOptions) -> SegmentationSet:
         layout = dagm_layout(listing, bad) or paired_layout(
             root, listing.images, options.missing_mask_is_clean, bad
         )
-        checked = _check_all(layout.records, options.channels, bad)
+        surveys = dict(_each(_survey, layout.records, bad))
+        rule = choose_rule(root, list(filter(None, surveys.values())), options.mask_rule)
+        check = functools.partial(_check, channels=options.channels, rule=rule)
+        checked = [one for _, one in _each(check, list(surveys), bad)]
     if not checked:
         raise DataError(f"{root}: no record can be read. The first: {bad.messages[0]}")
-    training, held_out, split_notes = _split(root, checked, options)
+    training, held_out, split_notes = _split(root, checked, options, rule)
     cache = PairCache()
 
     def sample(one: _Checked) -> Sample:
-        read = functools.partial(_read_pair, one.record, options.channels)
+        read = functools.partial(_read_pair, one.record, options.channels, rule)
         name = one.record.image.relative_to(root).as_posix()
         return Sample(name, one.defect_share > 0, functools.partial(cache.get, one.record, read))
 
     training_samples, held_out_samples = list(map(sample, training)), list(map(sample, held_out))
     remarks = [
         f"{layout.name}: {describe_split(training_samples, held_out_samples)}",
+        f"masks: {rule.describe()}",
         *split_notes,
         *layout.notes,
-        *_content_notes(checked),
+        *_content_notes(checked, rule),
     ]
     digests = [
         [one.image_digest + one.mask_digest for one in part] for part in (training, held_out)
@@ -92,16 +100,16 @@ def open_folder(root: Path, options: FolderOptions) -> SegmentationSet:
     )
 
 
-def _read_pair(record: Record, channels: int) -> Pair:
+def _read_pair(record: Record, channels: int, rule: MaskRule) -> Pair:
     image = image_files.read_image(record.image, channels)
-    return image, _matching_mask(record, image)
+    return image, _matching_mask(record, image, rule)
 
 
-def _matching_mask(record: Record, image: np.ndarray) -> np.ndarray:
+def _matching_mask(record: Record, image: np.ndarray, rule: MaskRule) -> np.ndarray:
     height, width = image.shape[:2]
     if record.mask is None:
         return np.zeros((height, width), np.uint8)
-    mask = read_mask(record.mask)
+    mask = rule.read(record.mask)
     if mask.shape != (height, width):
         turned = " Images are turned upright by their EXIF tag, and masks must match that."
         hint = turned if mask.shape == (width, height) else ""
@@ -112,17 +120,17 @@ def _matching_mask(record: Record, image: np.ndarray) -> np.ndarray:
     return mask
 
 
-def _check(record: Record, channels: int) -> Union[_Checked, str]:
-    """What is worth knowing about a record, or else what is wrong with it."""
-    try:
-        opened = image_files.open_image(record.image)
-        image = image_files.image_pixels(opened, channels, record.image)
-        mask = _matching_mask(record, image)
-    except DataError as error:
-        return f"{record.listed_at}: {error}" if record.listed_at else str(error)
+def _survey(record: Record) -> Optional[Survey]:
+    return survey_mask(record.mask) if record.mask else None
+
+
+def _check(record: Record, channels: int, rule: MaskRule) -> _Checked:
+    opened = image_files.open_image(record.image)
+    image = image_files.image_pixels(opened, channels, record.image)
+    mask = _matching_mask(record, image, rule)
     defect_share = np.count_nonzero(mask >= DEFECT_LEVEL) / mask.size
     if record.listed_at and record.mask and not defect_share:
-        return f"{record.listed_at}: the image is flagged as defective, but {record.mask} is empty."
+        raise DataError(f"the image is flagged as defective, but {record.mask} is empty.")
     loses_colour = False
     if channels == 1 and opened.mode not in ("1", "L", "LA") and not image_files.is_deep(opened):
         loses_colour = bool((image_files.image_pixels(opened, 3, record.image) != image).any())
@@ -130,22 +138,23 @@ def _check(record: Record, channels: int) -> Union[_Checked, str]:
     return _Checked(record, defect_share, _digest(image), _digest(mask), loses_colour, loses_depth)
 
 
-def _check_all(records: Sequence[Record], channels: int, bad: BadRecords) -> List[_Checked]:
-    checked = []
-    check = functools.partial(_check, channels=channels)
+def _each(
+    read: Callable[[Record], _Result], records: Sequence[Record], bad: BadRecords
+) -> Iterator[Tuple[Record, _Result]]:
+    """Reads the records in threads, and reports those that are bad."""
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_CHECKING_THREADS)) as pool:
         # In rounds, so that an error or Ctrl-C does not wait for all the remaining files.
         for start in range(0, len(records), _FILES_PER_ROUND):
-            for result in pool.map(check, records[start : start + _FILES_PER_ROUND]):
-                if isinstance(result, str):
-                    bad.report(result)
-                else:
-                    checked.append(result)
-    return checked
+            some = records[start : start + _FILES_PER_ROUND]
+            for record, future in [(record, pool.submit(read, record)) for record in some]:
+                try:
+                    yield record, future.result()
+                except DataError as error:
+                    bad.report(f"{record.listed_at}: {error}" if record.listed_at else str(error))
 
 
 def _split(
-    root: Path, checked: List[_Checked], options: FolderOptions
+    root: Path, checked: List[_Checked], options: FolderOptions, rule: MaskRule
 ) -> Tuple[List[_Checked], List[_Checked], List[str]]:
     if options.held_out_share == 1:
         return [], checked, []
@@ -177,12 +186,12 @@ def _split(
     if not any(one.defect_share for one in training):
         raise DataError(
             f"{root}: none of the {len(training)} training image(s) has a defect in its mask, so "
-            "there is nothing to learn. Defects must be white on black."
+            f"there is nothing to learn. In the masks, {rule.describe()}."
         )
     return training, held_out, notes
 
 
-def _content_notes(checked: Sequence[_Checked]) -> List[str]:
+def _content_notes(checked: Sequence[_Checked], rule: MaskRule) -> List[str]:
     counts = {
         "colour image(s) are read as grey (--set input_channels=3 keeps colour)": sum(
             one.loses_colour for one in checked
@@ -194,7 +203,8 @@ def _content_notes(checked: Sequence[_Checked]) -> List[str]:
     notes = [f"{count} {remark}" for remark, count in counts.items() if count]
     coverage = np.mean([one.defect_share for one in checked])
     if coverage > 0.5:
-        notes.append(f"defects cover {coverage:.0%} of the images: are the masks inverted?")
+        remedy = " (--set mask_rule=0-127 takes black for the defect)" * (rule.kind == "levels")
+        notes.append(f"defects cover {coverage:.0%} of the images: are the masks inverted?{remedy}")
     return notes
 
 

@@ -5,14 +5,15 @@ for `images/7.jpg` and `masks/7.png`, or for `img_7.png` and `7_mask.png`.
 """
 
 import collections
+import functools
 import re
 import unicodedata
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from gradwire.errors import DataError
 from gradwire.pipelines.image_files import IMAGE_SUFFIXES, JPEG_SUFFIXES
-from gradwire.pipelines.segmentation.masks import flat_share
+from gradwire.pipelines.segmentation.masks import flat_share, is_drawing
 from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
 
 _MASK_WORDS = {
@@ -25,6 +26,10 @@ _SPLIT_WORDS = {
     "train": "train", "training": "train",
     "val": "val", "valid": "val", "validation": "val",
     "test": "test", "testing": "test",
+}  # fmt: skip
+_CLEAN_WORDS = {
+    "clean", "good", "ok", "normal", "free", "defectfree", "nodefect", "nodefects", "no", "non",
+    "negative", "negatives", "neg", "background", "backgrounds", "healthy", "pass",
 }  # fmt: skip
 
 _Key = Tuple[Tuple[str, ...], Tuple[str, ...]]
@@ -55,6 +60,7 @@ def paired_layout(
     root: Path, files: Sequence[Path], missing_mask_is_clean: bool, bad: BadRecords
 ) -> Layout:
     """Pairs all the image files under `root`."""
+    files, extras = _without_voc_extras(root, files)
     groups = _group(root, files)
     if all(len(group.images) + len(group.masks) == 1 for group in groups):
         raise DataError(
@@ -62,20 +68,23 @@ def paired_layout(
             "Keep masks beside their images (7.jpg with 7.png or 7_mask.png), or give the folder "
             "that holds both images/ and masks/."
         )
+    doubts = _doubts(groups)
     records = []
     for group in groups:
         try:
-            image, mask = _resolve(group, missing_mask_is_clean)
+            image, mask = _resolve(group, missing_mask_is_clean, doubts)
         except DataError as error:
             bad.report(str(error))
         else:
             records.append(Record(image, mask, group.name.split))
     beside = all(record.image.parent == record.mask.parent for record in records if record.mask)
-    return Layout("images beside their masks" if beside else "image and mask folders", records, [])
+    name = "images beside their masks" if beside else "image and mask folders"
+    return Layout(name, records, [f"not used: {', '.join(extras)}"] if extras else [])
 
 
 def without_masks(root: Path, files: Sequence[Path]) -> List[Path]:
     """The files that are not the mask of another one, in their given order."""
+    files, _ = _without_voc_extras(root, files)
     masks = set()
     for group in _group(root, files):
         masks.update(group.masks)
@@ -89,7 +98,93 @@ def without_masks(root: Path, files: Sequence[Path]) -> List[Path]:
     return [path for path in files if path not in masks]
 
 
-def _resolve(group: _Group, missing_mask_is_clean: bool) -> Tuple[Path, Optional[Path]]:
+def _without_voc_extras(root: Path, files: Sequence[Path]) -> Tuple[List[Path], List[str]]:
+    """Leaves out, and names, the folders of instance masks and overlays beside VOC's masks."""
+    folders = {one for path in files for one in path.relative_to(root).parents}
+    classes = {one for one in folders if one.name.casefold() == "segmentationclass"}
+    homes = {one.parent for one in classes}
+    extras = {
+        one
+        for one in folders - classes
+        if one.parent in homes and re.search("^segmentation.|visuali[sz]ation", one.name.casefold())
+    }
+    kept = [path for path in files if extras.isdisjoint(path.relative_to(root).parents)]
+    return kept, sorted(f"{one}/" for one in extras)
+
+
+def _doubts(groups: Sequence[_Group]) -> Callable[[Path], Optional[str]]:
+    """Says why a file without a mask may be no clean photograph, if there is a reason."""
+    paired = [group for group in groups if len(group.images) + len(group.masks) > 1]
+    alone = [group for group in groups if len(group.images) + len(group.masks) == 1]
+    labelled_folders = {group.name.key[0] for group in paired}
+    labelled_splits = {group.name.split for group in paired}
+    by_key = {group.name.key: group.images[0] for group in groups}
+    by_stem = {group.name.key[1]: group.images[0] for group in paired}
+    stray_masks = {
+        part: group.images[0]
+        for group in alone
+        if group.name.mask_words
+        for part, _ in _parts(group.name.key[1])
+        if part
+    }
+    branches = {folder[:end] for folder in labelled_folders for end in range(len(folder) + 1)}
+
+    def branch(group: _Group) -> Tuple[str, ...]:
+        """The highest folder above the file that has no masks at all, or ()."""
+        folder = group.name.key[0]
+        above = (folder[:end] for end in range(len(folder) + 1))
+        return next((one for one in above if one not in branches), ())
+
+    def doubt(group: _Group) -> Optional[str]:
+        name, (folder, stem) = group.images[0].name, group.name.key
+        is_called_clean = not _CLEAN_WORDS.isdisjoint(folder + stem[:1])
+        # 7_overlay is made from 7, whereas 7_2 and ok_7 are other photographs.
+        shorter = [
+            part
+            for part, rest in _parts(stem)
+            if not all(word.isdigit() or (word == stem[0] and is_called_clean) for word in rest)
+        ]
+        sources = [by_key.get((folder, part)) for part in shorter]
+        if folder not in labelled_folders and not is_called_clean:
+            sources += [by_stem.get(part) for part in (stem, *shorter) if part]
+        source = next(filter(None, sources), None)
+        if source:
+            return f"{name} is named after {source}, as an overlay or a second mask would be"
+        if is_called_clean:
+            return None
+        if stem in stray_masks:
+            return f"{stray_masks[stem]} may be meant as the mask of {name}"
+        if group.name.split and group.name.split not in labelled_splits:
+            return f"no {group.name.split} image has a mask, so they may be unlabelled"
+        return None
+
+    own = {group.images[0]: doubt(group) for group in alone}
+    homes = {group.images[0]: branch(group) for group in alone}
+    shared = {homes[path]: reason for path, reason in own.items() if reason and homes[path]}
+
+    @functools.lru_cache(maxsize=None)
+    def are_all_drawings() -> bool:
+        return any(group.masks and is_drawing(group.images[0]) for group in paired[:1])
+
+    def reason(path: Path) -> Optional[str]:
+        named = own[path] or shared.get(homes[path])
+        if not named and is_drawing(path) and not are_all_drawings():
+            return "it has a few flat colours, like a mask"
+        return named
+
+    return reason
+
+
+def _parts(words: Tuple[str, ...]) -> Iterator[Tuple[Tuple[str, ...], Tuple[str, ...]]]:
+    """Each run of words, the empty one too, with the words that it leaves."""
+    for start in range(len(words) + 1):
+        for end in range(start, len(words) + 1):
+            yield words[start:end], words[:start] + words[end:]
+
+
+def _resolve(
+    group: _Group, missing_mask_is_clean: bool, doubts: Callable[[Path], Optional[str]]
+) -> Tuple[Path, Optional[Path]]:
     files = group.images + group.masks
     if len(files) > 2:
         raise DataError(
@@ -105,10 +200,16 @@ def _resolve(group: _Group, missing_mask_is_clean: bool) -> Tuple[Path, Optional
         return files[1] if mask == files[0] else files[0], mask
     if group.name.mask_words:
         raise DataError(f"{files[0]}: is named like a mask, but no image has its name.")
+    doubt = doubts(files[0])
+    if doubt:
+        raise DataError(
+            f"{files[0]}: has no mask, and may not be a clean photograph: {doubt}. Move such files "
+            "out of the data. If they are photographs without a defect, give each a black mask."
+        )
     if not missing_mask_is_clean:
         raise DataError(
-            f"{files[0]}: has no mask. If images without one are free of defects, add "
-            "--set missing_mask=clean."
+            f"{files[0]}: has no mask. If every image without one was inspected and is free of "
+            "defects, add --set missing_mask=clean."
         )
     return files[0], None
 

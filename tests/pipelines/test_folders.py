@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from gradwire.errors import DataError
-from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
 from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out
+from gradwire.pipelines.segmentation.predictions import plan_predictions
 from tests.pipelines.image_sets import save, spot, texture, write_pairs
 
 
@@ -147,9 +147,46 @@ def test_the_description_says_what_is_lost_or_suspect(tmp_path):
     assert "colour" not in open_folder(tmp_path, FolderOptions(channels=3)).description
 
 
-def test_the_cache_drops_the_least_recently_used_when_full():
-    cache, loaded = PairCache(capacity=2 * 2 * texture(0).nbytes), []
-    for key in (1, 2, 1, 3, 1, 2):
-        image, _ = cache.get(key, lambda key=key: loaded.append(key) or (texture(key), spot(key)))
-        np.testing.assert_array_equal(image, texture(key))
-    assert loaded == [1, 2, 3, 2]
+@pytest.mark.parametrize("clean", [False, True])
+def test_vocs_other_folders_are_not_examples(tmp_path, clean):
+    root = tmp_path / "voc"
+    write_pairs(root, "JPEGImages/{}.jpg", "SegmentationClass/{}.png")
+    plain = open_folder(root, FolderOptions())
+    write_pairs(root, "SegmentationClassVisualization/{}.jpg", "SegmentationObject/{}.png")
+    data = open_folder(root, FolderOptions(missing_mask_is_clean=clean))
+    assert data.fingerprint == plain.fingerprint
+    assert "not used: SegmentationClassVisualization/, SegmentationObject/" in data.description
+    assert {one.parent.name for one, _ in plan_predictions(root, tmp_path)} == {"JPEGImages"}
+
+
+DOUBTFUL = {
+    "overlays": {"overlays/1.jpg": texture(21), "overlays/good/30.jpg": texture(22)},
+    "renamed overlays": {"preview/vis_1.png": texture(21)},
+    "an overlay beside its image": {"images/1_overlay.png": texture(21)},
+    "an instance mask": {"instances/a.png": spot(1) // 85},
+    "an unlabelled split": {"test/a.png": texture(21)},
+    "a misnamed mask": {"images/a.png": texture(21), "masks/a_crack.png": spot(1)},
+}
+
+
+@pytest.mark.parametrize("kind", DOUBTFUL)
+def test_what_may_be_no_clean_photograph_is_never_taken_for_one(tmp_path, kind):
+    write_pairs(tmp_path, "images/{}.png", "masks/{}.png")
+    plain = open_folder(tmp_path, FolderOptions())
+    for name, pixels in DOUBTFUL[kind].items():
+        save(tmp_path / name, pixels)
+    for clean in (False, True):
+        options = FolderOptions(missing_mask_is_clean=clean)
+        with pytest.raises(DataError, match="may not be a clean photograph"):
+            open_folder(tmp_path, options)
+        data = open_folder(tmp_path, options._replace(skip_bad_records=True))
+        assert data.fingerprint == plain.fingerprint
+        assert not any("missing_mask" in message for message in data.skipped)
+
+
+@pytest.mark.parametrize("name", ["good/1.png", "line2/77.png", "images/1_2.png", "ok_1.png"])
+def test_other_photographs_can_be_declared_clean(tmp_path, name):
+    write_pairs(tmp_path, "images/{}.png", "masks/{}.png")
+    save(tmp_path / name, texture(21))
+    data = open_folder(tmp_path, FolderOptions(missing_mask_is_clean=True))
+    assert name in names(one for one in [*data.training, *data.held_out] if not one.defective)
