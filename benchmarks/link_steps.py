@@ -18,10 +18,11 @@ from gradwire.benchmarks import stock_ops
 from gradwire.benchmarks.link_models import MODELS, Model
 from gradwire.benchmarks.namespaces import INTERFACE
 from gradwire.collectives.group import Group
-from gradwire.compression import costs, exchange, grace_from_params, probes
+from gradwire.compression import costs, grace_from_params, probes
 from gradwire.compression.auto import TIMED_STEPS
 from gradwire.estimators.sessions import session_config
 from gradwire.gathering import allgather_object
+from gradwire.sparse import densify
 
 RATIO = 0.01
 ALONE, DENSE, FP16, STOCK = "no exchange", "Horovod dense", "Horovod fp16", "stock-op top-k"
@@ -57,7 +58,7 @@ def _contender(build: Callable[[], Model], name: str) -> Contender:
             )
         pairs = optimizer.compute_gradients(loss)
         # Also without an exchange: Adam is faster on a dense gradient than on an embedding's rows.
-        pairs = [(exchange.densify(gradient), variable) for gradient, variable in pairs]
+        pairs = [(densify(gradient), variable) for gradient, variable in pairs]
         if name == STOCK:
             pairs = [(_stock_top_k(gradient, variable), variable) for gradient, variable in pairs]
         train = optimizer.apply_gradients(pairs)

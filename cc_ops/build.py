@@ -76,7 +76,7 @@ def compiler() -> List[str]:
 def kernel_units() -> List[List[str]]:
     """The compiler's arguments for each object that needs no TensorFlow, in link order."""
     registry = str(SOURCES / "codecs" / "registry.cc")
-    return [[str(path)] for path in sorted(SOURCES.glob("kernels/*.cc"))] + [
+    return [[str(path), "-ftree-vectorize"] for path in sorted(SOURCES.glob("kernels/*.cc"))] + [
         [registry, f"-DGRADWIRE_ISA={name}", *flags] for name, flags in INSTRUCTION_SETS.items()
     ]
 

@@ -6,8 +6,9 @@ from typing import Any, List, Mapping, NamedTuple, Optional, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import Communicator, grace_from_params
+from gradwire.compression.state import RankState
 from gradwire.compression.traffic import Traffic
 from gradwire.estimators.moving_statistics import updates_if
 from gradwire.estimators.sync import rule_in
@@ -16,8 +17,9 @@ from gradwire.optimizers.averaging.rule import Rule, Update
 from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
-from gradwire.optimizers.loss_scale import LossScaleOptimizer, values_of
+from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
+from gradwire.sparse import values_of
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32
@@ -33,7 +35,7 @@ class TrainStep(NamedTuple):
 
 
 class Signals:
-    """What the loop reports about the default graph's training step. Get it with `per_graph`."""
+    """What the loop reports about a graph's latest training step. Get it with `per_graph`."""
 
     traffic: Traffic
     applied: tf.Tensor
@@ -71,6 +73,7 @@ def minimize(
     """
     scale = params.get("loss_scale", "none")
     signals = per_graph(Signals)
+    signals.scaler = None
     if scale not in (None, "none"):
         optimizer = signals.scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
     if gradient_scale != 1:
@@ -81,7 +84,8 @@ def minimize(
         optimizer = distributed = CompressingOptimizer(optimizer, Reduction(grace))
     gradients, variables = with_gradients(optimizer.compute_gradients(loss))
     step = tf.train.get_or_create_global_step()
-    losses, all_well = _share_outcomes(loss, gradients, rule)
+    first_variable = min(variable.name for variable in variables)
+    losses, all_well = _share_outcomes(loss, gradients, first_variable, rule)
     checks: List[tf.Operation] = []
 
     def apply(gradients: List[Any], finite: tf.Tensor) -> tf.Operation:
@@ -127,7 +131,7 @@ def divergence_in(error: tf.errors.OpError) -> Optional[str]:
 
 
 def _share_outcomes(
-    loss: tf.Tensor, gradients: List[Any], rule: Optional[Rule]
+    loss: tf.Tensor, gradients: List[Any], first_variable: str, rule: Optional[Rule]
 ) -> Tuple[tf.Tensor, tf.Tensor]:
     """The losses of the ranks that step together, and whether all their gradients are finite."""
     # Without a rule the gradients have been exchanged, which has settled the second.
@@ -135,8 +139,9 @@ def _share_outcomes(
     outcomes = tf.stack([tf.reshape(tf.cast(loss, tf.float32), []), tf.cast(finite, tf.float32)])
     outcomes = outcomes[None]
     if rule is None or not rule.is_asynchronous:
+        key = per_graph(RankState).tensor_names.claim(object(), f"losses of {first_variable}")
         # Gathered, not summed: Horovod could fuse a sum with the gradients', and reorder theirs.
-        outcomes = Group().allgather(outcomes, "gradwire_losses")
+        outcomes = Group().allgather(outcomes, collective_name(key))
     return outcomes[:, 0], tf.reduce_all(outcomes[:, 1] > 0)
 
 

@@ -24,6 +24,7 @@ def install() -> None:
     replacements: Dict[int, Any] = {
         id(stock.tensorflow.init): tensorflow.init,
         id(stock.tensorflow.shutdown): tensorflow.shutdown,
+        id(stock.tensorflow.join): tensorflow.join,
         id(stock.tensorflow.size): tensorflow.size,
         id(stock.tensorflow.local_size): tensorflow.local_size,
         id(stock.tensorflow.BroadcastGlobalVariablesHook): tensorflow.BroadcastGlobalVariablesHook,
@@ -38,6 +39,8 @@ def install() -> None:
         for name in ("DistributedOptimizer", "allreduce", special):
             original = getattr(theirs, name)
             replacements[id(original)] = _with_grace(original, getattr(ours, name))
+    grouped = stock.tensorflow.grouped_allreduce
+    replacements[id(grouped)] = _with_grace(grouped, tensorflow.grouped_allreduce)
     _rebind(replacements)
     if stock.tensorflow.is_initialized():
         prepare_rank()  # Too late for MPI's settings, but not for the rest.

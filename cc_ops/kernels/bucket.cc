@@ -28,10 +28,26 @@ class Signature {
 
 }  // namespace
 
+uint32_t SignatureOf(const std::string& codec, const CodecParams& params,
+                     const std::vector<size_t>& sizes) {
+  Signature signature;
+  signature.Add(codec);
+  signature.Add(params);
+  signature.Add(sizes);
+  return signature.value();
+}
+
+DamagedPayload OtherSignature(size_t rank) {
+  return DamagedPayload("the part from rank " + std::to_string(rank) +
+                        " has another signature. Do all ranks use the same compressor, "
+                        "parameters and tensor shapes?");
+}
+
 Bucket::Bucket(CodecFactory* make_codec, const std::string& codec, const CodecParams& params,
                Transport transport, const std::vector<size_t>& sizes)
     : codec_(make_codec(codec, params)),
       transport_(transport),
+      signature_(SignatureOf(codec, params, sizes)),
       max_bytes_(transport == Transport::kGathered ? kHeaderBytes : 0) {
   for (const size_t size : sizes) {
     if (size > kMaxElements) {
@@ -40,11 +56,6 @@ Bucket::Bucket(CodecFactory* make_codec, const std::string& codec, const CodecPa
     }
     if (size > 0) max_bytes_ += codec_->MaxBytes(size);
   }
-  Signature signature;
-  signature.Add(codec);
-  signature.Add(params);
-  signature.Add(sizes);
-  signature_ = signature.value();
 }
 
 size_t Bucket::Encode(const std::vector<Source>& sources, const Workers& workers,
@@ -73,6 +84,10 @@ size_t Bucket::EncodeOverflow(uint8_t* payload) const {
   return kHeaderBytes;
 }
 
+bool Bucket::IsOverflow(const uint8_t* gathered_payload) {
+  return LoadUnaligned<uint32_t>(gathered_payload + sizeof(uint32_t)) == kOverflow;
+}
+
 Reader Bucket::TakeOne(Reader* payloads) {
   const uint8_t* const header = payloads->Take(kHeaderBytes);
   const uint32_t stated = LoadUnaligned<uint32_t>(header + sizeof(uint32_t));
@@ -84,11 +99,7 @@ Reader Bucket::TakeOne(Reader* payloads) {
 bool Bucket::SplitByRank(Reader bytes, size_t count, std::vector<Reader>* payloads) const {
   bool finite = true;
   for (size_t rank = 0; rank < count; ++rank) {
-    if (bytes.Get<uint32_t>() != signature_) {
-      throw DamagedPayload("the part from rank " + std::to_string(rank) +
-                           " has another signature. Do all ranks use the same compressor, "
-                           "parameters and tensor shapes?");
-    }
+    if (bytes.Get<uint32_t>() != signature_) throw OtherSignature(rank);
     const uint32_t length = bytes.Get<uint32_t>();
     if (length == kOverflow) {
       finite = false;

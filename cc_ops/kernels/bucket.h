@@ -17,6 +17,11 @@ namespace gradwire {
 
 enum class Transport { kGathered, kSummed };
 
+// A hash of what all ranks must agree on, and the error for a rank that does not.
+uint32_t SignatureOf(const std::string& codec, const CodecParams& params,
+                     const std::vector<size_t>& sizes);
+DamagedPayload OtherSignature(size_t rank);
+
 class Bucket {
  public:
   // Throws std::invalid_argument for a codec, parameter or size that cannot be used.
@@ -30,6 +35,8 @@ class Bucket {
 
   // Writes the gathered payload that says so. Returns its length.
   size_t EncodeOverflow(uint8_t* payload) const;
+
+  static bool IsOverflow(const uint8_t* gathered_payload);
 
   // Takes one gathered payload, header and all, off the front. Throws DamagedPayload.
   static Reader TakeOne(Reader* payloads);

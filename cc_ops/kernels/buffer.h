@@ -9,6 +9,7 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <utility>
 
 namespace gradwire {
 
@@ -17,6 +18,15 @@ class Buffer {
  public:
   Buffer() = default;
   explicit Buffer(size_t size) { Resize(size); }
+  Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+
+  // Leaves `other` empty.
+  Buffer& operator=(Buffer&& other) noexcept {
+    data_ = std::move(other.data_);
+    size_ = std::exchange(other.size_, 0);
+    capacity_ = std::exchange(other.capacity_, 0);
+    return *this;
+  }
 
   T* data() { return data_.get(); }
   const T* data() const { return data_.get(); }

@@ -32,6 +32,20 @@ inline void StoreUnaligned(void* target, T value) {
 
 inline size_t BytesFor(size_t bits) { return (bits + 7) / 8; }
 
+// The bits of the largest magnitude, which order as the magnitudes do, with NaN above Inf.
+inline int32_t LargestMagnitude(const float* values, size_t size) {
+  int32_t largest = 0;
+  for (size_t i = 0; i < size; ++i) {
+    const int32_t bits = LoadUnaligned<int32_t>(values + i) & 0x7fffffff;
+    largest = bits > largest ? bits : largest;
+  }
+  return largest;
+}
+
+inline bool AreFinite(const float* values, size_t size) {
+  return LargestMagnitude(values, size) < 0x7f800000;
+}
+
 class Writer {
  public:
   Writer(uint8_t* data, size_t capacity) : data_(data), capacity_(capacity) {}
@@ -52,6 +66,12 @@ class Writer {
 
   void Put(const void* bytes, size_t count) {
     if (count > 0) std::memcpy(Take(count), bytes, count);
+  }
+
+  // LEB128: seven bits a byte, lowest first, with the top bit set on all but the last.
+  void PutVarint(uint64_t value) {
+    for (; value >= 0x80; value >>= 7) Put(static_cast<uint8_t>(value | 0x80));
+    Put(static_cast<uint8_t>(value));
   }
 
  private:
@@ -82,14 +102,26 @@ class Reader {
   }
 
   // A uint32 that counts elements, of which there are at most `limit`.
-  size_t GetCount(size_t limit) {
-    const size_t value = Get<uint32_t>();
+  size_t GetCount(size_t limit) { return AtMost(Get<uint32_t>(), limit); }
+
+  // What Writer::PutVarint wrote, if it has at most 35 bits.
+  size_t GetVarint(size_t limit) {
+    size_t value = 0;
+    for (size_t shift = 0; shift < 35; shift += 7) {
+      const size_t byte = Get<uint8_t>();
+      value |= (byte & 0x7f) << shift;
+      if (byte < 0x80) return AtMost(value, limit);
+    }
+    throw DamagedPayload("a number does not end");
+  }
+
+ private:
+  static size_t AtMost(size_t value, size_t limit) {
     if (value <= limit) return value;
     throw DamagedPayload("it counts " + std::to_string(value) + " elements where at most " +
                          std::to_string(limit) + " fit");
   }
 
- private:
   const uint8_t* data_;
   size_t left_;
 };

@@ -1,6 +1,7 @@
 #include "kernels/slices.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/buffer.h"
 #include "kernels/mixing.h"
@@ -22,7 +23,7 @@ uint64_t StreamOf(uint64_t tensor_stream, size_t slice) {
 Slices::Slices(CodecFactory* make_codec, const std::string& codec, const CodecParams& params,
                const std::vector<size_t>& sizes, const std::vector<size_t>& first_owners,
                size_t ranks)
-    : owned_(ranks) {
+    : is_half_(codec == "fp16"), owned_(ranks) {
   for (size_t tensor = 0; tensor < sizes.size(); ++tensor) {
     const size_t size = sizes[tensor];
     const size_t count = std::min(ranks, std::max<size_t>(1, size / kShortestSlice));
@@ -57,6 +58,19 @@ size_t Slices::EncodeFor(size_t owner, const std::vector<Source>& tensors, const
 
 size_t Slices::Reduce(size_t owner, const std::vector<Source>& tensors, Reader received,
                       const Workers& workers, uint8_t* payload) const {
+  size_t length = EncodeSums(owner, tensors, received, 0, workers, payload);
+  if (!is_half_) return length;
+  int exponent = 0;
+  if (Bucket::IsOverflow(payload)) {
+    while (size_t{1} << exponent < owned_.size()) ++exponent;
+    length = EncodeSums(owner, tensors, received, exponent, workers, payload);
+  }
+  payload[length] = static_cast<uint8_t>(exponent);
+  return length + 1;
+}
+
+size_t Slices::EncodeSums(size_t owner, const std::vector<Source>& tensors, Reader received,
+                          int exponent, const Workers& workers, uint8_t* payload) const {
   const Bucket& bucket = buckets_[owner];
   std::vector<Source> sources = SourcesOf(owner, tensors);
   const size_t others = owned_.size() - 1;
@@ -77,21 +91,29 @@ size_t Slices::Reduce(size_t owner, const std::vector<Source>& tensors, Reader r
       const float decay = residual.decay;
       for (size_t at = 0, size = sources[i].size; at < size; ++at) sum[at] += decay * kept[at];
     }
-    residual = {sum, residual.next, 1};
+    residual = {sum, residual.next, std::ldexp(1.0f, -exponent)};
+    sources[i].gamma *= residual.decay;
   }
-  return bucket.Encode(sources, workers, payload);
+  const size_t length = bucket.Encode(sources, workers, payload);
+  for (const Source& source : sources) {
+    if (exponent == 0 || !source.residual.next || Bucket::IsOverflow(payload)) continue;
+    for (size_t at = 0; at < source.size; ++at) source.residual.next[at] /= source.residual.decay;
+  }
+  return length;
 }
 
 bool Slices::Decode(Reader gathered, const Workers& workers,
                     const std::vector<Target>& tensors) const {
   for (size_t owner = 0; owner < owned_.size(); ++owner) {
+    const Reader payload = Bucket::TakeOne(&gathered);
+    const int exponent = is_half_ ? gathered.Get<uint8_t>() : 0;
     std::vector<Target> targets;
     for (const Slice& slice : owned_[owner]) {
       const Target& whole = tensors[slice.tensor];
-      targets.push_back({whole.values + slice.begin, slice.size, whole.divisor, whole.factor,
-                         StreamOf(whole.stream, slice.number)});
+      targets.push_back({whole.values + slice.begin, slice.size, whole.divisor,
+                         std::ldexp(whole.factor, exponent), StreamOf(whole.stream, slice.number)});
     }
-    if (!buckets_[owner].Decode(Bucket::TakeOne(&gathered), 1, workers, targets)) return false;
+    if (!buckets_[owner].Decode(payload, 1, workers, targets)) return false;
   }
   if (gathered.left() > 0) throw DamagedPayload("bytes follow the last rank's part");
   return true;

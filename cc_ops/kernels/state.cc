@@ -5,6 +5,8 @@
 #include <tuple>
 #include <utility>
 
+#include "kernels/bytes.h"
+
 namespace gradwire {
 
 const float* Slot::Current(size_t size) {
@@ -20,34 +22,59 @@ const float* Slot::Current(size_t size) {
   return current_.data();
 }
 
-float* Slot::Stage(size_t size, int64_t run) {
-  if (is_staged_ && staged_by_run_ == run) {
+const float* Slot::Peek(size_t size) { return current_.size() == 0 ? nullptr : Current(size); }
+
+void Slot::Begin(Staging staging, int64_t run) {
+  if (staging_ != Staging::kNothing && staged_by_run_ == run) {
     throw std::invalid_argument("two tensors of one run use '" + name_ +
                                 "'. Give each tensor its own name.");
   }
-  Current(size);
-  staged_.Resize(size);
-  is_staged_ = true;
+  staging_ = staging;
   staged_by_run_ = run;
+}
+
+float* Slot::Stage(size_t size, int64_t run) {
+  Current(size);
+  Begin(Staging::kAll, run);
+  staged_.Resize(size);
   return staged_.data();
 }
 
 float* Slot::Staged(size_t size) {
-  if (!is_staged_ || staged_.size() != size) {
+  if (staging_ != Staging::kAll || staged_.size() != size) {
     throw std::logic_error("'" + name_ + "' has no staged value of this size");
   }
   return staged_.data();
 }
 
+void Slot::StageRows(size_t size, std::vector<uint32_t> rows, Buffer<float> values, int64_t run) {
+  Peek(size);
+  Begin(Staging::kRows, run);
+  table_size_ = size;
+  staged_rows_ = std::move(rows);
+  staged_ = std::move(values);
+}
+
 void Slot::Settle(bool adopt) {
-  if (is_staged_ && adopt) std::swap(current_, staged_);
-  is_staged_ = false;
+  if (adopt && staging_ == Staging::kAll) std::swap(current_, staged_);
+  if (adopt && staging_ == Staging::kRows) AdoptRows();
+  staging_ = Staging::kNothing;
+}
+
+void Slot::AdoptRows() {
+  if (staged_.size() == 0) return;
+  if (current_.size() == 0 && LargestMagnitude(staged_.data(), staged_.size()) == 0) return;
+  Current(table_size_);
+  const size_t width = staged_.size() / staged_rows_.size();
+  for (size_t i = 0; i < staged_rows_.size(); ++i) {
+    std::copy_n(&staged_[i * width], width, &current_[staged_rows_[i] * width]);
+  }
 }
 
 void Slot::Assign(const float* values, size_t size) {
   current_.Resize(size);
   std::copy_n(values, size, current_.data());
-  is_staged_ = false;
+  staging_ = Staging::kNothing;
 }
 
 Slot& RankState::operator[](const std::string& name) {

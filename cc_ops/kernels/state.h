@@ -5,6 +5,7 @@
 #include <mutex>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "kernels/buffer.h"
 
@@ -20,11 +21,18 @@ class Slot {
   // Throws std::invalid_argument if the slot already has another size.
   const float* Current(size_t size);
 
+  // Like Current, but null, which stands for zeros, while the slot has no memory.
+  const float* Peek(size_t size);
+
   // The buffer for the value that Settle may adopt. `run` identifies the session run.
   float* Stage(size_t size, int64_t run);
 
   // That buffer again, for a later op of the same step. Throws std::logic_error if there is none.
   float* Staged(size_t size);
+
+  // Offers new `values` for some rows of a table of `size` elements. Settle copies them in, so the
+  // cost follows the rows. A table that has only ever been given zeros takes no memory.
+  void StageRows(size_t size, std::vector<uint32_t> rows, Buffer<float> values, int64_t run);
 
   void Settle(bool adopt);
 
@@ -35,10 +43,17 @@ class Slot {
   std::mutex mutex;
 
  private:
+  enum class Staging { kNothing, kAll, kRows };
+
+  void Begin(Staging staging, int64_t run);
+  void AdoptRows();
+
   std::string name_;
   Buffer<float> current_;
   Buffer<float> staged_;
-  bool is_staged_ = false;
+  Staging staging_ = Staging::kNothing;
+  std::vector<uint32_t> staged_rows_;
+  size_t table_size_ = 0;
   int64_t staged_by_run_ = 0;
 };
 

@@ -40,6 +40,9 @@ class Group:
     alone. On one rank the collectives return their input, and skip Horovod's cycle time.
     """
 
+    is_fusion_off = False
+    """Whether Horovod is known to have been started without tensor fusion."""
+
     def __init__(self, process_set: Optional[hvd.ProcessSet] = None) -> None:
         self.process_set = hvd.global_process_set if process_set is None else process_set
         self.rank, self.size = 0, 1
@@ -53,7 +56,7 @@ class Group:
             raise UsageError(f"Rank {hvd.rank()} is not a member of {self.process_set}.")
         if not (roles.is_ensemble() and self.process_set is hvd.global_process_set):
             # Not asked of Horovod, which forgets its process sets once any rank has exited.
-            members = self.process_set.ranks
+            members = roles.members_of(self.process_set)
             self.rank, self.size = members.index(hvd.rank()), len(members)
 
     @classmethod
@@ -99,7 +102,7 @@ class Group:
         if self.size == 1:
             return vector
         lengths = self.allgather(tf.shape(vector), f"{name}_lengths")
-        roots = self.process_set.ranks or range(self.size)
+        roots = roles.members_of(self.process_set)
         parts = []
         for rank, root in enumerate(roots):
             with tf.control_dependencies([lengths]):

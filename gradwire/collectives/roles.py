@@ -5,6 +5,7 @@ Compute ranks come first, so a rank's number is the same among them as among all
 """
 
 import socket
+from collections import Counter
 from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 import horovod.tensorflow as hvd
@@ -25,7 +26,8 @@ class Roles(NamedTuple):
 
 class _State:
     roles: Optional[Roles] = None
-    local_size: Optional[int] = None
+    hosts: List[str] = []  # noqa: RUF012 - it is replaced, and never changed.
+    """That of each compute rank, if other ranks preprocess."""
     added: Dict[Tuple[int, ...], hvd.ProcessSet] = {}  # noqa: RUF012 - there is one state.
 
 
@@ -61,7 +63,28 @@ def size() -> int:
 
 def local_size() -> int:
     """The number of compute ranks on this host."""
-    return int(_horovod.local_size()) if _State.local_size is None else _State.local_size
+    return _State.hosts.count(socket.gethostname()) if _State.hosts else int(_horovod.local_size())
+
+
+def cross_size() -> int:
+    """The number of hosts that have a compute rank with this one's local rank."""
+    if not _State.hosts:
+        return int(_horovod.cross_size())
+    return sum(count > _horovod.local_rank() for count in Counter(_State.hosts).values())
+
+
+def is_homogeneous() -> bool:
+    """Whether the hosts with compute ranks all have equally many."""
+    if not _State.hosts:
+        return bool(_horovod.is_homogeneous())
+    return len(set(Counter(_State.hosts).values())) == 1
+
+
+def members_of(process_set: hvd.ProcessSet) -> List[int]:
+    """Horovod's own `init`, called again, would list all ranks in the global set."""
+    if _State.hosts and process_set.process_set_id == hvd.global_process_set.process_set_id:
+        return list(range(size()))
+    return list(process_set.ranks)
 
 
 def assign(roles: Roles) -> None:
@@ -74,9 +97,17 @@ def assign(roles: Roles) -> None:
             )
         return
     if roles.compute_ranks < world_size():
-        _State.local_size = _count_neighbours(roles.compute_ranks)
+        _State.hosts = _hosts_of_all_ranks()[: roles.compute_ranks]
         _stand_for(process_set_of(range(roles.compute_ranks)))
+        # SyncBatchNormalization and the warm-up callback divide by these.
+        hvd.size = hvd.sync_batch_norm.size = size
     _State.roles = roles
+
+
+def reassert() -> None:
+    """After Horovod's `init`, which may have been a second one."""
+    if _State.hosts:
+        hvd.global_process_set.ranks = members_of(hvd.global_process_set)
 
 
 def release() -> None:
@@ -85,7 +116,13 @@ def release() -> None:
         _stand_for(process_set_of(range(world_size())))
     while _State.added:
         hvd.remove_process_set(_State.added.popitem()[1])
-    _State.roles = _State.local_size = None
+    forget()
+
+
+def forget() -> None:
+    """For when Horovod has no process sets any more."""
+    hvd.global_process_set.process_set_id = 0
+    _State.roles, _State.hosts, _State.added = None, [], {}
 
 
 def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:
@@ -115,12 +152,12 @@ def _stand_for(process_set: hvd.ProcessSet) -> None:
     hvd.global_process_set.ranks = process_set.ranks
 
 
-def _count_neighbours(compute_ranks: int) -> int:
+def _hosts_of_all_ranks() -> List[str]:
     if world_local_size() == world_size():
-        return compute_ranks
+        return [socket.gethostname()] * world_size()
     with tf.Graph().as_default(), tf.Session(config=host_only()) as session:
         hosts: List[str] = hvd.allgather_object(socket.gethostname(), session, "gradwire_hosts")
-    return hosts[:compute_ranks].count(socket.gethostname())
+    return hosts
 
 
 def _describe(roles: Roles) -> str:

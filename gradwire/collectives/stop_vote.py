@@ -25,6 +25,7 @@ Ops = Set[tf.Operation]
 _READERS = ("IteratorGetNext", "MultiDeviceIteratorGet", "QueueDequeue", "ReaderRead", "PyFunc")
 _ON_THE_WAY_OUT = (
     "GradwireEncode",
+    "GradwireEncodeRows",
     "GradwireEncodeSlices",
     "GradwireOpaque",
     "Switch",

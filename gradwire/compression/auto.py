@@ -19,10 +19,12 @@ from gradwire.compression.branches import one_of
 from gradwire.compression.communicator import Communicator
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.memory import ResidualMemory
+from gradwire.compression.probes import Table
 from gradwire.compression.traffic import Exchanged
 from gradwire.compression.transaction import Item, Options, slot_of
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
+from gradwire.sparse import Gradient, is_sparse, parts_of
 
 TIMED_STEPS = 6
 
@@ -42,7 +44,7 @@ class Auto(Communicator):
         )
 
     def _exchange_all(
-        self, items: Sequence[Item], options: Options, local: Sequence[tf.Tensor], step: Any
+        self, items: Sequence[Item], options: Options, local: Sequence[Gradient], step: Any
     ) -> Exchanged:
         ranks = options.group.size
         if ranks == 1 or not items:
@@ -52,14 +54,14 @@ class Auto(Communicator):
             started = tf.timestamp()
             rung = tf.cast(state.read(slot, 0.0), tf.int32) - 1
 
-        def branch(rungs: List[int], tensors: List[tf.Tensor]) -> Exchanged:
+        def branch(rungs: List[int], tensors: List[Gradient]) -> Exchanged:
             grc = self._setting(rungs[0], ranks)
             if len(rungs) > 1:
                 ratios = [choosing.LADDER[each]["compress_ratio"] for each in rungs]
                 place = tf.clip_by_value(rung - rungs[0], 0, len(rungs) - 1)
                 grc.compressor.compress_ratio = tf.constant(ratios, tf.float64)[place]
             suffix = f" {choosing.LADDER[rungs[0]]['compressor']}"
-            routed = [Item(new, old.name, old.key + suffix) for old, new in zip(items, tensors)]
+            routed = exchange.rerouted(items, tensors, suffix)
             return exchange.exchange(grc, routed, options, tensors[len(items) :])
 
         tensors = [*(item.tensor for item in items), *local]
@@ -69,9 +71,9 @@ class Auto(Communicator):
             tensors,
             [functools.partial(branch, rungs) for rungs in groups],
         )
-        trial = _Trial(self, [_shape_of(item) for item in items], options.group, slot)
+        trial = _Trial(self, items, options.group, slot)
         with tf.device(HOST):
-            with tf.control_dependencies(tensors):
+            with tf.control_dependencies(parts_of(tensors)):
                 ready = tf.timestamp()
             timed = tf.cond(
                 rung < 0, lambda: trial.time(started, ready, exchanged.finite), lambda: True
@@ -87,18 +89,23 @@ class Auto(Communicator):
 class _Trial:
     """Times the dense steps of one exchange, and then fills its slot."""
 
-    def __init__(self, auto: Auto, shapes: List[List[int]], group: Group, slot: str) -> None:
-        self._auto, self._shapes, self._group, self._slot = auto, shapes, group, slot
+    def __init__(self, auto: Auto, items: Sequence[Item], group: Group, slot: str) -> None:
+        self._auto, self._group, self._slot = auto, group, slot
+        self._shapes = [_shape_of(item) for item in items]
+        self._lookups = [
+            tf.size(item.tensor.indices) if is_sparse(item.tensor) else -1 for item in items
+        ]
         self._steps: List[Tuple[float, float]] = []
 
     def time(self, started: tf.Tensor, ready: tf.Tensor, exchanged: tf.Tensor) -> tf.Tensor:
         # After the exchange, all ranks are known to be in this step.
         with tf.control_dependencies([tf.identity(exchanged)]):
-            filled = tf.py_func(self._note, [started, tf.timestamp() - ready], tf.float32)
+            noted = [started, tf.timestamp() - ready, tf.stack(self._lookups)]
+            filled = tf.py_func(self._note, noted, tf.float32)
         with tf.control_dependencies([cc_ops.load().gradwire_import(filled, self._slot)]):
             return tf.identity(True)
 
-    def _note(self, started: float, waited: float) -> np.ndarray:
+    def _note(self, started: float, waited: float, lookups: np.ndarray) -> np.ndarray:
         self._steps.append((started, waited))
         if len(self._steps) < TIMED_STEPS:
             return np.zeros(1, np.float32)
@@ -106,8 +113,12 @@ class _Trial:
         self._steps = []
         # The first step warms up, and a script may do other work between some of the rest.
         seconds = float(np.median((np.diff(starts) - waits[:-1])[1:]))
+        shapes = [
+            shape if count < 0 else Table(shape, count)
+            for shape, count in zip(self._shapes, lookups.tolist())
+        ]
         choice = self._auto.choice = choosing.measure_and_choose(
-            self._shapes, seconds, self._group, self._group.size, collective_name(self._slot)
+            shapes, seconds, self._group, self._group.size, collective_name(self._slot)
         )
         if self._group.rank == 0:
             print(f"gradwire: {choice.reason}", file=sys.stderr, flush=True)
@@ -122,6 +133,6 @@ def _rungs_by_compressor() -> List[List[int]]:
 
 
 def _shape_of(item: Item) -> List[int]:
-    if not item.tensor.shape.is_fully_defined():
+    if not item.shape.is_fully_defined():
         raise UsageError(f"Compressor 'auto' needs the shape of {item.name}. Name a compressor.")
-    return list(item.tensor.shape.as_list())
+    return list(item.shape.as_list())

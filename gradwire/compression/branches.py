@@ -11,29 +11,32 @@ from tensorflow.python.ops.control_flow_ops import merge, switch
 
 from gradwire.compression.traffic import Exchanged, Traffic
 from gradwire.graphs import BRANCH
+from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 
-Branch = Callable[[List[tf.Tensor]], Exchanged]
+Branch = Callable[[List[Gradient]], Exchanged]
 
 
 def one_of(
-    conditions: Sequence[tf.Tensor], tensors: Sequence[tf.Tensor], branches: Sequence[Branch]
+    conditions: Sequence[tf.Tensor], tensors: Sequence[Gradient], branches: Sequence[Branch]
 ) -> Exchanged:
     """Exactly one condition must hold, and the same on every rank.
 
     Each branch's `finite` must use its tensors.
     """
-    outputs = []
+    outputs, parts = [], parts_of(tensors)
     for condition, branch in zip(conditions, branches):
-        exchanged = branch([switch(tensor, condition, name=BRANCH)[1] for tensor in tensors])
+        passed = [switch(part, condition, name=BRANCH)[1] for part in parts]
+        exchanged = branch(from_parts(list(map(is_sparse, tensors)), passed))
         with tf.control_dependencies([exchanged.finite]):
-            values = [exchanged.finite, *exchanged.traffic, *exchanged.results]
+            values = [exchanged.finite, *exchanged.traffic, *parts_of(exchanged.results)]
             outputs.append([tf.identity(value) for value in values])
     finite, *merged = [merge(list(values), name=BRANCH)[0] for values in zip(*outputs)]
     fields = len(Traffic._fields)
-    return Exchanged(merged[fields:], finite, Traffic(*merged[:fields]))
+    results = from_parts(list(map(is_sparse, exchanged.results)), merged[fields:])
+    return Exchanged(results, finite, Traffic(*merged[:fields]))
 
 
 def either(
-    condition: tf.Tensor, tensors: Sequence[tf.Tensor], if_true: Branch, if_false: Branch
+    condition: tf.Tensor, tensors: Sequence[Gradient], if_true: Branch, if_false: Branch
 ) -> Exchanged:
     return one_of([~condition, condition], tensors, [if_false, if_true])

@@ -26,12 +26,11 @@ _NEGLIGIBLE_SHARE = 1 / 128
 MAX_GATHERED_BYTES = 2**31 - 1
 
 
-def accepts(grc: "Communicator", tensor: tf.Tensor) -> bool:
+def is_compiled(grc: "Communicator") -> bool:
     """Whether the kernels do exactly what the methods of `grc` and its parts would."""
     compressor = grc.compressor
     return (
         isinstance(compressor, (CompiledCompressor, PowerSGDCompressor))
-        and compressor._takes(tensor.dtype)
         and getattr(grc.memory, "_key", None) is not None
         and hasattr(grc, "_exchange_bucket")
         and _is_built_in(compressor, "compress", "decompress", "aggregate")
@@ -49,7 +48,7 @@ def _is_built_in(part: object, *methods: str) -> bool:
 
 
 def exchange(grc: Any, items: Sequence[Item], transaction: Transaction) -> Dict[str, tf.Tensor]:
-    """Returns each item's result by key. `grc` is one that `accepts` them."""
+    """Returns each item's result by key. `grc` is compiled, and takes their types."""
     _check_traffic(grc, items, transaction.group.size)
     results = {}
     for bucket in _fill_buckets(items):

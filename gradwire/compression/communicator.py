@@ -7,15 +7,15 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression import arguments, exchange, general, slices, traffic
+from gradwire.compression import arguments, exchange, general, reducing, slices, traffic
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.memory import Memory
 from gradwire.compression.pairing import check_pair, usual_memory
-from gradwire.compression.transaction import Item, Options, Transaction, current_or_own
+from gradwire.compression.transaction import Finished, Item, Options, Transaction, current_or_own
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST
+from gradwire.graphs import HOST, all_finite
 
 _GATHERABLE = frozenset(
     {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}
@@ -23,8 +23,6 @@ _GATHERABLE = frozenset(
 )
 
 Feedback = Dict[str, Any]
-Decoded = Tuple[List[tf.Tensor], tf.Tensor]
-"""A bucket's results, and whether they are finite."""
 
 
 class Communicator:
@@ -81,7 +79,9 @@ class Communicator:
         """Compensates, compresses and exchanges one tensor. `name` keys its state."""
         transaction = Transaction.current()
         if transaction is None:
-            return exchange.exchange_one(self, tensor, name, Options(Group()), self._step_in_turn)
+            self._refuse_single_tensors()
+            options = Options(Group())
+            return reducing.reduce_tensors(self, [tensor], name, options, self._step_in_turn)[0]
         return self._step_in_turn(tensor, name or "")
 
     def _check_parts(self) -> None:
@@ -105,7 +105,7 @@ class Communicator:
         return traffic.ring_share(ranks)
 
     def _keeps_dense(self, item: Item) -> bool:
-        size = item.tensor.shape.num_elements()
+        size = item.shape.num_elements()
         is_small = size is not None and size < self.dense_below
         return is_small or any(re.search(pattern, item.name) for pattern in self.dense_names)
 
@@ -141,28 +141,33 @@ class Allreduce(Communicator):
 
     def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
         with current_or_own("send_receive") as (transaction, _):
-            sums = [
-                transaction.sum(tf.convert_to_tensor(tensor), transaction.next_collective())
-                for tensor in tensors
-            ]
+            sums = [_wide_sum(tf.convert_to_tensor(each), transaction) for each in tensors]
             divisor = transaction.divisor(self.compressor.average)
         if isinstance(self.compressor, CompiledCompressor):
             # As on the fast path, where the division is not rounded to the payload's type.
-            return _divide(self.compressor.decompress(sums, ctx), divisor)
-        return self.compressor.decompress([_divide(total, divisor) for total in sums], ctx)
+            ((total, factor),) = sums
+            return _times(_divide(self.compressor.decompress([total], ctx), divisor), factor)
+        means = [_times(_divide(total, divisor), factor) for total, factor in sums]
+        return self.compressor.decompress(means, ctx)
 
     def _exchange_bucket(
         self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
-    ) -> Decoded:
+    ) -> Finished:
         codec: Any = self.compressor
         if codec._sums_by_itself:
             results, finite = codec._exchange_bucket(tensors, keys, within, **feedback)
             return results, finite
         payload, encoding = codec._encode(tensors, keys, codec._summable_as, within, **feedback)
         within.payloads.append(payload)
-        total = within.sum(payload, collective_name(*keys))
-        results, finite = codec._decode(tensors, encoding, total, **codec._scaling(within))
-        return results, finite
+        like, scaling = [tensors], codec._scaling(within)
+
+        def decode(total: tf.Tensor, factor: float) -> Finished:
+            options = {**scaling, "factor": scaling["factor"] * factor}
+            results, finite = codec._decode(like.pop(), encoding, total, **options)
+            like.append(results)  # A decoder reuses the memory of tensors that nothing else needs.
+            return results, finite
+
+        return within.sum_and_finish(payload, collective_name(*keys), decode)
 
 
 class Allgather(Communicator):
@@ -186,7 +191,12 @@ class Allgather(Communicator):
                 for rank in range(transaction.group.size)
             ]
             divisor = transaction.divisor(self.compressor.average)
-        return _divide(self.compressor.aggregate(results), divisor)
+        dtype = results[0].dtype.base_dtype
+        if dtype != tf.float16:
+            return _divide(self.compressor.aggregate(results), divisor)
+        # The sum may be too large for float16 where the mean is not.
+        wide = [tf.cast(result, tf.float32) for result in results]
+        return tf.cast(_divide(self.compressor.aggregate(wide), divisor), dtype)
 
     @staticmethod
     def _received_share(ranks: int) -> float:
@@ -194,7 +204,7 @@ class Allgather(Communicator):
 
     def _exchange_bucket(
         self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
-    ) -> Decoded:
+    ) -> Finished:
         codec: Any = self.compressor
         payload, encoding = codec._encode(tensors, keys, tf.uint8, within, **feedback)
         within.payloads.append(payload)
@@ -258,14 +268,18 @@ class Alltoall(Allgather):
 
     def _exchange_bucket(
         self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
-    ) -> Decoded:
+    ) -> Finished:
         return slices.exchange_bucket(self.compressor, tensors, keys, within, feedback)
 
     def _step_in_turn(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         transaction = Transaction.current()
         assert transaction is not None
         compensated = self.memory.compensate(tensor, name)
+        if isinstance(self.compressor, CompiledCompressor) and tensor.dtype == tf.float16:
+            compensated = tf.cast(compensated, tf.float32)  # It must hold the ranks' sum.
         owed, sent, total = slices.exchange_tensor(self.compressor, compensated, transaction)
+        if owed.dtype.base_dtype != tensor.dtype.base_dtype:
+            owed, sent = tf.cast(owed - sent, tensor.dtype), tf.zeros_like(tensor)
         updates = self.memory.update(owed, name, _AsSent(), [sent], None)
         with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
             result = tf.identity(self.compressor.aggregate([total]))
@@ -298,6 +312,21 @@ def _split_evenly(joined: tf.Tensor, mine: tf.Tensor, ranks: int) -> List[tf.Ten
     for piece in pieces:
         piece.set_shape(mine.shape)
     return pieces
+
+
+def _wide_sum(tensor: tf.Tensor, transaction: Transaction) -> Tuple[tf.Tensor, Any]:
+    """A total, and the factor that makes it the ranks' sum, if any."""
+    name = transaction.next_collective()
+    if tensor.dtype.base_dtype != tf.float16:
+        return transaction.sum(tensor, name), None
+    (total, factor), _ = transaction.sum_and_finish(
+        tensor, name, lambda total, factor: ([total, tf.constant(factor)], all_finite([total]))
+    )
+    return total, factor
+
+
+def _times(tensor: tf.Tensor, factor: Optional[tf.Tensor]) -> tf.Tensor:
+    return tensor if factor is None else tensor * tf.cast(factor, tensor.dtype)
 
 
 def _divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:

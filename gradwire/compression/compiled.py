@@ -36,6 +36,8 @@ class CompiledCompressor(Compressor):
 
     _codec = ""
     """Its name in cc_ops/codecs/registry.cc."""
+    _kind = "plain"
+    """How it treats the rows of a table: `CodecKind` in cc_ops/kernels/rows.h."""
     _summable_as: Optional[tf.DType] = None
     """The type in which payloads can be added up, if they can."""
     _randomness: Optional[str] = None
@@ -148,6 +150,7 @@ class RatioCompressor(CompiledCompressor):
             0.4%, a quarter of the time each, but never less than `compress_ratio`.
     """
 
+    _kind = "share"
     _usual_memory = "residual"
 
     def __init__(self, compress_ratio: Ratio = 0.01, *, ratio_warmup_steps: int = 0) -> None:

@@ -18,8 +18,9 @@ from gradwire.collectives.group import Group
 from gradwire.compression.transaction import Item, Options
 from gradwire.compression.user_variables import same_on_all_ranks
 from gradwire.graphs import per_graph
+from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 
-Build = Callable[[Sequence[Item], Options], List[tf.Tensor]]
+Build = Callable[[Sequence[Item], Options], List[Gradient]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -43,7 +44,7 @@ def is_active() -> bool:
 
 def run(
     grc: Any, build: Build, items: Sequence[Item], options: Options, variant: Hashable = None
-) -> List[tf.Tensor]:
+) -> List[Gradient]:
     """The results of `build(items, options)`, in any mode.
 
     `variant` stands for whatever else decides what `build` builds.
@@ -52,11 +53,15 @@ def run(
         return build(items, options)
     scales = {name: getattr(options, name) for name in ("prescale", "postscale")}
     fed = {name: scale for name, scale in scales.items() if tf.is_tensor(scale)}
-    inputs = [*(item.tensor for item in items), *fed.values()]
+    sparse = [is_sparse(item.tensor) for item in items]
+    inputs = [*fed.values(), *parts_of([item.tensor for item in items])]
+    specs = [tf.TensorSpec(scale.shape, scale.dtype) for scale in fed.values()]
+    specs += [spec for item in items for spec in _specs_of(item.tensor)]
     fixed: Dict[str, Any] = {"group": options.group.process_set.process_set_id}
     fixed.update(dict.fromkeys(fed))
     key = (
-        tuple((item.key, item.tensor.dtype, str(item.tensor.shape)) for item in items),
+        tuple((item.key, str(item.shape)) for item in items),
+        str(specs),
         options._replace(**fixed),
         variant,
     )
@@ -66,15 +71,29 @@ def run(
         if key not in functions:
 
             def build_on(tensors: Sequence[tf.Tensor]) -> List[tf.Tensor]:
-                inner = [item._replace(tensor=tensor) for item, tensor in zip(items, tensors)]
-                return build(inner, options._replace(**dict(zip(fed, tensors[len(items) :]))))
+                given = from_parts(sparse, tensors[len(fed) :])
+                inner = [item._replace(tensor=tensor) for item, tensor in zip(items, given)]
+                return parts_of(build(inner, options._replace(**dict(zip(fed, tensors)))))
 
-            functions[key] = _trace(build_on, inputs, options.group)
-        return list(functions[key](*inputs))
+            functions[key] = _trace(build_on, specs, options.group)
+        parts = list(functions[key](*inputs))
+    # Each item has a result of its kind, and any further ones are tensors.
+    return from_parts(sparse + [False] * (len(parts) - len(inputs) + len(fed)), parts)
+
+
+def _specs_of(gradient: Gradient) -> List[tf.TensorSpec]:
+    """One function serves any number of rows."""
+    parts = parts_of([gradient])
+    shapes = [part.shape for part in parts]
+    if is_sparse(gradient):
+        shapes[:2] = [tf.TensorShape([None]).concatenate(shape[1:]) for shape in shapes[:2]]
+    return [tf.TensorSpec(shape, part.dtype.base_dtype) for part, shape in zip(parts, shapes)]
 
 
 def _trace(
-    build: Callable[[Sequence[tf.Tensor]], List[tf.Tensor]], like: Sequence[tf.Tensor], group: Group
+    build: Callable[[Sequence[tf.Tensor]], List[tf.Tensor]],
+    signature: Sequence[tf.TensorSpec],
+    group: Group,
 ) -> Any:
     # The function keeps `body`, which must not keep the communicator or the first gradients.
     once = [build]
@@ -91,7 +110,6 @@ def _trace(
         tf.get_default_graph().control_outputs.extend({result.op: None for result in results})
         return results
 
-    signature = [tf.TensorSpec(tensor.shape, tensor.dtype.base_dtype) for tensor in like]
     with tf.init_scope():
         return tf.wrap_function(body, signature, "gradwire")
 

@@ -1,90 +1,68 @@
 """Builds one exchange: some tensors go to all ranks, and either all take effect or none does.
 
-Each tensor takes the fast path (buckets.py) or the general one (general.py). Both only stage their
-new state. One commit op then waits for every result. If anything was Inf or NaN on any rank, it
-drops the staged state and returns NaN for every tensor, on every rank alike.
+Each tensor takes the fast path (buckets.py, or rows.py for an embedding) or the general one
+(general.py). They only stage their new state. One commit op then waits for every result. If
+anything was Inf or NaN on any rank, it drops the staged state and returns NaN for every tensor, on
+every rank alike.
 """
 
 import functools
 import re
-import warnings
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
+from gradwire.collectives import joining
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression import buckets, eager, general, state, traffic
+from gradwire.compression import buckets, general, rows, state, traffic
 from gradwire.compression.branches import either
 from gradwire.compression.traffic import Exchanged
 from gradwire.compression.transaction import Item, Options, Transaction
 from gradwire.compression.user_variables import UserVariables
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph, recording_ops
-
-Gradient = Union[tf.Tensor, tf.IndexedSlices]
-
-
-def densify(gradient: Gradient) -> tf.Tensor:
-    """Adds up the repeated rows of an embedding gradient, to compress it like any other."""
-    if not isinstance(gradient, tf.IndexedSlices):
-        return tf.convert_to_tensor(gradient)
-    if gradient.dense_shape is None:
-        raise UsageError("IndexedSlices need a dense_shape to be compressed.")
-    rows = tf.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
-    shape = tf.get_static_value(gradient.dense_shape)
-    if shape is not None:
-        rows.set_shape(shape)
-    return rows
+from gradwire.sparse import (
+    Gradient,
+    checked,
+    densify,
+    is_sparse,
+    parts_of,
+    rows_of,
+    shape_of,
+    values_of,
+)
 
 
-def make_item(owner: object, tensor: Gradient, name: Optional[str]) -> Item:
-    """Tensors share their state if they have one name and one owner."""
-    dense = densify(tensor)
-    if (dense.shape.num_elements() or 0) > cc_ops.MAX_ELEMENTS:
+def make_item(
+    owner: object, tensor: Gradient, name: Optional[str], shape: Optional[tf.TensorShape] = None
+) -> Item:
+    """Tensors share their state if they have one name and one owner. `shape` is the variable's."""
+    tensor = checked(tensor, shape) if is_sparse(tensor) else densify(tensor, shape)
+    shape = shape_of(tensor)
+    if (shape.num_elements() or 0) > cc_ops.MAX_ELEMENTS and not is_sparse(tensor):
         raise UsageError(
-            f"{name or dense.name} has {dense.shape.num_elements():,} elements; the limit is "
+            f"{name or tensor.name} has {shape.num_elements():,} elements; the limit is "
             f"{cc_ops.MAX_ELEMENTS:,}. Partition the variable."
         )
     names = per_graph(state.RankState).tensor_names
     if name is not None:
-        return Item(dense, name, names.claim(owner, name))
+        return Item(tensor, name, names.claim(owner, name), shape)
     # A tensor's own name changes with any op that only some ranks build; its shape does not.
-    key = names.claim(object(), f"unnamed {dense.dtype.base_dtype.name} {dense.shape}")
-    return Item(dense, key, key)
+    key = names.claim(object(), f"unnamed {tensor.dtype.base_dtype.name} {shape}")
+    return Item(tensor, key, key, shape)
 
 
-@eager.not_converted
-def exchange_one(
-    grc: Any,
-    tensor: Gradient,
-    name: Optional[str],
-    options: Options,
-    step: Optional[general.Step] = None,
-) -> tf.Tensor:
-    def build(items: Sequence[Item], options: Options) -> List[tf.Tensor]:
-        return exchange(grc, items, options, step=step).results
-
-    grc._refuse_single_tensors()
-    if name is None and tf.executing_eagerly():
-        tensor = densify(tensor)
-        name = f"unnamed {tensor.dtype.name} {tensor.shape}"
-        if getattr(grc.memory, "_key", None) != "none":
-            warnings.warn(
-                "In eager mode a tensor without a name is known by its shape and type alone, so "
-                f"all that are {name} share one memory. Pass a name for each.",
-                GradwireWarning,
-                stacklevel=2,
-            )
-    item = make_item(grc.memory, tensor, name)
-    return eager.run(grc, build, [item], options, step is None)[0]
+def rerouted(items: Sequence[Item], tensors: Sequence[Gradient], suffix: str = "") -> List[Item]:
+    """The items with other tensors; and with a `suffix`, other state and collectives."""
+    return [item._replace(tensor=new, key=item.key + suffix) for item, new in zip(items, tensors)]
 
 
 def exchange(
     grc: Any,
     items: Sequence[Item],
     options: Options,
-    local: Sequence[tf.Tensor] = (),
+    local: Sequence[Gradient] = (),
     step: Optional[general.Step] = None,
 ) -> Exchanged:
     """Reduces `items` over the group. The results are theirs, in order, and then `local`.
@@ -108,7 +86,7 @@ def after_dense_steps(
     grc: Any,
     items: Sequence[Item],
     options: Options,
-    local: Sequence[tf.Tensor],
+    local: Sequence[Gradient],
     step: Optional[general.Step],
 ) -> Exchanged:
     """What `exchange` does for a communicator with one compressor."""
@@ -119,11 +97,8 @@ def after_dense_steps(
     first = min(items, key=_last_layer_first)
     options = options._replace(step=clock.step(first.key, first.tensor))
 
-    def branch(communicator: Any, suffix: str, tensors: List[tf.Tensor]) -> Exchanged:
-        routed = [
-            Item(tensor, each.name, each.key + suffix) for each, tensor in zip(items, tensors)
-        ]
-        own_step = None if suffix else step
+    def branch(communicator: Any, suffix: str, tensors: List[Gradient]) -> Exchanged:
+        routed, own_step = rerouted(items, tensors, suffix), None if suffix else step
         return _exchange(communicator, routed, options, tensors[len(items) :], own_step)
 
     exchanged = either(
@@ -140,34 +115,42 @@ def _exchange(
     grc: Any,
     items: Sequence[Item],
     options: Options,
-    local: Sequence[tf.Tensor],
+    local: Sequence[Gradient],
     step: Optional[general.Step],
 ) -> Exchanged:
     transaction = Transaction(options)
     ordered = sorted(items, key=_last_layer_first, reverse=True)
-    integers, floats = _partition(ordered, lambda item: not item.tensor.dtype.is_floating)
-    kept_dense, compressed = _partition(floats, grc._keeps_dense)
-    fast, rest = _partition(compressed, lambda item: buckets.accepts(grc, item.tensor))
+    kept_dense, compressed = _partition(
+        ordered, lambda item: not item.tensor.dtype.is_floating or grc._keeps_dense(item)
+    )
 
     with tf.name_scope("gradwire"):
         with recording_ops() as all_ops:
-            results = buckets.exchange(grc, fast, transaction)
+            results, rest = _exchange_compiled(grc, compressed, transaction)
             results.update(_exchange_dense(grc._dense(), kept_dense, transaction))
-            results.update(_exchange_integers(integers, transaction))
             with recording_ops() as users_ops:
                 results.update(general.exchange(grc, step or grc.step, rest, transaction))
-            variables = UserVariables(users_ops, [item.tensor for item in rest], options.group)
+            variables = UserVariables(
+                users_ops, [values_of(item.tensor) for item in rest], options.group
+            )
             values = [results[item.key] for item in items]
-            flags = transaction.local_flags + variables.finite_after(values)
-            flags += [all_finite(local)] if local else []
+            flags = transaction.local_flags + variables.finite_after(parts_of(values))
+            flags += [all_finite(map(values_of, local))] if local else []
             if flags:
                 name = collective_name("finite", *(item.key for item in ordered))
                 transaction.agreed_flags.append(all_ranks_agree(options.group, flags, name))
         agreed = transaction.agreed_flags or [tf.constant(True)]
         with tf.control_dependencies(variables.restore_unless(tf.reduce_all(agreed))):
             values, finite = state.commit(transaction.slots, agreed, [*values, *local])
-        dense = [item.tensor for item in items]
-        counted = traffic.measure(dense, transaction.payloads, all_ops, options.group.size)
+        given = [item.tensor for item in items]
+        for place, slices in enumerate(given):
+            # Only now, since a table has no rows to show an overflow in if it is all zeros.
+            if is_sparse(slices) and not is_sparse(values[place]):
+                values[place] = rows_of(values[place], slices)
+        joining.note_collectives(all_ops)
+        counted = traffic.measure(
+            given, transaction.payloads, all_ops, options.group.size, transaction.repeated_sums
+        )
     return Exchanged(values, finite, counted)
 
 
@@ -192,14 +175,27 @@ def _partition(
     return [item for item in items if test(item)], [item for item in items if not test(item)]
 
 
-def _exchange_dense(
-    dense: Any, items: List[Item], transaction: Transaction
-) -> Dict[str, tf.Tensor]:
-    fast, rest = _partition(items, lambda item: buckets.accepts(dense, item.tensor))
-    return {
-        **buckets.exchange(dense, fast, transaction),
-        **general.exchange(dense, dense.step, rest, transaction),
-    }
+def _exchange_compiled(
+    grc: Any, items: List[Item], transaction: Transaction
+) -> Tuple[Dict[str, Gradient], List[Item]]:
+    """The results of those that the kernels take, and the other items."""
+    if not buckets.is_compiled(grc):
+        return {}, items
+    tables, dense = _partition(items, lambda item: is_sparse(item.tensor))
+    fast, rest = _partition(dense, lambda item: grc.compressor._takes(item.tensor.dtype))
+    results = buckets.exchange(grc, fast, transaction)
+    return {**results, **rows.exchange(grc, tables, transaction)}, rest
+
+
+def _exchange_dense(dense: Any, items: List[Item], transaction: Transaction) -> Dict[str, Gradient]:
+    results, rest = _exchange_compiled(dense, items, transaction)
+    floats, integers = _partition(rest, lambda item: item.tensor.dtype.is_floating)
+    results.update(general.exchange(dense, dense.step, floats, transaction))
+    for item in integers:
+        transaction.payloads.append(general.scale(item.tensor, transaction.options.prescale))
+        total = transaction.sum(transaction.payloads[-1], collective_name(item.key))
+        results[item.key] = general.finish_sum(total, transaction)
+    return results
 
 
 def _last_layer_first(item: Item) -> Tuple[List[Any], str]:
@@ -209,13 +205,3 @@ def _last_layer_first(item: Item) -> Tuple[List[Any], str]:
     """
     pieces = re.split("([0-9]+)", item.key)
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], item.key
-
-
-def _exchange_integers(items: Sequence[Item], transaction: Transaction) -> Dict[str, tf.Tensor]:
-    """Counts are reduced exactly, and their mean is rounded down."""
-    results = {}
-    for item in items:
-        transaction.payloads.append(item.tensor)
-        total = transaction.sum(item.tensor, collective_name(item.key))
-        results[item.key] = total // transaction.divisor(True)
-    return results

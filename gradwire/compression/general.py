@@ -1,6 +1,7 @@
 """The general path: GRACE's methods, called for one tensor after another."""
 
 import inspect
+import warnings
 from typing import Any, Callable, Dict, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -8,10 +9,13 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import collective_name
 from gradwire.compression import traffic
 from gradwire.compression.transaction import Item, Transaction
-from gradwire.errors import UsageError
+from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import all_finite
+from gradwire.sparse import densify, is_sparse
 
 Step = Callable[[tf.Tensor, str], tf.Tensor]
+
+_LARGE_TABLE = 1 << 20
 
 
 def call_with_name(method: Callable[..., Any], tensor: tf.Tensor, name: str) -> Any:
@@ -26,21 +30,31 @@ def call_with_name(method: Callable[..., Any], tensor: tf.Tensor, name: str) -> 
 def exchange(
     grc: Any, step: Step, items: Sequence[Item], transaction: Transaction
 ) -> Dict[str, tf.Tensor]:
-    """Returns each item's result by key."""
+    """Returns each item's result by key. That of `IndexedSlices` is the whole table."""
     first_payload = len(transaction.payloads)
     results = {}
     for item in items:
         # Horovod names a collective after its scope, so those that a subclass builds by itself
         # get one that depends on the tensor alone.
         with tf.name_scope(None), tf.name_scope(collective_name(item.key)):
-            results[item.key] = _exchange_item(grc, step, item, transaction)
+            whole = item._replace(tensor=densify(item.tensor, item.shape))
+            results[item.key] = _exchange_item(grc, step, whole, transaction)
+        if is_sparse(item.tensor) and (item.shape.num_elements() or 0) > _LARGE_TABLE:
+            warnings.warn(
+                f"{item.name} is an embedding of {item.shape.num_elements():,} elements, and "
+                f"{traffic.describe(grc)} has parts of your own, which are given all of it in "
+                "every step. Built-in parts, and dense_names=, send only the rows that were "
+                "touched. sparse_as_dense=True says that the whole table is meant.",
+                GradwireWarning,
+                stacklevel=2,
+            )
     _check_traffic(grc, items, transaction.payloads[first_payload:], transaction.group.size)
     return results
 
 
 def _exchange_item(grc: Any, step: Step, item: Item, transaction: Transaction) -> tf.Tensor:
     options, dtype = transaction.options, item.tensor.dtype.base_dtype
-    tensor = _scale(item.tensor, options.prescale)
+    tensor = scale(item.tensor, options.prescale)
     finite = all_finite([tensor])
     transaction.local_flags.append(finite)
     # The step will be undone, and the user's ops need not cope with an Inf or NaN.
@@ -54,17 +68,28 @@ def _exchange_item(grc: Any, step: Step, item: Item, transaction: Transaction) -
         )
     if not options.average and not transaction.knows_of_sum and grc.compressor.average:
         result *= transaction.group.size  # A user's send_receive always takes the mean.
-    result = _scale(tf.cast(result, dtype), options.postscale)
+    result = scale(tf.cast(result, dtype), options.postscale)
     result.set_shape(item.tensor.shape)
     transaction.agreed_flags.append(all_finite([result]))
     return result
 
 
-def _scale(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
+def finish_sum(total: tf.Tensor, transaction: Transaction) -> tf.Tensor:
+    """From the ranks' exact sum to the result."""
+    divisor, factor = transaction.divisor(True), transaction.options.postscale
+    if total.dtype.is_floating or factor != 1:
+        return scale(total, factor / divisor)
+    return tf.truncatediv(total, divisor)
+
+
+def scale(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
+    """As in Horovod, integers are then rounded towards zero."""
     if isinstance(factor, float) and factor == 1:
         return tensor
-    wide = tf.float64 if tensor.dtype.base_dtype == tf.float64 else tf.float32
-    return tf.cast(tf.cast(tensor, wide) * tf.cast(factor, wide), tensor.dtype.base_dtype)
+    dtype = tensor.dtype.base_dtype
+    wide = tf.float32 if dtype.is_floating and dtype != tf.float64 else tf.float64
+    factor = tf.cast(tf.convert_to_tensor(factor, dtype_hint=wide), wide)
+    return tf.cast(tf.cast(tensor, wide) * factor, dtype)
 
 
 def _check_traffic(
@@ -73,5 +98,5 @@ def _check_traffic(
     def known_bytes(tensors: Sequence[tf.Tensor]) -> int:
         return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in tensors)
 
-    dense = known_bytes([item.tensor for item in items])
+    dense = sum((item.shape.num_elements() or 0) * item.tensor.dtype.size for item in items)
     traffic.warn_if_above_dense(grc, known_bytes(payloads), dense, ranks)

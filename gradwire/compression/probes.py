@@ -19,8 +19,18 @@ from gradwire.compression.transaction import Options, Transaction
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import host_only
 from gradwire.runtime import threads_per_rank
+from gradwire.sparse import Gradient
 
 Shape = Sequence[int]
+
+
+class Table(List[int]):
+    """The shape of an embedding, whose gradient is the rows of so many lookups."""
+
+    def __init__(self, shape: Shape, lookups: int) -> None:
+        super().__init__(shape)
+        self.lookups = lookups
+
 
 # A larger model is timed on a sample of its tensors, which is already too large for any cache.
 _MOST_ELEMENTS = 1 << 23
@@ -58,18 +68,29 @@ def measure_link(group: Group, name: str = "gradwire_link") -> Link:
 def measure_codec(params: Mapping[str, Any], shapes: Sequence[Shape]) -> Codec:
     """On this rank alone, with generated gradients: Student's t, with 4 degrees, times 0.003."""
     complete = registry.complete(params)
-    sample = _sample(shapes)
-    scale = _elements(shapes) / max(1, _elements(sample))
+    tables = [shape for shape in shapes if isinstance(shape, Table)]
+    dense = [shape for shape in shapes if not isinstance(shape, Table)]
+    sample = _sample(dense)
+    scale = _elements(dense) / max(1, _elements(sample))
     with _own_session() as session, warnings.catch_warnings():
         warnings.simplefilter("ignore", GradwireWarning)
         grc = registry.grace_from_params(complete)
-        gradients = [_generated(session, shape) for shape in sample]
-        items = [exchange.make_item(grc, each, f"{i}") for i, each in enumerate(gradients)]
-        exchanged = exchange.exchange(grc, items, Options(Group.alone()))
-        seconds = _usual_seconds(lambda: session.run(exchanged.finite))
-        payload = float(session.run([exchanged.finite, exchanged.traffic.sent])[1])
-        further = _seconds_per_decoded_element(session, grc.compressor) * _elements(shapes)
-    return Codec(complete, payload * scale, seconds * scale, further)
+        cost = scale * _cost(session, grc, [_generated(session, shape) for shape in sample])
+        cost += _cost(session, grc, [_generated_rows(session, table) for table in tables])
+        decoded = _elements([*dense, *([table.lookups, *table[1:]] for table in tables)])
+        further = _seconds_per_decoded_element(session, grc.compressor) * decoded
+    payload, seconds = cost.tolist()
+    return Codec(complete, payload, seconds, further)
+
+
+def _cost(session: tf.Session, grc: Any, gradients: Sequence[Gradient]) -> np.ndarray:
+    """The bytes and the seconds of one exchange."""
+    if not gradients:
+        return np.zeros(2)
+    items = [exchange.make_item(grc, each, None) for each in gradients]
+    exchanged = exchange.exchange(grc, items, Options(Group.alone()))
+    seconds = _usual_seconds(lambda: session.run(exchanged.finite))
+    return np.array([session.run([exchanged.finite, exchanged.traffic.sent])[1], seconds])
 
 
 def _seconds_per_decoded_element(session: tf.Session, compressor: Any) -> float:
@@ -113,6 +134,12 @@ def _generated(session: tf.Session, shape: Shape) -> tf.Tensor:
     variable = tf.Variable(tf.placeholder(tf.float32, shape), use_resource=True)
     variable.load(np.resize(period.astype(np.float32), shape), session)
     return variable.read_value()
+
+
+def _generated_rows(session: tf.Session, table: Table) -> tf.IndexedSlices:
+    """All rows are as likely, though real lookups repeat more and so merge into fewer."""
+    ids = np.random.RandomState(0).randint(table[0], size=table.lookups)
+    return tf.IndexedSlices(_generated(session, [table.lookups, *table[1:]]), ids, list(table))
 
 
 def _usual_seconds(run: Callable[[], object]) -> float:

@@ -11,9 +11,9 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives.group import collective_name
 from gradwire.compression import general
-from gradwire.compression.transaction import Transaction
+from gradwire.compression.transaction import Transaction, headroom
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST
+from gradwire.graphs import HOST, all_finite
 
 SHORTEST_SLICE = 1024
 
@@ -69,12 +69,14 @@ def exchange_tensor(
     owners = [(first_owner(key, group.size) + number) % group.size for number in range(len(slices))]
     mine = owners.index(group.rank) if group.rank in owners else None
 
-    def compress_all(values: List[tf.Tensor], round_name: str) -> List[Tuple[Payload, Any]]:
-        """Every slice, also where only the context is needed, so that all ranks build alike."""
-        names = [f"{key} {round_name} {number}" for number in range(len(values))]
-        return [general.call_with_name(compressor.compress, *pair) for pair in zip(values, names)]
+    of_sums = _WithHeadroom(compressor, group.size) if _is_half(compressor) else compressor
 
-    first = compress_all(slices, "slice")
+    def compress_all(coder: Any, round_name: str) -> List[Tuple[Payload, Any]]:
+        """Every slice, also where only the context is needed, so that all ranks build alike."""
+        names = [f"{key} {round_name} {number}" for number in range(len(slices))]
+        return [general.call_with_name(coder.compress, *pair) for pair in zip(slices, names)]
+
+    first = compress_all(compressor, "slice")
     outgoing = [tf.zeros([0], tf.uint8)] * group.size
     for owner, (payload, _) in zip(owners, first):
         if owner != group.rank:
@@ -86,7 +88,7 @@ def exchange_tensor(
         for payload in _unpack(received, [like] * (group.size - 1)):
             slices[mine] += tf.reshape(compressor.decompress(payload, ctx), [-1])
 
-    second = compress_all(slices, "sum")
+    second = compress_all(of_sums, "sum")
     # A graph optimiser drops the alltoall on a rank that owns nothing, unless its result is used.
     with tf.device(HOST), tf.control_dependencies([cc_ops.load().gradwire_opaque(received)]):
         reduced = tf.identity(outgoing[group.rank] if mine is None else _pack(second[mine][0]))
@@ -94,12 +96,32 @@ def exchange_tensor(
     gathered = group.allgather(reduced, transaction.next_collective())
     by_rank = sorted(range(len(slices)), key=owners.__getitem__)
     payloads = dict(zip(by_rank, _unpack(gathered, [second[number][0] for number in by_rank])))
-    sums = [compressor.decompress(payloads[number], ctx) for number, (_, ctx) in enumerate(second)]
+    sums = [of_sums.decompress(payloads[number], ctx) for number, (_, ctx) in enumerate(second)]
     sent = [
         sums[number] if number == mine else compressor.decompress(*pair)
         for number, pair in enumerate(first)
     ]
     return _join(slices, tensor), _join(sent, tensor), _join(sums, tensor)
+
+
+def _is_half(compressor: Any) -> bool:
+    return bool(getattr(compressor, "_summable_as", None) == tf.float16)
+
+
+class _WithHeadroom:
+    """Divides a sum that is too large for float16, as `Slices::Reduce` does."""
+
+    def __init__(self, compressor: Any, ranks: int) -> None:
+        self._compressor, self._headroom = compressor, headroom(ranks)
+
+    def compress(self, tensor: tf.Tensor, name: str) -> Tuple[Payload, Any]:
+        fits = all_finite([tf.cast(tensor, tf.float16)])
+        factor = tf.cast(tf.where(fits, 1.0, self._headroom), tensor.dtype)
+        payload, ctx = general.call_with_name(self._compressor.compress, tensor / factor, name)
+        return [*payload, factor], ctx
+
+    def decompress(self, tensors: Payload, ctx: Any) -> tf.Tensor:
+        return self._compressor.decompress(tensors[:-1], ctx) * tensors[-1]
 
 
 def _cut(tensor: tf.Tensor, ranks: int) -> List[tf.Tensor]:

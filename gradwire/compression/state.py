@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
+from gradwire.errors import UsageError
 from gradwire.graphs import HOST, load_all, per_graph
+from gradwire.sparse import Gradient, values_of, with_values
 
 
 class Names:
@@ -66,22 +68,32 @@ def stage(slot: str, value: tf.Tensor) -> tf.Operation:
         return cc_ops.load().gradwire_stage(tf.cast(value, tf.float32), slot)
 
 
-def count(slots: Sequence[str], salts: Sequence[int], after: tf.Tensor) -> List[tf.Tensor]:
+def count(slots: Sequence[str], salts: Sequence[int], after: Gradient) -> List[tf.Tensor]:
     """The slots' counts of committed steps, and random streams from them. It stages one more."""
-    with tf.device(HOST), tf.control_dependencies([tf.identity(after)]):
+    with tf.device(HOST), tf.control_dependencies([tf.identity(values_of(after))]):
         return list(cc_ops.load().gradwire_count(slots=slots, salts=salts))
 
 
 def commit(
-    slots: Iterable[str], finite: Sequence[tf.Tensor], values: Sequence[tf.Tensor] = ()
-) -> Tuple[List[tf.Tensor], tf.Tensor]:
+    slots: Iterable[str], finite: Sequence[tf.Tensor], values: Sequence[Gradient] = ()
+) -> Tuple[List[Gradient], tf.Tensor]:
     """Adopts the staged values if every flag is true; if not, drops them and makes `values` NaN.
 
     Returns the values and whether every flag was true.
     """
     with tf.device(HOST):
-        results, all_finite = cc_ops.load().gradwire_commit(values, finite, slots=list(slots))
-    return list(results), all_finite
+        results, all_finite = cc_ops.load().gradwire_commit(
+            list(map(values_of, values)), finite, slots=list(slots)
+        )
+    return list(map(with_values, values, results)), all_finite
+
+
+@tf.RegisterGradient("GradwireCommit")
+def _refuse_gradient(op: tf.Operation, *gradients: tf.Tensor) -> None:
+    raise UsageError(
+        "Exchanged gradients and IndexedSlices have no gradient of their own. Use tf.stop_gradient "
+        "on them, or hvd.allreduce on a dense tensor, which has one."
+    )
 
 
 class StateAccess:

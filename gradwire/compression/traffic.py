@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL
 from gradwire.errors import GradwireWarning
+from gradwire.sparse import Gradient, is_sparse
 
 # Below this many dense bytes, headers decide the comparison and nobody minds the result.
 _WORTH_A_WARNING = 256
@@ -19,13 +20,13 @@ class Traffic(NamedTuple):
     sent: tf.Tensor
     """Its payload."""
     dense: tf.Tensor
-    """The same gradients, uncompressed."""
+    """The same gradients, uncompressed: of an embedding, the rows that were looked up."""
     received: tf.Tensor
     """What reaches it from the other ranks. An allreduce counts as a ring."""
 
 
 class Exchanged(NamedTuple):
-    results: List[tf.Tensor]
+    results: List[Gradient]
     finite: tf.Tensor
     """The same on every rank."""
     traffic: Traffic
@@ -36,19 +37,22 @@ def ring_share(ranks: int) -> float:
     return 2 * (ranks - 1) / ranks
 
 
-def bytes_of(tensor: tf.Tensor) -> tf.Tensor:
+def bytes_of(tensor: Gradient) -> tf.Tensor:
+    if is_sparse(tensor):
+        return bytes_of(tensor.values) + bytes_of(tensor.indices)
     return tf.size(tensor, out_type=tf.int64) * tensor.dtype.size
 
 
 def measure(
-    gradients: Sequence[tf.Tensor],
+    gradients: Sequence[Gradient],
     payloads: Sequence[tf.Tensor],
     ops: Iterable[tf.Operation],
     ranks: int,
+    repeated_sums: Sequence[tf.Tensor] = (),
 ) -> Traffic:
     """Reads the traffic off the collectives among `ops`. One rank has none, only `payloads`."""
-    sent: List[tf.Tensor] = []
-    received: List[tf.Tensor] = []
+    sent = list(repeated_sums)
+    received = [count * (2 * (ranks - 1)) // ranks for count in sent]
     for op in ops:
         # Tensors inside a user's tf.cond or tf.while_loop cannot be read from outside it.
         if not op.graph.is_fetchable(op):

@@ -6,9 +6,9 @@ the names of collectives, and the list of state that awaits the commit.
 
 import contextlib
 import itertools
-import os
 import threading
 from typing import (
+    Callable,
     Counter,
     Dict,
     Iterable,
@@ -24,9 +24,14 @@ from typing import (
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression import state
+from gradwire.compression import state, traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph
+from gradwire.sparse import Gradient
+
+Finished = Tuple[List[tf.Tensor], tf.Tensor]
+"""Results, and whether they are finite."""
+Finish = Callable[[tf.Tensor, float], Finished]
 
 _building = threading.local()
 
@@ -50,11 +55,13 @@ class Options(NamedTuple):
 class Item(NamedTuple):
     """One tensor of an exchange."""
 
-    tensor: tf.Tensor
+    tensor: Gradient
     name: str
     """As the user knows it."""
     key: str
     """Unique in the graph and the same on every rank. It names the state and the collectives."""
+    shape: tf.TensorShape
+    """For `IndexedSlices`, that of the whole table."""
 
 
 class Transaction:
@@ -67,6 +74,8 @@ class Transaction:
         """Finiteness that only this rank knows, and that the ranks have yet to agree on."""
         self.agreed_flags: List[tf.Tensor] = []
         self.payloads: List[tf.Tensor] = []
+        self.repeated_sums: List[tf.Tensor] = []
+        """The bytes of allreduces that run only in some steps."""
         self.item: Optional[Item] = None
         self.knows_of_sum = False
         """Whether the communicator has asked for the divisor of this item."""
@@ -135,10 +144,35 @@ class Transaction:
         """An allreduce that gives the same bits in every run."""
         # Horovod fuses whichever sums are ready together, and from three ranks up that changes the
         # order of the additions. One sum at a time leaves it nothing to fuse.
-        may_reorder = self.group.size > 2 and os.environ.get("HOROVOD_FUSION_THRESHOLD") != "0"
+        may_reorder = self.group.size > 2 and not Group.is_fusion_off
         with tf.control_dependencies(self._last_sum if may_reorder else []):
             self._last_sum = [self.group.sum(tensor, name, self.options.device)]
         return self._last_sum[0]
+
+    def sum_and_finish(self, tensor: tf.Tensor, name: str, finish: Finish) -> Finished:
+        """`finish(total, factor)`, where `factor` times `total` is the ranks' sum.
+
+        A float16 sum can overflow though the mean fits. Dividing first would cost the smallest
+        values their digits in every step, so only a step that has overflowed is summed again.
+        """
+        results, finite = finish(self.sum(tensor, name), 1.0)
+        if tensor.dtype.base_dtype != tf.float16 or self.group.size == 1:
+            return results, finite
+        factor = headroom(self.group.size)
+
+        def again() -> Finished:
+            total = self.group.sum(tensor * (1 / factor), f"{name}_again", self.options.device)
+            return finish(total, factor)
+
+        self.repeated_sums.append(tf.cast(~finite, tf.int64) * traffic.bytes_of(tensor))
+        results, finite = tf.cond(finite, lambda: (results, finite), again, strict=True)
+        self._last_sum = [finite]
+        return results, finite
+
+
+def headroom(ranks: int) -> float:
+    """The power of two that keeps a sum over so many ranks within the range of its terms."""
+    return float(2 ** (ranks - 1).bit_length())
 
 
 def slot_of(owner: object, key: str, kind: str) -> str:
@@ -160,7 +194,7 @@ def current_or_own(purpose: str) -> Iterator[Tuple[Transaction, bool]]:
         return
     key = per_graph(state.RankState).tensor_names.claim(object(), purpose)
     transaction = Transaction(Options(Group()))
-    with transaction.handling(Item(None, key, key)):
+    with transaction.handling(Item(None, key, key, tf.TensorShape(None))):
         yield transaction, True
 
 

@@ -79,6 +79,7 @@ def load_model(
     custom_optimizers: Optional[Iterable[type]] = None,
     custom_objects: Optional[Mapping[str, Any]] = None,
     compression: Any = horovod.Compression.none,
+    legacy_opts: bool = False,
     *,
     grace: Optional[Communicator] = None,
     **options: Any,
@@ -88,6 +89,7 @@ def load_model(
     Args:
         custom_optimizers: optimizer classes to recognise besides those of `tf.keras.optimizers`.
         custom_objects: passed on to Keras. An optimizer among them is not made distributed.
+        legacy_opts: Horovod's, for a later Keras. TensorFlow 1.15 has one set of optimizers.
         options: further arguments of `DistributedOptimizer`.
     """
     distribute = functools.partial(

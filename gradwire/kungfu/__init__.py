@@ -16,7 +16,7 @@ from gradwire.kungfu.cluster import (
     current_rank,
     run_barrier,
 )
-from gradwire.kungfu.ops import all_reduce, barrier, global_noise_scale, group_all_reduce
+from gradwire.kungfu.ops import all_reduce, barrier, broadcast, global_noise_scale, group_all_reduce
 from gradwire.kungfu.optimizers import (
     AdaptiveSGDOptimizer,
     MonitorGradientNoiseScaleOptimizer,
@@ -31,6 +31,7 @@ from gradwire.kungfu.variables import (
     BroadcastGlobalVariablesCallback,
     BroadcastGlobalVariablesHook,
     BroadcastGlobalVariablesOp,
+    broadcast_variables,
     mean_model,
 )
 
@@ -48,6 +49,8 @@ __all__ = [
     "SynchronousSGDOptimizer",
     "all_reduce",
     "barrier",
+    "broadcast",
+    "broadcast_variables",
     "current_cluster_size",
     "current_local_rank",
     "current_local_size",

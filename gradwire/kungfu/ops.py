@@ -7,12 +7,12 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.fused import in_buckets
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import arguments
-from gradwire.compression.exchange import densify
 from gradwire.compression.state import Names
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
 from gradwire.kungfu.cluster import start
 from gradwire.optimizers.averaging.monitors import noise_scale
+from gradwire.sparse import densify
 
 _GATHERED = {"min": tf.reduce_min, "max": tf.reduce_max, "prod": tf.reduce_prod}
 
@@ -39,6 +39,13 @@ def group_all_reduce(ts: Sequence[Any]) -> List[Optional[tf.Tensor]]:
     name = _name("sum", list(present.values()))
     sums = in_buckets(Group().sum, {f"{name} {place}": each for place, each in present.items()})
     return [sums.get(f"{name} {place}") for place in range(len(ts))]
+
+
+def broadcast(t: Any) -> tf.Tensor:
+    """The value of rank 0."""
+    start()
+    tensor = densify(t)
+    return Group().broadcast(tensor, 0, _name("broadcast", [tensor]))
 
 
 def barrier() -> tf.Operation:

@@ -3,9 +3,11 @@
 import contextlib
 from typing import Any, Iterator, Optional, Sequence
 
+import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.own_variables import holding
+from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.collectives.replicas import Replicas
@@ -23,6 +25,13 @@ def BroadcastGlobalVariablesOp() -> tf.Operation:
     return broadcast_and_start(0)
 
 
+def broadcast_variables(variables: Sequence[tf.Variable]) -> Optional[tf.Operation]:
+    """Gives the variables the values of rank 0: at once in eager mode, else by the op returned."""
+    start()
+    roles.refuse_in_ensemble("broadcast_variables")
+    return horovod.broadcast_variables(list(variables), 0)
+
+
 class BroadcastGlobalVariablesHook(hooks.BroadcastGlobalVariablesHook):
     """Gives all ranks the global variables of rank 0 when the session starts.
 
@@ -37,10 +46,11 @@ class BroadcastGlobalVariablesHook(hooks.BroadcastGlobalVariablesHook):
 class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallback):
     """Gives all ranks the variables of rank 0 before the first batch.
 
-    A model that Keras only builds from its first batch gets them after that batch.
+    A model that Keras only builds from its first batch gets them after that batch. `with_keras`
+    has no effect.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, with_keras: bool = False) -> None:
         start()
         super().__init__(0)
 

@@ -11,10 +11,11 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import collective_name
 from gradwire.compression import state
 from gradwire.compression.branches import either
-from gradwire.compression.exchange import all_ranks_agree
+from gradwire.compression.exchange import all_ranks_agree, rerouted
 from gradwire.compression.traffic import Exchanged, Traffic
 from gradwire.compression.transaction import Item, Options
 from gradwire.graphs import all_finite, per_graph
+from gradwire.sparse import Gradient, densify, is_sparse, rows_of
 
 Exchange = Callable[[Sequence[Item], Options], Exchanged]
 
@@ -31,25 +32,36 @@ def accumulate(
 ) -> Accumulated:
     keys = sorted(item.key for item in items)
     registry, owner = per_graph(state.RankState), object()
+    tables = [item for item in items if is_sparse(item.tensor)]
     slots = [registry.slot(owner, f"{item.key}/accumulated") for item in items]
+    slots += [registry.slot(owner, f"{item.key}/touched") for item in tables]
     count_slot = registry.slot(owner, f"{keys[0]}/passes")
 
-    sums = [
-        state.read(slot, item.tensor) + tf.cast(item.tensor, tf.float32) * options.prescale
-        for slot, item in zip(slots, items)
+    added = [
+        tf.cast(densify(item.tensor, item.shape), tf.float32) * options.prescale for item in items
     ]
+    added += [_lookups_of_each_row(item.tensor) for item in tables]
+    sums = [state.read(slot, value) + value for slot, value in zip(slots, added)]
     count = state.read(count_slot, tf.zeros([])) + 1
     finite = all_ranks_agree(options.group, [all_finite(sums)], collective_name("pass", *keys))
     is_last = tf.logical_and(finite, count >= passes)
 
+    touched = {item.key: lookups > 0 for item, lookups in zip(tables, sums[len(items) :])}
+
+    def as_given(totals: List[tf.Tensor]) -> List[Gradient]:
+        return [
+            rows_of(total, item.tensor, touched[item.key]) if item.key in touched else total
+            for item, total in zip(items, totals)
+        ]
+
     def exchange_sums(totals: List[tf.Tensor]) -> Exchanged:
-        typed = [item._replace(tensor=total) for item, total in zip(items, totals)]
+        typed = rerouted(items, as_given(totals))
         # Dividing first keeps the residuals in the units of the gradient that is applied.
         return exchange(typed, options._replace(prescale=1 / passes if average else 1.0))
 
     def wait(totals: List[tf.Tensor]) -> Exchanged:
         with tf.control_dependencies([tf.identity(totals[0])]):
-            zeros, nothing = list(map(tf.zeros_like, totals)), tf.constant(0, tf.int64)
+            zeros, nothing = list(map(_zeros_like, items, totals)), tf.constant(0, tf.int64)
             return Exchanged(zeros, tf.constant(True), Traffic(nothing, nothing, nothing))
 
     totals = [tf.cast(total, item.tensor.dtype) for item, total in zip(items, sums)]
@@ -64,3 +76,16 @@ def accumulate(
         _, committed = state.commit([*slots, count_slot], [finite])
     values, all_well = state.commit([], [committed, arrived], values)
     return Accumulated(Exchanged(values, all_well, counted), is_last | ~all_well)
+
+
+def _lookups_of_each_row(slices: tf.IndexedSlices) -> tf.Tensor:
+    ones = tf.ones_like(slices.indices, tf.float32)
+    return tf.unsorted_segment_sum(ones, slices.indices, slices.dense_shape[0])
+
+
+def _zeros_like(item: Item, total: tf.Tensor) -> Gradient:
+    """A table gets one row, which can show an overflow."""
+    if not is_sparse(item.tensor):
+        return tf.zeros_like(total)
+    row = tf.zeros_like(total[:1])
+    return tf.IndexedSlices(row, tf.zeros([1], item.tensor.indices.dtype), item.tensor.dense_shape)

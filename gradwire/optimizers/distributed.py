@@ -3,6 +3,7 @@
 import inspect
 from typing import Any, Dict, Iterable, Optional, Sequence, Set, Tuple
 
+import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.replicas import note_local
@@ -42,9 +43,12 @@ class CompressingOptimizer(OptimizerWrapper):
         use_locking: bool = False,
     ) -> None:
         super().__init__(optimizer, name or f"Distributed{type(optimizer).__name__}", use_locking)
-        self.process_set = reduction.process_set
         self._reduction = reduction
         self._local_variables: Set[str] = set()
+
+    @property
+    def process_set(self) -> horovod.ProcessSet:
+        return self._reduction.process_set or horovod.global_process_set
 
     @property
     def traffic(self) -> Traffic:
@@ -62,8 +66,9 @@ class CompressingOptimizer(OptimizerWrapper):
         items: Dict[str, Item] = {}
         for gradient, variable in pairs:
             if gradient is not None and variable.name not in items:
-                items[variable.name] = exchange.make_item(owner, gradient, variable.name)
-                items[variable.name].tensor.set_shape(variable.shape)
+                items[variable.name] = self._reduction.item(
+                    owner, gradient, variable.name, variable
+                )
         if not items:
             return pairs
 

@@ -11,6 +11,7 @@ from gradwire.compression.transaction import Item, Options
 from gradwire.graphs import per_graph
 from gradwire.optimizers import scale_detection
 from gradwire.optimizers.accumulation import accumulate
+from gradwire.sparse import Gradient, densify, map_values
 
 
 class Reduction(NamedTuple):
@@ -26,6 +27,12 @@ class Reduction(NamedTuple):
     passes: int = 1
     average_passes: bool = False
     follows_global_step: bool = True
+    sparse_as_dense: bool = False
+
+    def item(self, owner: object, gradient: Gradient, name: str, source: Any) -> Item:
+        if self.sparse_as_dense:
+            gradient = densify(gradient, source.shape)
+        return exchange.make_item(owner, gradient, name, source.shape)
 
     def options(self, loss_scale: Any) -> Options:
         # Predividing protects a sum of payloads. Gathered ones have none, and may not be linear.
@@ -42,7 +49,7 @@ class Reduction(NamedTuple):
 
 
 class Reduced(NamedTuple):
-    gradients: List[Optional[tf.Tensor]]
+    gradients: List[Optional[Gradient]]
     is_due: Optional[tf.Tensor]
     """With several passes, whether this one must be applied."""
 
@@ -73,7 +80,7 @@ def reduce_gradients(
     names: Set[str] = set()
     for place, (gradient, source) in enumerate(zip(gradients, sources)):
         if gradient is not None and id(source) not in items:
-            item = _item(grc, this_call, gradient, source, place)
+            item = _item(reduction, this_call, gradient, source, place)
             # Users' subclasses keep state by name, so variables that share one get another.
             items[id(source)] = item._replace(name=item.key) if item.name in names else item
             names.add(item.name)
@@ -84,7 +91,7 @@ def reduce_gradients(
     def exchange_all(items: Sequence[Item], options: Options) -> exchange.Exchanged:
         return exchange_shared(grc, items, options, local_keys, reduction.scale_local_gradients)
 
-    def build(items: Sequence[Item], options: Options) -> List[tf.Tensor]:
+    def build(items: Sequence[Item], options: Options) -> List[Gradient]:
         if reduction.passes == 1:
             return exchange_all(items, options).results
         passes, average = reduction.passes, reduction.average_passes
@@ -111,20 +118,19 @@ def exchange_shared(
     local = [item for item in items if item.key in local_keys]
     share = options.prescale * options.postscale
     share /= options.group.size if scale_local else 1
-    kept = [item.tensor * tf.cast(share, item.tensor.dtype) for item in local]
+    kept = [map_values(lambda x: x * tf.cast(share, x.dtype), item.tensor) for item in local]
     exchanged = exchange.exchange(grc, shared, options, kept)
     results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
     return exchanged._replace(results=[results[item.key] for item in items])
 
 
-def _item(grc: Communicator, this_call: object, gradient: Any, source: Any, place: int) -> Item:
+def _item(reduction: Reduction, this_call: object, gradient: Any, source: Any, place: int) -> Item:
     """In a graph each call has its own state. Elsewhere a call is a step, and finds the last's."""
+    grc = reduction.grace
     if isinstance(source, tf.Variable):
         name = source.name
         owner = per_graph(_Owners).of(grc.memory, source) if eager.is_active() else this_call
     else:
         name = f"source {place} {source.dtype.name} {source.shape}"
         owner = grc.memory if eager.is_active() else this_call
-    item = exchange.make_item(owner, gradient, name)
-    item.tensor.set_shape(source.shape)
-    return item
+    return reduction.item(owner, gradient, name, source)

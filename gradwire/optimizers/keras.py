@@ -33,10 +33,10 @@ def distribute(optimizer: Any, reduction: Reduction) -> Any:
         raise UsageError("backward_passes_per_step needs an optimizer of tf.keras.optimizers.")
     base: Any = type(optimizer)
     # A saved model records the name of the class, so under the same one it loads in plain Keras.
-    subclass = type(base)(base.__name__, (_Distributed, base), {})
-    distributed = subclass.from_config(optimizer.get_config())
-    distributed._exchanger = _Exchanger(reduction._replace(follows_global_step=False))
-    return distributed
+    # The settings are the class's, since Keras copies an optimizer by its class and configuration.
+    settings = {"_reduction": reduction._replace(follows_global_step=False)}
+    subclass = type(base)(base.__name__, (_Distributed, base), settings)
+    return subclass.from_config(optimizer.get_config())
 
 
 class _Exchanger:
@@ -48,6 +48,12 @@ class _Exchanger:
         self.has_exchanged = False
         """Whether the gradients that are applied next have been through `reduce`."""
         self.is_due: Optional[tf.Tensor] = None
+
+    def __deepcopy__(self, memo: Any) -> "_Exchanger":
+        """The copy of an optimizer has exchanged nothing yet."""
+        copy = _Exchanger(self.reduction)
+        copy.local_ids = {id(memo[each]) if each in memo else each for each in self.local_ids}
+        return copy
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> List[Any]:
         reduction, scaler = self.reduction, _enclosing_scaler()
@@ -61,7 +67,11 @@ class _Exchanger:
 class _Distributed:
     """Goes before the optimizer's own class."""
 
-    _exchanger: _Exchanger
+    _reduction: Reduction
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._exchanger = _Exchanger(self._reduction)
 
     def register_local_var(self, var: tf.Variable) -> None:
         """Keeps this variable's gradient on its rank."""

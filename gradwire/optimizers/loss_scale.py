@@ -6,7 +6,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
 from gradwire.graphs import all_finite, per_graph
-from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
+from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op, tracked
+from gradwire.sparse import values_of, with_values
 
 _LARGEST_SCALE = 2.0**64
 
@@ -119,11 +120,7 @@ class LossScaleOptimizer(OptimizerWrapper):
 
 def _variable(name: str, value: Union[int, float]) -> tf.Variable:
     dtype = tf.float32 if isinstance(value, float) else tf.int64
-    return tf.Variable(value, trainable=False, name=name, dtype=dtype, use_resource=True)
-
-
-def values_of(gradient: Any) -> tf.Tensor:
-    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+    return tracked(tf.Variable(value, trainable=False, name=name, dtype=dtype, use_resource=True))
 
 
 def _widen(tensor: tf.Tensor) -> tf.Tensor:
@@ -135,7 +132,4 @@ def _unscale(gradient: Any, scale: tf.Tensor) -> Any:
     if gradient is None:
         return None
     wide = _widen(values_of(gradient))
-    values = tf.cast(wide * tf.cast(1 / scale, wide.dtype), gradient.dtype)
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return values
+    return with_values(gradient, tf.cast(wide * tf.cast(1 / scale, wide.dtype), gradient.dtype))

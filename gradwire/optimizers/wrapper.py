@@ -3,6 +3,7 @@
 from typing import Any, Callable, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.keras import backend
 
 GradsAndVars = List[Tuple[Any, tf.Variable]]
 
@@ -38,6 +39,12 @@ class OptimizerWrapper(tf.train.Optimizer):
 
     def variables(self) -> List[tf.Variable]:
         return list(self._optimizer.variables())
+
+
+def tracked(variable: tf.Variable) -> tf.Variable:
+    """Keras initialises only the variables that it knows of."""
+    backend.track_variable(variable)
+    return variable
 
 
 def as_train_op(op: tf.Operation) -> tf.Operation:

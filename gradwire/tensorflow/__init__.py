@@ -10,14 +10,17 @@ check_stack()
 import horovod.tensorflow as _horovod
 
 from gradwire.checkpoints.hook import RankCheckpointHook
-from gradwire.collectives.roles import local_size, size
+from gradwire.collectives.joining import join
+from gradwire.collectives.roles import cross_size, is_homogeneous, local_size, size
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.tensorflow.hooks import BroadcastGlobalVariablesHook
 from gradwire.tensorflow.wrappers import (
     DistributedGradientTape,
     DistributedOptimizer,
     allreduce,
+    grouped_allreduce,
     init,
+    local_size_op,
     shutdown,
     size_op,
 )
@@ -29,8 +32,13 @@ __all__ = [
     "LossScaleOptimizer",
     "RankCheckpointHook",
     "allreduce",
+    "cross_size",
+    "grouped_allreduce",
     "init",
+    "is_homogeneous",
+    "join",
     "local_size",
+    "local_size_op",
     "shutdown",
     "size",
     "size_op",

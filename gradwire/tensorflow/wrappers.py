@@ -1,6 +1,7 @@
 """Horovod's functions with `grace=`. Without it, each call is Horovod's own."""
 
 import functools
+import os
 from typing import Any, Optional, Set
 
 import horovod.tensorflow as horovod
@@ -9,7 +10,8 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
-from gradwire.compression import Communicator, NoneMemory, arguments, eager, exchange
+from gradwire.compression import Communicator, NoneMemory, arguments, eager
+from gradwire.compression.reducing import reduce_tensors
 from gradwire.compression.transaction import Options
 from gradwire.errors import UsageError
 from gradwire.optimizers import keras, scale_detection
@@ -26,10 +28,14 @@ from gradwire.tensorflow.tape import CompressingTape
 def init(*args: Any, **kwargs: Any) -> None:
     """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
     prepare_rank()
+    if not horovod.is_initialized():
+        # Horovod reads it only now, and what it says later may be a default that came too late.
+        Group.is_fusion_off = os.environ.get("HOROVOD_FUSION_THRESHOLD") == "0"
     stock.tensorflow.init(*args, **kwargs)
+    roles.reassert()
     # A communicator of the user's own may hold any part of the job.
     if (args[0] if args else kwargs.get("comm")) is None:
-        check_slurm_size(stock.tensorflow.size())
+        check_slurm_size(roles.world_size())
 
 
 def shutdown() -> None:
@@ -37,6 +43,8 @@ def shutdown() -> None:
     courier.close_all()
     serving.close_all()
     stock.tensorflow.shutdown()
+    roles.forget()
+    Group.is_fusion_off = False
 
 
 def size_op(process_set_id: Optional[int] = None, name: Optional[str] = None) -> tf.Tensor:
@@ -44,6 +52,13 @@ def size_op(process_set_id: Optional[int] = None, name: Optional[str] = None) ->
     if process_set_id is None:
         process_set_id = horovod.global_process_set.process_set_id
     return stock.tensorflow.size_op(process_set_id, name)
+
+
+def local_size_op(name: Optional[str] = None) -> tf.Tensor:
+    """Horovod's `local_size_op`, less the dedicated preprocessors on this host."""
+    everyone = stock.tensorflow.local_size_op(name)
+    others = roles.world_local_size() - roles.local_size() if roles.current() else 0
+    return everyone - others if others else everyone
 
 
 @eager.not_converted
@@ -87,7 +102,58 @@ def allreduce(
             ignore_name_scope=ignore_name_scope,
         )
     check_grace(grace)
+    grace._refuse_single_tensors()
+    return grouped_allreduce(
+        [tensor],
+        average,
+        device_dense,
+        op=op,
+        prescale_factor=prescale_factor,
+        postscale_factor=postscale_factor,
+        process_set=process_set,
+        name=name,
+        grace=grace,
+        loss_scale=loss_scale,
+    )[0]
+
+
+@eager.not_converted
+def grouped_allreduce(
+    tensors: Any,
+    average: Optional[bool] = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Any = horovod.Compression.none,
+    op: Any = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: horovod.ProcessSet = horovod.global_process_set,
+    ignore_name_scope: bool = False,
+    name: Optional[str] = None,
+    *,
+    grace: Optional[Communicator] = None,
+    loss_scale: Any = None,
+) -> Any:
+    """`allreduce` for a list of tensors. With `grace`, an overflow in one is one in all."""
+    if grace is None:
+        _refuse_loss_scale(loss_scale)
+        return stock.tensorflow.grouped_allreduce(
+            tensors,
+            average,
+            device_dense,
+            device_sparse,
+            compression,
+            op,
+            prescale_factor,
+            postscale_factor,
+            process_set,
+            ignore_name_scope,
+            name,
+        )
+    check_grace(grace)
     _refuse_to_join_members("allreduce with grace=", process_set)
+    if not tensors:
+        return tensors
     if average is not None and op is not None:
         raise UsageError("Pass op or average, not both.")
     options = Options(
@@ -98,9 +164,13 @@ def allreduce(
         device_dense,
     )
     if loss_scale is None and not isinstance(grace.memory, NoneMemory) and not eager.is_active():
-        scale_detection.warn_if_gradient_is_scaled(tensor)
+        for tensor in tensors:
+            scale_detection.warn_if_gradient_is_scaled(tensor)
+    tensors = list(map(tf.convert_to_tensor_or_indexed_slices, tensors))
+    if loss_scale is not None and not all(tensor.dtype.is_floating for tensor in tensors):
+        raise UsageError("loss_scale= is for floating-point gradients. Reduce integers without it.")
     options = scale_detection.in_unscaled_units(options, loss_scale)
-    return exchange.exchange_one(grace, tensor, name, options)
+    return reduce_tensors(grace, tensors, name, options)
 
 
 def DistributedOptimizer(
@@ -129,7 +199,7 @@ def DistributedOptimizer(
 
     Args:
         grace: a communicator, which takes the place of `compression`. Its buckets take the place
-            of `groups`, and embedding gradients are compressed like the rest, as dense tensors.
+            of `groups`.
         loss_scale: the number or tensor that the loss has been multiplied by, if you scale it
             yourself. The scale of an enclosing loss-scale optimizer is found without it.
     """
@@ -167,6 +237,7 @@ def DistributedOptimizer(
     )._replace(
         passes=arguments.count("backward_passes_per_step", backward_passes_per_step),
         average_passes=average_aggregated_gradients,
+        sparse_as_dense=sparse_as_dense,
     )
     if keras.is_keras_optimizer(optimizer):
         return keras.distribute(optimizer, reduction)
@@ -214,7 +285,8 @@ def DistributedGradientTape(
             scale_local_gradients,
         )
     settings = op, gradient_predivide_factor, process_set, scale_local_gradients, loss_scale
-    return CompressingTape(gradtape, _reduction(grace, device_dense, *settings))
+    reduction = _reduction(grace, device_dense, *settings)
+    return CompressingTape(gradtape, reduction._replace(sparse_as_dense=sparse_as_dense))
 
 
 def _reduction(
@@ -230,7 +302,9 @@ def _reduction(
     if predivide != 1 and not _is_average(op):
         raise UsageError("gradient_predivide_factor needs op=hvd.Average.")
     factor = arguments.positive("gradient_predivide_factor", predivide)
-    return Reduction(grace, device, _is_average(op), factor, process_set, scale_local, loss_scale)
+    # None survives a copy of the optimizer, where a copy of the global set would not follow it.
+    own_set = None if process_set is horovod.global_process_set else process_set
+    return Reduction(grace, device, _is_average(op), factor, own_set, scale_local, loss_scale)
 
 
 def _watch_for_bypass(optimizer: Any) -> None:

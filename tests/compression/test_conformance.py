@@ -302,6 +302,7 @@ def test_awkward_gradients_end_finite_in_their_own_type(compressor):
     assert [each.dtype for each in results] == [
         each.dtype.base_dtype for each in [*variables, table]
     ]
+    results[-1] = tf.convert_to_tensor(results[-1])
     only_here = gradient((20, 5), 0) * (hvd.rank() == 0)
     with started_session() as session:
         for number, values in enumerate([np.zeros((20, 5)), np.full((20, 5), -2), only_here]):

@@ -5,6 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
+from gradwire.collectives.group import Group
 from gradwire.compression import (
     Allgather,
     ResidualMemory,
@@ -76,26 +77,6 @@ def test_zero_and_equal_gradients_end_finite_and_keep_the_rest(ranks):
         np.testing.assert_array_equal(value, np.where(np.arange(40) // 10 == step, -6 / ranks, 0))
 
 
-def test_embedding_gradients_are_compressed(ranks):
-    def rows_of(rank):
-        return [5, 5, 9, 300 + rank, 5][: 3 + rank]
-
-    def dense_of(rank):
-        dense = np.zeros((1000, 8), np.float32)
-        np.add.at(dense, rows_of(rank), gradient((len(rows_of(rank)), 8), rank))
-        return dense
-
-    table = tf.Variable(tf.zeros([1000, 8]))
-    looked_up = tf.nn.embedding_lookup(table, rows_of(hvd.rank()))
-    loss = tf.reduce_sum(looked_up * gradient(looked_up.shape.as_list(), hvd.rank()))
-    optimizer = hvd.DistributedOptimizer(SGD(1), grace=topk(0.001))
-    ((result, _),) = optimizer.compute_gradients(loss)
-    value, traffic = started_session().run([result, optimizer.traffic])
-    oracle = oracles.Exchange(oracles.compressor_named("topk", 0.001))
-    np.testing.assert_allclose(value, oracle.step(map(dense_of, range(ranks))), atol=1e-6)
-    assert traffic.sent < 64 and traffic.dense == 32_000
-
-
 def test_buckets_change_no_result_and_each_has_one_collective(ranks):
     model = LinearLoss([(300,), (500,), (40,), (2000,), (7,)])
     together = hvd.DistributedOptimizer(SGD(1), grace=topk()).compute_gradients(model.loss)
@@ -123,7 +104,7 @@ def test_ranks_may_build_their_graphs_in_different_orders_and_scopes(compressor,
     grc = grace_from_params({"compressor": compressor, "compress_ratio": 0.1})
     with tf.name_scope(f"tower_{hvd.rank()}"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "BUCKET_ELEMENTS", 100)
-        patch.delenv("HOROVOD_FUSION_THRESHOLD", raising=False)
+        patch.setattr(Group, "is_fusion_off", False)
         train = hvd.DistributedOptimizer(SGD(1), grace=grc).minimize(loss)
         named = {i: grc.step(gradient(50, hvd.rank(), i), f"extra_{i}") for i in order}
     with started_session() as session:

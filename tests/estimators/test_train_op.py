@@ -34,3 +34,15 @@ def test_with_loss_scaling_the_fiftieth_skip_in_a_row_ends_all():
             assert_same_on_all_ranks([loss])
         with pytest.raises(tf.errors.InvalidArgumentError, match="50 steps in a row"):
             session.run(step, model.feed(60, np.nan))
+
+
+def test_each_of_two_steps_in_one_graph_has_its_own_guard():
+    scaled, plain = LinearLoss([(10,)]), LinearLoss([(10,)])
+    first = minimize(SGD(1), scaled.loss, {"loss_scale": 8})
+    second = minimize(SGD(1), plain.loss, {})
+    with started_session() as session:
+        session.run([first, second], {**scaled.feed(0), **plain.feed(0)})
+        session.run(first, scaled.feed(1, np.nan))
+        with pytest.raises(tf.errors.InvalidArgumentError, match="diverged"):
+            session.run(second.op, plain.feed(1, np.nan))
+        assert np.isfinite(session.run(scaled.variables + plain.variables)).all()

@@ -20,6 +20,7 @@ class SignSGDCompressor(CompiledCompressor):
 
     learning_rate_factor = 0.3
     _codec = "signsgd"
+    _kind = "vote"
 
     def __init__(self) -> None:
         super().__init__(average=False)

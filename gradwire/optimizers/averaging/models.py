@@ -20,7 +20,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import BRANCH
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.rule import Update
-from gradwire.optimizers.loss_scale import values_of
+from gradwire.sparse import values_of
 
 
 def for_changes(grace: Optional[Communicator]) -> Optional[Communicator]:

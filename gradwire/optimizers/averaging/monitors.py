@@ -8,12 +8,12 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
 from gradwire.compression import arguments
-from gradwire.compression.exchange import densify
 from gradwire.compression.traffic import Exchanged
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import all_finite
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
+from gradwire.sparse import Gradient, densify
 
 
 class _Measurement(NamedTuple):
@@ -31,11 +31,13 @@ class _Monitor(Rule):
         self._interval, self._verbose = arguments.count("monitor_interval", interval), verbose
 
     def step(self, update: Update) -> Stepped:
-        own, counter = [densify(gradient) for gradient in update.gradients], Counter()
+        own, counter = rule.gradients_of(update), Counter()
         means, finite, counted = rule.mean_over_ranks(update, own, "")
         variable = _rank_variable("kungfu_" + self._label.lower().replace(" ", "_"), tf.float32)
 
-        def measure(tensors: List[tf.Tensor]) -> Exchanged:
+        def measure(gradients: List[Gradient]) -> Exchanged:
+            shapes = [each.shape for each in update.variables] * 2
+            tensors = list(map(densify, gradients, shapes))
             value, exchanged = self._measure(update, tensors[: len(own)], tensors[len(own) :])
             value = tf.cast(value, tf.float32)
             ops = [rule.assign_if(tf.is_finite(value), [variable], [value])]

@@ -18,7 +18,8 @@ from gradwire.compression.state import RankState
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph, upstream
 from gradwire.optimizers.averaging.rule import Rule
-from gradwire.optimizers.loss_scale import LossScaleOptimizer, values_of
+from gradwire.optimizers.loss_scale import LossScaleOptimizer
+from gradwire.sparse import values_of
 
 _SCALERS = (
     LossScaleOptimizer,

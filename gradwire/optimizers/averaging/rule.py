@@ -4,6 +4,7 @@ A rule builds one training step around the wrapped optimizer's update. It holds 
 one may serve several graphs.
 """
 
+import functools
 from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -11,9 +12,10 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.compression import Allreduce, Communicator, NoneCompressor, exchange
 from gradwire.compression.branches import Branch, either
-from gradwire.compression.traffic import Exchanged, Traffic
+from gradwire.compression.traffic import Exchanged, Traffic, bytes_of
 from gradwire.compression.transaction import Options
-from gradwire.optimizers.loss_scale import values_of
+from gradwire.optimizers.wrapper import tracked
+from gradwire.sparse import Gradient, checked, is_sparse, map_values, values_of
 
 
 class Update(NamedTuple):
@@ -68,9 +70,8 @@ class Counter:
 def own_variable(name: str, dtype: tf.DType, shape: Any = ()) -> tf.Variable:
     """Zeros. At the root, so that a checkpoint's names do not depend on the caller's scope."""
     with tf.init_scope(), tf.name_scope(None):
-        return tf.Variable(
-            lambda: tf.zeros(shape, dtype), trainable=False, name=name, use_resource=True
-        )
+        zeros = functools.partial(tf.zeros, shape, dtype)
+        return tracked(tf.Variable(zeros, trainable=False, name=name, use_resource=True))
 
 
 def mean_over_ranks(
@@ -79,11 +80,16 @@ def mean_over_ranks(
     """Exchanges one tensor for each variable. `role` tells a step's exchanges apart."""
     owner, items = object(), []
     for tensor, variable in zip(tensors, update.variables):
-        item = exchange.make_item(owner, tensor, f"{variable.name} {role}".strip())
-        item.tensor.set_shape(variable.shape)
+        item = exchange.make_item(owner, tensor, f"{variable.name} {role}".strip(), variable.shape)
         items.append(item._replace(name=variable.name))
     options = Options(Group(), follows_global_step=update.global_step is not None)
     return exchange.exchange(grace or Allreduce(NoneCompressor()), items, options)
+
+
+def gradients_of(update: Update) -> List[Gradient]:
+    """In the form that an exchange returns, so that either can leave a branch."""
+    pairs = zip(update.gradients, update.variables)
+    return [checked(each, variable.shape) if is_sparse(each) else each for each, variable in pairs]
 
 
 def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) -> Exchanged:
@@ -128,12 +134,6 @@ def with_settled_gradients(update: Update) -> Update:
         return update._replace(gradients=gradients, finite=tf.identity(update.finite))
 
 
-def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Any) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
-    return function(gradient)
-
-
 def no_traffic() -> Traffic:
     nothing = tf.constant(0, tf.int64)
     return Traffic(nothing, nothing, nothing)
@@ -146,6 +146,6 @@ def model_bytes(variables: Sequence[tf.Variable]) -> int:
 def total_traffic(update: Update, *parts: Traffic) -> Traffic:
     return Traffic(
         tf.add_n([part.sent for part in parts]),
-        tf.constant(model_bytes(update.variables), tf.int64),
+        tf.add_n([bytes_of(gradient) for gradient in update.gradients]),
         tf.add_n([part.received for part in parts]),
     )

@@ -8,7 +8,6 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
 from gradwire.compression import Communicator, arguments, traffic
 from gradwire.compression.branches import either
-from gradwire.compression.exchange import densify
 from gradwire.compression.traffic import Exchanged
 from gradwire.graphs import per_graph, recording_ops
 from gradwire.optimizers.averaging import rule
@@ -16,6 +15,7 @@ from gradwire.optimizers.averaging.models import average_models, for_changes
 from gradwire.optimizers.averaging.overflow import nan_unless
 from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
 from gradwire.optimizers.averaging.starting import copy_from
+from gradwire.sparse import values_of
 
 
 class SynchronousSGD(Rule):
@@ -72,31 +72,15 @@ class AveragingThenSGD(SynchronousAveraging):
         averaged = self._average(update, counter.is_multiple_of(self._every) & (steps_left > 0))
         exchanged = either(
             steps_left > 0,
-            [densify(gradient) for gradient in update.gradients],
-            lambda own: rule.done([tf.identity(own[0])])._replace(results=own),
+            rule.gradients_of(update),
+            lambda own: rule.done([tf.identity(values_of(own[0]))])._replace(results=own),
             lambda own: rule.mean_over_ranks(update, own, "", self._grace),
         )
-        gradients = [
-            self._as_given(gradient, given, steps_left > 0)
-            for gradient, given in zip(exchanged.results, update.gradients)
-        ]
         finite = update.finite & averaged.finite & exchanged.finite
-        applied = apply_after_averaging(update, gradients, finite)
+        applied = apply_after_averaging(update, exchanged.results, finite)
         joined = _join_once(update, finite & (steps_left <= 1), applied)
         counted = rule.total_traffic(update, averaged.traffic, exchanged.traffic, joined.traffic)
         return Stepped(counter.advance(finite, joined.finite), finite, counted)
-
-    @staticmethod
-    def _as_given(dense: tf.Tensor, given: Any, is_local: tf.Tensor) -> Any:
-        """Optimizers leave the slots of absent rows alone, so local slices must stay slices."""
-        if not isinstance(given, tf.IndexedSlices):
-            return dense
-        values, indices = tf.cond(
-            is_local,
-            lambda: (given.values, given.indices),
-            lambda: (dense, tf.range(tf.shape(dense, out_type=given.indices.dtype)[0])),
-        )
-        return tf.IndexedSlices(values, indices, given.dense_shape)
 
 
 def apply_after_averaging(update: Update, gradients: List[Any], finite: tf.Tensor) -> tf.Operation:

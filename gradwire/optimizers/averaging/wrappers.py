@@ -4,7 +4,6 @@ from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework.ops import executing_eagerly_outside_functions
-from tensorflow.python.keras import backend
 
 from gradwire.compression.traffic import Traffic
 from gradwire.errors import UsageError
@@ -146,11 +145,8 @@ class _RuledKeras(_Ruled):
             return lambda: tf.group(self._plain().apply_gradients(pairs, name))
 
         with tf.init_scope():
-            iterations, known = self.iterations, len(tf.global_variables())
-        op = self._step(grads_and_vars, apply_later, iterations)
-        for variable in tf.global_variables()[known:]:
-            backend.track_variable(variable)  # Keras initialises only those that it knows.
-        return op
+            iterations = self.iterations
+        return self._step(grads_and_vars, apply_later, iterations)
 
     def _plain(self) -> Any:
         return super()

@@ -50,6 +50,7 @@ int main(int count, char** arguments) {
       std::printf("%s: %zu cases\n", arguments[i], CheckCodec(arguments[i], sets));
     }
     std::printf("powersgd: %zu cases\n", CheckLowRank(sets));
+    std::printf("rows: %zu cases\n", CheckRows(sets.back()));
     std::printf("resampling: %zu cases\n", CheckResampling());
   } catch (const std::exception& error) {
     std::fprintf(stderr, "%s\n", error.what());

@@ -54,6 +54,7 @@ void Require(bool holds, const char* claim);
 // Each returns how many cases it ran.
 size_t CheckCodec(const std::string& name, const std::vector<InstructionSet>& sets);
 size_t CheckLowRank(const std::vector<InstructionSet>& sets);
+size_t CheckRows(const InstructionSet& set);
 size_t CheckResampling();
 
 }  // namespace gradwire

@@ -1,0 +1,226 @@
+// The two ops on either side of the collective that carries embedding gradients (kernels/rows.h).
+#include <vector>
+
+#include "kernels/rows.h"
+#include "ops/bucket_op.h"
+#include "tensorflow/core/framework/op.h"
+#include "tensorflow/core/framework/shape_inference.h"
+
+namespace gradwire {
+namespace {
+
+using tf::shape_inference::InferenceContext;
+
+// GradwireEncode for gradients that are rows of tables. `lengths` counts each table's rows.
+// `value_bytes` and `id_bytes` are the sizes of a value and of an id before they were cast.
+REGISTER_OP("GradwireEncodeRows")
+    .Input("values: N * float")
+    .Input("params: double")
+    .Input("streams: int64")
+    .Input("ids: N * int64")
+    .Input("lengths: int64")
+    .Input("gamma: float")
+    .Output("payload: uint8")
+    .Attr("N: int >= 1")
+    .Attr("codec: string")
+    .Attr("kind: {'plain', 'share', 'vote'}")
+    .Attr("value_bytes: list(int)")
+    .Attr("id_bytes: list(int)")
+    .Attr("residuals: list(string) = []")
+    .Attr("beta: float = 1.0")
+    .Attr("momenta: list(string) = []")
+    .Attr("momentum: float = 0.0")
+    .Attr("sweeps: list(string) = []")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      c->set_output(0, c->Vector(InferenceContext::kUnknownDim));
+      return tf::Status::OK();
+    });
+
+// Decodes `count` gathered payloads into each table's rows, in ascending order and each once. They
+// have the shape of those in `like`. If any rank overflowed, `finite` is false and each result is
+// one row of NaNs.
+REGISTER_OP("GradwireDecodeRows")
+    .Input("like: N * float")
+    .Input("params: double")
+    .Input("streams: int64")
+    .Input("payloads: uint8")
+    .Input("lengths: int64")
+    .Input("factor: float")
+    .Output("values: N * float")
+    .Output("ids: N * int64")
+    .Output("finite: bool")
+    .Attr("N: int >= 1")
+    .Attr("codec: string")
+    .Attr("kind: {'plain', 'share', 'vote'}")
+    .Attr("value_bytes: list(int)")
+    .Attr("count: int >= 1")
+    .Attr("divisor: float")
+    .Attr("momenta: list(string) = []")
+    .Attr("momentum: float = 0.0")
+    .SetIsStateful()
+    .SetShapeFn([](InferenceContext* c) {
+      const int tables = c->num_outputs() / 2;
+      for (int i = 0; i < tables; ++i) {
+        tf::shape_inference::ShapeHandle shape;
+        TF_RETURN_IF_ERROR(c->ReplaceDim(c->input(i), 0, c->UnknownDim(), &shape));
+        c->set_output(i, shape);
+        c->set_output(tables + i, c->Vector(InferenceContext::kUnknownDim));
+      }
+      c->set_output(2 * tables, c->Scalar());
+      return tf::Status::OK();
+    });
+
+class RowOp : public BucketOp {
+ public:
+  explicit RowOp(tf::OpKernelConstruction* context) : BucketOp(context) {
+    std::string kind;
+    OP_REQUIRES_OK(context, context->GetAttr("kind", &kind));
+    if (kind != "plain") kind_ = kind == "share" ? CodecKind::kShare : CodecKind::kVote;
+    OP_REQUIRES_OK(context, context->GetAttr("value_bytes", &value_bytes_));
+    OP_REQUIRES_OK(context, context->GetAttr("momenta", &momenta_));
+    OP_REQUIRES_OK(context, context->GetAttr("momentum", &momentum_));
+  }
+
+ protected:
+  // Holds the slots that it has handed out.
+  class LockedSlots {
+   public:
+    explicit LockedSlots(tf::OpKernelContext* context) : state_(context) {}
+
+    // Null if there are no names.
+    Slot* Of(const std::vector<std::string>& names, size_t table) {
+      if (names.empty()) return nullptr;
+      Slot& slot = state_[names.at(table)];
+      locks_.emplace_back(slot.mutex);
+      return &slot;
+    }
+
+   private:
+    const SessionState state_;
+    std::vector<std::unique_lock<std::mutex>> locks_;
+  };
+
+  RowBucket MakeBucket(tf::OpKernelContext* context) const {
+    const tf::Tensor& lengths = context->input(num_inputs() - 2);
+    if (lengths.NumElements() != tensors_) throw std::invalid_argument("each table needs a length");
+    std::vector<Table> tables;
+    for (int i = 0; i < tensors_; ++i) {
+      const bool is_half = value_bytes_.at(static_cast<size_t>(i)) == 2;
+      tables.push_back({DataOf<size_t>(lengths)[i],
+                        static_cast<size_t>(ShapeOf(context, i, 1).num_elements()),
+                        is_half ? 2u : 4u});
+    }
+    return {make_codec_, codec_, Params(context), kind_, tables};
+  }
+
+  // That of so many rows of a table.
+  static tf::TensorShape ShapeOf(tf::OpKernelContext* context, int table, size_t rows) {
+    tf::TensorShape shape = context->input(table).shape();
+    if (shape.dims() == 0) throw std::invalid_argument("a scalar has no rows");
+    shape.set_dim(0, static_cast<tf::int64>(rows));
+    return shape;
+  }
+
+  CodecKind kind_ = CodecKind::kPlain;
+  std::vector<int> value_bytes_;
+  std::vector<std::string> momenta_;
+  float momentum_ = 0;
+};
+
+class EncodeRowsOp : public RowOp {
+ public:
+  explicit EncodeRowsOp(tf::OpKernelConstruction* context) : RowOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("id_bytes", &id_bytes_));
+    OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
+    OP_REQUIRES_OK(context, context->GetAttr("beta", &beta_));
+    OP_REQUIRES_OK(context, context->GetAttr("sweeps", &sweeps_));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const RowBucket bucket = MakeBucket(context);
+    LockedSlots slots(context);
+    std::vector<RowSource> sources;
+    for (int i = 0; i < tensors_; ++i) {
+      const tf::Tensor &values = context->input(i), &ids = context->input(tensors_ + 2 + i);
+      if (values.dim_size(0) != ids.NumElements()) {
+        throw std::invalid_argument("IndexedSlices need one index for each row of their values");
+      }
+      const size_t table = sources.size();
+      const size_t plain_bytes = SizeOf(values) * static_cast<size_t>(value_bytes_[table]) +
+                                 SizeOf(ids) * static_cast<size_t>(id_bytes_.at(table));
+      sources.push_back({DataOf<int64_t>(ids),
+                         DataOf<float>(values),
+                         SizeOf(ids),
+                         plain_bytes,
+                         ScalarInput<float>(context, "gamma"),
+                         {slots.Of(residuals_, table), beta_},
+                         {slots.Of(momenta_, table), momentum_},
+                         slots.Of(sweeps_, table),
+                         Stream(context, i),
+                         context->step_id()});
+    }
+    const Buffer<uint8_t> bytes = bucket.Encode(sources, IntraOpWorkers(context));
+    tf::Tensor* payload = nullptr;
+    const tf::TensorShape shape({static_cast<tf::int64>(bytes.size())});
+    OP_REQUIRES_OK(context, context->allocate_output(0, shape, &payload));
+    std::copy_n(bytes.data(), bytes.size(), DataOf<uint8_t>(*payload));
+  }
+
+ private:
+  std::vector<int> id_bytes_;
+  std::vector<std::string> residuals_;
+  float beta_ = 1;
+  std::vector<std::string> sweeps_;
+};
+
+class DecodeRowsOp : public RowOp {
+ public:
+  explicit DecodeRowsOp(tf::OpKernelConstruction* context) : RowOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
+    OP_REQUIRES_OK(context, context->GetAttr("divisor", &divisor_));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    LockedSlots slots(context);
+    std::vector<RowTarget> targets;
+    for (int i = 0; i < tensors_; ++i) {
+      targets.push_back({divisor_,
+                         ScalarInput<float>(context, "factor"),
+                         Stream(context, i),
+                         {slots.Of(momenta_, targets.size()), momentum_},
+                         context->step_id()});
+    }
+    std::vector<Rows> results;
+    const bool finite = MakeBucket(context).Decode(Arrived(context), static_cast<size_t>(count_),
+                                                   IntraOpWorkers(context), targets, &results);
+    tf::Tensor *values = nullptr, *ids = nullptr, *flag = nullptr;
+    for (int i = 0; i < tensors_; ++i) {
+      const Rows* const rows = finite ? &results[static_cast<size_t>(i)] : nullptr;
+      const tf::TensorShape shape = ShapeOf(context, i, rows ? rows->ids.size() : 1);
+      OP_REQUIRES_OK(context, context->allocate_output(i, shape, &values));
+      OP_REQUIRES_OK(context, context->allocate_output(tensors_ + i, {shape.dim_size(0)}, &ids));
+      if (rows) {
+        std::copy_n(rows->values.data(), SizeOf(*values), DataOf<float>(*values));
+        std::copy(rows->ids.begin(), rows->ids.end(), DataOf<int64_t>(*ids));
+      } else {
+        std::fill_n(DataOf<uint8_t>(*values), values->tensor_data().size(), kNanByte);
+        *DataOf<int64_t>(*ids) = 0;
+      }
+    }
+    OP_REQUIRES_OK(context, context->allocate_output(2 * tensors_, tf::TensorShape(), &flag));
+    flag->scalar<bool>()() = finite;
+  }
+
+ private:
+  int count_ = 1;
+  float divisor_ = 1;
+};
+
+REGISTER_KERNEL_BUILDER(Name("GradwireEncodeRows").Device(tf::DEVICE_CPU), EncodeRowsOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireDecodeRows").Device(tf::DEVICE_CPU), DecodeRowsOp);
+
+}  // namespace
+}  // namespace gradwire

@@ -1,0 +1,47 @@
+"""Horovod's `join`, which stands in for a finished rank in allreduces and in nothing else."""
+
+from typing import Iterable
+
+import horovod.tensorflow as hvd
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives import roles
+from gradwire.collectives.group import ALLREDUCES
+from gradwire.errors import UsageError
+from gradwire.graphs import per_graph
+
+
+class _Uses:
+    """What one graph has. Either may be built first."""
+
+    joins = False
+    gathers = False
+
+
+def join() -> tf.Tensor:
+    """Horovod's `join`. It is refused where it would fail or wait for ever."""
+    if hvd.is_initialized() and roles.size() < roles.world_size():
+        raise _refusal("beside preprocessing ranks, which never join")
+    per_graph(_Uses).joins = not tf.executing_eagerly()
+    _check(is_joining=True)
+    return hvd.mpi_ops.MPI_LIB.horovod_join()
+
+
+def note_collectives(ops: Iterable[tf.Operation]) -> None:
+    """`ops` are those of an exchange."""
+    if any(op.type.startswith("Horovod") and op.type not in ALLREDUCES for op in ops):
+        per_graph(_Uses).gathers = True
+        _check(per_graph(_Uses).joins)
+
+
+def _check(is_joining: bool) -> None:
+    if is_joining and per_graph(_Uses).gathers:
+        raise _refusal("with gathered payloads, such as those of top-k or of an embedding")
+
+
+def _refusal(circumstance: str) -> UsageError:
+    return UsageError(
+        f"hvd.join() does not work {circumstance}. Leave it out: with hvd.RankCheckpointHook or "
+        "hvd.BroadcastGlobalVariablesHook in a monitored session, all ranks stop at the step at "
+        "which the first runs out of data. In other loops, give all ranks the same number of steps."
+    )

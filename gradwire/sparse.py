@@ -1,0 +1,98 @@
+"""Treats a gradient alike whether it is a tensor or `IndexedSlices`, the rows of a table."""
+
+from typing import Any, Callable, List, Optional, Sequence, Union
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.errors import UsageError
+
+Gradient = Union[tf.Tensor, tf.IndexedSlices]
+
+
+def is_sparse(gradient: Any) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)
+
+
+def values_of(gradient: Gradient) -> tf.Tensor:
+    return gradient.values if is_sparse(gradient) else gradient
+
+
+def with_values(gradient: Gradient, values: tf.Tensor) -> Gradient:
+    if is_sparse(gradient):
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return values
+
+
+def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Gradient) -> Gradient:
+    return with_values(gradient, function(values_of(gradient)))
+
+
+def parts_of(gradients: Sequence[Gradient]) -> List[tf.Tensor]:
+    """The tensors that they consist of."""
+    return list(tf.nest.flatten(list(gradients), expand_composites=True))
+
+
+def from_parts(like: Sequence[Any], parts: Sequence[Any]) -> List[Gradient]:
+    """The reverse of `parts_of`. `like` holds, for each gradient, whether it is sparse."""
+    rest = iter(parts)
+    return [
+        tf.IndexedSlices(next(rest), next(rest), next(rest)) if sparse else next(rest)
+        for sparse in like
+    ]
+
+
+def checked(slices: tf.IndexedSlices, shape: Optional[tf.TensorShape] = None) -> tf.IndexedSlices:
+    """With all three parts as tensors, and one axis of indices. `shape` is the table's."""
+    if shape is not None and shape.is_fully_defined():
+        dense_shape = tf.constant(shape.as_list(), getattr(slices.dense_shape, "dtype", tf.int64))
+    elif slices.dense_shape is None:
+        raise UsageError("IndexedSlices need a dense_shape to be compressed.")
+    else:
+        dense_shape = tf.convert_to_tensor(slices.dense_shape)
+    values, indices = map(tf.convert_to_tensor, (slices.values, slices.indices))
+    if indices.shape.rank != 1:
+        indices = tf.reshape(indices, [-1])
+        row = tf.cast(dense_shape[1:], tf.int32)
+        values = tf.reshape(values, tf.concat([tf.shape(indices), row], 0))
+    table = shape_of(tf.IndexedSlices(values, indices, dense_shape))
+    values.set_shape(indices.shape.concatenate(table[1:]))
+    return tf.IndexedSlices(values, indices, dense_shape)
+
+
+def shape_of(gradient: Gradient) -> tf.TensorShape:
+    """That of the whole table, as far as the graph knows it."""
+    if not is_sparse(gradient):
+        return gradient.shape
+    known = tf.get_static_value(gradient.dense_shape)
+    if known is not None:
+        return tf.TensorShape(known)
+    rows = gradient.values.shape[1:] if gradient.indices.shape.rank == 1 else None
+    return tf.TensorShape([None]).concatenate(rows)
+
+
+def merged(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    """Each row once."""
+    ids, places = tf.unique(slices.indices)
+    sums = tf.unsorted_segment_sum(slices.values, places, tf.size(ids))
+    return tf.IndexedSlices(sums, ids, slices.dense_shape)
+
+
+def densify(gradient: Gradient, shape: Optional[tf.TensorShape] = None) -> tf.Tensor:
+    """The whole table, with repeated rows added up."""
+    if is_sparse(gradient):
+        slices = checked(gradient, shape)
+        dense = tf.unsorted_segment_sum(slices.values, slices.indices, slices.dense_shape[0])
+        dense.set_shape(shape_of(slices))
+    else:
+        dense = tf.convert_to_tensor(gradient)
+    dense.set_shape(shape)
+    return dense
+
+
+def rows_of(dense: tf.Tensor, like: tf.IndexedSlices, wanted: Any = False) -> tf.IndexedSlices:
+    """The rows that are not all zeros, and those that `wanted` is true for."""
+    row_axes = tf.range(1, tf.rank(dense))
+    ids = tf.where_v2(tf.reduce_any(tf.not_equal(dense, 0), row_axes) | wanted)[:, 0]
+    return tf.IndexedSlices(
+        tf.gather(dense, ids), tf.cast(ids, like.indices.dtype), like.dense_shape
+    )
