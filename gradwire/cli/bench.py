@@ -29,6 +29,7 @@ BENCHMARKS = {
     "codec": Benchmark("codec_cost", "the cost of compressing"),
     "tensors": Benchmark("many_tensors", "that of many small tensors"),
     "step": Benchmark("step_time", "a U-Net step on two ranks of this host", [2]),
+    "embeddings": Benchmark("embedding_step", "a step on a large table, beside Horovod's", [2]),
     "links": Benchmark("slow_links", "steps over slow links, beside the peers", choices="models"),
     "dice": Benchmark("time_to_dice", "the time to a Dice of 0.60 at 100 Mb/s", data=_DAGM),
     "sharing": Benchmark(
@@ -118,4 +119,4 @@ def _describe(name: str) -> str:
     each = BENCHMARKS[name]
     needs = f"; needs {each.data}" if each.data else ""
     choices = f"; further names choose {each.choices}" if each.choices else ""
-    return f"  {name:<11}{each.about}{needs}{choices}"
+    return f"  {name:<12}{each.about}{needs}{choices}"

@@ -17,7 +17,7 @@ class Compressor:
 
     Attributes:
         learning_rate_factor: what to multiply a learning rate by that suits Adam without
-            compression. It is advice: no optimizer is changed.
+            compression. The built-in model functions apply it; no optimizer of yours is changed.
     """
 
     average = True

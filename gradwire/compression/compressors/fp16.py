@@ -8,8 +8,8 @@ from gradwire.compression.compiled import CompiledCompressor
 class FP16Compressor(CompiledCompressor):
     """Rounds each element to float16: 16 bits, with a relative error of at most 2^-11.
 
-    A value beyond 65,504 counts as an overflow. So does such a sum under `Allreduce`, which adds
-    in float16; `Allgather` adds in float32.
+    A value beyond 65,504 counts as an overflow. `Allgather` adds in float32. `Allreduce` adds in
+    float16, and repeats a sum that overflows with the payloads scaled down.
     """
 
     _codec = "fp16"
