@@ -70,7 +70,7 @@ def test_the_ops_learn_and_compress_the_embeddings(more):
         start(session)
         for _ in range(80):
             _, traffic = session.run([train, per_graph(Signals).traffic])
-        assert traffic.dense > 4 * 500 * 8 > 10 * traffic.sent
+        assert traffic.sent < traffic.dense < 4 * 500 * 8 / 10
         session.run(evaluate)
         assert session.run([hit_rate, ndcg]) == pytest.approx([1, 1])
 

@@ -69,14 +69,16 @@ def test_residuals_outlive_tapes_scales_and_overflows(mode, parts):
                 rows = tf.gather(table, tf.range(SHAPE[0]))
                 loss = scale * (tf.reduce_sum(dense * first) + tf.reduce_sum(rows * second))
             tape = hvd.DistributedGradientTape(tape, grace=grc, loss_scale=scale)
-            return tape.gradient(loss, {"used": (dense, table), "unused": unused})
+            found = tape.gradient(loss, {"used": (dense, table), "unused": unused})
+            assert isinstance(found["used"][1], tf.IndexedSlices)
+            return {**found, "used": tuple(map(tf.convert_to_tensor, found["used"]))}
 
         run, expected = in_mode(mode, gradients), [oracle(), oracle()]
         for step in range(4):
             scale = 2.0**step
             poison = np.inf if hvd.rank() == hvd.size() - 1 else 1.0
             spoiled = run(mine(step), mine(step, 1) * poison, tf.constant(scale))
-            assert np.isnan(spoiled["used"]).all()
+            assert np.isnan(spoiled["used"][0]).all() and np.isnan(spoiled["used"][1][0]).all()
             # A Python number makes tf.function trace again, and the state must carry over.
             found = run(mine(step), mine(step, 1), scale if step == 2 else tf.constant(scale))
             assert found["unused"] is None
