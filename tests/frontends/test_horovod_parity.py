@@ -216,7 +216,7 @@ def test_kungfus_broadcasts():
 
 @pytest.mark.ranks(3)
 def test_every_size_covers_the_compute_ranks_after_any_second_init():
-    with job(Echo(40), batch_size=1, preprocessors=1) as pipeline:
+    with job(Echo(40), batch_size=1, num_pre=1) as pipeline:
         horovod.init()
         if pipeline:
             check_sizes()
