@@ -6,6 +6,7 @@ from gradwire.errors import UsageError
 from gradwire.estimators.parameter_ranges import BELOW_ONE, POSITIVE, require_ranges, whole
 from gradwire.models.choices import require_choice
 from gradwire.models.precision import PRECISIONS
+from gradwire.pipelines.ratings.layout import SEPARATORS
 from gradwire.pipelines.ratings.times import DATE_ORDERS
 
 MODEL_DEFAULTS: Dict[str, Any] = {
@@ -20,6 +21,9 @@ MODEL_DEFAULTS: Dict[str, Any] = {
     "top_k": 10,
 }
 
+READING = ("columns", "date_order", "encoding", "separator", "quotes")
+"""The parameters of `read_ratings`."""
+
 _REFERENCE = {
     **MODEL_DEFAULTS,
     "steps": 2840,  # 30 epochs of MovieLens 20M on two ranks.
@@ -28,8 +32,7 @@ _REFERENCE = {
     "train_negatives": 4,
     "eval_negatives": 100,
     "min_ratings": 20,
-    "columns": "auto",
-    "date_order": "auto",
+    **dict.fromkeys(READING, "auto"),
     "generated_users": 20_000,
     "generated_items": 4000,
 }
@@ -73,7 +76,12 @@ _RANGES = {
     "generated_users": whole(1, 10**6),
     "generated_items": whole(100, 10**6),
 }
-_CHOICES = {"precision": PRECISIONS, "date_order": ("auto", *DATE_ORDERS)}
+_CHOICES = {
+    "precision": PRECISIONS,
+    "date_order": ("auto", *DATE_ORDERS),
+    "separator": ("auto", *SEPARATORS),
+    "quotes": ("auto", "csv", "none"),
+}
 
 
 def check_model(params: Mapping[str, Any]) -> None:

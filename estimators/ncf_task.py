@@ -10,7 +10,7 @@ from gradwire.errors import DataError
 from gradwire.estimators import prediction_table
 from gradwire.estimators.ncf import ncf_model_fn
 from gradwire.estimators.ncf_data import COLUMNS, RatingData
-from gradwire.estimators.ncf_settings import PRESETS, check_model
+from gradwire.estimators.ncf_settings import PRESETS, READING, check_model
 from gradwire.estimators.task import Params, Task, TaskData
 from gradwire.pipelines.ratings.generated import generated_ratings
 from gradwire.pipelines.ratings.reading import read_ratings
@@ -22,7 +22,7 @@ class NCFTask(Task):
 
     headline = ("hit_rate", "ndcg")
     input_params = (
-        *("train_negatives", "eval_negatives", "top_k", "min_ratings", "columns", "date_order"),
+        *("train_negatives", "eval_negatives", "top_k", "min_ratings", *READING),
         *("generated_users", "generated_items"),
     )
     predicts_for_its_data = True
@@ -41,7 +41,8 @@ class NCFTask(Task):
         if path is None:
             ratings = generated_ratings(params["generated_users"], params["generated_items"])
         else:
-            ratings = read_ratings(path, skip_bad_records, params["columns"], params["date_order"])
+            reading = {key: params[key] for key in READING if key in params}
+            ratings = read_ratings(path, skip_bad_records, **reading)
         data = RatingData(leave_latest_out(ratings, params["min_ratings"]), params)
         # A row of an embedding means a user or an item only under the numbering it was trained on.
         if params.get("ratings_fingerprint", data.fingerprint) != data.fingerprint:

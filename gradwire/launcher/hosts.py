@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Dict, Iterable, Iterator, NamedTuple, Tuple
 
 from gradwire.errors import UsageError
+from gradwire.text import MIB, read_text
 
 # Nothing that ssh could take for an option, or a shell for anything but a word.
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
@@ -17,6 +18,7 @@ _ENTRY = re.compile(
 )
 _LIKE_A_FILE = re.compile(r".*/.*|.*\.(txt|cfg|conf|list)|hosts|(host|machine|node)file")
 _MOST_SLOTS = 4096
+_MOST_BYTES = 4 * MIB
 
 
 class Host(NamedTuple):
@@ -39,13 +41,9 @@ def read_hosts(text: str) -> Tuple[Host, ...]:
 
 
 def _entries_in(path: Path) -> Iterator[Tuple[str, str]]:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"--hosts {path}: {error.strerror}.") from None
     # Only comments may hold more than ASCII, so their encoding does not matter.
-    encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-    for number, line in enumerate(re.split(r"\r\n?|\n", data.decode(encoding, "replace")), 1):
+    text = read_text(path, _MOST_BYTES, errors="replace").content
+    for number, line in enumerate(text.split("\n"), 1):
         for entry in line.partition("#")[0].split(","):
             yield f"{path}, line {number}", entry
 

@@ -84,9 +84,10 @@ def open_cifar(files: Sequence[Path], bad: BadRecords) -> splits.Found:
         found[splits.split_of_file(path)].add_batch(path, bad)
     labels = {split: images.labels for split, images in found.items()}
     names = {label: str(label) for label in range(CLASSES)}
-    names.update(_class_names(used[0].parent))
+    notes = ["the Python edition is not used"] * (len(used) < len(files))
+    names.update(_class_names(used[0].parent, notes))
     result = splits.found_by_labels("CIFAR-10", found, labels, names, bad.messages)
-    return result._replace(notes=["the Python edition is not used"] * (len(used) < len(files)))
+    return result._replace(notes=notes)
 
 
 def _binary_edition(path: Path) -> Path:
@@ -107,9 +108,9 @@ def _as_records(path: Path) -> List[bytes]:
     return [np.column_stack([labels.astype(np.uint8), pixels]).tobytes()]
 
 
-def _class_names(folder: Path) -> Dict[int, str]:
+def _class_names(folder: Path, notes: List[str]) -> Dict[int, str]:
     path = folder / "batches.meta.txt"
-    names = read_class_names(path)
+    names = read_class_names(path, notes)
     if not names and (folder / "batches.meta").is_file():
         path = folder / "batches.meta"
         stored = load_plain_data(path).get("label_names")

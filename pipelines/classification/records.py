@@ -4,7 +4,7 @@ import array
 import collections
 import functools
 from pathlib import Path
-from typing import Dict, Optional, Sequence, Set, Tuple
+from typing import Dict, List, Optional, Sequence, Set, Tuple
 
 import numpy as np
 
@@ -131,9 +131,10 @@ def open_records(files: Sequence[Path], bad: BadRecords, is_whole_folder: bool) 
         if survey.is_float:
             images.dtype = survey.pixels.dtype
     folder = files[0].parent
-    names = read_class_names(folder / LABELS_FILE)
+    notes: List[str] = []
+    names = read_class_names(folder / LABELS_FILE, notes)
     if not names and splits.split_named(folder.name):
-        names = read_class_names(folder.parent / LABELS_FILE)
+        names = read_class_names(folder.parent / LABELS_FILE, notes)
     result = splits.found_by_labels(
         "X/y records" if survey.is_float else "TFRecords",
         found,
@@ -146,7 +147,7 @@ def open_records(files: Sequence[Path], bad: BadRecords, is_whole_folder: bool) 
     if result.held is not None and len(marks) == len(result.held):
         result = result._replace(held=np.frombuffer(marks, bool))
     empty = [path.name for path in files if path.exists() and not path.stat().st_size]
-    notes = [f"{len(empty)} file(s) are empty, such as {empty[0]}"] if empty else []
+    notes += [f"{len(empty)} file(s) are empty, such as {empty[0]}"] if empty else []
     return result._replace(digest=result.digest + checksums, notes=notes)
 
 

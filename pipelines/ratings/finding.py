@@ -12,17 +12,14 @@ def find_table(path: Path) -> Path:
     """MovieLens's file, in the folder or one below it; failing that, the only table there."""
     if not path.is_dir():
         return path
-    levels = [
-        [
-            file
-            for file in sorted(path.glob(pattern))
-            if file.suffix.lower() in _SUFFIXES
-            and file.is_file()
-            and not file.name.lower().startswith(("readme", "license", "~$"))
-            and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        ]
-        for pattern in ("*", "*/*")
+    tables = [
+        file
+        for file in sorted([*path.glob("*"), *path.glob("*/*")])
+        if file.suffix.lower() in _SUFFIXES and file.is_file()
+        if not file.name.lower().startswith(("readme", "license", "~$"))
+        if not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
+    levels = [[file for file in tables if (file.parent == path) == top] for top in (True, False)]
     named = [[file for file in files if file.name.lower() in _MOVIELENS_NAMES] for files in levels]
     found = next(filter(None, [*named, *levels]), None)
     if found is None:

@@ -1,213 +1,164 @@
-"""Works out from a table's first lines how it is delimited and what its columns hold."""
+"""Works out from a table's first lines how it is separated and what its columns hold."""
 
 import collections
-import csv
+import contextlib
+import itertools
 import re
 from pathlib import Path
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Sequence
 
 from gradwire.errors import DataError, UsageError
-from gradwire.pipelines.ratings.times import looks_like_time, number_in
-from gradwire.pipelines.text_tables import Row
+from gradwire.pipelines.ratings.times import are_values, number_in
+from gradwire.text import Rows, split_rows
 
 ROLES = ("user", "item", "rating", "time")
-UNIT_SEPARATOR = "\x1f"
-"""Stands in for `::`, since the parsers take one character."""
+SEPARATORS = {"colons": "::", "tab": "\t", "semicolon": ";", "bar": "|", "comma": ",", "space": " "}
 
-_NAMES = {
-    "user": "user u uid customer client member reviewer visitor account person buyer reader",
-    "item": "item i iid movie film product article book isbn asin sku song track artist game "
-    "business video anime recipe",
-    "rating": "rating ratings rate score stars star overall value bookrating",
-    "time": "time timestamp ts date datetime when unixtime epoch ratedat ratedon createdat created "
-    "eventtime ratingdate ratingtime reviewdate reviewtime unixreviewtime orderdate purchasedate",
+_USER = "user|u|uid|customer|client|member|reviewer|visitor|account|person|buyer|reader"
+_ITEM = "item|i|iid|movie|film|product|article|book|isbn|asin|sku|song|track|artist|game|business"
+_ITEM += "|video|anime|recipe"
+_TIME = "time|timestamp|ts|date|datetime|when|unixtime|epoch|rated(at|on)|created(at)?|eventtime"
+_TIME += "|(rating|review)(date|time)|unixreviewtime|orderdate|purchasedate"
+_ID = "(id|idx|no|number|code)"
+_NAMES = {  # A later pattern counts only if no column fits an earlier one.
+    "user": [f"({_USER}){_ID}", _USER, "username|name"],
+    "item": [f"({_ITEM}){_ID}", _ITEM, "title|movietitle|itemname|productname"],
+    "rating": ["ratings?|rate|score|stars?|overall|value|bookrating"],
+    "time": [f"({_TIME})(ms|utc)?"],
 }
-# For a role that no column has one of the names above for.
-_WEAKER_NAMES = {"user": "username name", "item": "title movietitle itemname productname"}
-_DELIMITERS = ("::", "\t", ";", "|", ",", " ")
 _LARGEST_RATING = 100
-_REMEDY = (
-    "Name the columns in their order, with - for one to ignore: `--set columns=user,item,-,time`."
-)
+_REMEDY = "Give each column's role in order: `--set columns=` and user, item, rating, time or -."
 
 
 class Layout(NamedTuple):
-    delimiter: str
-    columns: Dict[str, int]
-    """The position of each role that the table has."""
-
-    width: int
+    separator: str
+    roles: List[str]
     lines_above: int
-    """Those that come before the first rating."""
-
-    header: Optional[List[str]]
+    header: List[str]
+    columns: List[List[str]]  # The filled cells of the first lines.
     notes: List[str]
 
 
-def find_layout(path: Path, lines: Sequence[str], columns: str) -> Layout:
+def find_layout(path: Path, lines: List[str], columns: str, separator: str, quoted: bool) -> Layout:
     """`columns` is "auto", or the role of each column."""
-    declared = re.fullmatch(r'"?sep=(.)"?[,;\s]*', lines[0], re.IGNORECASE)
-    delimiters = [declared[1]] if declared else _DELIMITERS
-    tables = {mark: _rows(lines, mark)[bool(declared) :] for mark in delimiters}
-    # A mark that a few ids or titles contain is no delimiter.
-    splits = [mark for mark, rows in tables.items() if _mostly(rows, lambda row: row.cells[1:])]
-    if not splits:
-        raise DataError(
-            f"{path}: has no table of ratings. That takes a user and an item on each line, "
-            "separated by commas, semicolons, tabs or `::`."
-        )
-    headed = [(mark, row) for mark in splits for row in tables[mark] if _is_header(row.cells)]
-    delimiter, header = headed[0] if headed else (splits[0], None)
-    rows = tables[delimiter]
-    if header is None:
-        first = next(at for at, row in enumerate(rows) if not _is_title(row.cells))
-        if _stands_out(rows[first], rows[first + 1 :]):
-            header = rows[first]
-        above = header.line if header else rows[first].line - 1
-    else:
-        above = header.line
-    body = [row.cells for row in rows if row.line > above]
+    declared = re.fullmatch(r'"?sep=([\t -~])"?[,;\s]*', lines[0], re.IGNORECASE)
+    marks = [declared[1]] if declared else list(SEPARATORS.values())
+    marks = marks if separator == "auto" else [SEPARATORS[separator]]
+    lines = ["", *lines[1:]] if declared else lines
+    split = {mark: split_rows(path, lines, mark, quoted) for mark in marks}
+    # A mark that a few ids or titles contain is no separator.
+    tables = {m: t for m, t in split.items() if _mostly([1 < len(r) <= 1000 for r in t.values()])}
+    if not tables:
+        raise DataError(f"{path}: is no table of 2 to 1,000 columns, with a user and an item.")
+    headed = [mark for mark, rows in tables.items() if any(map(_is_header, rows.values()))]
+    marks = headed[:1] or _possible_separators(path, tables, columns)
+    if len(marks) > 1:
+        names = (f"`--set separator={name}`" for name in SEPARATORS if SEPARATORS[name] in marks)
+        raise DataError(f"{path}: can be split in several ways. Choose with {' or '.join(names)}.")
+    return _layout(path, marks[0], tables[marks[0]], columns)
+
+
+def _possible_separators(path: Path, tables: Dict[str, Rows], columns: str) -> List[str]:
+    """Those that set ratings or times apart; failing that, those that split the lines evenly."""
+    telling, even = [], {}
+    for mark, rows in tables.items():
+        even[mark] = max(collections.Counter(map(len, rows.values())).values()) * (mark != " ")
+        with contextlib.suppress(DataError):
+            layout = _layout(path, mark, rows, columns)
+            values = [c for role, c in zip(layout.roles, layout.columns) if role in ROLES[2:]]
+            telling += [mark] * any(_mostly(are_values(cells)) for cells in values)
+    # Names and dates are full of spaces, so a space never settles it against another mark.
+    rivals = [mark for mark in tables if mark in telling or even[mark] >= 0.9 * max(even.values())]
+    return [mark for mark in telling if mark != " "] or rivals
+
+
+def _layout(path: Path, separator: str, rows: Rows, given: str) -> Layout:
+    is_title = {n: len(row) == 1 and any(map(str.isalpha, row[0])) for n, row in rows.items()}
+    headers = [line for line, row in rows.items() if _is_header(row)]
+    first = headers[0] if headers else next(line for line in rows if not is_title[line])
+    below = [row for line, row in rows.items() if line > first]
+    # A header of unknown names has words alone, above numbers or times.
+    has_header = bool(headers) or not any(are_values(rows[first])) and any(
+        _plain(name) in ROLES or _mostly(are_values(cells))
+        for name, cells in zip(rows[first], _columns([row[:1000] for row in below]))
+    )  # fmt: skip
+    header, body = (rows[first], below) if has_header else ([], [rows[first], *below])
     if not body:
         raise DataError(f"{path}: has a header but no ratings.")
-    usual_width = collections.Counter(map(len, body)).most_common(1)[0][0]
-    width = len(header.cells) if header else usual_width
-
-    if columns != "auto":
-        roles = _given_roles(columns)
-        if len(roles) < width or roles[width:].count("-") < len(roles[width:]) and header:
-            raise DataError(
-                f"{path}: has {width} columns, but columns={columns} names {len(roles)}."
-            )
-        width = len(roles)
+    width = len(header) or collections.Counter(map(len, body)).most_common(1)[0][0]
+    columns = _columns([row[:width] for row in body] + [[""] * width])
+    if given != "auto":
+        roles = _given_roles(given)
+        if len(roles) < width or header and set(roles[width:]) - {"-"}:
+            raise DataError(f"{path}: has {width} columns, but columns={given} names {len(roles)}.")
     elif header:
-        roles = _named_roles(f"{path}, line {header.line}", header.cells, body)
+        roles = _named_roles(f"{path}, line {first}", header, columns)
     else:
-        roles = _guessed_roles(path, body, width)
-    titles = sum(row.line <= above for row in rows) - bool(header)
-    names = header.cells if header else []
-    ignored = [name for name, role in zip(names, roles) if name and role == "-"]
-    notes = [
-        *[f"{titles} title line(s) passed over"] * bool(titles),
-        *[f"no header, so read as {', '.join(roles)}"] * (header is None),
-        *[f"column(s) {', '.join(ignored)} ignored"] * bool(ignored),
-    ]
-    positions = {role: at for at, role in enumerate(roles) if role != "-"}
-    return Layout(delimiter, positions, width, above, names or None, notes)
+        roles = _guessed_roles(path, columns)
+    titles = sum(line < first for line in rows)
+    ignored = [name for name, role in zip(header, roles) if name and role == "-"]
+    notes = [f"{titles} title line(s) passed over"] * bool(titles)
+    notes += [f"no header, so read as {', '.join(roles)}"] * (not header)
+    notes += [f"column(s) {', '.join(ignored)} ignored"] * bool(ignored)
+    return Layout(separator, roles, first - (not header), header, columns, notes)
 
 
-def tidy(cells: Sequence[str]) -> List[str]:
-    """Without spaces around the cells, and without the empty ones that trailing separators make."""
-    stripped = [cell.strip() for cell in cells]
-    while stripped and not stripped[-1]:
-        stripped.pop()
-    return stripped
+def _mostly(truths: Sequence) -> bool:
+    return 2 * sum(map(bool, truths)) > len(truths)
 
 
-def _rows(lines: Sequence[str], delimiter: str) -> List[Row]:
-    if delimiter == "::":
-        lines, delimiter = [line.replace("::", UNIT_SEPARATOR) for line in lines], UNIT_SEPARATOR
-    rows = (
-        Row(number, tidy(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])))
-        for number, line in enumerate(lines, 1)
-    )
-    return [row for row in rows if row.cells]
-
-
-def _mostly(values: Sequence, test: Callable) -> bool:
-    return 2 * sum(bool(test(value)) for value in values) > len(values)
-
-
-def _column(body: Sequence[List[str]], at: int) -> List[str]:
-    return [cells[at] for cells in body if at < len(cells) and cells[at]]
+def _columns(rows: List[List[str]]) -> List[List[str]]:
+    return [list(filter(None, cells)) for cells in itertools.zip_longest(*rows)]
 
 
 def _plain(name: str) -> str:
     """Without case, punctuation, or a remark such as the unit in brackets."""
-    return re.sub(r"[\W_]", "", re.sub(r"\(.*\)|\[.*\]|:\w+$", "", name).casefold())
+    return re.sub(r"[\W_]", "", re.sub(r"\(.*\)|\[.*\]|:\w+$", "", name[:200]).casefold())
 
 
-def _columns_named(role: str, names: Sequence[str]) -> List[int]:
-    known = _NAMES[role].split()
-    suffixes = ["id", "idx", "no", "number", "code"] if role in ROLES[:2] else []
-    choices = (
-        [name + suffix for name in known for suffix in suffixes],
-        [name + suffix for name in known for suffix in ("", "ms", "utc")]
-        if role == "time"
-        else known,
-        _WEAKER_NAMES.get(role, "").split(),
-    )
-    found = ([at for at, name in enumerate(names) if _plain(name) in one] for one in choices)
+def _named(role: str, names: List[str]) -> List[int]:
+    found = ([at for at, n in enumerate(names) if re.fullmatch(p, _plain(n))] for p in _NAMES[role])
     return next(filter(None, found), [])
 
 
-def _is_header(cells: Sequence[str]) -> bool:
-    has_names = _columns_named("user", cells) and _columns_named("item", cells)
-    return bool(has_names) and all(number_in(cell) is None for cell in cells)
-
-
-def _is_title(cells: Sequence[str]) -> bool:
-    return len(cells) == 1 and any(character.isalpha() for character in cells[0])
-
-
-def _stands_out(first: Row, others: Sequence[Row]) -> bool:
-    """Whether it is a header of unknown names: words alone, above numbers or times."""
-
-    def is_value(cell: str) -> bool:
-        return number_in(cell) is not None or looks_like_time(cell)
-
-    body = [row.cells for row in others]
-    has_values = any(_mostly(_column(body, at), is_value) for at in range(len(first.cells)))
-    has_name = any(len(cell) > 1 and _plain(cell) in ROLES for cell in first.cells)
-    return (has_values or has_name) and not any(map(is_value, first.cells))
+def _is_header(row: List[str]) -> bool:
+    return all(_named(role, row) for role in ROLES[:2]) and set(map(number_in, row)) == {None}
 
 
 def _given_roles(columns: str) -> List[str]:
     roles = [name.strip().lower() for name in columns.split(",")]
     named = [role for role in roles if role != "-"]
     if len(set(named)) < len(named) or not {"user", "item"} <= set(named) <= set(ROLES):
-        raise UsageError(
-            "columns must list user and item, and may list rating and time, each once, with - "
-            f"for a column to ignore; got {columns!r}."
-        )
+        raise UsageError(f"columns must list user and item, each once; got {columns!r}. {_REMEDY}")
     return roles
 
 
-def _named_roles(place: str, names: Sequence[str], body: Sequence[List[str]]) -> List[str]:
-    roles = ["-"] * len(names)
+def _named_roles(place: str, names: List[str], columns: List[List[str]]) -> List[str]:
+    roles = {}
     for role in ROLES:
-        found = _columns_named(role, names)
-        if len(found) > 1:
-            rivals = " and ".join(repr(names[at]) for at in found)
-            raise DataError(f"{place}: {rivals} could each be the {role}. {_REMEDY}")
-        if found:
-            roles[found[0]] = role
-        elif role in ROLES[:2]:
-            raise DataError(f"{place}: none of {', '.join(names)} names the {role}. {_REMEDY}")
+        found = _named(role, names)
+        if len(found) > 1 or not found and role in ROLES[:2]:
+            listed = ", ".join(repr(names[at]) for at in found or range(len(names)))
+            raise DataError(f"{place}: it is unclear which of {listed} is the {role}. {_REMEDY}")
+        roles.update(dict.fromkeys(found, role))
     for at, name in enumerate(names):
-        if roles[at] == "-" and "time" not in roles:
-            is_named_so = re.search("time|date(?![a-z])|^date", name, re.IGNORECASE)
-            if is_named_so or _mostly(_column(body, at), looks_like_time):
-                raise DataError(f"{place}: {name!r} may be the time of the rating. {_REMEDY}")
-    return roles
+        is_named_so = re.search("time|date(?![a-z])|^date|^day$", name, re.IGNORECASE)
+        is_open = at not in roles and "time" not in roles.values()
+        if is_open and (is_named_so or _mostly(are_values(columns[at], only_times=True))):
+            raise DataError(f"{place}: {name!r} may be the time of the rating. {_REMEDY}")
+    return [roles.get(at, "-") for at in range(len(names))]
 
 
-def _guessed_roles(path: Path, body: Sequence[List[str]], width: int) -> List[str]:
-    def is_rating(cell: str) -> bool:
-        number = number_in(cell)
-        return number is not None and abs(number) <= _LARGEST_RATING
-
+def _guessed_roles(path: Path, columns: List[List[str]]) -> List[str]:
     roles = ["user", "item"]
-    for at in range(2, width):
-        cells = _column(body, at)
-        if "rating" not in roles and (not cells or _mostly(cells, is_rating)):
+    for number, cells in enumerate(columns[2:], 3):
+        are_small = [n is not None and abs(n) <= _LARGEST_RATING for n in map(number_in, cells)]
+        # 0 and 5 may be the halves of ratings that were split at their decimal comma.
+        follows_rating = roles[2:] == ["rating"] and not set(cells) <= {"0", "5"}
+        if "rating" not in roles and (not cells or _mostly(are_small)):
             roles.append("rating")
-        elif (
-            "time" not in roles
-            and _mostly(cells, looks_like_time)
-            or roles[2:] == ["rating"]
-            and not set(cells) <= {"0", "5"}
-        ):
+        elif follows_rating or "time" not in roles and _mostly(are_values(cells, only_times=True)):
             roles.append("time")
         else:
-            raise DataError(f"{path}: has no header, and column {at + 1} is unclear. {_REMEDY}")
+            raise DataError(f"{path}: has no header, and column {number} is unclear. {_REMEDY}")
     return roles

@@ -1,183 +1,173 @@
 """Reads a table of ratings: MovieLens in any layout, or a CSV or TSV of the user's own."""
 
-import array
 import csv
 import io
 import itertools
 import re
 import unicodedata
 from pathlib import Path
-from typing import Dict, Iterator, List, Optional, Tuple
+from typing import Any, Dict, Match, Tuple
 
 import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.ratings.finding import find_table
-from gradwire.pipelines.ratings.layout import UNIT_SEPARATOR, Layout, find_layout, tidy
-from gradwire.pipelines.ratings.table import Ratings, import_reader
-from gradwire.pipelines.ratings.times import in_one_unit, number_in, parse_times
-from gradwire.pipelines.text_tables import read_text
+from gradwire.pipelines.ratings.layout import ROLES, Layout, find_layout
+from gradwire.pipelines.ratings.table import Ratings, import_pandas
+from gradwire.pipelines.ratings.times import is_rounded, number_in, parse_times
+from gradwire.text import MIB, ONE_CHARACTER, read_text
 
-_HEAD_LINES = 200
-_ROUNDED_NUMBER = re.compile(r"\d[.,]\d+E\+\d\d")
+_MOST_BYTES, _HEAD_LINES = 4096 * MIB, 200
 _NO_RATING = ("", "na", "n/a", "nan", "null")
+_YES_OR_NO = re.compile(r"-?[01](\.0)?|true|false", re.IGNORECASE)
+_ZERO_OR_LESS = re.compile(r"-.*|[0.,]+(e.*)?|false", re.IGNORECASE)
+# While pandas reads, these stand for a separator or line end in quotes, and for a stray quote.
+_HELD_MARK, _HELD_END, _STRAY = "\x10", "\x11", "\x12"
+_UNBALANCED = "has unbalanced quotes. If no cell of the file is quoted, add `--set quotes=none`"
 
 
 def read_ratings(
-    path: Path, skip_bad: bool = False, columns: str = "auto", date_order: str = "auto"
-) -> Ratings:
+    path: Path, skip_bad: bool = False, columns: str = "auto", date_order: str = "auto",
+    encoding: str = "auto", separator: str = "auto", quotes: str = "auto",
+) -> Ratings:  # fmt: skip
     """`path` is the table or its folder. docs/ncf.md describes what is accepted."""
     path = find_table(path)
-    content = read_text(path).lstrip("\ufeff").encode()
-    if not content.isascii():  # Ids that look alike: accents have two forms, and so do spaces.
-        content = unicodedata.normalize("NFC", content.decode()).replace("\xa0", " ").encode()
-    if b"\0" in content[:4096]:
-        raise DataError(f"{path}: is not text. Unpack an archive, and save a workbook as CSV.")
-    if not content or content.isspace():
-        raise DataError(f"{path}: is empty.")
-    head = [line.rstrip("\r\n") for line in itertools.islice(_lines(content), _HEAD_LINES)]
-    try:
-        layout = find_layout(path, head, columns)
-    except csv.Error as error:
-        raise DataError(f"{path}: is not a table: {error}.") from None
-    if layout.delimiter == "::":
-        content = content.replace(b"::", UNIT_SEPARATOR.encode())
-        layout = layout._replace(delimiter=UNIT_SEPARATOR)
-    ratings = _read_numbers(path, content, layout)
-    return ratings or _LineReader(path, layout, skip_bad).read(content, date_order)
+    text, encoding = read_text(path, _MOST_BYTES, encoding)
+    # Ids that look alike: accents have two forms, and so do spaces.
+    text = text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    head = text[: 4 * MIB].split("\n")[:_HEAD_LINES]
+    layout = find_layout(path, head, columns, separator, quotes != "none")
+    how = f"read as {encoding}, separated by {layout.separator!r}"
+    how += (", quotes as text" if quotes == "none" else ", CSV quotes") * ('"' in text)
+    content = _one_record_a_line(path, text, layout, quotes != "none" and '"' in text)
+    del text
+    content, lines, faults = _even_records(path, content, layout, quotes)
+    cells = _parse(content, layout, quotes)
+    del content
+    used = {layout.roles[at]: column for at, column in cells.items()}
+    # A spreadsheet saves an empty row as a line of separators.
+    good = np.any([values.astype(bool)[codes] for values, codes in cells.values()], 0)
+    times = None
+    for role in filter(used.get, ROLES):
+        values, codes = used[role]
+        is_bad = np.zeros(len(values), bool)
+        if role != "time":
+            is_bad[:] = [bool(_fault(role, text)) for text in values]
+        elif values[codes[good]].astype(bool).any():
+            times, kind = parse_times(values, codes[good], date_order, path, lines[good])
+            is_bad, how = np.isnan(times), f"{how}, times as {kind}"
+        for row in np.flatnonzero(is_bad[codes] & good):
+            faults[lines[row]], good[row] = _fault(role, str(values[codes[row]])), False
+    skipped = [f"{path}, line {line}: {cause}." for line, cause in sorted(faults.items())]
+    if not good.any():
+        raise DataError(" ".join([f"{path}: has no good rating.", *skipped[:1]]))
+    if skipped and not skip_bad:
+        # Where many lines are bad, the reading may be at fault, and skipping would hide that.
+        is_rare = len(skipped) <= 1 + len(good) // 100 and "--set" not in skipped[0]
+        advice = "`--on-bad-record skip` passes over it."
+        raise DataError(f"{skipped[0]} {advice if is_rare else f'Bad lines: {len(skipped):,}.'}")
+    notes = [how, *layout.notes]
+    for at, (values, codes) in cells.items():
+        if layout.roles[at] in ("rating", "-"):
+            count = np.array([bool(_ZERO_OR_LESS.fullmatch(v)) for v in values])[codes[good]].sum()
+            name = layout.header[at] if layout.header else f"column {at + 1}"
+            notes += [f"{count:,} line(s) with 0 or less in {name} are positives"] * bool(count)
+    (user_ids, users), (item_ids, items) = used["user"], used["item"]
+    kept = users[good], items[good], None if times is None else times[used["time"][1][good]]
+    return Ratings(str(path), list(user_ids), list(item_ids), *kept, notes, skipped)
 
 
-def _lines(content: bytes) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="")
+def _one_record_a_line(path: Path, text: str, layout: Layout, has_quotes: bool) -> bytes:
+    def hold(cell: Match[str]) -> str:
+        if cell["end"] is not None:
+            return cell[0].replace(mark, _HELD_MARK).replace("\n", _HELD_END)
+        if "\n" in cell[0].rstrip("\n"):
+            line = layout.lines_above + text.count("\n", 0, cell.start()) + 1
+            raise DataError(f"{path}, line {line}: {_UNBALANCED}.")
+        return cell[0].replace('"', _STRAY)
+
+    mark = layout.separator.replace("::", ONE_CHARACTER)
+    text = text.split("\n", layout.lines_above)[-1].replace(layout.separator, mark)
+    text += "\n" * (text[-1] != "\n")
+    if has_quotes:  # A quoted cell that holds no separator, quote or line end needs no visit.
+        ends, pad = re.escape(mark) + "\n", "" if mark == " " else " *"
+        opening = f'(?<![^{ends}]){pad}"(?![^"{ends}]*"[{ends}])'
+        text = re.sub(f'{opening}[^"]*(?:""[^"]*)*(?:"(?P<end>{pad}(?=[{ends}]))?)?', hold, text)
+    return (re.sub("(?<![^ \n]) +", "", text) if mark == " " else text).encode()
 
 
-def _read_numbers(path: Path, content: bytes, layout: Layout) -> Optional[Ratings]:
-    """The fast way, for a faultless table of plain numbers. None for any other."""
-    pandas, mark = import_reader("pandas"), layout.delimiter.encode()
-    above = "".join(itertools.islice(_lines(content), layout.lines_above)).encode()
-    plain = b"0123456789.\r\n" + mark
-    if len(mark) > 1 or content.translate(None, plain) != above.translate(None, plain):
-        return None
-    user, item = layout.columns["user"], layout.columns["item"]
-    kinds = {at: "category" if at in (user, item) else float for at in range(layout.width)}
-    stream = io.BytesIO(content)
-    stream.seek(len(above))
-    try:
-        frame = pandas.read_csv(
-            stream, sep=layout.delimiter, header=None, dtype=kinds, na_filter=False
+def _even_records(
+    path: Path, content: bytes, layout: Layout, quotes: str
+) -> Tuple[bytes, np.ndarray, Dict[int, str]]:
+    """Those of the table's width, their lines, and the others' faults, which pandas would hide."""
+    width, mark = len(layout.roles), layout.separator.replace("::", ONE_CHARACTER).encode()
+    kept = b"\n" + mark + (_HELD_MARK + _HELD_END + _STRAY).encode()
+    marks = np.frombuffer(content.translate(None, bytes(set(range(256)) - set(kept))), "u1")
+    ends = np.flatnonzero(marks == kept[0])
+    rows = (ends.searchsorted(np.flatnonzero(marks == one)) for one in kept[2:])
+    held, breaks, strays = (np.bincount(one, None, len(ends)).astype("i4") for one in rows)
+    is_even = (np.diff(ends, prepend=-1) - held - breaks == width) & (strays == 0)
+    lines = layout.lines_above + np.cumsum(1 + breaks, dtype="i4") - breaks
+    if quotes == "auto" and breaks.any() and all((held == breaks * (width - 1))[breaks > 0]):
+        raise DataError(
+            f"{path}, line {lines[breaks > 0][0]}: a quote runs over lines that may be ratings. If "
+            "they are, add `--set quotes=none`; if they are one cell, `--set quotes=csv`."
         )
-    except ValueError:
-        return None
-    # pandas pads short lines with empty cells, and cuts some long ones without a word.
-    is_even = content.count(mark, len(above)) == len(frame) * (layout.width - 1)
-    if frame.shape[1] != layout.width or not is_even:
-        return None
-    users, items = frame[user].cat, frame[item].cat
-    if "" in users.categories or "" in items.categories:
-        return None
-    time = layout.columns.get("time")
-    return Ratings(
-        str(path),
-        list(users.categories),
-        list(items.categories),
-        users.codes.to_numpy(np.int32),
-        items.codes.to_numpy(np.int32),
-        None if time is None else in_one_unit(frame[time].to_numpy(copy=True)),
-        layout.notes,
-    )
+    if is_even.all():
+        return content, lines, {}
+    bounds = np.append(0, np.flatnonzero(np.frombuffer(content, "u1") == kept[0]) + 1)
+    even, faults, done = io.BytesIO(), {}, 0
+    for row in np.flatnonzero(~is_even).tolist():
+        even.write(memoryview(content)[bounds[done] : bounds[row]])
+        cells, done = content[bounds[row] : bounds[row + 1] - 1].split(mark), row + 1
+        filled = [at for at, cell in enumerate(cells) if cell.strip() not in (b"", b'""')]
+        if filled and filled[-1] < width <= len(cells) and not strays[row]:
+            is_even[row] = even.write(mark.join(cells[:width]) + b"\n")
+        elif filled:
+            uneven = f"has {len(cells)} field(s), not {width}"
+            faults[lines[row]] = _UNBALANCED if strays[row] else uneven
+    even.write(memoryview(content)[bounds[done] :])
+    return even.getvalue() or mark * (width - 1) + b"\n", lines[is_even], faults
 
 
-class _LineReader:
-    """Reads any table, and knows the line of each fault."""
+def _parse(content: bytes, layout: Layout, quotes: str) -> Dict[int, Tuple[Any, np.ndarray]]:
+    """The values, and each row's position among them, of the columns with a role or with flags."""
+    pandas, kinds, cells = import_pandas(), {}, {}
+    for at, (role, head) in enumerate(itertools.zip_longest(layout.roles, layout.columns)):
+        if role != "-" or head and all(map(_YES_OR_NO.fullmatch, head)):
+            # Millions of distinct times fit in memory only as numbers, which must lose nothing.
+            is_plain = role == "time" and all(re.fullmatch(r"[1-9][\d.]*", c) for c in head or "-")
+            is_plain = is_plain and b"E+" not in content and b"e+" not in content
+            kinds[at] = "float64" if is_plain else "object" if role == "time" else "category"
+    options = {
+        "sep": layout.separator.replace("::", ONE_CHARACTER), "names": range(len(layout.roles)),
+        "quoting": csv.QUOTE_NONE if quotes == "none" else csv.QUOTE_MINIMAL, "na_filter": False,
+        "skipinitialspace": True, "skip_blank_lines": False, "usecols": list(kinds),
+    }  # fmt: skip
+    try:
+        frame = pandas.read_csv(io.BytesIO(content), dtype=kinds, **options)
+    except ValueError:  # A time further down is no plain number.
+        frame = pandas.read_csv(io.BytesIO(content), dtype=object, **options)
+    for at, column in frame.items():
+        if column.dtype.kind == "f":
+            cells[at] = column.to_numpy(), np.arange(len(column), dtype=np.int32)
+        else:
+            rows, raw = pandas.factorize(column)
+            joined = "\0".join(raw.tolist()).replace(_HELD_MARK, layout.separator)
+            texts = map(str.strip, joined.replace(_HELD_END, "\n").split("\0"))
+            codes, distinct = pandas.factorize(np.array(list(texts), object))
+            cells[at] = distinct, codes.astype(np.int32)[rows]
+    return cells
 
-    def __init__(self, path: Path, layout: Layout, skip_bad: bool) -> None:
-        self._path, self._layout, self._skip_bad = path, layout, skip_bad
-        self._faults: List[Tuple[int, str]] = []
-        self._good_ratings = set(_NO_RATING)
 
-    def read(self, content: bytes, date_order: str) -> Ratings:
-        columns = self._layout.columns
-        kept = [columns[role] for role in ("user", "item", "time") if role in columns]
-        # Each distinct text is stored, and as a time parsed, only once.
-        texts: List[Dict[str, int]] = [{} for _ in kept]
-        codes, lines = [array.array("i") for _ in kept], array.array("i")
-        for line, cells in self._good_rows(content):
-            lines.append(line)
-            for at, known, column in zip(kept, texts, codes):
-                column.append(known.setdefault(cells[at], len(known)))
-        users, items, *time_codes = (np.array(column, np.int32) for column in codes)
-        times = None
-        if time_codes and any(texts[2]):
-            times = self._times(list(texts[2]), time_codes[0], lines, date_order)
-            has_time = ~np.isnan(times)
-            users, items, times = users[has_time], items[has_time], times[has_time]
-        skipped = [message for _, message in sorted(self._faults)]
-        if not len(users):
-            raise DataError(" ".join([f"{self._path}: has no good rating.", *skipped[:1]]))
-        ids = list(texts[0]), list(texts[1])
-        return Ratings(str(self._path), *ids, users, items, times, self._layout.notes, skipped)
-
-    def _good_rows(self, content: bytes) -> Iterator[Tuple[int, List[str]]]:
-        layout = self._layout
-        body = itertools.islice(_lines(content), layout.lines_above, None)
-        reader = csv.reader(body, delimiter=layout.delimiter, skipinitialspace=True, strict=True)
-        while True:
-            line = layout.lines_above + reader.line_num + 1
-            try:
-                raw = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                cause = f"has unbalanced quotes, or is not text ({error})"
-                if layout.lines_above + reader.line_num > line:  # It has swallowed good lines.
-                    raise DataError(f"{self._path}, line {line}: {cause}.") from None
-                self._reject(line, cause)
-                continue
-            cells = tidy(raw)
-            if cells:
-                cells += [""] * (min(len(raw), layout.width) - len(cells))
-                fault = self._fault_in(cells)
-                if fault:
-                    self._reject(line, fault)
-                else:
-                    yield line, cells
-
-    def _fault_in(self, cells: List[str]) -> Optional[str]:
-        layout = self._layout
-        if len(cells) != layout.width:
-            return f"has {len(cells)} field(s), not {layout.width}"
-        if cells == layout.header:
-            return "repeats the header"
-        for role in ("user", "item"):
-            text = cells[layout.columns[role]]
-            if not text:
-                return f"has no {role}"
-            if "\n" in text or "\r" in text:
-                return f"the {role}'s quotes run over {len(text.splitlines())} lines"
-            if "E+" in text and _ROUNDED_NUMBER.fullmatch(text):
-                return f"the {role} {text!r} is a long id that a spreadsheet has rounded"
-        rating = cells[layout.columns["rating"]].lower() if "rating" in layout.columns else ""
-        if rating not in self._good_ratings:
-            if number_in(rating) is None:
-                return f"the rating {cells[layout.columns['rating']]!r} is not a number"
-            self._good_ratings.add(rating)
-        return None
-
-    def _times(
-        self, texts: List[str], codes: np.ndarray, lines: array.array, date_order: str
-    ) -> np.ndarray:
-        def place(code: int) -> str:
-            return f"{self._path}, line {lines[np.argmax(codes == code)]}"
-
-        times = parse_times(texts, date_order, place)[codes]
-        for row in np.flatnonzero(np.isnan(times)):
-            text = texts[codes[row]]
-            cause = f"the time {text!r} is neither a full date nor a number with all its digits"
-            self._reject(lines[row], cause if text else "has no time, though other lines do")
-        return times
-
-    def _reject(self, line: int, cause: str) -> None:
-        message = f"{self._path}, line {line}: {cause}."
-        if not self._skip_bad:
-            raise DataError(f"{message} `--on-bad-record skip` passes over it.")
-        self._faults.append((line, message))
+def _fault(role: str, text: str) -> str:
+    if role == "rating":
+        is_number = text.lower() in _NO_RATING or number_in(text) is not None
+        return "" if is_number else f"the rating {text[:80]!r} is not a number"
+    if role == "time" and text:
+        return f"the time {text[:80]!r} is neither a full date nor a number with all its digits"
+    if "E+" in text and is_rounded(text):
+        return f"the {role} {text!r} is a long id that a spreadsheet has rounded"
+    if "\n" in text:
+        return f"the {role}'s quotes run over several lines"
+    return "" if text else f"has no {role}"

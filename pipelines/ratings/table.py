@@ -27,10 +27,10 @@ class Ratings(NamedTuple):
     skipped: Sequence[str] = ()
 
 
-def import_reader(module: str) -> Any:
-    """pandas, or dateutil, which comes with it. A stack needs them only to read ratings."""
+def import_pandas() -> Any:
+    """A stack needs it only to read ratings."""
     try:
-        return importlib.import_module(module)
+        return importlib.import_module("pandas")
     except ImportError as error:
         raise SetupError(
             f"Reading ratings needs pandas, which this Python cannot import ({error}). Install it "

@@ -1,150 +1,173 @@
-"""Puts a column of times in order, however they are spelled, or says why it cannot."""
+"""Puts a column of times in order, however they are spelled, or says why it cannot.
 
-import datetime
-import math
+Texts that differ only in their digits have one shape. Each shape is analysed once, and its fields
+are then cut out of all its texts together.
+"""
+
 import re
-import warnings
-from typing import Callable, Dict, Optional, Sequence
+from pathlib import Path
+from typing import Dict, Optional, Sequence, Tuple
 
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.ratings.table import import_reader
+from gradwire.pipelines.ratings.table import import_pandas
 
-DATE_ORDERS = ("dmy", "mdy", "ymd")
-EARLIEST_UNIX_TIME = 1e8
+DATE_ORDERS = ("dmy", "mdy", "ymd", "number")
+_ORDERS = DATE_ORDERS[:3]
+_EARLIEST_UNIX_TIME, _SERIAL_OF_1970, _DAY = 1e8, 25_569, 86_400
 
-_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)")
+_NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED_NUMBER = re.compile(r"(\d{1,3}([,.'\s])\d{3}(?:\2\d{3})+)(?:(?!\2)[.,](\d+))?")
-_YEAR_LAST = re.compile(r"(\d\d?)([-./ ]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:])\.?(.*)")
-_YEAR_FIRST_OR_MONTH_NAME = re.compile(
-    r"^\d{4}[-./]\d|^\d{8}T|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE
+_PACKED_DATE = re.compile(r"([0-3]\d)([0-3]\d)(\d\d$|19\d\d|20\d\d)(?:(\d\d)(\d\d)(\d\d)?)?")
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:n]: at for at, name in enumerate(_MONTHS.split()) for n in (3, 4, 9)}
+_CLOCK = re.compile(
+    r"(?:(?<!0)(?=00?:0|00?\s*[ap]\.?m)|(?<=0t)|(?<=^0{8} )|(?<=^0000-00-00 ))(?P<hour>00?)"
+    r"(?:[:h]?(?P<minute>00?)(?::?(?P<second>00?)(?:[.,](?P<part>0{1,18}))?)?)?(?!0)"
+    r"\s*(?:(?P<half>[ap])\.?m\b\.?)?\s*(?:z|utc|gmt)?\s*"
+    r"(?:(?P<sign>[-+\u2212])(?P<hours>00?)(?::?(?P<minutes>00))?(?!0)(?:\s*[(\[].*[)\]])?)?"
 )
-_SERIAL_OF_1970, _DAY = 25_569, 86_400
+_FIELDS = {"0000": "y", "00": ".", "0": "[d-x]"}  # The letters of an order that each may stand for.
+_FILLER = re.compile(r"(mon|tue|wed|thu|fri|sat|sun).*|st|nd|rd|th|of|at|t|z|utc|gmt|[-.,/:'_]")
 
 
 def number_in(text: str) -> Optional[float]:
-    """With a decimal point or comma. Not 9.6E+08, whose digits a spreadsheet has cut off."""
+    """With a decimal point or comma."""
     if _NUMBER.fullmatch(text):
         return float(text.replace(",", "."))
     grouped = _GROUPED_NUMBER.fullmatch(text)
     return float(f"{grouped[1].replace(grouped[2], '')}.{grouped[3] or 0}") if grouped else None
 
 
-def looks_like_time(text: str) -> bool:
-    number = number_in(text)
-    if number is not None:
-        return number >= EARLIEST_UNIX_TIME
-    return bool(_YEAR_LAST.fullmatch(text)) or not math.isnan(_plain_date(text))
+def is_rounded(text: str) -> bool:
+    """Like 9.6E+08, whose digits a spreadsheet has cut off."""
+    found = re.fullmatch(r"\d(?:[.,](\d+))?[eE]\+(\d\d)", text)
+    return found is not None and len(found[1] or "") < int(found[2])
 
 
-def in_one_unit(numbers: np.ndarray) -> np.ndarray:
-    """Where Unix seconds stand beside milliseconds or finer units, turns all into seconds."""
-    has_seconds = np.any((numbers >= EARLIEST_UNIX_TIME) & (numbers < 1e10))
-    # Values between the two ranges show a counter of another kind.
-    if has_seconds and np.any(numbers >= 1e11) and not np.any((numbers >= 1e10) & (numbers < 1e11)):
-        return _unix_seconds(numbers)
-    return numbers
+def are_values(texts: Sequence[str], only_times: bool = False) -> np.ndarray:
+    """Which are dates or numbers."""
+    least = _EARLIEST_UNIX_TIME if only_times else -np.inf
+    is_number = [number is not None and number >= least for number in map(number_in, texts)]
+    return np.array(is_number, bool) | np.isfinite(list(_dates(texts).values())).any(0)
 
 
-def parse_times(texts: Sequence[str], date_order: str, place: Callable[[int], str]) -> np.ndarray:
-    """Numbers in the order of the times, with NaN for a text that is none.
+def parse_times(
+    values: np.ndarray, codes: np.ndarray, date_order: str, path: Path, lines: np.ndarray
+) -> Tuple[np.ndarray, str]:
+    """For texts or floats, numbers in the order of their times or NaN, and how they were read.
 
-    Args:
-        place: names the file and line of the text at a position.
+    The reading is the one that fits `values[codes]`. Several may, if they give the same order.
     """
-    values = np.array([number_in(text) for text in texts], float)
-    is_number = ~np.isnan(values)
-    year_last = {}
-    for at in np.flatnonzero(~is_number):
-        match = _YEAR_LAST.fullmatch(texts[at])
-        if match:
-            year_last[at] = match
-        else:
-            values[at] = _plain_date(texts[at])
-    if not year_last and np.isnan(values[~is_number]).all():
-        values[is_number] = in_one_unit(values[is_number])
-        return values
-    values[is_number] = _beside_dates(values[is_number])
-    if not year_last:
-        return values
+    readings = _readings(values, date_order)
+    readings = {date_order: readings[date_order]} if date_order in readings else readings
+    if list(readings) == ["number"]:
+        return readings["number"], "numbers"
+    is_date = np.any([~np.isnan(readings[order]) for order in readings if order != "number"], 0)
+    is_date &= np.bincount(codes, None, len(values)) > 0
 
-    orders = [date_order]
-    if date_order == "auto":
-        may_lead = all(match[2] == "-" and len(match[4]) == 2 for match in year_last.values())
-        orders = list(DATE_ORDERS if may_lead else DATE_ORDERS[:2])
-    readings = {order: values.copy() for order in orders}
-    for order, reading in readings.items():
-        for at, match in year_last.items():
-            reading[at] = _ordered_date(match[1], match[3], match[4], match[5], order)
-    return _only_reading(readings, lambda at: f"{place(at)}: {texts[at]!r}")
+    def refusal(is_odd: np.ndarray, cause: str) -> DataError:
+        row = np.argmax((is_odd & is_date)[codes])
+        return DataError(f"{path}, line {lines[row]}: the time {values[codes[row]]} {cause}.")
 
-
-def _only_reading(readings: Dict[str, np.ndarray], quote: Callable[[int], str]) -> np.ndarray:
-    """The one that fits the whole column. Several may, if they put it in the same order."""
-    is_read = {order: ~np.isnan(values) for order, values in readings.items()}
-    is_date = np.any(list(is_read.values()), 0)
-    fitting = [order for order in readings if is_read[order][is_date].all()]
-    if not fitting:
-        best = max(readings, key=lambda order: is_read[order].sum())
-        at = int(np.argmax(is_date & ~is_read[best]))
-        raise DataError(
-            f"{quote(at)} has its day and month in another order than other dates of the column. "
-            f"Correct it, or use `--set date_order={best}`, which makes it a bad line."
-        )
-    first, *others = (readings[order] for order in fitting)
+    fitting = [order for order in readings if not np.isnan(readings[order][is_date]).any()]
+    if fitting in ([], ["number"]):
+        best = min((np.isnan(readings[order]) for order in _ORDERS), key=np.sum)
+        raise refusal(best, "has its day and month in another order than others. Correct it")
+    if "ymd" in fitting[1:]:  # With many years and few days, 14/03/21 does not start with its year.
+        days = np.unique(readings["ymd"][is_date].astype("M8[s]").astype("M8[D]")).astype(str)
+        if len({day[:4] for day in days}) > 8 + len({day[-2:] for day in days}):
+            fitting.remove("ymd")
+    first = readings[fitting[0]]
+    others = [readings[one] for one in fitting if (readings[one] != first)[is_date].any()]
     for other in others:
-        ranks = [np.unique(one[is_date], return_inverse=True)[1] for one in (first, other)]
-        if not np.array_equal(*ranks):
-            at = int(np.argmax(is_date & (first != other)))
+        if not np.array_equal(*(np.unique(t[is_date], False, True)[1] for t in (first, other))):
             remedies = " or ".join(f"`--set date_order={order}`" for order in fitting)
-            raise DataError(
-                f"{quote(at)} can be read with its day, month and year in several orders, and no "
-                f"date in the column settles which. Choose with {remedies}."
-            )
-    return first
+            raise refusal(first != other, f"can be read in several ways. Choose with {remedies}")
+    return first, "dates" + f" ({' or '.join(fitting)})" * (len(fitting) == 1 or bool(others))
+
+
+def _readings(values: np.ndarray, date_order: str) -> Dict[str, np.ndarray]:
+    dates, numbers, width = {}, np.full(len(values), np.nan), 0
+    if values.dtype == object:
+        dates = _dates(values)
+        rest = np.isnan(list(dates.values())).all(0)
+        numbers[rest] = [None if is_rounded(text) else number_in(text) for text in values[rest]]
+        width = max((len(text) for text in values[rest] if text.isdigit()), default=0)
+    else:
+        np.copyto(numbers, values, where=np.isfinite(values))
+    known = np.nan_to_num(numbers)
+    if dates and not rest.all():  # Among dates, a number counts a spreadsheet's days or Unix time.
+        unix = np.where(known >= _EARLIEST_UNIX_TIME, _unix_seconds(numbers), np.nan)
+        serial = np.round((numbers - _SERIAL_OF_1970) * _DAY, 3)
+        numbers = np.where((known >= 10_000) & (known < 80_000), serial, unix)
+        return {order: np.where(rest, numbers, seconds) for order, seconds in dates.items()}
+    sample = known[:: len(known) // 1000 + 1]
+    width = width or len(f"{np.percentile(sample, 95, interpolation='higher'):.0f}")
+    if date_order != "number" and width in (6, 7, 8, 11, 12, 13, 14):
+        packed = _packed_dates(sample, width)
+        if np.isfinite([packed["dmy"], packed["mdy"]]).any(0).mean() >= 0.5:
+            counter = {"number": numbers} if width == 6 else {}
+            return {**counter, **_packed_dates(known, width)}
+    # Seconds may stand beside finer units, but values between the two show some other counter.
+    seconds, between, finer = np.histogram(known, [_EARLIEST_UNIX_TIME, 1e10, 1e11, np.inf])[0]
+    return {"number": _unix_seconds(numbers) if seconds and finer and not between else numbers}
 
 
 def _unix_seconds(numbers: np.ndarray) -> np.ndarray:
     return numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])
 
 
-def _beside_dates(numbers: np.ndarray) -> np.ndarray:
-    """Among dates, a number is a spreadsheet's count of days or a Unix time."""
-    is_serial = (numbers >= 10_000) & (numbers < 80_000)
-    unix = np.where(numbers >= EARLIEST_UNIX_TIME, _unix_seconds(numbers), np.nan)
-    return np.where(is_serial, np.round((numbers - _SERIAL_OF_1970) * _DAY, 3), unix)
+def _packed_dates(numbers: np.ndarray, width: int) -> Dict[str, np.ndarray]:
+    """Such as 31012021. A spreadsheet drops the zero in front of 01022021."""
+    distinct, codes = np.unique(numbers, return_inverse=True)
+    found = (_PACKED_DATE.fullmatch(f"{one:0{width + width % 2}.0f}") for one in distinct)
+    texts = ["{}/{}/{} {}:{}:{}".format(*one.groups("00")) if one else "" for one in found]
+    return {order: seconds[codes] for order, seconds in _dates(texts).items()}
 
 
-def _ordered_date(first: str, second: str, third: str, clock: str, order: str) -> float:
-    parts = dict(zip(order, map(int, (first, second, third))))
-    year = parts["y"]
-    if year < 100:
-        year += 1900 if year >= 69 else 2000
-    try:
-        return _plain_date(f"{datetime.date(year, parts['m'], parts['d'])}{clock}")
-    except ValueError:
-        return math.nan
+def _dates(texts: Sequence[str]) -> Dict[str, np.ndarray]:
+    """Unix seconds by each order of day, month and year. UTC is the default."""
+    readings = {order: np.full(len(texts), np.nan) for order in _ORDERS}
+    column = import_pandas().Series(texts, dtype=object)
+    shapes = "\0".join(texts).translate(str.maketrans("123456789", "0" * 9)).split("\0")
+    for shape, rows in column.groupby(np.array(shapes[: len(column)], object)).indices.items():
+        if "0" in shape and len(shape.lower()) == len(shape) and number_in(shape) is None:
+            joined = "".join(column.values[rows]).encode("ascii", "replace")
+            digits = np.frombuffer(joined, "u1").reshape(len(rows), -1)
+            for order, seconds in _shaped_dates(shape.lower(), digits).items():
+                readings[order][rows] = seconds
+    return readings
 
 
-def _plain_date(text: str) -> float:
-    """Unix seconds of a date that starts with its year or names its month. UTC is the default."""
-    if not _YEAR_FIRST_OR_MONTH_NAME.search(text):
-        return math.nan
-    try:
-        moment = datetime.datetime.fromisoformat(text[:-1] if text.endswith("Z") else text)
-    except ValueError:
-        parser = import_reader("dateutil.parser")
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")  # It only warns of a time zone that it ignores.
-                # Two defaults show whether it had to make up a part of the date.
-                moment, again = (
-                    parser.parse(text, default=datetime.datetime(2000 + 4 * n, 1 + 2 * n, 1 + n))
-                    for n in (0, 1)
-                )
-        except (ValueError, OverflowError, Warning):
-            return math.nan
-        if moment != again:
-            return math.nan
-    return moment.replace(tzinfo=moment.tzinfo or datetime.timezone.utc).timestamp()
+def _shaped_dates(shape: str, digits: np.ndarray) -> Dict[str, np.ndarray]:
+    def number(start: int, end: int) -> np.ndarray:
+        return (digits[:, start:end] - ord("0")) @ 10.0 ** np.arange(end - start)[::-1]
+
+    seconds, is_valid, clock = np.zeros(1), np.ones(1, bool), _CLOCK.search(shape)
+    if clock:
+        names = ("hour", "minute", "second", "part", "hours", "minutes")
+        hour, minute, second, part, hours, minutes = (number(*clock.span(one)) for one in names)
+        is_valid = (hour < (13 if clock["half"] else 24)) & (minute < 60) & (second <= 60)
+        hour = hour % 12 + 12 * (clock["half"] == "p") if clock["half"] else hour
+        offset = (60 * hours + minutes) * (1 if clock["sign"] == "+" else -1)
+        part /= 10 ** len(clock["part"] or "")
+        seconds = 60 * (60 * hour + minute - offset) + second + part
+        shape = shape[: clock.start()].ljust(clock.end()) + shape[clock.end() :]
+    words = re.finditer(r"^0{4}(?=0{4})|(?<=^0{4})00|0+|[a-z]+|\S", shape)
+    parts = [word for word in words if not _FILLER.fullmatch(word[0])]
+    kinds = "".join("m" if w[0] in _MONTH_NUMBERS else _FIELDS.get(w[0], "!") for w in parts)
+    dates = {}
+    for order in filter(re.compile(kinds).fullmatch, _ORDERS):
+        year, month, day = (parts[order.index(field)] for field in "ymd")
+        years = number(*year.span())
+        years += 0 if "y" in kinds else np.where(years < 69, 2000, 1900)
+        months = _MONTH_NUMBERS.get(month[0], number(*month.span()) - 1)
+        start = (12 * (years - 1970) + months).astype(int).astype("M8[M]")
+        days = start.astype("M8[D]") + number(*day.span()).astype(int) - 1
+        exists = is_valid & (months >= 0) & (months < 12) & (days.astype("M8[M]") == start)
+        dates[order] = np.where(exists, days.astype(int) * _DAY + seconds, np.nan)
+    if len(dates) == 1 or "m" in kinds and dates:  # It says itself which is the month.
+        return {**dict.fromkeys(_ORDERS, next(iter(dates.values()))), **dates}
+    return dates

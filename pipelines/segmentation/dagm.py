@@ -8,12 +8,17 @@ from gradwire.errors import DataError
 from gradwire.pipelines.image_files import IMAGE_SUFFIXES, Listing
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
-from gradwire.pipelines.text_tables import Row, read_rows
+from gradwire.text import read_text, split_rows
 
 _CSV_SPLITS = {"train_list.csv": "train", "test_list.csv": "test"}
 _CSV_HEADER = ("image_filepath", "lbl_image_filepath", "is_defective")
 _FLAG_WORDS = {"false": False, "no": False, "true": True, "yes": True}
 _NO_MASK = frozenset({"", "0", "0.0", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
+
+
+class Row(NamedTuple):
+    line: int
+    cells: List[str]
 
 
 class _Columns(NamedTuple):
@@ -43,13 +48,15 @@ def dagm_layout(listing: Listing, bad: BadRecords) -> Optional[Layout]:
     files = {_folded(path): path for path in listing.images}
     records: List[Record] = []
     named: Set[Path] = set()
+    notes: List[str] = []
     for one in lists:
-        records += _read_list(one, files, named, bad)
+        text = read_text(one.path)
+        records += _read_list(one, _rows(one.path, text.content), files, named, bad)
+        notes += [note for note in text.notes(one.path) if note not in notes]
     classes = dict.fromkeys(one.folder.absolute().parent.name for one in lists)
     kinds = {"raw" if one.columns is _RAW_COLUMNS else "preprocessed" for one in lists}
     name = f"DAGM {', '.join(classes)} ({' and '.join(sorted(kinds))} layout)"
     unlisted = [path for path in listing.images if path not in named]
-    notes = []
     if unlisted:
         notes.append(f"{len(unlisted)} image file(s) in no list are not used, as {unlisted[0]}")
     return Layout(name, records, notes)
@@ -79,10 +86,18 @@ def _folder_of_csv(path: Path, split: str, folders: Sequence[Path]) -> Optional[
     return next(iter(beside + same_class), None)
 
 
+def _rows(path: Path, text: str) -> List[Row]:
+    """By the separator that most lines have, and without `#` comments."""
+    lines = ["" if re.match(r"#(\s|$)", line) else line for line in text.split("\n")]
+    separator = max("\t,;|", key=lambda mark: sum(mark in line for line in lines))
+    # Editors turn the tabs of a line into spaces. Each field is checked against the files.
+    lines = [line if separator in line else separator.join(line.split()) for line in lines]
+    return [Row(*row) for row in split_rows(path, lines, separator).items()]
+
+
 def _read_list(
-    source: _List, files: Dict[str, Path], named: Set[Path], bad: BadRecords
+    source: _List, rows: List[Row], files: Dict[str, Path], named: Set[Path], bad: BadRecords
 ) -> Iterator[Record]:
-    rows = read_rows(source.path)
     start = next((place for place, row in enumerate(rows) if _names_an_image(row)), None)
     if start is None:
         raise DataError(f"{source.path}: lists no image file.")

@@ -46,6 +46,14 @@ def test_list_csvs_win_over_labels_txt_and_may_lie_apart_from_the_images(tmp_pat
     assert_is_the_written_class(open_folder(tmp_path, FolderOptions()))
 
 
+def test_a_list_that_is_not_utf8_is_named(tmp_path):
+    write_dagm(tmp_path)
+    (tmp_path / RAW).write_bytes(SAVED_AS["title in cp1252"]((tmp_path / RAW).read_text()))
+    assert (
+        "Labels.txt is read as Windows-1252" in open_folder(tmp_path, FolderOptions()).description
+    )
+
+
 def test_several_classes_are_joined_and_named(tmp_path):
     write_dagm(tmp_path / "Class10")
     write_dagm(tmp_path / "Class2", first=10)

@@ -222,3 +222,29 @@ def test_arrays_become_bytes_only_where_nothing_is_lost(stored, delivered):
 def test_class_names_as_people_save_them(tmp_path, content):
     write_files(tmp_path, {"labels.txt": content})
     assert read_class_names(tmp_path / "labels.txt") == {0: "cat", 1: "café, au lait"}
+
+
+@pytest.mark.parametrize(
+    "lines, names",
+    [
+        ("portrait square 16:9", {0: "portrait", 1: "square", 2: "16:9"}),
+        ("square 4:3 16:9", {0: "square", 1: "4:3", 2: "16:9"}),
+        ("cat dog 1,2-diol", {0: "cat", 1: "dog", 2: "1,2-diol"}),
+        ("0:4:3 1:16:9", {0: "4:3", 1: "16:9"}),
+        ("id,name 1,cat 2,dog", {1: "cat", 2: "dog"}),
+        ('3:cat 5:12"', {3: "cat", 5: '12"'}),
+        ("id,name 0.0,cat 1.0,dog", {0: "cat", 1: "dog"}),
+        ("name;id dog;1 cat;0", {0: "cat", 1: "dog"}),
+        ("id,name,state 0,cat,ok 1,dog,ok", {0: "cat", 1: "dog"}),
+        ("0:a,1 1:b,0", {0: "a,1", 1: "b,0"}),
+        ("4:3 16:9", None),
+        ("square 4:3-tv 16:9-tv", None),
+    ],
+)
+def test_names_that_look_numbered(tmp_path, lines, names):
+    path = write_files(tmp_path, {"labels.txt": lines.replace(" ", "\n").encode()}) / "labels.txt"
+    if names:
+        assert read_class_names(path) == names
+    else:
+        with pytest.raises(DataError, match="may be a name, or a class's number"):
+            read_class_names(path)

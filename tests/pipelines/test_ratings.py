@@ -1,12 +1,18 @@
 """Reading ratings in many spellings, splitting them, and drawing negatives."""
 
+import csv
 import datetime
+import io
+import random
+import re
 import sys
 
 import numpy as np
 import pytest
 
 from gradwire.errors import DataError, SetupError, UsageError
+from gradwire.pipelines.ratings import times
+from gradwire.pipelines.ratings.layout import SEPARATORS
 from gradwire.pipelines.ratings.negatives import TrainingPairs, evaluation_candidates
 from gradwire.pipelines.ratings.reading import read_ratings
 from gradwire.pipelines.ratings.split import leave_latest_out
@@ -136,11 +142,222 @@ def test_unclear_columns_are_refused_until_they_are_named(read, header):
 
 
 @pytest.mark.parametrize(
-    "content", ["", HEADER, "words\n", "PK\3\4\0\0", HEADER + '1,"2\n' + PLAIN]
+    "content", ["", HEADER, "words\n", "PK\3\4\0\0", "a," * 1001, HEADER + '1,"2\n' + PLAIN]
 )
 def test_what_is_no_table_is_refused_even_when_skipping(read, content):
     with pytest.raises(DataError, match=r"table\.csv"):
         read(content, skip_bad=True)
+
+
+def latest(read, *times, **options):
+    """The position of the latest of a user's times."""
+    lines = "".join(f'a,{at},"{time}"\n' for at, time in enumerate(times))
+    return int(histories(read("user,item,time\n" + lines, **options))["a"][1])
+
+
+@pytest.mark.parametrize(
+    "later, earlier",
+    [
+        ("01022021", "31012021"),
+        ("1022021", "31012021"),
+        ("01012022", "12312021"),
+        ("01022021000000", "31012021235959"),
+        ("20210201", "20210131"),
+        ("Sun Mar 14 2021 08:00:00 GMT+0000", "Sun Mar 14 2021 12:00:00 GMT+0500 (Pakistan Time)"),
+        ("2021-03-14 12:00 UTC-5", "2021-03-14T16:59:59Z"),
+        ("Sun Mar 14 12:00:00 -0030 2021", "Sun, 14 Mar 2021 12:29:00 +0000"),
+        ("14/Mar/2021:12:00:00 +0100", "20210314T105959Z"),
+        ("03/14/2021 01:00:00 PM", "03/14/2021 12:59:59 PM"),
+        ("3/14/2021 1:00\u202fa.m.", "3/14/2021 12:59 AM"),
+        ("March 14th, 2021 at 3pm", "2021/3/14 14:59"),
+        ("2021-03-14 12:00:00.5", "2021-03-14 12:00:00.499999"),
+        ("1.500076801000000000e+09", "1500076800"),
+        ("44270", "2021-03-14"),
+        ("2021-3-14 3:10:7", "2021-3-14 3:5:8"),
+        ("2021-03-14 13", "2021-03-14 1259"),
+        ("2021-03-14 12h31", "2021-03-14 123059"),
+        ("100100", "100099"),
+        ("10", "9"),
+    ],
+)
+def test_times_are_put_in_order(read, later, earlier):
+    assert (latest(read, later, earlier), latest(read, earlier, later)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "times, answers",
+    [
+        (("01022021", "02012021"), {"dmy": 0, "mdy": 1}),
+        (("010221", "310121"), {"dmy": 0, "ymd": 1, "number": 1}),
+        (("21/03/14", "20/03/15"), {"dmy": 1, "ymd": 0}),
+        (("21-Mar-14", "20-Mar-15"), {"dmy": 1, "ymd": 0}),
+    ],
+)
+def test_times_with_two_orders_are_refused_with_each(read, times, answers):
+    with pytest.raises(DataError) as refusal:
+        latest(read, *times)
+    assert set(answers) <= set(re.findall(r"date_order=(\w+)", str(refusal.value)))
+    assert {order: latest(read, *times, date_order=order) for order in answers} == answers
+
+
+@pytest.mark.parametrize("time", ["2021-02-30", "March 2021", "12:00", "2021-03-14 12:00 EST"])
+def test_what_is_no_whole_time_is_a_bad_line(read, time):
+    with pytest.raises(DataError, match="line 3: the time"):
+        latest(read, "2021-03-14", time)
+
+
+def test_each_shape_of_time_is_analysed_once(read, monkeypatch):
+    shapes, analyse = [], times._shaped_dates
+    monkeypatch.setattr(times, "_shaped_dates", lambda *a: shapes.append(a[0]) or analyse(*a))
+    spell = dated("%m/%d/%Y %I:%M:%S %p")
+    assert latest(read, *(spell(1_615_000_000 - 977 * n) for n in range(5000))) == 0
+    assert sorted(shapes) == ["00/00/0000 00:00:00 am", "00/00/0000 00:00:00 pm"]
+
+
+def test_zeros_are_counted_and_the_reading_is_stated(read):
+    assert "2 line(s) with 0 or less in label are positives" in (
+        read("user,item,label\na,x,0\na,y,1\na,z,0\n").description
+    )
+    content = 'user;item;stars;date\né;x;4.5E+00;13.01.2021\né;"y";0,0;01.02.2021\n'
+    split = read(content.encode("cp1252"))
+    assert histories(split) == {"é": (["x"], "y")}
+    how = "read as Windows-1252, separated by ';', CSV quotes, times as dates (dmy); 1 line(s) with"
+    assert how in split.description
+
+
+@pytest.mark.parametrize(
+    "content, line",
+    [
+        ("José,x\nJosé,y\n".encode() + "José,z\n".encode("cp1252"), 3),
+        ("x,José\ny,José".encode()[:-1], 2),
+        ("a,x\na,y\na,José".encode()[:-1], 3),
+        ("a,x\nИван,x\nИван,y\n".encode("cp1251"), 2),
+        ("a,x\na,y\n".encode("utf-16-le"), 1),
+    ],
+)
+def test_an_undecodable_byte_is_refused_with_its_line(read, content, line):
+    with pytest.raises(DataError, match=f"line {line}: .*If the whole file.*encoding=NAME"):
+        read(content, skip_bad=True)
+
+
+def test_an_encoding_can_be_named(read):
+    content = "Иван,x\nИван,y\n"
+    for encoding in ("cp1251", "utf-16-le"):
+        assert histories(read(content.encode(encoding), encoding=encoding)) == {
+            "Иван": (["x"], "y")
+        }
+    with pytest.raises(DataError, match="encoding=russian is unknown"):
+        read(content, encoding="russian")
+
+
+def test_two_separators_are_refused_until_one_is_named(read):
+    content = "a;1,x\na;1,y\n"
+    with pytest.raises(DataError, match="separator=semicolon.*separator=comma"):
+        read(content)
+    assert histories(read(content, separator="comma")) == {"a;1": (["x"], "y")}
+    assert histories(read(content, separator="semicolon")) == {"a": (["1,x"], "1,y")}
+    assert histories(read("a;1,x,5\na;1,y,4\n")) == {"a;1": (["x"], "y")}
+
+
+@pytest.mark.parametrize("notes", [('"Heroes" live', "-", "-"), ('"Weird', "-", '12"')])
+def test_quotes_that_may_be_text_are_refused_until_that_is_said(read, notes):
+    content = "user\titem\tnote\n" + "".join(f"a\t{i}\t{note}\n" for i, note in zip("xyz", notes))
+    with pytest.raises(DataError, match="line 2: .*quotes=none") as refusal:
+        read(content)
+    assert "skip" not in str(refusal.value)
+    assert histories(read(content, quotes="none")) == {"a": (["x", "y"], "z")}
+
+
+def test_lines_are_counted_past_a_cell_of_several(read):
+    with pytest.raises(DataError, match="line 6: has no item"):
+        read('user,item,note\na,x,"one\ntwo"\n\na,y,,,\na,,\n')
+
+
+def test_skipping_is_not_advised_for_many_bad_lines(read):
+    with pytest.raises(DataError, match=r"line 92: has 5 field\(s\), not 4\. Bad lines: 30\.$"):
+        read(PLAIN + "7,3,4,5,1500076800\n" * 30)
+
+
+ID_FORMS = [
+    "{}",
+    "{}",
+    "José {}",
+    "a,{}",
+    "a;{}",
+    "{}|b",
+    "n::{}",
+    "a\t{}",
+    '{}"',
+    '"{}" b',
+    "Иван{}",
+]
+TIME_FORMS = [
+    *("%Y-%m-%d %H:%M:%S", "%d/%m/%Y %H:%M", "%m/%d/%Y %I:%M:%S %p", "%d.%m.%y %H:%M"),
+    *("%y/%m/%d %H:%M", "%d%m%Y%H%M", "%m%d%Y%H%M%S", "%Y%m%d%H%M", "%d-%b-%y %H:%M"),
+    *("%Y-%m-%dT%H:%M:%S%z", "%a %b %d %Y %H:%M:%S GMT%z", "%a, %d %b %Y %H:%M:%S %z", "s", "ms"),
+    "%B %d, %Y %I%p",
+]  # fmt: skip
+
+
+def spelled_at_random(draw):
+    """A generated table's rows, its bytes, and the settings that would describe them."""
+    user, item, form = draw.choice(ID_FORMS), draw.choice(ID_FORMS), draw.choice(TIME_FORMS)
+    hours = draw.sample(range(draw.choice([100, 20_000])), 60)
+    rows = [
+        (user.format(draw.randrange(6)), item.format(draw.randrange(20)), 3.5, 1.6e9 + 3600 * hour)
+        for hour in hours
+    ]
+
+    def spell(seconds):
+        zone = datetime.timezone(
+            datetime.timedelta(hours=draw.randint(-16, 16) / 2 * ("%z" in form))
+        )
+        unix = {"s": f"{seconds:.0f}", "ms": f"{seconds:.0f}000"}
+        return unix.get(form) or datetime.datetime.fromtimestamp(seconds, zone).strftime(form)
+
+    name, rating = draw.choice(list(SEPARATORS)), draw.choice(["3.5", "3,5", "3.5E+00"])
+    mark = SEPARATORS[name]
+    cells = [["user", "item", "rating", "time"]] * draw.randrange(2)
+    cells += [[user, item, rating, spell(seconds)] for user, item, _, seconds in rows]
+    quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE])
+    if any(mark in cell for row in cells for cell in row):
+        quoting = csv.QUOTE_ALL if mark == "::" or quoting else csv.QUOTE_MINIMAL
+    text = io.StringIO()
+    if quoting == csv.QUOTE_NONE:
+        text.writelines(mark.join(row) + "\n" for row in cells)
+    else:
+        csv.writer(text, delimiter=mark.replace("::", "\1"), quoting=quoting).writerows(cells)
+    legacy = "cp1251" if "Иван" in user + item else "cp1252"
+    encoding = draw.choice(["utf-8", "utf-8-sig", "utf-16", legacy])
+    if "José" in user + item and encoding == "cp1251":
+        encoding = "utf-32"
+    order = "".join(
+        dict.fromkeys(re.sub("[^dmy]", "", re.sub("[bB]", "m", form).replace("Y", "y")))
+    )
+    settings = {
+        "separator": name,
+        "quotes": "none" if quoting == csv.QUOTE_NONE else "csv",
+        "encoding": encoding,
+        "date_order": order if len(order) == 3 else "auto",
+    }
+    return rows, text.getvalue().replace("\1", "::").encode(encoding), settings
+
+
+def test_a_spelling_gives_the_clean_split_or_asks_for_a_setting_that_does(read):
+    asked = 0
+    for seed in range(200):
+        rows, content, settings = spelled_at_random(random.Random(seed))
+        given = {}
+        while True:
+            try:
+                assert histories(read(content, **given)) == expected(rows), seed
+                break
+            except DataError as error:
+                wanted = set(re.findall(r"--set (\w+)=", str(error))) & set(settings) - set(given)
+                assert wanted, (seed, error)
+                given.update({key: settings[key] for key in wanted})
+        asked += bool(given)
+    assert asked < 40
 
 
 def test_a_folder_gives_its_ratings(tmp_path):

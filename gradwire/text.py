@@ -1,0 +1,97 @@
+"""Turns a user's file into text and cells, for every reader, with the standard library alone."""
+
+import codecs
+import csv
+import re
+from pathlib import Path
+from typing import Dict, List, NamedTuple, Sequence
+
+from gradwire.errors import DataError
+
+MIB = 1 << 20
+ONE_CHARACTER = "\x1f"  # Stands in for `::`, since parsers take no longer separator.
+Rows = Dict[int, List[str]]  # By line, counted from 1.
+_BYTE_ORDER_MARKS = {
+    "UTF-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "UTF-8": (codecs.BOM_UTF8,),
+}
+# A word in another alphabet, or a file that ends inside a character of UTF-8.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2-\xc5]\Z|[\xe0-\xf4][\x80-\xbf]{1,2}\Z")
+
+
+class Text(NamedTuple):
+    content: str
+    """Its lines end in LF."""
+
+    encoding: str
+
+    def notes(self, path: Path) -> List[str]:
+        return [f"{path.name} is read as {self.encoding}"] * (self.encoding != "UTF-8")
+
+
+def read_text(
+    path: Path, most_bytes: int = 16 * MIB, encoding: str = "", errors: str = "strict"
+) -> Text:
+    """By its byte-order mark, else `encoding`, else as UTF-8 or, if none of it is, Windows-1252.
+
+    An `encoding` of "auto" names none, but tells the user of a refusal that the setting exists.
+    """
+    data = _read_bytes(path, most_bytes)
+    marked = [name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)]
+    named = marked[0] if marked else encoding if encoding != "auto" else ""
+    name = named or "UTF-8"
+    if not named and errors == "strict" and not data.isascii():
+        has_utf8 = not data.decode(name, "ignore").isascii()
+        name = name if has_utf8 or _NOT_WESTERN.search(data) else "Windows-1252"
+    remedy = "name that with `--set encoding=NAME`" if encoding else "save it as UTF-8"
+    remedy = f"If the whole file is text in another encoding, {remedy}."
+    try:
+        content = data.decode(name, errors)
+    except LookupError:
+        raise DataError(f"encoding={name} is unknown. Name one such as cp1251.") from None
+    except UnicodeDecodeError as error:
+        line = len(re.findall("\r\n?|\n", data[: error.start].decode(name, "replace"))) + 1
+        cause = f"byte {error.object[error.start]:#04x} is not {name}"
+        raise DataError(f"{path}, line {line}: {cause}. Correct the line. {remedy}") from None
+    del data
+    if "\0" in content:
+        line = content.count("\n", 0, content.index("\0")) + 1
+        cause = "has a zero byte, as an archive, a workbook or a damaged file does"
+        raise DataError(f"{path}, line {line}: {cause}. {remedy}")
+    # Files that were joined keep their marks, and DOS ends a file with Ctrl-Z.
+    content = content.replace("\ufeff", "").rstrip("\x1a")
+    return Text(content.replace("\r\n", "\n").replace("\r", "\n"), name)
+
+
+def split_rows(path: Path, lines: Sequence[str], separator: str, quoted: bool = True) -> Rows:
+    """The lines that hold anything, as stripped cells without the empty ones at their end."""
+    mark, rows = separator.replace("::", ONE_CHARACTER), {}
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    for number, line in enumerate((line.replace(separator, mark) for line in lines), 1):
+        try:
+            (cells,) = csv.reader([line], delimiter=mark, quoting=quoting, skipinitialspace=True)
+        except csv.Error as error:
+            raise DataError(f"{path}, line {number}: {error}.") from None
+        while cells and not cells[-1].strip():
+            cells.pop()
+        rows[number] = [cell.strip() for cell in cells]
+    return {number: cells for number, cells in rows.items() if cells}
+
+
+def _read_bytes(path: Path, most_bytes: int) -> bytearray:
+    data, start = bytearray(), 0
+    try:
+        size = path.stat().st_size  # 0 for a pipe.
+        with path.open("rb") as file:
+            for block in iter(lambda: file.read(MIB), b""):
+                data += block
+                if max(size, len(data)) > most_bytes:
+                    raise DataError(f"{path}: is over the limit of {most_bytes // MIB:,} MiB.")
+                if len(data) - start > MIB and not re.search(b"[\r\n]", data[start:][: MIB + 1]):
+                    line = len(data[: start + 1].splitlines())
+                    raise DataError(f"{path}, line {line}: is over the limit of 1 MiB a line.")
+                start = max(start, data.rfind(b"\n", start) + 1, data.rfind(b"\r", start) + 1)
+    except OSError as error:
+        raise DataError(f"{path}: cannot be read: {error.strerror}.") from None
+    return data
