@@ -31,6 +31,7 @@ _MAY_CHANGE = (
     *("data_path", "on_bad_record", "preset", "ratio_warmup_steps", "dense_steps"),
     *("iw_samples", "iw_images", "inversion_images", "report_samples", "scale_loss"),
     *("sync_alpha", "sync_every"),
+    *("date_order", "encoding", "separator", "quotes"),  # The data's fingerprint guards these.
 )
 
 

@@ -70,6 +70,13 @@ def test_a_bad_value_is_quoted(flags, message):
         resolve(**flags)
 
 
+def test_a_resumed_job_may_be_told_how_to_read_its_ratings(tmp_path):
+    first = resolve(model="ncf")
+    later = resolve(first, set={"date_order": "dmy", "encoding": "cp1252"})
+    settings.refuse_contradictions(first, later, tmp_path)
+    assert later.params["date_order"] == "dmy"
+
+
 def test_the_change_step_stays_where_the_first_run_put_it(tmp_path):
     first = resolve(sync="adaptive", steps=40, set={"sync_alpha": "0.5"})
     first.save(tmp_path)
