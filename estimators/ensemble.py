@@ -1,15 +1,14 @@
 """An ensemble's model directory: shared settings, and one whole model directory per member."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from gradwire.checkpoints.store import member_directory
-from gradwire.errors import DataError, UsageError
+from gradwire.errors import UsageError
 from gradwire.estimators import settings as job_settings
 from gradwire.estimators.settings import Settings
-from gradwire.files import write_text
+from gradwire.files import parsing, read_stored, write_stored
 
 FILE_NAME = "ensemble.json"
 FORMAT_VERSION = 1
@@ -74,21 +73,12 @@ class Ensemble(NamedTuple):
         return f"an ensemble of {self.members}{swept}"
 
     def save(self, model_dir: Path) -> None:
-        fields = {"version": FORMAT_VERSION, **self._asdict()}
-        write_text(model_dir / FILE_NAME, json.dumps(fields, indent=2) + "\n")
+        write_stored(model_dir / FILE_NAME, FORMAT_VERSION, self._asdict())
 
 
 def load(model_dir: Path) -> Optional[Ensemble]:
     """None for the directory of a single model."""
     path = model_dir / FILE_NAME
-    if not path.exists():
-        return None
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields.pop("version") > FORMAT_VERSION:
-            raise DataError(f"{path} was written by a newer gradwire. Upgrade gradwire.")
-        return Ensemble(**fields)
-    except UsageError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(f"{path} cannot be read: {error}.") from None
+    fields = read_stored(path, FORMAT_VERSION)
+    with parsing(path):
+        return None if fields is None else Ensemble(**fields)

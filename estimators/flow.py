@@ -25,6 +25,7 @@ from gradwire.estimators.flow_task import FlowTask
 from gradwire.estimators.flow_trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled, write_png
 from gradwire.estimators.task import Params, TaskData
+from gradwire.files import user_path
 from gradwire.gathering import allgather_object
 from gradwire.models.flow import Flow
 from gradwire.pipelines.downloads import locate
@@ -130,9 +131,9 @@ def train(
     epoch = steps_per_epoch(len(data.training), batch_size, group.size)
     last = min(max_steps or math.inf, (epochs or math.inf) * epoch)
     periods = [epochs_per_val * epoch, *filter(None, [steps_per_extra_samples])]
-    directory = Path(logdir).expanduser()
+    directory = user_path(logdir)
     directory.mkdir(parents=True, exist_ok=True)
-    first_weights = Path(restore_checkpoint).expanduser() if restore_checkpoint else None
+    first_weights = user_path(restore_checkpoint) if restore_checkpoint else None
     log = TrainingLog(directory, steps_per_log, epoch, total_bs)
     task = LoggedFlowTask(params, log)
 
@@ -186,7 +187,7 @@ def evaluate(
         report_samples=_SAMPLES if samples_filename else 0,
     )
     task = FlowTask({**params, "iw_images": data.num_held_out if iw_images is None else iw_images})
-    checkpoint = Path(restore_checkpoint).expanduser()
+    checkpoint = user_path(restore_checkpoint)
     evaluated = inference.evaluate(task, data, checkpoint, _ignore_progress, is_thorough=True)
     if Group().rank == 0:
         if samples_filename:
@@ -233,7 +234,7 @@ def _batch(name: str, values: Any) -> np.ndarray:
 def _trained(
     model_dir: Place, constructor: Optional[Constructor], batch: np.ndarray
 ) -> TrainedFlow:
-    path, shape = Path(model_dir).expanduser(), list(batch.shape[1:])
+    path, shape = user_path(model_dir), list(batch.shape[1:])
     if constructor is not None:
         return TrainedFlow({"flow_constructor": constructor, "image_shape": shape}, path)
     saved = settings.load(path)

@@ -1,11 +1,12 @@
 """The course of a job, kept across restarts for its curves and its figures."""
 
+import contextlib
 import json
 import statistics
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from gradwire.files import write_text
+from gradwire.files import MalformedFile, parsing, read_stored, write_text
 
 FILE_NAME = "history.json"
 FORMAT_VERSION = 1
@@ -64,14 +65,13 @@ class History:
         self._path = model_dir / FILE_NAME
         self.points: List[Point] = []
         self.evaluations: List[Evaluation] = []
-        try:
-            saved = json.loads(self._path.read_bytes())
+        # Training does not depend on it: without it, the curves start here.
+        with contextlib.suppress(MalformedFile), parsing(self._path):
+            saved = read_stored(self._path, FORMAT_VERSION) or {"points": []}
             points = [Point(**fields) for fields in saved["points"]]
             evaluations = [Evaluation(**fields) for fields in saved.get("evaluations", ())]
             self.points = [point for point in points if point.step <= up_to_step]
             self.evaluations = [each for each in evaluations if each.step <= up_to_step]
-        except (OSError, ValueError, KeyError, TypeError):
-            pass  # Training does not depend on it: the curves then start here.
 
     def add(self, point: Point) -> None:
         self.points.append(point)

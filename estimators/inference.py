@@ -11,12 +11,15 @@ from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Se
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.checkpoints.aliases import cause_of, directory_alias
 from gradwire.checkpoints.weights import WeightsReader
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.task import Picture, Task, TaskData
+from gradwire.files import StorageError
 from gradwire.gathering import allgather_object, map_sharded, shard, unshard
+from gradwire.pipelines.loading import require_most_readable
 
 OnProgress = Callable[[int, int], None]
 """Takes how many of this rank's pieces of work are done, and how many it has."""
@@ -82,6 +85,7 @@ def evaluate(
         outcomes = map_sharded(score, examples, data.chunk_size)
         scores = [outcome for outcome in outcomes if not isinstance(outcome, str)]
         skipped = [outcome for outcome in outcomes if isinstance(outcome, str)]
+        require_most_readable(len(skipped), len(outcomes), "held-out records", *skipped[:1])
         pictures = data.pictures(scores, model) if Group.of_compute_ranks().rank == 0 else []
     further = task.examine(data, scores, [(task, model_dir), *voters], is_thorough)
     metrics = {**data.metrics(scores), **further.metrics}
@@ -115,9 +119,12 @@ def predict(
             on_progress(len(outcomes), len(mine))
         outcomes = unshard(outcomes)
     results = [outcome["result"] for outcome in outcomes if "result" in outcome]
+    faults = [outcome["fault"] for outcome in outcomes if "fault" in outcome]
+    if faults and not results:
+        raise DataError(f"None of the {len(faults):,} input(s) can be read. {faults[0]}")
     if Group().rank == 0:
         task.write_predictions(results, out)
-    return len(results), [outcome["fault"] for outcome in outcomes if "fault" in outcome]
+    return len(results), faults
 
 
 def export(task: Task, model_dir: Path, out: Path) -> int:
@@ -127,22 +134,30 @@ def export(task: Task, model_dir: Path, out: Path) -> int:
             f"{out} has a `variables` that is not a SavedModel's. Choose another --out."
         )
     with _restored(task, model_dir) as model:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out) as workspace:
-            built = Path(workspace) / "model"
-            builder = tf.saved_model.Builder(str(built))
-            signature = tf.saved_model.predict_signature_def(
-                {model.input.op.name: model.input}, model.outputs
-            )
-            builder.add_meta_graph_and_variables(
-                model.session,
-                [tf.saved_model.SERVING],
-                {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
-                clear_devices=True,
-                strip_default_attrs=True,
-            )
-            builder.save()
-            shutil.rmtree(out / "variables", ignore_errors=True)
-            for name in ("saved_model.pb", "variables"):
-                os.replace(built / name, out / name)
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            with directory_alias(out) as alias:
+                _write_saved_model(model, alias)
+        except (OSError, tf.errors.OpError) as error:
+            raise StorageError(f"Cannot write the export to {out}: {cause_of(error)}.") from None
         return model.step
+
+
+def _write_saved_model(model: _Model, out: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=out) as workspace:
+        built = Path(workspace) / "model"
+        builder = tf.saved_model.Builder(str(built))
+        signature = tf.saved_model.predict_signature_def(
+            {model.input.op.name: model.input}, model.outputs
+        )
+        builder.add_meta_graph_and_variables(
+            model.session,
+            [tf.saved_model.SERVING],
+            {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY: signature},
+            clear_devices=True,
+            strip_default_attrs=True,
+        )
+        builder.save()
+        shutil.rmtree(out / "variables", ignore_errors=True)
+        for name in ("saved_model.pb", "variables"):
+            os.replace(built / name, out / name)

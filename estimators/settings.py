@@ -2,10 +2,9 @@
 
 import dataclasses
 import difflib
-import json
 import warnings
 from pathlib import Path
-from typing import Any, Dict, Mapping, Optional, Union
+from typing import Any, Dict, List, Mapping, Optional, Union
 
 from gradwire.compression import grace_from_params, registry
 from gradwire.compression.choosing import Choice
@@ -13,7 +12,7 @@ from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators import sync as syncing
 from gradwire.estimators.catalog import DEFAULT_MODEL, task_class
 from gradwire.estimators.task import Params, Task
-from gradwire.files import require_known_version, write_text
+from gradwire.files import as_argument, parsing, read_stored, write_stored
 
 FILE_NAME = "settings.json"
 FORMAT_VERSION = 2  # Version 1 has no `sync`, `sync_params` and `auto_reason`.
@@ -60,6 +59,16 @@ class Settings:
         sync = {"sync": self.sync, **self.sync_params}
         return task_class(self.model)({**self.params, **shared, **sync, "seed": self.seed})
 
+    def learning_rate_factor(self) -> float:
+        """What the model function multiplies `learning_rate` by, for this compressor."""
+        # It is meant for Adam. The U-Net has RMSProp, and only the classifiers have a choice.
+        if self.model == "unet" or self.params.get("optimizer", "adam") != "adam":
+            return 1.0
+        if self.model == "ncf" and (self.grace["compressor"], self.sync) == ("topk", "sgd"):
+            return float(self.grace["compress_ratio"] ** -self.params["topk_rate_exponent"])
+        compressor = getattr(grace_from_params(self.grace), "compressor", None)  # Auto has none.
+        return float(getattr(compressor, "learning_rate_factor", 1.0))
+
     def flat(self) -> Dict[str, Any]:
         fields = dataclasses.asdict(self)
         nested = {**fields.pop("grace"), **fields.pop("sync_params"), **fields.pop("params")}
@@ -67,25 +76,28 @@ class Settings:
         return {**fields, **nested}
 
     def save(self, model_dir: Path) -> None:
-        fields = {"version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        write_text(model_dir / FILE_NAME, json.dumps(fields, indent=2) + "\n")
+        write_stored(model_dir / FILE_NAME, FORMAT_VERSION, dataclasses.asdict(self))
 
 
 def load(model_dir: Path) -> Settings:
     path = model_dir / FILE_NAME
-    try:
-        fields = json.loads(path.read_bytes())
-        require_known_version(path, fields.pop("version"), FORMAT_VERSION)
+    fields = read_stored(path, FORMAT_VERSION)
+    if fields is None:
+        raise DataError(f"{model_dir} is not a model directory: it has no {FILE_NAME}.")
+    with parsing(path):
         saved = Settings(**fields)
         # A parameter that was added later has its preset's value.
         params = {**_preset(saved.model, saved.preset), **saved.params}
         return dataclasses.replace(saved, params=params, grace=registry.complete(saved.grace))
-    except UsageError:
-        raise
-    except FileNotFoundError:
-        raise DataError(f"{model_dir} is not a model directory: it has no {FILE_NAME}.") from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DataError(f"{path} cannot be read: {error}.") from None
+
+
+def as_recipe(saved: Settings, request: Request) -> Optional[Settings]:
+    """What a job that has trained nothing takes from `saved`: not what followed from its data."""
+    if request.get("model") not in (None, saved.model):
+        return None
+    params = {key: saved.params[key] for key in _preset(saved.model, saved.preset)}
+    reason = "" if request.get("compressor") else saved.auto_reason
+    return dataclasses.replace(saved, params=params, data_fingerprint="", auto_reason=reason)
 
 
 def resolve(request: Request, saved: Optional[Settings]) -> Settings:
@@ -143,17 +155,28 @@ def with_choice(settings: Settings, choice: Choice) -> Settings:
     return dataclasses.replace(settings, grace=grace, auto_reason=choice.reason)
 
 
-def refuse_contradictions(saved: Settings, wanted: Settings, model_dir: Path) -> None:
+def is_same_data(fingerprint: str, other: str) -> bool:
+    """An older model directory has stored only the first of a fingerprint's digests."""
+    return all(one == two for one, two in zip(fingerprint.split("+"), other.split("+")))
+
+
+def differences(saved: Settings, wanted: Settings) -> List[str]:
+    """What makes `wanted` another job, in words."""
     before, after = saved.flat(), wanted.flat()
-    differences = [
-        "other data" if key == "data_fingerprint" else f"{key}={before[key]} (not {after[key]})"
+    is_same = is_same_data(before.pop("data_fingerprint"), wanted.data_fingerprint)
+    return ["other data"] * (not is_same) + [
+        f"{key}={before[key]} (not {after[key]})"
         for key in before
         if key in after and before[key] != after[key] and not key.startswith(_MAY_CHANGE)
     ]
-    if differences:
+
+
+def refuse_contradictions(saved: Settings, wanted: Settings, model_dir: Path) -> None:
+    found = differences(saved, wanted)
+    if found:
         raise UsageError(
-            f"{model_dir} holds a job that was trained with {', '.join(differences)}. Choose "
-            f"another --model-dir; `--init-from {model_dir}` starts it from these weights."
+            f"{model_dir} holds a job that was trained with {', '.join(found)}. Choose another "
+            f"--model-dir; `--init-from {as_argument(model_dir)}` starts it from these weights."
         )
 
 

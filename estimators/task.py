@@ -49,7 +49,9 @@ class TaskData(abc.ABC):
     """One line for the user: the format, the counts, and whether the data is generated."""
 
     fingerprint: str
-    """Changes when the examples do, but not when their folder is moved."""
+    """Changes when the examples do, but not when their folder is moved.
+
+    Further digests are added after a `+`, so that stored fingerprints can still be compared."""
 
     skipped: Sequence[str]
     """One message for each record that `--on-bad-record skip` passed over."""

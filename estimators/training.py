@@ -27,7 +27,9 @@ from gradwire.estimators.settings import Settings
 from gradwire.estimators.task import Task
 from gradwire.estimators.train_op import Signals, divergence_in
 from gradwire.graphs import load_all, per_graph
+from gradwire.pipelines.events import EventFile
 from gradwire.pipelines.feed import Feed
+from gradwire.pipelines.loading import require_most_readable
 from gradwire.pipelines.position import DataPositions
 
 KEPT_CHECKPOINTS = 3
@@ -55,7 +57,10 @@ class Trained(NamedTuple):
     input_wait_share: Optional[float]
     """Of this run's steps, on the rank that waited longest."""
     skipped_records: int
-    """That this run met."""
+    """That this run met. Each counts once, however many examples it has cost."""
+    skipped_examples: int
+    read_examples: int
+    """By this run's ranks, with the skipped ones."""
 
 
 class _Graph:
@@ -130,8 +135,10 @@ def train(
             digest = hashlib.sha256()
             for value in session.run(graph.weights):
                 digest.update(value.tobytes())
-            mine = digest.hexdigest(), loop.wait_share, sorted(loop.holes), loop.is_finished
-            digests, shares, holes, finished = zip(*checkpointer.channel.allgather(session, mine))
+            counts = sorted(loop.faults), loop.skipped, loop.read
+            mine = digest.hexdigest(), loop.wait_share, loop.is_finished, *counts
+            by_rank = checkpointer.channel.allgather(session, mine)
+            digests, shares, finished, faults, skipped, read = zip(*by_rank)
             return Trained(
                 first_step,
                 saved_step,
@@ -141,7 +148,9 @@ def train(
                 statistics.median(loop.seconds) if loop.seconds else None,
                 list(digests),
                 None if None in shares else max(shares),
-                len(set().union(*holes)),
+                len(set().union(*faults)),
+                sum(skipped),
+                sum(read),
             )
 
 
@@ -164,13 +173,14 @@ class _Loop:
         self._group = Group()
         self.step, self.dropped = map(int, self._session.run([graph.step, graph.dropped]))
         self._position = feed.start_position(self._session, graph.position)
-        self.holes: Set[int] = set()
+        self.faults: Set[int] = set()
+        self.skipped = self.read = 0
         self._waited = self._timed = 0.0
         self.seconds = array.array("f")
         self._model_dir = model_dir
         self._history = History(model_dir, self.step)
         self._recent: List[Point] = []
-        self._writer: Optional[tf.summary.FileWriter] = None
+        self._writer: Optional[EventFile] = None
 
     @property
     def wait_share(self) -> Optional[float]:
@@ -203,8 +213,7 @@ class _Loop:
                 break
         saved_step = pacing.finish(self.step)
         if self._writer:
-            with contextlib.suppress(tf.errors.OpError):
-                self._writer.close()
+            self._writer.close()
         return saved_step
 
     def _last_step(self) -> int:
@@ -229,7 +238,9 @@ class _Loop:
         seconds = time.perf_counter() - started
         position, dropped, holes, waited = values["input"]
         self._position, self.dropped = int(position), self.dropped + int(dropped)
-        self.holes.update(holes.tolist())
+        self.faults.update(holes.tolist())
+        self.skipped += len(holes)
+        self.read += self._settings.params["batch_size"]
         if len(self.seconds) >= _UNTYPICAL_STEPS:  # The first wait for the queues to start.
             self._waited, self._timed = self._waited + waited, self._timed + seconds
         if not values["applied"]:
@@ -243,11 +254,13 @@ class _Loop:
         loss = float(values["loss"])
         return Point(self.step, 1, loss, seconds, rate, sent, dense, received, seconds)
 
-    def _summary_writer(self) -> tf.summary.FileWriter:
+    def _summary_writer(self) -> EventFile:
         if self._writer is None:
-            self._writer = tf.summary.FileWriter(str(self._model_dir), self._session.graph)
+            self._writer = EventFile(self._model_dir)
+            graph = self._session.graph.as_graph_def(add_shapes=True)
+            self._writer.add(0, graph_def=graph.SerializeToString())
             # Tells TensorBoard to drop the steps that a killed run took after its checkpoint.
-            self._writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), self.step)
+            self._writer.add(self.step, session_log=tf.SessionLog(status=tf.SessionLog.START))
         return self._writer
 
     def _record(self) -> None:
@@ -256,6 +269,8 @@ class _Loop:
             self._recent = []
 
     def _save(self, step: int) -> None:
+        if self.is_finished:  # A run may be too short for the pipeline's own limits.
+            require_most_readable(self.skipped, self.read, "examples")
         self._record()
         graph = self._graph
         load_all(self._session, [(graph.position, self._position), (graph.dropped, self.dropped)])
@@ -274,8 +289,6 @@ class _Loop:
 
     def _save_curves(self) -> None:
         if self._group.rank == 0:
-            # Training needs neither, and on a full disk the checkpoint says what is wrong.
-            with contextlib.suppress(OSError, tf.errors.OpError):
+            # Training does not need it, and on a full disk the checkpoint says what is wrong.
+            with contextlib.suppress(OSError):
                 self._history.save()
-                if self._writer:
-                    self._writer.flush()

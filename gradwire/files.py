@@ -1,22 +1,81 @@
-"""File handling that stays correct when a process is killed or started twice."""
+"""File handling that stays correct under any name, on a failing disk, and when a process dies."""
 
 import contextlib
 import csv
+import errno
 import fcntl
+import glob
 import hashlib
 import io
+import json
 import os
+import shlex
 from pathlib import Path
-from typing import BinaryIO, Callable, Iterable, Iterator, Optional, Sequence
+from typing import (
+    Any,
+    BinaryIO,
+    Callable,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Optional,
+    Sequence,
+    Union,
+)
 
-from gradwire.errors import DataError
+from gradwire.errors import DataError, TrainingError, UsageError
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+
+# Trying again changes none of these.
+_LASTING_ERRORS = (
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM),
+    *(errno.ENOENT, errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP),
+)
+
+
+class StorageError(TrainingError):
+    """The system has refused to read or write. It says nothing about what a file holds."""
+
+    @property
+    def may_pass(self) -> bool:
+        # By the text, which is all that TensorFlow and the other ranks pass on.
+        return not any(os.strerror(number) in str(self) for number in _LASTING_ERRORS)
+
+
+@contextlib.contextmanager
+def reporting_storage_errors(default_place: object) -> Iterator[None]:
+    """Makes one message of what the system refuses."""
+    try:
+        yield
+    except OSError as error:
+        if error.strerror is None:
+            raise
+        place = error.filename or default_place
+        raise StorageError(f"Cannot use {place}: {error.strerror}.") from None
+
+
+def user_path(path: Union[str, "os.PathLike[str]"]) -> Path:
+    """Expands `~` as a shell does: `./~` and `~nobody_of_this_name` are ordinary names."""
+    return Path(os.path.expanduser(path))
+
+
+def as_argument(path: object) -> str:
+    """A path as it must be typed after a flag."""
+    return shlex.quote("./" * str(path).startswith(("-", "~")) + str(path))
+
+
+def paths_matching(pattern: Path) -> List[Path]:
+    """As much of `pattern` as exists is taken literally, and the rest as a glob pattern."""
+    start = next(path for path in [pattern, *pattern.parents] if os.path.exists(path))
+    escaped = Path(glob.escape(str(start))) / pattern.relative_to(start)
+    return [Path(name) for name in glob.glob(str(escaped), recursive=True)]
 
 
 def gradwire_home() -> Path:
     """The folder, shared between checkouts, that holds the private stack and the compiled ops."""
-    return Path(os.environ.get("GRADWIRE_HOME") or "~/.cache/gradwire").expanduser().absolute()
+    return user_path(os.environ.get("GRADWIRE_HOME") or "~/.cache/gradwire").absolute()
 
 
 @contextlib.contextmanager
@@ -46,8 +105,12 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             handle.flush()
             os.fsync(handle.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.strerror and error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
     finally:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(OSError):
             partial.unlink()
 
 
@@ -77,10 +140,41 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-def require_known_version(path: Path, version: int, newest: int) -> None:
-    """Refuses a stored file that a later release wrote."""
-    if version > newest:
-        raise DataError(
-            f"{path} has format version {version}, and this gradwire reads up to {newest}. "
-            "Upgrade gradwire."
-        )
+def write_stored(path: Path, version: int, fields: Dict[str, Any]) -> None:
+    """Writes a JSON object with its format's version."""
+    write_text(path, json.dumps({"version": version, **fields}, indent=2) + "\n")
+
+
+class MalformedFile(DataError):
+    """A stored file that is not in its format."""
+
+
+@contextlib.contextmanager
+def parsing(path: Path) -> Iterator[None]:
+    """For code that takes a stored file's fields to be what its format says."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise MalformedFile(f"{path} cannot be read: {error}.") from None
+
+
+def read_stored(path: Path, newest: int) -> Optional[Dict[str, Any]]:
+    """Undoes `write_stored`, or returns None if there is no file. Refuses a later release's."""
+    try:
+        content = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        failure = StorageError(f"{path} cannot be read: {error.strerror}.")
+        raise (failure if failure.may_pass else DataError(str(failure))) from None
+    with parsing(path):
+        fields: Dict[str, Any] = json.loads(content)
+        version = fields.pop("version")
+        if version > newest:
+            raise DataError(
+                f"{path} has format version {version}, and this gradwire reads up to {newest}. "
+                "Upgrade gradwire."
+            )
+    return fields

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any, Iterator, List, Optional, Union
 
 from gradwire.errors import DataError
-from gradwire.files import atomic_write, file_lock, gradwire_home
+from gradwire.files import atomic_write, file_lock, gradwire_home, user_path
 from gradwire.pipelines.public_sets import PUBLIC_SETS, Download
 
 MIRROR_VARIABLE = "GRADWIRE_DATA_MIRROR"
@@ -34,7 +34,7 @@ class _Wrong(Exception):
 
 def locate(data: Union[str, "os.PathLike[str]"]) -> Path:
     """A path as it is, or the folder of a public set. A path that exists wins over a name."""
-    path, name = Path(data).expanduser(), str(data).lower()
+    path, name = user_path(data), str(data).lower()
     return fetch(name) if name in PUBLIC_SETS and not path.exists() else path
 
 

@@ -1,9 +1,11 @@
 """Loads examples into blocks of rows, on several threads, and hands the blocks on in order."""
 
 import collections
+import contextlib
+import hashlib
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Callable, Deque, Iterable, Iterator, Optional, Set
+from typing import Callable, Deque, Dict, Generator, Iterable, Iterator, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -16,7 +18,46 @@ from gradwire.pipelines.schedule import Places, Schedule
 Stopped = Callable[[], bool]
 OnSkip = Callable[[str], None]
 
-_HOPELESS_SKIPS = 200
+# Bad records in a row, by whether the data is shuffled. In stored order, faults come together.
+_LONGEST_RUN = {True: 32, False: 200}
+_RUNS_BEFORE_A_SHARE = 4
+
+
+def require_most_readable(skipped: int, read: int, what: str, example: str = "") -> None:
+    """Skipping is for a few bad records, and a result from the rest of many would mislead."""
+    if 2 * skipped > read:
+        raise DataError(
+            f"{skipped:,} of {read:,} {what} cannot be read, and at most half may be skipped. "
+            f"{example}".rstrip()
+        )
+
+
+class _Tally:
+    """Counts one stream's holes in their order, so where it ends a job depends on no thread."""
+
+    def __init__(self, is_shuffled: bool) -> None:
+        self._longest_run = _LONGEST_RUN[is_shuffled]
+        self._read = self._skipped = self._run = 0
+
+    def add(self, rows: np.ndarray, faults: Dict[int, str]) -> None:
+        used = rows["state"] != PADDING
+        states = rows["state"][used]
+        if states.size and HOLE not in states:  # Bulk sources have too many rows for the loop.
+            self._read, self._run = self._read + states.size, 0
+            return
+        for state, fault in zip(states.tolist(), rows["example"][used].tolist()):
+            self._read += 1
+            if state != HOLE:
+                self._run = 0
+                continue
+            self._skipped, self._run = self._skipped + 1, self._run + 1
+            last = f"The last: {faults[fault]}"
+            if self._run >= self._longest_run:
+                raise DataError(
+                    f"{self._run} records in a row cannot be read. Has the data been moved? {last}"
+                )
+            if self._read >= _RUNS_BEFORE_A_SHARE * self._longest_run:
+                require_most_readable(self._skipped, self._read, "examples", last)
 
 
 class Loader:
@@ -27,14 +68,21 @@ class Loader:
         self.row_type = row_type(source.signature)
         self._threads, self._on_skip = threads, on_skip
         self._lock = threading.Lock()
-        self._reported: Set[int] = set()
-        self._skips = 0
-        self._has_loaded = False
+        self._faults: Dict[int, str] = {}
 
     def blocks(
         self, schedule: Schedule, slots: Iterable[np.ndarray], stopped: Stopped
     ) -> Iterator[np.ndarray]:
         """One block for each array of slots. It ends early, between examples, once stopped."""
+        tally = _Tally(schedule.order.shuffle)
+        with contextlib.closing(self._blocks(schedule, slots, stopped)) as blocks:
+            for rows in blocks:
+                tally.add(rows, self._faults)
+                yield rows
+
+    def _blocks(
+        self, schedule: Schedule, slots: Iterable[np.ndarray], stopped: Stopped
+    ) -> Generator[np.ndarray, None, None]:
         pending: Deque[Future] = collections.deque()
         left = threading.Event()
 
@@ -77,24 +125,21 @@ class Loader:
             if stopped():
                 return None
             position, index = int(places.positions[number]), int(places.examples[number])
-            example = self._example(index, schedule.seed(position, index))
-            if example is None:
-                rows["state"][number] = HOLE
+            try:
+                example = self._example(index, schedule.seed(position, index))
+            except DataError as error:
+                rows["state"][number], rows["example"][number] = HOLE, self._skip(error)
                 continue
             for name, column in columns.items():
                 column[number] = example[name]
         return rows
 
-    def _example(self, index: int, seed: int) -> Optional[dict]:
+    def _example(self, index: int, seed: int) -> Dict[str, np.ndarray]:
         try:
             example = self.source.load(index, seed)
-        except DataError as error:
-            self._skip(index, error)
-            return None
         except (StopIteration, tf.errors.OutOfRangeError) as error:
             # TensorFlow's loops would take these for the end of the data.
             raise TrainingError(f"Loading example {index} raised {error!r}.") from error
-        self._has_loaded = True
         # NumPy would otherwise broadcast or cast a wrong array into the row, in silence.
         for name, (dtype, shape) in self.source.signature.items():
             value = np.asarray(example[name]) if name in example else None
@@ -106,16 +151,18 @@ class Loader:
                 )
         return example
 
-    def _skip(self, example: int, error: DataError) -> None:
+    def _skip(self, error: DataError) -> int:
+        """A number for the bad record, alike on all ranks. Its message names it; an index does not,
+        since many crops come from one image."""
         if self._on_skip is None:
             raise error
+        digest = hashlib.blake2b(ascii(str(error)).encode(), digest_size=7).digest()
+        fault = int.from_bytes(digest, "little")
         with self._lock:
-            self._skips += 1
-            if self._skips >= _HOPELESS_SKIPS and not self._has_loaded:
-                raise DataError(f"None of the first {_HOPELESS_SKIPS} records can be read. {error}")
-            if example not in self._reported:
-                self._reported.add(example)
+            if fault not in self._faults:
+                self._faults[fault] = str(error)
                 self._on_skip(str(error))
+        return fault
 
 
 def _fits(value: np.ndarray, dtype: np.dtype) -> bool:

@@ -14,7 +14,7 @@ from gradwire.pipelines import courier
 from gradwire.pipelines.arguments import Arguments, read_arguments
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 from gradwire.pipelines.downloads import fetch
-from gradwire.pipelines.feed import Feed, FeedOptions
+from gradwire.pipelines.feed import Delivered, Feed, FeedOptions
 from gradwire.pipelines.public_sets import PUBLIC_SETS
 from gradwire.pipelines.queues import create_qr
 from gradwire.pipelines.schedule import Order
@@ -115,7 +115,9 @@ class Pipeline:
         return tf.group(*self.get_examples().values())
 
     def _examples(self, resume: str) -> Dict[str, tf.Tensor]:
-        delivered = self._feed.dequeue(resume if self._training else None)
+        return self._examples_in(self._feed.dequeue(resume if self._training else None))
+
+    def _examples_in(self, delivered: Delivered) -> Dict[str, tf.Tensor]:
         return {"position": delivered.positions, **self._source.finish(delivered.arrays)}
 
 

@@ -38,7 +38,7 @@ def make_tfrecords_from_arrs(
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with tf.io.TFRecordWriter(str(partial)) as writer:
+        with tf.io.TFRecordWriter(os.fsencode(partial)) as writer:
             for rows in zip(*data_records.values()):
                 blobs = (np.asarray(row, stored).tobytes() for row in rows)
                 writer.write(serialize(dict(zip(data_records, blobs))))
@@ -87,7 +87,8 @@ def read_and_decode(
             min_after_dequeue = min(min_after_dequeue, capacity // 2)
     if capacity is None:
         capacity = max(_QUEUE_BATCHES * batch_size, min_after_dequeue + batch_size)
-    _, content = tf.TFRecordReader().read(tf.train.string_input_producer(list(map(str, paths))))
+    names = tf.train.string_input_producer(list(map(os.fsencode, paths)))
+    _, content = tf.TFRecordReader().read(names)
     blobs = tf.parse_single_example(
         content, {key: tf.FixedLenFeature([], tf.string) for key in data_shapes}
     )

@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import]
 from tensorflow.python import pywrap_tensorflow
 
 from gradwire.errors import DataError
+from gradwire.files import paths_matching
 from gradwire.pipelines import binary_files
 from gradwire.pipelines.image_files import natural_order
 from gradwire.pipelines.segmentation.samples import BadRecords
@@ -83,8 +84,7 @@ class RecordIndex:
 
 def matching_files(pattern: str) -> List[Path]:
     """The file of this name, or else those that match it as a glob pattern."""
-    names = [pattern] if os.path.isfile(pattern) else glob.glob(pattern, recursive=True)
-    files = sorted((Path(name) for name in names if os.path.isfile(name)), key=natural_order)
+    files = sorted(filter(os.path.isfile, paths_matching(Path(pattern))), key=natural_order)
     if not files:
         is_pattern = glob.escape(pattern) != pattern
         cause = "no file matches this pattern" if is_pattern else "no such file or folder"

@@ -11,6 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.graphs import host_only
 from gradwire.pipelines.arrangements import QUEUE_NAMES, Arrangement
+from gradwire.pipelines.events import EventFile
 from gradwire.pipelines.loading import Loader
 from gradwire.pipelines.queues import summarize_fullness
 from gradwire.pipelines.runners import FeedingRunner, Items
@@ -58,7 +59,7 @@ class Rounds:
             self._writer, self._logged_at, self._done = None, 0.0, 0
             if self._runner is not None:
                 if log_dir is not None:
-                    self._writer = stack.enter_context(tf.summary.FileWriter(str(log_dir)))
+                    self._writer = stack.enter_context(contextlib.closing(EventFile(log_dir)))
                 self._runner.create_threads(self._session, coordinator, daemon=True, start=True)
             try:
                 yield

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
     arrays: Dict[str, np.ndarray]
     positions: np.ndarray
     holes: np.ndarray
-    """The indices of the skipped records."""
+    """A number for each skipped example, which is the same for those of one bad record."""
     step: Step
 
 

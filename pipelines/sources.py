@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
 from gradwire.errors import DataError, UsageError
+from gradwire.files import user_path
 from gradwire.pipelines.batches import ExampleSource
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.formats import find_images
@@ -81,7 +82,7 @@ def open_source(
     if isinstance(data, (str, os.PathLike)):
         if not os.fspath(data):
             raise UsageError("The data's path is empty.")
-        path = Path(data).expanduser()
+        path = user_path(data)
         opener = _open_masks if path.is_dir() and has_masks(path) else _open_files
         opened = opener(path, options)
     else:

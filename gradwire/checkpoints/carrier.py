@@ -3,7 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Iterator, List, Optional, Sequence, Tuple
+from typing import Iterator, List, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -44,32 +44,44 @@ class Carrier:
     def carry(self, session: tf.Session, outgoing: Sequence[Tuple[int, Path]], into: Path) -> None:
         """Sends each file to its rank, and puts those that arrive here `into` a folder.
 
-        A file that cannot be read does not arrive. An error in writing is raised only at the end,
-        so that the other ranks are not left waiting.
+        A file that is missing does not arrive. Any other error is raised only at the end, so that
+        the other ranks are not left waiting.
         """
-        mine = [(to, path) for to, path in outgoing if os.access(path, os.R_OK) and path.is_file()]
-        offers = [(to, str(path), path.stat().st_size) for to, path in mine]
-        failure: Optional[OSError] = None
+        failures: List[OSError] = []
+        offers = []
+        for to, path in outgoing:
+            try:
+                if path.is_file():
+                    offers.append((to, str(path), path.stat().st_size))
+            except OSError as error:
+                failures.append(error)
         for sender, files in enumerate(self._channel.allgather(session, offers)):
             for receiver, name, size in files:
-                chunks = self._chunks(session, sender, receiver, Path(name), size)
+                sent = _read(Path(name), failures) if sender == self._group.rank else iter(())
+                chunks = self._chunks(session, sent, receiver, size)
                 try:
-                    if receiver == self._group.rank and failure is None:
+                    if receiver == self._group.rank and not failures:
                         with atomic_write(into / Path(name).name) as handle:
                             handle.writelines(chunks)
                 except OSError as error:
-                    failure = error
+                    failures.append(error)
                 for _ in chunks:
                     pass
-        if failure is not None:
-            raise failure
+        if failures:
+            raise failures[0]
 
     def _chunks(
-        self, session: tf.Session, sender: int, receiver: int, path: Path, size: int
+        self, session: tf.Session, sent: Iterator[bytes], receiver: int, size: int
     ) -> Iterator[bytes]:
-        with path.open("rb") if sender == self._group.rank else open(os.devnull, "rb") as source:
-            for _ in range(0, size, _CHUNK_BYTES):
-                chunk = np.frombuffer(source.read(_CHUNK_BYTES), np.uint8)
-                shares = chunk.size * (np.arange(self._group.size) == receiver)
-                feed = {self._chunk: chunk, self._shares: shares}
-                yield session.run(self._arrived, feed).tobytes()
+        for _ in range(0, size, _CHUNK_BYTES):
+            chunk = np.frombuffer(next(sent, b""), np.uint8)
+            shares = chunk.size * (np.arange(self._group.size) == receiver)
+            yield session.run(self._arrived, {self._chunk: chunk, self._shares: shares}).tobytes()
+
+
+def _read(path: Path, failures: List[OSError]) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as source:
+            yield from iter(lambda: source.read(_CHUNK_BYTES), b"")
+    except OSError as error:
+        failures.append(error)

@@ -15,18 +15,22 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints import lock, own_variables, variables
+from gradwire.checkpoints.aliases import cause_of
 from gradwire.checkpoints.carrier import Carrier
+from gradwire.checkpoints.inputs import Inputs
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.collectives.replicas import Replicas
 from gradwire.compression.state import StateAccess
-from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
+from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.files import StorageError
 from gradwire.graphs import per_graph
 from gradwire.pipelines.position import DataPositions
 from gradwire.runtime.tuning import release_freed_memory
 
-_SHARED_ERRORS = {kind.__name__: kind for kind in (DamagedCheckpoint, DataError, UsageError)}
+_SHARED_ERRORS = (DamagedCheckpoint, DataError, UsageError, StorageError)
+"""A rank's error is raised on all as the first of these that it is."""
 
 Values = Dict[str, np.ndarray]
 
@@ -46,7 +50,7 @@ class Checkpointer:
         self._carrier = Carrier(self.channel)
         self._shared = variables.SharedVariables(self.channel)
         self._own = own_variables.OwnVariables(self.channel)
-        self._iterators = variables.take_iterators()
+        self._inputs = Inputs()
         self._state = StateAccess()
         self._replicas = per_graph(Replicas)
         self._restored = per_graph(DataPositions).hold()
@@ -91,6 +95,11 @@ class Checkpointer:
         self._replicas.announce(session)
         return is_restored
 
+    def warn_of_inexact_input(self) -> None:
+        """For a job that goes on from a checkpoint."""
+        for reason in self._inputs.inexact_resume():
+            self._warn(reason)
+
     def take_from_first(self, session: tf.Session, load: Callable[[], object]) -> None:
         """Gives all ranks the variables that rank 0 has after `load`."""
         self._on_first(session, load)
@@ -117,11 +126,11 @@ class Checkpointer:
             digests = self._write_parts(session, step)
             with self._own.averaged(session), self._shared.agreed_on_place(session, step):
                 outdated = self._on_first(session, publish)
-        except TrainingError as error:
+        except StorageError as error:
             # On a full disk, the pieces would take the room that the next run needs.
             if self._group.rank == 0:
                 self._store.remove([step])
-            raise TrainingError(
+            raise StorageError(
                 f"{error} Step {step} is not saved, and earlier checkpoints are unharmed."
             ) from None
         if self._group.rank == 0:
@@ -135,7 +144,7 @@ class Checkpointer:
             def write() -> str:
                 values = {**self._state.get(session), **self._own.get(session)}
                 digest = store.write_part(step, rank, values)
-                self._iterators.save(session, store.input_prefix(step, rank))
+                self._inputs.save(session, store.input_prefix(step, rank))
                 return digest
 
             digests = self._on_all(session, write)
@@ -193,7 +202,7 @@ class Checkpointer:
             def read() -> None:
                 values.update(store.read_part(manifest, rank, self._first_store))
                 if Path(f"{store.input_prefix(step, rank)}.index").exists():
-                    self._iterators.restore(session, store.input_prefix(step, rank))
+                    self._inputs.restore(session, store.input_prefix(step, rank))
 
             if self._outsiders:
                 receivers = self._outsiders if rank == 0 else []
@@ -228,16 +237,17 @@ class Checkpointer:
         """Every rank's result of `action`. If it fails on one rank, it raises on all."""
         try:
             outcome = [None, action()]
-        except UsageError as error:
-            outcome = [type(error).__name__, str(error)]
+        except _SHARED_ERRORS as error:
+            outcome = [[isinstance(error, kind) for kind in _SHARED_ERRORS].index(True), str(error)]
         except (OSError, tf.errors.OpError) as error:
             is_outsider = self._group.rank in self._outsiders
             where = tempfile.gettempdir() if is_outsider else self._store.directory
-            outcome = ["", f"Rank {self._group.rank} cannot use {where}: {cause_of(error)}."]
+            message = f"Rank {self._group.rank} cannot use {where}: {cause_of(error)}."
+            outcome = [_SHARED_ERRORS.index(StorageError), message]
         outcomes = self.channel.allgather(session, outcome)
         for kind, message in outcomes:
             if kind is not None:
-                raise _SHARED_ERRORS.get(kind, TrainingError)(message)
+                raise _SHARED_ERRORS[kind](message)
         return [result for _, result in outcomes]
 
     def _on_first(self, session: tf.Session, action: Callable[[], Any]) -> Any:
@@ -246,13 +256,6 @@ class Checkpointer:
     def _warn(self, message: str) -> None:
         if self._group.rank == 0:
             warnings.warn(message, GradwireWarning, stacklevel=2)
-
-
-def cause_of(error: Exception) -> str:
-    """What the system said, without the path and the graph's nodes that TensorFlow adds."""
-    if isinstance(error, tf.errors.OpError):
-        return str(error.message.split("\n")[0].rsplit("; ", 1)[-1])
-    return getattr(error, "strerror", None) or str(error)
 
 
 def _is_variable(name: str) -> bool:

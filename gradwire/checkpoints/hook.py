@@ -12,6 +12,8 @@ from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.pacing import AsynchronousPacing
 from gradwire.checkpoints.session_guards import (
     AllRanksHook,
+    keep_events_apart,
+    on_close,
     refuse_second_saver,
     refuse_second_session,
 )
@@ -61,6 +63,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
             )
         AllRanksHook.__init__(self)
         self._directory = Path(checkpoint_dir)
+        keep_events_apart(self._directory)
         self._save_steps = arguments.count("save_steps", save_steps)
         self._keep = arguments.count("keep", keep)
         self._last_step = last_step
@@ -92,16 +95,24 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         refuse_second_session(self._has_session)
         self._has_session = True
         self._vote.start(session)
+        with contextlib.ExitStack() as held:
+            held.callback(self._checkpointer.release)
+            self._start(session, coord)
+            held.enter_context(leaving.noting_sigterm())
+            self._held = held.pop_all()
+        on_close(session, self._held.close)
+
+    def _start(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         restored = self._checkpointer.restore(session)
         self._previous_step = self._step(session)
         self._saved_step = self._previous_step if restored else None
         if self._pacing is not None:
             save = functools.partial(self._save, session)
             self._pacing.start(session, self._previous_step, restored, save)
-        self._sigterm = contextlib.ExitStack()
-        self._sigterm.enter_context(leaving.noting_sigterm())
         if self._is_finished(self._previous_step):
             coord.request_stop()
+        elif restored and self._previous_step:
+            self._checkpointer.warn_of_inexact_input()
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> None:
         return None
@@ -122,7 +133,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
             run_context.request_stop()
 
     def end(self, session: tf.Session) -> None:
-        with self._sigterm:
+        with self._held:
             self._vote.finish(session)
             step = self._step(session)
             if self._pacing is not None:

@@ -2,14 +2,21 @@
 
 import functools
 import inspect
+import os
+import warnings
 from pathlib import Path
-from typing import Any, Optional, Sequence
+from typing import Any, Callable, Optional, Sequence, Set
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.checkpoints.aliases import is_misread
+from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
-from gradwire.errors import TrainingError, UsageError
+from gradwire.errors import GradwireWarning, TrainingError, UsageError
+from gradwire.runtime.placement import ALONE, find_placement
+
+_job_directories: Set[Path] = set()
 
 
 class AllRanksHook:
@@ -26,6 +33,42 @@ def refuse_second_session(has_session: bool) -> None:
             "A step raised AbortedError or UnavailableError, and this rank's session was made "
             "anew. The other ranks cannot follow, so the job ends."
         )
+
+
+def on_close(session: tf.Session, action: Callable[[], object]) -> None:
+    """A hook's `end` is not called after an error, but its session is closed."""
+    close = session.close
+
+    def close_and_act() -> None:
+        try:
+            close()
+        finally:
+            action()
+
+    session.close = close_and_act
+
+
+def keep_events_apart(directory: Path) -> None:
+    """Summaries for a folder in `directory` go to its subfolder `rank_<r>`, on all ranks but 0.
+
+    TensorFlow names an event file by the second and the host, so ranks would write into one. They
+    cannot just write none: a summary may fetch a collective, which all must run.
+    """
+    _job_directories.add(directory.resolve())
+    _redirect_shared_writers()
+
+
+@functools.lru_cache(maxsize=None)
+def _redirect_shared_writers() -> None:
+    """Estimator and TensorFlow's hooks all get their writers from this cache."""
+    original = tf.summary.FileWriterCache.get
+
+    def get(logdir: Any) -> tf.summary.FileWriter:
+        rank, path = (find_placement() or ALONE).rank, Path(os.fsdecode(logdir)).resolve()
+        is_shared = rank > 0 and _job_directories.intersection([path, *path.parents])
+        return original(str(path / f"rank_{rank}") if is_shared else logdir)
+
+    tf.summary.FileWriterCache.get = staticmethod(get)
 
 
 def refuse_second_saver(directory: Path) -> None:
@@ -64,6 +107,14 @@ def _share_estimators_early_return() -> None:
     ) -> Any:
         hooks = list(hooks or [])
         is_ours = any(isinstance(hook, AllRanksHook) for hook in hooks)
+        if is_ours and is_misread(self.model_dir):
+            warnings.warn(
+                f"TensorFlow takes {self.model_dir} for a pattern. RankCheckpointHook saves and "
+                "resumes there, but the Estimator's own evaluate, predict and export find no "
+                "checkpoint. Give it a model_dir without [ and \\, such as a link to this one.",
+                GradwireWarning,
+                stacklevel=2,
+            )
         if is_ours and max_steps and steps is None and _is_finished(self, max_steps):
             return self
         return original(self, input_fn, hooks, steps, max_steps, saving_listeners)
@@ -73,8 +124,10 @@ def _share_estimators_early_return() -> None:
 
 def _is_finished(estimator: tf.estimator.Estimator, max_steps: int) -> bool:
     group, step = Group(), 0
-    if group.size == 1:
+    if group.size == 1 and not is_misread(estimator.model_dir):
         return False
-    if group.rank == 0 and estimator.latest_checkpoint():
+    if group.rank == 0 and is_misread(estimator.model_dir):
+        step = max(Store(Path(estimator.model_dir)).steps(), default=0)
+    elif group.rank == 0 and estimator.latest_checkpoint():
         step = int(estimator.get_variable_value(tf.GraphKeys.GLOBAL_STEP))
     return bool(gather_once(group, step, estimator.config.session_config)[0] >= max_steps)

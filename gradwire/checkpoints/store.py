@@ -11,16 +11,24 @@ The manifest is written last, so a checkpoint without one was never finished.
 import contextlib
 import hashlib
 import io
-import json
 import re
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional
 
 import numpy as np
-import tensorflow.compat.v1 as tf
+from google.protobuf import text_format  # type: ignore[import]
+from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
 from gradwire.errors import DataError
-from gradwire.files import atomic_write, file_sha256, require_known_version, write_text
+from gradwire.files import (
+    MalformedFile,
+    atomic_write,
+    file_sha256,
+    paths_matching,
+    read_stored,
+    write_stored,
+    write_text,
+)
 
 # 2 lets a part hold variables. Version 1 is read as it is.
 FORMAT_VERSION = 2
@@ -31,7 +39,7 @@ _FILE = re.compile(r"model\.ckpt-([0-9]+)[._].+")
 
 
 class DamagedCheckpoint(DataError):
-    """A file of a checkpoint is missing, or is not what was written."""
+    """A file of a checkpoint is missing, or is not what was written. An I/O error is neither."""
 
 
 class Manifest(NamedTuple):
@@ -43,7 +51,7 @@ class Manifest(NamedTuple):
 def step_of(prefix: str) -> int:
     """The step in a checkpoint's name, or -1."""
     suffix = prefix.rsplit("-", 1)[-1]
-    return int(suffix) if suffix.isdigit() else -1
+    return int(suffix) if suffix.isdecimal() else -1
 
 
 class Store:
@@ -63,14 +71,11 @@ class Store:
 
     def plain_checkpoint(self) -> Optional[str]:
         """The latest checkpoint, if something other than gradwire's hook wrote it."""
-        try:
-            prefix = tf.train.latest_checkpoint(str(self.directory))
-        except tf.errors.OpError:
-            return None
+        prefix = self._listed_as_latest()
         if prefix is None or Path(f"{prefix}.ranks.json").exists():
             return None
         # One of ours that has lost its manifest is of use only when there is no other.
-        return None if step_of(prefix) in self.unfinished_steps() and self.steps() else str(prefix)
+        return None if step_of(prefix) in self.unfinished_steps() and self.steps() else prefix
 
     def unfinished_steps(self) -> List[int]:
         """Those that have a rank's files, and no manifest."""
@@ -110,33 +115,38 @@ class Store:
                 raise DamagedCheckpoint(f"{name} is not the file that was written")
             with np.load(str(path), allow_pickle=False) as part:
                 return {str(name): part[f"arr_{i}"] for i, name in enumerate(part["names"])}
-        except OSError as error:
-            raise DamagedCheckpoint(f"{name} cannot be read: {error.strerror}") from None
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{name} is missing") from None
 
     def read_manifest(self, step: int) -> Manifest:
         path = self._manifest_path(step)
         try:
-            fields = json.loads(path.read_bytes())
-            version, digests = int(fields["version"]), fields.get("parts")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise DamagedCheckpoint(f"{path} cannot be read: {error}") from None
-        require_known_version(path, version, FORMAT_VERSION)
+            digests = (read_stored(path, FORMAT_VERSION) or {}).get("parts")
+        except MalformedFile as error:
+            raise DamagedCheckpoint(str(error).rstrip(".")) from None
         if not isinstance(digests, list) or not digests:
             raise DamagedCheckpoint(f"{path} lists no parts")
         return Manifest(step, digests)
 
+    def require_known_version(self) -> None:
+        """Of the newest checkpoint."""
+        for step in self.steps()[:1]:
+            with contextlib.suppress(DamagedCheckpoint):
+                self.read_manifest(step)
+
     def publish(self, manifest: Manifest, keep: int) -> List[int]:
         """Makes a checkpoint count. Returns the earlier steps whose files are no longer kept."""
-        fields = {"version": FORMAT_VERSION, "step": manifest.step, "parts": manifest.part_digests}
-        write_text(self._manifest_path(manifest.step), json.dumps(fields, indent=2) + "\n")
+        fields = {"step": manifest.step, "parts": manifest.part_digests}
+        write_stored(self._manifest_path(manifest.step), FORMAT_VERSION, fields)
         steps = [step for step in self.steps() if step <= manifest.step]
         self._list_for_tensorflow(steps[:keep])
         return steps[keep:] + [step for step in self.unfinished_steps() if step < manifest.step]
 
     def remove(self, steps: List[int]) -> None:
-        for path in self._manifests_first(steps):
-            with contextlib.suppress(OSError):
-                path.unlink()
+        with contextlib.suppress(OSError):
+            for path in self._manifests_first(steps):
+                with contextlib.suppress(OSError):
+                    path.unlink()
 
     def fall_back_to(self, step: int) -> None:
         """Sets the later checkpoints aside, so that no reader takes one for the job's newest."""
@@ -145,6 +155,18 @@ class Store:
         for path in self._manifests_first([each for each in steps if each > step]):
             (self.directory / DAMAGED_FOLDER).mkdir(exist_ok=True)
             path.replace(self.directory / DAMAGED_FOLDER / path.name)
+
+    def _listed_as_latest(self) -> Optional[str]:
+        """`tf.train.latest_checkpoint` takes names for patterns, and an I/O error for no list."""
+        try:
+            text = (self.directory / "checkpoint").read_bytes()
+            name = text_format.Merge(text, CheckpointState()).model_checkpoint_path
+        except (FileNotFoundError, IsADirectoryError, UnicodeDecodeError, text_format.ParseError):
+            return None
+        prefix = self.directory / name
+        # The old format has no index, and the name of one in shards is a pattern.
+        is_there = Path(f"{prefix}.index").exists() or paths_matching(prefix)
+        return str(prefix) if name and is_there else None
 
     def _list_for_tensorflow(self, steps: List[int]) -> None:
         # Bare names, so that the directory can be moved.

@@ -1,20 +1,28 @@
-"""The part of a checkpoint that TensorFlow writes: variables, and saveable iterators."""
+"""The part of a checkpoint that TensorFlow writes: variables and other saveable objects."""
 
+import contextlib
+import errno
 import os
 from pathlib import Path
-from typing import Any, ContextManager, Dict, List, Optional, Sequence
+from typing import Any, ContextManager, Dict, Iterator, List, Optional, Sequence
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
+from gradwire.checkpoints.aliases import cause_of, directory_alias, prefix_alias
 from gradwire.checkpoints.own_variables import holding, mean_over_ranks
 from gradwire.checkpoints.store import DamagedCheckpoint
 from gradwire.collectives.host import HostChannel
 from gradwire.errors import UsageError
+from gradwire.files import StorageError, paths_matching
 from gradwire.graphs import load_all, per_graph
 from gradwire.pipelines.position import DataPositions
 
 MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
+
+# A failed checksum, a file that is cut short, and an index without its header.
+_DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.InternalError)
+_MISFIT = (tf.errors.NotFoundError, tf.errors.InvalidArgumentError)
 
 
 class Saveables:
@@ -26,7 +34,9 @@ class Saveables:
     def save(self, session: tf.Session, prefix: str) -> None:
         if self._saver is None:
             return
-        self._saver.save(session, prefix, write_meta_graph=False, write_state=False)
+        with directory_alias(Path(prefix).parent) as directory:
+            alias = str(directory / Path(prefix).name)
+            self._saver.save(session, alias, write_meta_graph=False, write_state=False)
         for path in (f"{prefix}.index", f"{prefix}.data-00000-of-00001"):
             with Path(path).open("rb") as handle:
                 os.fsync(handle.fileno())
@@ -34,10 +44,8 @@ class Saveables:
     def restore(self, session: tf.Session, prefix: str) -> None:
         if self._saver is None:
             return
-        try:
-            self._saver.restore(session, prefix)
-        except (tf.errors.OpError, ValueError) as error:
-            raise _unreadable(prefix, error) from None
+        with reading(prefix) as alias:
+            self._saver.restore(session, alias)
 
 
 class SharedVariables:
@@ -48,11 +56,11 @@ class SharedVariables:
         self._positions = list(per_graph(DataPositions).variables)
         self._step = tf.train.get_global_step()
         variables = tf.global_variables() + self._positions
-        others = [each for each in _saveable_objects() if not _is_iterator(each)]
+        others = [each for each in saveable_objects() if not is_iterator(each)]
         # A checkpoint written without gradwire lacks our own variables, and still restores.
         self._own = [each for each in variables if each.op.name.startswith("gradwire_")]
         self._model = [each for each in variables if not each.op.name.startswith("gradwire_")]
-        self._all_saver = Saveables(variables + _saveable_objects())
+        self._all_saver = Saveables(variables + saveable_objects())
         self._model_saver = Saveables(self._model + others)
         self._own_savers = [Saveables([variable]) for variable in self._own]
         self._moving = sorted(filter(is_moving_statistic, variables), key=lambda each: each.name)
@@ -99,10 +107,8 @@ class SharedVariables:
 
 def require_variables(prefix: str, variables: Sequence[tf.Variable]) -> Dict[str, List[int]]:
     """The shapes in a checkpoint by name, once it is known to suit `variables`."""
-    try:
-        shapes: Dict[str, List[int]] = tf.train.load_checkpoint(prefix).get_variable_to_shape_map()
-    except (tf.errors.OpError, ValueError) as error:
-        raise _unreadable(prefix, error) from None
+    with reading(prefix) as alias:
+        shapes: Dict[str, List[int]] = tf.train.load_checkpoint(alias).get_variable_to_shape_map()
     for variable in variables:
         problem = _mismatch(variable, shapes)
         if problem:
@@ -110,26 +116,38 @@ def require_variables(prefix: str, variables: Sequence[tf.Variable]) -> Dict[str
     return shapes
 
 
-def _unreadable(prefix: str, error: Exception) -> DamagedCheckpoint:
-    # TensorFlow puts advice before the cause, and the node and its stack after it.
-    text = getattr(error, "message", str(error)).split("Original error:")[-1]
-    return DamagedCheckpoint(f"{prefix} cannot be read: {text.strip().splitlines()[0]}")
+@contextlib.contextmanager
+def reading(prefix: str) -> Iterator[str]:
+    """Gives the name by which TensorFlow is to read a checkpoint, and tells its errors apart."""
+    try:
+        with prefix_alias(prefix) as alias:
+            # With its index gone, TensorFlow would look for the old format, and blame that.
+            if not Path(f"{prefix}.index").exists() and not paths_matching(Path(prefix)):
+                raise DamagedCheckpoint(f"{prefix}.index is missing")
+            yield alias
+    except (OSError, tf.errors.OpError) as error:
+        cause = cause_of(error)
+        if isinstance(error, _DAMAGE) or (
+            cause == os.strerror(errno.ENOENT) and _lacks_data(prefix)
+        ):
+            raise DamagedCheckpoint(f"{prefix} cannot be read: {cause}") from None
+        if isinstance(error, _MISFIT):
+            raise UsageError(f"{prefix} does not suit this graph: {cause}.") from None
+        raise StorageError(f"{prefix} cannot be read: {cause}.") from None
 
 
-def take_iterators() -> Saveables:
-    """Each rank reads its own data, so every rank saves and restores these."""
-    found = [each for each in _saveable_objects() if _is_iterator(each)]
-    # Or else Estimator's saver would give every rank the iterators of rank 0.
-    collection = tf.get_collection_ref(tf.GraphKeys.SAVEABLE_OBJECTS)
-    collection[:] = [each for each in collection if not _is_iterator(each)]
-    return Saveables(found)
+def _lacks_data(prefix: str) -> bool:
+    """An iterator that is restored opens files too, and they are not the checkpoint's."""
+    directory, start = Path(prefix).parent, f"{Path(prefix).name}.data-"
+    shards = [name for name in os.listdir(directory) if name.startswith(start)]
+    return not shards or not shards[0].endswith(f"-of-{len(shards):05}")
 
 
-def _saveable_objects() -> List[Any]:
+def saveable_objects() -> List[Any]:
     return list(tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS))
 
 
-def _is_iterator(saveable: Any) -> bool:
+def is_iterator(saveable: Any) -> bool:
     tensors = [spec.tensor for spec in getattr(saveable, "specs", [])]
     return any(tensor.op.type == "SerializeIterator" for tensor in tensors)
 

@@ -48,11 +48,9 @@ def shapes_in(source: Path) -> Dict[str, Tuple[int, ...]]:
     if not prefixes:
         raise DataError(f"{source} has no checkpoint.")
     prefix = prefixes[0]
-    try:
-        reader = tf.train.NewCheckpointReader(prefix)
-    except tf.errors.OpError as error:
-        raise DataError(f"{prefix} cannot be read: {error.message}") from None
-    shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
+    with variables.reading(prefix) as alias:
+        reader = tf.train.NewCheckpointReader(alias)
+        shapes, types = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
 
     def is_weight(name: str) -> bool:
         parts = name.split("/")
@@ -72,5 +70,6 @@ def _checkpoints_at(source: Path) -> List[str]:
         return [prefix] if Path(f"{prefix}.index").exists() else []
     store = Store(source)
     plain = store.plain_checkpoint()
+    store.require_known_version()
     prefixes = [store.prefix(step) for step in store.steps()] + ([plain] if plain else [])
     return sorted(prefixes, key=step_of, reverse=True)

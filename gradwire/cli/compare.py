@@ -1,8 +1,9 @@
 """Trains one job under several compressors, and writes a table and a report. It resumes."""
 
 import argparse
+from pathlib import Path
 
-from gradwire.cli import compressor_lists, job_flags, launcher_flags, train
+from gradwire.cli import comparison_flags, compressor_lists, job_flags, launcher_flags, train
 from gradwire.cli.launcher_flags import whole_number
 from gradwire.errors import TrainingError, UsageError
 from gradwire.runtime.placement import find_placement
@@ -15,7 +16,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument(
         "--evaluations",
         type=whole_number(1),
-        default=5,
         metavar="N",
         help="how many points each curve has (default: 5)",
     )
@@ -23,9 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     train.add_exchange(parser, has_one_compressor=False).add_argument(
         "--compressors",
         type=compressor_lists.parse,
-        default=_DEFAULT,
         metavar="A,B,...",
-        help=f"topk@0.001 has a ratio of its own (default: {_DEFAULT})",
+        help=f"topk@0.001 has a ratio of its own (default: the folder's, or {_DEFAULT})",
     )
 
 
@@ -37,8 +36,12 @@ def run(args: argparse.Namespace) -> int:
     request = job_flags.request_from(args)
     request["model_dir"] = request["model_dir"] or str(train.default_model_dir(request, "compare"))
     request.update(checkpoint_every=None, sweep=None, schedule=None, failed=[])
+    saved = comparison_flags.load(Path(request["model_dir"]))
+    remembered = saved and comparison_flags.applies(request, saved) and saved["compressors"]
+    entries = args.compressors or remembered or compressor_lists.parse(_DEFAULT)
+    request.update(compressors=entries, is_default=not (args.compressors or remembered))
     code = 0
-    for turn, entry in enumerate(args.compressors):
+    for turn, entry in enumerate(entries):
         code = job_flags.run_job("compare", {**request, "turn": turn}, args.np)
         if code == TrainingError.exit_code:  # That it diverges is a finding, too.
             request["failed"].append(entry.name)

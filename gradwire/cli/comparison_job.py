@@ -1,11 +1,18 @@
 """What each rank of `compare` runs: one compressor's job, and then the table of all so far."""
 
-import functools
 import socket
 from pathlib import Path
 from typing import List, Optional, Tuple
 
-from gradwire.cli import comparison_flags, comparison_requests, job_flags, results, training_job
+from gradwire.checkpoints.store import Store
+from gradwire.cli import (
+    comparison_flags,
+    comparison_requests,
+    job_flags,
+    job_folder,
+    results,
+    training_job,
+)
 from gradwire.cli.compressor_lists import Entry
 from gradwire.cli.console import Console
 from gradwire.collectives.group import Group
@@ -15,42 +22,68 @@ from gradwire.errors import UsageError
 from gradwire.estimators import settings as job_settings
 from gradwire.estimators.history import History
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.settings import Request
+from gradwire.estimators.settings import Request, Settings
 from gradwire.report import comparison
 from gradwire.report.comparison import Run
+
+_EVALUATIONS = 5
 
 
 def take_turn(request: Request, console: Console) -> None:
     out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
     if (out / job_settings.FILE_NAME).exists():
         raise UsageError(f"{out} holds a model. Give compare another folder.")
+    claim = job_folder.Claim(out)
     saved, cluster, hosts = _survey(request, everyone)
+    # These are trained now. The table also has the rows of earlier commands.
+    turns, turn = [Entry(*fields).name for fields in request["compressors"]], request["turn"]
     if saved is not None:
+        if request["is_default"] and saved["compressors"] and turn == 0:
+            names = ",".join(Entry(*fields).name for fields in saved["compressors"])
+            raise UsageError(f"Only the first host sees {out}. Add --compressors {names}.")
         request = comparison_flags.continued(request, saved, cluster)
+    request = {**request, "evaluations": request["evaluations"] or _EVALUATIONS}
     request = comparison_requests.with_change_step(request)
     entries = [Entry(*fields) for fields in request["compressors"]]
     # A setting that cannot work is refused now, and not after the runs before it.
     requests = comparison_requests.for_each(entries, request, saved["set"] if saved else ())
-    turn = request["turn"]
-    is_done = turn is None or (everyone.rank == 0 and _is_finished(requests[turn]))
-    is_done = gather_once(everyone, is_done, session_config())[0]
+
+    def remember(settings: Settings) -> None:
+        _require_same_data(settings, requests)
+        claim.take()
+        comparison_flags.save(out, request, cluster)
+
     if turn is not None:
-        state = " is finished." if is_done else ""
-        console.say(f"\n[{turn + 1}/{len(entries)}] {entries[turn].name}{state}")
-    if not is_done:
-        remember = functools.partial(comparison_flags.save, out, request, cluster)
-        training_job.train(requests[turn], console, on_accepted=remember)
+        own = requests[[entry.name for entry in entries].index(turns[turn])]
+        is_done = everyone.rank == 0 and _is_finished(own)
+        is_done = gather_once(everyone, is_done, session_config())[0]
+        console.say(f"\n[{turn + 1}/{len(turns)}] {turns[turn]}{' is finished.' * is_done}")
+        if not is_done:
+            training_job.train(own, console, on_accepted=remember)
     if everyone.rank > 0:
         return
     runs = [_run_of(entry, own, request["failed"]) for entry, own in zip(entries, requests)]
     settings = job_settings.resolve(requests[0], None)
     metric = settings.task().headline[0]
-    notes = _notes(requests, hosts)
-    comparison.write(out, f"Compressors for {settings.model}", notes, metric, runs)
-    if turn in (None, len(entries) - 1):
+    notes = _notes(requests, runs, hosts)
+    is_last = turn in (None, len(turns) - 1)
+    if is_last:
         console.say(f"\n{comparison.as_text(metric, runs)}\n")
         console.say("\n".join(notes))
+    comparison.write(out, f"Compressors for {settings.model}", notes, metric, runs)
+    if is_last:
         console.table({"Table": out / comparison.TABLE_NAME, "Report": out / comparison.PAGE_NAME})
+
+
+def _require_same_data(settings: Settings, requests: List[Request]) -> None:
+    for folder in (Path(request["model_dir"]) for request in requests):
+        if Store(folder).steps():
+            earlier = job_settings.load(folder).data_fingerprint
+            if not job_settings.is_same_data(earlier, settings.data_fingerprint):
+                raise UsageError(
+                    f"{folder} was trained on other data, so the rows could not be compared. "
+                    "Choose another --model-dir."
+                )
 
 
 def _survey(request: Request, everyone: Group) -> Tuple[Optional[comparison_flags.Saved], str, int]:
@@ -61,7 +94,7 @@ def _survey(request: Request, everyone: Group) -> Tuple[Optional[comparison_flag
     cluster = f"{split.ranks} rank(s) of {hosts} host(s)"
     if split.preprocessors:
         cluster += f" ({split.describe()})"
-    return saved[0], cluster, hosts
+    return saved[0] if comparison_flags.applies(request, saved[0]) else None, cluster, hosts
 
 
 def _is_finished(request: Request) -> bool:
@@ -80,21 +113,29 @@ def _is_finished(request: Request) -> bool:
 def _run_of(entry: Entry, request: Request, failed: List[str]) -> Run:
     folder = Path(request["model_dir"])
     history = History(folder, 2**63)
+    # Only the saved settings say what `auto` has chosen.
+    has_started = (folder / job_settings.FILE_NAME).exists()
+    settings = job_settings.load(folder) if has_started else job_settings.resolve(request, None)
+    factor = settings.learning_rate_factor()
     if entry.name in failed or not _is_finished(request):
         state = "failed" if entry.name in failed else "unfinished"
-        return Run(entry.name, state, history.evaluations)
+        return Run(entry.name, state, history.evaluations, learning_rate_factor=factor)
     result = results.read(folder)
     history.add_evaluation(result["steps"], result["metrics"])
-    setting = results.describe_compression(job_settings.load(folder))
+    setting = results.describe_compression(settings)
     name = f"auto: {setting}" if entry.compressor == registry.AUTO else entry.name
-    figures = (result.get(key) for key in ("step_seconds", "received_bytes_per_step"))
-    return Run(name, "finished", history.evaluations, *figures)
+    seconds, received = result.get("step_seconds"), result.get("received_bytes_per_step")
+    return Run(name, "finished", history.evaluations, seconds, received, factor)
 
 
-def _notes(requests: List[Request], hosts: int) -> List[str]:
+def _notes(requests: List[Request], runs: List[Run], hosts: int) -> List[str]:
     found = (results.read(Path(request["model_dir"])).get("data") for request in requests)
     notes = [data for data in dict.fromkeys(found) if data]
     notes.append("Each row is one run from one seed. Time counts the training steps alone.")
+    scaled = [run for run in runs if run.learning_rate_factor != 1]
+    if scaled:
+        factors = ", ".join(f"{run.learning_rate_factor:.3g} for {run.name}" for run in scaled)
+        notes.append(f"To suit the compressor, the learning rate is multiplied by {factors}.")
     if hosts == 1:
         notes.append(
             "The ranks shared one host, so time shows what a compressor costs, not what it saves. "

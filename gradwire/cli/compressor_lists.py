@@ -6,7 +6,7 @@ from typing import Container, List, NamedTuple, Optional
 from gradwire.cli.train import compressor_names
 from gradwire.errors import UsageError
 
-_MOST = 32
+MOST = 32
 
 
 class Entry(NamedTuple):
@@ -26,8 +26,8 @@ class Entry(NamedTuple):
 def parse(text: str) -> List[Entry]:
     entries = [_entry(word.strip()) for word in text.lower().split(",") if word.strip()]
     entries = list({entry.name: entry for entry in entries}.values())
-    if not 0 < len(entries) <= _MOST:
-        raise argparse.ArgumentTypeError(f"name 1 to {_MOST}, as in none,topk,topk@0.001")
+    if not 0 < len(entries) <= MOST:
+        raise argparse.ArgumentTypeError(f"name 1 to {MOST}, as in none,topk,topk@0.001")
     return entries
 
 

@@ -1,10 +1,12 @@
 """What rank 0 prints while a job runs: a bar on a terminal, and plain lines elsewhere."""
 
+import contextlib
 import os
 import sys
 import time
 import warnings
-from typing import Any, List, Mapping, Optional, Sequence
+from pathlib import Path
+from typing import Any, Iterator, List, Mapping, Optional, Sequence
 
 from gradwire.compression.traffic import ring_share
 from gradwire.errors import GradwireWarning
@@ -63,6 +65,15 @@ class Console:
         self.say()
         for name, value in rows.items():
             self.say(f"{name:<{max(map(len, rows))}}  {value}")
+
+    @contextlib.contextmanager
+    def table_after(self, rows: Mapping[str, Any], **files: Path) -> Iterator[None]:
+        """Around the writing of `files`. If the disk refuses them, `rows` are still printed."""
+        try:
+            yield
+            rows = {**rows, **files}
+        finally:
+            self.table(rows)
 
     def list_skipped(self, skipped: Sequence[str]) -> None:
         for message in skipped[:_LISTED_RECORDS]:

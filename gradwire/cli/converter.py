@@ -3,10 +3,10 @@
 import json
 import signal
 import sys
-from pathlib import Path
 from typing import Any, Dict
 
 from gradwire.errors import GradwireError
+from gradwire.files import reporting_storage_errors, user_path
 from gradwire.runtime.noise import hide_startup_noise
 
 _SHOWN_FAULTS = 10
@@ -18,9 +18,10 @@ def main(request: Dict[str, Any]) -> int:
 
     # An exit, unlike the default death, removes the unfinished folder.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    data, out = (Path(request[flag]).expanduser() for flag in ("data", "out"))
+    data, out = (user_path(request[flag]) for flag in ("data", "out"))
     try:
-        result = convert(data, out, request["shards"], request["on_bad_record"] == "skip")
+        with reporting_storage_errors(out):
+            result = convert(data, out, request["shards"], request["on_bad_record"] == "skip")
     except GradwireError as error:
         print(f"gradwire: error: {error}", file=sys.stderr)
         return error.exit_code

@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from pathlib import Path
 from typing import List, Optional, Sequence, Tuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from gradwire.estimators import settings as job_settings
 from gradwire.estimators import weight_shapes
 from gradwire.estimators.settings import Request
 from gradwire.estimators.weight_shapes import Shapes
+from gradwire.files import reporting_storage_errors, user_path
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
 from gradwire.runtime import prepare_rank, threads_per_rank
 
@@ -52,7 +52,7 @@ def _model(request: Request) -> Tuple[str, Shapes]:
         return settings.model, weight_shapes.with_default_data(settings)
     if request["model"] or request["preset"] or request["set"]:
         raise UsageError("--model-dir gives the shapes. Leave out --model, --preset and --set.")
-    path = Path(request["model_dir"]).expanduser()
+    path = user_path(request["model_dir"])
     if (path / job_settings.FILE_NAME).exists():
         return str(path), weight_shapes.of_task(job_settings.load(path).task())
     shapes = shapes_in(path)
@@ -64,7 +64,7 @@ def _model(request: Request) -> Tuple[str, Shapes]:
 def _step_seconds(request: Request) -> Tuple[float, str]:
     if request["step_ms"]:
         return request["step_ms"] / 1000, ""
-    seconds = results.read(Path(request["model_dir"]).expanduser()).get("step_seconds")
+    seconds = results.read(user_path(request["model_dir"])).get("step_seconds")
     if not isinstance(seconds, float):
         raise UsageError(f"{request['model_dir']} does not say how long a step is. Give --step-ms.")
     return seconds, ", at most: that is the job's own step, with its exchange"
@@ -101,4 +101,5 @@ def _describe_break_even(rate: Optional[float]) -> str:
 if __name__ == "__main__":
     prepare_rank()
     tf.logging.set_verbosity(tf.logging.WARN)
-    estimate(json.loads(sys.argv[1]))
+    with reporting_storage_errors("--model-dir"):
+        estimate(json.loads(sys.argv[1]))

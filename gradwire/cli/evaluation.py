@@ -1,17 +1,42 @@
 """Evaluates a model directory on the compute ranks, and has the first publish the results."""
 
+import dataclasses
 import functools
+import hashlib
+import re
 from pathlib import Path
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
-from gradwire.cli import job_folder, results
+from gradwire.cli import comparison_flags, job_folder, results
 from gradwire.cli.console import Console
 from gradwire.cli.opening import Job, Model
 from gradwire.collectives.group import Group
+from gradwire.errors import UsageError
 from gradwire.estimators import inference
+from gradwire.estimators import settings as job_settings
 from gradwire.estimators.task import Task, TaskData
 from gradwire.gathering import allgather_object
 from gradwire.runtime import leaving
+
+
+def destination(job: Job, data: TaskData, out: Optional[str]) -> Tuple[Path, List[str]]:
+    """The folder for a result of `evaluate`, and what sets that apart from the job's own."""
+    wanted = dataclasses.replace(job.settings, data_fingerprint=data.fingerprint)
+    changes = job_settings.differences(job_settings.load(job.directory), wanted)
+    if out is None and changes:
+        name = re.sub(r"[^\w.-]+", "_", Path(wanted.data_path or "generated").name)[:40]
+        digest = hashlib.sha256(repr([data.fingerprint, changes]).encode()).hexdigest()[:6]
+        return job.directory / "evaluations" / f"{name}-{digest}", changes
+    folder = Path(out or job.directory)
+    marks = (job_settings.FILE_NAME, comparison_flags.FILE_NAME)
+    if any((folder / mark).exists() for mark in marks) and (
+        changes or not folder.samefile(job.directory)
+    ):
+        raise UsageError(
+            f"--out {folder} holds a job, whose own result this is not. Choose another folder, or "
+            "leave --out out."
+        )
+    return folder, changes
 
 
 def publish(
@@ -21,8 +46,12 @@ def publish(
     out: Path,
     notes: List[str],
     console: Console,
+    is_own: bool = True,
 ) -> None:
-    """`trainings` has each member's figures. None takes those that were saved."""
+    """`trainings` has each member's figures. None takes those that were saved.
+
+    `is_own` says that the data and the settings are those of training.
+    """
     is_thorough = trainings is None
 
     def evaluate(first: Model, *others: Model) -> inference.Evaluated:
@@ -43,8 +72,8 @@ def publish(
     ]
     training = trainings[0]
     if job.is_ensemble:
-        training = results.of_ensemble(job, trainings, members, out)
-    results.publish(training, evaluated, job, data, out, notes, console)
+        training = results.of_ensemble(job, trainings, members)
+    results.publish(training, evaluated, job, data, out, notes, console, is_own)
 
 
 def during_training(

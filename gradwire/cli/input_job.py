@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import itertools
-import json
 import time
 from pathlib import Path
 from typing import Any, Dict, NamedTuple, Optional, Set, Tuple
@@ -19,9 +18,9 @@ from gradwire.errors import UsageError
 from gradwire.estimators import settings as job_settings
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Request
-from gradwire.files import write_text
 from gradwire.pipelines import courier
 from gradwire.pipelines.feed import Feed, FeedOptions
+from gradwire.pipelines.loading import require_most_readable
 from gradwire.pipelines.schedule import Order, Schedule
 from gradwire.pipelines.sources import OpenedSource, open_source
 
@@ -55,24 +54,27 @@ def run_input(request: Request, console: Console) -> None:
         return
     delivered = [one["delivered"] for one in by_rank]
     holes = set(itertools.chain.from_iterable(one["holes"] for one in by_rank))
+    skipped = sum(one["skipped"] for one in by_rank)
+    require_most_readable(skipped, skipped + sum(delivered), "examples")
     result = {
-        "version": results.FORMAT_VERSION,
         "data": opened.description,
         **results.of_split(split),
         "delivered": delivered,
         "stream_sha256": [one["digest"] for one in by_rank],
         "skipped_records": len(opened.skipped) + len(holes),
+        "skipped_examples": skipped,
         "examples_per_second": sum(delivered) / max(one["seconds"] for one in by_rank),
     }
-    out.mkdir(parents=True, exist_ok=True)
-    write_text(out / results.FILE_NAME, json.dumps(result, indent=2) + "\n")
     rows = {
         f"Rank {rank}": f"{one['delivered']:,} examples, sha256 {one['digest'][:16]}"
         for rank, one in enumerate(by_rank)
     }
     rows["Skipped records"] = f"{result['skipped_records']:,}"
+    if skipped:
+        rows["Skipped examples"] = f"{skipped:,}, {skipped / (skipped + sum(delivered)):.2%}"
     rows["Examples per second"] = f"{result['examples_per_second']:,.0f}"
-    console.table({**rows, "Results": out / results.FILE_NAME})
+    with console.table_after(rows, Results=out / results.FILE_NAME):
+        results.write(out, result)
 
 
 def plan_reading(
@@ -108,7 +110,7 @@ def _open(request: Request, console: Console) -> _Input:
 
 def _consume(feed: Feed, steps: int, end: int, console: Console) -> Dict[str, Any]:
     """The digest covers each batch's positions and arrays, as they arrive."""
-    digest, count = hashlib.sha256(), 0
+    digest, count, missed = hashlib.sha256(), 0, 0
     holes: Set[int] = set()
     with tf.Graph().as_default():
         batch = feed.dequeue(resume=None)
@@ -122,7 +124,7 @@ def _consume(feed: Feed, steps: int, end: int, console: Console) -> Dict[str, An
                     if position > end:
                         break
                     holes.update(skipped.tolist())
-                    count += len(arrays[0])
+                    count, missed = count + len(arrays[0]), missed + len(skipped)
                     for values in arrays:
                         digest.update(values)
                     console.on_progress("reading", step, steps)
@@ -131,5 +133,6 @@ def _consume(feed: Feed, steps: int, end: int, console: Console) -> Dict[str, An
         "delivered": count,
         "digest": digest.hexdigest(),
         "holes": sorted(holes),
+        "skipped": missed,
         "seconds": seconds,
     }

@@ -9,6 +9,7 @@ from typing import Any, Dict, List, Mapping, Optional, Union
 from gradwire.cli.launcher_flags import add_ranks, job_options, whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
+from gradwire.files import paths_matching, user_path
 from gradwire.launcher import run_ranks
 from gradwire.pipelines.downloads import locate
 from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
@@ -90,7 +91,7 @@ def split_from(request: Mapping[str, Any], ranks: int) -> Split:
 
 def names_something(path: Path) -> bool:
     """Whether it exists, or is a pattern that matches a file."""
-    return path.exists() or bool(glob.glob(str(path)))
+    return path.exists() or bool(paths_matching(path))
 
 
 def request_from(args: argparse.Namespace) -> Dict[str, Any]:
@@ -108,7 +109,7 @@ def request_from(args: argparse.Namespace) -> Dict[str, Any]:
         request["data_path"] = str(path.resolve())
     for flag in ("model_dir", "out"):
         if request.get(flag) is not None:
-            folder = Path(str(request[flag])).expanduser()
+            folder = user_path(request[flag])
             if folder.exists() and not folder.is_dir():
                 raise UsageError(f"--{flag.replace('_', '-')} {folder} is a file, not a folder.")
             request[flag] = str(folder)

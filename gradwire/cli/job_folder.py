@@ -3,26 +3,50 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.carrier import Carrier
 from gradwire.checkpoints.store import Store
-from gradwire.cli import comparison_flags
+from gradwire.cli import comparison_flags, results
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel, gather_once
 from gradwire.errors import UsageError
 from gradwire.estimators import ensemble
 from gradwire.estimators import settings as job_settings
 from gradwire.estimators.ensemble import Ensemble
+from gradwire.estimators.history import History
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Settings
 
 
+class Claim:
+    """Keeps other jobs out of a folder, from before it is read, for as long as the claim is kept.
+
+    All ranks make one, and rank 0 holds the lock. A folder that is not there yet is made only by
+    `take`, so a job that is refused leaves none.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+        self._is_first = Group.of_all_ranks().rank == 0
+        self._is_new = not directory.is_dir()
+        self._lock = lock.acquire(directory) if self._is_first and not self._is_new else None
+
+    def take(self) -> None:
+        if self._is_first and self._is_new:
+            self._lock, self._is_new = lock.acquire(self._directory), False
+            if any(self._directory.glob("*.json")):
+                raise UsageError(
+                    f"Another job has used {self._directory} since this one started. Choose "
+                    "another --model-dir, or run the command again to go on from that job."
+                )
+
+
 class Earlier(NamedTuple):
-    """What a job finds. Settings without a checkpoint bind nobody."""
+    """What a job finds. Settings without a checkpoint are its defaults, and bind nobody."""
 
     has_checkpoint: bool
     settings: Optional[Settings]
@@ -32,31 +56,26 @@ class Earlier(NamedTuple):
 def read_earlier(model_dir: Path) -> Earlier:
     """All ranks call it."""
     everyone = Group.of_all_ranks()
-    mine = None
-    if everyone.rank == 0:
-        if (model_dir / comparison_flags.FILE_NAME).exists():
-            raise UsageError(
-                f"{model_dir} holds a comparison. Each compressor's job is a folder in it."
-            )
-        plan = ensemble.load(model_dir)
-        stores = map(Store, [model_dir] if plan is None else plan.directories(model_dir))
-        if any(store.steps() or store.plain_checkpoint() for store in stores):
-            has_settings = (model_dir / job_settings.FILE_NAME).exists()
-            mine = [vars(job_settings.load(model_dir)) if has_settings else None, plan]
-    found = gather_once(everyone, mine, session_config())[0]
-    if found is None:
-        return Earlier(False, None, None)
-    return Earlier(True, found[0] and Settings(**found[0]), found[1] and Ensemble(*found[1]))
+    mine = _read(model_dir) if everyone.rank == 0 else None
+    has_checkpoint, settings, plan = gather_once(everyone, mine, session_config())[0]
+    return Earlier(has_checkpoint, settings and Settings(**settings), plan and Ensemble(*plan))
 
 
-@contextlib.contextmanager
-def owning(model_dir: Path) -> Iterator[None]:
-    """Keeps other jobs out. All ranks call it."""
-    everyone = Group.of_all_ranks()
-    held = lock.acquire(model_dir) if everyone.rank == 0 else None
-    gather_once(everyone, None, session_config())
-    yield
-    del held
+def _read(model_dir: Path) -> List[Any]:
+    if (model_dir / comparison_flags.FILE_NAME).exists():
+        raise UsageError(
+            f"{model_dir} holds a comparison. Each compressor's job is a folder in it."
+        )
+    plan = ensemble.load(model_dir)
+    members = [model_dir] if plan is None else plan.directories(model_dir)
+    # A later release's files are refused now, before any of them is replaced.
+    for directory in {model_dir, *members}:
+        History(directory, 0)
+        results.read(directory)
+        Store(directory).require_known_version()
+    has_checkpoint = any(store.steps() or store.plain_checkpoint() for store in map(Store, members))
+    has_settings = (model_dir / job_settings.FILE_NAME).exists()
+    return [has_checkpoint, vars(job_settings.load(model_dir)) if has_settings else None, plan]
 
 
 def require_shared(model_dir: Path) -> None:

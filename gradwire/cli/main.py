@@ -9,6 +9,7 @@ from typing import Any, List, NoReturn, Optional, Sequence
 
 from gradwire import __version__
 from gradwire.errors import GradwireError, UsageError
+from gradwire.files import reporting_storage_errors
 from gradwire.runtime.failure import end_rank
 from gradwire.runtime.placement import find_placement
 from gradwire.stack.choice import OpsNotBuiltError
@@ -54,7 +55,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
     try:
-        return _run(list(sys.argv[1:] if argv is None else argv))
+        with reporting_storage_errors("a file"):
+            return _run(list(sys.argv[1:] if argv is None else argv))
     except OpsNotBuiltError as error:
         return error.exit_code
     except GradwireError as error:

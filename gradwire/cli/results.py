@@ -1,6 +1,6 @@
 """Writes what a job has found: result.json, report.html and the closing lines."""
 
-import json
+import functools
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
@@ -11,7 +11,7 @@ from gradwire.estimators.inference import Evaluated
 from gradwire.estimators.settings import Settings
 from gradwire.estimators.task import TaskData
 from gradwire.estimators.training import Trained
-from gradwire.files import write_text
+from gradwire.files import MalformedFile, read_stored, write_stored
 from gradwire.pipelines.split import Split
 from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
@@ -53,6 +53,8 @@ def of_training(trained: Trained, model: Model, split: Split) -> Result:
         **result,
         **of_split(split),
         "skipped_in_training": trained.skipped_records,
+        "skipped_examples": trained.skipped_examples,
+        "skipped_share": trained.skipped_examples / trained.read_examples,
         "input_wait_share": trained.input_wait_share,
         "input_advice": input_advice(trained.input_wait_share, split),
         "step_seconds": trained.step_seconds,
@@ -65,10 +67,10 @@ def of_training(trained: Trained, model: Model, split: Split) -> Result:
 
 
 def read(model_dir: Path) -> Result:
-    """Empty if there is none that can be read, since an evaluation makes it anew."""
+    """Empty if there is none, or a garbled one, since an evaluation makes it anew."""
     try:
-        return dict(json.loads((model_dir / FILE_NAME).read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return read_stored(model_dir / FILE_NAME, FORMAT_VERSION) or {}
+    except MalformedFile:
         return {}
 
 
@@ -78,19 +80,12 @@ def of_earlier_training(model_dir: Path, step: int) -> Result:
     return result if result.get("steps") == step else {"steps": step}
 
 
-def of_ensemble(
-    job: Job, trainings: Sequence[Result], evaluated: Sequence[Evaluated], out: Path
-) -> Result:
+def of_ensemble(job: Job, trainings: Sequence[Result], evaluated: Sequence[Evaluated]) -> Result:
     """The figures of the first member's training, and a list of all the members."""
     members = [
         {"name": model.name, **training, "metrics": scores.metrics}
         for model, training, scores in zip(job.members, trainings, evaluated)
     ]
-    for model, member in zip(job.members, members):
-        _write(
-            out / model.directory.name,
-            {"version": FORMAT_VERSION, "model": job.settings.model, **member},
-        )
     digests = [digest for one in trainings for digest in one.get("weights_sha256", ())]
     first = {key: value for key, value in trainings[0].items() if key != "name"}
     return {**first, "weights_sha256": digests, "members": members}
@@ -104,26 +99,30 @@ def publish(
     out: Path,
     notes: List[str],
     console: Console,
+    is_own: bool,
 ) -> None:
     settings, task = job.settings, job.settings.task()
+    factor = settings.learning_rate_factor()
     skipped = [*data.skipped, *evaluated.skipped]
     result = {
-        "version": FORMAT_VERSION,
         "model": settings.model,
         "compressor": settings.grace["compressor"],
         **({"auto_reason": settings.auto_reason} if settings.auto_reason else {}),
+        **({"learning_rate_factor": factor} if factor != 1 else {}),
         **training,
         "data": data.description,
         "skipped_records": len(skipped) + training.get("skipped_in_training", 0),
         "metrics": evaluated.metrics,
     }
-    _write(out, result)
     leading = [name for name in task.headline if name in evaluated.metrics]
     history = History(job.members[0].directory, evaluated.step)
+    if is_own:
+        history.add_evaluation(evaluated.step, evaluated.metrics)
     points = history.points
     summary = {**_members(result, task.headline[0]), **_summary(result)}
     advice = [result["input_advice"]] if result.get("input_advice") else []
-    write_report(
+    write_page = functools.partial(
+        write_report,
         out / "report.html",
         title=f"{settings.model} with {describe_compressions(job)}"
         + f": the majority vote of {len(job.members)}" * job.is_ensemble,
@@ -132,7 +131,7 @@ def publish(
         metrics=evaluated.metrics,
         headline=leading,
         curves={
-            **_quality_curve(history, evaluated, task.headline[0]),
+            **_quality_curve(history, task.headline[0]),
             "Loss": [(point.step, point.loss) for point in points],
             "Examples per second": [(point.step, point.examples_per_second) for point in points],
         },
@@ -147,9 +146,12 @@ def publish(
         f"{name} of the vote" if job.is_ensemble else name: format_metric(evaluated.metrics[name])
         for name in leading
     }
-    console.table(
-        {**headline, **summary, "Results": out / FILE_NAME, "Report": out / "report.html"}
-    )
+    rows = {**headline, **summary}
+    with console.table_after(rows, Results=out / FILE_NAME, Report=out / "report.html"):
+        for model, member in zip(job.members, result.get("members", ())):
+            write(out / model.directory.name, {"model": settings.model, **member})
+        write(out, result)
+        write_page()
     for text in advice:
         console.say(f"\n{text}")
 
@@ -166,13 +168,13 @@ def describe_compressions(job: Job) -> str:
     return " / ".join(dict.fromkeys(describe_compression(one.settings) for one in job.members))
 
 
-def _write(out: Path, result: Result) -> None:
+def write(out: Path, result: Result) -> None:
+    read(out)  # Refuses to replace a later release's.
     out.mkdir(parents=True, exist_ok=True)
-    write_text(out / FILE_NAME, json.dumps(result, indent=2) + "\n")
+    write_stored(out / FILE_NAME, FORMAT_VERSION, result)
 
 
-def _quality_curve(history: History, last: Evaluated, metric: str) -> Dict[str, Any]:
-    history.add_evaluation(last.step, last.metrics)
+def _quality_curve(history: History, metric: str) -> Dict[str, Any]:
     points = [(each.step, each.metrics.get(metric)) for each in history.evaluations]
     return {metric: points} if len(points) > 1 else {}
 
@@ -190,6 +192,9 @@ def _summary(result: Result) -> Dict[str, str]:
         rows["Skipped on overflow"] = f"{result['skipped_steps']:,}"
     if result["skipped_records"]:
         rows["Skipped records"] = f"{result['skipped_records']:,}"
+    if result.get("skipped_examples"):
+        count, share = result["skipped_examples"], result["skipped_share"]
+        rows["Skipped in training"] = f"{count:,} example(s), {share:.2%} of those read"
     if "bytes_per_step" not in result:
         return rows
     sent, dense = result["bytes_per_step"], result["dense_bytes_per_step"]

@@ -1,10 +1,10 @@
 """Writes a grid of images that a trained flow generates."""
 
 import argparse
-from pathlib import Path
 
 from gradwire.cli import job_flags, launcher_flags
 from gradwire.errors import UsageError
+from gradwire.files import user_path
 
 _MOST_IMAGES = 10_000
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     if args.count > _MOST_IMAGES:
         raise UsageError(f"--count {args.count}: one grid holds up to {_MOST_IMAGES:,} images.")
     if args.picture is not None:
-        path = Path(args.picture).expanduser()
+        path = user_path(args.picture)
         if path.suffix.lower() != ".png" and path.is_file():
             raise UsageError(f"--out {path} is neither a .png file nor a folder.")
         args.picture = str(path if path.suffix.lower() == ".png" else path / "samples.png")

@@ -19,6 +19,7 @@ from gradwire.estimators.ensemble import Ensemble
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Request, Settings
 from gradwire.estimators.task import TaskData
+from gradwire.files import user_path
 from gradwire.models.devices import has_gpu
 from gradwire.pipelines import courier
 from gradwire.pipelines.feed import Feed, FeedOptions
@@ -28,14 +29,23 @@ from gradwire.runtime import leaving
 
 
 def train(
-    request: Request, console: Console, on_accepted: Callable[[], None] = lambda: None
+    request: Request, console: Console, on_accepted: Optional[Callable[[Settings], None]] = None
 ) -> None:
-    """Rank 0 calls `on_accepted` once the job has passed its checks and has its folder."""
+    """`on_accepted` is for a comparison, whose flags say all that there is to say about a new job.
+
+    Rank 0 calls it once the job has passed its checks, and before its folder is made.
+    """
     model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
+    claim = job_folder.Claim(model_dir)
     has_checkpoint, saved, earlier = job_folder.read_earlier(model_dir)
+    if not has_checkpoint:
+        saved = job_settings.as_recipe(saved, request) if saved and not on_accepted else None
+        earlier = earlier if saved and request["delivery"] != "shard" else None
+        if saved:
+            console.say(f"Settings: those in {model_dir / job_settings.FILE_NAME}, and the flags")
     settings, data = open_training_data(job_settings.resolve(request, saved), console)
     _require_same_data(data, everyone)
-    if saved is not None:
+    if has_checkpoint and saved is not None:
         job_settings.refuse_contradictions(saved, settings, model_dir)
     if earlier is not None:
         swept = earlier.swept and [earlier.swept, earlier.values]
@@ -55,7 +65,8 @@ def train(
         return split, plan
 
     def tuned() -> Split:
-        members = earlier.members if earlier else request["sweep"] and len(request["sweep"][1])
+        members = len(request["sweep"][1]) if request["sweep"] else None
+        members = earlier.members if earlier and has_checkpoint else members
         return tuning_job.split_for_training(
             request, settings, data, has_checkpoint, members, console
         )
@@ -70,26 +81,28 @@ def train(
             checked(job_flags.split_from(request, ranks))
         except UsageError as error:
             raise UsageError(f"{asker}: {error}") from None
-    with job_folder.owning(model_dir):
-        first_split = given[0] if given else Split(everyone.size)
-        settings = tuning_job.with_compressor_chosen(settings, data, first_split, console)
-        split, plan = given or checked(tuned())
-        if plan is not None:
-            job_folder.require_shared(model_dir)
-        settings = _saving_to_evaluate(settings, request["evaluations"], data, split)
-        if everyone.rank == 0:
-            settings.save(model_dir)
-            _save_plan(plan, model_dir)
-            on_accepted()
-        job = job_of(settings, model_dir, plan)
-        graces = [member.settings.grace for member in job.members]
-        parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)
-        console.say(
-            f"{'Resuming' if has_checkpoint else 'Training'} {settings.model} on "
-            f"{split.compute_ranks} rank(s) with {results.describe_compressions(job)} "
-            f"({' / '.join(parts)}), in {model_dir}"
-        )
-        _run(job, data, split, request, console)
+    if on_accepted and everyone.rank == 0:
+        on_accepted(settings)
+    claim.take()
+    gather_once(everyone, None, session_config())
+    first_split = given[0] if given else Split(everyone.size)
+    settings = tuning_job.with_compressor_chosen(settings, data, first_split, console)
+    split, plan = given or checked(tuned())
+    if plan is not None:
+        job_folder.require_shared(model_dir)
+    settings = _saving_to_evaluate(settings, request["evaluations"], data, split)
+    if everyone.rank == 0:
+        settings.save(model_dir)
+        _save_plan(plan, model_dir)
+    job = job_of(settings, model_dir, plan)
+    graces = [member.settings.grace for member in job.members]
+    parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)
+    console.say(
+        f"{'Resuming' if has_checkpoint else 'Training'} {settings.model} on "
+        f"{split.compute_ranks} rank(s) with {results.describe_compressions(job)} "
+        f"({' / '.join(parts)}), in {model_dir}"
+    )
+    _run(job, data, split, request, console)
 
 
 def _run(job: Job, data: TaskData, split: Split, request: Request, console: Console) -> None:
@@ -111,7 +124,7 @@ def _run(job: Job, data: TaskData, split: Split, request: Request, console: Cons
         model.settings.save(model.directory)
     console.ranks = split.shards
     stages = request["schedule"] or ()
-    init_from = request["init_from"] and Path(request["init_from"]).expanduser()
+    init_from = request["init_from"] and user_path(request["init_from"])
     pause = functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks)
     task = model.settings.task()
     evaluate = None
@@ -189,6 +202,10 @@ def _notes(job: Job, split: Split) -> List[str]:
     if job.is_ensemble:
         names = ", ".join(member.name for member in job.members)
         notes.append(f"Each rank trains a member of an ensemble: {names}. Progress is the first's.")
+    factors = [member.settings.learning_rate_factor() for member in job.members]
+    if set(factors) != {1}:
+        each = " / ".join(f"{factor:.3g}" for factor in factors)
+        notes.append(f"To suit the compressor, the learning rate is multiplied by {each}.")
     if job.settings.precision == "fp16" and not has_gpu():
         notes.append(
             "There is no GPU, so fp16 rounds values through float16 and computes in float32."

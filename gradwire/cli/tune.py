@@ -1,6 +1,7 @@
 """Finds the fastest split into preprocessors and compute ranks, and prints the command to use."""
 
 import argparse
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, Dict, List
 
 from gradwire.cli import job_flags, launcher_flags, train
 from gradwire.cli.launcher_flags import whole_number
+from gradwire.files import as_argument
 
 _TRAINING_FLAGS = (
     *("model", "on_bad_record", "preset", "batch_size", "seed"),
@@ -54,15 +56,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     request = job_flags.request_from(args)
     request["model_dir"] = request["model_dir"] or str(job_flags.RUNS / "tune")
-    request["command"] = " ".join(map(shlex.quote, _training_command(request, args.data)))
+    request["command"] = " ".join(_training_command(request, args.data))
     return job_flags.run_job("tune", request, args.np)
 
 
 def _training_command(request: Dict[str, Any], data: str) -> List[str]:
     is_checkout = Path(sys.argv[0]).name == "run.py"
-    words = ["python", sys.argv[0]] if is_checkout else ["gradwire"]
-    for flag, value in [("data", data), *((flag, request[flag]) for flag in _TRAINING_FLAGS)]:
-        if value is not None:
-            words += [f"--{flag.replace('_', '-')}", str(value)]
-    settings = [f"{key}={value}" for key, value in request["set"].items()]
+    words = ["python", as_argument(sys.argv[0])] if is_checkout else ["gradwire"]
+    if data is not None:
+        words += ["--data", as_argument(os.path.expanduser(data))]
+    for flag in _TRAINING_FLAGS:
+        if request[flag] is not None:
+            words += [f"--{flag.replace('_', '-')}", shlex.quote(str(request[flag]))]
+    settings = [shlex.quote(f"{key}={value}") for key, value in request["set"].items()]
     return words + (["--set", *settings] if settings else [])

@@ -1,8 +1,8 @@
 """What each rank of `tune`, and of `train --preprocessors auto`, runs."""
 
-import json
+import contextlib
 from pathlib import Path
-from typing import Any, Dict, List, Optional
+from typing import Any, List, Optional
 
 import tensorflow.compat.v1 as tf
 
@@ -18,8 +18,8 @@ from gradwire.estimators import weight_shapes
 from gradwire.estimators.sessions import session_config
 from gradwire.estimators.settings import Request, Settings
 from gradwire.estimators.task import TaskData
-from gradwire.files import write_text
-from gradwire.pipelines.feed import FeedOptions
+from gradwire.files import MalformedFile, parsing, read_stored, write_stored
+from gradwire.pipelines.feed import Delivered, FeedOptions
 from gradwire.pipelines.schedule import Order
 from gradwire.pipelines.split import Split
 from gradwire.tune import Tuning
@@ -38,6 +38,7 @@ def tune(request: Request, console: Console) -> None:
     out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
     if (out / job_settings.FILE_NAME).exists():
         raise UsageError(f"{out} holds a model. Give tune another folder.")
+    _require_not_newer(out)
     splits = all_splits(request["plan_for"] or everyone.size, request["delivery"] or "shard")
     settings, data = open_training_data(job_settings.resolve(request, None), console)
     settings = with_compressor_chosen(settings, data, Split(everyone.size), console)
@@ -53,8 +54,10 @@ def tune(request: Request, console: Console) -> None:
     if settings.auto_reason:
         console.say(settings.auto_reason)
     command = " ".join([request["command"], *tuning.flags])
-    _publish(tuning, out, command, console)
-    console.say(f"\n{command}")
+    try:
+        _publish(tuning, out, command, console)
+    finally:
+        console.say(f"\n{command}")
 
 
 def with_compressor_chosen(
@@ -84,6 +87,7 @@ def split_for_training(
 ) -> Split:
     """A resumed job keeps its split, since another number of compute ranks gives other weights."""
     model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
+    _require_not_newer(model_dir)
     splits = _allowed_splits(request, everyone.size, members)
     mine = _saved_split(model_dir) if is_resumed and everyone.rank == 0 else None
     saved = gather_once(everyone, mine, session_config())[0]
@@ -114,10 +118,10 @@ def _allowed_splits(request: Request, ranks: int, members: Optional[int]) -> Lis
 def _job(settings: Settings, data: TaskData) -> Job:
     task, batch_size = settings.task(), settings.params["batch_size"]
 
-    def build_step(batch: Dict[str, tf.Tensor]) -> Any:
+    def build_step(batch: Delivered) -> Any:
         tf.set_random_seed(settings.seed)
         tf.train.get_or_create_global_step()
-        features, labels = task.training_inputs(batch)
+        features, labels = task.training_inputs(batch.arrays)
         return task.model_fn(features, labels, tf.estimator.ModeKeys.TRAIN, task.params).train_op
 
     options = FeedOptions(on_skip=_ignore if settings.on_bad_record == "skip" else None)
@@ -133,16 +137,23 @@ def _ignore(message: str) -> None:
 def _publish(tuning: Tuning, out: Path, command: Optional[str], console: Console) -> None:
     if Group.of_all_ranks().rank > 0:
         return
+    console.say(f"\n{tuning.table()}")
     out.mkdir(parents=True, exist_ok=True)
-    fields = {"version": FORMAT_VERSION, **tuning.as_dict(), "command": command}
-    write_text(out / FILE_NAME, json.dumps(fields, indent=2) + "\n")
+    write_stored(out / FILE_NAME, FORMAT_VERSION, {**tuning.as_dict(), "command": command})
     tuning.write_chart(out / CHART_NAME, command)
-    console.say(f"\n{tuning.table()}\nChart: {out / CHART_NAME}")
+    console.say(f"Chart: {out / CHART_NAME}")
+
+
+def _require_not_newer(out: Path) -> None:
+    with contextlib.suppress(MalformedFile):
+        read_stored(out / FILE_NAME, FORMAT_VERSION)
 
 
 def _saved_split(model_dir: Path) -> Optional[Split]:
     path = model_dir / FILE_NAME
     try:
-        return Split(**json.loads(path.read_bytes())["best"]) if path.exists() else None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise DataError(f"{path} cannot be read: {error}. Remove it to measure anew.") from None
+        fields = read_stored(path, FORMAT_VERSION)
+        with parsing(path):
+            return None if fields is None else Split(**fields["best"])
+    except MalformedFile as error:
+        raise DataError(f"{error} Remove it to measure anew.") from None

@@ -9,20 +9,26 @@ from typing import Callable, Dict
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
+from gradwire.checkpoints.aliases import is_misread
 from gradwire.cli import comparison_job, evaluation, input_job, training_job, tuning_job
 from gradwire.cli.console import Console
 from gradwire.cli.opening import open_data, trained_job
-from gradwire.errors import GradwireError, UsageError
+from gradwire.errors import UsageError
 from gradwire.estimators import image_grid, inference
 from gradwire.estimators.settings import Request
+from gradwire.files import reporting_storage_errors
 
 
 def evaluate(request: Request, console: Console) -> None:
     job = trained_job(request)
     data = open_data(job.settings, console)
     console.say(f"Evaluating {job.directory} on {hvd.size()} rank(s)")
-    out = Path(request["out"] or job.directory)
-    evaluation.publish(job, None, data, out, [], console)
+    out, changes = evaluation.destination(job, data, request["out"])
+    notes = []
+    if changes:
+        notes.append(f"This is not the job's own result: it was trained with {', '.join(changes)}.")
+        console.say(notes[0])
+    evaluation.publish(job, None, data, out, notes, console, is_own=not changes)
 
 
 def predict(request: Request, console: Console) -> None:
@@ -63,6 +69,8 @@ def export(request: Request, console: Console) -> None:
         out /= model.directory.relative_to(job.directory)
         step = inference.export(model.settings.task(), model.directory, out)
         console.say(f"Wrote step {step} of {model.directory} as a SavedModel to {out}")
+        if is_misread(out):
+            console.say("TensorFlow's loader misreads that name. Move or link the folder first.")
 
 
 COMMANDS: Dict[str, Callable[[Request, Console], None]] = {
@@ -81,13 +89,8 @@ def main() -> None:
     command, request = sys.argv[1], json.loads(sys.argv[2])
     hvd.init()
     tf.logging.set_verbosity(tf.logging.WARN)
-    try:
+    with reporting_storage_errors(request["model_dir"]):
         COMMANDS[command](request, Console(hvd.rank(), hvd.size()))
-    except OSError as error:
-        if error.strerror is None:
-            raise
-        where = error.filename or request["model_dir"]
-        raise GradwireError(f"Cannot use {where}: {error.strerror}.") from None
 
 
 if __name__ == "__main__":

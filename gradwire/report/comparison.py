@@ -26,6 +26,7 @@ class Run(NamedTuple):
     evaluations: Sequence[Evaluation]
     step_seconds: Optional[float] = None
     received_bytes_per_step: Optional[float] = None
+    learning_rate_factor: float = 1.0
 
     def figures(self, metric: str) -> List[Optional[float]]:
         """The metric and then those of `_KEYS`, as of its latest evaluation."""
@@ -49,8 +50,10 @@ def write(out: Path, title: str, notes: Sequence[str], metric: str, runs: Sequen
         }
 
     out.mkdir(parents=True, exist_ok=True)
-    rows = ([run.name, run.state, *run.figures(metric)] for run in runs)
-    write_csv(out / TABLE_NAME, [["compressor", "state", metric, *_KEYS], *rows])
+    rows = ([run.name, run.state, *run.figures(metric), run.learning_rate_factor] for run in runs)
+    write_csv(
+        out / TABLE_NAME, [["compressor", "state", metric, *_KEYS, "learning_rate_factor"], *rows]
+    )
     by_time, by_bytes = curves(lambda at: at.seconds), curves(lambda at: at.received_bytes / 1e6)
     charts = [
         chart_of_several(f"{metric} against time", "seconds of training", by_time),
@@ -70,4 +73,7 @@ def _rows(metric: str, runs: Sequence[Run]) -> List[List[str]]:
         pairs = zip(_FORMATS, run.figures(metric))
         name = run.name if run.state == "finished" else f"{run.name} ({run.state})"
         rows.append([name, *("-" if value is None else show(value) for show, value in pairs)])
+    if any(run.learning_rate_factor != 1 for run in runs):
+        factors = ["learning rate", *(f"{run.learning_rate_factor:.3g}x" for run in runs)]
+        rows = [[*row, factor] for row, factor in zip(rows, factors)]
     return rows

@@ -17,6 +17,7 @@ from types import TracebackType
 from typing import Any, NamedTuple, NoReturn, Optional, Type
 
 from gradwire.errors import GradwireError
+from gradwire.files import StorageError
 from gradwire.runtime.placement import find_placement
 
 # "<the rank's parent>:<descriptor>". The first part keeps a rank's own children off the pipe.
@@ -48,7 +49,8 @@ class Failure(NamedTuple):
 
 def failure_from(error: BaseException) -> Failure:
     if isinstance(error, GradwireError):
-        return Failure(str(error), error.exit_code, would_repeat=True)
+        may_pass = isinstance(error, StorageError) and error.may_pass
+        return Failure(str(error), error.exit_code, would_repeat=not may_pass)
     if isinstance(error, KeyboardInterrupt):
         return Failure("interrupted", 128 + signal.SIGINT)
     if isinstance(error, SystemExit):

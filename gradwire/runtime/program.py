@@ -5,6 +5,7 @@ and for MPI, by which time the other ranks have failed and taken the blame.
 """
 
 import faulthandler
+import io
 import os
 import runpy
 import sys
@@ -23,6 +24,8 @@ def run_program(python_args: List[str]) -> None:
     """Takes `script.py ...`, `-m module ...` or `-c code ...`."""
     placement = find_placement()
     faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="surrogateescape")  # File names need not be UTF-8.
     hide_startup_noise()
     prepare_rank()
     if placement and placement.local_rank == 0:

@@ -1,5 +1,6 @@
 """Predicts every split from a few measurements, and confirms the best by short runs."""
 
+import inspect
 import math
 from typing import Any, Callable, Dict, List, Optional
 
@@ -7,7 +8,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.errors import UsageError
-from gradwire.pipelines.feed import NETWORK_BLOCK_BYTES
+from gradwire.pipelines.feed import NETWORK_BLOCK_BYTES, Delivered
 from gradwire.pipelines.pipeline import Pipeline, images_and_targets
 from gradwire.pipelines.schedule import steps_per_epoch
 from gradwire.pipelines.split import Split
@@ -25,7 +26,7 @@ _TURNS = 3
 
 def tune(
     pipeline: Pipeline,
-    build_step: Callable[[tf.Tensor, tf.Tensor], Any],
+    build_step: Callable[..., Any],
     *,
     delivery: str = "shard",
     seconds: float = TRIAL_SECONDS,
@@ -38,8 +39,10 @@ def tune(
 
     Args:
         pipeline: one without preprocessors. Then make the job's own with `**tuning.arguments`.
-        build_step: takes (images, labels) in a new graph, builds the model and its optimizer, and
-            returns the training op. It is called several times, with several `hvd.size()`.
+        build_step: takes a batch in a new graph, builds the model and its optimizer, and returns
+            the training op. It is called several times, with several `hvd.size()`. It gets the
+            (images, labels) of `get_batch` if it can; else the arrays that its parameters are
+            named after; else, as its one argument, the dict of `get_examples`.
         seconds: about how long each split is timed for, in three turns together.
         confirm: how many of the splits that are predicted best are run, besides `local`.
         plan_for: predicts for this many ranks, on hosts like the first, and confirms nothing.
@@ -58,13 +61,36 @@ def tune(
 
 def job_of(
     pipeline: Pipeline,
-    build_step: Callable[[tf.Tensor, tf.Tensor], Any],
+    build_step: Callable[..., Any],
     config: Optional[tf.ConfigProto],
 ) -> Job:
-    def build(batch: Dict[str, tf.Tensor]) -> Any:
-        return build_step(*images_and_targets(pipeline._source.finish(batch)))
+    def build(batch: Delivered) -> Any:
+        return _call(build_step, pipeline._examples_in(batch))
 
     return Job(pipeline._source, pipeline._order, pipeline._options, build, config)
+
+
+def _call(build_step: Callable[..., Any], examples: Dict[str, tf.Tensor]) -> Any:
+    signature = inspect.signature(build_step)
+
+    def takes(*arguments: Any, **keywords: Any) -> bool:
+        try:
+            signature.bind(*arguments, **keywords)
+        except TypeError:
+            return False
+        return True
+
+    named = {name: examples[name] for name in signature.parameters if name in examples}
+    if "image" in examples and examples.keys() & {"label", "mask"} and takes(None, None):
+        return build_step(*images_and_targets(examples))
+    if named and takes(**named):
+        return build_step(**named)
+    if takes(examples):
+        return build_step(examples)
+    raise UsageError(
+        f"build_step{signature} does not suit the source's arrays {sorted(examples)}. Name its "
+        "parameters after them, or give it one parameter, for a dict of them all."
+    )
 
 
 def search(

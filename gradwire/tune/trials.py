@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -13,12 +13,12 @@ from gradwire.collectives.host import HostChannel, gather_once
 from gradwire.graphs import upstream
 from gradwire.pipelines import courier
 from gradwire.pipelines.batches import ExampleSource
-from gradwire.pipelines.feed import Feed, FeedOptions
+from gradwire.pipelines.feed import Delivered, Feed, FeedOptions
 from gradwire.pipelines.schedule import Order
 from gradwire.pipelines.split import Split
 from gradwire.runtime.thread_times import working_seconds
 
-BuildStep = Callable[[Dict[str, tf.Tensor]], Any]
+BuildStep = Callable[[Delivered], Any]
 """Takes a batch as it arrives, and returns what one step runs."""
 
 # More than all the queues hold. What they took in during the slow first step is then used up.
@@ -88,7 +88,7 @@ def _session_for(job: Job, feed: Feed) -> Iterator[Tuple[Any, Any, Any]]:
     """Yields functions that take a step, gather a value, and measure the gradients' bytes."""
     with tf.Graph().as_default():
         batch = feed.dequeue(resume=None)
-        fetches = job.build_step(batch.arrays)
+        fetches = job.build_step(batch)
         channel = HostChannel(Group.of_compute_ranks())
         ends = [getattr(one, "op", one) for one in tf.nest.flatten(fetches)]
         ops = upstream(ends)

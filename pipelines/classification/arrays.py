@@ -1,6 +1,7 @@
 """Labelled images in arrays, in memory or mapped from a file."""
 
-from typing import Any, Iterator
+import hashlib
+from typing import Any, Iterator, Tuple
 
 import numpy as np
 
@@ -49,10 +50,19 @@ class ArrayImages(LabelledImages):
             image = self._survey.convert(image)
         return Record(image, int(self.labels[index]), f"{self._place}, record {index}")
 
-    def _finite_parts(self) -> Iterator[np.ndarray]:
+    def content_digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for _, part in self._parts():
+            digest.update((self._survey.convert(part) if self._survey else part).tobytes())
+        return digest.digest()
+
+    def _parts(self) -> Iterator[Tuple[int, np.ndarray]]:
         step = max(1, _VALUES_PER_PART // int(np.prod(self.shape)))
         for start in range(0, len(self), step):
-            part = self._images[start : start + step]
+            yield start, self._images[start : start + step]
+
+    def _finite_parts(self) -> Iterator[np.ndarray]:
+        for start, part in self._parts():
             finite = np.isfinite(part).reshape(len(part), -1).all(axis=1)
             if not finite.all():
                 raise DataError(

@@ -3,6 +3,7 @@
 import array
 import collections
 import functools
+import hashlib
 import re
 from pathlib import Path
 from typing import Dict, List, Sequence, Tuple
@@ -64,6 +65,14 @@ class CifarImages(LabelledImages):
         content = binary_files.read_at(binary, number * _RECORD_BYTES + 1, _PIXEL_BYTES, place)
         planes = np.frombuffer(content, np.uint8).reshape(3, SIDE, SIDE)
         return Record(planes.transpose(1, 2, 0), self.labels[index], place)
+
+    def content_digest(self) -> bytes:
+        digest = hashlib.sha256()
+        for path, binary in self._files:
+            with binary_files.reading(path), open(binary, "rb") as file:
+                for block in iter(functools.partial(file.read, binary_files.BLOCK_BYTES), b""):
+                    digest.update(block)
+        return digest.digest()
 
 
 def is_cifar_batch(path: Path, start: bytes) -> bool:

@@ -9,7 +9,7 @@ from typing import Dict, List, Sequence
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines import image_files
+from gradwire.pipelines import binary_files, image_files
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.segmentation.pairing import split_named
@@ -26,6 +26,7 @@ class FileImages(LabelledImages):
         self._starts = array.array("q", [0])
         self.labels = array.array("i")
         self.digest = hashlib.sha256()
+        self._version = hashlib.sha256()
 
     def add(self, path: Path, label: int) -> None:
         name = os.fsencode(str(path)[len(self._root) :])
@@ -33,9 +34,11 @@ class FileImages(LabelledImages):
         self._starts.append(len(self._names))
         self.labels.append(label)
         try:
-            size = path.stat().st_size
+            status = path.stat()
+            size, changed_at = status.st_size, status.st_ctime_ns
         except OSError:
-            size = 0  # `read` names the cause.
+            size = changed_at = 0  # `read` names the cause.
+        self._version.update(b"%s\0%d\0%d\0" % (name, size, changed_at))
         self.digest.update(b"%s\0%d\0%d\0" % (name, label, size))
 
     def name(self, index: int) -> bytes:
@@ -53,6 +56,14 @@ class FileImages(LabelledImages):
                 return Record(file.read(), self.labels[index], path)
         except OSError as error:
             raise DataError(f"{path}: cannot be read: {error.strerror}.") from None
+
+    def content_digest(self) -> bytes:
+        """Reading a million files is slow, so the result is kept until one of them is touched."""
+        compute = super().content_digest
+        kept = binary_files.unpacked(
+            Path(self._root), self._version.hexdigest(), lambda: [compute()]
+        )
+        return kept.read_bytes()
 
 
 def open_class_folders(root: Path) -> splits.Found:

@@ -80,7 +80,7 @@ def _whole_folder(out: Path) -> Iterator[Path]:
         yield partial
         partial.rename(target)  # Fails if another conversion has filled it meanwhile.
     except (OSError, tf.errors.OpError) as error:
-        cause = getattr(error, "strerror", None) or error
+        cause = getattr(error, "strerror", None) or str(error).rsplit("; ", 1)[-1]
         raise UsageError(f"--out {out} cannot be written: {cause}.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -88,7 +88,7 @@ def _whole_folder(out: Path) -> Iterator[Path]:
 
 def _write(path: Path, examples: Iterator[bytes]) -> int:
     count = 0
-    with tf.io.TFRecordWriter(str(path)) as writer:
+    with tf.io.TFRecordWriter(os.fsencode(path)) as writer:
         for example in examples:
             writer.write(example)
             count += 1

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Dict, List, Sequence, Set
 
 from gradwire.errors import DataError
+from gradwire.files import user_path
 from gradwire.pipelines import binary_files, image_files, record_files
 from gradwire.pipelines.classification import array_files, cifar
 from gradwire.pipelines.classification.class_folders import open_class_folders, subfolders
@@ -35,7 +36,7 @@ def open_images(path: Path, skip_bad_records: bool = False) -> ImageSet:
 
 def find_images(path: Path, skip_bad_records: bool = False) -> Found:
     """As `open_images`, but leaves the data in the splits that it has."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.is_dir():
         files = record_files.matching_files(str(path))
         by_format = _by_format(files)

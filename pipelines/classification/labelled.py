@@ -1,9 +1,13 @@
 """What every format of labelled images is read into."""
 
 import abc
+import contextlib
+import hashlib
 from typing import NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
+
+from gradwire.errors import DataError
 
 
 class Record(NamedTuple):
@@ -34,6 +38,15 @@ class LabelledImages(abc.ABC):
     @abc.abstractmethod
     def read(self, index: int) -> Record:
         """Raises `DataError`, naming the file and the record, if it cannot be read."""
+
+    def content_digest(self) -> bytes:
+        """Of every image, as it is stored. A format that has a faster way overrides this."""
+        digest = hashlib.sha256()
+        for index in range(len(self)):
+            with contextlib.suppress(DataError):  # It is reported, or skipped, in its turn.
+                image = self.read(index).image
+                digest.update(image if isinstance(image, bytes) else image.tobytes())
+        return digest.digest()
 
 
 class ImageSet(NamedTuple):

@@ -86,6 +86,9 @@ class RecordImages(LabelledImages):
             pixels = np.frombuffer(content, np.uint8)
         return Record(pixels.reshape(shape), self.labels[index], place)
 
+    def content_digest(self) -> bytes:
+        return self.index.checksums.tobytes() + self._raw_shapes.tobytes()
+
     def _parse_image(self, features: Features, place: str) -> Tuple[bytes, int, Optional[_Shape]]:
         content, label = features.blob(ENCODED), features.number(LABEL)
         if not 0 <= label < values.MAX_CLASSES:

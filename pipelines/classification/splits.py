@@ -3,12 +3,13 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.loading import require_most_readable
 from gradwire.pipelines.segmentation.pairing import split_named
 
 HELD_OUT_SHARE = 0.2
@@ -76,7 +77,7 @@ class Found(NamedTuple):
     class_names: Sequence[str]
 
     digest: bytes
-    """Of what the index knows. The fingerprint adds a spread of whole records."""
+    """Of what the index knows."""
 
     held: Optional[np.ndarray]
     """If there is only one split, the marks of the share to hold out."""
@@ -86,8 +87,11 @@ class Found(NamedTuple):
 
     def given_splits(self) -> Tuple[LabelledImages, Optional[LabelledImages]]:
         """The training images, and the held-out ones if the data has a split of its own."""
-        given = [self.splits[name] for name in ("train", "val", "test") if name in self.splits]
+        given = [self.splits[name] for name in self._used_splits()]
         return given[0], given[1] if len(given) > 1 else None
+
+    def _used_splits(self) -> List[str]:
+        return [name for name in ("train", "val", "test") if name in self.splits][:2]
 
     def describe(self, training: LabelledImages, held_out: Optional[LabelledImages]) -> str:
         shape = " of {} x {} x {}".format(*training.shape) if training.shape else ""
@@ -107,10 +111,15 @@ class Found(NamedTuple):
         if held_out is None:
             held = np.asarray(self.held)
             training, held_out = (Subset(training, np.flatnonzero(one)) for one in (~held, held))
-        digest = hashlib.sha256(self.digest + _sample_digest(training) + _sample_digest(held_out))
+        # The first part alone is what older model directories have stored.
+        spread = hashlib.sha256(self.digest + _sample_digest(training) + _sample_digest(held_out))
+        whole = hashlib.sha256(b"" if self.held is None else self.held.tobytes())
+        for name in self._used_splits():
+            whole.update(self.splits[name].content_digest())
+        fingerprint = f"{spread.hexdigest()}+{whole.hexdigest()}"
         description = self.describe(training, held_out)
         return ImageSet(
-            training, held_out, self.class_names, description, digest.hexdigest(), self.skipped
+            training, held_out, self.class_names, description, fingerprint, self.skipped
         )
 
 
@@ -130,6 +139,8 @@ def found_by_labels(
     if not numbers:
         cause = f"No record can be read. The first: {skipped[0]}" if skipped else "It is empty."
         raise NoRecordsError(cause)
+    records = len(skipped) + sum(map(len, numbers.values()))
+    require_most_readable(len(skipped), records, "records", *skipped[:1])
     count = 1 + max([*names, *(int(values.max()) for values in numbers.values())])
     return Found(
         kind,

@@ -6,6 +6,7 @@ from typing import Dict, Sequence
 import numpy as np
 
 from gradwire.errors import DataError
+from gradwire.files import user_path
 from gradwire.pipelines import image_files
 from gradwire.pipelines.classification import formats, splits
 from gradwire.pipelines.classification.class_folders import FileImages
@@ -15,7 +16,7 @@ from gradwire.pipelines.segmentation.pairing import split_named
 
 def open_unlabelled(path: Path, skip_bad_records: bool = False) -> ImageSet:
     """Folders such as `train` and `test` give the split. Without them a fixed share is held out."""
-    path = Path(path).expanduser().absolute()
+    path = user_path(path).absolute()
     if path.is_dir():
         with image_files.quiet_decoders():
             listing = image_files.list_files(path)
