@@ -53,8 +53,7 @@ def use(name, work):
     with ThreadPoolExecutor() as pool:
         jobs = list(pool.map(lambda command: succeed(*command), commands))
     command = "compare" if name == "comparison" else "train"
-    more = ("--compressors", "none,topk") if name == "comparison" else ()
-    jobs.append(succeed(command, "--model-dir", folder, "--steps", 12, *more))
+    jobs.append(succeed(command, "--model-dir", folder, "--steps", 12))
     assert [job.stderr for job in jobs] == ["", "", ""]
     arrays = {model: resumed(folder / model) for model in MODELS[name]}
     for model in arrays:
