@@ -59,16 +59,17 @@ def request_of(flags):
 
 
 def test_later_runs_are_held_to_the_flags_of_the_first(tmp_path):
-    first = request_of("--model ncf --ratio 0.1 --set steps=5 learning_rate=1")
+    first = request_of("--model ncf --ratio 0.1 --set steps=5 learning_rate=1 --compressors none")
     comparison_flags.save(tmp_path, first, "two ranks")
-    assert comparison_flags.load(tmp_path) is None
-    (tmp_path / "none").mkdir()
-    (tmp_path / "none" / "checkpoint").touch()
 
     def continued(flags):
         saved = comparison_flags.load(tmp_path)
         return comparison_flags.continued(request_of(flags), saved, "two ranks")
 
+    untrained = continued("--ratio 0.2")
+    assert (untrained["model"], untrained["ratio"]) == ("ncf", 0.2)
+    (tmp_path / "none").mkdir()
+    (tmp_path / "none" / "checkpoint").touch()
     assert continued("").items() >= first.items()
     longer = continued("--model ncf --seed 0 --epochs 2")
     assert (longer["epochs"], longer["ratio"], longer["set"]) == (2, 0.1, {"learning_rate": "1"})

@@ -11,7 +11,14 @@ from gradwire.errors import DataError
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.formats import open_images
-from tests.pipelines.labelled_sets import contents, encode, noise, write_files
+from tests.pipelines.labelled_sets import (
+    contents,
+    encode,
+    noise,
+    slim_rows,
+    write_files,
+    write_records,
+)
 
 pytestmark = pytest.mark.usefixtures("private_home")
 
@@ -248,3 +255,32 @@ def test_names_that_look_numbered(tmp_path, lines, names):
     else:
         with pytest.raises(DataError, match="may be a name, or a class's number"):
             read_class_names(path)
+
+
+@pytest.mark.parametrize("kind", ["cifar", "idx", "npz", "records", "folders"])
+def test_the_fingerprint_covers_every_image(tmp_path, private_home, kind):
+    def fingerprint(name, images):
+        folder, labels = tmp_path / name, np.arange(len(images), dtype=np.uint8) % 2
+        folder.mkdir(exist_ok=True)
+        if kind == "cifar":
+            rows = np.column_stack([labels, images.reshape(len(images), -1)])
+            write_files(folder, {"data_batch_1.bin": rows.tobytes()})
+        elif kind == "idx":
+            write_files(folder, {"images-idx3": idx(images[..., 0]), "labels-idx1": idx(labels)})
+        elif kind == "npz":
+            np.savez(folder / "data.npz", x=images, y=labels)
+        elif kind == "records":
+            write_records(folder / "train.tfrecord", slim_rows(images, labels))
+        else:  # Their size does not depend on their pixels.
+            write_files(
+                folder, {f"{n % 2}/{n}.bmp": encode(x, "BMP") for n, x in enumerate(images)}
+            )
+        return open_images(folder).fingerprint
+
+    images = noise(200, 32, 32, 3)
+    seen = [fingerprint("data", images)]
+    assert fingerprint("moved", images) == seen[0]
+    for index in (1, 2, 199):
+        images[index] = 0
+        seen.append(fingerprint("data", images))
+    assert len(set(seen)) == 4

@@ -7,6 +7,10 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, TrainingError, UsageError
 from gradwire.pipelines import Pipeline, create_qr, runners
+from gradwire.pipelines.events import EventFile
+from gradwire.pipelines.feed import Feed, FeedOptions
+from gradwire.pipelines.schedule import Order
+from gradwire.pipelines.split import Split
 from tests.pipelines.jobs import Echo, read_all
 from tests.processes import wait_until
 
@@ -61,7 +65,7 @@ def test_a_bad_record_is_an_error_without_a_coordinator_too():
 
 @pytest.mark.filterwarnings("ignore:skipped")
 def test_skipping_ends_when_nothing_can_be_read():
-    with pytest.raises(DataError, match="None of the first 200 records"):
+    with pytest.raises(DataError, match="records in a row cannot be read"):
         read_all(Pipeline(dataset=Echo(9, range(9)), batch_size=2, on_bad_record="skip"))
 
 
@@ -107,3 +111,38 @@ def test_a_stage_of_collectives_keeps_pairs_and_stops_on_all_ranks(ending):
             seen.append(session.run(pair))
         time.sleep(0.1)
     assert seen == [[number, -number] for number in range(wanted)]
+
+
+@pytest.mark.filterwarnings("ignore:skipped")
+def test_at_most_half_of_the_examples_are_skipped():
+    def read(bad):
+        source = Echo(600, [index for index in range(600) if index % 3 < bad])
+        return read_all(Pipeline(dataset=source, batch_size=10, num_epochs=1, on_bad_record="skip"))
+
+    assert sum(map(len, read(1))) == 400
+    with pytest.raises(DataError, match="cannot be read, and at most half may be skipped"):
+        read(2)
+
+
+def test_examples_from_one_bad_record_count_as_that_record():
+    class Crops(Echo):
+        def load(self, index, seed):
+            return super().load(index // 4, seed)
+
+    told = []
+    options = FeedOptions(on_skip=told.append)
+    with tf.Graph().as_default():
+        holes = Feed(Crops(20, [3]), Order(0, 20, 1), Split(1), options).dequeue().holes
+        with tf.train.MonitoredSession() as session:
+            holes = session.run(holes).tolist()
+    assert (len(holes), len(set(holes)), len(told)) == (4, 1, 1)
+
+
+def test_event_files_that_start_together_are_apart(tmp_path):
+    for events in [EventFile(tmp_path), EventFile(tmp_path)]:
+        events.add(1, session_log=tf.SessionLog())
+        events.close()
+    steps = [
+        [each.step for each in tf.train.summary_iterator(str(path))] for path in tmp_path.iterdir()
+    ]
+    assert steps == [[0, 1], [0, 1]]

@@ -73,6 +73,13 @@ def test_a_cut_is_not_taken_for_the_end(tmp_path, kept_bytes):
     assert len(everything(path, skip=True)) == 4
 
 
+def test_at_most_half_of_the_records_are_left_out(tmp_path):
+    others = [{"text": b"words"}] * 6
+    assert len(everything(write_records(tmp_path / "half", ROWS + others), skip=True)) == 6
+    with pytest.raises(DataError, match="6 of 11 records cannot be read"):
+        everything(write_records(tmp_path / "most", ROWS[1:] + others), skip=True)
+
+
 def test_what_is_missing_is_named(tmp_path):
     write_records(tmp_path / "train-00001-of-00003", [{"text": b"words"}])
     with pytest.raises(DataError, match="has 1 of the 3 shards"):

@@ -1,12 +1,13 @@
 """The cost model on made-up hosts whose answer is known, and the search on real ranks."""
 
+import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from mpi4py import MPI
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import UsageError
-from gradwire.pipelines import Pipeline
+from gradwire.pipelines import ExampleSource, Pipeline
 from gradwire.pipelines.split import Split
 from gradwire.tune import Tuning, tune
 from gradwire.tune.advice import input_advice
@@ -125,3 +126,35 @@ def test_all_ranks_get_one_result_and_keep_no_roles(shared_dir):
     assert len(measured) == 3 and Split(3)._asdict() in measured and findings["best"] in measured
     assert tuning._costs.compute.summed_bytes == 500 * 8
     assert len(findings["splits"]) == 21 and "limited by" in tuning.table()
+
+
+class Tokens(ExampleSource):
+    def __init__(self):
+        self.signature = {"tokens": (np.dtype(np.int32), (5,)), "label": (np.dtype(np.int32), ())}
+
+    def __len__(self):
+        return 50
+
+    def load(self, index, seed):
+        return {"tokens": np.full(5, index, np.int32), "label": np.int32(0)}
+
+
+@pytest.mark.ranks(2)
+def test_any_source_can_be_tuned():
+    def by_name(label, tokens):
+        assert (label.shape, tokens.shape) == ([2], [2, 5])
+        loss = tf.reduce_sum(tf.get_variable("w", [5]) * tf.cast(tokens, tf.float32))
+        return hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1)).minimize(loss)
+
+    def whole(batch):
+        assert set(batch) == {"position", "tokens", "label"}
+        return by_name(batch["label"], batch["tokens"])
+
+    def tuned(build_step):
+        return tune(Pipeline(dataset=Tokens(), batch_size=2), build_step, seconds=0.02, confirm=1)
+
+    for build_step in (whole, by_name):
+        assert sum(bool(one["measured"]) for one in tuned(build_step).as_dict()["splits"]) == 2
+    with pytest.raises(UsageError, match="'tokens'.*Name its parameters after them"):
+        tuned(lambda images, labels: None)
+    assert hvd.size() == 2 and tuned(whole).arguments
