@@ -9,7 +9,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence
 from gradwire.files import MalformedFile, parsing, read_stored, write_text
 
 FILE_NAME = "history.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no `rows`.
 
 # Past this many, neighbouring points are merged, so neither memory nor the file grows.
 _MOST_POINTS = 2000
@@ -28,6 +28,8 @@ class Point(NamedTuple):
     received: float
     seconds: float = 0.0
     """Of all these steps together."""
+    rows: float = 0.0
+    """The part of `dense` that is rows of embeddings."""
 
 
 class Evaluation(NamedTuple):
@@ -56,6 +58,7 @@ def merge(points: Sequence[Point]) -> Point:
         dense=mean("dense"),
         received=mean("received"),
         seconds=sum(point.seconds or point.steps * point.step_seconds for point in points),
+        rows=mean("rows"),
     )
 
 

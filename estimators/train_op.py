@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.state import RankState
-from gradwire.compression.traffic import Traffic
+from gradwire.compression.traffic import Traffic, bytes_of
 from gradwire.estimators.moving_statistics import updates_if
 from gradwire.estimators.sync import rule_in
 from gradwire.graphs import all_finite, per_graph
@@ -19,7 +19,7 @@ from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
-from gradwire.sparse import values_of
+from gradwire.sparse import is_sparse, values_of
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32
@@ -38,6 +38,8 @@ class Signals:
     """What the loop reports about a graph's latest training step. Get it with `per_graph`."""
 
     traffic: Traffic
+    row_bytes: tf.Tensor
+    """The part of `traffic.dense` that is rows of embeddings."""
     applied: tf.Tensor
     gradient_norm: tf.Tensor
     """Of the gradient that is applied, before it is clipped. Only with `max_norm`."""
@@ -102,10 +104,13 @@ def minimize(
 
     if rule is None:
         signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
+        whole = sum(bytes_of(each) for each in gradients if not is_sparse(each))
+        signals.row_bytes = signals.traffic.dense - whole
         op = apply(gradients, signals.applied)
     else:
         update = Update(gradients, variables, all_well, apply, lambda: slots_of(optimizer), step)
         op, signals.applied, signals.traffic, _ = rule.step(update)
+        signals.row_bytes = tf.constant(0, tf.int64)
         as_train_op(op)
 
     mean_loss = tf.reduce_mean(losses)

@@ -78,7 +78,7 @@ class _Graph:
             "train": self.spec.train_op,
             "loss": self.spec.loss,
             "applied": signals.applied,
-            "traffic": signals.traffic,
+            "traffic": (*signals.traffic, signals.row_bytes),
             "input": (batch.next_position, batch.dropped, batch.holes, batch.waited_seconds),
         }
         self.skipped = signals.scaler.skipped_steps if signals.scaler else tf.constant(0)
@@ -250,9 +250,9 @@ class _Loop:
         self.step += 1
         self.seconds.append(seconds)
         rate = self._settings.params["batch_size"] * self._group.size / seconds
-        sent, dense, received = map(float, values["traffic"])
+        sent, dense, received, rows = map(float, values["traffic"])
         loss = float(values["loss"])
-        return Point(self.step, 1, loss, seconds, rate, sent, dense, received, seconds)
+        return Point(self.step, 1, loss, seconds, rate, sent, dense, received, seconds, rows)
 
     def _summary_writer(self) -> EventFile:
         if self._writer is None:

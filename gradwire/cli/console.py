@@ -20,8 +20,10 @@ _LISTED_RECORDS = 5
 
 
 def bytes_saved(point: Point, ranks: int) -> Optional[float]:
-    """The share of a dense ring allreduce that a rank does not receive. None on one rank."""
-    return 1 - point.received / (ring_share(ranks) * point.dense) if ranks > 1 else None
+    """The share of plain Horovod's bytes that a rank does not receive. None on one rank."""
+    # Horovod gathers the rows of an embedding, and sums all else in a ring.
+    plain = ring_share(ranks) * (point.dense - point.rows) + (ranks - 1) * point.rows
+    return 1 - point.received / plain if plain else None
 
 
 def describe_saving(point: Point, ranks: int) -> str:

@@ -30,3 +30,8 @@ def test_bytes_saved_compares_what_is_received_with_a_ring():
     assert bytes_saved(point(1, received=200), ranks=3) == pytest.approx(1 - 200 / 4000)
     assert bytes_saved(point(1, received=6000), ranks=3) == pytest.approx(-0.5)
     assert bytes_saved(point(1, received=0), ranks=1) is None
+
+
+def test_bytes_saved_counts_rows_as_gathered():
+    # On 4 ranks, 2,000 bytes in a ring bring 3,000, and 1,000 bytes of rows another 3,000.
+    assert bytes_saved(point(1, received=6000)._replace(rows=1000), ranks=4) == 0
