@@ -82,7 +82,9 @@ def test_a_stored_directory_does_what_its_release_did_with_it(name, tmp_path):
             for each in (STORED / name, folder)
         )
         assert len(after["points"]) > len(before["points"])
-        assert all(old.items() <= new.items() for old, new in zip(before["points"], after["points"]))
+        assert all(
+            old.items() <= new.items() for old, new in zip(before["points"], after["points"])
+        )
     if name == "comparison":
         with (folder / "compare.csv").open() as table:
             rows = [(row["compressor"], row["steps"]) for row in csv.DictReader(table)]

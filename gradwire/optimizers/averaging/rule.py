@@ -94,7 +94,9 @@ def gradients_of(update: Update) -> List[Gradient]:
 
 def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) -> Exchanged:
     """Runs `branch`, which has no results, or else nothing. Either way `finite` tells the end."""
-    return either(condition, tensors, branch, lambda passed: done([tf.identity(values_of(passed[0]))]))
+    return either(
+        condition, tensors, branch, lambda passed: done([tf.identity(values_of(passed[0]))])
+    )
 
 
 def done(ops: Sequence[Any], exchanged: Optional[Exchanged] = None) -> Exchanged:
