@@ -58,7 +58,7 @@ def _model(request: Request) -> Tuple[str, Shapes]:
     shapes = shapes_in(path)
     if not shapes:
         raise DataError(f"{path} holds no weights.")
-    return str(path), shapes
+    return str(path), {**shapes}
 
 
 def _step_seconds(request: Request) -> Tuple[float, str]:
