@@ -203,7 +203,10 @@ def _content_notes(checked: Sequence[_Checked], rule: MaskRule) -> List[str]:
     notes = [f"{count} {remark}" for remark, count in counts.items() if count]
     coverage = np.mean([one.defect_share for one in checked])
     if coverage > 0.5:
-        remedy = " (--set mask_rule=0-127 takes black for the defect)" * (rule.kind == "levels")
+        remedy = {
+            "levels": " (--set mask_rule=0-127 takes black for the defect)",
+            "numbers": " (--set mask_rule=0 takes 0 for the defect)",
+        }.get(rule.kind, "")
         notes.append(f"defects cover {coverage:.0%} of the images: are the masks inverted?{remedy}")
     return notes
 

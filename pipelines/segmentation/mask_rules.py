@@ -12,6 +12,7 @@ import numpy as np
 
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.segmentation.masks import (
+    GREY_CREAM,
     JPEG_NOISE,
     MARKS,
     VOC_IGNORE,
@@ -49,6 +50,9 @@ class MaskRule(NamedTuple):
 
     deep_white: int = 255
     """White in 16-bit masks, which often hold 8-bit values."""
+
+    black: int = 0
+    """The level of an empty mask."""
 
     def describe(self) -> str:
         number = "palette entry" if self.by_palette else "value"
@@ -90,7 +94,7 @@ class MaskRule(NamedTuple):
         if values.dtype != np.uint8:
             white = 1 if values.dtype.kind == "f" else self.deep_white
             values = np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
-        if 0 < values.max() < DEFECT_LEVEL:
+        if self.black < values.max() < DEFECT_LEVEL:
             raise DataError(
                 f"{path}: no pixel of this mask reaches half of white (the highest is "
                 f"{values.max()} of 255), yet it is not empty. Save it as a PNG with 0 and 255."
@@ -146,7 +150,8 @@ def choose_rule(root: Path, masks: Sequence[Survey], setting: str = AUTO) -> Mas
 def _grey_rule(root: Path, masks: Sequence[Survey], rule: MaskRule) -> MaskRule:
     values = _union([mask.values for mask in masks])
     mark, edges = _mark(masks)
-    if not any(mask.edges.inner or len(mask.values) > 2 for mask in masks):
+    has_two_whites = {255, 65535} <= {mask.values[-1] for mask in masks if mask.dtype == np.uint16}
+    if not has_two_whites and not any(mask.edges.inner or len(mask.values) > 2 for mask in masks):
         return rule  # Black and white.
     held = f"the masks hold the values {_listed(values)}"
     inner = [value for value in values if value and str(value) != mark]
@@ -163,21 +168,25 @@ def _grey_rule(root: Path, masks: Sequence[Survey], rule: MaskRule) -> MaskRule:
                 "smoothing."
             )
         return rule
+    if _are_dark_and_light(masks, values):
+        return rule._replace(black=values[0])
     if _black_share(masks) < _LEAST_BACKGROUND_SHARE and len(values) - (values[0] == 0) > 1:
         raise DataError(
             f"{root}: {held}, and 0 is too rare to be their background. Name those that are "
             "defects with --set mask_rule=VALUES, which takes numbers and ranges such as 2,5-7."
         )
-    if mark is None and len(inner) == 1 and inner[0] in _OFF_WHITE:
+    if all(value in _OFF_WHITE for value in inner) and inner and not edges.are_outlined:
         return rule
     rule = rule._replace(kind="numbers")
     if mark is None or not inner:
         return rule
-    if edges.are_outlined:
+    # If the mark is alone in most of its files, it may be the object of another convention.
+    is_alone = [not mask.edges.inner for mask in masks if mask.mark == mark]
+    if edges.are_outlined and 2 * sum(is_alone) <= len(is_alone):
         return rule._replace(ignored=mark)
-    if int(mark) - 1 in values and int(mark) - 2 in values:
-        return rule  # The objects are simply counted that far.
-    below, above = f"1-{int(mark) - 1}", f",256-{values[-1]}" * (values[-1] > int(mark))
+    if mark == GREY_CREAM and not edges.are_outlined or {int(mark) - 1, int(mark) - 2} <= {*values}:
+        return rule  # It is a number like the others.
+    below, above = f"1-{int(mark) - 1}", f",{int(mark) + 1}-{values[-1]}" * (values[-1] > int(mark))
     raise _question(
         root,
         f"{held}, and {mark} (as in {_first_with(masks, mark)}) is no outline of the others",
@@ -185,6 +194,13 @@ def _grey_rule(root: Path, masks: Sequence[Survey], rule: MaskRule) -> MaskRule:
         (f"1-{values[-1]}", "every value but 0 is a defect"),
         (mark, f"only {mark} is"),
     )
+
+
+def _are_dark_and_light(masks: Sequence[Survey], values: Sequence[int]) -> bool:
+    """Whether there are just two greys, such as video's 16 and 235, and the dark one prevails."""
+    is_pair = len(values) == 2 and 0 < values[0] <= JPEG_NOISE and _OFF_WHITE[0] <= values[1] <= 255
+    is_pair = is_pair and all(mask.dtype == np.uint8 for mask in masks)
+    return is_pair and 2 * sum(mask.bright for mask in masks) < sum(mask.pixels for mask in masks)
 
 
 def _background(root: Path, masks: Sequence[Survey]) -> str:

@@ -11,7 +11,8 @@ from gradwire.pipelines.image_files import deep_values, image_pixels, is_deep, o
 
 JPEG_NOISE = 32
 VOC_IGNORE = "VOC's cream"
-MARKS = (VOC_IGNORE, "65535", "255", "white")
+GREY_CREAM = "220"  # What VOC's cream becomes when a mask is saved in grey.
+MARKS = (VOC_IGNORE, "65535", "255", "white", GREY_CREAM)
 """What may stand for "ignore". Of those in a data set, only the first does."""
 
 _VOC_IGNORE_COLOUR = (224, 224, 192)
@@ -75,6 +76,7 @@ class Edges(NamedTuple):
 
     inner_by_zero: int = 0
     inner_by_mark: int = 0
+    mark_by_zero: int = 0
 
     @property
     def are_soft(self) -> bool:
@@ -85,7 +87,7 @@ class Edges(NamedTuple):
     @property
     def are_outlined(self) -> bool:
         """Whether the mark is a thin line between the regions and the background."""
-        surrounds = self.inner_by_mark > 2 * self.inner_by_zero
+        surrounds = 2 * self.inner_by_zero < self.inner_by_mark <= 8 * self.mark_by_zero
         return surrounds and self.marked <= _WIDEST_OUTLINE * self.inner_by_mark
 
 
@@ -205,16 +207,17 @@ def _edges(plane: np.ndarray, marked: np.ndarray) -> Edges:
     count = np.count_nonzero
     if not inner.any():
         return Edges(marked=count(marked))
-    slopes = repeats = by_zero = by_mark = 0
+    slopes = repeats = by_zero = by_mark = mark_by_zero = 0
     for values, is_inner, is_zero, is_marked in _both_axes(plane, inner, zero, marked):
         rises, falls = values[1:] > values[:-1], values[1:] < values[:-1]
         slopes += count(is_inner[1:-1] & (rises[1:] & rises[:-1] | falls[1:] & falls[:-1]))
         repeats += count(is_inner[1:] & ~(rises | falls))
         by_zero += count(is_inner[1:] & is_zero[:-1]) + count(is_inner[:-1] & is_zero[1:])
         by_mark += count(is_inner[1:] & is_marked[:-1]) + count(is_inner[:-1] & is_marked[1:])
+        mark_by_zero += count(is_marked[1:] & is_zero[:-1]) + count(is_marked[:-1] & is_zero[1:])
     repeats += count(inner[1:, 1:] & (plane[1:, 1:] == plane[:-1, :-1]))
     repeats += count(inner[1:, :-1] & (plane[1:, :-1] == plane[:-1, 1:]))
-    return Edges(count(inner), count(marked), slopes, repeats, by_zero, by_mark)
+    return Edges(count(inner), count(marked), slopes, repeats, by_zero, by_mark, mark_by_zero)
 
 
 def _both_axes(*arrays: np.ndarray) -> Iterator[Tuple[np.ndarray, ...]]:

@@ -68,6 +68,8 @@ EXACT = {
     "colours made grey": grey(0, 38, 75, 113),
     "15 in an outline": grey(0, 15, outline=255),
     "numbers in an outline": grey(0, 1, 2, 200, outline=255),
+    "VOC's colours made grey": grey(0, 38, 75, 147, outline=220),
+    "220 as a class": grey(0, 38, 220),
     "16-bit 0/1": grey(0, 1, dtype="u2"),
     "16-bit 0/255": grey(0, 255, dtype="u2"),
     "16-bit 0/65535": grey(0, 65535, dtype="u2"),
@@ -99,6 +101,10 @@ EXACT = {
 }
 SOFT = {
     "0/200": grey(0, 200),
+    "0/220": grey(0, 220),
+    "16/235": grey(16, 235),
+    "1/255": grey(1, 255),
+    "several whites": grey(0, 255, 254, 250),
     "anti-aliased": smooth(grey(0, 255)),
     "anti-aliased 16-bit": lambda objects: smooth(grey(0, 255))(objects).astype("u2") * 257,
     "anti-aliased float.tif": lambda objects: smooth(grey(0, 255))(objects).astype("f4") / 255,
@@ -113,6 +119,14 @@ SOFT = {
 AMBIGUOUS = {
     "255 as a class": (grey(0, 85, 170, 255), "1-255"),
     "0/1 here and 0/255 there": (lambda one: grey(0, 255 if 2 in one else 1)(one), "1-255"),
+    "two whites in 16 bits": (
+        lambda one: grey(0, 255 if 2 in one else 65535, dtype="u2")(one),
+        "1-65535",
+    ),
+    "white on a ground that is not quite black": (
+        lambda one: grey(int(2 in one and 1 not in one), 255)(one),
+        "255",
+    ),
     "a wide grey border": (grey(0, 255, outline=128), "255"),
     "255 as a palette's class": (
         lambda one: paletted(grey(0, 1, 255)(one), [BLACK] + [(200, 0, 0)] * 255),
@@ -123,6 +137,11 @@ AMBIGUOUS = {
 }
 UNREADABLE = {
     "1 as the background": (grey(1, 2), "mask_rule=VALUES"),
+    "255 as the background": (grey(255, 1), "mask_rule=VALUES"),
+    "outlines here and 0/255 there": (
+        lambda one: (grey(0, 1, outline=255) if 3 in one else grey(0, 255))(one),
+        "more than one reading",
+    ),
     "red on white": (grey(WHITE, (255, 0, 0)), "black background"),
     "a photograph": (lambda objects: texture(0, SHAPE), "like a photograph"),
     "smoothed numbers": (smooth(grey(0, 40, 90, 250)), "darker than half|reaches half"),
@@ -207,10 +226,9 @@ def test_hundreds_of_numbered_objects_are_no_photograph(tmp_path):
     np.testing.assert_array_equal(found[0], 255 * (numbers > 0))
 
 
-def test_the_advice_on_inverted_masks_reads_them(tmp_path, maps):
-    description = open_folder(
-        written(tmp_path, "", grey(255, 0), maps), FolderOptions()
-    ).description
+@pytest.mark.parametrize("draw", [grey(255, 0), grey(1, 0)])
+def test_the_advice_on_inverted_masks_reads_them(tmp_path, maps, draw):
+    description = open_folder(written(tmp_path, "", draw, maps), FolderOptions()).description
     (setting,) = re.findall(r"mask_rule=(\S+)", description)
     np.testing.assert_array_equal(read(tmp_path, setting), truth(maps))
 
