@@ -26,7 +26,7 @@ _NAMES = {  # A later pattern counts only if no column fits an earlier one.
     "rating": ["ratings?|rate|score|stars?|overall|value|bookrating"],
     "time": [f"({_TIME})(ms|utc)?"],
 }
-_LARGEST_RATING = 100
+_LARGEST_RATING, _MOST_WIDE_TITLES = 100, 5
 _REMEDY = "Give each column's role in order: `--set columns=` and user, item, rating, time or -."
 
 
@@ -45,17 +45,20 @@ def find_layout(path: Path, lines: List[str], columns: str, separator: str, quot
     marks = [declared[1]] if declared else list(SEPARATORS.values())
     marks = marks if separator == "auto" else [SEPARATORS[separator]]
     lines = ["", *lines[1:]] if declared else lines
+    # NumPy's savetxt puts `# ` before a header.
+    lines = [line[2:] if _is_commented_header(line) else line for line in lines]
     split = {mark: split_rows(path, lines, mark, quoted) for mark in marks}
     # A mark that a few ids or titles contain is no separator.
     tables = {m: t for m, t in split.items() if _mostly([1 < len(r) <= 1000 for r in t.values()])}
-    if not tables:
+    # Below a header, most lines may be those of long quoted cells.
+    headed = [mark for mark, rows in split.items() if any(map(_is_header, rows.values()))]
+    if not tables and not headed:
         raise DataError(f"{path}: is no table of 2 to 1,000 columns, with a user and an item.")
-    headed = [mark for mark, rows in tables.items() if any(map(_is_header, rows.values()))]
     marks = headed[:1] or _possible_separators(path, tables, columns)
     if len(marks) > 1:
         names = (f"`--set separator={name}`" for name in SEPARATORS if SEPARATORS[name] in marks)
         raise DataError(f"{path}: can be split in several ways. Choose with {' or '.join(names)}.")
-    return _layout(path, marks[0], tables[marks[0]], columns)
+    return _layout(path, marks[0], split[marks[0]], columns)
 
 
 def _possible_separators(path: Path, tables: Dict[str, Rows], columns: str) -> List[str]:
@@ -95,6 +98,12 @@ def _layout(path: Path, separator: str, rows: Rows, given: str) -> Layout:
         roles = _named_roles(f"{path}, line {first}", header, columns)
     else:
         roles = _guessed_roles(path, columns)
+    above = [line for line, row in rows.items() if line < first and len(row) == width]
+    if len(above) > _MOST_WIDE_TITLES:
+        raise DataError(
+            f"{path}, line {first}: is a header, but {len(above)} lines above it look like "
+            "ratings. Move it above them, or remove them if they are none."
+        )
     titles = sum(line < first for line in rows)
     ignored = [name for name, role in zip(header, roles) if name and role == "-"]
     notes = [f"{titles} title line(s) passed over"] * bool(titles)
@@ -122,7 +131,12 @@ def _named(role: str, names: List[str]) -> List[int]:
 
 
 def _is_header(row: List[str]) -> bool:
-    return all(_named(role, row) for role in ROLES[:2]) and set(map(number_in, row)) == {None}
+    has_ids = 1 < len(row) <= 1000 and all(_named(role, row) for role in ROLES[:2])
+    return has_ids and set(map(number_in, row)) == {None}
+
+
+def _is_commented_header(line: str) -> bool:
+    return line.startswith("# ") and _is_header(line[2:].split(" "))
 
 
 def _given_roles(columns: str) -> List[str]:

@@ -6,7 +6,7 @@ import itertools
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any, Dict, Match, Tuple
+from typing import Any, Dict, List, Match, Tuple
 
 import numpy as np
 
@@ -42,11 +42,18 @@ def read_ratings(
     content = _one_record_a_line(path, text, layout, quotes != "none" and '"' in text)
     del text
     content, lines, faults = _even_records(path, content, layout, quotes)
+    if not content:
+        raise _without_ratings(path, _messages(path, faults))
     cells = _parse(content, layout, quotes)
     del content
     used = {layout.roles[at]: column for at, column in cells.items()}
     # A spreadsheet saves an empty row as a line of separators.
     good = np.any([values.astype(bool)[codes] for values, codes in cells.values()], 0)
+    if layout.header:  # Files that were joined repeat it.
+        ids = ((layout.header[layout.roles.index(role)], *used[role]) for role in ROLES[:2])
+        repeats = np.all([(values == name)[codes] for name, values, codes in ids], 0)
+        faults.update(dict.fromkeys(lines[np.flatnonzero(repeats)], "repeats the header"))
+        good &= ~repeats
     times = None
     for role in filter(used.get, ROLES):
         values, codes = used[role]
@@ -58,9 +65,9 @@ def read_ratings(
             is_bad, how = np.isnan(times), f"{how}, times as {kind}"
         for row in np.flatnonzero(is_bad[codes] & good):
             faults[lines[row]], good[row] = _fault(role, str(values[codes[row]])), False
-    skipped = [f"{path}, line {line}: {cause}." for line, cause in sorted(faults.items())]
+    skipped = _messages(path, faults)
     if not good.any():
-        raise DataError(" ".join([f"{path}: has no good rating.", *skipped[:1]]))
+        raise _without_ratings(path, skipped)
     if skipped and not skip_bad:
         # Where many lines are bad, the reading may be at fault, and skipping would hide that.
         is_rare = len(skipped) <= 1 + len(good) // 100 and "--set" not in skipped[0]
@@ -75,6 +82,14 @@ def read_ratings(
     (user_ids, users), (item_ids, items) = used["user"], used["item"]
     kept = users[good], items[good], None if times is None else times[used["time"][1][good]]
     return Ratings(str(path), list(user_ids), list(item_ids), *kept, notes, skipped)
+
+
+def _messages(path: Path, faults: Dict[int, str]) -> List[str]:
+    return [f"{path}, line {line}: {cause}." for line, cause in sorted(faults.items())]
+
+
+def _without_ratings(path: Path, skipped: List[str]) -> DataError:
+    return DataError(" ".join([f"{path}: has no good rating.", *skipped[:1]]))
 
 
 def _one_record_a_line(path: Path, text: str, layout: Layout, has_quotes: bool) -> bytes:
@@ -127,7 +142,7 @@ def _even_records(
             uneven = f"has {len(cells)} field(s), not {width}"
             faults[lines[row]] = _UNBALANCED if strays[row] else uneven
     even.write(memoryview(content)[bounds[done] :])
-    return even.getvalue() or mark * (width - 1) + b"\n", lines[is_even], faults
+    return even.getvalue(), lines[is_even], faults
 
 
 def _parse(content: bytes, layout: Layout, quotes: str) -> Dict[int, Tuple[Any, np.ndarray]]:

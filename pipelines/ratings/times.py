@@ -19,7 +19,8 @@ _EARLIEST_UNIX_TIME, _SERIAL_OF_1970, _DAY = 1e8, 25_569, 86_400
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")
 _GROUPED_NUMBER = re.compile(r"(\d{1,3}([,.'\s])\d{3}(?:\2\d{3})+)(?:(?!\2)[.,](\d+))?")
-_PACKED_DATE = re.compile(r"([0-3]\d)([0-3]\d)(\d\d$|19\d\d|20\d\d)(?:(\d\d)(\d\d)(\d\d)?)?")
+_PACKED_DATE = r"([0-3]\d)([0-3]\d)({})(\d\d)?(\d\d)?(\d\d)?"
+_LONG_YEAR, _SHORT_YEAR = r"19\d\d|20\d\d", r"\d\d"
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {name[:n]: at for at, name in enumerate(_MONTHS.split()) for n in (3, 4, 9)}
 _CLOCK = re.compile(
@@ -69,7 +70,8 @@ def parse_times(
 
     def refusal(is_odd: np.ndarray, cause: str) -> DataError:
         row = np.argmax((is_odd & is_date)[codes])
-        return DataError(f"{path}, line {lines[row]}: the time {values[codes[row]]} {cause}.")
+        time = values[codes[row]] if values.dtype == object else f"{values[codes[row]]:.0f}"
+        return DataError(f"{path}, line {lines[row]}: the time {time} {cause}.")
 
     fitting = [order for order in readings if not np.isnan(readings[order][is_date]).any()]
     if fitting in ([], ["number"]):
@@ -105,11 +107,14 @@ def _readings(values: np.ndarray, date_order: str) -> Dict[str, np.ndarray]:
         return {order: np.where(rest, numbers, seconds) for order, seconds in dates.items()}
     sample = known[:: len(known) // 1000 + 1]
     width = width or len(f"{np.percentile(sample, 95, interpolation='higher'):.0f}")
-    if date_order != "number" and width in (6, 7, 8, 11, 12, 13, 14):
-        packed = _packed_dates(sample, width)
-        if np.isfinite([packed["dmy"], packed["mdy"]]).any(0).mean() >= 0.5:
-            counter = {"number": numbers} if width == 6 else {}
-            return {**counter, **_packed_dates(known, width)}
+    for year in (_LONG_YEAR, _SHORT_YEAR) if date_order != "number" and 6 <= width <= 14 else ():
+        # Unix times and counters can pass for these, so they remain a reading.
+        is_doubtful = year == _SHORT_YEAR or width in (9, 10)
+        packed = _packed_dates(sample, width, year)
+        share = np.isfinite([packed["dmy"], packed["mdy"]]).any(0).mean()
+        if share >= (0.95 if is_doubtful and width > 6 else 0.5):
+            counter = {"number": numbers} if is_doubtful else {}
+            return {**counter, **_packed_dates(known, width, year)}
     # Seconds may stand beside finer units, but values between the two show some other counter.
     seconds, between, finer = np.histogram(known, [_EARLIEST_UNIX_TIME, 1e10, 1e11, np.inf])[0]
     return {"number": _unix_seconds(numbers) if seconds and finer and not between else numbers}
@@ -119,10 +124,11 @@ def _unix_seconds(numbers: np.ndarray) -> np.ndarray:
     return numbers / 1000.0 ** np.digitize(numbers, [1e11, 1e14, 1e17])
 
 
-def _packed_dates(numbers: np.ndarray, width: int) -> Dict[str, np.ndarray]:
+def _packed_dates(numbers: np.ndarray, width: int, year: str) -> Dict[str, np.ndarray]:
     """Such as 31012021. A spreadsheet drops the zero in front of 01022021."""
     distinct, codes = np.unique(numbers, return_inverse=True)
-    found = (_PACKED_DATE.fullmatch(f"{one:0{width + width % 2}.0f}") for one in distinct)
+    pattern = re.compile(_PACKED_DATE.format(year))
+    found = (pattern.fullmatch(f"{one:0{width + width % 2}.0f}") for one in distinct)
     texts = ["{}/{}/{} {}:{}:{}".format(*one.groups("00")) if one else "" for one in found]
     return {order: seconds[codes] for order, seconds in _dates(texts).items()}
 

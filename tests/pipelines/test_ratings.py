@@ -189,6 +189,9 @@ def test_times_are_put_in_order(read, later, earlier):
     [
         (("01022021", "02012021"), {"dmy": 0, "mdy": 1}),
         (("010221", "310121"), {"dmy": 0, "ymd": 1, "number": 1}),
+        (("0102210900", "3101210900"), {"dmy": 0, "number": 1}),
+        (("010221090000", "310121090000"), {"dmy": 0, "number": 1}),
+        (("0102202109", "3101202109"), {"dmy": 0, "number": 1}),
         (("21/03/14", "20/03/15"), {"dmy": 1, "ymd": 0}),
         (("21-Mar-14", "20-Mar-15"), {"dmy": 1, "ymd": 0}),
     ],
@@ -271,6 +274,30 @@ def test_quotes_that_may_be_text_are_refused_until_that_is_said(read, notes):
 def test_lines_are_counted_past_a_cell_of_several(read):
     with pytest.raises(DataError, match="line 6: has no item"):
         read('user,item,note\na,x,"one\ntwo"\n\na,y,,,\na,,\n')
+
+
+def test_most_lines_may_belong_to_quoted_cells(read):
+    content = "user,item,time,review\n" + table('{u},{i},{t},"Good.\n\nReally.\nYes."\n')
+    assert histories(read(content)) == histories(read(PLAIN))
+
+
+def test_a_header_may_be_commented_as_by_numpy(read):
+    content = "# user item rating time\n" + table("{u} {i} {r} {t}\n")
+    assert histories(read(content)) == histories(read(PLAIN))
+
+
+def test_a_header_that_is_wider_than_every_line_is_refused(read):
+    with pytest.raises(DataError, match=r"line 2: has 2 field\(s\), not 3"):
+        read("user item note\na x\na y\n")
+
+
+def test_a_header_among_the_ratings_is_no_rating_and_hides_none(read):
+    joined = "user,item\na,x\nuser,item\na,y\n"
+    with pytest.raises(DataError, match="line 3: repeats the header"):
+        read(joined)
+    assert histories(read(joined, 1, skip_bad=True)) == {"a": (["x"], "y")}
+    with pytest.raises(DataError, match="line 92: is a header, but 91 lines above"):
+        read(PLAIN + HEADER + PLAIN)
 
 
 def test_skipping_is_not_advised_for_many_bad_lines(read):
