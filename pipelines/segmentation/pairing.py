@@ -31,6 +31,9 @@ _CLEAN_WORDS = {
     "clean", "good", "ok", "normal", "free", "defectfree", "nodefect", "nodefects", "no", "non",
     "negative", "negatives", "neg", "background", "backgrounds", "healthy", "pass",
 }  # fmt: skip
+_NO_CLEAN_PHOTOGRAPH = re.compile(
+    r"overla(y|id)|visuali[sz]|preview|thumb|predict|(un|no[nt]_)(label+ed|annotated)"
+)
 
 _Key = Tuple[Tuple[str, ...], Tuple[str, ...]]
 
@@ -127,6 +130,7 @@ def _doubts(groups: Sequence[_Group]) -> Callable[[Path], Optional[str]]:
         for part, _ in _parts(group.name.key[1])
         if part
     }
+    labelled_words = {word for group in paired for words in group.name.key for word in words}
     branches = {folder[:end] for folder in labelled_folders for end in range(len(folder) + 1)}
 
     def branch(group: _Group) -> Tuple[str, ...]:
@@ -150,6 +154,9 @@ def _doubts(groups: Sequence[_Group]) -> Callable[[Path], Optional[str]]:
         source = next(filter(None, sources), None)
         if source:
             return f"{name} is named after {source}, as an overlay or a second mask would be"
+        own_words = "_".join(word for word in folder + stem if word not in labelled_words)
+        if _NO_CLEAN_PHOTOGRAPH.search(own_words):
+            return f"the path of {name} calls it unlabelled, or made from another image"
         if is_called_clean:
             return None
         if stem in stray_masks:
