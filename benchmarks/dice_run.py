@@ -11,7 +11,7 @@ from typing import Any, List
 
 import gradwire.tensorflow as hvd
 from gradwire.estimators import inference, training
-from gradwire.estimators import settings as job_settings
+from gradwire.jobs import spec as job_settings
 from gradwire.estimators.history import Point
 from gradwire.pipelines.feed import Feed, FeedOptions
 from gradwire.pipelines.schedule import Order

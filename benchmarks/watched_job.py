@@ -29,7 +29,7 @@ class WatchedJob:
         with contextlib.suppress(psutil.Error):
             for each in psutil.Process(self._process.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error, KeyError):
-                    if "gradwire.cli.worker" in each.cmdline():
+                    if "gradwire.jobs.__main__" in each.cmdline():
                         found[int(each.environ()[_RANK])] = each
         return found
 

@@ -17,7 +17,9 @@ from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.compression import arguments
 from gradwire.errors import UsageError
-from gradwire.estimators import inference, settings, training
+from gradwire.estimators import inference
+from gradwire.jobs import spec as settings
+from gradwire.estimators import training
 from gradwire.estimators.flow_estimator import flow_model_fn
 from gradwire.estimators.flow_log import LoggedFlowTask, TrainingLog
 from gradwire.estimators.flow_settings import PRESETS

@@ -23,7 +23,7 @@ from gradwire.collectives.replicas import Replicas
 from gradwire.errors import TrainingError
 from gradwire.estimators.history import History, Point, merge
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.settings import Settings
+from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import Task
 from gradwire.estimators.train_op import Signals, divergence_in
 from gradwire.graphs import load_all, per_graph

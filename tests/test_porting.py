@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 import gradwire.keras
 import gradwire.tensorflow as hvd
 from gradwire import compression, kungfu, pipelines
-from gradwire.cli import size_schedule
+from gradwire.jobs import size_schedule
 from tests.ranks import CHECKOUT, launch
 
 ROWS = [

@@ -26,4 +26,4 @@ def run(args: argparse.Namespace) -> int:
     placement = find_placement()
     if placement and placement.rank > 0:
         return 0
-    return run_in_stack(["-m", "gradwire.cli.converter", json.dumps(vars(args))])
+    return run_in_stack(["-m", "gradwire.jobs.convert", json.dumps(vars(args))])

@@ -11,4 +11,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return run_ranks(["-m", "gradwire.cli.diagnosis"], args.np, job_options(args))
+    return run_ranks(["-m", "gradwire.jobs.doctor"], args.np, job_options(args))

@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     placement = find_placement()
     if placement and placement.rank > 0:
         return 0
-    return run_in_stack(["-m", "gradwire.cli.estimation", json.dumps(request)])
+    return run_in_stack(["-m", "gradwire.jobs.estimate", json.dumps(request)])
 
 
 def _rank_counts(text: str) -> List[int]:

@@ -133,7 +133,7 @@ def run_job(command: str, request: Dict[str, Any], ranks: Optional[int]) -> int:
     options = job_options(request)
     if "pipeline" in request and request["preprocessors"] != AUTO and find_placement() is None:
         split_from(request, max(1, options.count_ranks(ranks)))  # Refuses without a wait.
-    return run_ranks(["-m", "gradwire.cli.worker", command, json.dumps(request)], ranks, options)
+    return run_ranks(["-m", "gradwire.jobs.__main__", command, json.dumps(request)], ranks, options)
 
 
 def _assignments(texts: List[str]) -> Dict[str, str]:

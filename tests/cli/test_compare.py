@@ -7,7 +7,9 @@ import signal
 
 import pytest
 
-from gradwire.cli import comparison_flags, comparison_requests, job_flags
+from gradwire.jobs import comparison as comparison_flags
+from gradwire.jobs import comparison_requests
+from gradwire.cli import job_flags
 from gradwire.cli.compare import add_arguments
 from gradwire.errors import DataError, UsageError
 from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from gradwire.cli.console import Console, bytes_saved
+from gradwire.jobs.console import Console, bytes_saved
 from gradwire.estimators.history import Point
 
 

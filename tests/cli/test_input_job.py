@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from gradwire.cli import input_job
+from gradwire.jobs import pipeline as input_job
 from gradwire.pipelines.feed import Feed, FeedOptions
 from gradwire.pipelines.schedule import Order
 from gradwire.pipelines.split import Split

@@ -23,10 +23,12 @@ from PIL import Image
 
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.weights import shapes_in
-from gradwire.cli import job_flags, job_folder, worker
-from gradwire.cli.console import Console
+from gradwire.cli import job_flags
+from gradwire.jobs import directory as job_folder
+from gradwire.jobs import __main__ as worker
+from gradwire.jobs.console import Console
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import settings
+from gradwire.jobs import spec as settings
 from gradwire.files import StorageError, as_argument, reporting_storage_errors
 from tests.awkward_names import awkward_names
 from tests.cli.jobs import result_in

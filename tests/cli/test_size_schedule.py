@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from gradwire.cli import size_schedule
+from gradwire.jobs import size_schedule
 from tests.cli.jobs import ONE_THREAD, result_in, succeed, train_flags
 from tests.processes import wait_until
 from tests.ranks import finish, run_cli, start_cli

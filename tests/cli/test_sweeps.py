@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from gradwire.cli.opening import job_of
-from gradwire.cli.results import describe_compressions
+from gradwire.jobs.opening import job_of
+from gradwire.jobs.results import describe_compressions
 from gradwire.errors import UsageError
-from gradwire.estimators.ensemble import Ensemble
-from gradwire.estimators.settings import resolve
+from gradwire.jobs.ensemble import Ensemble
+from gradwire.jobs.spec import resolve
 
 
 def test_swept_compressors_share_the_ratio_and_are_all_named():

@@ -10,7 +10,8 @@ from PIL import Image
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import inference, settings
+from gradwire.estimators import inference
+from gradwire.jobs import spec as settings
 from gradwire.estimators.catalog import task_class
 from gradwire.estimators.classifier_data import ClassifierData
 from gradwire.models.classifiers import CLASSIFIERS

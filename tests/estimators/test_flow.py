@@ -12,7 +12,7 @@ from gradwire.estimators.catalog import task_class
 from gradwire.estimators.flow_settings import PRESETS
 from gradwire.estimators.flow_task import FlowTask
 from gradwire.estimators.flow_trained import TrainedFlow
-from gradwire.estimators.settings import Settings
+from gradwire.jobs.spec import Settings
 from gradwire.estimators.train_op import Signals, minimize
 from gradwire.gathering import allgather_object
 from gradwire.graphs import per_graph

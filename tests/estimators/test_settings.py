@@ -6,7 +6,7 @@ import pytest
 
 from gradwire.compression.choosing import Choice, params_of
 from gradwire.errors import DataError, GradwireWarning, UsageError
-from gradwire.estimators import settings
+from gradwire.jobs import spec as settings
 
 
 def resolve(saved=None, **flags):

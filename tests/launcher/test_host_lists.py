@@ -2,7 +2,7 @@
 
 import pytest
 
-from gradwire.cli.host_checks import require_agreement
+from gradwire.jobs.host_checks import require_agreement
 from gradwire.errors import SetupError, UsageError
 from gradwire.launcher import JobOptions, read_hosts
 

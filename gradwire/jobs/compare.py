@@ -5,24 +5,22 @@ from pathlib import Path
 from typing import List, Optional, Tuple
 
 from gradwire.checkpoints.store import Store
-from gradwire.cli import (
-    comparison_flags,
-    comparison_requests,
-    job_flags,
-    job_folder,
-    results,
-    training_job,
-)
+from gradwire.jobs import comparison as comparison_flags
+from gradwire.jobs import comparison_requests
+from gradwire.cli import job_flags
+from gradwire.jobs import directory as job_folder
+from gradwire.jobs import results
+from gradwire.jobs import train as training_job
 from gradwire.cli.compressor_lists import Entry
-from gradwire.cli.console import Console
+from gradwire.jobs.console import Console
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.compression import registry
 from gradwire.errors import UsageError
-from gradwire.estimators import settings as job_settings
+from gradwire.jobs import spec as job_settings
 from gradwire.estimators.history import History
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.settings import Request, Settings
+from gradwire.jobs.spec import Request, Settings
 from gradwire.report import comparison
 from gradwire.report.comparison import Run
 

@@ -4,11 +4,11 @@ import functools
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
-from gradwire.cli.console import Console, bytes_saved
-from gradwire.cli.opening import Job, Model
+from gradwire.jobs.console import Console, bytes_saved
+from gradwire.jobs.opening import Job, Model
 from gradwire.estimators.history import History, merge
 from gradwire.estimators.inference import Evaluated
-from gradwire.estimators.settings import Settings
+from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import TaskData
 from gradwire.estimators.training import Trained
 from gradwire.files import MalformedFile, read_stored, write_stored

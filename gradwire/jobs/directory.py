@@ -10,16 +10,17 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.carrier import Carrier
 from gradwire.checkpoints.store import Store
-from gradwire.cli import comparison_flags, results
+from gradwire.jobs import comparison as comparison_flags
+from gradwire.jobs import results
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel, gather_once
 from gradwire.errors import UsageError
-from gradwire.estimators import ensemble
-from gradwire.estimators import settings as job_settings
-from gradwire.estimators.ensemble import Ensemble
+from gradwire.jobs import ensemble
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs.ensemble import Ensemble
 from gradwire.estimators.history import History
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.settings import Settings
+from gradwire.jobs.spec import Settings
 
 
 class Claim:

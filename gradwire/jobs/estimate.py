@@ -9,15 +9,15 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.weights import shapes_in
-from gradwire.cli import results
+from gradwire.jobs import results
 from gradwire.cli.compressor_lists import Entry
 from gradwire.compression import probes, ranking, registry
 from gradwire.compression.costs import Link, describe_rate
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import settings as job_settings
-from gradwire.estimators import weight_shapes
-from gradwire.estimators.settings import Request
-from gradwire.estimators.weight_shapes import Shapes
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs import weight_shapes
+from gradwire.jobs.spec import Request
+from gradwire.jobs.weight_shapes import Shapes
 from gradwire.files import reporting_storage_errors, user_path
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
 from gradwire.runtime import prepare_rank, threads_per_rank

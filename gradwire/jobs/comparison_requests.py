@@ -8,8 +8,8 @@ from typing import Any, Collection, Dict, Iterator, List, Sequence, Set
 from gradwire.cli.compressor_lists import Entry
 from gradwire.compression import registry
 from gradwire.errors import GradwireWarning, UsageError
-from gradwire.estimators import settings as job_settings
-from gradwire.estimators.settings import Request
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs.spec import Request
 
 _CHANGE_STEP = "sync_change_step"
 

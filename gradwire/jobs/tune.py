@@ -6,17 +6,17 @@ from typing import Any, List, Optional
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.cli.console import Console
-from gradwire.cli.opening import open_training_data
+from gradwire.jobs.console import Console
+from gradwire.jobs.opening import open_training_data
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.compression import registry
 from gradwire.compression.choosing import Choice, measure_and_choose
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import settings as job_settings
-from gradwire.estimators import weight_shapes
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs import weight_shapes
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.settings import Request, Settings
+from gradwire.jobs.spec import Request, Settings
 from gradwire.estimators.task import TaskData
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.pipelines.feed import Delivered, FeedOptions

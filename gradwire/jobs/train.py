@@ -7,17 +7,23 @@ from pathlib import Path
 from typing import Any, Callable, List, Optional, Tuple
 
 from gradwire.checkpoints.resizing import check_size
-from gradwire.cli import evaluation, job_flags, job_folder, results, size_schedule, tuning_job
-from gradwire.cli.console import Console
-from gradwire.cli.opening import Job, job_of, open_training_data
+from gradwire.jobs import evaluate as evaluation
+from gradwire.cli import job_flags
+from gradwire.jobs import directory as job_folder
+from gradwire.jobs import results
+from gradwire.jobs import size_schedule
+from gradwire.jobs import tune as tuning_job
+from gradwire.jobs.console import Console
+from gradwire.jobs.opening import Job, job_of, open_training_data
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.errors import UsageError
-from gradwire.estimators import ensemble, training
-from gradwire.estimators import settings as job_settings
-from gradwire.estimators.ensemble import Ensemble
+from gradwire.jobs import ensemble
+from gradwire.estimators import training
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs.ensemble import Ensemble
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.settings import Request, Settings
+from gradwire.jobs.spec import Request, Settings
 from gradwire.estimators.task import TaskData
 from gradwire.files import user_path
 from gradwire.models.devices import has_gpu

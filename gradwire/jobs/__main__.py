@@ -10,12 +10,16 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.aliases import is_misread
-from gradwire.cli import comparison_job, evaluation, input_job, training_job, tuning_job
-from gradwire.cli.console import Console
-from gradwire.cli.opening import open_data, trained_job
+from gradwire.jobs import compare as comparison_job
+from gradwire.jobs import evaluate as evaluation
+from gradwire.jobs import pipeline as input_job
+from gradwire.jobs import train as training_job
+from gradwire.jobs import tune as tuning_job
+from gradwire.jobs.console import Console
+from gradwire.jobs.opening import open_data, trained_job
 from gradwire.errors import UsageError
 from gradwire.estimators import image_grid, inference
-from gradwire.estimators.settings import Request
+from gradwire.jobs.spec import Request
 from gradwire.files import reporting_storage_errors
 
 

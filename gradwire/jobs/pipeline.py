@@ -9,15 +9,16 @@ from typing import Any, Dict, NamedTuple, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.cli import job_flags, results
-from gradwire.cli.console import Console
-from gradwire.cli.opening import open_data
+from gradwire.cli import job_flags
+from gradwire.jobs import results
+from gradwire.jobs.console import Console
+from gradwire.jobs.opening import open_data
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.errors import UsageError
-from gradwire.estimators import settings as job_settings
+from gradwire.jobs import spec as job_settings
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.settings import Request
+from gradwire.jobs.spec import Request
 from gradwire.pipelines import courier
 from gradwire.pipelines.feed import Feed, FeedOptions
 from gradwire.pipelines.loading import require_most_readable

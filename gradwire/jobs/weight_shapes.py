@@ -6,7 +6,7 @@ from typing import Dict
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression.probes import Shape, Table
-from gradwire.estimators.settings import Settings
+from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import Task
 
 Shapes = Dict[str, Shape]
