@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, List
 
 import gradwire.tensorflow as hvd
-from gradwire.estimators import inference, training
+from gradwire.estimators.loop import inference
+from gradwire.estimators.loop import training
 from gradwire.jobs import spec as job_settings
-from gradwire.estimators.history import Point
+from gradwire.estimators.loop.history import Point
 from gradwire.pipelines.feed import Feed, FeedOptions
 from gradwire.pipelines.schedule import Order
 from gradwire.pipelines.split import Split

@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.estimators.unet import UNet_v1
+from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.models.ncf import NeuMF
 from gradwire.models.precision import FLOAT32
 from gradwire.models.randomness import RandomKey

@@ -5,11 +5,11 @@ from typing import Any
 
 # Imported on first use, so that the command line can read `catalog` without TensorFlow.
 _PUBLIC = {
-    "UNet_v1": "gradwire.estimators.unet",
-    "flow_model_fn": "gradwire.estimators.flow_estimator",
-    "ncf_model_fn": "gradwire.estimators.ncf",
-    "ncf_model_ops": "gradwire.estimators.ncf",
-    "classifier_model_fn": "gradwire.estimators.classifier",
+    "UNet_v1": "gradwire.estimators.unet.model_fn",
+    "flow_model_fn": "gradwire.estimators.flow.model_fn",
+    "ncf_model_fn": "gradwire.estimators.ncf.model_fn",
+    "ncf_model_ops": "gradwire.estimators.ncf.model_fn",
+    "classifier_model_fn": "gradwire.estimators.classifier.model_fn",
 }
 
 __all__ = list(_PUBLIC)

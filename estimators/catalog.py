@@ -10,10 +10,10 @@ if TYPE_CHECKING:
     from gradwire.estimators.task import Task
 
 TASKS = {
-    "unet": ("gradwire.estimators.unet_task", "UNetTask"),
-    "flow": ("gradwire.estimators.flow_task", "FlowTask"),
-    "ncf": ("gradwire.estimators.ncf_task", "NCFTask"),
-    **dict.fromkeys(CLASSIFIERS, ("gradwire.estimators.classifier_task", "ClassifierTask")),
+    "unet": ("gradwire.estimators.unet.task", "UNetTask"),
+    "flow": ("gradwire.estimators.flow.task", "FlowTask"),
+    "ncf": ("gradwire.estimators.ncf.task", "NCFTask"),
+    **dict.fromkeys(CLASSIFIERS, ("gradwire.estimators.classifier.task", "ClassifierTask")),
 }
 DEFAULT_MODEL = "unet"
 

@@ -18,7 +18,8 @@ from gradwire.jobs import tune as tuning_job
 from gradwire.jobs.console import Console
 from gradwire.jobs.opening import open_data, trained_job
 from gradwire.errors import UsageError
-from gradwire.estimators import image_grid, inference
+from gradwire.estimators import image_grid
+from gradwire.estimators.loop import inference
 from gradwire.jobs.spec import Request
 from gradwire.files import reporting_storage_errors
 

@@ -18,7 +18,7 @@ from gradwire.collectives.host import gather_once
 from gradwire.compression import registry
 from gradwire.errors import UsageError
 from gradwire.jobs import spec as job_settings
-from gradwire.estimators.history import History
+from gradwire.estimators.loop.history import History
 from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Request, Settings
 from gradwire.report import comparison

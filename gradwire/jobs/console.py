@@ -10,7 +10,7 @@ from typing import Any, Iterator, List, Mapping, Optional, Sequence
 
 from gradwire.compression.traffic import ring_share
 from gradwire.errors import GradwireWarning
-from gradwire.estimators.history import Point, merge
+from gradwire.estimators.loop.history import Point, merge
 from gradwire.report.numbers import format_bytes
 
 _REDRAW_SECONDS = 0.25

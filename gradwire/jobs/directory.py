@@ -18,7 +18,7 @@ from gradwire.errors import UsageError
 from gradwire.jobs import ensemble
 from gradwire.jobs import spec as job_settings
 from gradwire.jobs.ensemble import Ensemble
-from gradwire.estimators.history import History
+from gradwire.estimators.loop.history import History
 from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Settings
 

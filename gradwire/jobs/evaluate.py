@@ -14,7 +14,7 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.opening import Job, Model
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.estimators import inference
+from gradwire.estimators.loop import inference
 from gradwire.jobs import spec as job_settings
 from gradwire.estimators.task import Task, TaskData
 from gradwire.gathering import allgather_object

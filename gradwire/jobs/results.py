@@ -6,11 +6,11 @@ from typing import Any, Dict, List, Optional, Sequence
 
 from gradwire.jobs.console import Console, bytes_saved
 from gradwire.jobs.opening import Job, Model
-from gradwire.estimators.history import History, merge
-from gradwire.estimators.inference import Evaluated
+from gradwire.estimators.loop.history import History, merge
+from gradwire.estimators.loop.inference import Evaluated
 from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import TaskData
-from gradwire.estimators.training import Trained
+from gradwire.estimators.loop.training import Trained
 from gradwire.files import MalformedFile, read_stored, write_stored
 from gradwire.pipelines.split import Split
 from gradwire.report import write_report

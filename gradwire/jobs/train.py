@@ -19,7 +19,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.errors import UsageError
 from gradwire.jobs import ensemble
-from gradwire.estimators import training
+from gradwire.estimators.loop import training
 from gradwire.jobs import spec as job_settings
 from gradwire.jobs.ensemble import Ensemble
 from gradwire.estimators.sessions import session_config

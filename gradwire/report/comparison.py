@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
-from gradwire.estimators.history import Evaluation
+from gradwire.estimators.loop.history import Evaluation
 from gradwire.files import write_csv
 from gradwire.report.charts import chart_of_several
 from gradwire.report.layout import section, table, write_page

@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 from gradwire.jobs.console import Console, bytes_saved
-from gradwire.estimators.history import Point
+from gradwire.estimators.loop.history import Point
 
 
 def point(step, received=100.0):

@@ -7,11 +7,13 @@ from PIL import Image
 
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import flow, flow_model_fn, training
+from gradwire.estimators import flow
+from gradwire.estimators import flow_model_fn
+from gradwire.estimators.loop import training
 from gradwire.estimators.catalog import task_class
-from gradwire.estimators.flow_settings import PRESETS
-from gradwire.estimators.flow_task import FlowTask
-from gradwire.estimators.flow_trained import TrainedFlow
+from gradwire.estimators.flow.params import PRESETS
+from gradwire.estimators.flow.task import FlowTask
+from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.jobs.spec import Settings
 from gradwire.estimators.train_op import Signals, minimize
 from gradwire.gathering import allgather_object

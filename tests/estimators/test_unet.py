@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 from PIL import Image
 
 from gradwire.errors import UsageError
-from gradwire.estimators.unet import UNet_v1
+from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.models.segmentation_metrics import THRESHOLDS
 from tests.models import oracles
 from tests.models.graphs import evaluate, quick_config, started_session

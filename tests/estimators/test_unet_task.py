@@ -7,8 +7,8 @@ import tensorflow.compat.v1 as tf
 from PIL import Image
 
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators.unet_task import UNetTask
-from gradwire.estimators.unet_tiles import predict_image, predict_window
+from gradwire.estimators.unet.task import UNetTask
+from gradwire.estimators.unet.tiles import predict_image, predict_window
 from tests.models import oracles
 from tests.models.graphs import evaluate, started_session
 from tests.pipelines.image_sets import save, spot, texture, write_dagm

@@ -5,7 +5,7 @@ from typing import Dict, List, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.estimators.task import Picture, Predictor, Score, TaskData
-from gradwire.estimators.unet_tiles import predict_image, predict_window
+from gradwire.estimators.unet.tiles import predict_image, predict_window
 from gradwire.models.segmentation_metrics import (
     HALF,
     THRESHOLDS,

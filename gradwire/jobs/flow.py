@@ -17,14 +17,14 @@ from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.compression import arguments
 from gradwire.errors import UsageError
-from gradwire.estimators import inference
+from gradwire.estimators.loop import inference
 from gradwire.jobs import spec as settings
-from gradwire.estimators import training
-from gradwire.estimators.flow_estimator import flow_model_fn
-from gradwire.estimators.flow_log import LoggedFlowTask, TrainingLog
-from gradwire.estimators.flow_settings import PRESETS
-from gradwire.estimators.flow_task import FlowTask
-from gradwire.estimators.flow_trained import TrainedFlow
+from gradwire.estimators.loop import training
+from gradwire.estimators.flow.model_fn import flow_model_fn
+from gradwire.estimators.flow.log import LoggedFlowTask, TrainingLog
+from gradwire.estimators.flow.params import PRESETS
+from gradwire.estimators.flow.task import FlowTask
+from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled, write_png
 from gradwire.estimators.task import Params, TaskData
 from gradwire.files import user_path

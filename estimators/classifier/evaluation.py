@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple, Union
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.estimators.classifier import TOP
+from gradwire.estimators.classifier.model_fn import TOP
 from gradwire.estimators.task import Picture, Predictor, Score, TaskData
 from gradwire.pipelines.classification.labelled import ImageSet, Record
 from gradwire.pipelines.classification.preprocessing import Preprocessing

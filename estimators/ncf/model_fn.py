@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
-from gradwire.estimators.ncf_settings import MODEL_DEFAULTS, check_model, layer_sizes_in
+from gradwire.estimators.ncf.params import MODEL_DEFAULTS, check_model, layer_sizes_in
 from gradwire.estimators.train_op import TrainStep, communicator_in, minimize
 from gradwire.models.choices import require_choice
 from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains

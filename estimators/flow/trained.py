@@ -10,10 +10,10 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.weights import WeightsReader
 from gradwire.errors import DataError
-from gradwire.estimators.flow_data import chunk_size_for
-from gradwire.estimators.flow_likelihood import FlowModel, ImageKeys, dtype_of
+from gradwire.estimators.flow.evaluation import chunk_size_for
+from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of
 from gradwire.estimators.sessions import session_config
-from gradwire.estimators.weight_averages import WeightAverages
+from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.gathering import allgather_object, map_sharded
 from gradwire.models.flow import VarConfig
 

@@ -3,7 +3,7 @@
 from typing import Any, Dict, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.estimators.parameter_ranges import (
+from gradwire.estimators.params import (
     BELOW_ONE,
     NOT_NEGATIVE,
     POSITIVE,

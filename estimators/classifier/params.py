@@ -2,8 +2,8 @@
 
 from typing import Any, Dict, Mapping
 
-from gradwire.estimators.classifier import LOSSES, OPTIMIZERS
-from gradwire.estimators.parameter_ranges import (
+from gradwire.estimators.classifier.model_fn import LOSSES, OPTIMIZERS
+from gradwire.estimators.params import (
     BELOW_ONE,
     NOT_NEGATIVE,
     POSITIVE,

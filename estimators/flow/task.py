@@ -12,10 +12,10 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError
 from gradwire.estimators import prediction_table
-from gradwire.estimators.flow_data import FlowData, finite_or_none
-from gradwire.estimators.flow_estimator import FlowSignals, flow_model_fn
-from gradwire.estimators.flow_settings import PRESETS, check_settings
-from gradwire.estimators.flow_trained import TrainedFlow
+from gradwire.estimators.flow.evaluation import FlowData, finite_or_none
+from gradwire.estimators.flow.model_fn import FlowSignals, flow_model_fn
+from gradwire.estimators.flow.params import PRESETS, check_settings
+from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled
 from gradwire.estimators.image_inputs import files_under, record_of
 from gradwire.estimators.task import Findings, Params, Picture, Predictor, Score, Task, TaskData

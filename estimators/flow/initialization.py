@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError
-from gradwire.estimators.flow_likelihood import FlowModel
-from gradwire.estimators.weight_averages import WeightAverages
+from gradwire.estimators.flow.likelihood import FlowModel
+from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.models.flow import VarConfig
 from gradwire.models.randomness import RandomKey
 

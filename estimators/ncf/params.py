@@ -3,7 +3,7 @@
 from typing import Any, Dict, List, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.estimators.parameter_ranges import BELOW_ONE, POSITIVE, require_ranges, whole
+from gradwire.estimators.params import BELOW_ONE, POSITIVE, require_ranges, whole
 from gradwire.models.choices import require_choice
 from gradwire.models.precision import PRECISIONS
 from gradwire.pipelines.ratings.layout import SEPARATORS

@@ -21,7 +21,7 @@ from gradwire.checkpoints.weights import WeightsReader
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
 from gradwire.errors import TrainingError
-from gradwire.estimators.history import History, Point, merge
+from gradwire.estimators.loop.history import History, Point, merge
 from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import Task

@@ -3,7 +3,7 @@
 from typing import Any, Dict, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.estimators.parameter_ranges import (
+from gradwire.estimators.params import (
     BELOW_ONE,
     NOT_NEGATIVE,
     POSITIVE,
@@ -12,7 +12,7 @@ from gradwire.estimators.parameter_ranges import (
     require_ranges,
     whole,
 )
-from gradwire.estimators.unet_tiles import MARGIN
+from gradwire.estimators.unet.tiles import MARGIN
 from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.choices import require_choice
 from gradwire.models.image_layers import DATA_FORMATS

@@ -1,0 +1,1 @@
+"""Image classifiers: All-CNN, the MNIST network and tf-slim's networks."""

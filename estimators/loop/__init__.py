@@ -1,0 +1,1 @@
+"""Trains, evaluates and exports any task. Nothing here knows one model from another."""

@@ -1,0 +1,1 @@
+"""Neural collaborative filtering, for recommendations."""

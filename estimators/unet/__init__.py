@@ -1,0 +1,1 @@
+"""The industrial U-Net, for defect segmentation."""
