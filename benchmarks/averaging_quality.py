@@ -13,7 +13,7 @@ from gradwire.benchmarks.mnist_quality import BATCH_SIZE, LEARNING_RATE, Outcome
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.compression import Allgather, ResidualMemory, TopKCompressor
 from gradwire.models.choices import require_choice
-from gradwire.pipelines.mnist import read_digits
+from gradwire.pipelines.io.mnist import read_digits
 
 STEPS = 600
 LEAST_ACCURACY = 97.0

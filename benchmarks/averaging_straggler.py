@@ -21,7 +21,7 @@ from gradwire.benchmarks.mnist_quality import network
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.errors import UsageError
 from gradwire.estimators.sessions import session_config
-from gradwire.pipelines.mnist import CLASSES, SIDE
+from gradwire.pipelines.io.mnist import CLASSES, SIDE
 
 SLOWDOWN = 5
 LEAST_SHARE = 0.8

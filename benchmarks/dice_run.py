@@ -14,9 +14,9 @@ from gradwire.estimators.loop import inference
 from gradwire.estimators.loop import training
 from gradwire.jobs import spec as job_settings
 from gradwire.estimators.loop.history import Point
-from gradwire.pipelines.feed import Feed, FeedOptions
-from gradwire.pipelines.schedule import Order
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.layout import Split
 
 DICE, EVERY, MOST_STEPS = 0.60, 25, 1000
 

@@ -16,7 +16,7 @@ from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.pipelines import ExampleSource, Pipeline
-from gradwire.pipelines.feed import default_block_bytes, uses_network
+from gradwire.pipelines.transport.feed import default_block_bytes, uses_network
 
 SHAPE, BATCH_SIZE, EXCHANGES = (224, 224, 3), 32, 150
 _PAUSE_SECONDS = 0.01

@@ -14,7 +14,7 @@ import gradwire.tensorflow as hvd
 from gradwire.benchmarks.mnist_quality import BATCH_SIZE, STEPS, Outcome, train
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.launcher import run_ranks
-from gradwire.pipelines.mnist import read_digits
+from gradwire.pipelines.io.mnist import read_digits
 
 FEW, MANY = 4, 8
 MOST_GROWTH, ALLOWED_GAP = 1.3, 1.0

@@ -16,7 +16,7 @@ from gradwire import kungfu
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.compression import grace_from_params, registry
 from gradwire.estimators.sessions import session_config
-from gradwire.pipelines.mnist import CLASSES, SIDE, Digits, read_digits
+from gradwire.pipelines.io.mnist import CLASSES, SIDE, Digits, read_digits
 
 STEPS = 2500
 BATCH_SIZE = 24

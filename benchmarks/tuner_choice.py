@@ -16,7 +16,7 @@ from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.collectives import roles
 from gradwire.compression import grace_from_params
 from gradwire.pipelines import Pipeline
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.layout import Split
 from gradwire.tune import tune
 from gradwire.tune.costs import all_splits
 from gradwire.tune.search import job_of

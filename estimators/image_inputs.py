@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.classification.labelled import Record
-from gradwire.pipelines.image_files import list_files, quiet_decoders
+from gradwire.pipelines.io.image_files import list_files, quiet_decoders
 
 
 def images_of(features: Any) -> tf.Tensor:

@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
-from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.source import ExampleSource
 
 Params = Dict[str, Any]
 Score = Dict[str, Any]

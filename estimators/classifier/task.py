@@ -16,7 +16,7 @@ from gradwire.estimators.task import Params, Predictor, Task, TaskData
 from gradwire.gathering.members import most_frequent
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
-from gradwire.pipelines.image_files import quiet_decoders
+from gradwire.pipelines.io.image_files import quiet_decoders
 
 _COLUMNS = ("file", "class", "probability")
 

@@ -19,7 +19,7 @@ from gradwire.estimators.sessions import session_config
 from gradwire.estimators.task import Picture, Task, TaskData
 from gradwire.files import StorageError
 from gradwire.gathering import allgather_object, map_sharded, shard, unshard
-from gradwire.pipelines.loading import require_most_readable
+from gradwire.pipelines.transport.loading import require_most_readable
 
 OnProgress = Callable[[int, int], None]
 """Takes how many of this rank's pieces of work are done, and how many it has."""

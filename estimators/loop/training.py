@@ -27,10 +27,10 @@ from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import Task
 from gradwire.estimators.train_op import Signals, divergence_in
 from gradwire.graphs import load_all, per_graph
-from gradwire.pipelines.events import EventFile
-from gradwire.pipelines.feed import Feed
-from gradwire.pipelines.loading import require_most_readable
-from gradwire.pipelines.position import DataPositions
+from gradwire.pipelines.io.events import EventFile
+from gradwire.pipelines.transport.feed import Feed
+from gradwire.pipelines.transport.loading import require_most_readable
+from gradwire.pipelines.transport.position import DataPositions
 
 KEPT_CHECKPOINTS = 3
 _POINTS_PER_JOB = 200

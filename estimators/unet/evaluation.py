@@ -13,7 +13,7 @@ from gradwire.models.segmentation_metrics import (
     confusion,
     count_image,
 )
-from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, SegmentationSet
 
 _PICTURED_RANKS = {

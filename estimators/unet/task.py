@@ -13,7 +13,7 @@ from gradwire.estimators.unet.evaluation import UNetData
 from gradwire.estimators.unet.params import DEFAULT, REFERENCE, check_settings
 from gradwire.estimators.unet.tiles import predict_image
 from gradwire.models.normalization import NORMALIZATIONS
-from gradwire.pipelines.image_files import quiet_decoders, read_image
+from gradwire.pipelines.io.image_files import quiet_decoders, read_image
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
 from gradwire.pipelines.segmentation.generated import generated_set

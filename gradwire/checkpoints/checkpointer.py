@@ -26,7 +26,7 @@ from gradwire.compression.state import StateAccess
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.files import StorageError
 from gradwire.graphs import per_graph
-from gradwire.pipelines.position import DataPositions
+from gradwire.pipelines.transport.position import DataPositions
 from gradwire.runtime.tuning import release_freed_memory
 
 _SHARED_ERRORS = (DamagedCheckpoint, DataError, UsageError, StorageError)

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.variables import Saveables, is_iterator, saveable_objects
 from gradwire.graphs import upstream
-from gradwire.pipelines.runners import FeedingRunner
+from gradwire.pipelines.transport.runners import FeedingRunner
 
 _ITERATORS = ("Iterator", "IteratorV2", "OneShotIterator", "MultiDeviceIterator")
 

@@ -16,7 +16,7 @@ from gradwire.collectives.host import HostChannel
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
 from gradwire.graphs import load_all, per_graph
-from gradwire.pipelines.position import DataPositions
+from gradwire.pipelines.transport.position import DataPositions
 
 MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
 

@@ -11,8 +11,8 @@ from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.files import paths_matching, user_path
 from gradwire.launcher import run_ranks
-from gradwire.pipelines.downloads import locate
-from gradwire.pipelines.split import ARRANGEMENTS, DELIVERIES, Split, choose_split
+from gradwire.pipelines.io.downloads import locate
+from gradwire.pipelines.layout import ARRANGEMENTS, DELIVERIES, Split, choose_split
 from gradwire.runtime.placement import find_placement
 
 RUNS = Path("runs")

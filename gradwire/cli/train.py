@@ -14,7 +14,7 @@ from gradwire.jobs import size_schedule
 from gradwire.cli.launcher_flags import whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
-from gradwire.pipelines.public_sets import PUBLIC_SETS
+from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 
 # The flags that make a job another job, and not a longer run of the same one.
 _DISTINGUISHING = (

@@ -30,10 +30,10 @@ from gradwire.estimators.task import Params, TaskData
 from gradwire.files import user_path
 from gradwire.gathering import allgather_object
 from gradwire.models.flow import Flow
-from gradwire.pipelines.downloads import locate
-from gradwire.pipelines.feed import Feed, FeedOptions
-from gradwire.pipelines.schedule import Order, steps_per_epoch
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.io.downloads import locate
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.order import Order, steps_per_epoch
+from gradwire.pipelines.layout import Split
 
 __all__ = ["decode", "encode", "evaluate", "flow_model_fn", "train"]
 

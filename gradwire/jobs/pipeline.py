@@ -19,11 +19,11 @@ from gradwire.errors import UsageError
 from gradwire.jobs import spec as job_settings
 from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Request
-from gradwire.pipelines import courier
-from gradwire.pipelines.feed import Feed, FeedOptions
-from gradwire.pipelines.loading import require_most_readable
-from gradwire.pipelines.schedule import Order, Schedule
-from gradwire.pipelines.sources import OpenedSource, open_source
+from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.transport.loading import require_most_readable
+from gradwire.pipelines.order import Order, Schedule
+from gradwire.pipelines.opening import OpenedSource, open_source
 
 _BATCH_SIZE = 32
 _SETTABLE = {"preprocessing": str, "image_size": int, "channels": int, "fast_mode": bool}

@@ -12,7 +12,7 @@ from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import TaskData
 from gradwire.estimators.loop.training import Trained
 from gradwire.files import MalformedFile, read_stored, write_stored
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.layout import Split
 from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
 from gradwire.tune.advice import input_advice

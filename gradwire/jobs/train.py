@@ -27,10 +27,10 @@ from gradwire.jobs.spec import Request, Settings
 from gradwire.estimators.task import TaskData
 from gradwire.files import user_path
 from gradwire.models.devices import has_gpu
-from gradwire.pipelines import courier
-from gradwire.pipelines.feed import Feed, FeedOptions
-from gradwire.pipelines.schedule import Order, steps_per_epoch
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.order import Order, steps_per_epoch
+from gradwire.pipelines.layout import Split
 from gradwire.runtime import leaving
 
 

@@ -19,9 +19,9 @@ from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Request, Settings
 from gradwire.estimators.task import TaskData
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
-from gradwire.pipelines.feed import Delivered, FeedOptions
-from gradwire.pipelines.schedule import Order
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.transport.feed import Delivered, FeedOptions
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.layout import Split
 from gradwire.tune import Tuning
 from gradwire.tune.costs import all_splits
 from gradwire.tune.probes import measure_step_alone

@@ -11,7 +11,7 @@ from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression.state import RankState
 from gradwire.graphs import per_graph
-from gradwire.pipelines.position import DataPositions
+from gradwire.pipelines.transport.position import DataPositions
 from gradwire.tensorflow import stock
 
 

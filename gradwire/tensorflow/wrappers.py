@@ -18,7 +18,7 @@ from gradwire.optimizers import keras, scale_detection
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
-from gradwire.pipelines import courier
+from gradwire.pipelines.transport import distributor as courier
 from gradwire.runtime import prepare_rank
 from gradwire.runtime.placement import check_slurm_size
 from gradwire.tensorflow import stock

@@ -2,7 +2,7 @@
 
 from typing import Optional
 
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.layout import Split
 
 _NOTICEABLE_WAIT = 0.05
 

@@ -11,11 +11,11 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.errors import DataError
-from gradwire.pipelines.batches import ExampleSource
-from gradwire.pipelines.feed import default_block_bytes, uses_network
-from gradwire.pipelines.rounds import session_with_own_thread
-from gradwire.pipelines.rows import row_type
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.source import ExampleSource
+from gradwire.pipelines.transport.feed import default_block_bytes, uses_network
+from gradwire.pipelines.transport.rounds import session_with_own_thread
+from gradwire.pipelines.transport.rows import row_type
+from gradwire.pipelines.layout import Split
 from gradwire.runtime import threads_per_rank
 from gradwire.runtime.cores import cores_per_rank
 from gradwire.runtime.placement import ALONE

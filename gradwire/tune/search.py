@@ -8,10 +8,10 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.errors import UsageError
-from gradwire.pipelines.feed import NETWORK_BLOCK_BYTES, Delivered
+from gradwire.pipelines.transport.feed import NETWORK_BLOCK_BYTES, Delivered
 from gradwire.pipelines.pipeline import Pipeline, images_and_targets
-from gradwire.pipelines.schedule import steps_per_epoch
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.order import steps_per_epoch
+from gradwire.pipelines.layout import Split
 from gradwire.tune import probes
 from gradwire.tune.costs import all_splits, planned_for, predict
 from gradwire.tune.trials import Job, run_trial

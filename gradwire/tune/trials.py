@@ -11,11 +11,11 @@ from gradwire.collectives import roles
 from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL, EXCHANGES, Group
 from gradwire.collectives.host import HostChannel, gather_once
 from gradwire.graphs import upstream
-from gradwire.pipelines import courier
-from gradwire.pipelines.batches import ExampleSource
-from gradwire.pipelines.feed import Delivered, Feed, FeedOptions
-from gradwire.pipelines.schedule import Order
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.source import ExampleSource
+from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.layout import Split
 from gradwire.runtime.thread_times import working_seconds
 
 BuildStep = Callable[[Delivered], Any]

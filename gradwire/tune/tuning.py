@@ -4,7 +4,7 @@ import statistics
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.layout import Split
 from gradwire.report.bars import Bar, write_bars
 from gradwire.tune.costs import Costs
 

@@ -11,8 +11,9 @@ from typing import Any, Dict, Iterator, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines import binary_files, mnist
-from gradwire.pipelines.binary_files import FileArray
+from gradwire.pipelines.io import binary_files
+from gradwire.pipelines.io import mnist
+from gradwire.pipelines.io.binary_files import FileArray
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.values import square_shape

@@ -6,7 +6,7 @@ from typing import Any, Iterator, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.binary_files import FileArray
+from gradwire.pipelines.io.binary_files import FileArray
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.values import PixelSurvey, check_image_shape, class_numbers
 

@@ -11,7 +11,7 @@ from typing import Dict, List, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines import binary_files
+from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.labelled import LabelledImages, Record

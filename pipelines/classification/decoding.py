@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from gradwire.errors import DataError
-from gradwire.pipelines import image_files
+from gradwire.pipelines.io import image_files
 from gradwire.pipelines.classification.labelled import Record
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)

@@ -9,7 +9,7 @@ from typing import Any, Dict, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.binary_files import reading
+from gradwire.pipelines.io.binary_files import reading
 
 MAX_PICKLE_BYTES = 256 << 20
 

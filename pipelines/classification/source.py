@@ -4,7 +4,7 @@ from typing import Any, Dict
 
 import numpy as np
 
-from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.classification.labelled import LabelledImages
 from gradwire.pipelines.classification.preprocessing import Preprocessing
 

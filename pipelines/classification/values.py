@@ -5,7 +5,7 @@ from typing import Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.image_files import MAX_PIXELS
+from gradwire.pipelines.io.image_files import MAX_PIXELS
 
 MAX_CLASSES = 1_000_000
 

@@ -4,7 +4,7 @@ from typing import Dict
 
 import numpy as np
 
-from gradwire.pipelines.batches import BulkSource
+from gradwire.pipelines.source import BulkSource
 from gradwire.pipelines.ratings.split import RatingSplit
 
 _USERS_PER_DRAW = 4096

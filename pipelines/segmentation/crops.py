@@ -4,7 +4,7 @@ from typing import Dict, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample
 
 AUGMENTATIONS = ("none", "flips", "flips_and_turns", "reference")

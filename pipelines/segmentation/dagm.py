@@ -5,7 +5,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from gradwire.errors import DataError
-from gradwire.pipelines.image_files import IMAGE_SUFFIXES, Listing
+from gradwire.pipelines.io.image_files import IMAGE_SUFFIXES, Listing
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
 from gradwire.text import read_text, split_rows

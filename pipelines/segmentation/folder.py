@@ -10,7 +10,7 @@ from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tup
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines import image_files
+from gradwire.pipelines.io import image_files
 from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.dagm import dagm_layout
 from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out

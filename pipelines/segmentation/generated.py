@@ -15,7 +15,7 @@ from numpy.random import RandomState
 from PIL import Image, ImageDraw, ImageFilter
 
 from gradwire.errors import SetupError
-from gradwire.pipelines.image_files import read_image
+from gradwire.pipelines.io.image_files import read_image
 from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.samples import Pair, Sample, SegmentationSet, describe_split
 

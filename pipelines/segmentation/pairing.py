@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from gradwire.errors import DataError
-from gradwire.pipelines.image_files import IMAGE_SUFFIXES, JPEG_SUFFIXES
+from gradwire.pipelines.io.image_files import IMAGE_SUFFIXES, JPEG_SUFFIXES
 from gradwire.pipelines.segmentation.masks import flat_share, is_drawing
 from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
 

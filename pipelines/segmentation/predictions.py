@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from gradwire.errors import DataError, UsageError
 from gradwire.files import atomic_write
-from gradwire.pipelines.image_files import list_files, quiet_decoders
+from gradwire.pipelines.io.image_files import list_files, quiet_decoders
 from gradwire.pipelines.segmentation.pairing import without_masks
 
 _MARK_KEY, _MARK = "Software", "gradwire predict"

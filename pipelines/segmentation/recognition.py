@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import List
 
-from gradwire.pipelines import image_files
+from gradwire.pipelines.io import image_files
 from gradwire.pipelines.segmentation.pairing import without_masks
 
 _MOST_FOLDERS, _FILES_PER_FOLDER = 64, 64

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
-from gradwire.pipelines.image_files import read_image
+from gradwire.pipelines.io.image_files import read_image
 
 _PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
 _HELD_OUT_PART = 5

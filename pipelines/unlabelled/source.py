@@ -5,7 +5,7 @@ from typing import Any, Dict, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.classification.decoding import record_pixels
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.resampling import resample

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.benchmarks import mnist_quality
 from gradwire.errors import DataError
-from gradwire.pipelines.mnist import Digits, read_digits
+from gradwire.pipelines.io.mnist import Digits, read_digits
 from tests.graph_helpers import assert_same_on_all_ranks
 from tests.ranks import CHECKOUT, run_cli
 

@@ -19,9 +19,9 @@ from gradwire.estimators.train_op import Signals, minimize
 from gradwire.gathering import allgather_object
 from gradwire.graphs import per_graph
 from gradwire.models import flow as layers
-from gradwire.pipelines.feed import Feed, FeedOptions
-from gradwire.pipelines.schedule import Order
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.layout import Split
 from tests.graph_helpers import assert_same_on_all_ranks, started_session
 
 IMAGES = np.random.RandomState(0).randint(60, 120, (15, 8, 8, 3)).astype(np.uint8)

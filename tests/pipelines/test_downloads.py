@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gradwire.errors import DataError
-from gradwire.pipelines import downloads
-from gradwire.pipelines.public_sets import PUBLIC_SETS
+from gradwire.pipelines.io import downloads
+from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 from tests.ranks import run_cli
 
 

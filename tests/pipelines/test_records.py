@@ -8,7 +8,7 @@ import tf_slim as slim
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.classification.formats import find_images, open_images
 from gradwire.pipelines.classification.slim_images import SlimImages
-from gradwire.pipelines.raw_records import MakeTFRecords
+from gradwire.pipelines.io.raw_records import MakeTFRecords
 from tests.pipelines.labelled_sets import contents, noise, slim_rows, write_records
 
 pytestmark = pytest.mark.usefixtures("private_home")

@@ -8,7 +8,7 @@ from mpi4py import MPI
 import gradwire.tensorflow as hvd
 from gradwire.errors import UsageError
 from gradwire.pipelines import ExampleSource, Pipeline
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.layout import Split
 from gradwire.tune import Tuning, tune
 from gradwire.tune.advice import input_advice
 from gradwire.tune.costs import Compute, Costs, Link, Rank, all_splits, planned_for, predict

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
-from gradwire.pipelines import record_files
+from gradwire.pipelines.io import record_files
 from gradwire.pipelines.segmentation.samples import BadRecords
 
 PathLike = Union[str, "os.PathLike[str]"]

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
-from gradwire.pipelines.split import Split
+from gradwire.pipelines.layout import Split
 
 QUEUE_NAMES = {
     "all_shared": "to_allgather",

@@ -18,7 +18,7 @@ from typing import IO, Any, Iterator, List, Optional, Union
 
 from gradwire.errors import DataError
 from gradwire.files import atomic_write, file_lock, gradwire_home, user_path
-from gradwire.pipelines.public_sets import PUBLIC_SETS, Download
+from gradwire.pipelines.io.public_sets import PUBLIC_SETS, Download
 
 MIRROR_VARIABLE = "GRADWIRE_DATA_MIRROR"
 

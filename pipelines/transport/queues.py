@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, upstream
-from gradwire.pipelines.runners import CollectiveRunner, WatchedRunner, is_collective
+from gradwire.pipelines.transport.runners import CollectiveRunner, WatchedRunner, is_collective
 
 
 def create_qr(

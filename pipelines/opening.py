@@ -6,7 +6,7 @@ from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
 from gradwire.errors import DataError, UsageError
 from gradwire.files import user_path
-from gradwire.pipelines.batches import ExampleSource
+from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.formats import find_images
 from gradwire.pipelines.classification.labelled import LabelledImages

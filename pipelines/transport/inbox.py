@@ -4,7 +4,7 @@ import collections
 import threading
 from typing import Callable, Deque, Iterator, Optional
 
-from gradwire.pipelines.rows import Batch
+from gradwire.pipelines.transport.rows import Batch
 
 _CAPACITY = 2
 _POLL_SECONDS = 0.05

@@ -20,8 +20,8 @@ from tensorflow.python import pywrap_tensorflow
 
 from gradwire.errors import DataError
 from gradwire.files import paths_matching
-from gradwire.pipelines import binary_files
-from gradwire.pipelines.image_files import natural_order
+from gradwire.pipelines.io import binary_files
+from gradwire.pipelines.io.image_files import natural_order
 from gradwire.pipelines.segmentation.samples import BadRecords
 
 MAX_RECORD_BYTES = 1 << 30

@@ -1,0 +1,1 @@
+"""Takes examples from a source into the graphs of the compute ranks."""
