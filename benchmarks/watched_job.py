@@ -11,7 +11,7 @@ from typing import Any, Dict, Iterator
 import psutil
 
 from gradwire.errors import TrainingError
-from gradwire.runtime.tuning import without_defaults
+from gradwire.runtime.environment import without_defaults
 
 _RANK = "OMPI_COMM_WORLD_RANK"
 

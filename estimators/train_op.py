@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import Communicator, grace_from_params
-from gradwire.compression.state import RankState
-from gradwire.compression.traffic import Traffic, bytes_of
+from gradwire.compression.engine.state import RankState
+from gradwire.compression.engine.traffic import Traffic, bytes_of
 from gradwire.estimators.moving_statistics import updates_if
 from gradwire.estimators.sync import rule_in
 from gradwire.graphs import all_finite, per_graph

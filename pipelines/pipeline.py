@@ -10,7 +10,7 @@ from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.errors import GradwireWarning, UsageError
 from gradwire.models.classifiers import default_image_size, default_preprocessing
-from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.arguments import Arguments, read_arguments
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 from gradwire.pipelines.io.downloads import fetch
@@ -87,7 +87,7 @@ class Pipeline:
         """
         if self._feed.computes:
             return "compute"
-        courier.serve_all()
+        distributor.serve_all()
         return "preprocessor"
 
     def get_batch(self) -> Tuple[tf.Tensor, tf.Tensor]:

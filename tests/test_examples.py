@@ -23,7 +23,7 @@ RUN_BLOCKS = """
 import os, runpy, sys
 import tensorflow.compat.v1 as tf
 from gradwire.collectives import group, host, roles
-from gradwire.pipelines import courier
+from gradwire.pipelines import distributor
 
 for path in sys.argv[1:]:
     os.chdir(os.path.dirname(path))
@@ -33,7 +33,7 @@ for path in sys.argv[1:]:
         except SystemExit as leaving:
             assert not leaving.code
     if roles.current():
-        for each in list(courier._running):
+        for each in list(distributor._running):
             each.close()
         host.gather_once(group.Group.of_all_ranks(), None)
         roles.release()

@@ -16,18 +16,18 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints import lock, own_variables, variables
 from gradwire.checkpoints.aliases import cause_of
-from gradwire.checkpoints.carrier import Carrier
+from gradwire.checkpoints.file_transfer import FileTransfer
 from gradwire.checkpoints.inputs import Inputs
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.collectives.replicas import Replicas
-from gradwire.compression.state import StateAccess
+from gradwire.compression.engine.state import StateAccess
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.files import StorageError
 from gradwire.graphs import per_graph
 from gradwire.pipelines.transport.position import DataPositions
-from gradwire.runtime.tuning import release_freed_memory
+from gradwire.runtime.environment import release_freed_memory
 
 _SHARED_ERRORS = (DamagedCheckpoint, DataError, UsageError, StorageError)
 """A rank's error is raised on all as the first of these that it is."""
@@ -47,7 +47,7 @@ class Checkpointer:
         self._keep = keep
         self._group = Group()
         self.channel = HostChannel(self._group)
-        self._carrier = Carrier(self.channel)
+        self._transfer = FileTransfer(self.channel)
         self._shared = variables.SharedVariables(self.channel)
         self._own = own_variables.OwnVariables(self.channel)
         self._inputs = Inputs()
@@ -78,7 +78,7 @@ class Checkpointer:
         self._shared.forget_positions(session)
         steps, plain, unfinished, name = self._on_first(session, look)
         self._first_store = Store(Path(name))
-        self._outsiders = self._carrier.outsiders(session, store.directory)
+        self._outsiders = self._transfer.outsiders(session, store.directory)
         own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
             self._on_first(session, lambda: self._shared.restore(session, plain))
@@ -231,7 +231,7 @@ class Checkpointer:
             yield self._store
 
     def _carry(self, session: tf.Session, files: Any, into: Store) -> None:
-        self._on_all(session, lambda: self._carrier.carry(session, files, into.directory))
+        self._on_all(session, lambda: self._transfer.send(session, files, into.directory))
 
     def _on_all(self, session: tf.Session, action: Callable[[], Any]) -> List[Any]:
         """Every rank's result of `action`. If it fails on one rank, it raises on all."""

@@ -8,7 +8,7 @@ from gradwire.runtime import check_stack
 
 check_stack()
 
-from gradwire.compression.communicator import (
+from gradwire.compression.communicators import (
     Allgather,
     Allreduce,
     Alltoall,

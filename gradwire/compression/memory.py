@@ -4,9 +4,10 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments, state
+from gradwire.compression import arguments
+from gradwire.compression.engine import state
 from gradwire.compression.compressor import Compressor
-from gradwire.compression.transaction import Transaction, key_of, slot_of, store
+from gradwire.compression.engine.transaction import Transaction, key_of, slot_of, store
 
 Fused = Tuple[List[tf.Tensor], Dict[str, Any]]
 

@@ -6,7 +6,7 @@ import inspect
 import warnings
 from typing import Any, Collection, Dict, List, Mapping, Type
 
-from gradwire.compression.communicator import (
+from gradwire.compression.communicators import (
     Allgather,
     Allreduce,
     Alltoall,
@@ -102,7 +102,7 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
     """
     choice = complete(params)
     if choice["compressor"] == AUTO:
-        from gradwire.compression.auto import Auto  # It builds its settings with this function.
+        from gradwire.compression.planning.auto import Auto  # It builds its settings with this function.
 
         dense = {key: value for key, value in choice.items() if key.startswith("dense_")}
         return Auto(params.get("world_size"), **dense)

@@ -8,7 +8,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Iterator, List, Mapping, Optional, Sequence
 
-from gradwire.compression.traffic import ring_share
+from gradwire.compression.engine.traffic import ring_share
 from gradwire.errors import GradwireWarning
 from gradwire.estimators.loop.history import Point, merge
 from gradwire.report.numbers import format_bytes

@@ -8,7 +8,7 @@ from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints import lock
-from gradwire.checkpoints.carrier import Carrier
+from gradwire.checkpoints.file_transfer import FileTransfer
 from gradwire.checkpoints.store import Store
 from gradwire.jobs import comparison as comparison_flags
 from gradwire.jobs import results
@@ -81,8 +81,8 @@ def _read(model_dir: Path) -> List[Any]:
 
 def require_shared(model_dir: Path) -> None:
     """All ranks call it."""
-    with _carrier(Group.of_all_ranks()) as (carrier, session):
-        outsiders = carrier.outsiders(session, model_dir)
+    with _transfer(Group.of_all_ranks()) as (transfer, session):
+        outsiders = transfer.outsiders(session, model_dir)
     if outsiders:
         raise UsageError(
             f"Each member of an ensemble writes to {model_dir} by itself, and rank {outsiders[0]} "
@@ -95,17 +95,17 @@ def with_weights(model_dir: Path, step: int) -> Iterator[Path]:
     """A directory in which this compute rank can read the variables of `step`."""
     group = Group.of_compute_ranks()
     with contextlib.ExitStack() as stack:
-        with _carrier(group) as (carrier, session):
-            outsiders: List[int] = carrier.outsiders(session, model_dir)
+        with _transfer(group) as (transfer, session):
+            outsiders: List[int] = transfer.outsiders(session, model_dir)
             files = Store(model_dir).model_files(step) if group.rank == 0 else []
             if group.rank in outsiders:
                 scratch = tempfile.TemporaryDirectory(prefix="gradwire-")
                 model_dir = Path(stack.enter_context(scratch))
-            carrier.carry(session, [(to, path) for to in outsiders for path in files], model_dir)
+            transfer.send(session, [(to, path) for to in outsiders for path in files], model_dir)
         yield model_dir
 
 
 @contextlib.contextmanager
-def _carrier(group: Group) -> Iterator[Tuple[Carrier, tf.Session]]:
+def _transfer(group: Group) -> Iterator[Tuple[FileTransfer, tf.Session]]:
     with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
-        yield Carrier(HostChannel(group)), session
+        yield FileTransfer(HostChannel(group)), session

@@ -11,8 +11,10 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints.weights import shapes_in
 from gradwire.jobs import results
 from gradwire.cli.compressor_lists import Entry
-from gradwire.compression import probes, ranking, registry
-from gradwire.compression.costs import Link, describe_rate
+from gradwire.compression.planning import probes
+from gradwire.compression.planning import ranking
+from gradwire.compression import registry
+from gradwire.compression.planning.costs import Link, describe_rate
 from gradwire.errors import DataError, UsageError
 from gradwire.jobs import spec as job_settings
 from gradwire.jobs import weight_shapes

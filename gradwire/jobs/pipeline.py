@@ -19,7 +19,7 @@ from gradwire.errors import UsageError
 from gradwire.jobs import spec as job_settings
 from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Request
-from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.pipelines.transport.loading import require_most_readable
 from gradwire.pipelines.order import Order, Schedule
@@ -47,7 +47,7 @@ def run_input(request: Request, console: Console) -> None:
     feed = Feed(opened.source, order, split, options)
     console.say(f"Input: {split.describe()}, for {split.compute_ranks} compute rank(s)")
     if not feed.computes:
-        courier.serve_all()
+        distributor.serve_all()
         return
     mine = _consume(feed, steps, end, console)
     by_rank = gather_once(Group.of_compute_ranks(), mine, session_config())

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Dict, List, Mapping, Optional, Union
 
 from gradwire.compression import grace_from_params, registry
-from gradwire.compression.choosing import Choice
+from gradwire.compression.planning.choosing import Choice
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators import sync as syncing
 from gradwire.estimators.catalog import DEFAULT_MODEL, task_class

@@ -27,7 +27,7 @@ from gradwire.jobs.spec import Request, Settings
 from gradwire.estimators.task import TaskData
 from gradwire.files import user_path
 from gradwire.models.devices import has_gpu
-from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.pipelines.order import Order, steps_per_epoch
 from gradwire.pipelines.layout import Split
@@ -122,7 +122,7 @@ def _run(job: Job, data: TaskData, split: Split, request: Request, console: Cons
     )
     feed = Feed(data.training, Order(settings.seed, settings.params["batch_size"]), split, options)
     if not feed.computes:
-        courier.serve_all()
+        distributor.serve_all()
         return
     model = job.members[rank if job.is_ensemble else 0]
     if job.is_ensemble:

@@ -11,7 +11,7 @@ from gradwire.jobs.opening import open_training_data
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
 from gradwire.compression import registry
-from gradwire.compression.choosing import Choice, measure_and_choose
+from gradwire.compression.planning.choosing import Choice, measure_and_choose
 from gradwire.errors import DataError, UsageError
 from gradwire.jobs import spec as job_settings
 from gradwire.jobs import weight_shapes

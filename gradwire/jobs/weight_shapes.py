@@ -5,7 +5,7 @@ from typing import Dict
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression.probes import Shape, Table
+from gradwire.compression.planning.probes import Shape, Table
 from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import Task
 

@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.fused import in_buckets
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import arguments
-from gradwire.compression.state import Names
+from gradwire.compression.engine.state import Names
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
 from gradwire.kungfu.cluster import start

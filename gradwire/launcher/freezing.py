@@ -3,7 +3,7 @@
 import time
 from typing import Dict, Optional, Set, Tuple
 
-from gradwire.launcher import vitals
+from gradwire.launcher import process_state as vitals
 from gradwire.launcher.stalls import StallLog
 from gradwire.runtime.failure import Failure
 

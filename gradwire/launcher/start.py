@@ -15,12 +15,12 @@ from gradwire.launcher.options import JobOptions
 from gradwire.launcher.relaunch import run_to_the_end
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
 from gradwire.runtime.placement import Placement, find_placement
-from gradwire.runtime.tuning import apply_defaults, loopback_only
+from gradwire.runtime.environment import apply_defaults, loopback_only
 from gradwire.stack import Stack, ensure_stack
 from gradwire.stack.choice import is_our_program
 
 # Without the working folder on its path, where a user's file could shadow a standard module.
-_KEEPER = "import sys; del sys.path[0]; from gradwire.launcher.keeper import main; main()"
+_KEEPER = "import sys; del sys.path[0]; from gradwire.launcher.agent import main; main()"
 
 # Given as variables, not as flags of mpirun, so that the user's own can win.
 _MPIRUN_DEFAULTS = {

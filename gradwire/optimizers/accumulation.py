@@ -9,11 +9,11 @@ from typing import Callable, List, NamedTuple, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
-from gradwire.compression import state
-from gradwire.compression.branches import either
-from gradwire.compression.exchange import all_ranks_agree, rerouted
-from gradwire.compression.traffic import Exchanged, Traffic
-from gradwire.compression.transaction import Item, Options
+from gradwire.compression.engine import state
+from gradwire.compression.engine.branches import either
+from gradwire.compression.engine.exchange import all_ranks_agree, rerouted
+from gradwire.compression.engine.traffic import Exchanged, Traffic
+from gradwire.compression.engine.transaction import Item, Options
 from gradwire.graphs import all_finite, per_graph
 from gradwire.sparse import Gradient, densify, is_sparse, rows_of
 

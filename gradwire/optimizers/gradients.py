@@ -6,8 +6,10 @@ from typing import Any, Collection, Dict, List, NamedTuple, Optional, Sequence, 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.compression import Communicator, eager, exchange
-from gradwire.compression.transaction import Item, Options
+from gradwire.compression import Communicator
+from gradwire.compression.engine import eager
+from gradwire.compression.engine import exchange
+from gradwire.compression.engine.transaction import Item, Options
 from gradwire.graphs import per_graph
 from gradwire.optimizers import scale_detection
 from gradwire.optimizers.accumulation import accumulate

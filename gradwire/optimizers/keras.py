@@ -9,7 +9,7 @@ from tensorflow.python.keras import backend
 from tensorflow.python.keras.optimizers import Optimizer as OldStyleOptimizer
 
 from gradwire.collectives.replicas import note_local
-from gradwire.compression.eager import is_active, not_converted
+from gradwire.compression.engine.eager import is_active, not_converted
 from gradwire.errors import UsageError
 from gradwire.optimizers.bypass import find_bypassed
 from gradwire.optimizers.gradients import Reduction, reduce_gradients

@@ -12,7 +12,7 @@ from typing import Any, Optional
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
-from gradwire.compression.transaction import Options
+from gradwire.compression.engine.transaction import Options
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 from gradwire.optimizers.loss_scale import LossScaleOptimizer

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 
-from gradwire.runtime.tuning import apply_defaults
+from gradwire.runtime.environment import apply_defaults
 
 _NOTICES = re.compile(
     r"From .*(is deprecated|has been deprecated)"

@@ -17,7 +17,7 @@ from gradwire.runtime.failure import end_rank, report
 from gradwire.runtime.gpus import gpu_warnings
 from gradwire.runtime.noise import hide_startup_noise
 from gradwire.runtime.placement import find_placement
-from gradwire.runtime.tuning import prepare_rank
+from gradwire.runtime.environment import prepare_rank
 
 
 def run_program(python_args: List[str]) -> None:

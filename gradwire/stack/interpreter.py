@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.runtime.processes import handling_signals, shell_exit_code, signal_on_parent_death
-from gradwire.runtime.tuning import without_defaults
+from gradwire.runtime.environment import without_defaults
 
 _BOOT = Path(__file__).absolute().with_name("boot")
 

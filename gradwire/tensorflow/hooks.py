@@ -9,7 +9,7 @@ from gradwire.checkpoints.session_guards import AllRanksHook, refuse_second_sess
 from gradwire.collectives import roles
 from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
-from gradwire.compression.state import RankState
+from gradwire.compression.engine.state import RankState
 from gradwire.graphs import per_graph
 from gradwire.pipelines.transport.position import DataPositions
 from gradwire.tensorflow import stock

@@ -5,7 +5,7 @@ from typing import Any, List, Set, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.replicas import note_local
-from gradwire.compression.eager import not_converted
+from gradwire.compression.engine.eager import not_converted
 from gradwire.optimizers.gradients import Reduction, reduce_gradients
 
 Pairs = List[Tuple[Any, Any]]

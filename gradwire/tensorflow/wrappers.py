@@ -10,15 +10,18 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
-from gradwire.compression import Communicator, NoneMemory, arguments, eager
-from gradwire.compression.reducing import reduce_tensors
-from gradwire.compression.transaction import Options
+from gradwire.compression import Communicator
+from gradwire.compression import NoneMemory
+from gradwire.compression import arguments
+from gradwire.compression.engine import eager
+from gradwire.compression.engine.reducing import reduce_tensors
+from gradwire.compression.engine.transaction import Options
 from gradwire.errors import UsageError
 from gradwire.optimizers import keras, scale_detection
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
-from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport import distributor
 from gradwire.runtime import prepare_rank
 from gradwire.runtime.placement import check_slurm_size
 from gradwire.tensorflow import stock
@@ -40,7 +43,7 @@ def init(*args: Any, **kwargs: Any) -> None:
 
 def shutdown() -> None:
     """Horovod's `shutdown`, after ending the pipelines and servers, whose threads use MPI."""
-    courier.close_all()
+    distributor.close_all()
     serving.close_all()
     stock.tensorflow.shutdown()
     roles.forget()

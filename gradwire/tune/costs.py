@@ -9,7 +9,7 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.compression.costs import received_bytes
+from gradwire.compression.planning.costs import received_bytes
 from gradwire.errors import UsageError
 from gradwire.pipelines.transport.feed import rows_per_block
 from gradwire.pipelines.layout import ARRANGEMENTS, Split, choose_split

@@ -15,7 +15,7 @@ from gradwire.pipelines.layout import Split
 from gradwire.tune import probes
 from gradwire.tune.costs import all_splits, planned_for, predict
 from gradwire.tune.trials import Job, run_trial
-from gradwire.tune.tuning import Candidate, Tuning
+from gradwire.tune.outcome import Candidate, Tuning
 
 TRIAL_SECONDS = 3.0
 CONFIRMED = 3

@@ -11,7 +11,7 @@ from gradwire.collectives import roles
 from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL, EXCHANGES, Group
 from gradwire.collectives.host import HostChannel, gather_once
 from gradwire.graphs import upstream
-from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions
 from gradwire.pipelines.order import Order
@@ -53,7 +53,7 @@ def run_trial(job: Job, split: Split, seconds: float, idle_ranks: int = 0) -> Tr
         mine = _time_steps(job, feed, seconds)
         feed.close()
     else:
-        courier.serve_all()
+        distributor.serve_all()
         feed.close()
     trials = [Trial(*one) for one in gather_once(Group.of_all_ranks(), mine, job.config) if one]
     roles.release()

@@ -33,7 +33,7 @@ _PATIENT_VOTES = 4
 _SHUT_DOWN = ("Horovod has been shut down", "Horovod has not been initialized")
 
 _serial_numbers = itertools.count()
-_running: List["Courier"] = []
+_running: List["Distributor"] = []
 
 
 class Wish(enum.IntEnum):
@@ -48,7 +48,7 @@ class Wish(enum.IntEnum):
 _READING = (Wish.BATCHES, Wish.PAUSE)
 
 
-class Courier:
+class Distributor:
     """Every rank makes one for each pipeline, in the same order."""
 
     def __init__(
@@ -229,17 +229,17 @@ class Courier:
 
 def serve_all() -> None:
     """Returns once every pipeline of this process has ended. Raises as soon as one fails."""
-    couriers = list(_running)
+    distributors = list(_running)
     # After SIGTERM, the compute ranks need batches until they have agreed where to stop.
     with leaving.noting_sigterm():
-        while couriers:
-            courier = couriers.pop(0)
-            if not courier.has_ended.wait(0.2):
-                couriers.append(courier)
-            elif courier._error is not None:
-                raise courier._error
+        while distributors:
+            distributor = distributors.pop(0)
+            if not distributor.has_ended.wait(0.2):
+                distributors.append(distributor)
+            elif distributor._error is not None:
+                raise distributor._error
 
 
 def close_all() -> None:
-    for courier in _running[::-1]:
-        courier.close()
+    for distributor in _running[::-1]:
+        distributor.close()

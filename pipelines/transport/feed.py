@@ -15,7 +15,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import HOST, per_graph
 from gradwire.pipelines.transport.arrangements import Arrangement
 from gradwire.pipelines.source import ExampleSource
-from gradwire.pipelines.transport.distributor import Courier
+from gradwire.pipelines.transport.distributor import Distributor
 from gradwire.pipelines.transport.loading import Loader, OnSkip
 from gradwire.pipelines.transport.position import UNKNOWN, DataPositions
 from gradwire.pipelines.transport.queues import summarize_fullness
@@ -87,7 +87,7 @@ class Feed:
         self._order, self._options, self._length = order, options, len(source)
         self._loader = Loader(source, options.threads or threads_per_rank(), options.on_skip)
         self._rank = Group.of_all_ranks().rank
-        self._split, self._courier = split, None
+        self._split, self._distributor = split, None
         self._schedule(0)
         # A local pipeline fits in beside any other, unless it is to train an ensemble.
         if split.preprocessors or (split.is_ensemble and not order.keep_remainder):
@@ -97,7 +97,7 @@ class Feed:
             block_bytes = options.block_bytes or default_block_bytes()
             rows = rows_per_block(split, order.batch_size, row_bytes, block_bytes)
             arrangement = Arrangement(split, self._rank, rows, row_bytes)
-            self._courier = Courier(arrangement, self._loader, order, options.log_dir)
+            self._distributor = Distributor(arrangement, self._loader, order, options.log_dir)
 
     @property
     def split(self) -> Split:
@@ -112,8 +112,8 @@ class Feed:
 
     def close(self) -> None:
         """Compute ranks end the pipeline, and dedicated preprocessors return once they have."""
-        if self._courier is not None:
-            self._courier.close()
+        if self._distributor is not None:
+            self._distributor.close()
 
     def dequeue(self, resume: Optional[str] = "position") -> Delivered:
         """Builds the queue `to_compute` and its runner.
@@ -185,8 +185,8 @@ class Feed:
         return Schedule(self._length, self._order, self.split.shards, position)
 
     def _batches(self, position: int, stopped: Callable[[], bool]) -> Iterator[Batch]:
-        if self._courier is not None:
-            yield from self._courier.batches(position, stopped)
+        if self._distributor is not None:
+            yield from self._distributor.batches(position, stopped)
             return
         schedule = self._schedule(position)
         shards, shard = schedule.shards, self._rank % schedule.shards

@@ -13,7 +13,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.checkpoints import carrier, lock
+from gradwire.checkpoints import file_transfer as transfer
+from gradwire.checkpoints import lock
 from gradwire.checkpoints.store import Manifest, Store
 from gradwire.collectives.replicas import Replicas
 from gradwire.errors import TrainingError, UsageError
@@ -30,11 +31,11 @@ def own_folder(shared_dir):
 @pytest.mark.ranks(2, 3)
 def test_resume_is_exact_without_a_shared_directory(shared_dir):
     _, expected = job(shared_dir / "calm", 10)
-    carrier._CHUNK_BYTES, chunk_bytes = 100, carrier._CHUNK_BYTES
+    transfer._CHUNK_BYTES, chunk_bytes = 100, transfer._CHUNK_BYTES
     with pytest.raises(Killed):
         job(own_folder(shared_dir), 10, killed_at=5)
     taken, values = job(own_folder(shared_dir), 10)
-    carrier._CHUNK_BYTES = chunk_bytes
+    transfer._CHUNK_BYTES = chunk_bytes
     assert taken == list(range(3, 10)) and not (shared_dir / "host-1").exists()
     np.testing.assert_equal(values, expected)
     # Rank 0's directory alone is enough, wherever it is taken.

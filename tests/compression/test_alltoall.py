@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.compression import Alltoall, Compressor, ResidualMemory, TopKCompressor
-from gradwire.compression.state import StateAccess
+from gradwire.compression.engine.state import StateAccess
 from tests.graph_helpers import (
     LinearLoss,
     assert_same_on_all_ranks,

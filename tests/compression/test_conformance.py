@@ -17,8 +17,8 @@ import gradwire.tensorflow as hvd
 from gradwire import cc_ops
 from gradwire.compression import grace_from_params
 from gradwire.compression.registry import COMMUNICATORS, COMPRESSORS, MEMORIES
-from gradwire.compression.slices import first_owner
-from gradwire.compression.state import StateAccess
+from gradwire.compression.engine.slices import first_owner
+from gradwire.compression.engine.state import StateAccess
 from gradwire.errors import GradwireWarning, UsageError
 from tests import codec_oracles
 from tests.codec_oracles import PARAMS

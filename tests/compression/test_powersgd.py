@@ -8,15 +8,13 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.collectives.group import Group
-from gradwire.compression import (
-    Allreduce,
-    PowerSGDCompressor,
-    PowerSGDMemory,
-    exchange,
-    grace_from_params,
-)
-from gradwire.compression.state import StateAccess
-from gradwire.compression.transaction import Options
+from gradwire.compression import Allreduce
+from gradwire.compression import PowerSGDCompressor
+from gradwire.compression import PowerSGDMemory
+from gradwire.compression.engine import exchange
+from gradwire.compression import grace_from_params
+from gradwire.compression.engine.state import StateAccess
+from gradwire.compression.engine.transaction import Options
 from gradwire.errors import GradwireWarning, UsageError
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, gradient
 from tests.powersgd_oracle import PowerSGDExchange

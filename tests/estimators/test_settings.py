@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gradwire.compression.choosing import Choice, params_of
+from gradwire.compression.planning.choosing import Choice, params_of
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.jobs import spec as settings
 

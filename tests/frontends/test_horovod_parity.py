@@ -13,7 +13,7 @@ import gradwire.tensorflow as hvd
 from gradwire import kungfu
 from gradwire.collectives.group import Group
 from gradwire.compression import grace_from_params
-from gradwire.compression.state import StateAccess
+from gradwire.compression.engine.state import StateAccess
 from gradwire.errors import UsageError
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session, topk
 from tests.pipelines.jobs import Echo, job

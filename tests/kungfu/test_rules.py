@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire import kungfu
-from gradwire.compression.state import StateAccess
+from gradwire.compression.engine.state import StateAccess
 from gradwire.errors import UsageError
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session, topk
 from tests.kungfu import simulation as sim

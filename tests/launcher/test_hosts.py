@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from gradwire.benchmarks.namespaces import INTERFACE, NamespacesUnavailableError, linked_hosts
-from gradwire.launcher.meeting import INVITATION
+from gradwire.launcher.rendezvous import INVITATION
 from tests.launcher.jobs import LEAVING_JOB, LIMIT_SECONDS
 from tests.processes import is_running, wait_until
 from tests.ranks import CHECKOUT, finish

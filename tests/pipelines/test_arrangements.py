@@ -11,7 +11,7 @@ from mpi4py import MPI
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from gradwire.pipelines import Pipeline
-from gradwire.pipelines.transport import distributor as courier
+from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.source import BulkSource
 from gradwire.pipelines.transport.feed import rows_per_block
 from gradwire.pipelines.layout import ARRANGEMENTS, Split
@@ -188,7 +188,7 @@ def test_a_round_stays_within_its_bytes():
 @pytest.mark.ranks(3)
 def test_members_of_an_ensemble_need_not_read_at_the_same_time():
     """As on a resume where one member has no steps left, and waits for the others' results."""
-    hurried = mock.patch.multiple(courier, _FIRST_PAUSE_SECONDS=0.01, _PAUSE_SECONDS=0.01)
+    hurried = mock.patch.multiple(distributor, _FIRST_PAUSE_SECONDS=0.01, _PAUSE_SECONDS=0.01)
     world = MPI.COMM_WORLD
     expected = expected_batches(23, 2, 1, 0, 0, 3)
     arguments = {"batch_size": 2, "num_pre": 1, "delivery": "replicate", "num_epochs": 3}
@@ -212,7 +212,7 @@ def test_shutdown_ends_the_pipeline_before_horovod():
     with job(Echo(23), batch_size=2, num_pre=1) as pipeline:
         if pipeline:
             read_all(pipeline, 1)
-            has_ended, seen = pipeline._feed._courier.has_ended, []
+            has_ended, seen = pipeline._feed._distributor.has_ended, []
             with mock.patch.object(
                 stock.tensorflow, "shutdown", lambda: seen.append(has_ended.is_set())
             ):

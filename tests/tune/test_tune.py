@@ -12,7 +12,7 @@ from gradwire.pipelines.layout import Split
 from gradwire.tune import Tuning, tune
 from gradwire.tune.advice import input_advice
 from gradwire.tune.costs import Compute, Costs, Link, Rank, all_splits, planned_for, predict
-from gradwire.tune.tuning import Candidate
+from gradwire.tune.outcome import Candidate
 from tests.pipelines.jobs import Echo
 
 BATCH, ROW = 10, 100_000

@@ -5,7 +5,7 @@ from typing import Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.transaction import Transaction
+from gradwire.compression.engine.transaction import Transaction
 
 
 class SignSGDCompressor(CompiledCompressor):

@@ -4,7 +4,7 @@ from typing import Any, Sequence
 
 from gradwire.compression import arguments
 from gradwire.compression.compressors.signsgd import SignSGDCompressor
-from gradwire.compression.transaction import Transaction
+from gradwire.compression.engine.transaction import Transaction
 
 
 class SignumCompressor(SignSGDCompressor):

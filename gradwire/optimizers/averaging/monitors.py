@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
 from gradwire.compression import arguments
-from gradwire.compression.traffic import Exchanged
+from gradwire.compression.engine.traffic import Exchanged
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import all_finite
 from gradwire.optimizers.averaging import rule

@@ -13,8 +13,8 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.training.experimental.loss_scale import FixedLossScale
 
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression.exchange import all_ranks_agree
-from gradwire.compression.state import RankState
+from gradwire.compression.engine.exchange import all_ranks_agree
+from gradwire.compression.engine.state import RankState
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph, upstream
 from gradwire.optimizers.averaging.rule import Rule

@@ -10,7 +10,7 @@ from gradwire.collectives.peers import Peers, choose_peer
 from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.serving import MAX_BYTES
 from gradwire.compression import arguments
-from gradwire.compression.traffic import Exchanged, Traffic
+from gradwire.compression.engine.traffic import Exchanged, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite, per_graph
 from gradwire.optimizers.averaging import rule

@@ -10,10 +10,13 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.compression import Allreduce, Communicator, NoneCompressor, exchange
-from gradwire.compression.branches import Branch, either
-from gradwire.compression.traffic import Exchanged, Traffic, bytes_of
-from gradwire.compression.transaction import Options
+from gradwire.compression import Allreduce
+from gradwire.compression import Communicator
+from gradwire.compression import NoneCompressor
+from gradwire.compression.engine import exchange
+from gradwire.compression.engine.branches import Branch, either
+from gradwire.compression.engine.traffic import Exchanged, Traffic, bytes_of
+from gradwire.compression.engine.transaction import Options
 from gradwire.optimizers.wrapper import tracked
 from gradwire.sparse import Gradient, checked, is_sparse, map_values, values_of
 

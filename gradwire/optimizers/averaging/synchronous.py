@@ -6,9 +6,11 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
-from gradwire.compression import Communicator, arguments, traffic
-from gradwire.compression.branches import either
-from gradwire.compression.traffic import Exchanged
+from gradwire.compression import Communicator
+from gradwire.compression import arguments
+from gradwire.compression.engine import traffic
+from gradwire.compression.engine.branches import either
+from gradwire.compression.engine.traffic import Exchanged
 from gradwire.graphs import per_graph, recording_ops
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import average_models, for_changes

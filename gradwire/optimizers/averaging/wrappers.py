@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
 import tensorflow.compat.v1 as tf
 from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 
-from gradwire.compression.traffic import Traffic
+from gradwire.compression.engine.traffic import Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
 from gradwire.optimizers.averaging import overflow

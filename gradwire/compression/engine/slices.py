@@ -10,8 +10,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import collective_name
-from gradwire.compression import general
-from gradwire.compression.transaction import Transaction, headroom
+from gradwire.compression.engine import per_tensor as general
+from gradwire.compression.engine.transaction import Transaction, headroom
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite
 

@@ -9,7 +9,7 @@ from typing import Callable, List, Sequence
 import tensorflow.compat.v1 as tf
 from tensorflow.python.ops.control_flow_ops import merge, switch
 
-from gradwire.compression.traffic import Exchanged, Traffic
+from gradwire.compression.engine.traffic import Exchanged, Traffic
 from gradwire.graphs import BRANCH
 from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 

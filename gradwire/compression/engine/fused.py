@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import traffic
+from gradwire.compression.engine import traffic
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressors.powersgd import PowerSGDCompressor
-from gradwire.compression.transaction import Item, Transaction
+from gradwire.compression.engine.transaction import Item, Transaction
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite
 
 if TYPE_CHECKING:
-    from gradwire.compression.communicator import Communicator
+    from gradwire.compression.communicators import Communicator
 
 # Large enough to spread the cost of a collective, small enough to overlap the backward pass.
 BUCKET_ELEMENTS = 1 << 20

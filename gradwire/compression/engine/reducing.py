@@ -5,8 +5,10 @@ from typing import Any, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import eager, exchange, general
-from gradwire.compression.transaction import Item, Options
+from gradwire.compression.engine import eager
+from gradwire.compression.engine import exchange
+from gradwire.compression.engine import per_tensor as general
+from gradwire.compression.engine.transaction import Item, Options
 from gradwire.errors import GradwireWarning
 from gradwire.sparse import Gradient, checked, is_sparse, shape_of
 

@@ -12,7 +12,7 @@ from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops.resource_variable_ops import _UnreadVariable
 
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression.state import AdoptedVariable, RankState
+from gradwire.compression.engine.state import AdoptedVariable, RankState
 from gradwire.graphs import all_finite, per_graph, run_after, upstream
 
 _WRITERS = ("Assign", "Scatter", "ResourceScatter", "StridedSliceAssign", "ResourceStridedSlice")

@@ -15,8 +15,8 @@ from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from gradwire.collectives.group import Group
-from gradwire.compression.transaction import Item, Options
-from gradwire.compression.user_variables import same_on_all_ranks
+from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.engine.user_variables import same_on_all_ranks
 from gradwire.graphs import per_graph
 from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 

@@ -2,7 +2,7 @@
 
 from typing import List, NamedTuple, Optional, Sequence
 
-from gradwire.compression.costs import Codec, Cost, Link, break_even, cost_of
+from gradwire.compression.planning.costs import Codec, Cost, Link, break_even, cost_of
 from gradwire.compression.registry import grace_from_params
 from gradwire.errors import UsageError
 

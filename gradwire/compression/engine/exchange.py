@@ -15,11 +15,15 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives import joining
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression import buckets, general, rows, state, traffic
-from gradwire.compression.branches import either
-from gradwire.compression.traffic import Exchanged
-from gradwire.compression.transaction import Item, Options, Transaction
-from gradwire.compression.user_variables import UserVariables
+from gradwire.compression.engine import fused as buckets
+from gradwire.compression.engine import per_tensor as general
+from gradwire.compression.engine import rows
+from gradwire.compression.engine import state
+from gradwire.compression.engine import traffic
+from gradwire.compression.engine.branches import either
+from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.engine.transaction import Item, Options, Transaction
+from gradwire.compression.engine.user_variables import UserVariables
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph, recording_ops
 from gradwire.sparse import (

@@ -7,8 +7,8 @@ from typing import Any, Callable, Dict, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
-from gradwire.compression import traffic
-from gradwire.compression.transaction import Item, Transaction
+from gradwire.compression.engine import traffic
+from gradwire.compression.engine.transaction import Item, Transaction
 from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import all_finite
 from gradwire.sparse import densify, is_sparse

@@ -6,8 +6,8 @@ import numpy as np
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import gather_once
-from gradwire.compression import probes
-from gradwire.compression.costs import Codec, Link, cost_of, describe_rate
+from gradwire.compression.planning import probes
+from gradwire.compression.planning.costs import Codec, Link, cost_of, describe_rate
 
 # Mildest first. Checkpoints hold a place in this list, so it may only grow at its end.
 LADDER: Sequence[Dict[str, Any]] = (

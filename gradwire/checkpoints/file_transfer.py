@@ -14,12 +14,12 @@ from gradwire.files import atomic_write
 _CHUNK_BYTES = 16 << 20
 
 
-class Carrier:
+class FileTransfer:
     """Built with the graph. All ranks of the channel call its methods, in the same order."""
 
     def __init__(self, channel: HostChannel) -> None:
         self._channel, self._group = channel, channel.group
-        with tf.name_scope("gradwire_carrier"):
+        with tf.name_scope("gradwire_transfer"):
             self._chunk = tf.placeholder(tf.uint8, [None])
             self._shares = tf.placeholder(tf.int32, [self._group.size])
             self._arrived = self._group.alltoall(self._chunk, self._shares, "gradwire_files")
@@ -41,7 +41,7 @@ class Carrier:
             probe.unlink()
         return [rank for rank in range(1, self._group.size) if not sees[rank]]
 
-    def carry(self, session: tf.Session, outgoing: Sequence[Tuple[int, Path]], into: Path) -> None:
+    def send(self, session: tf.Session, outgoing: Sequence[Tuple[int, Path]], into: Path) -> None:
         """Sends each file to its rank, and puts those that arrive here `into` a folder.
 
         A file that is missing does not arrive. Any other error is raised only at the end, so that

@@ -1,0 +1,1 @@
+"""Builds the ops of an exchange, and keeps the state that it changes."""

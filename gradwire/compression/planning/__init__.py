@@ -1,0 +1,1 @@
+"""Predicts what an exchange costs, and picks a compressor by that."""
