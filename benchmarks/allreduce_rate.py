@@ -16,9 +16,9 @@ import gradwire.tensorflow as hvd
 from gradwire.benchmarks.timing import print_table, slowest_median_seconds
 from gradwire.compression import grace_from_params, registry
 from gradwire.errors import UsageError
+from gradwire.graphs import session_config
 from gradwire.jobs import spec as settings
 from gradwire.jobs import weight_shapes
-from gradwire.estimators.sessions import session_config
 from gradwire.jobs.weight_shapes import Shapes
 from gradwire.optimizers.gradients import Reduction, reduce_gradients
 

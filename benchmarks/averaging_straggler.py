@@ -20,7 +20,7 @@ from gradwire import kungfu
 from gradwire.benchmarks.mnist_quality import network
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.errors import UsageError
-from gradwire.estimators.sessions import session_config
+from gradwire.graphs import session_config
 from gradwire.pipelines.io.mnist import CLASSES, SIDE
 
 SLOWDOWN = 5

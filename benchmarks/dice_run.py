@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, List
 
 import gradwire.tensorflow as hvd
-from gradwire.estimators.loop import inference
-from gradwire.estimators.loop import training
-from gradwire.jobs import spec as job_settings
+from gradwire.estimators.loop import inference, training
 from gradwire.estimators.loop.history import Point
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
-from gradwire.pipelines.order import Order
+from gradwire.jobs import spec as job_settings
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
 
 DICE, EVERY, MOST_STEPS = 0.60, 25, 1000
 

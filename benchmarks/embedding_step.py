@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire.benchmarks.timing import print_table, print_target, slowest_median_seconds
 from gradwire.compression import grace_from_params
-from gradwire.estimators.sessions import session_config
+from gradwire.graphs import session_config
 
 LOOKUPS, WIDTH, TABLES = 4096, 64, (1_000_000, 5_000_000)
 HOROVOD, TOP_K = "Horovod", "topk at 0.01"

@@ -14,7 +14,7 @@ import gradwire.tensorflow as hvd
 from gradwire.benchmarks.timing import print_table
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.pipelines import ExampleSource, Pipeline
 from gradwire.pipelines.transport.feed import default_block_bytes, uses_network
 
@@ -58,9 +58,9 @@ def _exchange_seconds(block_bytes: Optional[int]) -> List[float]:
                     seconds.append(time.perf_counter() - started)
                 done.set()
                 reader.join()
-        gather_once(Group(), None)
+        allgather_value(Group(), None)
     pipeline._feed.close()
-    gather_once(Group.of_all_ranks(), None)
+    allgather_value(Group.of_all_ranks(), None)
     roles.release()
     return seconds
 

@@ -18,12 +18,11 @@ from gradwire.benchmarks import stock_ops
 from gradwire.benchmarks.link_models import MODELS, Model
 from gradwire.benchmarks.namespaces import INTERFACE
 from gradwire.collectives.group import Group
-from gradwire.compression.planning import costs
 from gradwire.compression import grace_from_params
-from gradwire.compression.planning import probes
+from gradwire.compression.planning import costs, probes
 from gradwire.compression.planning.auto import TIMED_STEPS
-from gradwire.estimators.sessions import session_config
 from gradwire.gathering import allgather_object
+from gradwire.graphs import session_config
 from gradwire.sparse import densify
 
 RATIO = 0.01

@@ -15,7 +15,7 @@ import gradwire.tensorflow as hvd
 from gradwire import kungfu
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.compression import grace_from_params, registry
-from gradwire.estimators.sessions import session_config
+from gradwire.graphs import session_config
 from gradwire.pipelines.io.mnist import CLASSES, SIDE, Digits, read_digits
 
 STEPS = 2500

@@ -19,8 +19,8 @@ from gradwire.pipelines import Pipeline
 from gradwire.pipelines.layout import Split
 from gradwire.tune import tune
 from gradwire.tune.costs import all_splits
-from gradwire.tune.search import job_of
-from gradwire.tune.trials import Job, run_trial
+from gradwire.tune.search import workload_of
+from gradwire.tune.trials import Workload, run_trial
 
 SIZE, BATCH_SIZE = 224, 8
 ROUNDS, FINAL_ROUNDS, FINALISTS, TRIAL_SECONDS = 2, 7, 3, 1.0
@@ -47,11 +47,11 @@ def build_step(
     return optimizer.minimize(tf.losses.sparse_softmax_cross_entropy(labels % classes, logits))
 
 
-def median_rates(job: Job, splits: List[Split], rounds: int) -> Dict[Split, float]:
+def median_rates(workload: Workload, splits: List[Split], rounds: int) -> Dict[Split, float]:
     rates: Dict[Split, List[float]] = {split: [] for split in splits}
     for _ in range(rounds):
         for split, values in rates.items():
-            seconds = run_trial(job, split, TRIAL_SECONDS).step_seconds
+            seconds = run_trial(workload, split, TRIAL_SECONDS).step_seconds
             values.append(split.compute_ranks * BATCH_SIZE / seconds)
     return {split: statistics.median(values) for split, values in rates.items()}
 
@@ -63,14 +63,14 @@ def main() -> None:
         step = functools.partial(build_step, side)
         findings = tune(pipeline, step, delivery=delivery).as_dict()
         predicted = {Split(**one["split"]): one for one in findings["splits"]}
-        job, chosen = job_of(pipeline, step, None), Split(**findings["best"])
-        rates = median_rates(job, all_splits(hvd.size(), delivery), ROUNDS)
+        workload, chosen = workload_of(pipeline, step, None), Split(**findings["best"])
+        rates = median_rates(workload, all_splits(hvd.size(), delivery), ROUNDS)
         fastest = sorted(rates, key=rates.__getitem__)[-FINALISTS:]
-        finals = median_rates(job, sorted({chosen, *fastest}), FINAL_ROUNDS)
+        finals = median_rates(workload, sorted({chosen, *fastest}), FINAL_ROUNDS)
         if hvd.rank() > 0:
             continue
         print_table(
-            f"Examples per second of the {name} job, on {hvd.size()} ranks",
+            f"Examples per second of the {name} workload, on {hvd.size()} ranks",
             ["", "predicted", "limited by", "measured", "again"],
             [
                 [split.describe(), f"{one['predicted']:.0f}", one["limit"], f"{rates[split]:.0f}"]

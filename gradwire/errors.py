@@ -1,5 +1,8 @@
 """Errors that the command line reports as one message, without a traceback."""
 
+import difflib
+from typing import Iterable
+
 
 class GradwireError(Exception):
     """A failure whose message says all that a user needs."""
@@ -27,3 +30,9 @@ class TrainingError(GradwireError, RuntimeError):
 
 class GradwireWarning(UserWarning):
     """A configuration that runs, but probably not as its author meant."""
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence to add to an error, with a space before it; or nothing, if no name is close."""
+    close = difflib.get_close_matches(word, list(known), 1)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -19,6 +19,8 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.framework.func_graph import FuncGraph
 from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 
+from gradwire.runtime import gpu_for_rank, threads_per_rank
+
 HOST = "/device:CPU:0"
 
 BRANCH = "gradwire_branch"
@@ -27,6 +29,17 @@ BRANCH = "gradwire_branch"
 T = TypeVar("T")
 
 _EAGER_INSTANCES: Dict[Any, Any] = {}
+
+
+def session_config() -> tf.ConfigProto:
+    """This rank's share of the cores, and its own GPU if the host has any."""
+    config = tf.ConfigProto(intra_op_parallelism_threads=threads_per_rank())
+    config.allow_soft_placement = True
+    gpu = gpu_for_rank()
+    if gpu is not None:
+        config.gpu_options.visible_device_list = gpu
+        config.gpu_options.allow_growth = True
+    return config
 
 
 def host_only(**settings: Any) -> tf.ConfigProto:

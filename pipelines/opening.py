@@ -6,7 +6,6 @@ from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
 from gradwire.errors import DataError, UsageError
 from gradwire.files import user_path
-from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.formats import find_images
 from gradwire.pipelines.classification.labelled import LabelledImages
@@ -22,6 +21,7 @@ from gradwire.pipelines.classification.source import ImageSource
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
 from gradwire.pipelines.segmentation.recognition import has_masks
+from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.user_functions import FunctionImageSource, FunctionMaskSource
 
 _CIFAR_SIZE = 32

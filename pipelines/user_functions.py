@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, GradwireError, GradwireWarning, UsageError
-from gradwire.pipelines.source import ExampleSource, Signature
 from gradwire.pipelines.classification.decoding import record_pixels
 from gradwire.pipelines.classification.labelled import LabelledImages
 from gradwire.pipelines.private_graph import as_function, private_session
 from gradwire.pipelines.segmentation.samples import Sample
+from gradwire.pipelines.source import ExampleSource, Signature
 
 _Inputs = Dict[str, Tuple[np.dtype, Tuple[Optional[int], ...]]]
 

@@ -35,7 +35,7 @@ for path in sys.argv[1:]:
     if roles.current():
         for each in list(distributor._running):
             each.close()
-        host.gather_once(group.Group.of_all_ranks(), None)
+        host.allgather_value(group.Group.of_all_ranks(), None)
         roles.release()
     print("ran", path)
 """

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.estimators import prediction_table
-from gradwire.estimators.classifier.model_fn import classifier_model_fn
 from gradwire.estimators.classifier.evaluation import ClassifierData, model_input, preprocessing_for
+from gradwire.estimators.classifier.model_fn import classifier_model_fn
 from gradwire.estimators.classifier.params import check_settings, presets_of
 from gradwire.estimators.image_inputs import files_under, record_of
 from gradwire.estimators.task import Params, Predictor, Task, TaskData

@@ -11,8 +11,8 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.estimators.flow.model_fn import FlowSignals
 from gradwire.estimators.flow.task import FlowTask
-from gradwire.estimators.loop.history import Point
 from gradwire.estimators.image_grid import write_png
+from gradwire.estimators.loop.history import Point
 from gradwire.estimators.loop.inference import Evaluated
 from gradwire.estimators.task import Params
 from gradwire.graphs import per_graph

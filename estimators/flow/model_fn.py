@@ -10,9 +10,9 @@ from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.flow.initialization import Initialization
 from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of, with_a_row
 from gradwire.estimators.flow.params import TRAINING_DEFAULTS, check_settings
+from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.estimators.image_inputs import images_of
 from gradwire.estimators.train_op import Signals, communicator_in, minimize
-from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.graphs import per_graph
 from gradwire.models.choices import require_choice
 from gradwire.models.flow import VarConfig

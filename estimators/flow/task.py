@@ -20,8 +20,8 @@ from gradwire.estimators.image_grid import tiled
 from gradwire.estimators.image_inputs import files_under, record_of
 from gradwire.estimators.task import Findings, Params, Picture, Predictor, Score, Task, TaskData
 from gradwire.graphs import per_graph
-from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.io.image_files import quiet_decoders
+from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.unlabelled.folders import open_unlabelled
 from gradwire.pipelines.unlabelled.patches import photograph_patches
 from gradwire.pipelines.unlabelled.source import fitted

@@ -12,9 +12,9 @@ from gradwire.checkpoints.weights import WeightsReader
 from gradwire.errors import DataError
 from gradwire.estimators.flow.evaluation import chunk_size_for
 from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of
-from gradwire.estimators.sessions import session_config
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.gathering import allgather_object, map_sharded
+from gradwire.graphs import session_config
 from gradwire.models.flow import VarConfig
 
 # Decoding is slow, so even a few images are worth sharing out.

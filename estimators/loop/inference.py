@@ -15,10 +15,10 @@ from gradwire.checkpoints.aliases import cause_of, directory_alias
 from gradwire.checkpoints.weights import WeightsReader
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError
-from gradwire.estimators.sessions import session_config
 from gradwire.estimators.task import Picture, Task, TaskData
 from gradwire.files import StorageError
 from gradwire.gathering import allgather_object, map_sharded, shard, unshard
+from gradwire.graphs import session_config
 from gradwire.pipelines.transport.loading import require_most_readable
 
 OnProgress = Callable[[int, int], None]

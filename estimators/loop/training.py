@@ -22,11 +22,10 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
 from gradwire.errors import TrainingError
 from gradwire.estimators.loop.history import History, Point, merge
-from gradwire.estimators.sessions import session_config
-from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import Task
 from gradwire.estimators.train_op import Signals, divergence_in
-from gradwire.graphs import load_all, per_graph
+from gradwire.graphs import load_all, per_graph, session_config
+from gradwire.jobs.spec import Settings
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
 from gradwire.pipelines.transport.loading import require_most_readable

@@ -8,8 +8,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError
 from gradwire.estimators import prediction_table
-from gradwire.estimators.ncf.model_fn import ncf_model_fn
 from gradwire.estimators.ncf.evaluation import COLUMNS, RatingData
+from gradwire.estimators.ncf.model_fn import ncf_model_fn
 from gradwire.estimators.ncf.params import PRESETS, READING, check_model
 from gradwire.estimators.task import Params, Task, TaskData
 from gradwire.pipelines.ratings.generated import generated_ratings

@@ -13,8 +13,8 @@ from gradwire.models.segmentation_metrics import (
     confusion,
     count_image,
 )
-from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, SegmentationSet
+from gradwire.pipelines.source import ExampleSource
 
 _PICTURED_RANKS = {
     "Best": 1.0,

@@ -5,8 +5,8 @@ from typing import Any, Mapping, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
-from gradwire.estimators.unet import monitoring
 from gradwire.estimators.train_op import minimize
+from gradwire.estimators.unet import monitoring
 from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.choices import require_choice
 from gradwire.models.image_layers import (

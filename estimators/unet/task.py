@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.estimators.task import Params, Predictor, Task, TaskData
-from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.estimators.unet.evaluation import UNetData
+from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.estimators.unet.params import DEFAULT, REFERENCE, check_settings
 from gradwire.estimators.unet.tiles import predict_image
 from gradwire.models.normalization import NORMALIZATIONS

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints.aliases import is_misread
 from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.errors import GradwireWarning, TrainingError, UsageError
 from gradwire.runtime.placement import ALONE, find_placement
 
@@ -130,4 +130,4 @@ def _is_finished(estimator: tf.estimator.Estimator, max_steps: int) -> bool:
         step = max(Store(Path(estimator.model_dir)).steps(), default=0)
     elif group.rank == 0 and estimator.latest_checkpoint():
         step = int(estimator.get_variable_value(tf.GraphKeys.GLOBAL_STEP))
-    return bool(gather_once(group, step, estimator.config.session_config)[0] >= max_steps)
+    return bool(allgather_value(group, step)[0] >= max_steps)

@@ -3,13 +3,10 @@
 import argparse
 from pathlib import Path
 
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.cli import compressor_lists
-from gradwire.cli import job_flags
-from gradwire.cli import launcher_flags
-from gradwire.cli import train
+from gradwire.cli import compressor_lists, job_flags, launcher_flags, train
 from gradwire.cli.launcher_flags import whole_number
 from gradwire.errors import TrainingError, UsageError
+from gradwire.jobs import comparison as comparison_flags
 from gradwire.runtime.placement import find_placement
 
 _DEFAULT = "none,fp16,topk,powersgd"

@@ -8,12 +8,11 @@ from pathlib import Path
 from typing import Any, Dict, List, Tuple, Union
 
 import gradwire
-from gradwire.cli import job_flags
-from gradwire.cli import launcher_flags
-from gradwire.jobs import size_schedule
+from gradwire.cli import job_flags, launcher_flags
 from gradwire.cli.launcher_flags import whole_number
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL
+from gradwire.jobs import size_schedule
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 
 # The flags that make a job another job, and not a longer run of the same one.

@@ -1,15 +1,24 @@
 """Collectives on Python values, which add no op to the graph when they are called."""
 
 import json
+import pickle
 import struct
-from typing import Any, List, Optional
+from typing import Any, Callable, Dict, List, Tuple, TypeVar
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
+from gradwire.errors import UsageError
+from gradwire.graphs import host_only
+
+MAX_BYTES = 2**31 - 1  # MPI counts in a C int.
+
+T = TypeVar("T")
 
 _LENGTH = struct.Struct("<Q")
+_Gather = Callable[[np.ndarray], np.ndarray]
+_gathers: Dict[Tuple[int, int], _Gather] = {}
 
 
 class HostChannel:
@@ -42,9 +51,41 @@ class HostChannel:
         return total.reshape(values.shape) / self.group.size
 
 
-def gather_once(
-    group: Group, value: Any, config: Optional[tf.ConfigProto] = None, name: str = "gradwire_host"
-) -> List[Any]:
-    """`HostChannel.allgather` for a caller that has no session."""
-    with tf.Graph().as_default(), tf.Session(config=config) as session:
-        return HostChannel(group, name).allgather(session, value)
+def allgather_value(group: Group, value: T) -> List[T]:
+    """Every rank's value, in rank order, for a caller that has no session of its own at hand.
+
+    It goes through a graph of its own. A value that cannot be pickled is an error on all ranks.
+    """
+    try:
+        content, fault = pickle.dumps(value, pickle.HIGHEST_PROTOCOL), False
+    except Exception as error:
+        content, fault = repr(error).encode(), True
+    gather = _gather_of(group)
+    sizes, faults = (
+        gather(np.array([len(content), fault], np.int64)).view(np.int64).reshape(-1, 2).T
+    )
+    if sizes.sum() > MAX_BYTES:
+        raise UsageError(
+            f"The ranks' values take {sizes.sum():,} bytes together, and one gather holds "
+            f"{MAX_BYTES:,}. Gather them in parts."
+        )
+    parts = np.split(gather(np.frombuffer(content, np.uint8)), np.cumsum(sizes)[:-1])
+    for rank in np.flatnonzero(faults):
+        raise UsageError(
+            f"Rank {rank}'s value cannot be pickled: {parts[rank].tobytes().decode()}."
+        )
+    return [pickle.loads(part) for part in parts]
+
+
+def _gather_of(group: Group) -> _Gather:
+    """Takes any array, and returns the bytes of all ranks' arrays."""
+    if group.size == 1:
+        return lambda values: values.view(np.uint8)
+    key = group.process_set.process_set_id, group.size
+    if key not in _gathers:
+        with tf.Graph().as_default():
+            mine = tf.placeholder(tf.uint8, [None])
+            gathered = group.allgather(mine, "gradwire_gathering")
+            session = tf.Session(config=host_only())
+        _gathers[key] = lambda values: session.run(gathered, {mine: values.view(np.uint8)})
+    return _gathers[key]

@@ -14,9 +14,8 @@ import horovod.tensorflow as hvd
 import numpy as np
 
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.errors import TrainingError, UsageError
-from gradwire.graphs import host_only
 from gradwire.runtime.failure import end_rank
 
 # MPI counts the bytes of a message in 32 bits.
@@ -73,7 +72,7 @@ class Server:
         from mpi4py import MPI  # Not earlier: the import starts MPI if Horovod has not.
 
         self._mpi = MPI
-        members = gather_once(group, MPI.COMM_WORLD.rank, host_only())
+        members = allgather_value(group, MPI.COMM_WORLD.rank)
         self._comm = MPI.COMM_WORLD.Create_group(MPI.COMM_WORLD.group.Incl(members))
         self._leaving = self._comm.Dup()
         self._published: Dict[int, np.ndarray] = {}

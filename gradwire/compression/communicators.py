@@ -8,17 +8,20 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import arguments
-from gradwire.compression.engine import exchange
-from gradwire.compression.engine import per_tensor as general
-from gradwire.compression.engine import reducing
-from gradwire.compression.engine import slices
-from gradwire.compression.engine import traffic
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.compressors.none import NoneCompressor
+from gradwire.compression.engine import exchange, reducing, slices, traffic
+from gradwire.compression.engine import per_tensor as general
+from gradwire.compression.engine.transaction import (
+    Finished,
+    Item,
+    Options,
+    Transaction,
+    current_or_own,
+)
 from gradwire.compression.memory import Memory
 from gradwire.compression.pairing import check_pair, usual_memory
-from gradwire.compression.engine.transaction import Finished, Item, Options, Transaction, current_or_own
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite
 

@@ -9,8 +9,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.compression import arguments
-from gradwire.compression.engine import state
 from gradwire.compression.compressor import Compressor
+from gradwire.compression.engine import state
 from gradwire.compression.engine.transaction import Transaction, current_or_own
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import HOST, all_finite

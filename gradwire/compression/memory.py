@@ -5,8 +5,8 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
-from gradwire.compression.engine import state
 from gradwire.compression.compressor import Compressor
+from gradwire.compression.engine import state
 from gradwire.compression.engine.transaction import Transaction, key_of, slot_of, store
 
 Fused = Tuple[List[tf.Tensor], Dict[str, Any]]

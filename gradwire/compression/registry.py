@@ -102,7 +102,9 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
     """
     choice = complete(params)
     if choice["compressor"] == AUTO:
-        from gradwire.compression.planning.auto import Auto  # It builds its settings with this function.
+        from gradwire.compression.planning.auto import (
+            Auto,  # It builds its settings with this function.
+        )
 
         dense = {key: value for key, value in choice.items() if key.startswith("dense_")}
         return Auto(params.get("world_size"), **dense)

@@ -1,42 +1,17 @@
 """Gathers Python values. They go through a graph of their own, so the caller's never grows."""
 
-import pickle
-from typing import Any, Callable, Dict, Iterable, List, Tuple
+from typing import Any, Iterable, List
 
 import numpy as np
-import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.graphs import host_only
-
-MAX_BYTES = 2**31 - 1  # MPI counts in a C int.
-
-_Gather = Callable[[np.ndarray], np.ndarray]
-_gathers: Dict[Tuple[int, int], _Gather] = {}
 
 
 def allgather_object(obj: Any) -> List[Any]:
     """Every rank's object, in rank order. An object that cannot be sent is an error on all."""
-    try:
-        content, fault = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), False
-    except Exception as error:
-        content, fault = repr(error).encode(), True
-    gather = _gather_of(Group.of_compute_ranks())
-    sizes, faults = (
-        gather(np.array([len(content), fault], np.int64)).view(np.int64).reshape(-1, 2).T
-    )
-    if sizes.sum() > MAX_BYTES:
-        raise UsageError(
-            f"The ranks' values take {sizes.sum():,} bytes together, and one gather holds "
-            f"{MAX_BYTES:,}. Gather them in parts."
-        )
-    parts = np.split(gather(np.frombuffer(content, np.uint8)), np.cumsum(sizes)[:-1])
-    for rank in np.flatnonzero(faults):
-        raise UsageError(
-            f"Rank {rank}'s value cannot be pickled: {parts[rank].tobytes().decode()}."
-        )
-    return [pickle.loads(part) for part in parts]
+    return allgather_value(Group.of_compute_ranks(), obj)
 
 
 def allgather_strings(strings: Iterable[Any]) -> List[Any]:
@@ -59,17 +34,3 @@ def allgather_array(array: Any, axis: int = 0) -> np.ndarray:
         raise UsageError(
             f"The ranks' arrays cannot be joined along axis {axis}: {shapes}."
         ) from None
-
-
-def _gather_of(group: Group) -> _Gather:
-    """Takes any array, and returns the bytes of all ranks' arrays."""
-    if group.size == 1:
-        return lambda values: values.view(np.uint8)
-    key = group.process_set.process_set_id, group.size
-    if key not in _gathers:
-        with tf.Graph().as_default():
-            mine = tf.placeholder(tf.uint8, [None])
-            gathered = group.allgather(mine, "gradwire_gathering")
-            session = tf.Session(config=host_only())
-        _gathers[key] = lambda values: session.run(gathered, {mine: values.view(np.uint8)})
-    return _gathers[key]

@@ -10,6 +10,10 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.aliases import is_misread
+from gradwire.errors import UsageError
+from gradwire.estimators import image_grid
+from gradwire.estimators.loop import inference
+from gradwire.files import reporting_storage_errors
 from gradwire.jobs import compare as comparison_job
 from gradwire.jobs import evaluate as evaluation
 from gradwire.jobs import pipeline as input_job
@@ -17,11 +21,7 @@ from gradwire.jobs import train as training_job
 from gradwire.jobs import tune as tuning_job
 from gradwire.jobs.console import Console
 from gradwire.jobs.opening import open_data, trained_job
-from gradwire.errors import UsageError
-from gradwire.estimators import image_grid
-from gradwire.estimators.loop import inference
 from gradwire.jobs.spec import Request
-from gradwire.files import reporting_storage_errors
 
 
 def evaluate(request: Request, console: Console) -> None:

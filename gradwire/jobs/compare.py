@@ -5,21 +5,19 @@ from pathlib import Path
 from typing import List, Optional, Tuple
 
 from gradwire.checkpoints.store import Store
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import comparison_requests
 from gradwire.cli import job_flags
-from gradwire.jobs import directory as job_folder
-from gradwire.jobs import results
-from gradwire.jobs import train as training_job
 from gradwire.cli.compressor_lists import Entry
-from gradwire.jobs.console import Console
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.compression import registry
 from gradwire.errors import UsageError
-from gradwire.jobs import spec as job_settings
 from gradwire.estimators.loop.history import History
-from gradwire.estimators.sessions import session_config
+from gradwire.jobs import comparison as comparison_flags
+from gradwire.jobs import comparison_requests, results
+from gradwire.jobs import directory as job_folder
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs import train as training_job
+from gradwire.jobs.console import Console
 from gradwire.jobs.spec import Request, Settings
 from gradwire.report import comparison
 from gradwire.report.comparison import Run
@@ -54,7 +52,7 @@ def take_turn(request: Request, console: Console) -> None:
     if turn is not None:
         own = requests[[entry.name for entry in entries].index(turns[turn])]
         is_done = everyone.rank == 0 and _is_finished(own)
-        is_done = gather_once(everyone, is_done, session_config())[0]
+        is_done = allgather_value(everyone, is_done)[0]
         console.say(f"\n[{turn + 1}/{len(turns)}] {turns[turn]}{' is finished.' * is_done}")
         if not is_done:
             training_job.train(own, console, on_accepted=remember)
@@ -87,7 +85,7 @@ def _require_same_data(settings: Settings, requests: List[Request]) -> None:
 def _survey(request: Request, everyone: Group) -> Tuple[Optional[comparison_flags.Saved], str, int]:
     """The flags of the earlier runs, this job's ranks in words, and its number of hosts."""
     mine = comparison_flags.load(Path(request["model_dir"])) if everyone.rank == 0 else None
-    names, saved = zip(*gather_once(everyone, [socket.gethostname(), mine], session_config()))
+    names, saved = zip(*allgather_value(everyone, [socket.gethostname(), mine]))
     hosts, split = len(set(names)), job_flags.split_from(request, everyone.size)
     cluster = f"{split.ranks} rank(s) of {hosts} host(s)"
     if split.preprocessors:

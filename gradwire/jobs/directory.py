@@ -10,16 +10,15 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.file_transfer import FileTransfer
 from gradwire.checkpoints.store import Store
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import results
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel, gather_once
+from gradwire.collectives.host import HostChannel, allgather_value
 from gradwire.errors import UsageError
-from gradwire.jobs import ensemble
+from gradwire.estimators.loop.history import History
+from gradwire.graphs import session_config
+from gradwire.jobs import comparison as comparison_flags
+from gradwire.jobs import ensemble, results
 from gradwire.jobs import spec as job_settings
 from gradwire.jobs.ensemble import Ensemble
-from gradwire.estimators.loop.history import History
-from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Settings
 
 
@@ -58,7 +57,7 @@ def read_earlier(model_dir: Path) -> Earlier:
     """All ranks call it."""
     everyone = Group.of_all_ranks()
     mine = _read(model_dir) if everyone.rank == 0 else None
-    has_checkpoint, settings, plan = gather_once(everyone, mine, session_config())[0]
+    has_checkpoint, settings, plan = allgather_value(everyone, mine)[0]
     return Earlier(has_checkpoint, settings and Settings(**settings), plan and Ensemble(*plan))
 
 

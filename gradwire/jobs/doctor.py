@@ -13,8 +13,8 @@ import tensorflow as tf
 import gradwire
 from gradwire import __version__, cc_ops
 from gradwire.cc_ops.build import ensure_built
-from gradwire.jobs.host_checks import describe_hosts
 from gradwire.errors import SetupError
+from gradwire.jobs.host_checks import describe_hosts
 from gradwire.runtime import check_stack, gpu_for_rank, threads_per_rank
 from gradwire.runtime.gpus import visible_gpus
 from gradwire.runtime.placement import check_slurm_size

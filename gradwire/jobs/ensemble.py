@@ -6,9 +6,9 @@ from typing import Any, Dict, List, NamedTuple, Optional
 
 from gradwire.checkpoints.store import member_directory
 from gradwire.errors import UsageError
+from gradwire.files import parsing, read_stored, write_stored
 from gradwire.jobs import spec as job_settings
 from gradwire.jobs.spec import Settings
-from gradwire.files import parsing, read_stored, write_stored
 
 FILE_NAME = "ensemble.json"
 FORMAT_VERSION = 1

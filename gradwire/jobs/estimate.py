@@ -9,18 +9,16 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.weights import shapes_in
-from gradwire.jobs import results
 from gradwire.cli.compressor_lists import Entry
-from gradwire.compression.planning import probes
-from gradwire.compression.planning import ranking
 from gradwire.compression import registry
+from gradwire.compression.planning import probes, ranking
 from gradwire.compression.planning.costs import Link, describe_rate
 from gradwire.errors import DataError, UsageError
+from gradwire.files import reporting_storage_errors, user_path
+from gradwire.jobs import results, weight_shapes
 from gradwire.jobs import spec as job_settings
-from gradwire.jobs import weight_shapes
 from gradwire.jobs.spec import Request
 from gradwire.jobs.weight_shapes import Shapes
-from gradwire.files import reporting_storage_errors, user_path
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
 from gradwire.runtime import prepare_rank, threads_per_rank
 

@@ -7,17 +7,17 @@ import re
 from pathlib import Path
 from typing import Dict, List, Optional, Sequence, Tuple
 
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import directory as job_folder
-from gradwire.jobs import results
-from gradwire.jobs.console import Console
-from gradwire.jobs.opening import Job, Model
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.estimators.loop import inference
-from gradwire.jobs import spec as job_settings
 from gradwire.estimators.task import Task, TaskData
 from gradwire.gathering import allgather_object
+from gradwire.jobs import comparison as comparison_flags
+from gradwire.jobs import directory as job_folder
+from gradwire.jobs import results
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs.console import Console
+from gradwire.jobs.opening import Job, Model
 from gradwire.runtime import leaving
 
 

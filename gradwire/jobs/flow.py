@@ -17,23 +17,22 @@ from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.compression import arguments
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import inference
-from gradwire.jobs import spec as settings
-from gradwire.estimators.loop import training
-from gradwire.estimators.flow.model_fn import flow_model_fn
 from gradwire.estimators.flow.log import LoggedFlowTask, TrainingLog
+from gradwire.estimators.flow.model_fn import flow_model_fn
 from gradwire.estimators.flow.params import PRESETS
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled, write_png
+from gradwire.estimators.loop import inference, training
 from gradwire.estimators.task import Params, TaskData
 from gradwire.files import user_path
 from gradwire.gathering import allgather_object
+from gradwire.jobs import spec as settings
 from gradwire.models.flow import Flow
 from gradwire.pipelines.io.downloads import locate
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
-from gradwire.pipelines.order import Order, steps_per_epoch
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order, steps_per_epoch
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
 
 __all__ = ["decode", "encode", "evaluate", "flow_model_fn", "train"]
 

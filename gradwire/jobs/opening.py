@@ -4,13 +4,13 @@ import dataclasses
 from pathlib import Path
 from typing import List, NamedTuple, Optional, Tuple
 
-from gradwire.jobs.console import Console
 from gradwire.cli.job_flags import names_something
 from gradwire.errors import UsageError
+from gradwire.estimators.task import TaskData
 from gradwire.jobs import ensemble
 from gradwire.jobs import spec as job_settings
+from gradwire.jobs.console import Console
 from gradwire.jobs.spec import Request, Settings
-from gradwire.estimators.task import TaskData
 
 
 class Model(NamedTuple):

@@ -10,20 +10,20 @@ from typing import Any, Dict, NamedTuple, Optional, Set, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.cli import job_flags
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
+from gradwire.errors import UsageError
+from gradwire.graphs import session_config
 from gradwire.jobs import results
+from gradwire.jobs import spec as job_settings
 from gradwire.jobs.console import Console
 from gradwire.jobs.opening import open_data
-from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
-from gradwire.errors import UsageError
-from gradwire.jobs import spec as job_settings
-from gradwire.estimators.sessions import session_config
 from gradwire.jobs.spec import Request
+from gradwire.pipelines.opening import OpenedSource, open_source
+from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.pipelines.transport.loading import require_most_readable
-from gradwire.pipelines.order import Order, Schedule
-from gradwire.pipelines.opening import OpenedSource, open_source
 
 _BATCH_SIZE = 32
 _SETTABLE = {"preprocessing": str, "image_size": int, "channels": int, "fast_mode": bool}
@@ -50,7 +50,7 @@ def run_input(request: Request, console: Console) -> None:
         distributor.serve_all()
         return
     mine = _consume(feed, steps, end, console)
-    by_rank = gather_once(Group.of_compute_ranks(), mine, session_config())
+    by_rank = allgather_value(Group.of_compute_ranks(), mine)
     if everyone.rank > 0:
         return
     delivered = [one["delivered"] for one in by_rank]

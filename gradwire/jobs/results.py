@@ -4,14 +4,14 @@ import functools
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
-from gradwire.jobs.console import Console, bytes_saved
-from gradwire.jobs.opening import Job, Model
 from gradwire.estimators.loop.history import History, merge
 from gradwire.estimators.loop.inference import Evaluated
-from gradwire.jobs.spec import Settings
-from gradwire.estimators.task import TaskData
 from gradwire.estimators.loop.training import Trained
+from gradwire.estimators.task import TaskData
 from gradwire.files import MalformedFile, read_stored, write_stored
+from gradwire.jobs.console import Console, bytes_saved
+from gradwire.jobs.opening import Job, Model
+from gradwire.jobs.spec import Settings
 from gradwire.pipelines.layout import Split
 from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds

@@ -7,30 +7,27 @@ from pathlib import Path
 from typing import Any, Callable, List, Optional, Tuple
 
 from gradwire.checkpoints.resizing import check_size
-from gradwire.jobs import evaluate as evaluation
 from gradwire.cli import job_flags
-from gradwire.jobs import directory as job_folder
-from gradwire.jobs import results
-from gradwire.jobs import size_schedule
-from gradwire.jobs import tune as tuning_job
-from gradwire.jobs.console import Console
-from gradwire.jobs.opening import Job, job_of, open_training_data
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.jobs import ensemble
 from gradwire.estimators.loop import training
-from gradwire.jobs import spec as job_settings
-from gradwire.jobs.ensemble import Ensemble
-from gradwire.estimators.sessions import session_config
-from gradwire.jobs.spec import Request, Settings
 from gradwire.estimators.task import TaskData
 from gradwire.files import user_path
+from gradwire.jobs import directory as job_folder
+from gradwire.jobs import ensemble, results, size_schedule
+from gradwire.jobs import evaluate as evaluation
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs import tune as tuning_job
+from gradwire.jobs.console import Console
+from gradwire.jobs.ensemble import Ensemble
+from gradwire.jobs.opening import Job, job_of, open_training_data
+from gradwire.jobs.spec import Request, Settings
 from gradwire.models.devices import has_gpu
+from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order, steps_per_epoch
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
-from gradwire.pipelines.order import Order, steps_per_epoch
-from gradwire.pipelines.layout import Split
 from gradwire.runtime import leaving
 
 
@@ -90,7 +87,7 @@ def train(
     if on_accepted and everyone.rank == 0:
         on_accepted(settings)
     claim.take()
-    gather_once(everyone, None, session_config())
+    allgather_value(everyone, None)
     first_split = given[0] if given else Split(everyone.size)
     settings = tuning_job.with_compressor_chosen(settings, data, first_split, console)
     split, plan = given or checked(tuned())
@@ -168,12 +165,12 @@ def _saving_to_evaluate(
 
 
 def _from_compute_ranks(value: Any) -> List[Any]:
-    return gather_once(Group.of_compute_ranks(), value, session_config())
+    return allgather_value(Group.of_compute_ranks(), value)
 
 
 def _require_same_data(data: TaskData, everyone: Group) -> None:
     """Hosts that share no file system each have a copy."""
-    copies = gather_once(everyone, [data.fingerprint, data.description], session_config())
+    copies = allgather_value(everyone, [data.fingerprint, data.description])
     for rank, (fingerprint, description) in enumerate(copies):
         if fingerprint != copies[0][0]:
             raise UsageError(

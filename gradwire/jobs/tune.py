@@ -6,27 +6,27 @@ from typing import Any, List, Optional
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.jobs.console import Console
-from gradwire.jobs.opening import open_training_data
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.compression import registry
 from gradwire.compression.planning.choosing import Choice, measure_and_choose
 from gradwire.errors import DataError, UsageError
-from gradwire.jobs import spec as job_settings
-from gradwire.jobs import weight_shapes
-from gradwire.estimators.sessions import session_config
-from gradwire.jobs.spec import Request, Settings
 from gradwire.estimators.task import TaskData
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
-from gradwire.pipelines.transport.feed import Delivered, FeedOptions
-from gradwire.pipelines.order import Order
+from gradwire.graphs import session_config
+from gradwire.jobs import spec as job_settings
+from gradwire.jobs import weight_shapes
+from gradwire.jobs.console import Console
+from gradwire.jobs.opening import open_training_data
+from gradwire.jobs.spec import Request, Settings
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.transport.feed import Delivered, FeedOptions
 from gradwire.tune import Tuning
 from gradwire.tune.costs import all_splits
 from gradwire.tune.probes import measure_step_alone
 from gradwire.tune.search import search
-from gradwire.tune.trials import Job
+from gradwire.tune.trials import Workload
 
 FILE_NAME, CHART_NAME = "tune.json", "tune.html"
 FORMAT_VERSION = 1
@@ -90,7 +90,7 @@ def split_for_training(
     _require_not_newer(model_dir)
     splits = _allowed_splits(request, everyone.size, members)
     mine = _saved_split(model_dir) if is_resumed and everyone.rank == 0 else None
-    saved = gather_once(everyone, mine, session_config())[0]
+    saved = allgather_value(everyone, mine)[0]
     if saved is not None and Split(*saved) in splits:
         return Split(*saved)
     tuning = search(_job(settings, data), splits, on_stage=console.say)
@@ -115,7 +115,7 @@ def _allowed_splits(request: Request, ranks: int, members: Optional[int]) -> Lis
     return splits
 
 
-def _job(settings: Settings, data: TaskData) -> Job:
+def _job(settings: Settings, data: TaskData) -> Workload:
     task, batch_size = settings.task(), settings.params["batch_size"]
 
     def build_step(batch: Delivered) -> Any:
@@ -125,7 +125,7 @@ def _job(settings: Settings, data: TaskData) -> Job:
         return task.model_fn(features, labels, tf.estimator.ModeKeys.TRAIN, task.params).train_op
 
     options = FeedOptions(on_skip=_ignore if settings.on_bad_record == "skip" else None)
-    return Job(
+    return Workload(
         data.training, Order(settings.seed, batch_size), options, build_step, session_config()
     )
 

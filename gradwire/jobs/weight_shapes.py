@@ -6,8 +6,8 @@ from typing import Dict
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression.planning.probes import Shape, Table
-from gradwire.jobs.spec import Settings
 from gradwire.estimators.task import Task
+from gradwire.jobs.spec import Settings
 
 Shapes = Dict[str, Shape]
 

@@ -2,8 +2,7 @@
 
 import gradwire.tensorflow as hvd
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
-from gradwire.graphs import host_only
+from gradwire.collectives.host import allgather_value
 
 
 def start() -> None:
@@ -36,4 +35,4 @@ def current_local_size() -> int:
 def run_barrier() -> None:
     """Returns once every compute rank has called it."""
     start()
-    gather_once(Group.of_compute_ranks(), None, host_only())
+    allgather_value(Group.of_compute_ranks(), None)

@@ -14,8 +14,8 @@ from typing import Dict, List, Optional
 
 from gradwire.errors import SetupError
 from gradwire.launcher.channel import Channel, Message, MessageReader
-from gradwire.launcher.rendezvous import INVITATION, connect
 from gradwire.launcher.process_state import BUSY, Vitals
+from gradwire.launcher.rendezvous import INVITATION, connect
 from gradwire.runtime.failure import REPORT_PIPE
 from gradwire.runtime.placement import ALONE, find_placement
 from gradwire.runtime.processes import adopt_orphans, kill_descendants, signal_on_parent_death

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.launcher.rendezvous import INVITATION
-from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.runtime.environment import apply_defaults
+from gradwire.runtime.processes import signal_on_parent_death
 
 _EXIT_SECONDS = 5.0  # For mpirun to clean up and exit.
 _LOOK_SECONDS = 0.25

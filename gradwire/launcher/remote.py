@@ -18,8 +18,8 @@ from gradwire.launcher import inspection
 from gradwire.launcher.hosts import Host
 from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.network import HOST_ONLY_INTERFACES, addresses_on
-from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.runtime.environment import apply_defaults
+from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.stack import Stack
 
 _AGENT = "OMPI_MCA_plm_rsh_agent"

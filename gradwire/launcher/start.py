@@ -14,8 +14,8 @@ from gradwire.launcher.network import addresses_on, is_this_host
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.relaunch import run_to_the_end
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
-from gradwire.runtime.placement import Placement, find_placement
 from gradwire.runtime.environment import apply_defaults, loopback_only
+from gradwire.runtime.placement import Placement, find_placement
 from gradwire.stack import Stack, ensure_stack
 from gradwire.stack.choice import is_our_program
 

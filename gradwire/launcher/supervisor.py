@@ -8,15 +8,15 @@ from typing import Dict, Optional, Set
 
 from gradwire.launcher import outcome
 from gradwire.launcher.channel import Channel, Message
+from gradwire.launcher.first_failure import LOST, Verdict
 from gradwire.launcher.freezing import FreezeWatch, beat_seconds
-from gradwire.launcher.rendezvous import Listener
 from gradwire.launcher.mpirun import Launch, Mpirun
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.outcome import Outcome
 from gradwire.launcher.output import Output
 from gradwire.launcher.remote import forwarded
+from gradwire.launcher.rendezvous import Listener
 from gradwire.launcher.stopping import Departure, Interruption
-from gradwire.launcher.first_failure import LOST, Verdict
 
 _POLL_SECONDS = 0.1
 _ECHO_SECONDS = 2.0  # For the first cause to arrive after its echo.

@@ -7,8 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.compression import Communicator
-from gradwire.compression.engine import eager
-from gradwire.compression.engine import exchange
+from gradwire.compression.engine import eager, exchange
 from gradwire.compression.engine.transaction import Item, Options
 from gradwire.graphs import per_graph
 from gradwire.optimizers import scale_detection

@@ -3,8 +3,8 @@
 Only the standard library is imported here, so the launcher can use it under any Python.
 """
 
+from gradwire.runtime.environment import prepare_rank, threads_per_rank
 from gradwire.runtime.gpus import gpu_for_rank
 from gradwire.runtime.requirements import check_stack
-from gradwire.runtime.environment import prepare_rank, threads_per_rank
 
 __all__ = ["check_stack", "gpu_for_rank", "prepare_rank", "threads_per_rank"]

@@ -13,11 +13,11 @@ import types
 from typing import List, Optional
 
 from gradwire.errors import GradwireError
+from gradwire.runtime.environment import prepare_rank
 from gradwire.runtime.failure import end_rank, report
 from gradwire.runtime.gpus import gpu_warnings
 from gradwire.runtime.noise import hide_startup_noise
 from gradwire.runtime.placement import find_placement
-from gradwire.runtime.environment import prepare_rank
 
 
 def run_program(python_args: List[str]) -> None:

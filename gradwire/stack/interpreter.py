@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from gradwire.runtime.processes import handling_signals, shell_exit_code, signal_on_parent_death
 from gradwire.runtime.environment import without_defaults
+from gradwire.runtime.processes import handling_signals, shell_exit_code, signal_on_parent_death
 
 _BOOT = Path(__file__).absolute().with_name("boot")
 

@@ -10,9 +10,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
-from gradwire.compression import Communicator
-from gradwire.compression import NoneMemory
-from gradwire.compression import arguments
+from gradwire.compression import Communicator, NoneMemory, arguments
 from gradwire.compression.engine import eager
 from gradwire.compression.engine.reducing import reduce_tensors
 from gradwire.compression.engine.transaction import Options

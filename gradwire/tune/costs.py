@@ -11,8 +11,8 @@ import numpy as np
 
 from gradwire.compression.planning.costs import received_bytes
 from gradwire.errors import UsageError
-from gradwire.pipelines.transport.feed import rows_per_block
 from gradwire.pipelines.layout import ARRANGEMENTS, Split, choose_split
+from gradwire.pipelines.transport.feed import rows_per_block
 
 MOST_RANKS = 1024
 

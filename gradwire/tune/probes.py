@@ -9,19 +9,19 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.errors import DataError
+from gradwire.pipelines.layout import Split
 from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.transport.feed import default_block_bytes, uses_network
 from gradwire.pipelines.transport.rounds import session_with_own_thread
 from gradwire.pipelines.transport.rows import row_type
-from gradwire.pipelines.layout import Split
 from gradwire.runtime import threads_per_rank
 from gradwire.runtime.cores import cores_per_rank
 from gradwire.runtime.placement import ALONE
 from gradwire.runtime.thread_times import horovod_thread, working_seconds
 from gradwire.tune.costs import Compute, Costs, Link, Rank
-from gradwire.tune.trials import Job, run_trial
+from gradwire.tune.trials import Workload, run_trial
 
 _FEWEST_EXAMPLES = 8
 _KEPT_EXAMPLES = 8
@@ -42,39 +42,43 @@ class _Repeated(ExampleSource):
         return self._examples[index % len(self._examples)]
 
 
-def measure(job: Job, delivery: str, seconds: float) -> Costs:
+def measure(workload: Workload, delivery: str, seconds: float) -> Costs:
     everyone = Group.of_all_ranks()
     horovod_thread()
-    gather_once(everyone, None, job.config)
-    timings, examples = _time_loading(job, everyone.rank, seconds / 2)
-    threads = job.options.threads or threads_per_rank()
+    allgather_value(everyone, None)
+    timings, examples = _time_loading(workload, everyone.rank, seconds / 2)
+    threads = workload.options.threads or threads_per_rank()
     mine = socket.gethostname(), cores_per_rank(ALONE), [threads, *timings]
-    hosts, cores, figures = zip(*gather_once(everyone, mine, job.config))
+    hosts, cores, figures = zip(*allgather_value(everyone, mine))
     names = list(dict.fromkeys(hosts))
     return Costs(
         [Rank(names.index(host), *own) for host, own in zip(hosts, figures)],
         [cores[hosts.index(name)] for name in names],
-        _measure_link(everyone, job),
-        _measure_compute(job._replace(source=_Repeated(job.source, examples)), delivery, seconds),
-        job.order.batch_size,
-        row_type(job.source.signature).itemsize,
-        job.options.block_bytes or default_block_bytes(),
+        _measure_link(everyone, workload),
+        _measure_compute(
+            workload._replace(source=_Repeated(workload.source, examples)), delivery, seconds
+        ),
+        workload.order.batch_size,
+        row_type(workload.source.signature).itemsize,
+        workload.options.block_bytes or default_block_bytes(),
     )
 
 
-def measure_step_alone(job: Job, split: Split, seconds: float) -> float:
+def measure_step_alone(workload: Workload, split: Split, seconds: float) -> float:
     """A step of `split` without its exchange, and without what others would load for it."""
     everyone = Group.of_all_ranks()
     if split.compute_ranks < split.ranks:
-        job = job._replace(source=_Repeated(job.source, _time_loading(job, everyone.rank, 0)[1]))
+        workload = workload._replace(
+            source=_Repeated(workload.source, _time_loading(workload, everyone.rank, 0)[1])
+        )
     # The members of an ensemble exchange nothing.
     apart = Split(split.compute_ranks, delivery="replicate")
-    return run_trial(job, apart, seconds, split.ranks - split.compute_ranks).step_seconds
+    return run_trial(workload, apart, seconds, split.ranks - split.compute_ranks).step_seconds
 
 
-def _time_loading(job: Job, rank: int, seconds: float) -> Tuple[List[float], List[Any]]:
+def _time_loading(workload: Workload, rank: int, seconds: float) -> Tuple[List[float], List[Any]]:
     """Reads each example by itself first, so that what follows finds it in the page cache."""
-    source, random = job.source, np.random.RandomState(rank)
+    source, random = workload.source, np.random.RandomState(rank)
     examples: List[Dict[str, np.ndarray]] = []
     totals, count, failures = np.zeros(3), 0, 0
     while count <= _FEWEST_EXAMPLES or totals[1] < seconds:
@@ -86,7 +90,7 @@ def _time_loading(job: Job, rank: int, seconds: float) -> Tuple[List[float], Lis
             loading, example = _timed(source.load, index, count)
         except DataError:
             failures += 1
-            if job.options.on_skip is None or failures > 100 * (count + 1):
+            if workload.options.on_skip is None or failures > 100 * (count + 1):
                 raise
             continue
         if count:  # The first builds what the others reuse.
@@ -101,7 +105,7 @@ def _timed(function: Any, *arguments: Any) -> Tuple[float, Any]:
     return time.perf_counter() - started, result
 
 
-def _measure_link(everyone: Group, job: Job) -> Link:
+def _measure_link(everyone: Group, workload: Workload) -> Link:
     if everyone.size == 1:
         return Link(np.inf, 0, 0, False)
     share = _LINK_BYTES // (everyone.size - 1)
@@ -119,15 +123,15 @@ def _measure_link(everyone: Group, job: Job) -> Link:
         latency, round_cpu = time_rounds(8, 6 * _LINK_ROUNDS)
         duration, _ = time_rounds(share, _LINK_ROUNDS)
     mine = max(duration - latency, duration / 4), latency, round_cpu
-    duration, latency, round_cpu = np.max(gather_once(everyone, mine, job.config), axis=0).tolist()
+    duration, latency, round_cpu = np.max(allgather_value(everyone, mine), axis=0).tolist()
     # A real round has a vote beside its blocks, and a hand-over on either side.
     return Link(_LINK_BYTES / duration, latency, 3 * round_cpu, uses_network())
 
 
-def _measure_compute(job: Job, delivery: str, seconds: float) -> Compute:
+def _measure_compute(workload: Workload, delivery: str, seconds: float) -> Compute:
     ranks = Group.of_all_ranks().size
     trials = {
-        count: run_trial(job, Split(count, delivery=delivery), seconds, ranks - count)
+        count: run_trial(workload, Split(count, delivery=delivery), seconds, ranks - count)
         for count in sorted({1, (ranks + 1) // 2, ranks})
     }
     step_seconds = {count: trial.step_seconds for count, trial in trials.items()}

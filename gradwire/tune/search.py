@@ -8,14 +8,14 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.errors import UsageError
-from gradwire.pipelines.transport.feed import NETWORK_BLOCK_BYTES, Delivered
-from gradwire.pipelines.pipeline import Pipeline, images_and_targets
-from gradwire.pipelines.order import steps_per_epoch
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import steps_per_epoch
+from gradwire.pipelines.pipeline import Pipeline, images_and_targets
+from gradwire.pipelines.transport.feed import NETWORK_BLOCK_BYTES, Delivered
 from gradwire.tune import probes
 from gradwire.tune.costs import all_splits, planned_for, predict
-from gradwire.tune.trials import Job, run_trial
 from gradwire.tune.outcome import Candidate, Tuning
+from gradwire.tune.trials import Workload, run_trial
 
 TRIAL_SECONDS = 3.0
 CONFIRMED = 3
@@ -54,20 +54,20 @@ def tune(
             "tune tries the roles itself, so it must come before any Pipeline that has "
             'preprocessors or delivery="replicate". Pass the delivery to tune.'
         )
-    job = job_of(pipeline, build_step, config)
+    workload = workload_of(pipeline, build_step, config)
     splits = all_splits(roles.world_size() if plan_for is None else plan_for, delivery)
-    return search(job, splits, seconds, confirm, plan_for is not None, link_megabits)
+    return search(workload, splits, seconds, confirm, plan_for is not None, link_megabits)
 
 
-def job_of(
+def workload_of(
     pipeline: Pipeline,
     build_step: Callable[..., Any],
     config: Optional[tf.ConfigProto],
-) -> Job:
+) -> Workload:
     def build(batch: Delivered) -> Any:
         return _call(build_step, pipeline._examples_in(batch))
 
-    return Job(pipeline._source, pipeline._order, pipeline._options, build, config)
+    return Workload(pipeline._source, pipeline._order, pipeline._options, build, config)
 
 
 def _call(build_step: Callable[..., Any], examples: Dict[str, tf.Tensor]) -> Any:
@@ -94,7 +94,7 @@ def _call(build_step: Callable[..., Any], examples: Dict[str, tf.Tensor]) -> Any
 
 
 def search(
-    job: Job,
+    workload: Workload,
     splits: List[Split],
     seconds: float = TRIAL_SECONDS,
     confirm: int = CONFIRMED,
@@ -106,23 +106,25 @@ def search(
     ranks, delivery = splits[0].ranks, splits[0].delivery
     _check(ranks, delivery, seconds, is_plan, link_megabits)
     steps_per_epoch(
-        len(job.source), job.order.batch_size, 1 if splits[0].is_ensemble else roles.world_size()
+        len(workload.source),
+        workload.order.batch_size,
+        1 if splits[0].is_ensemble else roles.world_size(),
     )
-    job = job._replace(options=job.options._replace(log_dir=None))
+    workload = workload._replace(options=workload.options._replace(log_dir=None))
     on_stage("Measuring reading, preprocessing, transfer and compute")
-    costs = measured = probes.measure(job, delivery, seconds / 2)
+    costs = measured = probes.measure(workload, delivery, seconds / 2)
     if is_plan:
         if link_megabits is None and not costs.link.crosses_hosts:
             link_megabits = ASSUMED_LINK_MEGABITS
         costs = planned_for(costs, ranks, link_megabits and link_megabits * 1e6 / 8)
-        costs = costs._replace(block_bytes=job.options.block_bytes or NETWORK_BLOCK_BYTES)
+        costs = costs._replace(block_bytes=workload.options.block_bytes or NETWORK_BLOCK_BYTES)
     candidates = {split: Candidate(split, *predict(costs, split)) for split in splits}
     tried = [] if is_plan else _worth_running(list(candidates.values()), confirm)
     # In turns, so that a slow spell of the machine falls on all alike.
     for turn in range(_TURNS) if tried else ():
         on_stage(f"Trying {len(tried)} split(s), turn {turn + 1} of {_TURNS}")
         for split in tried:
-            step_seconds = run_trial(job, split, seconds / _TURNS).step_seconds
+            step_seconds = run_trial(workload, split, seconds / _TURNS).step_seconds
             runs = (*candidates[split].runs, split.compute_ranks * costs.batch_size / step_seconds)
             candidates[split] = candidates[split]._replace(runs=runs)
     return Tuning(list(candidates.values()), measured, is_plan, link_megabits)

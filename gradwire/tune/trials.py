@@ -9,13 +9,13 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL, EXCHANGES, Group
-from gradwire.collectives.host import HostChannel, gather_once
+from gradwire.collectives.host import HostChannel, allgather_value
 from gradwire.graphs import upstream
-from gradwire.pipelines.transport import distributor
-from gradwire.pipelines.source import ExampleSource
-from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions
-from gradwire.pipelines.order import Order
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.source import ExampleSource
+from gradwire.pipelines.transport import distributor
+from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions
 from gradwire.runtime.thread_times import working_seconds
 
 BuildStep = Callable[[Delivered], Any]
@@ -27,7 +27,7 @@ _FEWEST_STEPS = 4
 _STARVED_SECONDS = 0.002
 
 
-class Job(NamedTuple):
+class Workload(NamedTuple):
     source: ExampleSource
     order: Order
     options: FeedOptions
@@ -43,19 +43,19 @@ class Trial(NamedTuple):
     gathered_bytes: float
 
 
-def run_trial(job: Job, split: Split, seconds: float, idle_ranks: int = 0) -> Trial:
+def run_trial(workload: Workload, split: Split, seconds: float, idle_ranks: int = 0) -> Trial:
     """Times about `seconds` of steps. `idle_ranks` more ranks than `split` has only look on."""
     if idle_ranks:
         roles.assign(roles.Roles(split.compute_ranks, split.is_ensemble))
-    feed = Feed(job.source, job.order._replace(epochs=None), split, job.options)
+    feed = Feed(workload.source, workload.order._replace(epochs=None), split, workload.options)
     mine = None
     if feed.computes:
-        mine = _time_steps(job, feed, seconds)
+        mine = _time_steps(workload, feed, seconds)
         feed.close()
     else:
         distributor.serve_all()
         feed.close()
-    trials = [Trial(*one) for one in gather_once(Group.of_all_ranks(), mine, job.config) if one]
+    trials = [Trial(*one) for one in allgather_value(Group.of_all_ranks(), mine) if one]
     roles.release()
     return trials[0]._replace(
         step_seconds=max(trial.step_seconds for trial in trials),
@@ -63,8 +63,8 @@ def run_trial(job: Job, split: Split, seconds: float, idle_ranks: int = 0) -> Tr
     )
 
 
-def _time_steps(job: Job, feed: Feed, seconds: float) -> Trial:
-    with _session_for(job, feed) as (step, channel, payload):
+def _time_steps(workload: Workload, feed: Feed, seconds: float) -> Trial:
+    with _session_for(workload, feed) as (step, channel, payload):
         step()
         warm_up: List[float] = []
         has_starved = False
@@ -84,11 +84,11 @@ def _time_steps(job: Job, feed: Feed, seconds: float) -> Trial:
 
 
 @contextlib.contextmanager
-def _session_for(job: Job, feed: Feed) -> Iterator[Tuple[Any, Any, Any]]:
+def _session_for(workload: Workload, feed: Feed) -> Iterator[Tuple[Any, Any, Any]]:
     """Yields functions that take a step, gather a value, and measure the gradients' bytes."""
     with tf.Graph().as_default():
         batch = feed.dequeue(resume=None)
-        fetches = job.build_step(batch)
+        fetches = workload.build_step(batch)
         channel = HostChannel(Group.of_compute_ranks())
         ends = [getattr(one, "op", one) for one in tf.nest.flatten(fetches)]
         ops = upstream(ends)
@@ -96,7 +96,7 @@ def _session_for(job: Job, feed: Feed) -> Iterator[Tuple[Any, Any, Any]]:
         if any(op.type == ALLTOALL for op in ops):
             kinds = [EXCHANGES, frozenset()]
         payloads = [_bytes_into(ops, each) for each in kinds]
-        with tf.train.SingularMonitoredSession(config=job.config) as monitored:
+        with tf.train.SingularMonitoredSession(config=workload.config) as monitored:
             session = monitored.raw_session()
             yield (
                 lambda: float(monitored.run([fetches, batch.waited_seconds])[1]),

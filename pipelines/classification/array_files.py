@@ -11,12 +11,11 @@ from typing import Any, Dict, Iterator, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io import binary_files
-from gradwire.pipelines.io import mnist
-from gradwire.pipelines.io.binary_files import FileArray
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.values import square_shape
+from gradwire.pipelines.io import binary_files, mnist
+from gradwire.pipelines.io.binary_files import FileArray
 
 _IDX_NAME = re.compile(r"(images|labels)[-._]idx[0-9]", re.IGNORECASE)
 _ZIP_START = b"PK\x03\x04"

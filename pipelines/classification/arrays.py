@@ -6,9 +6,9 @@ from typing import Any, Iterator, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io.binary_files import FileArray
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.values import PixelSurvey, check_image_shape, class_numbers
+from gradwire.pipelines.io.binary_files import FileArray
 
 _VALUES_PER_PART = 1 << 18
 

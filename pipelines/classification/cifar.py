@@ -11,11 +11,11 @@ from typing import Dict, List, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.pickles import load_plain_data
+from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.segmentation.samples import BadRecords
 
 SIDE, CLASSES = 32, 10

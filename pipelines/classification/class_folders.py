@@ -9,10 +9,9 @@ from typing import Dict, List, Sequence
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io import binary_files
-from gradwire.pipelines.io import image_files
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.io import binary_files, image_files
 from gradwire.pipelines.segmentation.pairing import split_named
 
 MAX_FILE_BYTES = 1 << 30

@@ -14,12 +14,12 @@ from PIL import Image
 
 from gradwire.errors import DataError, UsageError
 from gradwire.files import write_text
-from gradwire.pipelines.io import image_files
 from gradwire.pipelines.classification import records
 from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
 from gradwire.pipelines.classification.formats import find_images
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.splits import Found
+from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.raw_records import serialize
 from gradwire.pipelines.segmentation.samples import BadRecords
 

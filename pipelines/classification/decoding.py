@@ -6,8 +6,8 @@ import numpy as np
 from PIL import Image
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io import image_files
 from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.io import image_files
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 """The shares of red, green and blue in grey (ITU-R BT.601)."""

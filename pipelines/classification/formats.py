@@ -6,14 +6,12 @@ from typing import Dict, List, Sequence, Set
 
 from gradwire.errors import DataError
 from gradwire.files import user_path
-from gradwire.pipelines.io import binary_files
-from gradwire.pipelines.io import image_files
-from gradwire.pipelines.io import record_files
 from gradwire.pipelines.classification import array_files, cifar
 from gradwire.pipelines.classification.class_folders import open_class_folders, subfolders
 from gradwire.pipelines.classification.labelled import ImageSet
 from gradwire.pipelines.classification.records import open_records
 from gradwire.pipelines.classification.splits import Found, NoRecordsError
+from gradwire.pipelines.io import binary_files, image_files, record_files
 from gradwire.pipelines.segmentation.recognition import has_masks
 from gradwire.pipelines.segmentation.samples import BadRecords
 

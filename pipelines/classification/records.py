@@ -9,11 +9,11 @@ from typing import Dict, List, Optional, Sequence, Set, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io import record_files
 from gradwire.pipelines.classification import splits, values
 from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.decoding import read_header
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.record_files import Features, Scanned
 from gradwire.pipelines.segmentation.samples import BadRecords
 

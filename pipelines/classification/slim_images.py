@@ -6,9 +6,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
-from gradwire.pipelines.io import record_files
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.values import check_image_shape
+from gradwire.pipelines.io import record_files
 from gradwire.pipelines.private_graph import as_function, private_session
 from gradwire.pipelines.segmentation.samples import BadRecords
 

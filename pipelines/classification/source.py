@@ -4,9 +4,9 @@ from typing import Any, Dict
 
 import numpy as np
 
-from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.classification.labelled import LabelledImages
 from gradwire.pipelines.classification.preprocessing import Preprocessing
+from gradwire.pipelines.source import ExampleSource
 
 
 class ImageSource(ExampleSource):

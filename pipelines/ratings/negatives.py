@@ -4,8 +4,8 @@ from typing import Dict
 
 import numpy as np
 
-from gradwire.pipelines.source import BulkSource
 from gradwire.pipelines.ratings.split import RatingSplit
+from gradwire.pipelines.source import BulkSource
 
 _USERS_PER_DRAW = 4096
 

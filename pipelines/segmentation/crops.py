@@ -4,8 +4,8 @@ from typing import Dict, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample
+from gradwire.pipelines.source import ExampleSource
 
 AUGMENTATIONS = ("none", "flips", "flips_and_turns", "reference")
 

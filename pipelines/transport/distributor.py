@@ -17,12 +17,12 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import collective_name
 from gradwire.collectives.host import HostChannel
 from gradwire.errors import DataError, TrainingError, UsageError
+from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.transport.arrangements import Arrangement
 from gradwire.pipelines.transport.inbox import Inbox
 from gradwire.pipelines.transport.loading import Loader
 from gradwire.pipelines.transport.rounds import Rounds, session_with_own_thread
 from gradwire.pipelines.transport.rows import Assembler, Batch
-from gradwire.pipelines.order import Order, Schedule
 from gradwire.runtime import leaving
 
 _PAUSE_SECONDS = 1.0

@@ -13,16 +13,16 @@ from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, per_graph
-from gradwire.pipelines.transport.arrangements import Arrangement
+from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.source import ExampleSource
+from gradwire.pipelines.transport.arrangements import Arrangement
 from gradwire.pipelines.transport.distributor import Distributor
 from gradwire.pipelines.transport.loading import Loader, OnSkip
 from gradwire.pipelines.transport.position import UNKNOWN, DataPositions
 from gradwire.pipelines.transport.queues import summarize_fullness
 from gradwire.pipelines.transport.rows import Assembler, Batch
 from gradwire.pipelines.transport.runners import FeedingRunner, Items
-from gradwire.pipelines.order import Order, Schedule
-from gradwire.pipelines.layout import Split
 from gradwire.runtime import threads_per_rank
 
 # Horovod makes one transfer at a time, so a gradient can wait for a whole round of blocks. These

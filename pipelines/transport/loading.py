@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, TrainingError, UsageError
+from gradwire.pipelines.order import Places, Schedule
 from gradwire.pipelines.source import BulkSource, ExampleSource
 from gradwire.pipelines.transport.rows import HOLE, LOADED, PADDING, aligned_empty, row_type
-from gradwire.pipelines.order import Places, Schedule
 
 Stopped = Callable[[], bool]
 OnSkip = Callable[[str], None]

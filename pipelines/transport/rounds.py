@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.graphs import host_only
-from gradwire.pipelines.transport.arrangements import QUEUE_NAMES, Arrangement
 from gradwire.pipelines.io.events import EventFile
+from gradwire.pipelines.order import Schedule
+from gradwire.pipelines.transport.arrangements import QUEUE_NAMES, Arrangement
 from gradwire.pipelines.transport.loading import Loader
 from gradwire.pipelines.transport.queues import summarize_fullness
 from gradwire.pipelines.transport.runners import FeedingRunner, Items
-from gradwire.pipelines.order import Schedule
 
 _QUEUED_BLOCKS = 4
 _SUMMARY_SECONDS = 10.0

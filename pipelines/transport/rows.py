@@ -8,8 +8,8 @@ from typing import Dict, Iterator, List, NamedTuple, Sequence
 import numpy as np
 
 from gradwire.errors import TrainingError
-from gradwire.pipelines.source import Signature
 from gradwire.pipelines.order import Schedule, Step
+from gradwire.pipelines.source import Signature
 
 LOADED, HOLE, PADDING = 0, 1, 2
 _HEADER = ("slot", "position", "example", "state")

@@ -7,10 +7,10 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.files import user_path
-from gradwire.pipelines.io import image_files
 from gradwire.pipelines.classification import formats, splits
 from gradwire.pipelines.classification.class_folders import FileImages
 from gradwire.pipelines.classification.labelled import ImageSet
+from gradwire.pipelines.io import image_files
 from gradwire.pipelines.segmentation.pairing import split_named
 
 

@@ -5,11 +5,11 @@ from typing import Any, Dict, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.classification.decoding import record_pixels
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.resampling import resample
 from gradwire.pipelines.classification.windows import Window
+from gradwire.pipelines.source import ExampleSource
 
 SIDE_MULTIPLE = 4
 _LARGEST_KEPT_SIDE = 64

@@ -11,8 +11,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import grace_from_params
-from gradwire.compression.registry import COMPRESSORS
 from gradwire.compression.engine.state import StateAccess
+from gradwire.compression.registry import COMPRESSORS
 from tests import codec_oracles
 from tests.cc_ops.test_kernels import INSTRUCTION_SETS, KINDS, awkward
 from tests.codec_oracles import PARAMS

@@ -7,11 +7,11 @@ import signal
 
 import pytest
 
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import comparison_requests
 from gradwire.cli import job_flags
 from gradwire.cli.compare import add_arguments
 from gradwire.errors import DataError, UsageError
+from gradwire.jobs import comparison as comparison_flags
+from gradwire.jobs import comparison_requests
 from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed
 from tests.processes import wait_until
 from tests.ranks import finish, run_cli, start_cli

@@ -4,8 +4,8 @@ import warnings
 
 import pytest
 
-from gradwire.jobs.console import Console, bytes_saved
 from gradwire.estimators.loop.history import Point
+from gradwire.jobs.console import Console, bytes_saved
 
 
 def point(step, received=100.0):

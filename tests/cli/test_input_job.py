@@ -5,9 +5,9 @@ from unittest import mock
 import pytest
 
 from gradwire.jobs import pipeline as input_job
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
-from gradwire.pipelines.order import Order
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from tests.pipelines.jobs import Echo
 
 

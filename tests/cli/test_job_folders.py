@@ -24,12 +24,12 @@ from PIL import Image
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.weights import shapes_in
 from gradwire.cli import job_flags
-from gradwire.jobs import directory as job_folder
-from gradwire.jobs import __main__ as worker
-from gradwire.jobs.console import Console
 from gradwire.errors import DataError, UsageError
-from gradwire.jobs import spec as settings
 from gradwire.files import StorageError, as_argument, reporting_storage_errors
+from gradwire.jobs import __main__ as worker
+from gradwire.jobs import directory as job_folder
+from gradwire.jobs import spec as settings
+from gradwire.jobs.console import Console
 from tests.awkward_names import awkward_names
 from tests.cli.jobs import result_in
 from tests.pipelines.labelled_sets import noise, slim_rows, write_records

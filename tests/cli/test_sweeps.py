@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from gradwire.jobs.opening import job_of
-from gradwire.jobs.results import describe_compressions
 from gradwire.errors import UsageError
 from gradwire.jobs.ensemble import Ensemble
+from gradwire.jobs.opening import job_of
+from gradwire.jobs.results import describe_compressions
 from gradwire.jobs.spec import resolve
 
 

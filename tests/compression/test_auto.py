@@ -7,10 +7,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.compression.planning import auto
-from gradwire.compression.planning import choosing
 from gradwire.compression import grace_from_params
-from gradwire.compression.planning import probes
+from gradwire.compression.planning import auto, choosing, probes
 from gradwire.compression.planning.costs import Codec, Link, break_even, cost_of
 from gradwire.errors import UsageError
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, from_all_ranks

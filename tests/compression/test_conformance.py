@@ -16,9 +16,9 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire import cc_ops
 from gradwire.compression import grace_from_params
-from gradwire.compression.registry import COMMUNICATORS, COMPRESSORS, MEMORIES
 from gradwire.compression.engine.slices import first_owner
 from gradwire.compression.engine.state import StateAccess
+from gradwire.compression.registry import COMMUNICATORS, COMPRESSORS, MEMORIES
 from gradwire.errors import GradwireWarning, UsageError
 from tests import codec_oracles
 from tests.codec_oracles import PARAMS

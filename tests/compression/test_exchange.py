@@ -6,11 +6,8 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.collectives.group import Group
-from gradwire.compression import Allgather
-from gradwire.compression import ResidualMemory
-from gradwire.compression import TopKCompressor
+from gradwire.compression import Allgather, ResidualMemory, TopKCompressor, grace_from_params
 from gradwire.compression.engine import fused as buckets
-from gradwire.compression import grace_from_params
 from gradwire.errors import GradwireWarning, UsageError
 from tests import oracles
 from tests.graph_helpers import (

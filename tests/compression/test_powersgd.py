@@ -8,11 +8,8 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.collectives.group import Group
-from gradwire.compression import Allreduce
-from gradwire.compression import PowerSGDCompressor
-from gradwire.compression import PowerSGDMemory
+from gradwire.compression import Allreduce, PowerSGDCompressor, PowerSGDMemory, grace_from_params
 from gradwire.compression.engine import exchange
-from gradwire.compression import grace_from_params
 from gradwire.compression.engine.state import StateAccess
 from gradwire.compression.engine.transaction import Options
 from gradwire.errors import GradwireWarning, UsageError

@@ -10,8 +10,8 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire import kungfu
 from gradwire.compression import Allgather, NoneCompressor, ResidualMemory, grace_from_params
-from gradwire.compression.registry import COMPRESSORS
 from gradwire.compression.engine.state import StateAccess
+from gradwire.compression.registry import COMPRESSORS
 from gradwire.errors import GradwireWarning, UsageError
 from tests import oracles
 from tests.graph_helpers import (

@@ -10,10 +10,10 @@ from PIL import Image
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators.loop import inference
-from gradwire.jobs import spec as settings
 from gradwire.estimators.catalog import task_class
 from gradwire.estimators.classifier.evaluation import ClassifierData
+from gradwire.estimators.loop import inference
+from gradwire.jobs import spec as settings
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes

@@ -7,21 +7,20 @@ from PIL import Image
 
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import flow
-from gradwire.estimators import flow_model_fn
-from gradwire.estimators.loop import training
+from gradwire.estimators import flow, flow_model_fn
 from gradwire.estimators.catalog import task_class
 from gradwire.estimators.flow.params import PRESETS
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
-from gradwire.jobs.spec import Settings
+from gradwire.estimators.loop import training
 from gradwire.estimators.train_op import Signals, minimize
 from gradwire.gathering import allgather_object
 from gradwire.graphs import per_graph
+from gradwire.jobs.spec import Settings
 from gradwire.models import flow as layers
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
-from gradwire.pipelines.order import Order
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from tests.graph_helpers import assert_same_on_all_ranks, started_session
 
 IMAGES = np.random.RandomState(0).randint(60, 120, (15, 8, 8, 3)).astype(np.uint8)

@@ -7,14 +7,13 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
+from gradwire.estimators import ncf_model_fn, ncf_model_ops
 from gradwire.estimators.loop import inference
-from gradwire.estimators import ncf_model_fn
-from gradwire.estimators import ncf_model_ops
-from gradwire.jobs import spec as settings
 from gradwire.estimators.ncf.evaluation import positive_ranks
 from gradwire.estimators.ncf.task import NCFTask
 from gradwire.estimators.train_op import Signals
 from gradwire.graphs import per_graph
+from gradwire.jobs import spec as settings
 from gradwire.models.ncf import duplicate_mask, hits_and_gains
 from tests.cli.jobs import result_in, succeed
 

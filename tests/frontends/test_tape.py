@@ -11,8 +11,8 @@ from tensorflow.python.eager.context import eager_mode
 
 import gradwire.tensorflow as hvd
 from gradwire.compression import Allgather, Memory, ResidualMemory, grace_from_params
-from gradwire.compression.registry import COMPRESSORS
 from gradwire.compression.engine.state import StateAccess
+from gradwire.compression.registry import COMPRESSORS
 from gradwire.errors import GradwireWarning
 from tests import oracles
 from tests.graph_helpers import assert_same_on_all_ranks, gradient, started_session, topk

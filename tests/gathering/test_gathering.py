@@ -9,8 +9,8 @@ from sklearn import metrics, neighbors
 
 import gradwire.tensorflow as hvd
 from gradwire import gathering
+from gradwire.collectives import host
 from gradwire.errors import UsageError
-from gradwire.gathering import values
 from gradwire.gathering.members import most_frequent
 from tests.pipelines.jobs import Echo, job
 
@@ -61,7 +61,7 @@ def test_a_fault_on_one_rank_is_an_error_on_all():
 
 
 def test_too_much_is_refused(monkeypatch):
-    monkeypatch.setattr(values, "MAX_BYTES", 100)
+    monkeypatch.setattr(host, "MAX_BYTES", 100)
     with pytest.raises(UsageError, match="in parts"):
         gathering.allgather_object(bytes(200))
 

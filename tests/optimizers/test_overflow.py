@@ -5,10 +5,8 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.compression import Allgather
-from gradwire.compression import TopKCompressor
+from gradwire.compression import Allgather, TopKCompressor, grace_from_params
 from gradwire.compression.engine import fused as buckets
-from gradwire.compression import grace_from_params
 from gradwire.errors import GradwireWarning
 from tests import oracles, user_parts
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, started_session, topk

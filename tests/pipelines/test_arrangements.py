@@ -11,10 +11,10 @@ from mpi4py import MPI
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from gradwire.pipelines import Pipeline
-from gradwire.pipelines.transport import distributor
-from gradwire.pipelines.source import BulkSource
-from gradwire.pipelines.transport.feed import rows_per_block
 from gradwire.pipelines.layout import ARRANGEMENTS, Split
+from gradwire.pipelines.source import BulkSource
+from gradwire.pipelines.transport import distributor
+from gradwire.pipelines.transport.feed import rows_per_block
 from gradwire.tensorflow import stock
 from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all, rows_of
 

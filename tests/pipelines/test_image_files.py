@@ -8,9 +8,9 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io import image_files
 from gradwire.pipelines.classification.decoding import read_header, record_pixels
 from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.image_files import list_files, read_image
 from tests.pipelines.image_sets import paletted, save, spot, texture
 

@@ -6,13 +6,12 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, TrainingError, UsageError
-from gradwire.pipelines import Pipeline
-from gradwire.pipelines import create_qr
-from gradwire.pipelines.transport import runners
+from gradwire.pipelines import Pipeline, create_qr
 from gradwire.pipelines.io.events import EventFile
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
-from gradwire.pipelines.order import Order
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.transport import runners
+from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from tests.pipelines.jobs import Echo, read_all
 from tests.processes import wait_until
 

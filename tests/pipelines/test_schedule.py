@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradwire.errors import UsageError
-from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.layout import Split, choose_split
+from gradwire.pipelines.order import Order, Schedule
 from tests.pipelines.jobs import expected_batches
 
 

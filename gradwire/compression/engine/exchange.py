@@ -17,9 +17,7 @@ from gradwire.collectives import joining
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine import fused as buckets
 from gradwire.compression.engine import per_tensor as general
-from gradwire.compression.engine import rows
-from gradwire.compression.engine import state
-from gradwire.compression.engine import traffic
+from gradwire.compression.engine import rows, state, traffic
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.compression.engine.transaction import Item, Options, Transaction

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Dict, Iterator, List, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression.engine import traffic
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressors.powersgd import PowerSGDCompressor
+from gradwire.compression.engine import traffic
 from gradwire.compression.engine.transaction import Item, Transaction
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite

@@ -5,8 +5,7 @@ from typing import Any, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression.engine import eager
-from gradwire.compression.engine import exchange
+from gradwire.compression.engine import eager, exchange
 from gradwire.compression.engine import per_tensor as general
 from gradwire.compression.engine.transaction import Item, Options
 from gradwire.errors import GradwireWarning

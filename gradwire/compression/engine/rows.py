@@ -9,9 +9,9 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import collective_name
-from gradwire.compression.engine import per_tensor as general
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.compressors.powersgd import PowerSGDCompressor
+from gradwire.compression.engine import per_tensor as general
 from gradwire.compression.engine.transaction import Item, Transaction, slot_of
 from gradwire.graphs import HOST, all_finite
 from gradwire.sparse import merged, with_values

@@ -24,8 +24,7 @@ from typing import (
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression.engine import state
-from gradwire.compression.engine import traffic
+from gradwire.compression.engine import state, traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph
 from gradwire.sparse import Gradient

@@ -7,10 +7,16 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
 from gradwire.compression import arguments
-from gradwire.compression.engine import state
 from gradwire.compression.compressor import Compressor
+from gradwire.compression.engine import state
+from gradwire.compression.engine.transaction import (
+    Transaction,
+    current_or_own,
+    key_of,
+    slot_of,
+    store,
+)
 from gradwire.compression.memory import Fused, Memory
-from gradwire.compression.engine.transaction import Transaction, current_or_own, key_of, slot_of, store
 from gradwire.graphs import per_graph
 
 

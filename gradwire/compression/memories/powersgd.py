@@ -5,10 +5,10 @@ from typing import Any, Dict, List, Optional, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
-from gradwire.compression.engine import state
 from gradwire.compression.compressor import Compressor
-from gradwire.compression.memory import Fused, Memory
+from gradwire.compression.engine import state
 from gradwire.compression.engine.transaction import Transaction, key_of, slot_of, store
+from gradwire.compression.memory import Fused, Memory
 from gradwire.errors import UsageError
 
 RANK = "compress_rank"

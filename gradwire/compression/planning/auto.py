@@ -14,17 +14,16 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression.planning import choosing
-from gradwire.compression.engine import exchange
 from gradwire.compression import registry
-from gradwire.compression.engine import state
-from gradwire.compression.engine.branches import one_of
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.compressors.none import NoneCompressor
-from gradwire.compression.memory import ResidualMemory
-from gradwire.compression.planning.probes import Table
+from gradwire.compression.engine import exchange, state
+from gradwire.compression.engine.branches import one_of
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.compression.engine.transaction import Item, Options, slot_of
+from gradwire.compression.memory import ResidualMemory
+from gradwire.compression.planning import choosing
+from gradwire.compression.planning.probes import Table
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
 from gradwire.sparse import Gradient, is_sparse, parts_of

@@ -5,7 +5,7 @@ from typing import Any, Dict, List, NamedTuple, Sequence
 import numpy as np
 
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import gather_once
+from gradwire.collectives.host import allgather_value
 from gradwire.compression.planning import probes
 from gradwire.compression.planning.costs import Codec, Link, cost_of, describe_rate
 
@@ -48,7 +48,7 @@ def measure_and_choose(
     link = probes.measure_link(group, name)
     codecs = [probes.measure_codec(params_of(rung, ranks), shapes) for rung in range(len(LADDER))]
     mine = [step_seconds, [codec[1:] for codec in codecs]]
-    steps, figures = zip(*gather_once(group, mine, probes.own_threads(), f"{name}_figures"))
+    steps, figures = zip(*allgather_value(group, mine))
     slowest = np.max(figures, axis=0).tolist()
     codecs = [Codec(codec.params, *agreed) for codec, agreed in zip(codecs, slowest)]
     return choose(codecs, max(steps), link, ranks)

@@ -11,12 +11,12 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
-from gradwire.compression.engine import exchange
 from gradwire.compression import registry
-from gradwire.compression.engine.fused import BUCKET_ELEMENTS
 from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.planning.costs import Codec, Link
+from gradwire.compression.engine import exchange
+from gradwire.compression.engine.fused import BUCKET_ELEMENTS
 from gradwire.compression.engine.transaction import Options, Transaction
+from gradwire.compression.planning.costs import Codec, Link
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import host_only
 from gradwire.runtime import threads_per_rank

@@ -14,8 +14,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.compression import Communicator, DgcMemory, NoneCompressor, NoneMemory
 from gradwire.compression.engine.branches import either
-from gradwire.compression.pairing import usual_memory
 from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.pairing import usual_memory
 from gradwire.errors import UsageError
 from gradwire.graphs import BRANCH
 from gradwire.optimizers.averaging import rule
