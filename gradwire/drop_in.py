@@ -11,7 +11,7 @@ from typing import Any, Callable, Dict
 
 import gradwire.keras
 import gradwire.tensorflow
-from gradwire.compression import Communicator
+from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine.eager import not_converted
 from gradwire.runtime import prepare_rank
 from gradwire.tensorflow import stock

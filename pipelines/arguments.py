@@ -1,10 +1,9 @@
 """The arguments of `Pipeline`, read from a script's flags and from keywords."""
 
-import difflib
 import numbers
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional
 
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, did_you_mean
 
 
 class Arguments(NamedTuple):
@@ -54,9 +53,8 @@ def read_arguments(flags: Any, keywords: Mapping[str, Any]) -> Arguments:
     """Keywords win over flags. A flag that is missing or None has its default."""
     for name in keywords:
         if name not in Arguments._fields:
-            close = difflib.get_close_matches(name, Arguments._fields, 1)
-            hint = f"Did you mean {close[0]}?" if close else f"It has {Arguments._fields}."
-            raise UsageError(f"Pipeline has no argument {name!r}. {hint}")
+            hint = did_you_mean(name, Arguments._fields) or f" It has {Arguments._fields}."
+            raise UsageError(f"Pipeline has no argument {name!r}.{hint}")
     given: Dict[str, Any] = {
         name: flags.get(name) if isinstance(flags, Mapping) else getattr(flags, name, None)
         for name in Arguments._fields

@@ -152,7 +152,7 @@ class RatioCompressor(CompiledCompressor):
     """
 
     _kind = "share"
-    _usual_memory = "residual"
+    usual_memory = "residual"
 
     def __init__(self, compress_ratio: Ratio = 0.01, *, ratio_warmup_steps: int = 0) -> None:
         super().__init__()

@@ -18,12 +18,13 @@ class Compressor:
     Attributes:
         learning_rate_factor: what to multiply a learning rate by that suits Adam without
             compression. The built-in model functions apply it; no optimizer of yours is changed.
+        usual_memory: the name of the memory that it gets if none is given, such as "residual".
     """
 
     average = True
     tensors_size_are_same = True
     learning_rate_factor = 1.0
-    _usual_memory = "none"
+    usual_memory = "none"
     _sums_by_itself = False
     """Whether it runs its own allreduces, so that a communicator has nothing left to move."""
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gradwire.compression.catalog import MEMORIES
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.memory import Memory, NoneMemory, ResidualMemory
 from gradwire.errors import UsageError
@@ -12,7 +13,7 @@ _FOR_ANY_COMPRESSOR = {"none": NoneMemory, "residual": ResidualMemory}
 def usual_memory(compressor: Any) -> Memory:
     if not isinstance(compressor, Compressor):
         return NoneMemory()
-    return compressor._own_memory() or _FOR_ANY_COMPRESSOR[compressor._usual_memory]()
+    return compressor._own_memory() or MEMORIES[compressor.usual_memory].load()()
 
 
 def check_pair(compressor: Any, memory: Any) -> None:
@@ -20,7 +21,7 @@ def check_pair(compressor: Any, memory: Any) -> None:
     key = getattr(memory, "_key", None)
     if key is None or not _is_built_in(compressor):
         return
-    wanted = compressor._usual_memory
+    wanted = compressor.usual_memory
     if key == wanted:
         memory._check_partner(compressor)
     elif key not in _FOR_ANY_COMPRESSOR or wanted not in _FOR_ANY_COMPRESSOR:

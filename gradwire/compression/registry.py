@@ -1,81 +1,20 @@
 """The built-in parts by name, and `grace_from_params`."""
 
-import difflib
 import functools
 import inspect
 import warnings
-from typing import Any, Collection, Dict, List, Mapping, Type
+from typing import Any, Collection, Dict, Mapping, Optional, Union
 
-from gradwire.compression.communicators import (
-    Allgather,
-    Allreduce,
-    Alltoall,
-    Broadcast,
-    Communicator,
-    is_summable,
-)
+from gradwire.compression import catalog
+from gradwire.compression.catalog import AUTO
+from gradwire.compression.communicators import Communicator
+from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressor import Compressor
-from gradwire.compression.compressors.adapsparse import AdapSparseCompressor
-from gradwire.compression.compressors.adaq import AdaqCompressor
-from gradwire.compression.compressors.dgc import DgcCompressor
-from gradwire.compression.compressors.efsignsgd import EFSignSGDCompressor
-from gradwire.compression.compressors.fp16 import FP16Compressor
-from gradwire.compression.compressors.inceptionn import INCEPTIONNCompressor
-from gradwire.compression.compressors.natural import NaturalCompressor
-from gradwire.compression.compressors.none import NoneCompressor
-from gradwire.compression.compressors.onebit import OneBitCompressor
-from gradwire.compression.compressors.powersgd import PowerSGDCompressor
-from gradwire.compression.compressors.qsgd import QSGDCompressor
-from gradwire.compression.compressors.randomk import RandomKCompressor
-from gradwire.compression.compressors.signsgd import SignSGDCompressor
-from gradwire.compression.compressors.signum import SignumCompressor
-from gradwire.compression.compressors.sketch import SketchCompressor
-from gradwire.compression.compressors.terngrad import TernGradCompressor
-from gradwire.compression.compressors.threshold import ThresholdCompressor
-from gradwire.compression.compressors.topk import TopKCompressor
-from gradwire.compression.compressors.u8bit import U8bitCompressor
-from gradwire.compression.memories.dgc import DgcMemory
-from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
-from gradwire.compression.memories.powersgd import PowerSGDMemory
-from gradwire.compression.memory import Memory, NoneMemory, ResidualMemory
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import GradwireWarning, UsageError, did_you_mean
 
-COMPRESSORS: Dict[str, Type[Compressor]] = {
-    "adapsparse": AdapSparseCompressor,
-    "adaq": AdaqCompressor,
-    "dgc": DgcCompressor,
-    "efsignsgd": EFSignSGDCompressor,
-    "fp16": FP16Compressor,
-    "inceptionn": INCEPTIONNCompressor,
-    "natural": NaturalCompressor,
-    "none": NoneCompressor,
-    "onebit": OneBitCompressor,
-    "powersgd": PowerSGDCompressor,
-    "qsgd": QSGDCompressor,
-    "randomk": RandomKCompressor,
-    "signsgd": SignSGDCompressor,
-    "signum": SignumCompressor,
-    "sketch": SketchCompressor,
-    "terngrad": TernGradCompressor,
-    "threshold": ThresholdCompressor,
-    "topk": TopKCompressor,
-    "u8bit": U8bitCompressor,
-}
-MEMORIES: Dict[str, Type[Memory]] = {
-    "none": NoneMemory,
-    "residual": ResidualMemory,
-    "dgc": DgcMemory,
-    "efsignsgd": EFSignSGDMemory,
-    "powersgd": PowerSGDMemory,
-}
-COMMUNICATORS: Dict[str, Type[Communicator]] = {
-    "allreduce": Allreduce,
-    "allgather": Allgather,
-    "alltoall": Alltoall,
-    "broadcast": Broadcast,
-}
-
-AUTO = "auto"
+COMPRESSORS = {name: home.load() for name, home in catalog.COMPRESSORS.items()}
+MEMORIES = {name: home.load() for name, home in catalog.MEMORIES.items()}
+COMMUNICATORS = {name: home.load() for name, home in catalog.COMMUNICATORS.items()}
 
 _GRACE_RATIO = 0.3
 _GRACE_SPELLINGS = {"inceptionnc": "inceptionn"}
@@ -84,7 +23,8 @@ _GRACE_SPELLINGS = {"inceptionnc": "inceptionn"}
 _NOT_SETTINGS = ("compressor", "memory", "world_size", "q_memory", "compress_seed")
 
 # Scripts pass all of their settings, among which these plain names would mean something else.
-_KEYS = {"beta": "memory_beta", "gamma": "memory_gamma", "seed": "compress_seed"}
+_COMPRESSOR_KEYS = {"seed": "compress_seed"}
+_MEMORY_KEYS = {"beta": "memory_beta", "gamma": "memory_gamma"}
 
 
 class UnknownPart(UsageError, NotImplementedError):
@@ -98,6 +38,7 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
     as `compress_ratio`. A memory or communicator that is left out is the one that suits the
     compressor. Other keys are ignored, as scripts pass all of their settings.
 
+    `compressor` may also be a subclass of `Compressor`, whose arguments are then read likewise.
     The compressor "auto" times the first steps, the link and the codecs, and then picks all three.
     """
     choice = complete(params)
@@ -108,11 +49,12 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
 
         dense = {key: value for key, value in choice.items() if key.startswith("dense_")}
         return Auto(params.get("world_size"), **dense)
-    if "compress_ratio" in choice and params.get("compress_ratio") is None:
+    is_named = isinstance(choice["compressor"], str)
+    if is_named and "compress_ratio" in choice and params.get("compress_ratio") is None:
         choice["compress_ratio"] = _GRACE_RATIO
         _warn_of_default_ratio()
     given = {**params, **choice}
-    given["compressor"] = _construct(COMPRESSORS[choice["compressor"]], given)
+    given["compressor"] = _construct(_class_of(choice["compressor"]), given)
     given["q_memory"] = getattr(given["compressor"], "q_memory", None)
     given["memory"] = _construct(MEMORIES[choice["memory"]], given)
     grc: Communicator = _construct(COMMUNICATORS[choice["communicator"]], given)
@@ -120,14 +62,23 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
 
 
 def complete(params: Mapping[str, Any]) -> Dict[str, Any]:
-    """The names of all three parts, and the value of each of their settings."""
-    choice = {"compressor": _choose("compressor", [*COMPRESSORS, AUTO], params, "none")}
-    if choice["compressor"] == AUTO:
+    """The names of all three parts, and the value of each of their settings.
+
+    A compressor that was given as a class stays one.
+    """
+    given = params.get("compressor")
+    if not isinstance(given, type):
+        given = _choose("compressor", [*COMPRESSORS, AUTO], given, "none")
+    if given == AUTO:
         return _complete_auto(params)
-    compressor = _construct(COMPRESSORS[choice["compressor"]], params)
-    choice["memory"] = _choose("memory", MEMORIES, params, compressor._usual_memory)
-    usual = "allreduce" if is_summable(compressor) else "allgather"
-    choice["communicator"] = _choose("communicator", COMMUNICATORS, params, usual)
+    compressor = _construct(_class_of(given), params)
+    choice: Dict[str, Any] = {
+        "compressor": given,
+        "memory": _choose("memory", MEMORIES, params.get("memory"), compressor.usual_memory),
+        "communicator": _choose(
+            "communicator", COMMUNICATORS, params.get("communicator"), _usual_way(compressor)
+        ),
+    }
     for part in (type(compressor), MEMORIES[choice["memory"]], Communicator):
         settings = _settings(part, params)
         choice.update({key: settings[key] for key in settings if key not in _NOT_SETTINGS})
@@ -156,25 +107,59 @@ def _warn_of_default_ratio() -> None:
     )
 
 
-def _choose(kind: str, table: Collection[str], params: Mapping[str, Any], default: str) -> str:
-    given = params.get(kind)
-    name = default if given is None else str(given).lower()
-    name = _GRACE_SPELLINGS.get(name, name)
-    if name not in table:
-        close: List[str] = difflib.get_close_matches(name, list(table), 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UnknownPart(f"There is no {kind} {given!r}.{hint} Choose from {', '.join(table)}.")
+def _choose(kind: str, names: Collection[str], given: Optional[object], default: str) -> str:
+    given = default if given is None else given
+    name = _GRACE_SPELLINGS.get(str(given).lower(), str(given).lower())
+    if name not in names:
+        hint = did_you_mean(name, names)
+        raise UnknownPart(f"There is no {kind} {given!r}.{hint} Choose from {', '.join(names)}.")
     return name
 
 
-def _settings(part: type, params: Mapping[str, Any]) -> Dict[str, Any]:
-    """The value of each of a part's arguments, in order and by key."""
-    defaults = {
-        _KEYS.get(name, name): parameter.default
-        for name, parameter in inspect.signature(part).parameters.items()
+def _class_of(compressor: Union[str, type]) -> type:
+    if isinstance(compressor, str):
+        return COMPRESSORS[compressor]
+    if not issubclass(compressor, Compressor):
+        raise UsageError(f"{compressor.__name__} must subclass gradwire.compression.Compressor.")
+    return compressor
+
+
+def _usual_way(compressor: Compressor) -> str:
+    kind = type(compressor)
+    is_summable = compressor._sums_by_itself or (
+        isinstance(compressor, CompiledCompressor)
+        and compressor._summable_as is not None
+        and (kind.compress, kind.decompress)
+        == (CompiledCompressor.compress, CompiledCompressor.decompress)
+    )
+    return "allreduce" if is_summable else "allgather"
+
+
+def _arguments(part: type) -> Dict[str, inspect.Parameter]:
+    """A constructor's named arguments, by the key that sets each."""
+    if inspect.getattr_static(part, "__init__") is Compressor.__init__:
+        return {}  # The base class's arguments are for a subclass to pass, and are no settings.
+    keys = _COMPRESSOR_KEYS if issubclass(part, Compressor) else _MEMORY_KEYS
+    return {
+        keys.get(name, name): argument
+        for name, argument in inspect.signature(part).parameters.items()
+        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
     }
-    return {key: defaults[key] if params.get(key) is None else params[key] for key in defaults}
+
+
+def _settings(part: type, params: Mapping[str, Any]) -> Dict[str, Any]:
+    """The value of each of a part's arguments, by key."""
+    return {
+        key: argument.default if params.get(key) is None else params[key]
+        for key, argument in _arguments(part).items()
+    }
 
 
 def _construct(part: type, params: Mapping[str, Any]) -> Any:
-    return part(**dict(zip(inspect.signature(part).parameters, _settings(part, params).values())))
+    settings = _settings(part, params)
+    for key, value in settings.items():
+        if value is inspect.Parameter.empty:
+            raise UsageError(
+                f"{part.__name__} needs a value for {key}. Set one, or give the argument a default."
+            )
+    return part(**{argument.name: settings[key] for key, argument in _arguments(part).items()})

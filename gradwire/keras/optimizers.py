@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Iterable, Mapping, Optional
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import Communicator
+from gradwire.compression.communicators import Communicator
 from gradwire.optimizers.keras import is_keras_optimizer
 from gradwire.tensorflow import stock, wrappers
 

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
-from gradwire.compression import Communicator
+from gradwire.compression.communicators import Communicator
 from gradwire.graphs import host_only, per_graph
 from gradwire.tensorflow import wrappers
 

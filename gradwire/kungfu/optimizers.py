@@ -9,7 +9,7 @@ transport: `nccl`, `nccl_fusion`, `hierarchical_nccl`, `monitor` and `fuse_reque
 
 from typing import Any, Optional
 
-from gradwire.compression import Communicator
+from gradwire.compression.communicators import Communicator
 from gradwire.kungfu.cluster import start
 from gradwire.optimizers.averaging.monitors import NoiseScaleMonitor, VarianceMonitor
 from gradwire.optimizers.averaging.pair import PairAveraging

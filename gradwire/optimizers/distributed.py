@@ -7,10 +7,10 @@ import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.replicas import note_local
-from gradwire.compression import NoneMemory
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.traffic import Traffic
 from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph, upstream
 from gradwire.optimizers import scale_detection

@@ -6,7 +6,7 @@ from typing import Any, Collection, Dict, List, NamedTuple, Optional, Sequence, 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.compression import Communicator
+from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import eager, exchange
 from gradwire.compression.engine.transaction import Item, Options
 from gradwire.graphs import per_graph

@@ -10,10 +10,12 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
-from gradwire.compression import Communicator, NoneMemory, arguments
+from gradwire.compression import arguments
+from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import eager
 from gradwire.compression.engine.reducing import reduce_tensors
 from gradwire.compression.engine.transaction import Options
+from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.optimizers import keras, scale_detection
 from gradwire.optimizers.bypass import warn_if_bypassed

@@ -1,6 +1,9 @@
 """`grace_from_params`, and what the constructors refuse."""
 
 import copy
+import subprocess
+import sys
+import warnings
 
 import horovod.tensorflow as horovod
 import pytest
@@ -10,8 +13,10 @@ import gradwire.tensorflow as hvd
 from gradwire.compression import (
     Allgather,
     Allreduce,
+    Compressor,
     EFSignSGDCompressor,
     EFSignSGDMemory,
+    FP16Compressor,
     ResidualMemory,
     TopKCompressor,
     grace_from_params,
@@ -19,6 +24,7 @@ from gradwire.compression import (
 )
 from gradwire.errors import GradwireWarning, UsageError
 from tests.graph_helpers import topk
+from tests.ranks import CHECKOUT
 
 
 def parts(grc):
@@ -47,7 +53,7 @@ def test_a_part_that_is_left_out_suits_the_compressor(params, expected):
     "params, message",
     [
         ({"compressor": "onebit", "communicator": "allreduce"}, "Use Allgather.*'allgather'"),
-        ({"compressor": "top-k"}, "Did you mean 'topk'"),
+        ({"compressor": "top-k"}, "Did you mean topk"),
         ({"memory": "momentum"}, "no memory 'momentum'.*none, residual"),
         ({"compressor": "topk", "compress_ratio": 0}, "compress_ratio is 0; .* at most 1"),
         ({"compressor": "topk", "compress_ratio": 10}, "compress_ratio is 10"),
@@ -141,3 +147,44 @@ def test_parts_may_be_changed_until_the_graph_is_built():
         grc.compressor = TopKCompressor()
         with pytest.raises(UsageError, match="does not work with EFSignSGDMemory"):
             grc.step([3.0, -1.0], "v")
+
+
+class Rounded(Compressor):
+    usual_memory = "residual"
+
+    def __init__(self, digits, compress_ratio=0.5, beta=3, *args, **kwargs):
+        super().__init__()
+        self.settings = digits, compress_ratio, beta
+
+
+def test_a_users_class_stands_where_a_name_does():
+    choice = registry.complete({"compressor": Rounded, "digits": 2})
+    assert choice == {
+        **{"compressor": Rounded, "memory": "residual", "communicator": "allgather"},
+        **{"digits": 2, "compress_ratio": 0.5, "beta": 3, "memory_beta": 1, "memory_gamma": 1},
+        **{"dense_steps": 0, "dense_below": 0, "dense_names": ""},
+    }
+    registry._warn_of_default_ratio.cache_clear()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", GradwireWarning)
+        grc = grace_from_params({"compressor": Rounded, "digits": 2})
+    assert parts(grc) == ["Rounded", "ResidualMemory", "Allgather"]
+    assert grc.compressor.settings == (2, 0.5, 3)
+    with pytest.raises(UsageError, match="Rounded needs a value for digits"):
+        registry.complete({"compressor": Rounded})
+    with pytest.raises(UsageError, match="dict must subclass"):
+        registry.complete({"compressor": dict})
+
+
+def test_a_users_class_is_summed_only_if_its_payload_is_known_to_add_up():
+    def way(base, **members):
+        return registry.complete({"compressor": type("Mine", (base,), members)})["communicator"]
+
+    assert way(Compressor) == way(FP16Compressor, compress=lambda *_: None) == "allgather"
+    assert way(FP16Compressor) == "allreduce"
+
+
+def test_the_catalog_needs_no_stack():
+    code = "from gradwire.compression import catalog; print(*catalog.MEMORIES)"
+    printed = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=CHECKOUT)
+    assert printed.decode().split() == list(registry.MEMORIES)

@@ -14,7 +14,7 @@ class AdapSparseCompressor(RatioCompressor):
     learning_rate_factor = 2.0
     _codec = "adapsparse"
     _randomness = "own"
-    _usual_memory = "none"
+    usual_memory = "none"
 
     def __init__(
         self, compress_ratio: Ratio = 0.01, *, ratio_warmup_steps: int = 0, seed: int = 0

@@ -11,7 +11,7 @@ class DgcCompressor(RatioCompressor):
     """
 
     _codec = "topk"
-    _usual_memory = "dgc"
+    usual_memory = "dgc"
 
     def _own_memory(self) -> DgcMemory:
         return DgcMemory()

@@ -17,7 +17,7 @@ class EFSignSGDCompressor(CompiledCompressor):
     """
 
     _codec = "efsignsgd"
-    _usual_memory = "efsignsgd"
+    usual_memory = "efsignsgd"
 
     def __init__(self, lr: float = 0.1) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ class INCEPTIONNCompressor(CompiledCompressor):
     """
 
     _codec = "inceptionn"
-    _usual_memory = "residual"
+    usual_memory = "residual"
 
     def __init__(self, error_bound: float = _GRACE_DEFAULT) -> None:
         super().__init__()

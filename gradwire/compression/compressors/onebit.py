@@ -7,7 +7,7 @@ class OneBitCompressor(CompiledCompressor):
     """Replaces a tensor's negative elements by their mean, and the others by theirs."""
 
     _codec = "onebit"
-    _usual_memory = "residual"
+    usual_memory = "residual"
 
     def __init__(self) -> None:
         super().__init__()

@@ -38,7 +38,7 @@ class PowerSGDCompressor(Compressor):
             rest of the rank's state, and not in here.
     """
 
-    _usual_memory = "powersgd"
+    usual_memory = "powersgd"
     _sums_by_itself = True
 
     def __init__(

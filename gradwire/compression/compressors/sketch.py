@@ -13,7 +13,7 @@ class SketchCompressor(CompiledCompressor):
     """
 
     _codec = "sketch"
-    _usual_memory = "residual"
+    usual_memory = "residual"
 
     def __init__(self, quantiles: int = 64) -> None:
         super().__init__()

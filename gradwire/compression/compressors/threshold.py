@@ -10,7 +10,7 @@ class ThresholdCompressor(CompiledCompressor):
     """Sends the elements whose magnitude exceeds `threshold`, exactly. There may be none."""
 
     _codec = "threshold"
-    _usual_memory = "residual"
+    usual_memory = "residual"
 
     def __init__(self, threshold: float = 0.01) -> None:
         super().__init__()

@@ -10,7 +10,7 @@ class U8bitCompressor(CompiledCompressor):
     """
 
     _codec = "u8bit"
-    _usual_memory = "residual"
+    usual_memory = "residual"
 
     def __init__(self) -> None:
         super().__init__()

@@ -12,9 +12,12 @@ from typing import Any, List, Optional
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import Communicator, DgcMemory, NoneCompressor, NoneMemory
+from gradwire.compression.communicators import Communicator
+from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.memories.dgc import DgcMemory
+from gradwire.compression.memory import NoneMemory
 from gradwire.compression.pairing import usual_memory
 from gradwire.errors import UsageError
 from gradwire.graphs import BRANCH

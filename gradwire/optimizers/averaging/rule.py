@@ -10,7 +10,8 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.compression import Allreduce, Communicator, NoneCompressor
+from gradwire.compression.communicators import Allreduce, Communicator
+from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.branches import Branch, either
 from gradwire.compression.engine.traffic import Exchanged, Traffic, bytes_of

@@ -6,7 +6,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
-from gradwire.compression import Communicator, arguments
+from gradwire.compression import arguments
+from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import traffic
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.traffic import Exchanged
