@@ -17,8 +17,9 @@ from gradwire.benchmarks.timing import print_table, slowest_median_seconds
 from gradwire.compression import grace_from_params, registry
 from gradwire.errors import UsageError
 from gradwire.graphs import session_config
-from gradwire.jobs import spec as settings
 from gradwire.jobs import weight_shapes
+from gradwire.jobs.request import JobFlags
+from gradwire.jobs.spec import resolve
 from gradwire.jobs.weight_shapes import Shapes
 from gradwire.optimizers.gradients import Reduction, reduce_gradients
 
@@ -55,7 +56,7 @@ def main(model: str, compressors: Sequence[str]) -> None:
         HOROVOD: lambda gradients: [hvd.allreduce(each) for each in gradients],
         **{name: _with_gradwire(name) for name in compressors or COMPRESSORS},
     }
-    shapes = weight_shapes.with_default_data(settings.resolve({"model": model}, None))
+    shapes = weight_shapes.of(resolve(JobFlags(model)))
     seconds = slowest_median_seconds({name: _step(shapes, way) for name, way in ways.items()}, 3, 5)
     dense_bytes = 4 * sum(int(np.prod(shape)) for shape in shapes.values())
     if hvd.rank() == 0:

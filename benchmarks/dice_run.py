@@ -7,12 +7,14 @@ import contextlib
 import json
 import sys
 from pathlib import Path
-from typing import Any, List
+from typing import List, Optional
 
 import gradwire.tensorflow as hvd
-from gradwire.estimators.loop import inference, training
+from gradwire.estimators.loop import training
 from gradwire.estimators.loop.history import Point
-from gradwire.jobs import spec as job_settings
+from gradwire.estimators.loop.trained import Model, Use
+from gradwire.jobs.request import JobFlags
+from gradwire.jobs.spec import resolve
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
@@ -26,30 +28,29 @@ class _Reached(Exception):
 
 def main(out: Path, path: str, compressor: str, seed: int) -> None:
     hvd.init()
-    flags = {"compressor": compressor, "seed": seed, "checkpoint_every": EVERY, "steps": MOST_STEPS}
-    settings = job_settings.resolve(flags, None)
-    task, model_dir = settings.task(), out.parent / "job"
-    data: Any = task.open_data(Path(path), seed, False)
+    task = resolve(JobFlags(compressor=compressor, seed=seed, steps=MOST_STEPS)).task()
+    model_dir, data = out.parent / "job", task.open_data(Path(path), False)
     # Clean images do not enter this Dice, and take most of an evaluation's time.
-    data._held_out = [sample for sample in data._held_out if sample.defective]
-    data.num_held_out, data.pictures = len(data._held_out), lambda *_: []
+    data.held_out = [sample for sample in data.held_out if sample.defective]
     seconds: List[float] = []
 
-    def on_step(point: Point, last_step: int) -> None:
+    def on_step(point: Point, last_step: Optional[int]) -> None:
         seconds.append(point.seconds)
 
     def evaluate(step: int, is_wanted: bool) -> None:
-        dice = inference.evaluate(task, data, model_dir, lambda *_: None).metrics["dice_defective"]
+        with Model(task, model_dir, Use(lambda: data)) as model:
+            dice = task.evaluate(model).metrics["dice_defective"]
         if hvd.rank() == 0:
             print(f"{compressor}, seed {seed}, step {step}: Dice {dice:.3f}", flush=True)
             out.write_text(json.dumps([step, sum(seconds), dice]))
         if dice is not None and dice >= DICE:
             raise _Reached
 
-    order = Order(seed, settings.params["batch_size"])
+    plan = training.Plan(model_dir, checkpoint_every=EVERY, on_step=on_step, evaluate=evaluate)
+    order = Order(seed, task.params["batch_size"])
     feed = Feed(data.training, order, Split(hvd.size()), FeedOptions())
     with contextlib.closing(feed), contextlib.suppress(_Reached):
-        training.train(task, feed, settings, model_dir, None, on_step, evaluate=evaluate)
+        training.train(task, data, feed, plan)
 
 
 if __name__ == "__main__":

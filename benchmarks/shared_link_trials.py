@@ -13,7 +13,7 @@ import gradwire.tensorflow as hvd
 from gradwire.benchmarks.tuner_choice import BATCH_SIZE, SIZE, build_step, median_rates
 from gradwire.pipelines import Pipeline
 from gradwire.tune.costs import all_splits
-from gradwire.tune.search import job_of
+from gradwire.tune.search import workload_of
 
 COMPRESSORS = ("none", "topk")
 
@@ -27,7 +27,7 @@ def main(out: Path, data: Path) -> None:
     for name in COMPRESSORS:
         step = functools.partial(build_step, _SIDE, compressor=name, classes=_CLASSES)
         splits = all_splits(hvd.size(), "shard")
-        for split, rate in median_rates(job_of(pipeline, step, None), splits, _ROUNDS).items():
+        for split, rate in median_rates(workload_of(pipeline, step, None), splits, _ROUNDS).items():
             rates.setdefault(split.describe(), {})[name] = rate
     if hvd.rank() == 0:
         out.write_text(json.dumps(rates))

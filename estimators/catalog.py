@@ -1,26 +1,109 @@
-"""The models that `--model` names. Reading the list imports none of them."""
+"""What `--model` names: a built-in task, or a user's. Reading the list imports none of them."""
 
-import importlib
-from typing import TYPE_CHECKING, Type
+import functools
+import inspect
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Type
 
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, did_you_mean
 from gradwire.models.classifiers import CLASSIFIERS
+from gradwire.user_code import Reference, is_importable, is_reference
 
 if TYPE_CHECKING:
     from gradwire.estimators.task import Task
 
 TASKS = {
-    "unet": ("gradwire.estimators.unet.task", "UNetTask"),
-    "flow": ("gradwire.estimators.flow.task", "FlowTask"),
-    "ncf": ("gradwire.estimators.ncf.task", "NCFTask"),
-    **dict.fromkeys(CLASSIFIERS, ("gradwire.estimators.classifier.task", "ClassifierTask")),
+    "unet": "gradwire.estimators.unet.task:UNetTask",
+    "flow": "gradwire.estimators.flow.task:FlowTask",
+    "ncf": "gradwire.estimators.ncf.task:NCFTask",
+    **{name: f"gradwire.estimators.classifier.task:{name}" for name in CLASSIFIERS},
 }
 DEFAULT_MODEL = "unet"
 
+# The job puts these into `params` itself.
+_RESERVED = ("grace", "loss_scale", "precision", "sync")
 
+
+def locate(model: str) -> str:
+    """`--model` as a job stores it. Runs nothing."""
+    if model in TASKS:
+        return model
+    if not is_reference(model) and not is_importable(model):
+        raise UsageError(
+            f"There is no model {model!r}.{did_you_mean(model, TASKS)} Name your own .py file or "
+            f"module, or one of {', '.join(TASKS)}."
+        )
+    return str(Reference.parse(model).located())
+
+
+def title(model: str) -> str:
+    return Reference.parse(model).title
+
+
+@functools.lru_cache(maxsize=None)
 def task_class(model: str) -> Type["Task"]:
-    if model not in TASKS:
-        raise UsageError(f"There is no model {model!r}. Choose from {', '.join(TASKS)}.")
-    module, name = TASKS[model]
-    task: Type[Task] = getattr(importlib.import_module(module), name)
-    return task.for_model(model)
+    from gradwire.estimators.task import Task
+
+    reference = Reference.parse(TASKS.get(model, model))
+    if reference.name:
+        task = reference.load_class(Task)
+    else:
+        task = type(reference.title, (Task,), _members_of(reference.load(), model, Task))
+    _check(task, model)
+    return task
+
+
+def _members_of(module: ModuleType, model: str, base: type) -> Dict[str, Any]:
+    """A plain Estimator's functions, as those of a task."""
+    names = vars(module)
+    classes = [
+        name
+        for name, value in names.items()
+        if isinstance(value, type) and issubclass(value, base) and value is not base
+    ]
+    for needed in ("model_fn", "input_fn"):
+        if not callable(names.get(needed)):
+            hint = f" For its task, write --model {model}:{classes[-1]}." if classes else ""
+            raise UsageError(
+                f"{model} has no function {needed}.{hint or did_you_mean(needed, names)}"
+            )
+    members = {name: names[name] for name in ("PARAMS", "PRESETS", "METRICS") if name in names}
+    members["input_fn"] = staticmethod(names["input_fn"])
+    members["model_fn"] = staticmethod(names["model_fn"])
+    if "serving_input_receiver_fn" in names:
+        serve = names["serving_input_receiver_fn"]
+        members["serving_input_receiver_fn"] = lambda task: call_with(serve, params=task.params)
+    return members
+
+
+def call_with(function: Callable[..., Any], **offered: Any) -> Any:
+    """Passes those arguments that it has by name, as Estimator does."""
+    wanted = inspect.signature(function).parameters
+    for name, each in wanted.items():
+        is_named = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if is_named and each.default is each.empty and name not in offered:
+            raise UsageError(
+                f"{getattr(function, '__name__', function)} takes an argument {name}, and can be "
+                f"given only {', '.join(offered)}."
+            )
+    return function(**{name: value for name, value in offered.items() if name in wanted})
+
+
+def _check(task: Type["Task"], model: str) -> None:
+    if not task.defines("model_fn"):
+        raise UsageError(f"{model} has no method model_fn.")
+    if task.defines("input_fn") == task.defines("open_data"):
+        raise UsageError(f"{model} must have either the method input_fn or open_data.")
+    for table in ("PARAMS", "PRESETS", "METRICS"):
+        value = getattr(task, table)
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise UsageError(f"{model}: {table} must be a dict with names for keys.")
+    for name in set(_RESERVED) & set(task.PARAMS):
+        raise UsageError(f"{model}: the job sets params[{name!r}] itself. Take it out of PARAMS.")
+    for name, direction in task.METRICS.items():
+        if direction not in ("max", "min"):
+            raise UsageError(f'{model}: METRICS[{name!r}] must be "max" or "min".')
+    known = {*task.PARAMS, "steps", "batch_size"}
+    for preset, values in task.PRESETS.items():
+        for name in set(values) - known:
+            raise UsageError(f"{model}: the preset {preset} sets {name}, which is not in PARAMS.")

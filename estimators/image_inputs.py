@@ -1,11 +1,13 @@
 """What models of images share in taking them in: as features, and as files to predict for."""
 
 from pathlib import Path
-from typing import Any, List, Mapping, Tuple
+from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
+from gradwire.estimators import prediction_table
+from gradwire.estimators.task import TrainedModel
 from gradwire.pipelines.classification.labelled import Record
 from gradwire.pipelines.io.image_files import list_files, quiet_decoders
 
@@ -22,6 +24,39 @@ def images_of(features: Any) -> tf.Tensor:
             f"The images must be NHWC with known sides and channels; got the shape {images.shape}."
         )
     return images
+
+
+def served_as(inputs: tf.Tensor, features: tf.Tensor) -> Any:
+    """A receiver whose one input has the name of the placeholder."""
+    return tf.estimator.export.TensorServingInputReceiver(features, {inputs.op.name: inputs})
+
+
+def require_path(path: Optional[Path]) -> Path:
+    if path is None:
+        raise UsageError("predict needs --data for this model: the images to work on.")
+    return path
+
+
+def predict_files(
+    model: TrainedModel,
+    path: Optional[Path],
+    out: Path,
+    columns: Sequence[str],
+    predict: Callable[[Record], prediction_table.Row],
+) -> int:
+    """Writes predictions.csv, with a row for each image file: its name, and then `columns`."""
+    prediction_table.require_replaceable(out, ["file", *columns])
+    root, files = files_under(require_path(path))
+
+    def row(file: Path) -> prediction_table.Row:
+        record = record_of(file)
+        with quiet_decoders():
+            return [file.relative_to(root).as_posix(), *predict(record)]
+
+    rows = model.map(row, files)
+    if model.is_first and rows:
+        prediction_table.write(out, ["file", *columns], rows)
+    return len(rows)
 
 
 def files_under(path: Path) -> Tuple[Path, List[Path]]:

@@ -2,6 +2,7 @@
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.graphs import upstream
 
 _INCREMENTS = {"AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp"}
@@ -36,4 +37,4 @@ def _guard(assignment: tf.Operation, condition: tf.Tensor) -> None:
         harmless = variable
     if value.dtype.is_floating:
         condition &= tf.reduce_all(tf.is_finite(value))
-    assignment._update_input(1, tf.where_v2(condition, value, harmless))
+    compat.replace_input(assignment, 1, tf.where_v2(condition, value, harmless))

@@ -1,35 +1,147 @@
-"""The values that a model's numeric parameters may take."""
+"""A task's parameters: their defaults, the values that they may take, and their text in `--set`."""
 
+import dataclasses
+import json
 import math
-from typing import Any, Callable, Mapping, NamedTuple
+import numbers
+from typing import Any, Dict, Mapping, Optional, Sequence
 
 from gradwire.errors import UsageError
+from gradwire.models.choices import require_choice
+
+Params = Dict[str, Any]
+
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
-class Range(NamedTuple):
-    wording: str
-    allows: Callable[[Any], bool]
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """A value of `PARAMS` that says more than its default. `--set` takes the default's type."""
+
+    default: Any
+    at_least: Optional[float] = None
+    above: Optional[float] = None
+    at_most: Optional[float] = None
+    below: Optional[float] = None
+    multiple_of: int = 1
+    one_of: Optional[Sequence[Any]] = None
+
+    resumable: bool = False
+    """Whether a job may go on from its checkpoint with another value."""
+
+    of_data: bool = False
+    """Whether the examples depend on it, so that an ensemble's members must share it."""
+
+    def check(self, name: str, value: Any) -> None:
+        if self.one_of is not None:
+            require_choice(name, value, self.one_of)
+        if (self.at_least, self.above, self.at_most, self.below) == (None,) * 4:
+            return
+        kind = numbers.Integral if isinstance(self.default, int) else numbers.Real
+        if isinstance(value, bool) or not isinstance(value, kind) or not self._allows(value):
+            raise UsageError(f"{name} must be {self._wording()}; got {value!r}.")
+
+    def _allows(self, value: Any) -> bool:
+        return bool(
+            math.isfinite(value)
+            and (self.at_least is None or value >= self.at_least)
+            and (self.above is None or value > self.above)
+            and (self.at_most is None or value <= self.at_most)
+            and (self.below is None or value < self.below)
+            and (self.multiple_of == 1 or value % self.multiple_of == 0)
+        )
+
+    def _wording(self) -> str:
+        bounds = {"at least": self.at_least, "above": self.above}
+        bounds.update({"at most": self.at_most, "below": self.below})
+        limits = " and ".join(f"{word} {at}" for word, at in bounds.items() if at is not None)
+        if self.at_least is not None and self.at_most is not None:
+            limits = f"from {self.at_least} to {self.at_most}"
+        if not isinstance(self.default, int):
+            return limits
+        kind = "a whole number" if self.multiple_of == 1 else f"a multiple of {self.multiple_of}"
+        return f"{kind} {limits}" if limits.startswith("from") else f"{kind}, {limits}"
 
 
-def whole(lowest: int, highest: int, multiple: int = 1) -> Range:
-    kind = "a whole number" if multiple == 1 else f"a multiple of {multiple}"
-    return Range(
-        f"{kind} from {lowest} to {highest}",
-        lambda value: (
-            isinstance(value, int) and lowest <= value <= highest and not value % multiple
-        ),
-    )
+_USUAL = {
+    "steps": Setting(1000, at_least=0, at_most=10**9, resumable=True),
+    "batch_size": Setting(32, at_least=1, at_most=2**31 - 1, resumable=True, of_data=True),
+}
 
 
-POSITIVE = Range("above 0", lambda value: value > 0)
-NOT_NEGATIVE = Range("at least 0", lambda value: value >= 0)
-BELOW_ONE = Range("at least 0 and below 1", lambda value: 0 <= value < 1)
-SHARE = Range("above 0 and at most 1", lambda value: 0 < value <= 1)
+def settings_in(declared: Mapping[str, Any]) -> Dict[str, Setting]:
+    """`PARAMS` with every value as a `Setting`, and with those that every job has."""
+    settings = dict(_USUAL)
+    for name, value in declared.items():
+        if name in _USUAL and isinstance(value, Setting):
+            settings[name] = dataclasses.replace(value, resumable=True, of_data=name != "steps")
+        elif name in _USUAL:
+            _USUAL[name].check(name, value)
+            settings[name] = dataclasses.replace(_USUAL[name], default=value)
+        else:
+            is_rate = name == "learning_rate"
+            settings[name] = (
+                value if isinstance(value, Setting) else Setting(value, resumable=is_rate)
+            )
+    return settings
 
 
-def require_ranges(params: Mapping[str, Any], ranges: Mapping[str, Range]) -> None:
-    for key, allowed in ranges.items():
-        value = params[key]
-        is_number = isinstance(value, (int, float)) and not isinstance(value, bool)
-        if not (is_number and -math.inf < value < math.inf and allowed.allows(value)):
-            raise UsageError(f"{key} must be {allowed.wording}; got {value!r}.")
+def defaults_in(declared: Mapping[str, Any]) -> Params:
+    return {name: setting.default for name, setting in settings_in(declared).items()}
+
+
+def check(declared: Mapping[str, Any], params: Mapping[str, Any]) -> None:
+    """Refuses an impossible value among those that `params` has, and says what is allowed."""
+    for name, setting in settings_in(declared).items():
+        if name in params:
+            setting.check(name, params[name])
+
+
+def storable(params: Mapping[str, Any]) -> Params:
+    """Those that JSON can hold, as it gives them back. The others live in the code alone."""
+    stored = {}
+    for name, value in params.items():
+        try:
+            text = json.dumps(value)
+        except (TypeError, ValueError):
+            continue
+        if json.loads(text) == _with_lists(value):  # Not a dict with numbers for keys.
+            stored[name] = json.loads(text)
+    return stored
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(each) for key, each in value.items()}
+    return list(map(_with_lists, value)) if isinstance(value, (list, tuple)) else value
+
+
+def parse_value(name: str, text: str, default: Any) -> Any:
+    """The value of `--set name=text`, of the type that `default` has."""
+    try:
+        return _parse(text, default)
+    except ValueError:
+        kinds = {bool: "true or false", int: "a whole number", float: "a number"}
+        wanted = kinds.get(type(default), f"like its default, {json.dumps(default)}")
+        raise UsageError(f"--set {name}={text}: the value must be {wanted}.") from None
+
+
+def _parse(text: str, default: Any) -> Any:
+    if isinstance(default, bool):
+        # Some switches also take an amount; the others refuse one.
+        return _TRUTHS[text.lower()] if text.lower() in _TRUTHS else float(text)
+    if isinstance(default, (int, float, str)):
+        return type(default)(text)
+    is_list = isinstance(default, (list, tuple))
+    if is_list and not text.startswith("["):
+        parts = filter(None, map(str.strip, text.strip("()").split(",")))
+        return [_parse(part, default[0] if default else None) for part in parts]
+    if default is None:
+        try:
+            return json.loads({"None": "null", "True": "true", "False": "false"}.get(text, text))
+        except ValueError:
+            return text
+    value = json.loads(text)
+    if not isinstance(value, list if is_list else dict):
+        raise ValueError(text)
+    return value

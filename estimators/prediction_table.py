@@ -1,5 +1,6 @@
 """predictions.csv, for models whose prediction is one row for each input."""
 
+import csv
 from pathlib import Path
 from typing import Sequence, Union
 
@@ -7,6 +8,7 @@ from gradwire.errors import UsageError
 from gradwire.files import write_csv
 
 FILE_NAME = "predictions.csv"
+_LONGEST_HEADER = 1 << 16
 
 Row = Sequence[Union[str, float]]
 
@@ -15,8 +17,8 @@ def require_replaceable(out: Path, columns: Sequence[str]) -> None:
     """Refuses to go on if the table would replace anything but an earlier one."""
     path = out / FILE_NAME
     if path.exists():
-        with path.open("rb") as handle:
-            if handle.readline().strip() != ",".join(columns).encode():
+        with path.open(encoding="utf-8", errors="replace", newline="") as handle:
+            if next(csv.reader([handle.readline(_LONGEST_HEADER)]), []) != list(columns):
                 raise UsageError(f"{path} is not an earlier prediction. Choose another --out.")
 
 

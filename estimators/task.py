@@ -1,10 +1,12 @@
-"""What the shared train / evaluate / predict / export loop needs to know about one model."""
+"""What a job needs to know about a model. docs/tasks.md explains how to write one."""
 
 import abc
+import dataclasses
 from pathlib import Path
 from typing import (
     Any,
     Callable,
+    ContextManager,
     Dict,
     List,
     Mapping,
@@ -12,22 +14,20 @@ from typing import (
     Optional,
     Sequence,
     Tuple,
-    Type,
-    Union,
+    TypeVar,
 )
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import UsageError
+from gradwire.estimators.params import Params, check
 from gradwire.pipelines.source import ExampleSource
 
-Params = Dict[str, Any]
-Score = Dict[str, Any]
-"""What evaluation keeps of one example: small, and made of JSON types."""
-
-Predictor = Callable[[np.ndarray], Dict[str, np.ndarray]]
-"""Runs the trained model_fn in PREDICT mode on a batch for `Task.serving_input`."""
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Metrics = Dict[str, Optional[float]]
+"""None means undefined."""
+Outputs = Dict[str, np.ndarray]
 
 
 class Picture(NamedTuple):
@@ -37,136 +37,167 @@ class Picture(NamedTuple):
     panels: Dict[str, np.ndarray]
 
 
-class Findings(NamedTuple):
-    metrics: Dict[str, Optional[float]]
-    pictures: List[Picture]
+class Evaluation(NamedTuple):
+    metrics: Metrics
+    pictures: Sequence[Picture] = ()
+    """Only rank 0's are used."""
 
 
-class TaskData(abc.ABC):
-    """A data set opened for one model. Nothing here knows about ranks."""
-
-    description: str
-    """One line for the user: the format, the counts, and whether the data is generated."""
-
-    fingerprint: str
-    """Changes when the examples do, but not when their folder is moved.
-
-    Further digests are added after a `+`, so that stored fingerprints can still be compared."""
-
-    skipped: Sequence[str]
-    """One message for each record that `--on-bad-record skip` passed over."""
+@dataclasses.dataclass
+class TaskData:
+    """An opened data set. Nothing here knows about ranks."""
 
     training: ExampleSource
-    num_held_out: int
 
-    chunk_size = 1
-    """How many held-out examples are scored together. Arithmetic may depend on what else is in a
-    batch, so the chunks are the same at any rank count."""
+    held_out: Any = None
+    """An `ExampleSource`; or anything, for a task with its own `evaluate`."""
 
-    derived_params: Mapping[str, Any] = {}
-    """Parameters of the model that follow from the data, made of JSON types. Training saves them
-    with the others, so that the model can be built without the data."""
+    description: str = ""
+    """One line for the user: the format, the counts, and whether the data is generated."""
+
+    fingerprint: str = ""
+    """Changes when the examples do, but not when they are moved. By default, from their files.
+
+    Further digests go after a `+`, so that stored fingerprints can still be compared."""
+
+    skipped: Sequence[str] = ()
+    """One message for each record that was passed over."""
+
+    derived_params: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Parameters that follow from the data, such as the number of classes, in JSON's types. They
+    join `params`, and are saved, so that the model can be built without the data."""
+
+
+class TrainedModel(abc.ABC):
+    """A task with the weights of one checkpoint, or an ensemble of them.
+
+    Every compute rank has one. All of them must call `map`, `map_batches` and `eval_metrics`.
+    """
+
+    params: Params
+
+    is_first: bool
+    """True on the one rank that should write what all ranks know."""
+
+    is_thorough: bool
+    """True under the command `evaluate`, and false in training, where time is short."""
+
+    @property
+    @abc.abstractmethod
+    def members(self) -> Sequence["TrainedModel"]:
+        """Those of an ensemble, each by itself. A single model is its only member."""
+
+    @property
+    @abc.abstractmethod
+    def step(self) -> int:
+        """That of the checkpoint."""
 
     @abc.abstractmethod
-    def score_chunk(self, indices: range, predictor: Predictor) -> Sequence[Union[Score, str]]:
-        """Evaluates each of these held-out examples.
+    def __call__(self, inputs: Any) -> Outputs:
+        """The predictions for a batch of the serving inputs: an array, or a dict of them."""
 
-        A bad record raises `DataError`, or gives its message if the data was opened to skip it.
+    @abc.abstractmethod
+    def open_data(self) -> TaskData:
+        """The job's data, or that of `--data`."""
+
+    @abc.abstractmethod
+    def restore(self) -> ContextManager[tf.Session]:
+        """A session on the default graph, whose variables have the checkpoint's values."""
+
+    @abc.abstractmethod
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> List[Result]:
+        """Shares the items out among the ranks, and gives each rank all results in order.
+
+        An item that raises `DataError` ends the job, or under `--on-bad-record skip` is left out.
         """
 
     @abc.abstractmethod
-    def metrics(self, scores: Sequence[Score]) -> Dict[str, Optional[float]]:
-        """Reduces the scores of all good held-out examples, in order. None means undefined."""
+    def map_batches(
+        self,
+        load: Callable[[Item], Any],
+        function: Callable[[List[Any]], Sequence[Result]],
+        items: Sequence[Item],
+        batch_size: int,
+    ) -> List[Result]:
+        """As `map`, for a `function` of several loaded items, with one result for each.
+
+        The batches are the same at any rank count, and so are the results, to the last bit.
+        """
 
     @abc.abstractmethod
-    def pictures(self, scores: Sequence[Score], predictor: Predictor) -> List[Picture]:
-        """A few held-out examples for the report, good and bad ones among them."""
+    def eval_metrics(self) -> Metrics:
+        """`eval_metric_ops` and `loss` over all held-out examples."""
 
-    def prediction_jobs(self, out: Path) -> Sequence[Callable[[Predictor], Any]]:
-        """Like `Task.prediction_jobs`, for a task that `predicts_for_its_data`."""
-        return ()
+    @abc.abstractmethod
+    def write_predictions(self, out: Path) -> int:
+        """A row of predictions.csv for each example of the input. Returns their number."""
 
 
-class Task(abc.ABC):
-    """One model with its settings. The constructor refuses `params` that cannot work."""
+class Task:
+    """A model and its data. It needs `model_fn`, and either `input_fn` or `open_data`."""
 
-    headline: Sequence[str]
-    """The metrics to print at the end of a job, most important first, where they were measured."""
+    PARAMS: Mapping[str, Any] = {}
+    """The parameters that `--set` reaches, with defaults or `Setting`s."""
 
-    input_params: Sequence[str]
-    """The parameters that the examples depend on, which an ensemble's members must share."""
+    PRESETS: Mapping[str, Mapping[str, Any]] = {}
+    """For each name of `--preset`, the values that differ from the defaults."""
 
-    predicts_for_its_data = False
-    """Whether `predict` works on the data that the model was trained on, and not on new inputs."""
+    METRICS: Mapping[str, str] = {}
+    """The metrics to print, each with "max" or "min". The first picks the best checkpoint."""
 
     def __init__(self, params: Params) -> None:
+        """Refuses `params` that cannot work. They also hold the job's `data`, `seed` and so on."""
+        check(self.PARAMS, params)
         self.params = params
 
     @classmethod
-    def for_model(cls, model: str) -> Type["Task"]:
-        """The class for one name, where several models share this one."""
-        return cls
+    def defines(cls, method: str) -> bool:
+        return getattr(cls, method) is not getattr(Task, method)
 
-    @classmethod
-    @abc.abstractmethod
-    def presets(cls) -> Dict[str, Params]:
-        """Every parameter's value by preset name, `steps` and `batch_size` among them."""
-
-    @abc.abstractmethod
-    def open_data(self, path: Optional[Path], seed: int, skip_bad_records: bool) -> TaskData:
-        """Opens and checks `--data`, or the model's default data."""
-
-    @abc.abstractmethod
     def model_fn(
         self, features: Any, labels: Any, mode: str, params: Params
     ) -> tf.estimator.EstimatorSpec:
-        """The Estimator model function."""
+        """An Estimator's model function, whose `train_op` comes from `minimize`."""
+        raise NotImplementedError
 
-    def start(self, session: tf.Session, source: ExampleSource, has_weights: bool) -> None:  # noqa: B027
+    def input_fn(self, mode: str, params: Params) -> tf.data.Dataset:
+        """Batches of (features, labels). With an `input_context`, it shards them itself."""
+        raise NotImplementedError
+
+    def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
+        """Opens `--data` as examples that any rank can load, as preprocessing ranks need."""
+        raise NotImplementedError
+
+    def model_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
+        """The features and labels in a batch of `open_data`'s examples."""
+        return {key: batch[key] for key in batch if key != "label"}, batch.get("label")
+
+    def serving_input_receiver_fn(self) -> Any:
+        """The inputs of the export. Without it, they are the features."""
+        raise NotImplementedError
+
+    def start(self, session: tf.Session, data: Optional[TaskData], has_weights: bool) -> None:
         """Runs on every rank before a job's first step, and never when the job resumes.
 
         The training graph is the default one. `has_weights` says that `--init-from` gave some.
         """
 
-    def examine(
-        self,
-        data: TaskData,
-        scores: Sequence[Score],
-        members: Sequence[Tuple["Task", Path]],
-        is_thorough: bool,
-    ) -> Findings:
-        """What an evaluation adds to the scores, with the help of all compute ranks.
+    def evaluate(self, model: TrainedModel) -> Evaluation:
+        """Runs on every compute rank."""
+        return Evaluation(model.eval_metrics())
 
-        `members` are this model and any that vote with it. `is_thorough` holds under `evaluate`,
-        and not at the end of training.
-        """
-        return Findings({}, [])
+    def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
+        """Runs on every compute rank, writes predictions into `out`, and returns their number."""
+        return model.write_predictions(out)
 
-    def sample(self, model_dir: Path, count: int, seed: int) -> np.ndarray:
-        """Generates uint8 images. All compute ranks call it, and all get them."""
-        raise UsageError(
-            f"{model_dir} holds a model that generates no images. `sample` is for --model flow."
-        )
+    def vote(self, outputs: Sequence[Outputs]) -> Outputs:
+        """An ensemble's predictions, from those of its members."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def training_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
-        """Turns a batch of `TaskData.training` into the model function's features and labels."""
+    def sample(self, model: TrainedModel, count: int, seed: int) -> np.ndarray:
+        """Generates uint8 NHWC images. It runs on every compute rank."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def serving_input(self) -> Tuple[tf.Tensor, Any]:
-        """A placeholder for raw inputs, and the features that PREDICT mode takes from it."""
-
-    @abc.abstractmethod
-    def vote(self, outputs: Sequence[Dict[str, np.ndarray]]) -> Dict[str, np.ndarray]:
-        """The majority vote of an ensemble's members, in the form of one member's outputs."""
-
-    def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
-        """One job for each input under `path`, in a fixed order.
-
-        A job writes its result in `out`, or returns it, made of JSON types, for
-        `write_predictions`. One whose input cannot be read raises `DataError`.
-        """
-        raise NotImplementedError("A task defines this, unless it `predicts_for_its_data`.")
-
-    def write_predictions(self, results: Sequence[Any], out: Path) -> None:  # noqa: B027
-        """Runs on one rank, with what the jobs that succeeded have returned, in their order."""
+    def learning_rate_factor(self) -> float:
+        """What `model_fn` multiplies its learning rate by for the compressor, for the report."""
+        return 1.0

@@ -1,8 +1,8 @@
-"""The training op that every model function shares: exchange, loss scaling, and their guards."""
+"""The training op of a model function: exchange, loss scaling, and their guards."""
 
 import math
 import re
-from typing import Any, List, Mapping, NamedTuple, Optional, Tuple, Union
+from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -10,16 +10,17 @@ from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.state import RankState
 from gradwire.compression.engine.traffic import Traffic, bytes_of
+from gradwire.errors import UsageError
 from gradwire.estimators.moving_statistics import updates_if
 from gradwire.estimators.sync import rule_in
-from gradwire.graphs import all_finite, per_graph
+from gradwire.graphs import all_finite, per_graph, upstream
 from gradwire.optimizers.averaging.rule import Rule, Update
 from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
-from gradwire.sparse import is_sparse, values_of
+from gradwire.sparse import Gradient, is_sparse, values_of
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32
@@ -32,18 +33,42 @@ class TrainStep(NamedTuple):
     loss: tf.Tensor
     """The mean over ranks, or under pair averaging this rank's. It is 0 where loss scaling skips a
     step that has none, since Estimator ends a job at a NaN loss."""
+    applied: tf.Tensor
+    """False in a step that loss scaling skips."""
+    gradient_norm: Optional[tf.Tensor]
+    """Of the gradient that is applied, before it is clipped. Only with `max_norm`."""
 
 
-class Signals:
-    """What the loop reports about a graph's latest training step. Get it with `per_graph`."""
+class Recorded(NamedTuple):
+    """What the training loop reports about a step."""
 
+    step: TrainStep
     traffic: Traffic
     row_bytes: tf.Tensor
     """The part of `traffic.dense` that is rows of embeddings."""
-    applied: tf.Tensor
-    gradient_norm: tf.Tensor
-    """Of the gradient that is applied, before it is clipped. Only with `max_norm`."""
-    scaler: Optional[LossScaleOptimizer] = None
+    scaler: Optional[LossScaleOptimizer]
+    increments_step: bool
+
+
+class _Records(List[Recorded]):
+    """One graph's."""
+
+
+def steps_in(train_op: Union[tf.Operation, tf.Tensor]) -> List[Recorded]:
+    """Those that run when `train_op` does. The first is the one that counts the global step."""
+    ops = upstream([getattr(train_op, "op", train_op)])
+    found = [each for each in per_graph(_Records) if each.step.op in ops]
+    if not found:
+        raise UsageError(
+            "model_fn's train_op exchanges no gradients, so each rank would train alone. Write "
+            "train_op=gradwire.estimators.minimize(optimizer, loss, params)."
+        )
+    if sum(each.increments_step for each in found) != 1:
+        raise UsageError(
+            f"model_fn's train_op runs minimize {len(found)} time(s), and exactly one must count "
+            "the global step. Pass increments_step=False to the others."
+        )
+    return sorted(found, key=lambda each: not each.increments_step)
 
 
 def communicator_in(params: Mapping[str, Any]) -> Communicator:
@@ -52,10 +77,26 @@ def communicator_in(params: Mapping[str, Any]) -> Communicator:
     return grace if isinstance(grace, Communicator) else grace_from_params(grace)
 
 
+def compressor_rate_factor(params: Mapping[str, Any]) -> float:
+    """What the compressor advises to multiply Adam's learning rate by."""
+    compressor = getattr(communicator_in(params), "compressor", None)  # Auto has none.
+    return float(getattr(compressor, "learning_rate_factor", 1.0))
+
+
 def minimize(
+    optimizer: tf.train.Optimizer, loss: tf.Tensor, params: Mapping[str, Any], **options: Any
+) -> tf.Operation:
+    """In place of `optimizer.minimize(loss, global_step)`: the op of `train_step`."""
+    return train_step(optimizer, loss, params, **options).op
+
+
+def train_step(
     optimizer: tf.train.Optimizer,
     loss: tf.Tensor,
     params: Mapping[str, Any],
+    *,
+    var_list: Optional[Sequence[tf.Variable]] = None,
+    increments_step: bool = True,
     has_examples: Union[bool, tf.Tensor] = True,
     max_norm: Optional[float] = None,
     gradient_scale: float = 1.0,
@@ -68,65 +109,89 @@ def minimize(
         params: `grace` is a communicator or a dict for `grace_from_params`, by default no
             compression. `loss_scale` is "dynamic", a number or None. `sync` is "sgd", "averaging",
             "pair" or "adaptive", with the parameters in `sync.PARAMETERS`.
+        var_list: the variables to train, by default all trainable ones.
+        increments_step: false for all but one of a step's optimizers, such as a GAN's two.
         has_examples: false where this rank's batch is a blank that must move no statistic.
         max_norm: clips the global norm of the gradient that is applied, in its true units: the
             ranks' mean, or under model averaging this rank's own.
         gradient_scale: multiplies the gradients for the exchange alone.
     """
-    scale = params.get("loss_scale", "none")
-    signals = per_graph(Signals)
-    signals.scaler = None
+    _check_optimizer(optimizer)
+    scale, scaler = params.get("loss_scale", "none"), None
     if scale not in (None, "none"):
-        optimizer = signals.scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
+        optimizer = scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
     if gradient_scale != 1:
         optimizer = _ScalingOptimizer(optimizer, gradient_scale)
     grace = communicator_in(params)
     rule = rule_in(params, grace)
     if rule is None:
         optimizer = distributed = CompressingOptimizer(optimizer, Reduction(grace))
-    gradients, variables = with_gradients(optimizer.compute_gradients(loss))
+    gradients, variables = with_gradients(optimizer.compute_gradients(loss, var_list))
     step = tf.train.get_or_create_global_step()
+    counted = step if increments_step else None
     first_variable = min(variable.name for variable in variables)
     losses, all_well = _share_outcomes(loss, gradients, first_variable, rule)
     checks: List[tf.Operation] = []
+    norms: List[tf.Tensor] = []
 
-    def apply(gradients: List[Any], finite: tf.Tensor) -> tf.Operation:
+    def apply(gradients: List[Gradient], finite: tf.Tensor) -> tf.Operation:
         pairs = list(zip(gradients, variables))
         if gradient_scale != 1:
             pairs = _times(pairs, 1 / gradient_scale)
         if max_norm is not None:
-            pairs = _clipped(pairs, max_norm)
-        guards = [] if signals.scaler else [_require_finite(losses, finite, step, rule)]
+            norms.append(tf.global_norm([gradient for gradient, _ in pairs]))
+        if max_norm is not None and max_norm < math.inf:
+            # Not `clip_by_global_norm`, which makes NaN of finite gradients whose norm overflows.
+            pairs = _times(pairs, tf.minimum(1.0, max_norm / norms[-1]))
+        guards = [] if scaler else [_require_finite(losses, finite, step, rule)]
         checks.extend(guards)
-        updates = updates_if(tf.logical_and(finite, has_examples))
+        updates = [updates_if(tf.logical_and(finite, has_examples))] if increments_step else []
         with tf.control_dependencies(guards):
-            return tf.group(optimizer.apply_gradients(pairs, step), updates)
+            return tf.group(optimizer.apply_gradients(pairs, counted), *updates)
 
     if rule is None:
-        signals.traffic, signals.applied = distributed.traffic, distributed._latest().finite
-        whole = sum(bytes_of(each) for each in gradients if not is_sparse(each))
-        signals.row_bytes = signals.traffic.dense - whole
-        op = apply(gradients, signals.applied)
+        traffic, applied = distributed.traffic, distributed._latest().finite
+        row_bytes = traffic.dense - sum(bytes_of(one) for one in gradients if not is_sparse(one))
+        op = apply(gradients, applied)
     else:
-        update = Update(gradients, variables, all_well, apply, lambda: slots_of(optimizer), step)
-        op, signals.applied, signals.traffic, _ = rule.step(update)
-        signals.row_bytes = tf.constant(0, tf.int64)
+        update = Update(gradients, variables, all_well, apply, lambda: slots_of(optimizer), counted)
+        op, applied, traffic, _ = rule.step(update)
+        row_bytes = tf.constant(0, tf.int64)
         as_train_op(op)
 
     mean_loss = tf.reduce_mean(losses)
-    if signals.scaler is None:
+    if scaler is None:
         with tf.control_dependencies(checks):
-            return TrainStep(op, tf.identity(mean_loss))
+            mean_loss = tf.identity(mean_loss)
+    else:
+        op = _require_progress(op, scaler, step)
+        mean_loss = tf.where(tf.is_finite(mean_loss), mean_loss, 0.0)
+    built = TrainStep(op, mean_loss, applied, norms[-1] if norms else None)
+    per_graph(_Records).append(Recorded(built, traffic, row_bytes, scaler, increments_step))
+    return built
+
+
+def _check_optimizer(optimizer: object) -> None:
+    if not isinstance(optimizer, tf.train.Optimizer):
+        raise UsageError(
+            f"minimize takes a tf.train.Optimizer, such as AdamOptimizer; got {optimizer!r}."
+        )
+    if isinstance(optimizer, CompressingOptimizer) or "horovod" in type(optimizer).__module__:
+        raise UsageError("minimize exchanges the gradients itself. Leave DistributedOptimizer out.")
+
+
+def _require_progress(
+    op: tf.Operation, scaler: LossScaleOptimizer, step: tf.Variable
+) -> tf.Operation:
     with tf.control_dependencies([op]):
-        skips = signals.scaler._state().skipped_in_a_row.read_value()
-    op = _require(
+        skips = scaler._state().skipped_in_a_row.read_value()
+    return _require(
         skips < MAX_SKIPS_IN_A_ROW,
         f"{MAX_SKIPS_IN_A_ROW} steps in a row overflowed at step {{}}, the last at a loss scale of "
         "{}. Lower the learning rate, or a fixed loss scale.",
         step,
-        signals.scaler.loss_scale,
+        scaler.loss_scale,
     )
-    return TrainStep(op, tf.where(tf.is_finite(mean_loss), mean_loss, 0.0))
 
 
 def divergence_in(error: tf.errors.OpError) -> Optional[str]:
@@ -136,7 +201,7 @@ def divergence_in(error: tf.errors.OpError) -> Optional[str]:
 
 
 def _share_outcomes(
-    loss: tf.Tensor, gradients: List[Any], first_variable: str, rule: Optional[Rule]
+    loss: tf.Tensor, gradients: List[Gradient], first_variable: str, rule: Optional[Rule]
 ) -> Tuple[tf.Tensor, tf.Tensor]:
     """The losses of the ranks that step together, and whether all their gradients are finite."""
     # Without a rule the gradients have been exchanged, which has settled the second.
@@ -148,12 +213,6 @@ def _share_outcomes(
         # Gathered, not summed: Horovod could fuse a sum with the gradients', and reorder theirs.
         outcomes = Group().allgather(outcomes, collective_name(key))
     return outcomes[:, 0], tf.reduce_all(outcomes[:, 1] > 0)
-
-
-def _clipped(pairs: GradsAndVars, max_norm: float) -> GradsAndVars:
-    norm = per_graph(Signals).gradient_norm = tf.global_norm([gradient for gradient, _ in pairs])
-    # Not `clip_by_global_norm`, which makes NaN of finite gradients whose norm overflows.
-    return _times(pairs, tf.minimum(1.0, max_norm / norm)) if max_norm < math.inf else pairs
 
 
 class _ScalingOptimizer(OptimizerWrapper):

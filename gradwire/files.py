@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import (
@@ -71,6 +72,16 @@ def paths_matching(pattern: Path) -> List[Path]:
     start = next(path for path in [pattern, *pattern.parents] if os.path.exists(path))
     escaped = Path(glob.escape(str(start))) / pattern.relative_to(start)
     return [Path(name) for name in glob.glob(str(escaped), recursive=True)]
+
+
+def names_something(path: Path) -> bool:
+    """Whether it exists, or is a pattern that matches a file."""
+    return path.exists() or bool(paths_matching(path))
+
+
+def is_address(text: str) -> bool:
+    """Such as gs://bucket/data."""
+    return bool(re.match(r"[a-z][a-z0-9]+://", text))
 
 
 def gradwire_home() -> Path:
@@ -160,8 +171,13 @@ def parsing(path: Path) -> Iterator[None]:
         raise MalformedFile(f"{path} cannot be read: {error}.") from None
 
 
-def read_stored(path: Path, newest: int) -> Optional[Dict[str, Any]]:
-    """Undoes `write_stored`, or returns None if there is no file. Refuses a later release's."""
+def read_stored(
+    path: Path, newest: int, unstated: Optional[int] = None
+) -> Optional[Dict[str, Any]]:
+    """Undoes `write_stored`, or returns None if there is no file. Refuses a later release's.
+
+    `unstated` is the version of a file that has none, where people may write one.
+    """
     try:
         content = path.read_bytes()
     except (FileNotFoundError, NotADirectoryError):
@@ -171,7 +187,9 @@ def read_stored(path: Path, newest: int) -> Optional[Dict[str, Any]]:
         raise (failure if failure.may_pass else DataError(str(failure))) from None
     with parsing(path):
         fields: Dict[str, Any] = json.loads(content)
-        version = fields.pop("version")
+        if not isinstance(fields, dict):
+            raise ValueError("it is not a JSON object")
+        version = fields.pop("version") if unstated is None else fields.pop("version", unstated)
         if version > newest:
             raise DataError(
                 f"{path} has format version {version}, and this gradwire reads up to {newest}. "

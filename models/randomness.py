@@ -2,17 +2,32 @@
 
 import contextlib
 import hashlib
-from typing import Any, Iterator, NamedTuple, Optional
+import re
+from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.graphs import recording_ops
 
-_STATELESS = {
-    "RandomUniform": tf.random.stateless_uniform,
-    "RandomStandardNormal": tf.random.stateless_normal,
-    "TruncatedNormal": tf.random.stateless_truncated_normal,
+_STATELESS: Dict[str, Callable[[Sequence[tf.Tensor], tf.Tensor, tf.DType], tf.Tensor]] = {
+    "RandomUniform": lambda given, seed, dtype: tf.random.stateless_uniform(
+        given[0], seed, dtype=dtype
+    ),
+    "RandomUniformInt": lambda given, seed, dtype: tf.random.stateless_uniform(
+        given[0], seed, given[1], given[2], dtype
+    ),
+    "RandomStandardNormal": lambda given, seed, dtype: tf.random.stateless_normal(
+        given[0], seed, dtype=dtype
+    ),
+    "TruncatedNormal": lambda given, seed, dtype: tf.random.stateless_truncated_normal(
+        given[0], seed, dtype=dtype
+    ),
+    "Multinomial": lambda given, seed, dtype: tf.random.stateless_categorical(
+        given[0], given[1], seed, dtype
+    ),
 }
+_GENERATORS = re.compile("Random.*|Multinomial|.*TruncatedNormal|.*CandidateSampler|SampleDist.*")
 
 
 class RandomKey(NamedTuple):
@@ -51,19 +66,31 @@ def keyed_randomness(key: Optional[RandomKey]) -> Iterator[None]:
     """
     with recording_ops() as built:
         yield
-    for op in built:
-        if op.type not in _STATELESS:
-            continue
+    for op in filter(is_draw, built):
         if "/Initializer/" in op.name:
             if op.graph.seed is not None:
-                op._set_attr("seed2", tf.AttrValue(i=_digest(op.name)))
+                compat.set_attr(op, "seed2", tf.AttrValue(i=_digest(op.name)))
         elif key is not None:
-            drawn = op.outputs[0]
-            keyed = _STATELESS[op.type](op.inputs[0], key.seed(op.name), dtype=drawn.dtype)
-            for consumer in drawn.consumers():
-                for index, tensor in enumerate(list(consumer.inputs)):
-                    if tensor is drawn:
-                        consumer._update_input(index, keyed)
+            follow_key(op, key)
+
+
+def is_draw(op: tf.Operation) -> bool:
+    """Whether it takes numbers from a generator that no checkpoint holds."""
+    is_seeded = op.op_def.is_stateful and "seed2" in op.node_def.attr
+    return bool(is_seeded and _GENERATORS.fullmatch(op.type) and "Queue" not in op.type)
+
+
+def follow_key(op: tf.Operation, key: RandomKey) -> bool:
+    """Gives a draw's users numbers that follow `key` instead. False if that cannot be done."""
+    # Every turn of a loop would get the same numbers.
+    if op.type not in _STATELESS or compat.is_in_loop(op):
+        return False
+    (drawn,) = op.outputs
+    with compat.beside(op):
+        keyed = _STATELESS[op.type](op.inputs, key.seed(op.name), drawn.dtype)
+    keyed.set_shape(drawn.shape)
+    compat.replace_uses(drawn, keyed)
+    return True
 
 
 def _digest(text: str) -> int:

@@ -1,7 +1,6 @@
 """Every row of the porting table, on real ranks."""
 
 import argparse
-import importlib
 import re
 import shlex
 
@@ -11,6 +10,7 @@ import tensorflow.compat.v1 as tf
 import gradwire.keras
 import gradwire.tensorflow as hvd
 from gradwire import compression, kungfu, pipelines
+from gradwire.cli import main
 from gradwire.jobs import size_schedule
 from tests.ranks import CHECKOUT, launch
 
@@ -27,7 +27,7 @@ CALLS = [new for old, new in ROWS if old not in COMMANDS and "add_process_set" n
 def parsed(command):
     _, name, *words = shlex.split(command)
     parser = argparse.ArgumentParser()
-    importlib.import_module(f"gradwire.cli.{name}").add_arguments(parser)
+    main.COMMANDS[name].add_arguments(parser)
     return parser.parse_args(words)
 
 

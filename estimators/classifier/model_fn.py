@@ -4,11 +4,10 @@ from typing import Any, Callable, Dict, Mapping, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import Communicator
 from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.image_inputs import images_of
-from gradwire.estimators.train_op import communicator_in, minimize
+from gradwire.estimators.train_op import communicator_in, compressor_rate_factor, train_step
 from gradwire.models.allcnn import allcnn_logits
 from gradwire.models.choices import require_choice
 from gradwire.models.classifiers import inputs_of
@@ -93,9 +92,8 @@ def _training_spec(
     accuracy = tf.reduce_mean(tf.cast(tf.equal(tf.argmax(logits, 1), labels), tf.float32))
     weight = tf.cast(has_examples, tf.float32)
 
-    grace = communicator_in(params)
-    optimizer = _optimizer(params, grace)
-    step = minimize(optimizer, weight * loss, {**params, "grace": grace}, has_examples)
+    params = {**params, "grace": communicator_in(params)}
+    step = train_step(_optimizer(params), weight * loss, params, has_examples=has_examples)
     # Estimator and the training loop add the summary `loss`. Hooks can log both by these names.
     tf.summary.scalar("train-accuracy", tf.identity(weight * accuracy, "train_accuracy"))
     return tf.estimator.EstimatorSpec(
@@ -144,11 +142,13 @@ def _with_a_row(images: tf.Tensor, labels: tf.Tensor) -> Tuple[tf.Tensor, tf.Ten
     return padded, tf.pad(labels, [[0, blanks]]), has_examples
 
 
-def _optimizer(params: Mapping[str, Any], grace: Communicator) -> tf.train.Optimizer:
+def rate_factor(params: Mapping[str, Any]) -> float:
+    return compressor_rate_factor(params) if params["optimizer"] == "adam" else 1.0
+
+
+def _optimizer(params: Mapping[str, Any]) -> tf.train.Optimizer:
     require_choice("optimizer", params["optimizer"], OPTIMIZERS)
-    rate = float(params["learning_rate"])
-    if params["optimizer"] == "adam":
-        rate *= getattr(grace.compressor, "learning_rate_factor", 1.0)
+    rate = float(params["learning_rate"]) * rate_factor(params)
     if params["learning_rate_decay_steps"]:
         rate = tf.train.cosine_decay(
             rate,

@@ -1,49 +1,50 @@
-"""The classifiers' presets, and the values that each of their parameters may take."""
+"""The classifiers' parameters and presets."""
 
-from typing import Any, Dict, Mapping
+import dataclasses
+from typing import Dict, Tuple
 
 from gradwire.estimators.classifier.model_fn import LOSSES, OPTIMIZERS
-from gradwire.estimators.params import (
-    BELOW_ONE,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SHARE,
-    Range,
-    require_ranges,
-    whole,
-)
-from gradwire.models.choices import require_choice
+from gradwire.estimators.params import Params, Setting
 from gradwire.models.classifiers import RESNETS, inputs_of
-from gradwire.models.precision import PRECISIONS
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 
-Params = Dict[str, Any]
-
-_SHARED: Params = {
-    "optimizer": "adam",
-    "loss": "cross_entropy",
-    "learning_rate": 1e-3,
-    "learning_rate_decay_steps": 0,
-    "learning_rate_final_share": 0.05,
-    "weight_decay": 0.0,
-    "generated_examples": 20_000,
-    "generated_held_out": 1000,
+_SHARED = {
+    "steps": Setting(0, at_least=0, at_most=10**9),
+    "batch_size": Setting(1, at_least=1, at_most=4096),
+    "optimizer": Setting("adam", one_of=[*OPTIMIZERS]),
+    "loss": Setting("cross_entropy", one_of=[*LOSSES]),
+    "learning_rate": Setting(1e-3, above=0, resumable=True),
+    "learning_rate_decay_steps": Setting(0, at_least=0, at_most=10**9, resumable=True),
+    "learning_rate_final_share": Setting(0.05, above=0, at_most=1, resumable=True),
+    "weight_decay": Setting(0.0, at_least=0),
+    "generated_examples": Setting(20_000, at_least=1, at_most=10**8, of_data=True),
+    "generated_held_out": Setting(1000, at_least=1, at_most=10**6, of_data=True),
+}
+_OF_SOME = {
+    "width": Setting(1.0, above=0, at_most=16),
+    "dropout_rate": Setting(0.0, at_least=0, below=1),
+    "batch_norm_momentum": Setting(0.9, at_least=0, below=1),
 }
 
 
-def presets_of(network: str) -> Dict[str, Params]:
-    """A network has only those parameters that change it."""
-    inputs = inputs_of(network)
-    shared = {
-        **_SHARED,
-        "image_size": inputs.image_size,
-        "input_channels": inputs.channels,
-        "preprocessing": inputs.preprocessing,
-    }
+def declared_for(network: str) -> Tuple[Dict[str, Setting], Dict[str, Params]]:
+    """`PARAMS` and `PRESETS`. A network has only those parameters that change it."""
     own = {"allcnn": _allcnn, "mnist": _mnist}
     presets = own[network]() if network in own else _slim(network)
-    reference = {**shared, **presets["reference"]}
-    return {"default": {**reference, **presets["default"]}, "reference": reference}
+    inputs = inputs_of(network)
+    settings = {
+        **_SHARED,
+        "image_size": Setting(
+            inputs.image_size, at_least=inputs.smallest_size, at_most=2048, of_data=True
+        ),
+        "input_channels": Setting(inputs.channels, one_of=(1, 3), of_data=True),
+        "preprocessing": Setting(inputs.preprocessing, one_of=PREPROCESSINGS, of_data=True),
+        **{name: _OF_SOME[name] for name in _OF_SOME if name in presets["reference"]},
+    }
+    reference = {name: presets["reference"].get(name, settings[name].default) for name in settings}
+    for name, value in {**reference, **presets["default"]}.items():
+        settings[name] = dataclasses.replace(settings[name], default=value)
+    return settings, {"reference": reference}
 
 
 def _decaying_over(steps: int) -> Params:
@@ -118,34 +119,3 @@ _SHORT_RUNS = {
     "alexnet_v2": (195, 8, 20, 200),
     "overfeat": (231, 4, 12, 100),
 }
-
-_CHOICES = {
-    "optimizer": tuple(OPTIMIZERS),
-    "loss": tuple(LOSSES),
-    "input_channels": (1, 3),
-    "preprocessing": PREPROCESSINGS,
-    "precision": PRECISIONS,
-}
-
-_RANGES = {
-    "steps": whole(0, 10**9),
-    "batch_size": whole(1, 4096),
-    "learning_rate": POSITIVE,
-    "learning_rate_decay_steps": whole(0, 10**9),
-    "learning_rate_final_share": SHARE,
-    "weight_decay": NOT_NEGATIVE,
-    "generated_examples": whole(1, 10**8),
-    "generated_held_out": whole(1, 10**6),
-    "width": Range("above 0 and at most 16", lambda value: 0 < value <= 16),
-    "dropout_rate": BELOW_ONE,
-    "batch_norm_momentum": BELOW_ONE,
-}
-
-
-def check_settings(network: str, params: Mapping[str, Any]) -> None:
-    """Refuses an impossible value, quoting it and what is allowed."""
-    for key, choices in _CHOICES.items():
-        if key in params:
-            require_choice(key, params[key], choices)
-    ranges = {**_RANGES, "image_size": whole(inputs_of(network).smallest_size, 2048)}
-    require_ranges(params, {key: allowed for key, allowed in ranges.items() if key in params})

@@ -1,50 +1,33 @@
-"""`--model allcnn`, `mnist` and tf-slim's networks, as the shared loop sees them."""
+"""`--model allcnn`, `mnist` and tf-slim's networks: a task class of each name."""
 
-import functools
 from pathlib import Path
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple, Type
+from typing import Any, Dict, Optional, Sequence, Tuple, Type
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.errors import DataError
 from gradwire.estimators import prediction_table
-from gradwire.estimators.classifier.evaluation import ClassifierData, model_input, preprocessing_for
-from gradwire.estimators.classifier.model_fn import classifier_model_fn
-from gradwire.estimators.classifier.params import check_settings, presets_of
-from gradwire.estimators.image_inputs import files_under, record_of
-from gradwire.estimators.task import Params, Predictor, Task, TaskData
+from gradwire.estimators.classifier.evaluation import HeldOutImages, model_input, preprocessing_for
+from gradwire.estimators.classifier.model_fn import classifier_model_fn, rate_factor
+from gradwire.estimators.classifier.params import declared_for
+from gradwire.estimators.image_inputs import predict_files, served_as
+from gradwire.estimators.params import Params
+from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel
 from gradwire.gathering.members import most_frequent
+from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
-from gradwire.pipelines.io.image_files import quiet_decoders
-
-_COLUMNS = ("file", "class", "probability")
+from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.source import ImageSource
 
 
 class ClassifierTask(Task):
-    """`for_model` gives the class for one network. Its graph needs the data's `derived_params`."""
-
     network: str
-    headline = ("accuracy",)
-    input_params = (
-        *("image_size", "input_channels", "preprocessing"),
-        *("generated_examples", "generated_held_out"),
-    )
+    METRICS = {"accuracy": "max"}
 
-    def __init__(self, params: Params) -> None:
-        check_settings(self.network, params)
-        super().__init__(params)
-
-    @classmethod
-    def for_model(cls, model: str) -> Type[Task]:
-        return type(cls.__name__, (cls,), {"network": model})
-
-    @classmethod
-    def presets(cls) -> Dict[str, Params]:
-        return presets_of(cls.network)
-
-    def open_data(self, path: Optional[Path], seed: int, skip_bad_records: bool) -> TaskData:
-        """The images and their split do not depend on `seed`, so jobs can be compared."""
+    def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
+        """The images and their split do not depend on the seed, so jobs can be compared."""
         counts = self.params["generated_examples"], self.params["generated_held_out"]
         if path is not None:
             images = open_images(path, skip_bad_records)
@@ -52,41 +35,64 @@ class ClassifierTask(Task):
             images = generated_digits(*counts)
         else:
             images = generated_shapes(self.params["image_size"], *counts)
-        return ClassifierData(images, self.params, skip_bad_records)
+        if len(images.class_names) < 2 and "class_names" not in self.params:
+            raise DataError(f"A classifier needs two classes or more. Found {images.description}.")
+        derived = {
+            "num_classes": len(images.class_names),
+            "class_names": list(images.class_names),
+            "input_dtype": np.result_type(images.training.dtype, images.held_out.dtype).name,
+        }
+        return TaskData(
+            ImageSource(images.training, preprocessing_for(self.params, training=True)),
+            HeldOutImages(images, {**derived, **self.params}),
+            images.description,
+            images.fingerprint,
+            images.skipped,
+            derived,
+        )
 
     def model_fn(
         self, features: Any, labels: Any, mode: str, params: Params
     ) -> tf.estimator.EstimatorSpec:
         return classifier_model_fn(features, labels, mode, {**params, "network": self.network})
 
-    def training_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
+    def learning_rate_factor(self) -> float:
+        return rate_factor(self.params)
+
+    def model_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
         preprocessing = preprocessing_for(self.params, training=True)
         return preprocessing.normalize(batch["image"]), batch["label"]
 
-    def serving_input(self) -> Tuple[tf.Tensor, Any]:
+    def serving_input_receiver_fn(self) -> Any:
         side, channels = self.params["image_size"], self.params["input_channels"]
         images = tf.placeholder(self.params["input_dtype"], [None, side, side, channels], "images")
-        return images, preprocessing_for(self.params, training=False).normalize(images)
+        return served_as(images, preprocessing_for(self.params, training=False).normalize(images))
 
-    def vote(self, outputs: Sequence[Dict[str, np.ndarray]]) -> Dict[str, np.ndarray]:
+    def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         """The most frequent class. The mean probability breaks a tie."""
         probabilities = np.mean([one["probabilities"] for one in outputs], axis=0)
         classes = np.array([one["classes"] for one in outputs])
         support = probabilities[np.arange(len(probabilities)), classes]
         return {"classes": most_frequent(classes, support), "probabilities": probabilities}
 
-    def prediction_jobs(self, path: Path, out: Path) -> Sequence[Callable[[Predictor], Any]]:
-        prediction_table.require_replaceable(out, _COLUMNS)
-        root, files = files_under(path)
-        return [functools.partial(self._predict_file, root, file) for file in files]
+    def evaluate(self, model: TrainedModel) -> Evaluation:
+        held_out: HeldOutImages = model.open_data().held_out
+        return held_out.evaluate(model)
 
-    def write_predictions(self, results: Sequence[Any], out: Path) -> None:
-        prediction_table.write(out, _COLUMNS, results)
+    def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
+        def classify(record: Record) -> prediction_table.Row:
+            outputs = model(model_input(record, self.params)[None])
+            label = outputs["classes"][0]
+            probability = round(float(outputs["probabilities"][0, label]), 6)
+            return self.params["class_names"][label], probability
 
-    def _predict_file(self, root: Path, file: Path, predictor: Predictor) -> prediction_table.Row:
-        record = record_of(file)
-        with quiet_decoders():
-            outputs = predictor(model_input(record, self.params)[None])
-        label = outputs["classes"][0]
-        probability = round(float(outputs["probabilities"][0, label]), 6)
-        return file.relative_to(root).as_posix(), self.params["class_names"][label], probability
+        return predict_files(model, path, out, ["class", "probability"], classify)
+
+
+def _task_for(network: str) -> Type[ClassifierTask]:
+    params, presets = declared_for(network)
+    members = {"network": network, "PARAMS": params, "PRESETS": presets}
+    return type(network, (ClassifierTask,), members)
+
+
+globals().update({network: _task_for(network) for network in CLASSIFIERS})

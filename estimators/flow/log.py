@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -13,8 +13,8 @@ from gradwire.estimators.flow.model_fn import FlowSignals
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.image_grid import write_png
 from gradwire.estimators.loop.history import Point
-from gradwire.estimators.loop.inference import Evaluated
-from gradwire.estimators.task import Params
+from gradwire.estimators.params import Params
+from gradwire.estimators.task import Evaluation
 from gradwire.graphs import per_graph
 
 FILE_NAME = "log.jsonl"
@@ -40,7 +40,7 @@ class TrainingLog(tf.train.SessionRunHook):
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         self._norm, self._rate = map(float, run_values.results)
 
-    def on_step(self, point: Point, last_step: int) -> None:
+    def on_step(self, point: Point, last_step: Optional[int]) -> None:
         self._recent.append([point.loss, self._norm, point.step_seconds])
         if point.step % self._every == 0:
             bits, norm, seconds = np.mean(self._recent, 0).tolist()
@@ -48,17 +48,17 @@ class TrainingLog(tf.train.SessionRunHook):
             speed = {"fps": self._total_bs / seconds, "sps": 1 / seconds}
             self._add(point.step, bpd=bits, gnorm=norm, lr=self._rate, **speed)
 
-    def validated(self, evaluated: Evaluated) -> None:
+    def validated(self, step: int, evaluated: Evaluation) -> None:
         metrics = evaluated.metrics
         self._add(
-            evaluated.step,
+            step,
             val_bpd=metrics["bits_per_dim"],
             val_inverr=metrics["inversion_error"],
             num_val_examples=metrics["held_out_images"],
         )
         for picture in evaluated.pictures:
             if picture.caption == "Samples":
-                self.sampled(evaluated.step, *picture.panels.values())
+                self.sampled(step, *picture.panels.values())
 
     def sampled(self, step: int, grid: np.ndarray) -> None:
         path = self._directory / f"samples-{step}.png"

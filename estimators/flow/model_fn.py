@@ -12,7 +12,7 @@ from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of, 
 from gradwire.estimators.flow.params import TRAINING_DEFAULTS, check_settings
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.estimators.image_inputs import images_of
-from gradwire.estimators.train_op import Signals, communicator_in, minimize
+from gradwire.estimators.train_op import communicator_in, compressor_rate_factor, train_step
 from gradwire.graphs import per_graph
 from gradwire.models.choices import require_choice
 from gradwire.models.flow import VarConfig
@@ -71,25 +71,25 @@ def _training_spec(images: tf.Tensor, params: Mapping[str, Any]) -> tf.estimator
     dimensions = images.shape[1:].num_elements()
     loss = bits_per_dim(tf.reduce_mean(bound.log_likelihood), dimensions)
 
-    grace = communicator_in(params)
+    params = {**params, "grace": communicator_in(params)}
     signals = per_graph(FlowSignals)
     signals.learning_rate = _learning_rate(params)
-    rate = signals.learning_rate * getattr(grace.compressor, "learning_rate_factor", 1.0)
+    rate = signals.learning_rate * compressor_rate_factor(params)
     # Flow++ minimises nats per image, whose gradients overflow float16 at any usual loss scale.
     # With Adam's epsilon and the clipping norm converted, bits per dimension give the same steps.
     nats = dimensions * math.log(2)
-    step = minimize(
+    step = train_step(
         tf.train.AdamOptimizer(rate, epsilon=_ADAM_EPSILON / nats),
         tf.cast(count > 0, tf.float32) * loss,
-        {**params, "grace": grace, "loss_scale": params["scale_loss"] or params.get("loss_scale")},
+        {**params, "loss_scale": params["scale_loss"] or params.get("loss_scale")},
         max_norm=params["max_grad_norm"] / nats or math.inf,
         gradient_scale=params["scale_grad"] or 1.0,
     )
-    signals.gradient_norm = tf.multiply(per_graph(Signals).gradient_norm, nats, "gradient_norm")
+    signals.gradient_norm = tf.multiply(step.gradient_norm, nats, "gradient_norm")
     tf.summary.scalar("gnorm", signals.gradient_norm)
     tf.summary.scalar("lr", signals.learning_rate)
     train_op = averages.update_after(
-        step.op, tf.trainable_variables(), params["ema_decay"], per_graph(Signals).applied
+        step.op, tf.trainable_variables(), params["ema_decay"], step.applied
     )
     signals.initialization = Initialization(
         model, averages, images, params["init_batch_size"], params["seed"]

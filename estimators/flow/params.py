@@ -1,21 +1,50 @@
-"""Flow++'s presets, and the values that each of its parameters may take."""
+"""Flow++'s parameters and presets."""
 
 from typing import Any, Dict, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.estimators.params import (
-    BELOW_ONE,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SHARE,
-    require_ranges,
-    whole,
-)
-from gradwire.models.choices import require_choice
+from gradwire.estimators.params import Params, Setting, check
 
-Params = Dict[str, Any]
+
+def _depth(default: int) -> Setting:
+    return Setting(default, at_least=0, at_most=100)
+
 
 # 0 switches off the decay, the clipping, `scale_loss` and `scale_grad`.
+PARAMS: Dict[str, Any] = {
+    "steps": 1200,
+    "batch_size": Setting(4, at_least=1, at_most=4096),
+    "learning_rate": Setting(5e-3, above=0, resumable=True),
+    "learning_rate_warmup_steps": Setting(30, at_least=0, at_most=10**9, resumable=True),
+    "learning_rate_decay_steps": Setting(1200, at_least=0, at_most=10**9, resumable=True),
+    "learning_rate_final_share": Setting(0.05, above=0, at_most=1, resumable=True),
+    "dropout_rate": Setting(0.0, at_least=0, below=1),
+    "ema_decay": Setting(0.99, at_least=0, below=1),
+    "max_grad_norm": Setting(1.0, at_least=0),
+    "init_batch_size": Setting(64, at_least=2, at_most=65_536),
+    "scale_loss": Setting(0.0, at_least=0, resumable=True),
+    "scale_grad": Setting(0.0, at_least=0),
+    "filters": Setting(16, at_least=1, at_most=4096),
+    "blocks": _depth(1),
+    "components": Setting(4, at_least=1, at_most=256),
+    "heads": Setting(0, at_least=0, at_most=64),
+    "column_steps": _depth(4),
+    "channel_steps": _depth(2),
+    "inner_column_steps": _depth(2),
+    "dequant_steps": _depth(1),
+    "dequant_blocks": _depth(1),
+    "context_filters": Setting(8, at_least=1, at_most=4096),
+    "context_blocks": _depth(1),
+    "image_size": Setting(16, at_least=4, at_most=1024, multiple_of=4, of_data=True),
+    "input_channels": Setting(3, one_of=(1, 3), of_data=True),
+    "training_patches": Setting(50_000, at_least=2, at_most=10**7, of_data=True),
+    "held_out_patches": Setting(500, at_least=1, at_most=10**6, of_data=True),
+    "iw_samples": Setting(32, at_least=1, at_most=10**6, resumable=True),
+    "iw_images": Setting(32, at_least=0, at_most=10**9, resumable=True),
+    "inversion_images": Setting(8, at_least=0, at_most=10**9, resumable=True),
+    "report_samples": Setting(16, at_least=0, at_most=1024, resumable=True),
+}
+
 TRAINING_DEFAULTS: Params = {
     "learning_rate": 3e-4,
     "learning_rate_warmup_steps": 2000,
@@ -28,101 +57,35 @@ TRAINING_DEFAULTS: Params = {
     "scale_loss": 0.0,
     "scale_grad": 0.0,
 }
+"""Of the model function, as published."""
 
-_REFERENCE: Params = {
-    **TRAINING_DEFAULTS,
-    "steps": 300_000,
-    "batch_size": 32,  # 64 in all, on two ranks.
-    "filters": 96,
-    "blocks": 10,
-    "components": 32,
-    "heads": 4,
-    "column_steps": 4,
-    "channel_steps": 2,
-    "inner_column_steps": 3,
-    "dequant_steps": 4,
-    "dequant_blocks": 2,
-    "context_filters": 32,
-    "context_blocks": 3,
-    "image_size": 32,
-    "input_channels": 3,
-    "training_patches": 50_000,
-    "held_out_patches": 500,
-    "iw_samples": 4096,
-    "iw_images": 8,
-    "inversion_images": 8,
-    "report_samples": 16,
-}
-
-_SMALL: Params = {
-    **_REFERENCE,
-    "steps": 2000,
-    "batch_size": 4,
-    "learning_rate": 5e-3,
-    "learning_rate_warmup_steps": 30,
-    "learning_rate_decay_steps": 2000,
-    "dropout_rate": 0.0,
-    "ema_decay": 0.99,
-    "init_batch_size": 64,
-    "filters": 16,
-    "blocks": 1,
-    "components": 4,
-    "heads": 0,
-    "column_steps": 4,
-    "channel_steps": 2,
-    "inner_column_steps": 2,
-    "dequant_steps": 1,
-    "dequant_blocks": 1,
-    "context_filters": 8,
-    "context_blocks": 1,
-    "iw_samples": 32,
-    "iw_images": 32,
-}
-
-_DEFAULT: Params = {**_SMALL, "steps": 1200, "learning_rate_decay_steps": 1200, "image_size": 16}
-
-PRESETS = {"default": _DEFAULT, "small": _SMALL, "reference": _REFERENCE}
-
-_RANGES = {
-    "steps": whole(0, 10**9),
-    "batch_size": whole(1, 4096),
-    "learning_rate": POSITIVE,
-    "learning_rate_warmup_steps": whole(0, 10**9),
-    "learning_rate_decay_steps": whole(0, 10**9),
-    "learning_rate_final_share": SHARE,
-    "dropout_rate": BELOW_ONE,
-    "ema_decay": BELOW_ONE,
-    "max_grad_norm": NOT_NEGATIVE,
-    "init_batch_size": whole(2, 65_536),
-    "scale_loss": NOT_NEGATIVE,
-    "scale_grad": NOT_NEGATIVE,
-    "filters": whole(1, 4096),
-    "blocks": whole(0, 100),
-    "components": whole(1, 256),
-    "heads": whole(0, 64),
-    "column_steps": whole(0, 100),
-    "channel_steps": whole(0, 100),
-    "inner_column_steps": whole(0, 100),
-    "dequant_steps": whole(0, 100),
-    "dequant_blocks": whole(0, 100),
-    "context_filters": whole(1, 4096),
-    "context_blocks": whole(0, 100),
-    "image_size": whole(4, 1024, multiple=4),
-    "training_patches": whole(2, 10**7),
-    "held_out_patches": whole(1, 10**6),
-    "iw_samples": whole(1, 10**6),
-    "iw_images": whole(0, 10**9),
-    "inversion_images": whole(0, 10**9),
-    "report_samples": whole(0, 1024),
+PRESETS: Dict[str, Params] = {
+    "small": {"steps": 2000, "learning_rate_decay_steps": 2000, "image_size": 32},
+    "reference": {
+        **TRAINING_DEFAULTS,
+        "steps": 300_000,
+        "batch_size": 32,  # 64 in all, on two ranks.
+        "filters": 96,
+        "blocks": 10,
+        "components": 32,
+        "heads": 4,
+        "inner_column_steps": 3,
+        "dequant_steps": 4,
+        "dequant_blocks": 2,
+        "context_filters": 32,
+        "context_blocks": 3,
+        "image_size": 32,
+        "iw_samples": 4096,
+        "iw_images": 8,
+    },
 }
 
 
 def check_settings(params: Mapping[str, Any]) -> None:
     """Refuses an impossible value, quoting it and what is allowed."""
     given = {key: value for key, value in params.items() if value is not None or "scale" not in key}
-    require_ranges(given, {key: allowed for key, allowed in _RANGES.items() if key in given})
-    require_choice("input_channels", given.get("input_channels", 3), (1, 3))
-    filters, heads = (given.get(key, _REFERENCE[key]) for key in ("filters", "heads"))
+    check(PARAMS, given)
+    filters, heads = (given.get(key, PRESETS["reference"][key]) for key in ("filters", "heads"))
     if heads and filters % heads:
         raise UsageError(f"filters must be a multiple of heads, got {filters} and {heads}.")
     if not any(

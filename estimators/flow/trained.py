@@ -1,30 +1,35 @@
 """A trained flow in a session of its own: both directions, samples, and further draws of noise."""
 
+import contextlib
 import hashlib
 import math
-from pathlib import Path
-from typing import Any, Mapping, Sequence, Tuple
+from typing import Any, Callable, ContextManager, Mapping, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.checkpoints.weights import WeightsReader
 from gradwire.errors import DataError
-from gradwire.estimators.flow.evaluation import chunk_size_for
 from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.gathering import allgather_object, map_sharded
-from gradwire.graphs import session_config
 from gradwire.models.flow import VarConfig
 
 # Decoding is slow, so even a few images are worth sharing out.
 _DECODED_TOGETHER = 4
+_VALUES_PER_CHUNK = 32 * 32 * 32 * 3
+_LARGEST_CHUNK = 32
+
+
+def chunk_size_for(shape: Sequence[int]) -> int:
+    return min(_LARGEST_CHUNK, _VALUES_PER_CHUNK // int(np.prod(shape)) or 1)
 
 
 class TrainedFlow:
     """Uses the averages of the weights. Latents are given the images' shape."""
 
-    def __init__(self, params: Mapping[str, Any], checkpoint: Path) -> None:
+    def __init__(
+        self, params: Mapping[str, Any], restore: Callable[[], ContextManager[tf.Session]]
+    ) -> None:
         self._shape = tuple(params["image_shape"])
         self._chunk = chunk_size_for(self._shape)
         dtype = dtype_of(params.get("inference_precision", "fp32"))
@@ -44,19 +49,14 @@ class TrainedFlow:
             ]
             latents = tf.nest.pack_sequence_as(self._bound.latents, parts)
             self._decoded, _ = model.flow.inverse(latents, vcfg=vcfg)
-            reader = WeightsReader()
-            self._session = tf.Session(config=session_config())
-        try:
-            self.step = reader.restore(self._session, checkpoint)
-        except Exception:
-            self._session.close()
-            raise
+            self._open = contextlib.ExitStack()
+            self._session = self._open.enter_context(restore())
 
     def __enter__(self) -> "TrainedFlow":
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self._session.close()
+        self._open.close()
 
     def encode(self, images: np.ndarray) -> np.ndarray:
         """Of the middle of each pixel's level, which is furthest from decoding to another."""

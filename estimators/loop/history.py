@@ -4,7 +4,7 @@ import contextlib
 import json
 import statistics
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.files import MalformedFile, parsing, read_stored, write_text
 
@@ -32,13 +32,26 @@ class Point(NamedTuple):
     """The part of `dense` that is rows of embeddings."""
 
 
-class Evaluation(NamedTuple):
+class Scored(NamedTuple):
     """The metrics at one step, and what one rank had spent on training until then."""
 
     step: int
     seconds: float
     received_bytes: float
     metrics: Dict[str, Optional[float]]
+
+
+class Goal(NamedTuple):
+    """The metric that picks the best checkpoint."""
+
+    metric: str
+    direction: str
+    """Either max or min."""
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, str]) -> "Goal":
+        """From `Task.METRICS`. Of other metrics, nothing says which way is better."""
+        return cls(*next(iter(metrics.items()), ("loss", "min")))
 
 
 def merge(points: Sequence[Point]) -> Point:
@@ -67,12 +80,12 @@ class History:
         """Forgets what came after `up_to_step`, which a resumed job goes through again."""
         self._path = model_dir / FILE_NAME
         self.points: List[Point] = []
-        self.evaluations: List[Evaluation] = []
+        self.evaluations: List[Scored] = []
         # Training does not depend on it: without it, the curves start here.
         with contextlib.suppress(MalformedFile), parsing(self._path):
             saved = read_stored(self._path, FORMAT_VERSION) or {"points": []}
             points = [Point(**fields) for fields in saved["points"]]
-            evaluations = [Evaluation(**fields) for fields in saved.get("evaluations", ())]
+            evaluations = [Scored(**fields) for fields in saved.get("evaluations", ())]
             self.points = [point for point in points if point.step <= up_to_step]
             self.evaluations = [each for each in evaluations if each.step <= up_to_step]
 
@@ -87,7 +100,18 @@ class History:
         total = merge(self.points) if self.points else None
         spent = (total.seconds, total.received * total.steps) if total else (0.0, 0.0)
         earlier = [each for each in self.evaluations if each.step < step]
-        self.evaluations = [*earlier, Evaluation(step, *spent, metrics)]
+        self.evaluations = [*earlier, Scored(step, *spent, metrics)]
+
+    def best(self, goal: Goal) -> Optional[Scored]:
+        """The earliest of the best. None if no evaluation has a value for the metric."""
+        sign = 1 if goal.direction == "max" else -1
+        scored = [each for each in self.evaluations if each.metrics.get(goal.metric) is not None]
+        scored.sort(key=lambda each: -sign * (each.metrics[goal.metric] or 0))
+        return next(iter(scored), None)
+
+    def evaluations_since_best(self, goal: Goal) -> int:
+        best = self.best(goal)
+        return sum(each.step > best.step for each in self.evaluations) if best else 0
 
     def save(self) -> None:
         fields = {

@@ -1,4 +1,4 @@
-"""Trains a model function on all ranks, from the start or from its newest checkpoint.
+"""Trains a task on all ranks, from the start or from its newest checkpoint.
 
 The loop calls the model function itself and not through `tf.estimator.Estimator`, whose NaN check,
 early return and checkpoints each see one rank only.
@@ -6,48 +6,78 @@ early return and checkpoints each see one rank only.
 
 import array
 import contextlib
+import enum
 import functools
 import hashlib
 import statistics
 import time
+import warnings
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Set
+from typing import Any, Callable, Dict, List, NamedTuple, Optional
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.pacing import AsynchronousPacing, LockstepPacing
-from gradwire.checkpoints.weights import WeightsReader
+from gradwire.checkpoints.weights import WeightsReader, weights
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
-from gradwire.errors import TrainingError
-from gradwire.estimators.loop.history import History, Point, merge
-from gradwire.estimators.task import Task
-from gradwire.estimators.train_op import Signals, divergence_in
-from gradwire.graphs import load_all, per_graph, session_config
-from gradwire.jobs.spec import Settings
+from gradwire.collectives.stop_vote import StopVote
+from gradwire.errors import GradwireWarning, TrainingError
+from gradwire.estimators.batch_count import BatchCount
+from gradwire.estimators.loop import datasets
+from gradwire.estimators.loop.history import Goal, History, Point, merge
+from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedInput, TrainingInput
+from gradwire.estimators.task import Metrics, Task, TaskData
+from gradwire.estimators.train_op import divergence_in, steps_in
+from gradwire.graphs import per_graph, session_config, upstream
+from gradwire.models.randomness import follow_key, is_draw
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
-from gradwire.pipelines.transport.loading import require_most_readable
-from gradwire.pipelines.transport.position import DataPositions
 
 KEPT_CHECKPOINTS = 3
 _POINTS_PER_JOB = 200
 _SUMMARY_STEPS = 100
 _UNTYPICAL_STEPS = 2
 
-OnStep = Callable[[Point, int], None]
-"""Takes each applied step, and the step at which the job will end."""
 
-Evaluate = Callable[[int, bool], Optional[Dict[str, Optional[float]]]]
-"""Takes a saved step, and whether this rank wants it scored. Returns its metrics, if all do."""
+class Plan(NamedTuple):
+    """How long to train and what to do meanwhile. The number of steps is in the task's params."""
+
+    directory: Path
+    epochs: Optional[int] = None
+    checkpoint_every: int = 200
+
+    init_from: Optional[Path] = None
+    """Gives the first weights of a job that has no checkpoint yet."""
+
+    on_step: Callable[[Point, Optional[int]], None] = lambda point, last_step: None
+    """Takes each applied step, and the step at which the job will end, if that is known."""
+
+    pause_after: Callable[[int], Optional[int]] = lambda step: None
+    """From the step that this run starts at, the one at which it saves and returns."""
+
+    evaluate: Optional[Callable[[int, bool], Optional[Metrics]]] = None
+    """Takes a saved step before the last, and whether this rank wants it scored. Returns its
+    metrics, if all do."""
+
+    patience: Optional[int] = None
+    """How many evaluations in a row may fail to beat the best."""
+
+
+class Ending(enum.Enum):
+    FINISHED = enum.auto()
+    INPUT_ENDED = enum.auto()
+    OUT_OF_PATIENCE = enum.auto()
+    HOOK_STOPPED = enum.auto()
+    INTERRUPTED = enum.auto()
+    """By SIGTERM, or at a pause."""
 
 
 class Trained(NamedTuple):
     first_step: int
     steps: int
-    is_finished: bool
-    """False after SIGTERM or at a pause."""
+    ending: Ending
     skipped_steps: int
     dropped_examples: int
     step_seconds: Optional[float]
@@ -62,204 +92,219 @@ class Trained(NamedTuple):
     """By this run's ranks, with the skipped ones."""
 
 
-class _Graph:
-    """The training graph, built in the default one."""
+class TrainingGraph:
+    """Built in the default graph. Without a `feed`, it reads the task's `input_fn`."""
 
-    def __init__(self, task: Task, feed: Feed, settings: Settings) -> None:
-        tf.set_random_seed(settings.seed)
+    def __init__(self, task: Task, feed: Optional[Feed], epochs: Optional[int] = None) -> None:
+        datasets.seed_everything(task.params["seed"])
         self.step = tf.train.get_or_create_global_step()
-        batch = feed.dequeue()
-        (self.position,) = per_graph(DataPositions).variables
-        features, labels = task.training_inputs(batch.arrays)
-        self.spec = task.model_fn(features, labels, tf.estimator.ModeKeys.TRAIN, task.params)
-        signals = per_graph(Signals)
-        self.fetches = {
-            "train": self.spec.train_op,
-            "loss": self.spec.loss,
-            "applied": signals.applied,
-            "traffic": (*signals.traffic, signals.row_bytes),
-            "input": (batch.next_position, batch.dropped, batch.holes, batch.waited_seconds),
-        }
-        self.skipped = signals.scaler.skipped_steps if signals.scaler else tf.constant(0)
-        self.dropped = tf.Variable(
-            0, trainable=False, name="gradwire_dropped_examples", dtype=tf.int64
+        self.input: TrainingInput = (
+            FeedInput(task, feed, epochs) if feed else DatasetInput(task, epochs)
         )
-        tf.summary.scalar("loss", self.spec.loss)
-        tf.summary.scalar("gradient_bytes_sent", signals.traffic.sent)
-        if signals.scaler:
-            tf.summary.scalar("loss_scale", signals.scaler.loss_scale)
+        self.spec = datasets.build_model(
+            task, self.input.features, self.input.labels, datasets.Modes.TRAIN
+        )
+        recorded = steps_in(self.spec.train_op)
+        step, scaler = recorded[0].step, recorded[0].scaler
+        traffic = [(*each.traffic, each.row_bytes) for each in recorded]
+        sent, *others = (functools.reduce(tf.add, counts) for counts in zip(*traffic))
+        self.unsaved_draws: List[tf.Operation] = []
+        self.fetches = {
+            "train": self._with_keyed_draws(self.spec.train_op, task.params["seed"]),
+            "loss": step.loss,
+            "applied": step.applied,
+            "traffic": (sent, *others),
+            "input": self.input.fetches,
+        }
+        self.skipped = scaler.skipped_steps if scaler else tf.constant(0)
+        if not any(each.op.name == "loss" for each in tf.get_collection(tf.GraphKeys.SUMMARIES)):
+            tf.summary.scalar("loss", step.loss)
+        tf.summary.scalar("gradient_bytes_sent", sent)
+        if scaler:
+            tf.summary.scalar("loss_scale", scaler.loss_scale)
         self.summaries = tf.summary.merge_all()
         self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
-        self.pacing: Optional[AsynchronousPacing] = None
-        if per_graph(Replicas).is_asynchronous:
-            self.pacing = AsynchronousPacing(settings.checkpoint_every)
+
+    def _with_keyed_draws(self, train_op: tf.Operation, seed: int) -> tf.Operation:
+        """Makes dropout and the like follow the count of batches, which a checkpoint holds."""
+        ops = upstream([getattr(train_op, "op", train_op)])
+        draws = sorted(filter(is_draw, ops), key=lambda op: op.name)
+        if not draws:
+            return train_op
+        batches = BatchCount(seed)
+        self.unsaved_draws = [op for op in draws if not follow_key(op, batches.key)]
+        return batches.advance_after(train_op)
 
 
-def train(
-    task: Task,
-    feed: Feed,
-    settings: Settings,
-    model_dir: Path,
-    init_from: Optional[Path],
-    on_step: OnStep,
-    pause_after: Callable[[int], Optional[int]] = lambda step: None,
-    evaluate: Optional[Evaluate] = None,
-) -> Trained:
-    """Trains to the end, or until SIGTERM or a pause.
-
-    Args:
-        init_from: gives the first weights of a job that has no checkpoint yet.
-        pause_after: from the step that this run starts at, the one at which it saves and returns.
-        evaluate: for each checkpoint before the last.
-    """
+def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan) -> Trained:
+    """Trains to the end, or until SIGTERM or a pause. `data` and `feed` go with `open_data`."""
     with tf.Graph().as_default():
-        graph = _Graph(task, feed, settings)
-        first_weights = WeightsReader()
-        checkpointer = Checkpointer(model_dir, KEPT_CHECKPOINTS)
+        graph = TrainingGraph(task, feed, plan.epochs)
+        hooks = [*graph.spec.training_hooks, *graph.spec.training_chief_hooks * (Group().rank == 0)]
+        has_hooks = bool(graph.spec.training_hooks or graph.spec.training_chief_hooks)
+        loop = _Loop(task, graph, plan, may_stop_alone=has_hooks or feed is None)
+        first_weights = WeightsReader(weights())
         with tf.train.SingularMonitoredSession(
-            list(graph.spec.training_hooks), graph.spec.scaffold, config=session_config()
+            hooks, graph.spec.scaffold, config=session_config()
         ) as monitored:
             session = monitored.raw_session()
 
             def start_anew() -> None:
-                if init_from is not None:
-                    load = functools.partial(first_weights.restore, session, init_from)
-                    checkpointer.take_from_first(session, load)
-                task.start(session, feed.source, has_weights=init_from is not None)
+                if plan.init_from is not None:
+                    load = functools.partial(first_weights.restore, session, plan.init_from)
+                    loop.checkpointer.take_from_first(session, load)
+                task.start(session, data, has_weights=plan.init_from is not None)
 
-            resumed = checkpointer.restore(session, start_anew)
-            loop = _Loop(graph, monitored, checkpointer, feed, settings, model_dir, evaluate)
-            first_step = loop.step
-            saved_step = loop.run(on_step, pause_after(first_step), is_saved=resumed)
-            digest = hashlib.sha256()
-            for value in session.run(graph.weights):
-                digest.update(value.tobytes())
-            counts = sorted(loop.faults), loop.skipped, loop.read
-            mine = digest.hexdigest(), loop.wait_share, loop.is_finished, *counts
-            by_rank = checkpointer.channel.allgather(session, mine)
-            digests, shares, finished, faults, skipped, read = zip(*by_rank)
-            return Trained(
-                first_step,
-                saved_step,
-                all(finished),
-                int(session.run(graph.skipped)),
-                loop.dropped,
-                statistics.median(loop.seconds) if loop.seconds else None,
-                list(digests),
-                None if None in shares else max(shares),
-                len(set().union(*faults)),
-                sum(skipped),
-                sum(read),
-            )
+            return loop.run(monitored, is_saved=loop.checkpointer.restore(session, start_anew))
+
+
+class _Outcome(NamedTuple):
+    """One rank's."""
+
+    weights_sha256: str
+    wait_share: Optional[float]
+    ending: int
+    read: int
+    skipped: int
+    bad_records: List[int]
 
 
 class _Loop:
-    """Ranks that step together decide from values that all of them share, and need no vote."""
+    """Ranks that step together decide from values that all of them share.
 
-    def __init__(
-        self,
-        graph: _Graph,
-        monitored: tf.train.SingularMonitoredSession,
-        checkpointer: Checkpointer,
-        feed: Feed,
-        settings: Settings,
-        model_dir: Path,
-        evaluate: Optional[Evaluate],
-    ) -> None:
-        self._graph, self._monitored, self._checkpointer = graph, monitored, checkpointer
-        self._session = monitored.raw_session()
-        self._feed, self._settings, self._evaluate = feed, settings, evaluate
+    Only where one may leave by itself, since its input ends or a hook says so, do they vote.
+    """
+
+    def __init__(self, task: Task, graph: TrainingGraph, plan: Plan, may_stop_alone: bool) -> None:
+        self._graph, self._plan, self._input = graph, plan, graph.input
+        self._steps, self._goal = int(task.params["steps"]), Goal.of(task.METRICS)
         self._group = Group()
-        self.step, self.dropped = map(int, self._session.run([graph.step, graph.dropped]))
-        self._position = feed.start_position(self._session, graph.position)
-        self.faults: Set[int] = set()
-        self.skipped = self.read = 0
+        self._vote = per_graph(StopVote) if may_stop_alone and self._group.size > 1 else None
+        is_asynchronous = per_graph(Replicas).is_asynchronous
+        pacing = AsynchronousPacing(plan.checkpoint_every) if is_asynchronous else None
+        self.checkpointer = Checkpointer(plan.directory, KEPT_CHECKPOINTS, graph.input)
+        self._pacing = pacing or LockstepPacing(plan.checkpoint_every, self.checkpointer.channel)
         self._waited = self._timed = 0.0
-        self.seconds = array.array("f")
-        self._model_dir = model_dir
-        self._history = History(model_dir, self.step)
+        self._seconds = array.array("f")
         self._recent: List[Point] = []
         self._writer: Optional[EventFile] = None
+        self._ending: Optional[Ending] = None
 
-    @property
-    def wait_share(self) -> Optional[float]:
-        return self._waited / self._timed if self._timed else None
-
-    @property
-    def is_finished(self) -> bool:
-        return self.step >= self._last_step()
-
-    def run(self, on_step: OnStep, pause_at: Optional[int], is_saved: bool) -> int:
-        """Returns the step of the last checkpoint."""
-        pacing = self._graph.pacing or LockstepPacing(
-            self._settings.checkpoint_every, self._checkpointer.channel
-        )
-        pacing.start(self._session, self.step, is_saved, self._save)
+    def run(self, monitored: tf.train.SingularMonitoredSession, is_saved: bool) -> Trained:
+        self._monitored, self._session = monitored, monitored.raw_session()
+        self._step = first_step = int(self._session.run(self._graph.step))
+        self._history = History(self._plan.directory, self._step)
+        self._input.start(self._session)
+        self._pacing.start(self._session, self._step, is_saved, self._save)
+        if self._vote:
+            self._vote.start(self._session)
         if is_saved:
-            self._evaluate_saved(self.step)  # The last run may have ended before it could.
+            self._warn_of_unsaved_draws()
+            self._evaluate_saved(self._step)  # The last run may have ended before it could.
+        self._take_steps(self._plan.pause_after(first_step))
+        if self._vote:
+            self._vote.finish(self._session)
+        saved_step = self._pacing.finish(self._step)
+        if self._writer:
+            self._writer.close()
+        return self._conclude(first_step, saved_step)
+
+    def _take_steps(self, pause_at: Optional[int]) -> None:
         last_step = self._last_step()
-        steps_per_point = max(1, last_step // _POINTS_PER_JOB)
-        while self.step < last_step and self.step != pause_at:
+        steps_per_point = max(1, (last_step or 0) // _POINTS_PER_JOB)
+        while self._ending is None and not self._is_past(last_step) and self._step != pause_at:
             point = self._take_step()
             if point is None:
                 last_step = self._last_step()
                 continue
             self._recent.append(point)
-            on_step(point, last_step)
-            if self.step % steps_per_point == 0:
+            self._plan.on_step(point, last_step)
+            if self._step % steps_per_point == 0:
                 self._record()
-            if pacing.after_step(self.step):
+            if self._pacing.after_step(self._step):
                 break
-        saved_step = pacing.finish(self.step)
-        if self._writer:
-            self._writer.close()
-        return saved_step
 
-    def _last_step(self) -> int:
+    def _last_step(self) -> Optional[int]:
         """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
-        if self._settings.epochs is None:
-            return int(self._settings.params["steps"])
-        return self.step + self._feed.steps_left(self._position, self._settings.epochs)
+        if self._plan.epochs is None:
+            return self._steps
+        left = self._input.steps_left()
+        return None if left is None else self._step + left
+
+    def _is_past(self, last_step: Optional[int]) -> bool:
+        return last_step is not None and self._step >= last_step
 
     def _take_step(self) -> Optional[Point]:
-        """Returns None for a step that loss scaling skipped."""
+        """Returns None for a step that was not applied."""
         started, graph = time.perf_counter(), self._graph
         fetches: Dict[str, Any] = dict(graph.fetches)
-        if self._group.rank == 0 and self.step % _SUMMARY_STEPS == 0:
+        if self._group.rank == 0 and self._step % _SUMMARY_STEPS == 0:
             fetches["summaries"] = graph.summaries
+        if self._monitored.should_stop():
+            self._ending = Ending.HOOK_STOPPED
+            return None
         try:
             values = self._monitored.run(fetches)
+        except tf.errors.OutOfRangeError:  # On this rank, or by the vote of another.
+            self._ending, self._input.has_ended = Ending.INPUT_ENDED, True
+            return None
         except tf.errors.InvalidArgumentError as error:
             message = divergence_in(error)
             if message is None:
                 raise
             raise TrainingError(message) from None
         seconds = time.perf_counter() - started
-        position, dropped, holes, waited = values["input"]
-        self._position, self.dropped = int(position), self.dropped + int(dropped)
-        self.faults.update(holes.tolist())
-        self.skipped += len(holes)
-        self.read += self._settings.params["batch_size"]
-        if len(self.seconds) >= _UNTYPICAL_STEPS:  # The first wait for the queues to start.
-            self._waited, self._timed = self._waited + waited, self._timed + seconds
+        taken = self._input.took(values["input"])
+        if len(self._seconds) >= _UNTYPICAL_STEPS:  # The first wait for the queues to start.
+            self._waited, self._timed = self._waited + taken.waited_seconds, self._timed + seconds
         if not values["applied"]:
             return None
         if "summaries" in values:
-            self._summary_writer().add_summary(values["summaries"], self.step)
-        self.step += 1
-        self.seconds.append(seconds)
-        rate = self._settings.params["batch_size"] * self._group.size / seconds
+            self._summary_writer().add_summary(values["summaries"], self._step)
+        self._step += 1
+        self._seconds.append(seconds)
+        rate = max(1, taken.examples) * self._group.size / seconds
         sent, dense, received, rows = map(float, values["traffic"])
         loss = float(values["loss"])
-        return Point(self.step, 1, loss, seconds, rate, sent, dense, received, seconds, rows)
+        return Point(self._step, 1, loss, seconds, rate, sent, dense, received, seconds, rows)
+
+    def _conclude(self, first_step: int, saved_step: int) -> Trained:
+        digest = hashlib.sha256()
+        for value in self._session.run(self._graph.weights):
+            digest.update(value.tobytes())
+        ending = Ending.FINISHED if self._is_past(self._last_step()) else self._ending
+        counts: Counts = self._input.counts
+        mine = _Outcome(
+            digest.hexdigest(),
+            self._waited / self._timed if self._timed else None,
+            (ending or Ending.INTERRUPTED).value,
+            counts.read,
+            counts.skipped,
+            sorted(counts.bad_records),
+        )
+        ranks = [_Outcome(*one) for one in self.checkpointer.channel.allgather(self._session, mine)]
+        shares = [one.wait_share for one in ranks if one.wait_share is not None]
+        return Trained(
+            first_step,
+            saved_step,
+            Ending(max(one.ending for one in ranks)),
+            int(self._session.run(self._graph.skipped)),
+            counts.dropped,
+            statistics.median(self._seconds) if self._seconds else None,
+            [one.weights_sha256 for one in ranks],
+            max(shares) if len(shares) == len(ranks) else None,
+            len({record for one in ranks for record in one.bad_records}),
+            sum(one.skipped for one in ranks),
+            sum(one.read for one in ranks),
+        )
 
     def _summary_writer(self) -> EventFile:
         if self._writer is None:
-            self._writer = EventFile(self._model_dir)
+            self._writer = EventFile(self._plan.directory)
             graph = self._session.graph.as_graph_def(add_shapes=True)
             self._writer.add(0, graph_def=graph.SerializeToString())
             # Tells TensorBoard to drop the steps that a killed run took after its checkpoint.
-            self._writer.add(self.step, session_log=tf.SessionLog(status=tf.SessionLog.START))
+            self._writer.add(self._step, session_log=tf.SessionLog(status=tf.SessionLog.START))
         return self._writer
 
     def _record(self) -> None:
@@ -268,26 +313,43 @@ class _Loop:
             self._recent = []
 
     def _save(self, step: int) -> None:
-        if self.is_finished:  # A run may be too short for the pipeline's own limits.
-            require_most_readable(self.skipped, self.read, "examples")
+        self._input.before_save(self._session, self._is_last())
         self._record()
-        graph = self._graph
-        load_all(self._session, [(graph.position, self._position), (graph.dropped, self.dropped)])
         self._save_curves()
-        self._checkpointer.save(self._session, step)
+        best = self._history.best(self._goal)
+        self.checkpointer.save(self._session, step, spared=best.step if best else None)
         self._evaluate_saved(step)
 
+    def _is_last(self) -> bool:
+        return self._ending is not None or self._is_past(self._last_step())
+
     def _evaluate_saved(self, step: int) -> None:
-        if self._evaluate is None:
+        if self._plan.evaluate is None:
             return
+        last_step = self._last_step()
         is_new = all(each.step != step for each in self._history.evaluations)
-        metrics = self._evaluate(step, is_new and step < self._last_step())
+        is_early = self._ending is None and (last_step is None or step < last_step)
+        metrics = self._plan.evaluate(step, is_new and is_early)
         if metrics is not None:
             self._history.add_evaluation(step, metrics)
             self._save_curves()
+        if self._plan.patience is not None:
+            # Only rank 0 is sure to see the history of earlier runs.
+            mine = self._history.evaluations_since_best(self._goal)
+            if self.checkpointer.channel.allgather(self._session, mine)[0] >= self._plan.patience:
+                self._ending = Ending.OUT_OF_PATIENCE
 
     def _save_curves(self) -> None:
         if self._group.rank == 0:
             # Training does not need it, and on a full disk the checkpoint says what is wrong.
             with contextlib.suppress(OSError):
                 self._history.save()
+
+    def _warn_of_unsaved_draws(self) -> None:
+        for op in self._graph.unsaved_draws[:1] if self._step else ():
+            warnings.warn(
+                f"No checkpoint holds the state of the random op {op.name!r}, so the resumed job "
+                "draws other numbers than one that never stopped.",
+                GradwireWarning,
+                stacklevel=2,
+            )

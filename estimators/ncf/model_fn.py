@@ -7,7 +7,12 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.ncf.params import MODEL_DEFAULTS, check_model, layer_sizes_in
-from gradwire.estimators.train_op import TrainStep, communicator_in, minimize
+from gradwire.estimators.train_op import (
+    TrainStep,
+    communicator_in,
+    compressor_rate_factor,
+    train_step,
+)
 from gradwire.models.choices import require_choice
 from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains
 from gradwire.models.precision import precision_named
@@ -124,11 +129,11 @@ def _train_step(
         raise UsageError("Training needs labels: 1 for a positive and 0 for a negative.")
     batches = BatchCount(params["seed"])
     loss = _loss(_network(params).logits(users, items, batches.key), labels)
-    grace = communicator_in(params)
-    rate = params["learning_rate"] * getattr(grace.compressor, "learning_rate_factor", 1.0)
+    params = {**params, "grace": communicator_in(params)}
+    rate = params["learning_rate"] * compressor_rate_factor(params)
     adam = tf.train.AdamOptimizer(rate, params["beta_1"], params["beta_2"], params["epsilon"])
-    step = minimize(adam, loss, {**params, "grace": grace})
-    return TrainStep(batches.advance_after(step.op), step.loss)
+    step = train_step(adam, loss, params)
+    return step._replace(op=batches.advance_after(step.op))
 
 
 def _metrics(

@@ -1,13 +1,43 @@
-"""NCF's presets, and the values that each of its parameters may take."""
+"""NCF's parameters and presets."""
 
 from typing import Any, Dict, List, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.estimators.params import BELOW_ONE, POSITIVE, require_ranges, whole
-from gradwire.models.choices import require_choice
+from gradwire.estimators.params import Setting, check
 from gradwire.models.precision import PRECISIONS
 from gradwire.pipelines.ratings.layout import SEPARATORS
 from gradwire.pipelines.ratings.times import DATE_ORDERS
+
+# The data's fingerprint guards those that may change.
+READING = {
+    "columns": Setting("auto", of_data=True),
+    "date_order": Setting("auto", one_of=("auto", *DATE_ORDERS), resumable=True, of_data=True),
+    "encoding": Setting("auto", resumable=True, of_data=True),
+    "separator": Setting("auto", one_of=("auto", *SEPARATORS), resumable=True, of_data=True),
+    "quotes": Setting("auto", one_of=("auto", "csv", "none"), resumable=True, of_data=True),
+}
+"""The parameters of `read_ratings`."""
+
+PARAMS = {
+    "steps": 2000,
+    "batch_size": Setting(1024, at_least=1, at_most=2**22),
+    "num_factors": Setting(32, at_least=1, at_most=4096),
+    "layer_sizes": "64,32,16",
+    "separate_tables": True,
+    "dropout": Setting(0.0, at_least=0, below=1),
+    "learning_rate": Setting(0.0015, above=0, resumable=True),
+    "beta_1": Setting(0.9, at_least=0, below=1),
+    "beta_2": Setting(0.999, at_least=0, below=1),
+    "epsilon": Setting(1e-8, above=0),
+    "topk_rate_exponent": Setting(0.3, at_least=0, below=1),
+    "top_k": Setting(10, at_least=1, at_most=10**6, of_data=True),
+    "train_negatives": Setting(4, at_least=1, at_most=1000, of_data=True),
+    "eval_negatives": Setting(100, at_least=1, at_most=10_000, of_data=True),
+    "min_ratings": Setting(20, at_least=2, at_most=10**9, of_data=True),
+    **READING,
+    "generated_users": Setting(2000, at_least=1, at_most=10**6, of_data=True),
+    "generated_items": Setting(1600, at_least=100, at_most=10**6, of_data=True),
+}
 
 MODEL_DEFAULTS: Dict[str, Any] = {
     "num_factors": 64,
@@ -20,76 +50,29 @@ MODEL_DEFAULTS: Dict[str, Any] = {
     "epsilon": 1e-8,
     "top_k": 10,
 }
-
-READING = ("columns", "date_order", "encoding", "separator", "quotes")
-"""The parameters of `read_ratings`."""
-
-_REFERENCE = {
-    **MODEL_DEFAULTS,
-    "steps": 2840,  # 30 epochs of MovieLens 20M on two ranks.
-    "batch_size": 524_288,
-    "topk_rate_exponent": 0.0,
-    "train_negatives": 4,
-    "eval_negatives": 100,
-    "min_ratings": 20,
-    **dict.fromkeys(READING, "auto"),
-    "generated_users": 20_000,
-    "generated_items": 4000,
-}
+"""Of the model function, as published."""
 
 PRESETS = {
-    "default": {
-        **_REFERENCE,
-        "steps": 2000,
-        "batch_size": 1024,
-        "num_factors": 32,
-        "layer_sizes": "64,32,16",
-        "separate_tables": True,
-        "topk_rate_exponent": 0.3,
-        "dropout": 0.0,
-        "learning_rate": 0.0015,
-        "beta_1": 0.9,
-        "beta_2": 0.999,
-        "generated_users": 2000,
-        "generated_items": 1600,
-    },
-    "reference": _REFERENCE,
+    "reference": {
+        **MODEL_DEFAULTS,
+        "steps": 2840,  # 30 epochs of MovieLens 20M on two ranks.
+        "batch_size": 524_288,
+        "topk_rate_exponent": 0.0,
+        "generated_users": 20_000,
+        "generated_items": 4000,
+    }
 }
 
-_RANGES = {
-    "num_users": whole(1, 2**31 - 1),
-    "num_items": whole(1, 2**31 - 1),
-    "num_factors": whole(1, 4096),
-    "dropout": BELOW_ONE,
-    "learning_rate": POSITIVE,
-    "beta_1": BELOW_ONE,
-    "beta_2": BELOW_ONE,
-    "topk_rate_exponent": BELOW_ONE,
-    "epsilon": POSITIVE,
-    "top_k": whole(1, 10**6),
-    "val_batch_size": whole(2, 10**6),
-    "steps": whole(0, 10**9),
-    "batch_size": whole(1, 2**22),
-    "train_negatives": whole(1, 1000),
-    "eval_negatives": whole(1, 10_000),
-    "min_ratings": whole(2, 10**9),
-    "generated_users": whole(1, 10**6),
-    "generated_items": whole(100, 10**6),
-}
-_CHOICES = {
-    "precision": PRECISIONS,
-    "date_order": ("auto", *DATE_ORDERS),
-    "separator": ("auto", *SEPARATORS),
-    "quotes": ("auto", "csv", "none"),
+_OF_THE_MODEL_FUNCTION = {
+    "num_users": Setting(1, at_least=1, at_most=2**31 - 1),
+    "num_items": Setting(1, at_least=1, at_most=2**31 - 1),
+    "val_batch_size": Setting(101, at_least=2, at_most=10**6),
+    "precision": Setting("fp32", one_of=[*PRECISIONS]),
 }
 
 
 def check_model(params: Mapping[str, Any]) -> None:
-    """Refuses an impossible value, quoting it and what is allowed."""
-    require_ranges(params, {key: allowed for key, allowed in _RANGES.items() if key in params})
-    for key, choices in _CHOICES.items():
-        if key in params:
-            require_choice(key, params[key], choices)
+    check({**PARAMS, **_OF_THE_MODEL_FUNCTION}, params)
     layer_sizes_in(params)
 
 

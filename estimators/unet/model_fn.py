@@ -5,7 +5,7 @@ from typing import Any, Mapping, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
-from gradwire.estimators.train_op import minimize
+from gradwire.estimators.train_op import train_step
 from gradwire.estimators.unet import monitoring
 from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.choices import require_choice
@@ -126,7 +126,7 @@ class UNet_v1:
 
         if params["apply_manual_loss_scaling"] and params.get("loss_scale") is None:
             params = {**params, "loss_scale": "dynamic"}
-        step = minimize(_optimizer(params), loss, params)
+        step = train_step(_optimizer(params), loss, params)
         return tf.estimator.EstimatorSpec(mode, loss=step.loss, train_op=step.op)
 
     def _channels_last(self, tensor: tf.Tensor, role: str) -> tf.Tensor:

@@ -1,116 +1,69 @@
-"""The U-Net job's presets, and the values that each of its parameters may take."""
+"""The U-Net job's parameters and presets."""
 
-from typing import Any, Dict, Mapping
-
-from gradwire.errors import UsageError
-from gradwire.estimators.params import (
-    BELOW_ONE,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SHARE,
-    Range,
-    require_ranges,
-    whole,
-)
+from gradwire.estimators.params import Setting
 from gradwire.estimators.unet.tiles import MARGIN
 from gradwire.models.activations import ACTIVATIONS
-from gradwire.models.choices import require_choice
 from gradwire.models.image_layers import DATA_FORMATS
 from gradwire.models.normalization import NORMALIZATIONS
-from gradwire.models.precision import PRECISIONS
 from gradwire.models.segmentation_losses import LOSSES
 from gradwire.models.unet import SIZE_MULTIPLE, VARIANTS
 from gradwire.models.weights import INITIALIZERS
 from gradwire.pipelines.segmentation.crops import AUGMENTATIONS
-from gradwire.pipelines.segmentation.mask_rules import AUTO, check_setting
+from gradwire.pipelines.segmentation.mask_rules import AUTO
 
-REFERENCE: Dict[str, Any] = {
-    "steps": 2500,
-    "batch_size": 16,
-    "unet_variant": "tinyUNet",
-    "activation_fn": "relu",
-    "weight_init_method": "he_uniform",
-    "compute_format": "NHWC",
-    "loss_fn_name": "adaptive_loss",
-    "learning_rate": 1e-4,
-    "learning_rate_decay_factor": 0.8,
-    "learning_rate_decay_steps": 500,
-    "learning_rate_minimum": 0.0,
-    "rmsprop_decay": 0.9,
-    "rmsprop_momentum": 0.8,
-    "weight_decay": 1e-5,
-    "apply_manual_loss_scaling": False,
-    "debug_verbosity": 0,
-    "input_channels": 1,
-    "input_normalization": "zero_centered",
-    "crop_size": 512,
-    "crops_per_image": 1,
-    "defect_crop_share": 1.0,
-    "augmentation": "reference",
-    "held_out_share": 0.2,
-    "held_out_split": "val",
-    "missing_mask": "fail",
-    "mask_rule": AUTO,
-    "tile_size": 768,
-}
-
-DEFAULT: Dict[str, Any] = {
-    **REFERENCE,
+PARAMS = {
     "steps": 700,
-    "batch_size": 2,
-    "loss_fn_name": "dice_and_entropy",
-    "learning_rate": 6e-4,
-    "rmsprop_momentum": 0.0,  # On top of the delay of error feedback, momentum overshoots.
-    "learning_rate_decay_steps": 100,
-    "learning_rate_minimum": 3e-5,
-    "input_normalization": "local_contrast",
-    "crop_size": 64,
-    "crops_per_image": 16,
-    "defect_crop_share": 0.75,
-    "augmentation": "flips",
+    "batch_size": Setting(2, at_least=1, at_most=4096),
+    "unet_variant": Setting("tinyUNet", one_of=[*VARIANTS]),
+    "activation_fn": Setting("relu", one_of=[*ACTIVATIONS]),
+    "weight_init_method": Setting("he_uniform", one_of=[*INITIALIZERS]),
+    "compute_format": Setting("NHWC", one_of=DATA_FORMATS),
+    "loss_fn_name": Setting("dice_and_entropy", one_of=[*LOSSES]),
+    "learning_rate": Setting(6e-4, above=0, resumable=True),
+    "learning_rate_decay_factor": Setting(0.8, above=0, at_most=1, resumable=True),
+    "learning_rate_decay_steps": Setting(100, at_least=1, at_most=10**9, resumable=True),
+    "learning_rate_minimum": Setting(3e-5, at_least=0, resumable=True),
+    "rmsprop_decay": Setting(0.9, above=0, below=1),
+    # On top of the delay of error feedback, momentum overshoots.
+    "rmsprop_momentum": Setting(0.0, at_least=0, below=1),
+    "weight_decay": Setting(1e-5, at_least=0),
+    "apply_manual_loss_scaling": Setting(False, one_of=(False, True)),
+    "debug_verbosity": Setting(0, one_of=(0, 1, 2), resumable=True),
+    "input_channels": Setting(1, one_of=(1, 3), of_data=True),
+    "input_normalization": Setting("local_contrast", one_of=[*NORMALIZATIONS]),
+    "crop_size": Setting(
+        64, at_least=SIZE_MULTIPLE, at_most=2048, multiple_of=SIZE_MULTIPLE, of_data=True
+    ),
+    "crops_per_image": Setting(16, at_least=1, at_most=4096, of_data=True),
+    "defect_crop_share": Setting(0.75, at_least=0, at_most=1, of_data=True),
+    "augmentation": Setting("flips", one_of=AUGMENTATIONS, of_data=True),
+    "held_out_share": Setting(0.2, above=0, at_most=1, of_data=True),
+    "held_out_split": Setting("val", one_of=("val", "test"), of_data=True),
+    "missing_mask": Setting("fail", one_of=("fail", "clean"), of_data=True),
+    "mask_rule": Setting(AUTO, of_data=True),
+    "tile_size": Setting(
+        768,
+        at_least=2 * MARGIN + 2 * SIZE_MULTIPLE,
+        at_most=4096,
+        multiple_of=SIZE_MULTIPLE,
+        resumable=True,
+        of_data=True,
+    ),
 }
 
-_CHOICES = {
-    "unet_variant": tuple(VARIANTS),
-    "activation_fn": tuple(ACTIVATIONS),
-    "weight_init_method": tuple(INITIALIZERS),
-    "compute_format": DATA_FORMATS,
-    "loss_fn_name": tuple(LOSSES),
-    "apply_manual_loss_scaling": (False, True),
-    "debug_verbosity": (0, 1, 2),
-    "input_channels": (1, 3),
-    "input_normalization": tuple(NORMALIZATIONS),
-    "augmentation": AUGMENTATIONS,
-    "held_out_split": ("val", "test"),
-    "missing_mask": ("fail", "clean"),
+PRESETS = {
+    "reference": {
+        "steps": 2500,
+        "batch_size": 16,
+        "loss_fn_name": "adaptive_loss",
+        "learning_rate": 1e-4,
+        "learning_rate_decay_steps": 500,
+        "learning_rate_minimum": 0.0,
+        "rmsprop_momentum": 0.8,
+        "input_normalization": "zero_centered",
+        "crop_size": 512,
+        "crops_per_image": 1,
+        "defect_crop_share": 1.0,
+        "augmentation": "reference",
+    }
 }
-
-
-_RANGES = {
-    "steps": whole(0, 10**9),
-    "batch_size": whole(1, 4096),
-    "learning_rate": POSITIVE,
-    "learning_rate_decay_factor": SHARE,
-    "learning_rate_decay_steps": whole(1, 10**9),
-    "learning_rate_minimum": NOT_NEGATIVE,
-    "rmsprop_decay": Range("above 0 and below 1", lambda value: 0 < value < 1),
-    "rmsprop_momentum": BELOW_ONE,
-    "weight_decay": NOT_NEGATIVE,
-    "crop_size": whole(SIZE_MULTIPLE, 2048, SIZE_MULTIPLE),
-    "crops_per_image": whole(1, 4096),
-    "defect_crop_share": Range("from 0 to 1", lambda value: 0 <= value <= 1),
-    "held_out_share": SHARE,
-    "tile_size": whole(2 * MARGIN + 2 * SIZE_MULTIPLE, 4096, SIZE_MULTIPLE),
-}
-
-
-def check_settings(params: Mapping[str, Any]) -> None:
-    """Refuses a missing or impossible value, quoting it and what is allowed."""
-    missing = [key for key in REFERENCE if key not in params and key != "mask_rule"]
-    if missing:
-        raise UsageError(f"The U-Net job needs the parameters {', '.join(missing)}.")
-    require_choice("precision", params.get("precision", "fp32"), PRECISIONS)
-    for key, choices in _CHOICES.items():
-        require_choice(key, params[key], choices)
-    require_ranges(params, _RANGES)
-    check_setting(params.get("mask_rule", AUTO))

@@ -1,12 +1,14 @@
 """Predicts a whole image at its own resolution, in bounded memory."""
 
-from typing import Iterator, Sequence, Tuple
+from typing import Callable, Iterator, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.estimators.task import Predictor
+from gradwire.estimators.task import Outputs
 from gradwire.models.normalization import REACH
 from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE
+
+Predictor = Callable[[np.ndarray], Outputs]
 
 MARGIN = CONTEXT + REACH
 """How far from a cut the predictions of a tile differ from those of the whole image."""

@@ -17,7 +17,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints import lock, own_variables, variables
 from gradwire.checkpoints.aliases import cause_of
 from gradwire.checkpoints.file_transfer import FileTransfer
-from gradwire.checkpoints.inputs import Inputs
+from gradwire.checkpoints.inputs import Inputs, SavedInput
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
@@ -41,7 +41,8 @@ class Checkpointer:
     has_been_used = False
     """In this process."""
 
-    def __init__(self, directory: Path, keep: int) -> None:
+    def __init__(self, directory: Path, keep: int, inputs: Optional[SavedInput] = None) -> None:
+        """`inputs` stands in for the graph's saveable iterators."""
         Checkpointer.has_been_used = True
         self._store = Store(directory)
         self._keep = keep
@@ -50,7 +51,8 @@ class Checkpointer:
         self._transfer = FileTransfer(self.channel)
         self._shared = variables.SharedVariables(self.channel)
         self._own = own_variables.OwnVariables(self.channel)
-        self._inputs = Inputs()
+        self._iterators = Inputs()
+        self._inputs = inputs or self._iterators
         self._state = StateAccess()
         self._replicas = per_graph(Replicas)
         self._restored = per_graph(DataPositions).hold()
@@ -97,7 +99,7 @@ class Checkpointer:
 
     def warn_of_inexact_input(self) -> None:
         """For a job that goes on from a checkpoint."""
-        for reason in self._inputs.inexact_resume():
+        for reason in self._iterators.inexact_resume():
             self._warn(reason)
 
     def take_from_first(self, session: tf.Session, load: Callable[[], object]) -> None:
@@ -109,7 +111,8 @@ class Checkpointer:
         """Lets another job have the directory."""
         self._lock = None
 
-    def save(self, session: tf.Session, step: int) -> None:
+    def save(self, session: tf.Session, step: int, spared: Optional[int] = None) -> None:
+        """Rank 0's `spared` is an earlier step to keep beside the newest."""
         drift = self._own.describe_drift(session)
         if drift is not None:
             self._warn(
@@ -120,7 +123,7 @@ class Checkpointer:
 
         def publish() -> List[int]:
             self._shared.save(session, self._store.prefix(step))
-            return self._store.publish(Manifest(step, digests), self._keep)
+            return self._store.publish(Manifest(step, digests), self._keep, spared)
 
         try:
             digests = self._write_parts(session, step)

@@ -1,9 +1,10 @@
 """A graph's input, other than a `Pipeline`: what a checkpoint keeps of it, and what not."""
 
-from typing import Iterator, List, Set
+from typing import List, Set
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.checkpoints.variables import Saveables, is_iterator, saveable_objects
 from gradwire.graphs import upstream
 from gradwire.pipelines.transport.runners import FeedingRunner
@@ -11,7 +12,17 @@ from gradwire.pipelines.transport.runners import FeedingRunner
 _ITERATORS = ("Iterator", "IteratorV2", "OneShotIterator", "MultiDeviceIterator")
 
 
-class Inputs:
+class SavedInput:
+    """A rank's place in its data, as files under a prefix. This one has none."""
+
+    def save(self, session: tf.Session, prefix: str) -> None:
+        pass
+
+    def restore(self, session: tf.Session, prefix: str) -> None:
+        """Called only if `save` wrote files, in a job of as many ranks."""
+
+
+class Inputs(SavedInput):
     """Of the default graph. Each rank reads its own data, so every rank saves its iterators."""
 
     def __init__(self) -> None:
@@ -22,7 +33,7 @@ class Inputs:
         self._iterators, self._is_restored = Saveables(found), False
         self._saved = {each.specs[0].tensor.op.inputs[0].op for each in found}
         self._unsaved = _sources_of_training() - self._saved
-        self._reads_csv = bool(found) and any("CSVDataset" in kind for kind in _op_types())
+        self._reads_csv = bool(found) and reads_csv()
 
     def save(self, session: tf.Session, prefix: str) -> None:
         self._iterators.save(session, prefix)
@@ -67,12 +78,9 @@ def _sources_of_training() -> Set[tf.Operation]:
     return sources & read if own or sources & read else sources
 
 
-def _op_types() -> Iterator[str]:
-    """With those in functions, where `interleave` and one-shot iterators keep their datasets."""
-    graph = tf.get_default_graph()
-    yield from (op.type for op in graph.get_operations())
-    for function in graph._functions.values():
-        yield from (node.op for node in function.definition.node_def)
+def reads_csv() -> bool:
+    """Whether the default graph has a `CsvDataset`, which TensorFlow restores wrongly."""
+    return any("CSVDataset" in kind for kind in compat.op_types(tf.get_default_graph()))
 
 
 def _names(ops: Set[tf.Operation]) -> str:

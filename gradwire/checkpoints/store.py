@@ -134,13 +134,17 @@ class Store:
             with contextlib.suppress(DamagedCheckpoint):
                 self.read_manifest(step)
 
-    def publish(self, manifest: Manifest, keep: int) -> List[int]:
-        """Makes a checkpoint count. Returns the earlier steps whose files are no longer kept."""
+    def publish(self, manifest: Manifest, keep: int, spared: Optional[int] = None) -> List[int]:
+        """Makes a checkpoint count. Returns the earlier steps whose files are no longer kept.
+
+        The newest `keep` are kept, and the step `spared`.
+        """
         fields = {"step": manifest.step, "parts": manifest.part_digests}
         write_stored(self._manifest_path(manifest.step), FORMAT_VERSION, fields)
         steps = [step for step in self.steps() if step <= manifest.step]
-        self._list_for_tensorflow(steps[:keep])
-        return steps[keep:] + [step for step in self.unfinished_steps() if step < manifest.step]
+        outdated = [step for step in steps[keep:] if step != spared]
+        self._list_for_tensorflow([step for step in steps if step not in outdated])
+        return outdated + [step for step in self.unfinished_steps() if step < manifest.step]
 
     def remove(self, steps: List[int]) -> None:
         with contextlib.suppress(OSError):

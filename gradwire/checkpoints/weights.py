@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import Dict, List, Tuple
+from typing import Dict, List, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -13,14 +13,19 @@ from gradwire.errors import DataError, GradwireWarning
 AVERAGE_SUFFIX = "/weight_average"
 
 
-class WeightsReader:
-    """For the default graph's trainable variables, their averages, and moving statistics."""
+def weights() -> List[tf.Variable]:
+    """The default graph's trainable variables, their averages, and moving statistics."""
+    moving = filter(variables.is_moving_statistic, tf.global_variables())
+    averages = [one for one in tf.global_variables() if one.op.name.endswith(AVERAGE_SUFFIX)]
+    return [*tf.trainable_variables(), *averages, *moving]
 
-    def __init__(self) -> None:
-        moving = filter(variables.is_moving_statistic, tf.global_variables())
-        averages = [one for one in tf.global_variables() if one.op.name.endswith(AVERAGE_SUFFIX)]
-        self._weights = [*tf.trainable_variables(), *averages, *moving]
-        self._saveables = variables.Saveables(self._weights)
+
+class WeightsReader:
+    def __init__(self, wanted: Sequence[tf.Variable]) -> None:
+        self._weights = wanted
+        self.prefix = ""
+        """Of the checkpoint that was restored."""
+        self._saveables = variables.Saveables(wanted)
 
     def restore(self, session: tf.Session, source: Path) -> int:
         """Takes a checkpoint, or the newest readable one in a directory. Returns its step."""
@@ -34,6 +39,7 @@ class WeightsReader:
                 continue
             for problem in problems:
                 warnings.warn(f"{problem}. Using {prefix} instead.", GradwireWarning, stacklevel=2)
+            self.prefix = prefix
             return max(0, step_of(prefix))
         raise DataError("; ".join(problems) + "." if problems else f"{source} has no checkpoint.")
 

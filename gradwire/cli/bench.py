@@ -1,9 +1,9 @@
-"""Measures gradwire beside its baselines. Run it on a machine that is otherwise idle."""
+"""The list of benchmarks, and the command that runs them."""
 
 import argparse
 from typing import List, NamedTuple, Optional, Sequence
 
-from gradwire.cli import launcher_flags
+from gradwire.cli import flags
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
 from gradwire.launcher import run_ranks
@@ -61,7 +61,7 @@ BENCHMARKS = {
 BY_DEFAULT = ("codec", "tensors", "step", "holdup")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_bench(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [NAME ...] [option ...]"
     parser.epilog = "\n".join(["benchmarks:", *map(_describe, BENCHMARKS)])
     parser.add_argument(
@@ -72,10 +72,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     own.add_argument(
         "--model", choices=list(TASKS), metavar="NAME", help=f"(default: {DEFAULT_MODEL})"
     )
-    launcher_flags.add_ranks(own)
+    flags.add_ranks(own)
 
 
-def run(args: argparse.Namespace) -> int:
+def bench(args: argparse.Namespace) -> int:
+    """Measures gradwire beside its baselines. Run it on a machine that is otherwise idle."""
     names = args.names or list(BY_DEFAULT)
     chosen: List[str] = []
     if names[0] in BENCHMARKS and BENCHMARKS[names[0]].choices:
@@ -83,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
     _check(names, args)
     if names == [ANY_RANKS]:
         program = _program(ANY_RANKS, [args.model or DEFAULT_MODEL, *chosen])
-        return run_ranks(program, args.np, launcher_flags.job_options(args))
+        return run_ranks(program, args.np, flags.job_options(args))
     for name in names:
         program = _program(name, [*filter(None, [args.data]), *chosen])
         for ranks in BENCHMARKS[name].launches or [0]:

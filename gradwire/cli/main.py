@@ -1,38 +1,45 @@
 """Reads the command line and runs one command."""
 
 import argparse
-import importlib
 import signal
 import sys
 import textwrap
-from typing import Any, List, NoReturn, Optional, Sequence
+from pathlib import Path
+from typing import Any, Callable, List, NamedTuple, NoReturn, Optional, Sequence
 
 from gradwire import __version__
-from gradwire.errors import GradwireError, UsageError
+from gradwire.cli import bench, config, flags, tools, trained, training
+from gradwire.errors import GradwireError, UsageError, did_you_mean
 from gradwire.files import reporting_storage_errors
 from gradwire.runtime.failure import end_rank
 from gradwire.runtime.placement import find_placement
 from gradwire.stack.choice import OpsNotBuiltError
 
-# Each is a module of gradwire.cli with `add_arguments(parser)` and `run(args) -> int`. Its
-# docstring, of one line, is its help.
-COMMANDS = (
-    "train",
-    "evaluate",
-    "predict",
-    "sample",
-    "export",
-    "convert",
-    "pipeline",
-    "tune",
-    "compare",
-    "estimate",
-    "launch",
-    "setup",
-    "doctor",
-    "bench",
-    "test",
-)
+
+class Command(NamedTuple):
+    add_arguments: Callable[[argparse.ArgumentParser], object]
+    run: Callable[[argparse.Namespace], int]
+    """Its docstring, of one line, is the command's help."""
+    passes_arguments_on: bool = False
+
+
+COMMANDS = {
+    "train": Command(training.add_train, training.train),
+    "evaluate": Command(trained.add_evaluate, trained.evaluate),
+    "predict": Command(trained.add_predict, trained.predict),
+    "sample": Command(trained.add_sample, trained.sample),
+    "export": Command(trained.add_export, trained.export),
+    "convert": Command(tools.add_convert, tools.convert),
+    "pipeline": Command(training.add_pipeline, training.pipeline),
+    "tune": Command(training.add_tune, training.tune),
+    "compare": Command(training.add_compare, training.compare),
+    "estimate": Command(training.add_estimate, training.estimate),
+    "launch": Command(tools.add_launch, tools.launch),
+    "setup": Command(tools.add_setup, tools.setup),
+    "doctor": Command(flags.add_ranks, tools.doctor),
+    "bench": Command(bench.add_bench, bench.bench),
+    "test": Command(tools.add_test, tools.test, passes_arguments_on=True),
+}
 DEFAULT_COMMAND = "train"
 
 
@@ -50,7 +57,9 @@ class _Parser(argparse.ArgumentParser):
         return super()._parse_optional(arg_string)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See `{self.prog} --help`.")
+        raise UsageError(
+            f"{message.rstrip('.')}{'.' * (message[-1] != '?')} See `{self.prog} --help`."
+        )
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -75,37 +84,40 @@ def _run(argv: List[str]) -> int:
     if argv[:1] == ["--version"]:
         print(f"gradwire {__version__}")
         return 0
+    is_checkout = Path(sys.argv[0]).name == "run.py"
+    command_line = [*(["python", sys.argv[0]] if is_checkout else ["gradwire"]), *argv]
     is_named = bool(argv) and not argv[0].startswith("-")
     name = argv.pop(0) if is_named else DEFAULT_COMMAND
     if name not in COMMANDS:
         if argv[:1] in (["-h"], ["--help"]):
             print(_overview())
             return 0
-        raise UsageError(f"There is no command {name!r}. The commands are {', '.join(COMMANDS)}.")
-    command = _load(name)
+        raise UsageError(
+            f"There is no command {name!r}.{did_you_mean(name, COMMANDS)} The commands are "
+            f"{', '.join(COMMANDS)}."
+        )
+    command = COMMANDS[name]
     parser = _Parser(
         prog=f"gradwire {name}",
         usage="%(prog)s [option ...]" if is_named else "gradwire [COMMAND] [option ...]",
-        description=command.__doc__ if is_named else _overview(),
+        description=command.run.__doc__ if is_named else _overview(),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     command.add_arguments(parser)
-    if getattr(command, "PASSES_ARGUMENTS_ON", False):
-        args, others = parser.parse_known_args(argv)
-        args.others = others
-    else:
-        args = parser.parse_args(argv)
-    return int(command.run(args))
-
-
-def _load(name: str) -> Any:
-    return importlib.import_module(f"gradwire.cli.{name}")
+    args, others = parser.parse_known_args(argv)
+    if others and not command.passes_arguments_on:
+        guess = did_you_mean(others[0].partition("=")[0], parser._option_string_actions)
+        parser.error(f"unrecognized arguments: {' '.join(others)}.{guess}")
+    if getattr(args, "config", None) is not None:
+        config.fill_in(parser, args)
+    args.others, args.command_line = others, command_line
+    return command.run(args)
 
 
 def _overview() -> str:
     rows = [
-        textwrap.fill(f"  {name:<10}{_load(name).__doc__}", 80, subsequent_indent=" " * 12)
-        for name in COMMANDS
+        textwrap.fill(f"  {name:<10}{command.run.__doc__}", 80, subsequent_indent=" " * 12)
+        for name, command in COMMANDS.items()
     ]
     return "\n".join(
         [

@@ -4,9 +4,10 @@ Compute ranks come first, so a rank's number is the same among them as among all
 `global_process_set`, the default of its every function, is made to stand for the compute ranks.
 """
 
+import contextlib
 import socket
 from collections import Counter
-from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
+from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
@@ -102,6 +103,16 @@ def assign(roles: Roles) -> None:
         # SyncBatchNormalization and the warm-up callback divide by these.
         hvd.size = hvd.sync_batch_norm.size = size
     _State.roles = roles
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """What is built within exchanges nothing, as if each rank trained a model of its own."""
+    before, _State.roles = _State.roles, Roles(size(), is_ensemble=True)
+    try:
+        yield
+    finally:
+        _State.roles = before
 
 
 def reassert() -> None:

@@ -1,131 +1,183 @@
 """What each rank of `compare` runs: one compressor's job, and then the table of all so far."""
 
+import contextlib
+import dataclasses
 import socket
+import warnings
 from pathlib import Path
-from typing import List, Optional, Tuple
+from typing import Collection, Iterator, List, Optional, Sequence, Set
 
 from gradwire.checkpoints.store import Store
-from gradwire.cli import job_flags
-from gradwire.cli.compressor_lists import Entry
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
-from gradwire.compression import registry
-from gradwire.errors import UsageError
-from gradwire.estimators.loop.history import History
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import comparison_requests, results
-from gradwire.jobs import directory as job_folder
-from gradwire.jobs import spec as job_settings
-from gradwire.jobs import train as training_job
+from gradwire.compression.catalog import AUTO
+from gradwire.errors import GradwireWarning, UsageError
+from gradwire.estimators.loop.history import Goal
+from gradwire.jobs import directory, stored, train
+from gradwire.jobs.comparison import Comparison, Row
 from gradwire.jobs.console import Console
-from gradwire.jobs.spec import Request, Settings
-from gradwire.report import comparison
+from gradwire.jobs.job import scored_history
+from gradwire.jobs.request import CompareRequest, JobFlags, TrainRequest
+from gradwire.jobs.spec import JobSpec, is_same_data, resolve, settable
+from gradwire.report import comparison as table
 from gradwire.report.comparison import Run
 
 _EVALUATIONS = 5
+_CHANGE_STEP = "sync_change_step"
 
 
-def take_turn(request: Request, console: Console) -> None:
-    out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
-    if (out / job_settings.FILE_NAME).exists():
-        raise UsageError(f"{out} holds a model. Give compare another folder.")
-    claim = job_folder.Claim(out)
-    saved, cluster, hosts = _survey(request, everyone)
-    # These are trained now. The table also has the rows of earlier commands.
-    turns, turn = [Entry(*fields).name for fields in request["compressors"]], request["turn"]
-    if saved is not None:
-        if request["is_default"] and saved["compressors"] and turn == 0:
-            names = ",".join(Entry(*fields).name for fields in saved["compressors"])
-            raise UsageError(f"Only the first host sees {out}. Add --compressors {names}.")
-        request = comparison_flags.continued(request, saved, cluster)
-    request = {**request, "evaluations": request["evaluations"] or _EVALUATIONS}
-    request = comparison_requests.with_change_step(request)
-    entries = [Entry(*fields) for fields in request["compressors"]]
+def check(request: CompareRequest) -> None:
+    saved = Comparison.load(Path(request.model_dir), request.job)
+    wanted = _wanted(request, saved, saved.cluster if saved else "")
+    for flags in flags_of_rows(wanted.flags, _turns(request), saved.flags.set if saved else ()):
+        resolve(flags).task()
+
+
+def take_turn(request: CompareRequest, console: Console) -> None:
+    out, everyone, turns = Path(request.model_dir), Group.of_all_ranks(), _turns(request)
+    stored.refuse_model_directory(out, "compare")
+    claim = directory.Claim(out)
+    mine = Comparison.load(out, request.job) if everyone.rank == 0 else None
+    hosts, (saved, *_) = zip(*allgather_value(everyone, [socket.gethostname(), mine]))
+    if saved and saved.rows and request.is_default and request.turn == 0:
+        names = ",".join(map(str, saved.rows))
+        raise UsageError(f"Only the first host sees {out}. Add --compressors {names}.")
+    split = request.layout.split(everyone.size)
+    cluster = f"{split.ranks} rank(s) of {len(set(hosts))} host(s)"
+    comparison = _wanted(
+        request, saved, cluster + f" ({split.describe()})" * bool(split.preprocessors)
+    )
     # A setting that cannot work is refused now, and not after the runs before it.
-    requests = comparison_requests.for_each(entries, request, saved["set"] if saved else ())
+    by_row = flags_of_rows(comparison.flags, turns, saved.flags.set if saved else ())
 
-    def remember(settings: Settings) -> None:
-        _require_same_data(settings, requests)
+    def remember(spec: JobSpec) -> None:
+        _require_same_data(spec, [out / row.name for row in comparison.rows])
         claim.take()
-        comparison_flags.save(out, request, cluster)
+        comparison.save(out)
 
-    if turn is not None:
-        own = requests[[entry.name for entry in entries].index(turns[turn])]
-        is_done = everyone.rank == 0 and _is_finished(own)
-        is_done = allgather_value(everyone, is_done)[0]
-        console.say(f"\n[{turn + 1}/{len(turns)}] {turns[turn]}{' is finished.' * is_done}")
+    if request.turn is not None:
+        name, flags = turns[request.turn].name, by_row[request.turn]
+        is_done = allgather_value(everyone, everyone.rank == 0 and _is_done(out / name, flags))[0]
+        console.say(f"\n[{request.turn + 1}/{len(turns)}] {name}{' is finished.' * is_done}")
         if not is_done:
-            training_job.train(own, console, on_accepted=remember)
-    if everyone.rank > 0:
-        return
-    runs = [_run_of(entry, own, request["failed"]) for entry, own in zip(entries, requests)]
-    settings = job_settings.resolve(requests[0], None)
-    metric = settings.task().headline[0]
-    notes = _notes(requests, runs, hosts)
-    is_last = turn in (None, len(turns) - 1)
-    if is_last:
-        console.say(f"\n{comparison.as_text(metric, runs)}\n")
-        console.say("\n".join(notes))
-    comparison.write(out, f"Compressors for {settings.model}", notes, metric, runs)
-    if is_last:
-        console.table({"Table": out / comparison.TABLE_NAME, "Report": out / comparison.PAGE_NAME})
+            own = TrainRequest(str(out / name), flags, request.layout, request.command_line)
+            train.train(own, console, on_accepted=remember)
+            console.keep_log(None)
+    if everyone.rank == 0:
+        is_last = request.turn in (None, len(turns) - 1)
+        spec = resolve(by_row[0])
+        runs = [_run_of(row, out / row.name, spec, request.failed) for row in comparison.rows]
+        notes = _notes([out / row.name for row in comparison.rows], runs, len(set(hosts)))
+        _publish(out, spec, runs, notes, console if is_last else None)
 
 
-def _require_same_data(settings: Settings, requests: List[Request]) -> None:
-    for folder in (Path(request["model_dir"]) for request in requests):
-        if Store(folder).steps():
-            earlier = job_settings.load(folder).data_fingerprint
-            if not job_settings.is_same_data(earlier, settings.data_fingerprint):
-                raise UsageError(
-                    f"{folder} was trained on other data, so the rows could not be compared. "
-                    "Choose another --model-dir."
-                )
+def flags_of_rows(
+    shared: JobFlags, rows: Sequence[Row], earlier: Collection[str]
+) -> List[JobFlags]:
+    """`--ratio` and a compressor's own `--set` go to the rows that have the parameter.
+
+    A key that none has is refused, unless it is one of the `earlier` runs'.
+    """
+    bare = dataclasses.replace(shared, set={}, ratio=None)
+    keys: List[Set[str]] = []
+    for row in rows:
+        with _naming(row):
+            groups = settable(resolve(dataclasses.replace(bare, compressor=row.compressor)))
+        row.refuse_unused_ratio(groups["grace"])
+        keys.append({key.replace("-", "_") for group in groups.values() for key in group})
+    known, by_row = set(earlier).union(*keys), []
+    for row, own in zip(rows, keys):
+        others = (known - own) | ({"compress_ratio"} if row.ratio else set())
+        flags = dataclasses.replace(
+            shared,
+            compressor=row.compressor,
+            ratio=(row.ratio or shared.ratio) if "compress_ratio" in own else None,
+            set={key: value for key, value in shared.set.items() if key not in others},
+        )
+        with _naming(row):
+            resolve(flags)
+        by_row.append(flags)
+    return by_row
 
 
-def _survey(request: Request, everyone: Group) -> Tuple[Optional[comparison_flags.Saved], str, int]:
-    """The flags of the earlier runs, this job's ranks in words, and its number of hosts."""
-    mine = comparison_flags.load(Path(request["model_dir"])) if everyone.rank == 0 else None
-    names, saved = zip(*allgather_value(everyone, [socket.gethostname(), mine]))
-    hosts, split = len(set(names)), job_flags.split_from(request, everyone.size)
-    cluster = f"{split.ranks} rank(s) of {hosts} host(s)"
-    if split.preprocessors:
-        cluster += f" ({split.describe()})"
-    return saved[0] if comparison_flags.applies(request, saved[0]) else None, cluster, hosts
+def with_change_step(flags: JobFlags) -> JobFlags:
+    """Its default follows --steps, which may have grown when a later row begins."""
+    if flags.sync != "adaptive" or _CHANGE_STEP in flags.set:
+        return flags
+    length = {key: value for key, value in flags.set.items() if key == "steps"}
+    plain = dataclasses.replace(flags, set=length, ratio=None, memory=None, communicator=None)
+    step = resolve(plain).sync_params[_CHANGE_STEP]
+    return dataclasses.replace(flags, set={**flags.set, _CHANGE_STEP: str(step)})
 
 
-def _is_finished(request: Request) -> bool:
-    """Whether the directory holds the result of just this request."""
-    folder = Path(request["model_dir"])
-    result = results.read(folder)
+def _turns(request: CompareRequest) -> List[Row]:
+    """These are trained now. The table also has the rows of earlier commands."""
+    return list(map(Row.parse, request.compressors))
+
+
+def _wanted(request: CompareRequest, saved: Optional[Comparison], cluster: str) -> Comparison:
+    wanted = Comparison(request.job, _turns(request), cluster)
+    if saved:
+        wanted = saved.continued_by(wanted, Path(request.model_dir))
+    flags = dataclasses.replace(wanted.flags, evaluations=wanted.flags.evaluations or _EVALUATIONS)
+    return wanted._replace(flags=with_change_step(flags))
+
+
+@contextlib.contextmanager
+def _naming(row: Row) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", GradwireWarning)  # The row's own run gives them.
+            yield
+    except UsageError as error:
+        raise UsageError(f"For {row.name}: {error}") from None
+
+
+def _require_same_data(spec: JobSpec, folders: List[Path]) -> None:
+    for folder in [folder for folder in folders if Store(folder).steps()]:
+        if not is_same_data(JobSpec.load(folder).data_fingerprint, spec.data_fingerprint):
+            raise UsageError(
+                f"{folder} was trained on other data, so the rows could not be compared. "
+                "Choose another --model-dir."
+            )
+
+
+def _has_ended(result: stored.Result, spec: JobSpec) -> bool:
     if "metrics" not in result:
         return False
-    saved = job_settings.load(folder)
-    has_ended = result.get("steps", 0) >= saved.params["steps"]
-    if saved.epochs:
-        has_ended = result.get("epochs") == saved.epochs
-    return has_ended and job_settings.resolve(request, saved) == saved
+    if spec.epochs:
+        return result.get("epochs") == spec.epochs
+    return "ending" in result or result.get("steps", 0) >= spec.params["steps"]
 
 
-def _run_of(entry: Entry, request: Request, failed: List[str]) -> Run:
-    folder = Path(request["model_dir"])
-    history = History(folder, 2**63)
-    # Only the saved settings say what `auto` has chosen.
-    has_started = (folder / job_settings.FILE_NAME).exists()
-    settings = job_settings.load(folder) if has_started else job_settings.resolve(request, None)
-    factor = settings.learning_rate_factor()
-    if entry.name in failed or not _is_finished(request):
-        state = "failed" if entry.name in failed else "unfinished"
-        return Run(entry.name, state, history.evaluations, learning_rate_factor=factor)
-    result = results.read(folder)
-    history.add_evaluation(result["steps"], result["metrics"])
-    setting = results.describe_compression(settings)
-    name = f"auto: {setting}" if entry.compressor == registry.AUTO else entry.name
+def _is_done(folder: Path, flags: JobFlags) -> bool:
+    """Whether the folder holds the result of just this job."""
+    result = stored.read_result(folder)
+    if "metrics" not in result:
+        return False
+    saved = resolve(JobFlags(), JobSpec.load(folder, flags))
+    wanted = resolve(flags, saved.following_edits())
+    # An older folder does not say how often it was scored, or where it started from.
+    unknown = {name: None for name in ("evaluations", "init_from") if not getattr(saved, name)}
+    return _has_ended(result, wanted) and dataclasses.replace(wanted, **unknown) == saved
+
+
+def _run_of(row: Row, folder: Path, spec: JobSpec, failed: List[str]) -> Run:
+    """From the folder alone, since the command line need not name an earlier row's code."""
+    result, evaluations = stored.read_result(folder), scored_history(folder).evaluations
+    factor = result.get("learning_rate_factor", 1.0)
+    if row.name in failed or not _has_ended(result, spec):
+        state = "failed" if row.name in failed else "unfinished"
+        return Run(row.name, state, evaluations, learning_rate_factor=factor)
+    name = row.name
+    if row.compressor == AUTO:
+        name = f"auto: {JobSpec.load(folder).describe_compression()}"
     seconds, received = result.get("step_seconds"), result.get("received_bytes_per_step")
-    return Run(name, "finished", history.evaluations, seconds, received, factor)
+    return Run(name, "finished", evaluations, seconds, received, factor)
 
 
-def _notes(requests: List[Request], runs: List[Run], hosts: int) -> List[str]:
-    found = (results.read(Path(request["model_dir"])).get("data") for request in requests)
+def _notes(folders: List[Path], runs: List[Run], hosts: int) -> List[str]:
+    found = (stored.read_result(folder).get("data") for folder in folders)
     notes = [data for data in dict.fromkeys(found) if data]
     notes.append("Each row is one run from one seed. Time counts the training steps alone.")
     scaled = [run for run in runs if run.learning_rate_factor != 1]
@@ -138,3 +190,18 @@ def _notes(requests: List[Request], runs: List[Run], hosts: int) -> List[str]:
             "With --hosts it shows both, and the estimate command predicts the saving."
         )
     return notes
+
+
+def _publish(
+    out: Path, spec: JobSpec, runs: List[Run], notes: List[str], console: Optional[Console]
+) -> None:
+    """The table is written after each row, and printed after the last."""
+    scored = [name for run in runs for each in run.evaluations[-1:] for name in each.metrics]
+    metric = Goal.of(spec.task_class.METRICS).metric
+    metric = metric if spec.task_class.METRICS else next(iter(scored), metric)
+    if console:
+        console.say(f"\n{table.as_text(metric, runs)}\n")
+        console.say("\n".join(notes))
+    table.write(out, f"Compressors for {spec.title}", notes, metric, runs)
+    if console:
+        console.table({"Table": out / table.TABLE_NAME, "Report": out / table.PAGE_NAME})

@@ -1,4 +1,4 @@
-"""What rank 0 prints while a job runs: a bar on a terminal, and plain lines elsewhere."""
+"""What rank 0 prints while a job runs: a bar on a terminal, plain lines elsewhere, and a log."""
 
 import contextlib
 import os
@@ -12,6 +12,8 @@ from gradwire.compression.engine.traffic import ring_share
 from gradwire.errors import GradwireWarning
 from gradwire.estimators.loop.history import Point, merge
 from gradwire.report.numbers import format_bytes
+
+LOG_NAME = "train.log"
 
 _REDRAW_SECONDS = 0.25
 _LINE_SECONDS = 10.0
@@ -35,7 +37,7 @@ def describe_saving(point: Point, ranks: int) -> str:
 
 class Console:
     def __init__(self, rank: int, ranks: int) -> None:
-        self._is_silent = rank > 0
+        self.speaks = rank == 0
         self.ranks = ranks
         """That exchange gradients."""
         self._skips = 0
@@ -43,6 +45,9 @@ class Console:
         self._shown_at = 0.0
         self._has_bar = False
         self._recent: List[Point] = []
+        self._log: Optional[Path] = None
+        self._unlogged: List[str] = []
+        self._logged_at = 0.0
         show_other = warnings.showwarning
 
         def show(message: Any, category: Any, *place: Any, **options: Any) -> None:
@@ -54,14 +59,30 @@ class Console:
         warnings.showwarning = show
 
     def say(self, text: str = "") -> None:
-        if not self._is_silent:
+        if self.speaks:
             self._end_bar()
             print(text, flush=True)
+            self.log(text)
 
     def warn(self, text: str) -> None:
-        if not self._is_silent:
+        if self.speaks:
             self._end_bar()
             print(f"gradwire: warning: {text}", file=sys.stderr, flush=True)
+            self.log(f"warning: {text}")
+
+    def keep_log(self, model_dir: Optional[Path]) -> None:
+        """Adds what has been said, and what will be, to the folder's log. None ends that."""
+        self._log = model_dir and model_dir / LOG_NAME
+        self.log("")
+
+    def log(self, text: str) -> None:
+        now = time.strftime("%Y-%m-%d %H:%M:%S")
+        self._unlogged += [f"{now}  {line}\n" for line in text.splitlines() if line]
+        if self._log and self.speaks:
+            lines, self._unlogged = self._unlogged, []
+            # No job depends on its log.
+            with contextlib.suppress(OSError), self._log.open("ab") as file:
+                file.write("".join(lines).encode("utf-8", "backslashreplace"))
 
     def table(self, rows: Mapping[str, Any]) -> None:
         self.say()
@@ -89,20 +110,22 @@ class Console:
         if self._skips <= _LISTED_RECORDS:
             self._end_bar()
             print(f"gradwire: warning: skipped {message}", file=sys.stderr, flush=True)
+            self.log(f"warning: skipped {message}")
 
-    def on_step(self, point: Point, last_step: int) -> None:
+    def on_step(self, point: Point, last_step: Optional[int]) -> None:
         self._recent = [*self._recent[1 - _SMOOTHED_STEPS :], point]
         if not self._is_due(point.step, last_step):
             return
         recent = merge(self._recent)
-        minutes, seconds = divmod(round((last_step - point.step) * recent.step_seconds), 60)
         figures = [
-            f"step {point.step}/{last_step}",
+            f"step {point.step}/{last_step}" if last_step else f"step {point.step}",
             f"loss {recent.loss:.4f}",
             f"{recent.examples_per_second:.1f} examples/s",
             describe_saving(recent, self.ranks),
-            f"{minutes}:{seconds:02} left",
         ]
+        if last_step:
+            minutes, seconds = divmod(round((last_step - point.step) * recent.step_seconds), 60)
+            figures.append(f"{minutes}:{seconds:02} left")
         self._show(point.step, last_step, figures)
 
     def on_progress(self, verb: str, done: int, total: int) -> None:
@@ -112,26 +135,30 @@ class Console:
         if (self._columns or done < total) and self._is_due(done, total):
             self._show(done, total, [f"{verb} {done / total:.0%}"])
 
-    def _is_due(self, done: int, total: int) -> bool:
+    def _is_due(self, done: int, total: Optional[int]) -> bool:
         pause = _REDRAW_SECONDS if self._columns else _LINE_SECONDS
-        return not self._is_silent and (done >= total or time.monotonic() - self._shown_at >= pause)
+        is_last = total is not None and done >= total
+        return self.speaks and (is_last or time.monotonic() - self._shown_at >= pause)
 
-    def _show(self, done: int, total: int, figures: List[str]) -> None:
+    def _show(self, done: int, total: Optional[int], figures: List[str]) -> None:
         self._shown_at = time.monotonic()
+        if done == total or self._shown_at - self._logged_at >= _LINE_SECONDS:
+            self._logged_at = self._shown_at
+            self.log("  ".join(figures))
         if not self._columns:
             print("  ".join(figures), flush=True)
             return
         # A line that reached the last column would wrap, and could not be redrawn.
         room = self._columns - 1
         width = min(30, max(10, room - 80))
-        filled = width * done // total
+        filled = width * done // total if total else 0
         line = f"[{'#' * filled}{'.' * (width - filled)}]"
         for figure in figures:
             if len(line) + 2 + len(figure) <= room:
                 line += f"  {figure}"
         print(f"\r{line:<{room}}", end="", flush=True)
         self._has_bar = True
-        if done >= total:
+        if total and done >= total:
             self._end_bar()
 
     def _end_bar(self) -> None:

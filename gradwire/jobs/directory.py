@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -15,11 +15,10 @@ from gradwire.collectives.host import HostChannel, allgather_value
 from gradwire.errors import UsageError
 from gradwire.estimators.loop.history import History
 from gradwire.graphs import session_config
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import ensemble, results
-from gradwire.jobs import spec as job_settings
+from gradwire.jobs import record, stored
 from gradwire.jobs.ensemble import Ensemble
-from gradwire.jobs.spec import Settings
+from gradwire.jobs.request import JobFlags
+from gradwire.jobs.spec import JobSpec
 
 
 class Claim:
@@ -45,37 +44,45 @@ class Claim:
                 )
 
 
-class Earlier(NamedTuple):
-    """What a job finds. Settings without a checkpoint are its defaults, and bind nobody."""
+class Saved(NamedTuple):
+    """What a job finds in its folder. Without a checkpoint, the settings are only defaults."""
 
     has_checkpoint: bool
-    settings: Optional[Settings]
-    plan: Optional[Ensemble]
+    spec: Optional[JobSpec]
+    ensemble: Optional[Ensemble]
 
 
-def read_earlier(model_dir: Path) -> Earlier:
-    """All ranks call it."""
+def read_on_all_ranks(model_dir: Path, flags: JobFlags) -> Saved:
     everyone = Group.of_all_ranks()
-    mine = _read(model_dir) if everyone.rank == 0 else None
-    has_checkpoint, settings, plan = allgather_value(everyone, mine)[0]
-    return Earlier(has_checkpoint, settings and Settings(**settings), plan and Ensemble(*plan))
+    mine = read(model_dir, flags) if everyone.rank == 0 else None
+    saved: Saved = allgather_value(everyone, mine)[0]
+    return saved
 
 
-def _read(model_dir: Path) -> List[Any]:
-    if (model_dir / comparison_flags.FILE_NAME).exists():
+def read(model_dir: Path, flags: JobFlags) -> Saved:
+    if (model_dir / stored.COMPARISON).exists():
         raise UsageError(
             f"{model_dir} holds a comparison. Each compressor's job is a folder in it."
         )
-    plan = ensemble.load(model_dir)
-    members = [model_dir] if plan is None else plan.directories(model_dir)
+    ensemble = Ensemble.load(model_dir)
+    members = [model_dir] if ensemble is None else ensemble.directories(model_dir)
     # A later release's files are refused now, before any of them is replaced.
     for directory in {model_dir, *members}:
         History(directory, 0)
-        results.read(directory)
+        record.read(directory)
+        stored.read_result(directory)
         Store(directory).require_known_version()
     has_checkpoint = any(store.steps() or store.plain_checkpoint() for store in map(Store, members))
-    has_settings = (model_dir / job_settings.FILE_NAME).exists()
-    return [has_checkpoint, vars(job_settings.load(model_dir)) if has_settings else None, plan]
+    has_settings = (model_dir / stored.SETTINGS).exists()
+    return Saved(has_checkpoint, JobSpec.load(model_dir, flags) if has_settings else None, ensemble)
+
+
+def save(model_dir: Path, spec: JobSpec, ensemble: Optional[Ensemble]) -> None:
+    spec.save(model_dir)
+    if ensemble is not None:
+        ensemble.save(model_dir)
+    elif (model_dir / stored.ENSEMBLE).exists():  # Left by a job that never saved anything.
+        (model_dir / stored.ENSEMBLE).unlink()
 
 
 def require_shared(model_dir: Path) -> None:

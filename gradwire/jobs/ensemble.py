@@ -2,16 +2,16 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Optional
+from typing import List, NamedTuple, Optional
 
 from gradwire.checkpoints.store import member_directory
 from gradwire.errors import UsageError
+from gradwire.estimators.params import settings_in
 from gradwire.files import parsing, read_stored, write_stored
-from gradwire.jobs import spec as job_settings
-from gradwire.jobs.spec import Settings
-
-FILE_NAME = "ensemble.json"
-FORMAT_VERSION = 1
+from gradwire.jobs import stored
+from gradwire.jobs.request import JobFlags, filled
+from gradwire.jobs.spec import JobSpec, resolve
+from gradwire.user_code import is_reference
 
 _SWEPT_FLAGS = ("compressor", "memory", "communicator")
 _RATIO = "compress_ratio"
@@ -25,22 +25,32 @@ class Ensemble(NamedTuple):
 
     values: List[str] = []  # noqa: RUF012 - never changed.
 
-    def settings_of(self, member: int, shared: Settings) -> Settings:
+    @staticmethod
+    def load(model_dir: Path) -> Optional["Ensemble"]:
+        """None for the directory of a single model."""
+        path = model_dir / stored.ENSEMBLE
+        fields = read_stored(path, stored.ENSEMBLE_VERSION)
+        with parsing(path):
+            return None if fields is None else Ensemble(**fields)
+
+    def save(self, model_dir: Path) -> None:
+        write_stored(model_dir / stored.ENSEMBLE, stored.ENSEMBLE_VERSION, self._asdict())
+
+    def spec_of(self, member: int, shared: JobSpec) -> JobSpec:
         if self.swept is None:
             return dataclasses.replace(shared, seed=shared.seed + member)
-        change: Dict[str, Any] = {self.swept: self.values[member]}
+        change = {self.swept: self.values[member]}
+        flags = filled(JobFlags, change) if self.swept in _SWEPT_FLAGS else JobFlags(set=change)
         try:
-            own = job_settings.resolve(
-                change if self.swept in _SWEPT_FLAGS else {"set": change}, shared
-            )
+            own = resolve(flags, shared)
         except UsageError as error:
             raise UsageError(str(error).replace("--set ", "--sweep ", 1)) from None
         # Another compressor starts from its defaults, but members are compared at one ratio.
         if self.swept == "compressor" and _RATIO in own.grace and _RATIO in shared.grace:
-            return job_settings.resolve({"ratio": shared.grace[_RATIO]}, own)
+            return resolve(JobFlags(ratio=shared.grace[_RATIO]), own)
         return own
 
-    def name_of(self, member: int, shared: Settings) -> str:
+    def name_of(self, member: int, shared: JobSpec) -> str:
         if self.swept is None:
             return f"seed={shared.seed + member}"
         return f"{self.swept}={self.values[member]}"
@@ -48,14 +58,21 @@ class Ensemble(NamedTuple):
     def directories(self, model_dir: Path) -> List[Path]:
         return [member_directory(model_dir, member) for member in range(self.members)]
 
-    def check(self, shared: Settings) -> None:
+    def check(self, shared: JobSpec) -> None:
         """Refuses members that cannot be built, or that would need other examples."""
+        shared.require("An ensemble", "open_data", "evaluate", "vote")
         if shared.sync != "sgd":
             raise UsageError(
                 f"--sync {shared.sync} keeps the ranks of one model together, and an ensemble "
                 "has a model on each rank. Leave one of them out."
             )
-        if self.swept in ("batch_size", *shared.task().input_params):
+        if shared.evaluations or shared.patience:
+            flag = "--evaluations" if shared.evaluations else "--patience"
+            raise UsageError(f"{flag} is for a single model, not for an ensemble.")
+        if self.swept == "compressor" and any(map(is_reference, self.values)):
+            raise UsageError("--sweep takes built-in compressors. For your own, use compare.")
+        setting = settings_in(shared.task_class.PARAMS).get(self.swept or "")
+        if setting and setting.of_data:
             raise UsageError(
                 f"--sweep {self.swept}: the members get the same batches, which depend on it. "
                 "Train one job for each value instead."
@@ -66,19 +83,8 @@ class Ensemble(NamedTuple):
                 f"{self.members} compute rank(s), one for each member. Change --np or the values."
             )
         for member in range(self.members):
-            self.settings_of(member, shared).task()
+            self.spec_of(member, shared).task()
 
     def describe(self) -> str:
         swept = f" with --sweep {self.swept}={','.join(self.values)}" if self.swept else ""
         return f"an ensemble of {self.members}{swept}"
-
-    def save(self, model_dir: Path) -> None:
-        write_stored(model_dir / FILE_NAME, FORMAT_VERSION, self._asdict())
-
-
-def load(model_dir: Path) -> Optional[Ensemble]:
-    """None for the directory of a single model."""
-    path = model_dir / FILE_NAME
-    fields = read_stored(path, FORMAT_VERSION)
-    with parsing(path):
-        return None if fields is None else Ensemble(**fields)

@@ -1,78 +1,81 @@
-"""What `estimate` runs inside the stack."""
+"""What `estimate` runs, as a job of one rank."""
 
-import json
 import math
-import sys
-from typing import List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
-import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.weights import shapes_in
-from gradwire.cli.compressor_lists import Entry
 from gradwire.compression import registry
 from gradwire.compression.planning import probes, ranking
 from gradwire.compression.planning.costs import Link, describe_rate
 from gradwire.errors import DataError, UsageError
-from gradwire.files import reporting_storage_errors, user_path
-from gradwire.jobs import results, weight_shapes
-from gradwire.jobs import spec as job_settings
-from gradwire.jobs.spec import Request
+from gradwire.files import user_path
+from gradwire.jobs import stored, weight_shapes
+from gradwire.jobs.comparison import Row
+from gradwire.jobs.console import Console
+from gradwire.jobs.request import EstimateRequest
+from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.jobs.weight_shapes import Shapes
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
-from gradwire.runtime import prepare_rank, threads_per_rank
+from gradwire.runtime import threads_per_rank
 
 _HEADER = ("", "by", "step", "speed-up", "codec", "received", "beats dense below")
 
 
-def estimate(request: Request) -> None:
+def estimate(request: EstimateRequest, console: Console) -> None:
     source, shapes = _model(request)
+    if not console.speaks:
+        return
     step_seconds, origin = _step_seconds(request)
-    entries = [Entry(*fields) for fields in request["compressors"] or ()]
-    entries = entries or [Entry(name, None) for name in registry.COMPRESSORS]
-    named = [_params(entry) for entry in [Entry("none", None), *entries]]
+    rows = map(Row.parse, ["none", *(request.compressors or registry.COMPRESSORS)])
+    named = [_params(row, request.job.code) for row in rows]
     settings = [params for number, params in enumerate(named) if params not in named[:number]]
-    link = Link(request["link"] * 1e6 / 8, request["latency_ms"] / 1000)
+    link = Link(request.link * 1e6 / 8, request.latency_ms / 1000)
     weights = sum(int(np.prod(shape, dtype=np.int64)) for shape in shapes.values())
-    print(f"{source}: {weights:,} weights in {len(shapes)} tensors, {format_bytes(4 * weights)}.")
-    print(f"A step takes {format_seconds(step_seconds)} without an exchange{origin}.", flush=True)
+    size = format_bytes(4 * weights)
+    console.say(f"{source}: {weights:,} weights in {len(shapes)} tensors, {size}.")
+    console.say(f"A step takes {format_seconds(step_seconds)} without an exchange{origin}.")
     codecs = [probes.measure_codec(params, list(shapes.values())) for params in settings]
-    for ranks in request["ranks"]:
-        print(f"\nPrediction for {ranks:,} ranks at {describe_rate(link.bytes_per_second)}\n")
-        print(aligned([_HEADER, *_rows(ranking.rank(codecs, link, ranks), step_seconds)]))
-    print(
+    for ranks in request.ranks:
+        rate = describe_rate(link.bytes_per_second)
+        console.say(f"\nPrediction for {ranks:,} ranks at {rate}\n")
+        console.say(aligned([_HEADER, *_rows(ranking.rank(codecs, link, ranks), step_seconds)]))
+    console.say(
         f"\nNo job was run. The codecs were timed here, on {threads_per_rank()} thread(s) and "
         "generated gradients.\nA faster step may also learn less: `compare` measures that."
     )
 
 
-def _model(request: Request) -> Tuple[str, Shapes]:
-    if request["model_dir"] is None:
-        settings = job_settings.resolve(request, None)
-        return settings.model, weight_shapes.with_default_data(settings)
-    if request["model"] or request["preset"] or request["set"]:
+def _model(request: EstimateRequest) -> Tuple[str, Shapes]:
+    flags, path = request.job, user_path(request.model_dir)
+    if not request.model_dir:
+        spec = resolve(flags)
+        return spec.title, weight_shapes.of(spec)
+    saved = JobSpec.load(path, flags) if (path / stored.SETTINGS).exists() else None
+    if flags.preset or flags.set or flags.model not in (None, saved and saved.model):
         raise UsageError("--model-dir gives the shapes. Leave out --model, --preset and --set.")
-    path = user_path(request["model_dir"])
-    if (path / job_settings.FILE_NAME).exists():
-        return str(path), weight_shapes.of_task(job_settings.load(path).task())
+    if saved:
+        return str(path), weight_shapes.of(resolve(flags, saved))
     shapes = shapes_in(path)
     if not shapes:
         raise DataError(f"{path} holds no weights.")
     return str(path), {**shapes}
 
 
-def _step_seconds(request: Request) -> Tuple[float, str]:
-    if request["step_ms"]:
-        return request["step_ms"] / 1000, ""
-    seconds = results.read(user_path(request["model_dir"])).get("step_seconds")
+def _step_seconds(request: EstimateRequest) -> Tuple[float, str]:
+    if request.step_ms:
+        return request.step_ms / 1000, ""
+    seconds = stored.read_result(user_path(request.model_dir)).get("step_seconds")
     if not isinstance(seconds, float):
-        raise UsageError(f"{request['model_dir']} does not say how long a step is. Give --step-ms.")
+        raise UsageError(f"{request.model_dir} does not say how long a step is. Give --step-ms.")
     return seconds, ", at most: that is the job's own step, with its exchange"
 
 
-def _params(entry: Entry) -> Request:
-    params = registry.complete({"compressor": entry.compressor, "compress_ratio": entry.ratio})
-    entry.refuse_unused_ratio(params)
+def _params(row: Row, code: Sequence[str]) -> Dict[str, Any]:
+    given = {"compressor": row.compressor, "compress_ratio": row.ratio}
+    params = registry.complete(JobSpec("", grace=given, code=code).grace_params())
+    row.refuse_unused_ratio(params)
     return params
 
 
@@ -96,10 +99,3 @@ def _describe_break_even(rate: Optional[float]) -> str:
     if rate is None:
         return "never"
     return "any rate" if rate == math.inf else describe_rate(rate)
-
-
-if __name__ == "__main__":
-    prepare_rank()
-    tf.logging.set_verbosity(tf.logging.WARN)
-    with reporting_storage_errors("--model-dir"):
-        estimate(json.loads(sys.argv[1]))

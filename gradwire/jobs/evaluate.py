@@ -1,50 +1,54 @@
 """Evaluates a model directory on the compute ranks, and has the first publish the results."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import re
 from pathlib import Path
-from typing import Dict, List, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence
+
+import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import inference
-from gradwire.estimators.task import Task, TaskData
+from gradwire.estimators.loop.trained import Model, Use
+from gradwire.estimators.task import Evaluation, Metrics
 from gradwire.gathering import allgather_object
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import directory as job_folder
-from gradwire.jobs import results
-from gradwire.jobs import spec as job_settings
+from gradwire.jobs import directory, results, stored
 from gradwire.jobs.console import Console
-from gradwire.jobs.opening import Job, Model
+from gradwire.jobs.data import Data, open_data
+from gradwire.jobs.job import Job, Member
+from gradwire.jobs.request import UseRequest
+from gradwire.jobs.results import Evaluated
+from gradwire.jobs.spec import JobSpec, differences
+from gradwire.pipelines.io.events import EventFile
+from gradwire.pipelines.transport.loading import require_most_readable
 from gradwire.runtime import leaving
 
+EVENTS_FOLDER = "eval"
 
-def destination(job: Job, data: TaskData, out: Optional[str]) -> Tuple[Path, List[str]]:
-    """The folder for a result of `evaluate`, and what sets that apart from the job's own."""
-    wanted = dataclasses.replace(job.settings, data_fingerprint=data.fingerprint)
-    changes = job_settings.differences(job_settings.load(job.directory), wanted)
-    if out is None and changes:
-        name = re.sub(r"[^\w.-]+", "_", Path(wanted.data_path or "generated").name)[:40]
-        digest = hashlib.sha256(repr([data.fingerprint, changes]).encode()).hexdigest()[:6]
-        return job.directory / "evaluations" / f"{name}-{digest}", changes
-    folder = Path(out or job.directory)
-    marks = (job_settings.FILE_NAME, comparison_flags.FILE_NAME)
-    if any((folder / mark).exists() for mark in marks) and (
-        changes or not folder.samefile(job.directory)
-    ):
-        raise UsageError(
-            f"--out {folder} holds a job, whose own result this is not. Choose another folder, or "
-            "leave --out out."
-        )
-    return folder, changes
+
+def evaluate(request: UseRequest, console: Console) -> None:
+    job = Job.trained(request)
+    data = open_data(job.spec, console)
+    console.say(f"Evaluating {job.directory} on {Group().size} rank(s)")
+    wanted = dataclasses.replace(job.spec, data_fingerprint=data.fingerprint)
+    changes = differences(JobSpec.load(job.directory, request.job), wanted)
+    earlier = job.members[0].weights
+    notes = [f"it was trained with {', '.join(changes)}"] * bool(changes)
+    notes += [f"{earlier.name} is not its last checkpoint"] if earlier else []
+    out = _destination(job, data, request.out, changes)
+    if notes:
+        notes = [f"This is not the job's own result: {', and '.join(notes)}."]
+        console.say(notes[0])
+    publish(job, None, data, out, notes, console, is_own=not notes)
 
 
 def publish(
     job: Job,
-    trainings: Optional[Sequence[results.Result]],
-    data: TaskData,
+    trainings: Optional[Sequence[stored.Result]],
+    data: Data,
     out: Path,
     notes: List[str],
     console: Console,
@@ -52,41 +56,89 @@ def publish(
 ) -> None:
     """`trainings` has each member's figures. None takes those that were saved.
 
-    `is_own` says that the data and the settings are those of training.
+    `is_own` says that the data, the settings and the step are those that training ended with.
     """
-    is_thorough = trainings is None
-
-    def evaluate(first: Model, *others: Model) -> inference.Evaluated:
-        on_progress = functools.partial(console.on_progress, "evaluating")
-        voters = [(one.settings.task(), one.directory) for one in others]
-        return inference.evaluate(
-            first.settings.task(), data, first.directory, on_progress, voters, is_thorough
-        )
-
-    evaluated = evaluate(*job.members)
+    progress = functools.partial(console.on_progress, "evaluating")
+    use = Use(lambda: data.examples, job.spec.on_bad_record == "skip", trainings is None, progress)
+    with job.model(use) as model:
+        evaluated = _score(model)
+        members = list(map(_score, model.members)) if job.is_ensemble else []
     console.list_skipped(evaluated.skipped)
-    members = [evaluate(member) for member in job.members] if job.is_ensemble else []
     if Group.of_compute_ranks().rank > 0:
         return
-    trainings = trainings or [
-        results.of_earlier_training(model.directory, scores.step)
-        for model, scores in zip(job.members, members or [evaluated])
+    if trainings is not None:
+        _write_events(job.directory, evaluated.step, evaluated.metrics)
+    saved = [
+        results.of_earlier_training(member.directory, scores.step)
+        for member, scores in zip(job.members, members or [evaluated])
     ]
-    training = trainings[0]
-    if job.is_ensemble:
-        training = results.of_ensemble(job, trainings, members)
-    results.publish(training, evaluated, job, data, out, notes, console, is_own)
+    figures = trainings or saved
+    training = results.of_ensemble(job, figures, members) if job.is_ensemble else figures[0]
+    outcome = results.Outcome(training, evaluated, is_own, is_new=trainings is not None)
+    results.publish(outcome, job, data, out, notes, console)
 
 
 def during_training(
-    task: Task, data: TaskData, model_dir: Path, console: Console, step: int, is_wanted: bool
-) -> Optional[Dict[str, Optional[float]]]:
+    member: Member, data: Data, console: Console, step: int, is_wanted: bool
+) -> Optional[Metrics]:
     """The leading metrics of a checkpoint. After SIGTERM there is no time for them."""
     if not all(allgather_object(is_wanted and not leaving.is_asked_to_stop())):
         return None
-    with job_folder.with_weights(model_dir, step) as readable:
-        metrics = inference.evaluate(task, data, readable, lambda done, total: None).metrics
-    leading = {name: metrics[name] for name in task.headline if name in metrics}
+    use = Use(lambda: data.examples, member.spec.on_bad_record == "skip")
+    with directory.with_weights(member.directory, step) as readable:
+        saved = member._replace(weights=readable)
+        with saved.model(use) as model:
+            metrics = _score(model).metrics
+    if Group.of_compute_ranks().rank == 0:
+        _write_events(member.directory, step, metrics)
+    leading = results.leading(member.spec, metrics)
     scores = [f"{name} {results.format_metric(value)}" for name, value in leading.items()]
     console.say("  ".join([f"step {step}", *scores]))
     return leading
+
+
+def _score(model: Model) -> Evaluated:
+    model.skipped, model.attempted = [], 0
+    evaluation = model.task.evaluate(model)
+    if not isinstance(evaluation, Evaluation):
+        raise UsageError(f"evaluate must return an Evaluation; got {evaluation!r}.")
+    skipped = model.skipped
+    require_most_readable(len(skipped), model.attempted, "held-out records", *skipped[:1])
+    # NumPy's numbers are not JSON's.
+    metrics = {
+        name: value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
+        for name, value in evaluation.metrics.items()
+    }
+    return Evaluated(model.step, metrics, evaluation.pictures, skipped)
+
+
+def _write_events(model_dir: Path, step: int, metrics: Metrics) -> None:
+    """In a folder of their own, which TensorBoard draws beside the training's."""
+    values = [
+        tf.Summary.Value(tag=name, simple_value=value)
+        for name, value in metrics.items()
+        if value is not None
+    ]
+    with contextlib.closing(EventFile(model_dir / EVENTS_FOLDER)) as events:
+        events.add(step, summary=tf.Summary(value=values))
+
+
+def _destination(job: Job, data: Data, out: Optional[str], changes: List[str]) -> Path:
+    """The job's folder holds only its own result."""
+    parts = []
+    if changes:
+        name = re.sub(r"[^\w.-]+", "_", Path(job.spec.data_path or "generated").name)[:40]
+        digest = hashlib.sha256(repr([data.fingerprint, changes]).encode()).hexdigest()[:6]
+        parts += [name, digest]
+    if job.members[0].weights:
+        parts += ["step", job.members[0].weights.name.rpartition("-")[2]]
+    if out is None and parts:
+        return job.directory / "evaluations" / "-".join(parts)
+    folder = Path(out or job.directory)
+    holds_a_job = any((folder / mark).exists() for mark in (stored.SETTINGS, stored.COMPARISON))
+    if holds_a_job and (parts or not folder.samefile(job.directory)):
+        raise UsageError(
+            f"--out {folder} holds a job, whose own result this is not. Choose another folder, or "
+            "leave --out out."
+        )
+    return folder

@@ -3,10 +3,11 @@
 `train` and `evaluate` run on every rank of the job. `encode` and `decode` need no other rank.
 """
 
+import contextlib
 import math
 import os
 from pathlib import Path
-from typing import Any, Callable, Dict, List, Optional, Tuple, Union
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 import horovod.tensorflow as horovod
 import numpy as np
@@ -19,15 +20,17 @@ from gradwire.compression import arguments
 from gradwire.errors import UsageError
 from gradwire.estimators.flow.log import LoggedFlowTask, TrainingLog
 from gradwire.estimators.flow.model_fn import flow_model_fn
-from gradwire.estimators.flow.params import PRESETS
+from gradwire.estimators.flow.params import PARAMS, PRESETS
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled, write_png
-from gradwire.estimators.loop import inference, training
-from gradwire.estimators.task import Params, TaskData
+from gradwire.estimators.loop import training
+from gradwire.estimators.loop.trained import Model, Use, restored
+from gradwire.estimators.params import Params, defaults_in
+from gradwire.estimators.task import TaskData
 from gradwire.files import user_path
 from gradwire.gathering import allgather_object
-from gradwire.jobs import spec as settings
+from gradwire.jobs.spec import JobSpec
 from gradwire.models.flow import Flow
 from gradwire.pipelines.io.downloads import locate
 from gradwire.pipelines.layout import Split
@@ -136,19 +139,20 @@ def train(
     directory.mkdir(parents=True, exist_ok=True)
     first_weights = user_path(restore_checkpoint) if restore_checkpoint else None
     log = TrainingLog(directory, steps_per_log, epoch, total_bs)
-    task = LoggedFlowTask(params, log)
+    plan = training.Plan(directory, init_from=first_weights, on_step=log.on_step)
 
     step = allgather_object(max(Store(directory).steps(), default=0))[0]
     while step < last:
         # Resuming is exact, so stopping to validate changes nothing.
         pause = int(min(last, *((step // period + 1) * period for period in periods)))
-        job = settings.Settings("flow", "reference", {**params, "steps": pause}, {}, seed=seed)
+        task = LoggedFlowTask({**params, "steps": pause}, log)
         feed = Feed(data.training, Order(seed, batch_size), Split(group.size), FeedOptions())
-        step = training.train(task, feed, job, directory, first_weights, log.on_step).steps
-        if step % periods[0] == 0 or step >= last:
-            log.validated(inference.evaluate(task, data, directory, _ignore_progress))
-        elif report_samples:
-            log.sampled(step, tiled(task.sample(directory, report_samples, seed)))
+        step = training.train(task, data, feed, plan).steps
+        with Model(task, directory, Use(lambda: data)) as model:
+            if step % periods[0] == 0 or step >= last:
+                log.validated(step, task.evaluate(model))
+            elif report_samples:
+                log.sampled(step, tiled(task.sample(model, report_samples, seed)))
     return log.records
 
 
@@ -187,9 +191,9 @@ def evaluate(
         inversion_images=inversion_images,
         report_samples=_SAMPLES if samples_filename else 0,
     )
-    task = FlowTask({**params, "iw_images": data.num_held_out if iw_images is None else iw_images})
-    checkpoint = user_path(restore_checkpoint)
-    evaluated = inference.evaluate(task, data, checkpoint, _ignore_progress, is_thorough=True)
+    task = FlowTask({**params, "iw_images": len(data.held_out) if iw_images is None else iw_images})
+    with Model(task, user_path(restore_checkpoint), Use(lambda: data, is_thorough=True)) as model:
+        evaluated = task.evaluate(model)
     if Group().rank == 0:
         if samples_filename:
             write_png(Path(samples_filename), *evaluated.pictures[0].panels.values())
@@ -213,14 +217,10 @@ def _precision(dtype: tf.DType) -> str:
 
 
 def _open(dataset: Place, **given: Any) -> Tuple[Params, TaskData]:
-    params = {**PRESETS["reference"], **given}
+    params = {**defaults_in(PARAMS), **PRESETS["reference"], **given}
     task = FlowTask(params)
-    data = task.open_data(locate(dataset), params["seed"], skip_bad_records=False)
+    data = task.open_data(locate(dataset), skip_bad_records=False)
     return {**params, **data.derived_params}, data
-
-
-def _ignore_progress(done: int, total: int) -> None:
-    pass
 
 
 def _batch(name: str, values: Any) -> np.ndarray:
@@ -236,11 +236,18 @@ def _trained(
     model_dir: Place, constructor: Optional[Constructor], batch: np.ndarray
 ) -> TrainedFlow:
     path, shape = user_path(model_dir), list(batch.shape[1:])
+
+    @contextlib.contextmanager
+    def restore() -> Iterator[tf.Session]:
+        with restored(path) as (session, _):
+            yield session
+
     if constructor is not None:
-        return TrainedFlow({"flow_constructor": constructor, "image_shape": shape}, path)
-    saved = settings.load(path)
+        return TrainedFlow({"flow_constructor": constructor, "image_shape": shape}, restore)
+    saved = JobSpec.load(path)
     if saved.model != "flow":
         raise UsageError(f"{path} holds a {saved.model}, not a flow.")
-    if saved.params["image_shape"] != shape:
-        raise UsageError(f"{path} models images of {saved.params['image_shape']}; got {shape}.")
-    return TrainedFlow(saved.task().params, path)
+    params = saved.task(trains=False).params
+    if params["image_shape"] != shape:
+        raise UsageError(f"{path} models images of {params['image_shape']}; got {shape}.")
+    return TrainedFlow(params, restore)

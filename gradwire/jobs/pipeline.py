@@ -9,16 +9,16 @@ from typing import Any, Dict, NamedTuple, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.cli import job_flags
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
+from gradwire.estimators.params import parse_value
 from gradwire.graphs import session_config
-from gradwire.jobs import results
-from gradwire.jobs import spec as job_settings
+from gradwire.jobs import results, stored
 from gradwire.jobs.console import Console
-from gradwire.jobs.opening import open_data
-from gradwire.jobs.spec import Request
+from gradwire.jobs.data import open_data
+from gradwire.jobs.request import JobFlags, Request
+from gradwire.jobs.spec import resolve
 from gradwire.pipelines.opening import OpenedSource, open_source
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.transport import distributor
@@ -26,7 +26,8 @@ from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.pipelines.transport.loading import require_most_readable
 
 _BATCH_SIZE = 32
-_SETTABLE = {"preprocessing": str, "image_size": int, "channels": int, "fast_mode": bool}
+_SETTABLE = {"preprocessing": "", "image_size": 0, "channels": 0, "fast_mode": False}
+"""Each with a value of its type."""
 
 
 class _Input(NamedTuple):
@@ -34,15 +35,22 @@ class _Input(NamedTuple):
     batch_size: int
 
 
+def check(request: Request) -> None:
+    if _is_a_models(request.job):
+        resolve(request.job).require("The command pipeline", "open_data")
+    else:
+        _options(request.job)
+
+
 def run_input(request: Request, console: Console) -> None:
-    out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
-    if (out / job_settings.FILE_NAME).exists():
-        raise UsageError(f"{out} holds a model, whose results would be lost. Use another folder.")
-    split = job_flags.split_from(request, everyone.size)
-    opened, batch_size = _open(request, console)
-    order = Order(request["seed"] or 0, batch_size, request["epochs"] or 1, keep_remainder=True)
-    order, steps, end = plan_reading(len(opened.source), order, split.shards, request["steps"])
-    on_skip = console.on_skip if request["on_bad_record"] == "skip" else None
+    out, everyone, flags = Path(request.model_dir), Group.of_all_ranks(), request.job
+    stored.refuse_model_directory(out, "pipeline")
+    check(request)
+    split = request.layout.split(everyone.size)
+    opened, batch_size = _open(flags, console)
+    order = Order(flags.seed or 0, batch_size, flags.epochs or 1, keep_remainder=True)
+    order, steps, end = plan_reading(len(opened.source), order, split.shards, flags.steps)
+    on_skip = console.on_skip if flags.on_bad_record == "skip" else None
     options = FeedOptions(on_skip=on_skip, log_dir=out / f"rank_{everyone.rank}")
     feed = Feed(opened.source, order, split, options)
     console.say(f"Input: {split.describe()}, for {split.compute_ranks} compute rank(s)")
@@ -74,8 +82,8 @@ def run_input(request: Request, console: Console) -> None:
     if skipped:
         rows["Skipped examples"] = f"{skipped:,}, {skipped / (skipped + sum(delivered)):.2%}"
     rows["Examples per second"] = f"{result['examples_per_second']:,.0f}"
-    with console.table_after(rows, Results=out / results.FILE_NAME):
-        results.write(out, result)
+    with console.table_after(rows, Results=out / stored.RESULT):
+        stored.write_result(out, result)
 
 
 def plan_reading(
@@ -91,22 +99,28 @@ def plan_reading(
     return order._replace(epochs=-(-end // length)), steps, end
 
 
-def _open(request: Request, console: Console) -> _Input:
-    if request["model"] or not request.get("data_path"):
-        settings = job_settings.resolve(request, None)
-        data = open_data(settings, console)
-        opened = OpenedSource(data.training, data.description, data.skipped, ())
-        return _Input(opened, settings.params["batch_size"])
-    options = {}
-    for key, text in request["set"].items():
-        if key not in _SETTABLE:
-            raise UsageError(f"--set {key}: without --model there are {', '.join(_SETTABLE)}.")
-        options[key] = job_settings.parse_value(key, text, _SETTABLE[key])
-    skip = request["on_bad_record"] == "skip"
-    opened = open_source(Path(request["data_path"]), skip_bad_records=skip, **options)
+def _is_a_models(flags: JobFlags) -> bool:
+    return bool(flags.model or not flags.data_path)
+
+
+def _options(flags: JobFlags) -> Dict[str, Any]:
+    for key in sorted(set(flags.set) - set(_SETTABLE)):
+        raise UsageError(f"--set {key}: without --model there are {', '.join(_SETTABLE)}.")
+    return {key: parse_value(key, text, _SETTABLE[key]) for key, text in flags.set.items()}
+
+
+def _open(flags: JobFlags, console: Console) -> _Input:
+    if _is_a_models(flags):
+        spec = resolve(flags)
+        data = open_data(spec, console)
+        assert data.examples is not None
+        opened = OpenedSource(data.examples.training, data.description, data.skipped, ())
+        return _Input(opened, spec.params["batch_size"])
+    skip = flags.on_bad_record == "skip"
+    opened = open_source(Path(str(flags.data_path)), skip_bad_records=skip, **_options(flags))
     console.say(f"Data: {opened.description}")
     console.list_skipped(opened.skipped)
-    return _Input(opened, request["batch_size"] or _BATCH_SIZE)
+    return _Input(opened, flags.batch_size or _BATCH_SIZE)
 
 
 def _consume(feed: Feed, steps: int, end: int, console: Console) -> Dict[str, Any]:

@@ -1,26 +1,59 @@
 """Writes what a job has found: result.json, report.html and the closing lines."""
 
+import contextlib
 import functools
+import warnings
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
-from gradwire.estimators.loop.history import History, merge
-from gradwire.estimators.loop.inference import Evaluated
-from gradwire.estimators.loop.training import Trained
-from gradwire.estimators.task import TaskData
-from gradwire.files import MalformedFile, read_stored, write_stored
+from gradwire.errors import GradwireWarning
+from gradwire.estimators.loop.history import Goal, History, merge
+from gradwire.estimators.loop.training import Ending, Trained
+from gradwire.estimators.task import Metrics, Picture
+from gradwire.jobs import stored
 from gradwire.jobs.console import Console, bytes_saved
-from gradwire.jobs.opening import Job, Model
-from gradwire.jobs.spec import Settings
+from gradwire.jobs.data import Data
+from gradwire.jobs.job import Job, Member
+from gradwire.jobs.spec import JobSpec
+from gradwire.jobs.stored import Result
 from gradwire.pipelines.layout import Split
 from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
 from gradwire.tune.advice import input_advice
 
-FILE_NAME = "result.json"
-FORMAT_VERSION = 1
+_MOST_LEADING = 6
 
-Result = Dict[str, Any]
+
+class Evaluated(NamedTuple):
+    step: int
+    metrics: Metrics
+    pictures: Sequence[Picture]
+    skipped: Sequence[str]
+    """One message for each bad held-out record that was left out."""
+
+
+class Outcome(NamedTuple):
+    training: Result
+    evaluated: Evaluated
+    is_own: bool
+    """Whether the data, the settings and the step are those that training ended with."""
+    is_new: bool
+    """Whether it ends a run of training."""
+
+
+def leading(spec: JobSpec, metrics: Metrics) -> Metrics:
+    """Those that are printed and kept in the history."""
+    goal, named = Goal.of(spec.task_class.METRICS), list(spec.task_class.METRICS)
+    if named and goal.metric not in metrics:
+        warnings.warn(
+            f"METRICS names {goal.metric}, but the evaluation gives only {', '.join(metrics)}. So "
+            "no checkpoint is the best, and --patience stops nothing.",
+            GradwireWarning,
+            stacklevel=2,
+        )
+    if goal.metric not in named or goal.metric not in metrics:
+        named = [*[name for name in metrics if name != "loss"][: _MOST_LEADING - 1], "loss"]
+    return {name: metrics[name] for name in named if name in metrics}
 
 
 def of_split(split: Split) -> Result:
@@ -32,31 +65,37 @@ def of_split(split: Split) -> Result:
     }
 
 
-def of_training(trained: Trained, model: Model, split: Split) -> Result:
-    ranks, model_dir = split.compute_ranks, model.directory
-    result = {
+def of_training(trained: Trained, member: Member, split: Split) -> Result:
+    ranks, model_dir = split.compute_ranks, member.directory
+    result: Result = {
         "steps": trained.steps,
-        "epochs": model.settings.epochs,
+        "epochs": member.spec.epochs,
         "skipped_steps": trained.skipped_steps,
         "dropped_examples": trained.dropped_examples,
         "ranks": ranks,
         "weights_sha256": trained.weights_sha256,
     }
+    if trained.ending is not Ending.FINISHED:
+        result["ending"] = trained.ending.name.lower()
+    factor = member.spec.task().learning_rate_factor()
+    if factor != 1:
+        result["learning_rate_factor"] = factor
     # Only this run's steps: earlier ones may have had another rank count.
     points = History(model_dir, trained.steps).points
     ran = [point for point in points if point.step > trained.first_step]
     if not ran:
         earlier = of_earlier_training(model_dir, trained.steps)
+        earlier.pop("ending", None)
         return {**earlier, **result, "ranks": earlier.get("ranks", ranks)}
-    total = merge(ran)
+    total, has_pipeline = merge(ran), member.spec.task_class.defines("open_data")
     return {
         **result,
         **of_split(split),
         "skipped_in_training": trained.skipped_records,
         "skipped_examples": trained.skipped_examples,
-        "skipped_share": trained.skipped_examples / trained.read_examples,
+        "skipped_share": trained.skipped_examples / max(1, trained.read_examples),
         "input_wait_share": trained.input_wait_share,
-        "input_advice": input_advice(trained.input_wait_share, split),
+        "input_advice": input_advice(trained.input_wait_share, split, has_pipeline),
         "step_seconds": trained.step_seconds,
         "examples_per_second": total.examples_per_second,
         "bytes_per_step": round(total.sent),
@@ -66,25 +105,17 @@ def of_training(trained: Trained, model: Model, split: Split) -> Result:
     }
 
 
-def read(model_dir: Path) -> Result:
-    """Empty if there is none, or a garbled one, since an evaluation makes it anew."""
-    try:
-        return read_stored(model_dir / FILE_NAME, FORMAT_VERSION) or {}
-    except MalformedFile:
-        return {}
-
-
 def of_earlier_training(model_dir: Path, step: int) -> Result:
     """The saved result, if it is about the weights of `step`."""
-    result = read(model_dir)
+    result = stored.read_result(model_dir)
     return result if result.get("steps") == step else {"steps": step}
 
 
 def of_ensemble(job: Job, trainings: Sequence[Result], evaluated: Sequence[Evaluated]) -> Result:
     """The figures of the first member's training, and a list of all the members."""
     members = [
-        {"name": model.name, **training, "metrics": scores.metrics}
-        for model, training, scores in zip(job.members, trainings, evaluated)
+        {"name": member.name, **training, "metrics": scores.metrics}
+        for member, training, scores in zip(job.members, trainings, evaluated)
     ]
     digests = [digest for one in trainings for digest in one.get("weights_sha256", ())]
     first = {key: value for key, value in trainings[0].items() if key != "name"}
@@ -92,102 +123,81 @@ def of_ensemble(job: Job, trainings: Sequence[Result], evaluated: Sequence[Evalu
 
 
 def publish(
-    training: Result,
-    evaluated: Evaluated,
-    job: Job,
-    data: TaskData,
-    out: Path,
-    notes: List[str],
-    console: Console,
-    is_own: bool,
+    outcome: Outcome, job: Job, data: Data, out: Path, notes: List[str], console: Console
 ) -> None:
-    settings, task = job.settings, job.settings.task()
-    factor = settings.learning_rate_factor()
+    spec, (training, evaluated, _, _) = job.spec, outcome
+    goal, headline = Goal.of(spec.task_class.METRICS), leading(spec, evaluated.metrics)
+    history = History(job.members[0].directory, evaluated.step)
+    if outcome.is_own:
+        history.add_evaluation(evaluated.step, headline)
+    if outcome.is_new and not job.is_ensemble:
+        with contextlib.suppress(OSError):  # The result's own error says what is wrong.
+            history.save()
     skipped = [*data.skipped, *evaluated.skipped]
     result = {
-        "model": settings.model,
-        "compressor": settings.grace["compressor"],
-        **({"auto_reason": settings.auto_reason} if settings.auto_reason else {}),
-        **({"learning_rate_factor": factor} if factor != 1 else {}),
-        **training,
+        "model": spec.model,
+        "compressor": spec.grace["compressor"],
+        **({"auto_reason": spec.auto_reason} if spec.auto_reason else {}),
+        **{key: value for key, value in training.items() if key not in ("model", "best")},
         "data": data.description,
         "skipped_records": len(skipped) + training.get("skipped_in_training", 0),
         "metrics": evaluated.metrics,
     }
-    leading = [name for name in task.headline if name in evaluated.metrics]
-    history = History(job.members[0].directory, evaluated.step)
-    if is_own:
-        history.add_evaluation(evaluated.step, evaluated.metrics)
-    points = history.points
-    summary = {**_members(result, task.headline[0]), **_summary(result)}
+    best = history.best(goal) if outcome.is_own and len(history.evaluations) > 1 else None
+    if best and not job.is_ensemble:
+        result["best"] = {"step": best.step, "metrics": best.metrics}
+    summary = {**_members(result, goal.metric), **_summary(result, goal.metric)}
     advice = [result["input_advice"]] if result.get("input_advice") else []
     write_page = functools.partial(
         write_report,
         out / "report.html",
-        title=f"{settings.model} with {describe_compressions(job)}"
+        title=f"{spec.title} with {job.describe_compression()}"
         + f": the majority vote of {len(job.members)}" * job.is_ensemble,
         notes=[data.description, *notes, *advice, *skipped],
         summary=summary,
         metrics=evaluated.metrics,
-        headline=leading,
-        curves={
-            **_quality_curve(history, task.headline[0]),
-            "Loss": [(point.step, point.loss) for point in points],
-            "Examples per second": [(point.step, point.examples_per_second) for point in points],
-        },
+        headline=list(headline),
+        curves=_curves(history, next(iter(headline), goal.metric)),
         pictures=evaluated.pictures,
-        settings=settings.flat(),
+        settings=spec.flat(),
     )
     if (result.get("bytes_saved") or 0) < -0.001:
         console.warn(
-            f"{describe_compression(settings)} moved more bytes than a dense allreduce would have."
+            f"{spec.describe_compression()} moved more bytes than a dense allreduce would have."
         )
-    headline = {
-        f"{name} of the vote" if job.is_ensemble else name: format_metric(evaluated.metrics[name])
-        for name in leading
-    }
-    rows = {**headline, **summary}
-    with console.table_after(rows, Results=out / FILE_NAME, Report=out / "report.html"):
-        for model, member in zip(job.members, result.get("members", ())):
-            write(out / model.directory.name, {"model": settings.model, **member})
-        write(out, result)
+    suffix = " of the vote" * job.is_ensemble
+    rows = {**{name + suffix: format_metric(headline[name]) for name in headline}, **summary}
+    with console.table_after(rows, Results=out / stored.RESULT, Report=out / "report.html"):
+        for member, own in zip(job.members, result.get("members", ())):
+            stored.write_result(out / member.directory.name, {"model": spec.model, **own})
+        stored.write_result(out, result)
         write_page()
     for text in advice:
         console.say(f"\n{text}")
 
 
-def describe_compression(settings: Settings) -> str:
-    grace = dict(settings.grace)
-    name = grace.pop("compressor")
-    ratio = f" at {grace['compress_ratio']:g}" if "compress_ratio" in grace else ""
-    return "no compression" if name == "none" else f"{name}{ratio}"
-
-
-def describe_compressions(job: Job) -> str:
-    """Names each setting once, where the members of an ensemble have several."""
-    return " / ".join(dict.fromkeys(describe_compression(one.settings) for one in job.members))
-
-
-def write(out: Path, result: Result) -> None:
-    read(out)  # Refuses to replace a later release's.
-    out.mkdir(parents=True, exist_ok=True)
-    write_stored(out / FILE_NAME, FORMAT_VERSION, result)
-
-
-def _quality_curve(history: History, metric: str) -> Dict[str, Any]:
-    points = [(each.step, each.metrics.get(metric)) for each in history.evaluations]
-    return {metric: points} if len(points) > 1 else {}
+def _curves(history: History, metric: str) -> Dict[str, Any]:
+    scores = [(each.step, each.metrics.get(metric)) for each in history.evaluations]
+    title = "Held-out loss" if metric == "loss" else metric
+    return {
+        **({title: scores} if len(scores) > 1 else {}),
+        "Loss": [(point.step, point.loss) for point in history.points],
+        "Examples per second": [(each.step, each.examples_per_second) for each in history.points],
+    }
 
 
 def _members(result: Result, metric: str) -> Dict[str, str]:
     return {
-        f"Member {number}, {one['name']}": f"{metric} {format_metric(one['metrics'][metric])}"
+        f"Member {number}, {one['name']}": f"{metric} {format_metric(one['metrics'].get(metric))}"
         for number, one in enumerate(result.get("members", ()))
     }
 
 
-def _summary(result: Result) -> Dict[str, str]:
+def _summary(result: Result, metric: str) -> Dict[str, str]:
     rows = {"Steps": f"{result['steps']:,}"}
+    if "best" in result:
+        step, score = result["best"]["step"], format_metric(result["best"]["metrics"][metric])
+        rows["Best checkpoint"] = f"step {step:,}, {metric} {score}"
     if result.get("skipped_steps"):
         rows["Skipped on overflow"] = f"{result['skipped_steps']:,}"
     if result["skipped_records"]:

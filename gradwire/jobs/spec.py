@@ -1,158 +1,196 @@
 """A job's settings: from its flags, its preset, and what its model directory remembers."""
 
 import dataclasses
-import difflib
+import os
 import warnings
 from pathlib import Path
-from typing import Any, Dict, List, Mapping, Optional, Union
+from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple, Type, Union
 
-from gradwire.compression import grace_from_params, registry
+from gradwire.compression import Compressor, grace_from_params, registry
+from gradwire.compression.catalog import AUTO
 from gradwire.compression.planning.choosing import Choice
-from gradwire.errors import DataError, GradwireWarning, UsageError
-from gradwire.estimators import sync as syncing
-from gradwire.estimators.catalog import DEFAULT_MODEL, task_class
-from gradwire.estimators.task import Params, Task
-from gradwire.files import as_argument, parsing, read_stored, write_stored
+from gradwire.errors import DataError, GradwireWarning, UsageError, did_you_mean
+from gradwire.estimators import catalog, sync
+from gradwire.estimators.params import Params, defaults_in, parse_value, settings_in, storable
+from gradwire.estimators.task import Task
+from gradwire.files import as_argument, parsing, write_stored
+from gradwire.jobs import stored
+from gradwire.jobs.request import JobFlags
+from gradwire.user_code import Reference, identity, is_reference
 
-FILE_NAME = "settings.json"
-FORMAT_VERSION = 2  # Version 1 has no `sync`, `sync_params` and `auto_reason`.
-
-Request = Mapping[str, Any]
-"""The flags of a command by name, with None for those that were not given."""
-
-_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 _PARTS = ("compressor", "memory", "communicator")
 
-# By prefix. Any other change would leave a checkpoint meaning something else.
-_MAY_CHANGE = (
-    *("steps", "epochs", "batch_size", "learning_rate", "compress_ratio", "communicator"),
-    *("checkpoint_every", "loss_scale", "precision", "debug_verbosity", "tile_size"),
-    *("data_path", "on_bad_record", "preset", "ratio_warmup_steps", "dense_steps"),
-    *("iw_samples", "iw_images", "inversion_images", "report_samples", "scale_loss"),
+# With the task's own that say so. Any other change would leave a checkpoint meaning something else.
+_RESUMABLE = {
+    *("preset", "data_path", "on_bad_record", "epochs", "init_from", "ranks"),
+    *("checkpoint_every", "evaluations", "patience", "precision", "loss_scale"),
+    *("communicator", "compress_ratio", "ratio_warmup_steps", "dense_steps"),
     *("sync_alpha", "sync_every"),
-    *("date_order", "encoding", "separator", "quotes"),  # The data's fingerprint guards these.
-)
+}
+
+# `PARAMS` may give the defaults of these two flags.
+_FLAGS_IN_PARAMS = {"seed": "seed", "data": "data_path"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class JobSpec:
+    """What settings.json holds."""
+
     model: str
-    preset: str
-    params: Params
-    grace: Dict[str, Any]
+    preset: str = "default"
+    params: Params = dataclasses.field(default_factory=dict)
+    grace: Dict[str, Any] = dataclasses.field(default_factory=dict)
     data_path: Optional[str] = None
-    data_fingerprint: str = ""
     on_bad_record: str = "fail"
     seed: int = 0
     epochs: Optional[int] = None
+    init_from: Optional[str] = None
     precision: str = "fp32"
     loss_scale: Union[None, str, float] = None
     checkpoint_every: int = 200
+    evaluations: Optional[int] = None
+    patience: Optional[int] = None
     sync: str = "sgd"
     sync_params: Dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    ranks: Optional[int] = None
+    """That computed in the latest run."""
+    data_fingerprint: str = ""
+    derived_params: Params = dataclasses.field(default_factory=dict)
+    defaults: Params = dataclasses.field(default_factory=dict)
+    """A user's `PARAMS` as they were, to notice an edit by."""
     auto_reason: str = ""
     """Why `--compressor auto` chose `grace`, if it did."""
 
-    def task(self) -> Task:
-        grace = {**self.grace, "compress_seed": self.seed}
-        shared = {"grace": grace, "precision": self.precision, "loss_scale": self.loss_scale}
-        sync = {"sync": self.sync, **self.sync_params}
-        return task_class(self.model)({**self.params, **shared, **sync, "seed": self.seed})
+    code: Sequence[str] = dataclasses.field(default=(), compare=False)
+    """`JobFlags.code`, which is never stored."""
 
-    def learning_rate_factor(self) -> float:
-        """What the model function multiplies `learning_rate` by, for this compressor."""
-        # It is meant for Adam. The U-Net has RMSProp, and only the classifiers have a choice.
-        if self.model == "unet" or self.params.get("optimizer", "adam") != "adam":
-            return 1.0
-        if self.model == "ncf" and (self.grace["compressor"], self.sync) == ("topk", "sgd"):
-            return float(self.grace["compress_ratio"] ** -self.params["topk_rate_exponent"])
-        compressor = getattr(grace_from_params(self.grace), "compressor", None)  # Auto has none.
-        return float(getattr(compressor, "learning_rate_factor", 1.0))
-
-    def flat(self) -> Dict[str, Any]:
-        fields = dataclasses.asdict(self)
-        nested = {**fields.pop("grace"), **fields.pop("sync_params"), **fields.pop("params")}
-        del fields["auto_reason"]
-        return {**fields, **nested}
+    @classmethod
+    def load(cls, model_dir: Path, flags: Optional[JobFlags] = None) -> "JobSpec":
+        """Runs no code. Where `flags` name the same code, it may have been moved."""
+        path, flags = model_dir / stored.SETTINGS, flags or JobFlags()
+        fields = stored.read_settings(path)
+        if fields is None:
+            raise DataError(f"{model_dir} is not a model directory: it has no {stored.SETTINGS}.")
+        with parsing(path):
+            saved = cls(**{**fields, "code": flags.code})
+            model = _moved(saved.model, flags.model, catalog.TASKS)
+            compressor = _moved(saved.grace["compressor"], flags.compressor, registry.COMPRESSORS)
+            grace = {**saved.grace, "compressor": compressor}
+            return dataclasses.replace(saved, model=model, params={**saved.params}, grace=grace)
 
     def save(self, model_dir: Path) -> None:
-        write_stored(model_dir / FILE_NAME, FORMAT_VERSION, dataclasses.asdict(self))
+        fields = {name: value for name, value in vars(self).items() if name != "code"}
+        write_stored(model_dir / stored.SETTINGS, stored.SETTINGS_VERSION, fields)
+
+    @property
+    def title(self) -> str:
+        return catalog.title(self.model)
+
+    @property
+    def task_class(self) -> Type[Task]:
+        if self.model not in catalog.TASKS:
+            self._require_named("--model", self.model)
+        return catalog.task_class(self.model)
+
+    def task(self, trains: bool = True) -> Task:
+        """One that only evaluates or predicts needs no compressor, and so no user's code for it."""
+        params = defaults_in(self.task_class.PARAMS)
+        plain = storable(params)
+        for name, value in self.params.items():  # JSON has made lists of tuples.
+            if name not in plain or value != plain[name] or type(value) is not type(plain[name]):
+                is_tuple = isinstance(params.get(name), tuple) and isinstance(value, list)
+                params[name] = tuple(value) if is_tuple else value
+        params.update(self.derived_params, data=self.data_path, seed=self.seed)
+        params.update(self.sync_params, sync=self.sync)
+        params.update(precision=self.precision, loss_scale=self.loss_scale)
+        grace = self.grace_params() if trains or self._may_load_compressor() else {}
+        return self.task_class({**params, "grace": {**grace, "compress_seed": self.seed}})
+
+    def require(self, purpose: str, *methods: str) -> None:
+        missing = [method for method in methods if not self.task_class.defines(method)]
+        if missing:
+            raise UsageError(
+                f"{purpose} needs a Task with the method {' and the method '.join(missing)}, which "
+                f"{self.title} lacks. See docs/tasks.md."
+            )
+
+    def grace_params(self) -> Dict[str, Any]:
+        """For `grace_from_params`, with a user's compressor as its class."""
+        name = self.grace.get("compressor") or "none"
+        if not is_reference(name):
+            return dict(self.grace)
+        self._require_named("--compressor", name)
+        return {**self.grace, "compressor": Reference.parse(name).load_class(Compressor)}
+
+    def describe_compression(self) -> str:
+        name, ratio = self.grace["compressor"], self.grace.get("compress_ratio")
+        at = f" at {ratio:g}" if isinstance(ratio, (int, float)) else ""
+        return "no compression" if name == "none" else f"{Reference.parse(name).title}{at}"
+
+    def flat(self) -> Dict[str, Any]:
+        """Each setting by name. One of the task's that shares a name is `params.<name>`."""
+        hidden = ("params", "grace", "sync_params", "derived_params", "defaults", "auto_reason")
+        flat = {name: value for name, value in vars(self).items() if name not in (*hidden, "code")}
+        flat.update({**self.grace, **self.sync_params})
+        own = {**self.params, **self.derived_params}
+        return {**flat, **{f"params.{key}" if key in flat else key: own[key] for key in own}}
+
+    def with_choice(self, choice: Choice) -> "JobSpec":
+        """Puts what `--compressor auto` has chosen in its place."""
+        dense = {key: value for key, value in self.grace.items() if key not in _PARTS}
+        grace = registry.complete({**dense, **choice.params})
+        return dataclasses.replace(self, grace=grace, auto_reason=choice.reason)
+
+    def as_recipe(self, flags: JobFlags) -> Optional["JobSpec"]:
+        """What a job that has trained nothing takes: not what followed from the data."""
+        if flags.model not in (None, self.model):
+            return None
+        reason = "" if flags.compressor else self.auto_reason
+        return dataclasses.replace(self, data_fingerprint="", derived_params={}, auto_reason=reason)
+
+    def following_edits(self) -> "JobSpec":
+        """A default that was edited in the user's file counts as set, unless a flag had set it."""
+        if not self.defaults or self.model not in self.code:
+            return self
+        now = _preset_values(self)
+        params = {name: value for name, value in self.params.items() if name in now}
+        params.update({key: now[key] for key in params if params[key] == self.defaults.get(key)})
+        return dataclasses.replace(self, params=params, defaults=now)
+
+    def _may_load_compressor(self) -> bool:
+        name = self.grace.get("compressor") or "none"
+        return not is_reference(name) or name in self.code
+
+    def _require_named(self, flag: str, reference: str) -> None:
+        if reference not in self.code:
+            raise UsageError(
+                f"The job's settings name the code {reference}, and only code that the command "
+                f"line names is run. If you trust it, add {flag} {as_argument(reference)}."
+            )
 
 
-def load(model_dir: Path) -> Settings:
-    path = model_dir / FILE_NAME
-    fields = read_stored(path, FORMAT_VERSION)
-    if fields is None:
-        raise DataError(f"{model_dir} is not a model directory: it has no {FILE_NAME}.")
-    with parsing(path):
-        saved = Settings(**fields)
-        # A parameter that was added later has its preset's value.
-        params = {**_preset(saved.model, saved.preset), **saved.params}
-        return dataclasses.replace(saved, params=params, grace=registry.complete(saved.grace))
-
-
-def as_recipe(saved: Settings, request: Request) -> Optional[Settings]:
-    """What a job that has trained nothing takes from `saved`: not what followed from its data."""
-    if request.get("model") not in (None, saved.model):
-        return None
-    params = {key: saved.params[key] for key in _preset(saved.model, saved.preset)}
-    reason = "" if request.get("compressor") else saved.auto_reason
-    return dataclasses.replace(saved, params=params, data_fingerprint="", auto_reason=reason)
-
-
-def resolve(request: Request, saved: Optional[Settings]) -> Settings:
+def resolve(flags: JobFlags, saved: Optional[JobSpec] = None) -> JobSpec:
     """The flags win over what was saved, and that over the preset."""
-    given = {flag: value for flag, value in request.items() if value is not None}
-    model = given.get("model", saved.model if saved else DEFAULT_MODEL)
-    preset = given.get("preset", saved.preset if saved else "default")
-    base = saved or Settings(model, preset, {}, {})
-    is_same_recipe = saved is not None and (model, preset) == (saved.model, saved.preset)
-    params = dict(base.params) if is_same_recipe else _preset(model, preset)
-    params.update({key: given[key] for key in ("steps", "batch_size") if key in given})
-
-    if given.get("compressor") == registry.AUTO and base.auto_reason:
-        grace_from_params(_choose_parts(given, {}))  # Refuses and warns as for a new job.
-        del given["compressor"]  # It has chosen, and an exact resume needs the same choice.
-        given.pop("ratio", None)
-    grace = _choose_parts(given, base.grace)
-    settable = _preset(model, preset)  # Not the parameters that were derived from the data.
-    sync = given.get("sync", base.sync)
-    sync_defaults = syncing.defaults(sync)
-    sync_params = dict(base.sync_params) if sync == base.sync else {}
-    for key, text in given.get("set", {}).items():
-        if key in sync_defaults:
-            sync_params[key] = parse_value(key, text, type(sync_defaults[key]))
-            continue
-        group = params if key in settable else grace
-        if key not in group or key in _PARTS:
-            raise _unknown_parameter(key, [*settable, *sync_defaults, *(set(grace) - set(_PARTS))])
-        group[key] = parse_value(key, text, type(group[key]))
-
-    names = ("data_path", "on_bad_record", "seed", "epochs", "precision", "checkpoint_every")
-    changes = {name: given[name] for name in names if name in given}
-    if "steps" in given or "steps" in given.get("set", {}):
-        changes["epochs"] = None
-    if "loss_scale" in given:
-        changes["loss_scale"] = None if given["loss_scale"] == "none" else given["loss_scale"]
-    elif given.get("precision") == "fp16" and base.precision != "fp16":
-        changes["loss_scale"] = base.loss_scale or "dynamic"
+    model = flags.model or (saved.model if saved else catalog.DEFAULT_MODEL)
+    code = [*flags.code, *(saved.code if saved else ())]
+    spec = dataclasses.replace(saved or JobSpec(model), model=model, code=code)
+    spec = _with_preset(spec, flags, saved)
+    spec = _with_exchange(spec, flags)
+    spec = _with_assignments(spec, flags)
+    spec = _with_plain_flags(spec, flags)
 
     # Defaults are saved like the rest, so that a longer run leaves the change step where it was.
-    steps = None if changes.get("epochs", base.epochs) else params["steps"]
-    changes.update(sync=sync, sync_params={**syncing.defaults(sync, steps), **sync_params})
-    if grace["compressor"] == registry.AUTO and sync != "sgd":
-        raise UsageError(f"--compressor auto is for --sync sgd. For {sync}, name a compressor.")
-    syncing.rule_in({"sync": sync, **changes["sync_params"]}, grace_from_params(grace))
-    return dataclasses.replace(
-        base, model=model, preset=preset, params=params, grace=grace, **changes
-    )
-
-
-def with_choice(settings: Settings, choice: Choice) -> Settings:
-    """Puts what `--compressor auto` has chosen in its place."""
-    dense = {key: value for key, value in settings.grace.items() if key not in _PARTS}
-    grace = registry.complete({**dense, **choice.params})
-    return dataclasses.replace(settings, grace=grace, auto_reason=choice.reason)
+    sync_defaults = sync.defaults(spec.sync, None if spec.epochs else spec.params["steps"])
+    spec = dataclasses.replace(spec, sync_params={**sync_defaults, **spec.sync_params})
+    if spec.grace["compressor"] == AUTO and spec.sync != "sgd":
+        raise UsageError(
+            f"--compressor auto is for --sync sgd. For {spec.sync}, name a compressor."
+        )
+    if spec._may_load_compressor():
+        grace = grace_from_params(spec.grace_params())
+        sync.rule_in({"sync": spec.sync, **spec.sync_params}, grace)
+    return spec
 
 
 def is_same_data(fingerprint: str, other: str) -> bool:
@@ -160,18 +198,27 @@ def is_same_data(fingerprint: str, other: str) -> bool:
     return all(one == two for one, two in zip(fingerprint.split("+"), other.split("+")))
 
 
-def differences(saved: Settings, wanted: Settings) -> List[str]:
-    """What makes `wanted` another job, in words."""
+def changes(saved: JobSpec, wanted: JobSpec) -> Dict[str, Tuple[Any, Any]]:
+    """Each setting that both have and that differs, with its two values."""
     before, after = saved.flat(), wanted.flat()
-    is_same = is_same_data(before.pop("data_fingerprint"), wanted.data_fingerprint)
-    return ["other data"] * (not is_same) + [
-        f"{key}={before[key]} (not {after[key]})"
-        for key in before
-        if key in after and before[key] != after[key] and not key.startswith(_MAY_CHANGE)
+    if is_same_data(saved.data_fingerprint, wanted.data_fingerprint):
+        del before["data_fingerprint"]
+    return {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
+
+
+def differences(saved: JobSpec, wanted: JobSpec) -> List[str]:
+    """What makes `wanted` another job, in words."""
+    found = changes(saved, wanted)
+    settings = settings_in(wanted.task_class.PARAMS)
+    own = {name for name, setting in settings.items() if setting.resumable}
+    free = {*_RESUMABLE, *own, *(f"params.{name}" for name in own)}
+    free -= {name for name in settings if name not in own and f"params.{name}" not in wanted.flat()}
+    return ["other data"] * bool(found.pop("data_fingerprint", None)) + [
+        f"{key}={old} (not {new})" for key, (old, new) in found.items() if key not in free
     ]
 
 
-def refuse_contradictions(saved: Settings, wanted: Settings, model_dir: Path) -> None:
+def refuse_contradictions(saved: JobSpec, wanted: JobSpec, model_dir: Path) -> None:
     found = differences(saved, wanted)
     if found:
         raise UsageError(
@@ -180,43 +227,113 @@ def refuse_contradictions(saved: Settings, wanted: Settings, model_dir: Path) ->
         )
 
 
-def _preset(model: str, preset: str) -> Params:
-    presets = task_class(model).presets()
-    if preset not in presets:
-        raise UsageError(f"{model} has no preset {preset!r}. Choose from {', '.join(presets)}.")
-    return presets[preset]
+def _moved(saved: str, given: Optional[str], built_in: Collection[str]) -> str:
+    return given if given and identity(given, built_in) == identity(saved, built_in) else saved
 
 
-def _choose_parts(given: Request, saved: Mapping[str, Any]) -> Dict[str, Any]:
-    keeps_compressor = given.get("compressor", saved.get("compressor")) == saved.get("compressor")
-    chosen = {part: given[part] for part in _PARTS if part in given}
-    grace = registry.complete({**saved, **chosen} if keeps_compressor else chosen)
-    if "ratio" in given and "compress_ratio" in grace:
-        grace["compress_ratio"] = given["ratio"]
-    elif "ratio" in given:
+def _preset_values(spec: JobSpec) -> Params:
+    presets: Dict[str, Mapping[str, Any]] = {"default": {}, **spec.task_class.PRESETS}
+    if spec.preset not in presets:
+        raise UsageError(
+            f"{spec.title} has no preset {spec.preset!r}. Choose from {', '.join(presets)}."
+        )
+    values = {**defaults_in(spec.task_class.PARAMS), **presets[spec.preset]}
+    return storable({key: values[key] for key in values if key not in _FLAGS_IN_PARAMS})
+
+
+def _with_preset(spec: JobSpec, flags: JobFlags, saved: Optional[JobSpec]) -> JobSpec:
+    spec = dataclasses.replace(spec, preset=flags.preset or spec.preset)
+    values = _preset_values(spec)
+    if saved and (spec.model, spec.preset) == (saved.model, saved.preset):
+        # A parameter that was added since has its preset's value.
+        return dataclasses.replace(spec, params={**values, **saved.params})
+    declared = defaults_in(spec.task_class.PARAMS) if saved is None else {}
+    own = {flag: declared[key] for key, flag in _FLAGS_IN_PARAMS.items() if declared.get(key)}
+    if "data_path" in own:
+        path = os.fspath(own["data_path"])
+        own["data_path"] = os.path.realpath(path) if os.path.exists(path) else path
+    defaults = {} if spec.model in catalog.TASKS else values
+    return dataclasses.replace(spec, params=values, defaults=defaults, **own)
+
+
+def _with_exchange(spec: JobSpec, flags: JobFlags) -> JobSpec:
+    if flags.sync not in (None, spec.sync):
+        spec = dataclasses.replace(spec, sync=flags.sync, sync_params={})
+    if flags.compressor == AUTO and spec.auto_reason:
+        _with_exchange(dataclasses.replace(spec, auto_reason=""), flags)  # Refuses, and warns.
+        # It has chosen, and an exact resume needs the same choice.
+        flags = dataclasses.replace(flags, compressor=None, ratio=None)
+    kept = spec.grace if flags.compressor in (None, spec.grace.get("compressor")) else {}
+    parts = {part: value for part, value in flags.given().items() if part in _PARTS}
+    spec = dataclasses.replace(spec, grace={**kept, **parts})
+    grace = dict(spec.grace)
+    if spec._may_load_compressor():
+        grace = registry.complete(spec.grace_params())
+        if isinstance(grace["compressor"], type):
+            grace = {**storable(grace), "compressor": spec.grace["compressor"]}
+    if flags.ratio is not None and "compress_ratio" in grace:
+        grace["compress_ratio"] = flags.ratio
+    elif flags.ratio is not None:
         message = f"--ratio has no effect with compressor {grace['compressor']}."
         warnings.warn(message, GradwireWarning, stacklevel=2)
-    return grace
+    return dataclasses.replace(spec, grace=grace)
 
 
-def parse_value(key: str, text: str, kind: type) -> Any:
-    try:
-        if kind is bool and text.lower() in _TRUTHS:
-            return _TRUTHS[text.lower()]
-        if kind is bool:
-            return float(text)  # Some switches also take an amount; the others refuse one.
-        return kind(text)
-    except ValueError:
-        wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
-        raise UsageError(f"--set {key}={text}: the value must be {wanted}.") from None
+def settable(spec: JobSpec) -> Dict[str, Mapping[str, Any]]:
+    """For each field that `--set` reaches, its keys with a value of their type."""
+    return {
+        "params": _preset_values(spec),
+        "sync_params": sync.defaults(spec.sync),
+        "grace": {key: value for key, value in spec.grace.items() if key not in _PARTS},
+    }
 
 
-def _unknown_parameter(key: str, known: Any) -> UsageError:
-    owners = [sync for sync, parameters in syncing.PARAMETERS.items() if key in parameters]
+def _with_assignments(spec: JobSpec, flags: JobFlags) -> JobSpec:
+    known = settable(spec)
+    groups = {field: dict(getattr(spec, field)) for field in known}
+    given = flags.given()
+    groups["params"].update({key: given[key] for key in ("steps", "batch_size") if key in given})
+    # The command line has turned `-` into `_`.
+    homes = {
+        key.replace("-", "_"): (field, key) for field in reversed([*known]) for key in known[field]
+    }
+    for typed, text in flags.set.items():
+        try:
+            if typed not in homes:
+                raise _unknown_parameter(typed, homes)
+            field, key = homes[typed]
+            groups[field][key] = parse_value(key, text, known[field][key])
+        except UsageError as error:
+            if typed not in flags.set_by:
+                raise
+            raise UsageError(str(error).replace("--set", f"{flags.set_by[typed]},", 1)) from None
+    return dataclasses.replace(spec, **groups)
+
+
+def _with_plain_flags(spec: JobSpec, flags: JobFlags) -> JobSpec:
+    names = ["data_path", "on_bad_record", "seed", "epochs", "precision"]
+    names += ["checkpoint_every", "evaluations"]
+    values = {name: value for name, value in flags.given().items() if name in names}
+    if flags.steps is not None or "steps" in flags.set:
+        values["epochs"] = None
+    if flags.checkpoint_every:
+        values["evaluations"] = None
+    if flags.patience is not None:
+        values["patience"] = flags.patience or None
+    if flags.init_from:
+        values["init_from"] = os.path.abspath(os.path.expanduser(flags.init_from))
+    if flags.loss_scale is not None:
+        values["loss_scale"] = None if flags.loss_scale == "none" else flags.loss_scale
+    elif flags.precision == "fp16" and spec.precision != "fp16":
+        values["loss_scale"] = spec.loss_scale or "dynamic"
+    return dataclasses.replace(spec, **values)
+
+
+def _unknown_parameter(key: str, known: Collection[str]) -> UsageError:
+    owners = [name for name, parameters in sync.PARAMETERS.items() if key in parameters]
     if owners:
         return UsageError(f"--set {key} goes with --sync {' or '.join(owners)}.")
-    close = difflib.get_close_matches(key, known, 1)
-    hint = f" Did you mean {close[0]}?" if close else ""
+    hint = f" Write --{key}." if key in _FLAGS_IN_PARAMS else did_you_mean(key, known)
     return UsageError(
         f"--set {key}: this job has no such parameter.{hint} It has {', '.join(sorted(known))}."
     )

@@ -4,25 +4,23 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
-from typing import Any, Callable, List, Optional, Tuple
+from typing import Callable, List, NamedTuple, Optional, Tuple
 
 from gradwire.checkpoints.resizing import check_size
-from gradwire.cli import job_flags
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import training
-from gradwire.estimators.task import TaskData
-from gradwire.files import user_path
-from gradwire.jobs import directory as job_folder
-from gradwire.jobs import ensemble, results, size_schedule
-from gradwire.jobs import evaluate as evaluation
-from gradwire.jobs import spec as job_settings
-from gradwire.jobs import tune as tuning_job
+from gradwire.estimators.loop import datasets, training
+from gradwire.estimators.loop.training import Ending, Trained
+from gradwire.jobs import directory, evaluate, results, size_schedule, stored, tune
 from gradwire.jobs.console import Console
+from gradwire.jobs.data import Data, open_data, require_the_same_everywhere
+from gradwire.jobs.directory import Saved
 from gradwire.jobs.ensemble import Ensemble
-from gradwire.jobs.opening import Job, job_of, open_training_data
-from gradwire.jobs.spec import Request, Settings
+from gradwire.jobs.job import Job
+from gradwire.jobs.record import Record
+from gradwire.jobs.request import AUTO, TrainRequest
+from gradwire.jobs.spec import JobSpec, is_same_data, refuse_contradictions, resolve
 from gradwire.models.devices import has_gpu
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, steps_per_epoch
@@ -31,186 +29,266 @@ from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.runtime import leaving
 
 
+class _Layout(NamedTuple):
+    split: Split
+    ensemble: Optional[Ensemble]
+
+
+def check(request: TrainRequest) -> None:
+    """Refuses what can be refused without ranks or data."""
+    saved = directory.read(Path(request.model_dir), request.job)
+    _resolved(request, saved if saved.has_checkpoint else _as_recipe(saved, request)).task()
+
+
 def train(
-    request: Request, console: Console, on_accepted: Optional[Callable[[Settings], None]] = None
+    request: TrainRequest, console: Console, on_accepted: Optional[Callable[[JobSpec], None]] = None
 ) -> None:
     """`on_accepted` is for a comparison, whose flags say all that there is to say about a new job.
 
     Rank 0 calls it once the job has passed its checks, and before its folder is made.
     """
-    model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
-    claim = job_folder.Claim(model_dir)
-    has_checkpoint, saved, earlier = job_folder.read_earlier(model_dir)
-    if not has_checkpoint:
-        saved = job_settings.as_recipe(saved, request) if saved and not on_accepted else None
-        earlier = earlier if saved and request["delivery"] != "shard" else None
-        if saved:
-            console.say(f"Settings: those in {model_dir / job_settings.FILE_NAME}, and the flags")
-    settings, data = open_training_data(job_settings.resolve(request, saved), console)
-    _require_same_data(data, everyone)
-    if has_checkpoint and saved is not None:
-        job_settings.refuse_contradictions(saved, settings, model_dir)
-    if earlier is not None:
-        swept = earlier.swept and [earlier.swept, earlier.values]
-        request = {**request, "delivery": request["delivery"] or "replicate"}
-        request = {**request, "sweep": request["sweep"] or swept}
-
-    def checked(split: Split) -> Tuple[Split, Optional[Ensemble]]:
-        steps_per_epoch(len(data.training), settings.params["batch_size"], split.shards)
-        plan = _ensemble_for(request, split, settings)
-        if plan is not None and request["evaluations"]:
-            raise UsageError("--evaluations is for a single model, not for an ensemble.")
-        if has_checkpoint and plan != earlier:
-            raise UsageError(
-                f"{model_dir} holds {_describe(earlier)}, not {_describe(plan)}. Choose another "
-                "--model-dir."
-            )
-        return split, plan
-
-    def tuned() -> Split:
-        members = len(request["sweep"][1]) if request["sweep"] else None
-        members = earlier.members if earlier and has_checkpoint else members
-        return tuning_job.split_for_training(
-            request, settings, data, has_checkpoint, members, console
-        )
+    model_dir, everyone = Path(request.model_dir), Group.of_all_ranks()
+    claim = directory.Claim(model_dir)
+    saved = directory.read_on_all_ranks(model_dir, request.job)
+    if not saved.has_checkpoint:
+        saved = Saved(False, None, None) if on_accepted else _as_recipe(saved, request)
+        if saved.spec:
+            console.say(f"Settings: those in {model_dir / stored.SETTINGS}, and the flags")
+    request = _continuing_ensemble(request, saved.ensemble)
+    spec, data = _with_data(_resolved(request, saved), saved, model_dir, console)
 
     # What cannot work is refused before the folder is made.
-    is_auto = request["preprocessors"] == job_flags.AUTO
-    given = None if is_auto else checked(job_flags.split_from(request, everyone.size))
-    for step, ranks in request["schedule"] or ():
+    lay_out = functools.partial(_layout_for, request, spec, data, saved)
+    is_given = request.layout.preprocessors != AUTO
+    given = lay_out(request.layout.split(everyone.size)) if is_given else None
+    _check_schedule(request, lay_out)
+    if on_accepted and everyone.rank == 0:
+        on_accepted(spec)
+    claim.take()
+    allgather_value(everyone, None)
+    console.keep_log(model_dir)
+
+    first_split = given.split if given else Split(everyone.size)
+    spec = tune.with_compressor_chosen(spec, data, first_split, console)
+    split, ensemble = given or lay_out(tune.split_for_training(request, spec, data, saved, console))
+    spec = _with_checkpoints_spaced(dataclasses.replace(spec, ranks=split.compute_ranks), data)
+    if ensemble is not None:
+        directory.require_shared(model_dir)
+    if everyone.rank == 0:
+        directory.save(model_dir, spec, ensemble)
+    job = Job.of(spec, model_dir, ensemble)
+    notes = _announce(job, split, saved.has_checkpoint, console)
+
+    before = saved.spec if saved.has_checkpoint else None
+    record = Record(model_dir, request.command_line, before, spec, console)
+    try:
+        trained = _run(job, data, split, request.schedule, console)
+    except Exception as error:
+        record.end("failed", error=str(error))
+        raise
+    if trained is not None:
+        record.end(trained.ending.name.lower(), steps=[trained.first_step, trained.steps])
+        _conclude(job, data, split, trained, request.schedule, notes, console)
+
+
+def _as_recipe(saved: Saved, request: TrainRequest) -> Saved:
+    spec = saved.spec and saved.spec.as_recipe(request.job)
+    return Saved(
+        False, spec, saved.ensemble if spec and request.layout.delivery != "shard" else None
+    )
+
+
+def _continuing_ensemble(request: TrainRequest, ensemble: Optional[Ensemble]) -> TrainRequest:
+    if ensemble is None:
+        return request
+    layout = dataclasses.replace(request.layout, delivery=request.layout.delivery or "replicate")
+    if request.swept:
+        return dataclasses.replace(request, layout=layout)
+    return dataclasses.replace(
+        request, layout=layout, swept=ensemble.swept, swept_values=ensemble.values
+    )
+
+
+def _resolved(request: TrainRequest, saved: Saved) -> JobSpec:
+    spec = resolve(request.job, saved.spec and saved.spec.following_edits())
+    if saved.spec and saved.has_checkpoint:
+        spec = dataclasses.replace(spec, init_from=saved.spec.init_from)  # It has been used.
+    layout = request.layout
+    if layout.preprocessors or layout.also_compute or layout.pipeline not in (None, "local"):
+        spec.require("A preprocessing rank", "open_data")
+    return spec
+
+
+def _with_data(
+    spec: JobSpec, saved: Saved, model_dir: Path, console: Console
+) -> Tuple[JobSpec, Data]:
+    spec.task()  # Refuses a compressor that may not be loaded.
+    data = open_data(spec, console)
+    require_the_same_everywhere(data, console)
+    spec, before = data.completing(spec), saved.spec
+    if before is None or not saved.has_checkpoint:
+        return spec, data
+    has_changed = not is_same_data(before.data_fingerprint, data.fingerprint)
+    if has_changed and data.is_known_by_its_files and before.data_path == spec.data_path:
+        console.warn(f"The files in {spec.data_path} have changed since the job's last run.")
+        before = dataclasses.replace(before, data_fingerprint=data.fingerprint)
+    refuse_contradictions(before, spec, model_dir)
+    return spec, data
+
+
+def _layout_for(
+    request: TrainRequest, spec: JobSpec, data: Data, saved: Saved, split: Split
+) -> _Layout:
+    if data.examples:
+        steps_per_epoch(len(data.examples.training), spec.params["batch_size"], split.shards)
+    ensemble = None
+    if split.is_ensemble:
+        ensemble = Ensemble(split.compute_ranks, request.swept, list(request.swept_values))
+        ensemble.check(spec)
+    if saved.has_checkpoint and ensemble != saved.ensemble:
+        both = saved.ensemble, ensemble
+        held, wanted = (one.describe() if one else "a single model" for one in both)
+        raise UsageError(
+            f"{request.model_dir} holds {held}, not {wanted}. Choose another --model-dir."
+        )
+    return _Layout(split, ensemble)
+
+
+def _check_schedule(request: TrainRequest, lay_out: Callable[[Split], _Layout]) -> None:
+    for step, ranks in request.schedule:
         asker = f"--schedule {ranks}@step{step}"
         check_size(ranks, asker)
         try:
-            checked(job_flags.split_from(request, ranks))
+            lay_out(request.layout.split(ranks))
         except UsageError as error:
             raise UsageError(f"{asker}: {error}") from None
-    if on_accepted and everyone.rank == 0:
-        on_accepted(settings)
-    claim.take()
-    allgather_value(everyone, None)
-    first_split = given[0] if given else Split(everyone.size)
-    settings = tuning_job.with_compressor_chosen(settings, data, first_split, console)
-    split, plan = given or checked(tuned())
-    if plan is not None:
-        job_folder.require_shared(model_dir)
-    settings = _saving_to_evaluate(settings, request["evaluations"], data, split)
-    if everyone.rank == 0:
-        settings.save(model_dir)
-        _save_plan(plan, model_dir)
-    job = job_of(settings, model_dir, plan)
-    graces = [member.settings.grace for member in job.members]
+
+
+def _with_checkpoints_spaced(spec: JobSpec, data: Data) -> JobSpec:
+    """Evenly under `--evaluations`, since it is the checkpoints that are scored."""
+    if not spec.evaluations:
+        return spec
+    steps, ranks = spec.params["steps"], spec.ranks or 1
+    if spec.epochs and data.examples:
+        length = len(data.examples.training)
+        steps = spec.epochs * steps_per_epoch(length, spec.params["batch_size"], ranks)
+    elif spec.epochs:
+        counted = datasets.count_batches(spec.task()) if Group().rank == 0 else None
+        steps = spec.epochs * (allgather_value(Group(), counted)[0] or 0) // ranks
+    return dataclasses.replace(spec, checkpoint_every=max(1, math.ceil(steps / spec.evaluations)))
+
+
+def _announce(job: Job, split: Split, is_resumed: bool, console: Console) -> List[str]:
+    """Returns the notes that the report repeats."""
+    graces = [member.spec.grace for member in job.members]
     parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)
     console.say(
-        f"{'Resuming' if has_checkpoint else 'Training'} {settings.model} on "
-        f"{split.compute_ranks} rank(s) with {results.describe_compressions(job)} "
-        f"({' / '.join(parts)}), in {model_dir}"
+        f"{'Resuming' if is_resumed else 'Training'} {job.spec.title} on {split.compute_ranks} "
+        f"rank(s) with {job.describe_compression()} ({' / '.join(parts)}), in {job.directory}"
     )
-    _run(job, data, split, request, console)
-
-
-def _run(job: Job, data: TaskData, split: Split, request: Request, console: Console) -> None:
-    settings, rank = job.settings, Group.of_all_ranks().rank
-    notes = _notes(job, split)
-    for note in notes:
-        console.say(note)
-    options = FeedOptions(
-        on_skip=console.on_skip if settings.on_bad_record == "skip" else None,
-        log_dir=job.directory / f"rank_{rank}",
-    )
-    feed = Feed(data.training, Order(settings.seed, settings.params["batch_size"]), split, options)
-    if not feed.computes:
-        distributor.serve_all()
-        return
-    model = job.members[rank if job.is_ensemble else 0]
-    if job.is_ensemble:
-        model.directory.mkdir(parents=True, exist_ok=True)
-        model.settings.save(model.directory)
-    console.ranks = split.shards
-    stages = request["schedule"] or ()
-    init_from = request["init_from"] and user_path(request["init_from"])
-    pause = functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks)
-    task = model.settings.task()
-    evaluate = None
-    if request["evaluations"]:
-        evaluate = functools.partial(evaluation.during_training, task, data, job.directory, console)
-    with leaving.noting_sigterm():
-        trained = training.train(
-            task, feed, model.settings, model.directory, init_from, console.on_step, pause, evaluate
-        )
-        if any(_from_compute_ranks(leaving.is_asked_to_stop())):
-            leaving.exit_after_stop(trained.steps, speaks=rank == 0)
-    if not trained.is_finished:
-        ranks = size_schedule.size_at(stages, trained.steps) or split.ranks
-        console.say(f"Step {trained.steps} is saved, and --schedule has {ranks} rank(s) go on.")
-        leaving.ask_for_size(ranks, str(trained.steps))
-        return
-    if trained.first_step and trained.steps == trained.first_step:
-        subject = "The first member" if job.is_ensemble else "The job"
-        console.say(f"{subject} is already at step {trained.steps}; a larger --steps goes on.")
-    by_rank = _from_compute_ranks(results.of_training(trained, model, split))
-    with job_folder.with_weights(job.directory, trained.steps) as readable:
-        job = job if job.is_ensemble else job_of(settings, readable, None)
-        evaluation.publish(job, by_rank[: len(job.members)], data, job.directory, notes, console)
-
-
-def _saving_to_evaluate(
-    settings: Settings, evaluations: Optional[int], data: TaskData, split: Split
-) -> Settings:
-    """Spaces the checkpoints evenly, since it is they that are scored."""
-    if not evaluations:
-        return settings
-    per_epoch = steps_per_epoch(len(data.training), settings.params["batch_size"], split.shards)
-    steps = settings.epochs * per_epoch if settings.epochs else settings.params["steps"]
-    return dataclasses.replace(settings, checkpoint_every=max(1, math.ceil(steps / evaluations)))
-
-
-def _from_compute_ranks(value: Any) -> List[Any]:
-    return allgather_value(Group.of_compute_ranks(), value)
-
-
-def _require_same_data(data: TaskData, everyone: Group) -> None:
-    """Hosts that share no file system each have a copy."""
-    copies = allgather_value(everyone, [data.fingerprint, data.description])
-    for rank, (fingerprint, description) in enumerate(copies):
-        if fingerprint != copies[0][0]:
-            raise UsageError(
-                f"Rank {rank} finds other data ({description}) than rank 0 ({copies[0][1]}). "
-                "Every host needs the same files at the same path."
-            )
-
-
-def _ensemble_for(request: Request, split: Split, settings: Settings) -> Optional[Ensemble]:
-    if not split.is_ensemble:
-        return None
-    plan = Ensemble(split.compute_ranks, *(request["sweep"] or ()))
-    plan.check(settings)
-    return plan
-
-
-def _save_plan(plan: Optional[Ensemble], model_dir: Path) -> None:
-    if plan is not None:
-        plan.save(model_dir)
-    elif (model_dir / ensemble.FILE_NAME).exists():  # Left by a job that never saved anything.
-        (model_dir / ensemble.FILE_NAME).unlink()
-
-
-def _describe(plan: Optional[Ensemble]) -> str:
-    return "a single model" if plan is None else plan.describe()
-
-
-def _notes(job: Job, split: Split) -> List[str]:
-    notes = [job.settings.auto_reason] if job.settings.auto_reason else []
+    notes = [job.spec.auto_reason] if job.spec.auto_reason else []
     if split.preprocessors:
         notes.append(f"Input: {split.describe()}.")
     if job.is_ensemble:
         names = ", ".join(member.name for member in job.members)
         notes.append(f"Each rank trains a member of an ensemble: {names}. Progress is the first's.")
-    factors = [member.settings.learning_rate_factor() for member in job.members]
+    factors = [member.spec.task().learning_rate_factor() for member in job.members]
     if set(factors) != {1}:
         each = " / ".join(f"{factor:.3g}" for factor in factors)
         notes.append(f"To suit the compressor, the learning rate is multiplied by {each}.")
-    if job.settings.precision == "fp16" and not has_gpu():
+    if job.spec.precision == "fp16" and job.spec.model in job.spec.code:
+        notes.append(
+            'fp16 turns loss scaling on. The types are up to model_fn: params["precision"].'
+        )
+    elif job.spec.precision == "fp16" and not has_gpu():
         notes.append(
             "There is no GPU, so fp16 rounds values through float16 and computes in float32."
         )
+    for note in notes:
+        console.say(note)
     return notes
+
+
+def _run(
+    job: Job, data: Data, split: Split, stages: size_schedule.Stages, console: Console
+) -> Optional[Trained]:
+    """None on a rank that only preprocesses."""
+    spec, rank, feed = job.spec, Group.of_all_ranks().rank, None
+    if data.examples:
+        options = FeedOptions(
+            on_skip=console.on_skip if spec.on_bad_record == "skip" else None,
+            log_dir=job.directory / f"rank_{rank}",
+        )
+        order = Order(spec.seed, spec.params["batch_size"])
+        feed = Feed(data.examples.training, order, split, options)
+        if not feed.computes:
+            distributor.serve_all()
+            return None
+    member = job.members[rank if job.is_ensemble else 0]
+    if job.is_ensemble:
+        member.directory.mkdir(parents=True, exist_ok=True)
+        member.spec.save(member.directory)
+    console.ranks = split.shards
+    score = functools.partial(evaluate.during_training, member, data, console)
+    plan = training.Plan(
+        member.directory,
+        spec.epochs,
+        spec.checkpoint_every,
+        Path(spec.init_from) if spec.init_from else None,
+        console.on_step,
+        functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks),
+        score if spec.evaluations or spec.patience else None,
+        spec.patience,
+    )
+    with leaving.noting_sigterm():
+        return training.train(member.spec.task(), data.examples, feed, plan)
+
+
+def _conclude(
+    job: Job,
+    data: Data,
+    split: Split,
+    trained: Trained,
+    stages: size_schedule.Stages,
+    notes: List[str],
+    console: Console,
+) -> None:
+    computing = Group.of_compute_ranks()
+    if any(allgather_value(computing, leaving.is_asked_to_stop())):
+        console.log(f"Stopped by SIGTERM. Step {trained.steps} is saved.")
+        leaving.exit_after_stop(trained.steps, speaks=computing.rank == 0)
+    if trained.ending is Ending.INTERRUPTED:
+        ranks = size_schedule.size_at(stages, trained.steps) or split.ranks
+        console.say(f"Step {trained.steps} is saved, and --schedule has {ranks} rank(s) go on.")
+        leaving.ask_for_size(ranks, str(trained.steps))
+        return
+    why = _describe_ending(job, trained)
+    if why:
+        console.say(why)
+    member = job.members[computing.rank if job.is_ensemble else 0]
+    by_rank = allgather_value(computing, results.of_training(trained, member, split))
+    with directory.with_weights(job.directory, trained.steps) as readable:
+        if not job.is_ensemble:
+            job = job._replace(members=[member._replace(weights=readable)])
+        evaluate.publish(job, by_rank[: len(job.members)], data, job.directory, notes, console)
+
+
+def _describe_ending(job: Job, trained: Trained) -> Optional[str]:
+    spec, step = job.spec, trained.steps
+    if trained.ending is Ending.OUT_OF_PATIENCE:
+        return (
+            f"Stopped at step {step}, since {spec.patience} evaluation(s) in a row did not beat "
+            "the best. A larger --patience goes on."
+        )
+    if trained.ending is Ending.HOOK_STOPPED:
+        return f"A hook of the model stopped the job at step {step}."
+    if trained.ending is Ending.INPUT_ENDED and not spec.epochs:
+        return (
+            f"input_fn's data ended at step {step} of {spec.params['steps']}. For more steps, "
+            "call .repeat() in TRAIN mode, or give --epochs."
+        )
+    if trained.first_step and step == trained.first_step:
+        subject = "The first member" if job.is_ensemble else "The job"
+        flag = "--epochs" if spec.epochs else "--steps"
+        return f"{subject} is already at step {step}; a larger {flag} goes on."
+    return None

@@ -1,24 +1,29 @@
 """What each rank of `tune`, and of `train --preprocessors auto`, runs."""
 
 import contextlib
+import statistics
+import time
 from pathlib import Path
 from typing import Any, List, Optional
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
-from gradwire.compression import registry
+from gradwire.compression.catalog import AUTO
 from gradwire.compression.planning.choosing import Choice, measure_and_choose
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators.task import TaskData
+from gradwire.estimators.loop import datasets
+from gradwire.estimators.loop.training import TrainingGraph
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.graphs import session_config
-from gradwire.jobs import spec as job_settings
-from gradwire.jobs import weight_shapes
+from gradwire.jobs import stored, weight_shapes
 from gradwire.jobs.console import Console
-from gradwire.jobs.opening import open_training_data
-from gradwire.jobs.spec import Request, Settings
+from gradwire.jobs.data import Data, open_data
+from gradwire.jobs.directory import Saved
+from gradwire.jobs.request import LayoutFlags, Request, TrainRequest, TuneRequest
+from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Delivered, FeedOptions
@@ -31,81 +36,84 @@ from gradwire.tune.trials import Workload
 FILE_NAME, CHART_NAME = "tune.json", "tune.html"
 FORMAT_VERSION = 1
 
-_AUTO_SECONDS = 0.5
+_AUTO_SECONDS, _FEWEST_STEPS = 0.5, 5
 
 
-def tune(request: Request, console: Console) -> None:
-    out, everyone = Path(request["model_dir"]), Group.of_all_ranks()
-    if (out / job_settings.FILE_NAME).exists():
-        raise UsageError(f"{out} holds a model. Give tune another folder.")
+def check(request: Request) -> None:
+    resolve(request.job).require("The command tune", "open_data")
+
+
+def tune(request: TuneRequest, console: Console) -> None:
+    out, everyone = Path(request.model_dir), Group.of_all_ranks()
+    stored.refuse_model_directory(out, "tune")
     _require_not_newer(out)
-    splits = all_splits(request["plan_for"] or everyone.size, request["delivery"] or "shard")
-    settings, data = open_training_data(job_settings.resolve(request, None), console)
-    settings = with_compressor_chosen(settings, data, Split(everyone.size), console)
+    check(request)
+    splits = all_splits(request.plan_for or everyone.size, request.layout.delivery or "shard")
+    spec = resolve(request.job)
+    data = open_data(spec, console)
+    spec = with_compressor_chosen(data.completing(spec), data, Split(everyone.size), console)
     tuning = search(
-        _job(settings, data),
+        _workload(spec, data),
         splits,
-        request["seconds"],
-        request["confirm"],
-        request["plan_for"] is not None,
-        request["link"],
+        request.seconds,
+        request.confirm,
+        request.plan_for is not None,
+        request.link,
         console.say,
     )
-    if settings.auto_reason:
-        console.say(settings.auto_reason)
-    command = " ".join([request["command"], *tuning.flags])
+    if spec.auto_reason:
+        console.say(spec.auto_reason)
+    command = " ".join([request.training_command, *tuning.flags])
     try:
         _publish(tuning, out, command, console)
     finally:
         console.say(f"\n{command}")
 
 
-def with_compressor_chosen(
-    settings: Settings, data: TaskData, split: Split, console: Console
-) -> Settings:
+def with_compressor_chosen(spec: JobSpec, data: Data, split: Split, console: Console) -> JobSpec:
     """Resolves `--compressor auto`. All ranks call it."""
-    if settings.grace["compressor"] != registry.AUTO:
-        return settings
+    if spec.grace["compressor"] != AUTO:
+        return spec
     choice = Choice(0, {"compressor": "none"}, "auto chose none, as no gradients are exchanged.")
     if split.shards > 1:
         console.say("Timing a step, the link and the codecs")
-        seconds = measure_step_alone(_job(settings, data), split, _AUTO_SECONDS)
-        shapes = list(weight_shapes.of_task(settings.task()).values())
+        if data.examples:
+            seconds = measure_step_alone(_workload(spec, data), split, _AUTO_SECONDS)
+        else:
+            seconds = _step_alone_on_input_fn(spec.with_choice(choice))
+        shapes = list(weight_shapes.of(spec.with_choice(choice), data).values())
         choice = measure_and_choose(
             shapes, seconds, Group.of_all_ranks(), split.shards, "gradwire_auto"
         )
-    return job_settings.with_choice(settings, choice)
+    return spec.with_choice(choice)
 
 
 def split_for_training(
-    request: Request,
-    settings: Settings,
-    data: TaskData,
-    is_resumed: bool,
-    members: Optional[int],
-    console: Console,
+    request: TrainRequest, spec: JobSpec, data: Data, saved: Saved, console: Console
 ) -> Split:
     """A resumed job keeps its split, since another number of compute ranks gives other weights."""
-    model_dir, everyone = Path(request["model_dir"]), Group.of_all_ranks()
+    model_dir, everyone = Path(request.model_dir), Group.of_all_ranks()
     _require_not_newer(model_dir)
-    splits = _allowed_splits(request, everyone.size, members)
-    mine = _saved_split(model_dir) if is_resumed and everyone.rank == 0 else None
-    saved = allgather_value(everyone, mine)[0]
-    if saved is not None and Split(*saved) in splits:
-        return Split(*saved)
-    tuning = search(_job(settings, data), splits, on_stage=console.say)
+    members = len(request.swept_values) or None
+    members = saved.ensemble.members if saved.ensemble and saved.has_checkpoint else members
+    splits = _allowed_splits(request.layout, everyone.size, members)
+    mine = _saved_split(model_dir) if saved.has_checkpoint and everyone.rank == 0 else None
+    earlier = allgather_value(everyone, mine)[0]
+    if earlier in splits:
+        return Split(*earlier)
+    tuning = search(_workload(spec, data), splits, on_stage=console.say)
     _publish(tuning, model_dir, None, console)
     console.say()
     return Split(**tuning.as_dict()["best"])
 
 
-def _allowed_splits(request: Request, ranks: int, members: Optional[int]) -> List[Split]:
+def _allowed_splits(layout: LayoutFlags, ranks: int, members: Optional[int]) -> List[Split]:
     splits = [
         split
-        for split in all_splits(ranks, request["delivery"] or "shard")
-        if request["pipeline"] in (None, split.arrangement)
+        for split in all_splits(ranks, layout.delivery or "shard")
+        if layout.pipeline in (None, split.arrangement)
         and members in (None, split.compute_ranks)
-        and not (request["also_compute"] and split.compute_ranks < ranks)
+        and not (layout.also_compute and split.compute_ranks < ranks)
     ]
     if not splits:
         raise UsageError(
@@ -115,19 +123,31 @@ def _allowed_splits(request: Request, ranks: int, members: Optional[int]) -> Lis
     return splits
 
 
-def _job(settings: Settings, data: TaskData) -> Workload:
-    task, batch_size = settings.task(), settings.params["batch_size"]
+def _workload(spec: JobSpec, data: Data) -> Workload:
+    assert data.examples is not None
+    task, order = spec.task(), Order(spec.seed, spec.params["batch_size"])
 
     def build_step(batch: Delivered) -> Any:
-        tf.set_random_seed(settings.seed)
-        tf.train.get_or_create_global_step()
-        features, labels = task.training_inputs(batch.arrays)
-        return task.model_fn(features, labels, tf.estimator.ModeKeys.TRAIN, task.params).train_op
+        datasets.seed_everything(spec.seed)
+        features, labels = task.model_inputs(batch.arrays)
+        return datasets.build_model(task, features, labels, datasets.Modes.TRAIN).train_op
 
-    options = FeedOptions(on_skip=_ignore if settings.on_bad_record == "skip" else None)
-    return Workload(
-        data.training, Order(settings.seed, batch_size), options, build_step, session_config()
-    )
+    options = FeedOptions(on_skip=_ignore if spec.on_bad_record == "skip" else None)
+    return Workload(data.examples.training, order, options, build_step, session_config())
+
+
+def _step_alone_on_input_fn(spec: JobSpec) -> float:
+    seconds: List[float] = []
+    with roles.alone(), tf.Graph().as_default():
+        graph = TrainingGraph(spec.task(), None)
+        scaffold, config = graph.spec.scaffold, session_config()
+        with tf.train.SingularMonitoredSession(scaffold=scaffold, config=config) as session:
+            graph.input.start(session.raw_session())
+            while len(seconds) < _FEWEST_STEPS or sum(seconds[1:]) < _AUTO_SECONDS:
+                started = time.perf_counter()
+                session.run(graph.fetches)  # The session ends quietly where the data does.
+                seconds.append(time.perf_counter() - started)
+    return float(max(allgather_value(Group.of_all_ranks(), statistics.median(seconds or [0]))))
 
 
 def _ignore(message: str) -> None:

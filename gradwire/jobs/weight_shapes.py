@@ -1,33 +1,75 @@
 """The shapes of a model's trainable weights, which are those of its gradients."""
 
-import dataclasses
-from typing import Dict
+from typing import Dict, Iterable, List, Optional
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.collectives import roles
 from gradwire.compression.planning.probes import Shape, Table
+from gradwire.estimators.loop import datasets
+from gradwire.estimators.loop.serving import ServingGraph
+from gradwire.estimators.loop.training import TrainingGraph
 from gradwire.estimators.task import Task
-from gradwire.jobs.spec import Settings
+from gradwire.graphs import session_config, upstream
+from gradwire.jobs.data import Data, open_data
+from gradwire.jobs.spec import JobSpec
 
 Shapes = Dict[str, Shape]
 
-
-def of_task(task: Task) -> Shapes:
-    with tf.Graph().as_default():
-        task.model_fn(task.serving_input()[1], None, tf.estimator.ModeKeys.PREDICT, task.params)
-        batch_size = task.params["batch_size"]
-        return {each.op.name: _shape_of(each, batch_size) for each in tf.trainable_variables()}
+_LOOKUPS = ("ResourceGather", "GatherV2")
 
 
-def _shape_of(variable: tf.Variable, batch_size: int) -> Shape:
-    shape = tuple(variable.shape.as_list())
-    readers = variable.op.outputs[0].consumers()
-    ids = [op.inputs[1].shape[1:] for op in readers if op.type == "ResourceGather"]
-    lookups = batch_size * sum(each.num_elements() or 1 for each in ids)
-    return Table(shape, lookups) if lookups else shape
+def of(spec: JobSpec, data: Optional[Data] = None) -> Shapes:
+    """All ranks call it. A job that has been trained knows what follows from its data."""
+    if spec.task_class.defines("input_fn"):
+        return _from_a_batch(spec.task(trains=False))
+    knows_its_inputs = spec.task_class.defines("serving_input_receiver_fn")
+    if data is None and not (spec.data_fingerprint and knows_its_inputs):
+        data = open_data(spec)
+        spec = data.completing(spec)
+    task = spec.task(trains=False)
+
+    def features() -> object:
+        assert data is not None and data.examples is not None
+        return task.model_inputs(datasets.placeholders_for(data.examples.training)[1])[0]
+
+    with tf.Graph().as_default() as graph:
+        ServingGraph(task, features)
+        counts = {
+            name: task.params["batch_size"]
+            * sum(each.shape[1:].num_elements() or 1 for each in ids)
+            for name, ids in _looked_up(graph.get_operations()).items()
+        }
+        return _shapes(counts)
 
 
-def with_default_data(settings: Settings) -> Shapes:
-    """Some sizes follow from the data, such as the number of classes."""
-    derived = settings.task().open_data(None, settings.seed, False).derived_params
-    return of_task(dataclasses.replace(settings, params={**settings.params, **derived}).task())
+def _from_a_batch(task: Task) -> Shapes:
+    """Only the data says how many rows a step looks up."""
+    with roles.alone(), tf.Graph().as_default():
+        graph = TrainingGraph(task, None)
+        looked_up = _looked_up(upstream([graph.spec.loss.op]))
+        sizes = {name: tf.add_n(list(map(tf.size, ids))) for name, ids in looked_up.items()}
+        scaffold, config, counts = graph.spec.scaffold, session_config(), {}
+        with tf.train.SingularMonitoredSession(scaffold=scaffold, config=config) as session:
+            graph.input.start(session.raw_session())
+            counts = session.run(sizes)
+        return _shapes(counts)
+
+
+def _looked_up(ops: Iterable[tf.Operation]) -> Dict[str, List[tf.Tensor]]:
+    """The ids that are looked up in each variable."""
+    found: Dict[str, List[tf.Tensor]] = {}
+    for op in ops:
+        if op.type in _LOOKUPS and op.graph.is_fetchable(op):
+            source = op.inputs[0].op
+            source = source.inputs[0].op if source.type == "Identity" else source
+            found.setdefault(source.name, []).append(op.inputs[1])
+    return found
+
+
+def _shapes(lookups: Dict[str, int]) -> Shapes:
+    shapes = {each.op.name: tuple(each.shape.as_list()) for each in tf.trainable_variables()}
+    return {
+        name: Table(shape, int(lookups[name])) if lookups.get(name) else shape
+        for name, shape in shapes.items()
+    }

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 
-from gradwire.estimators.loop.history import Evaluation
+from gradwire.estimators.loop.history import Scored
 from gradwire.files import write_csv
 from gradwire.report.charts import chart_of_several
 from gradwire.report.layout import section, table, write_page
@@ -23,7 +23,7 @@ class Run(NamedTuple):
     name: str
     state: str
     """finished, unfinished or failed."""
-    evaluations: Sequence[Evaluation]
+    evaluations: Sequence[Scored]
     step_seconds: Optional[float] = None
     received_bytes_per_step: Optional[float] = None
     learning_rate_factor: float = 1.0
@@ -43,7 +43,7 @@ def as_text(metric: str, runs: Sequence[Run]) -> str:
 
 
 def write(out: Path, title: str, notes: Sequence[str], metric: str, runs: Sequence[Run]) -> None:
-    def curves(cost: Callable[[Evaluation], float]) -> Any:
+    def curves(cost: Callable[[Scored], float]) -> Any:
         return {
             run.name: [(cost(each), each.metrics.get(metric)) for each in run.evaluations]
             for run in runs

@@ -1,17 +1,11 @@
 """`compare`, and with it `--evaluations` and `--compressor auto`."""
 
-import argparse
 import csv
 import json
 import signal
 
 import pytest
 
-from gradwire.cli import job_flags
-from gradwire.cli.compare import add_arguments
-from gradwire.errors import DataError, UsageError
-from gradwire.jobs import comparison as comparison_flags
-from gradwire.jobs import comparison_requests
 from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed
 from tests.processes import wait_until
 from tests.ranks import finish, run_cli, start_cli
@@ -52,57 +46,6 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained
     assert int(row["received_bytes"]) == pytest.approx(wanted, abs=24)
     assert float(row["training_seconds"]) > 12 * result["step_seconds"]
     assert (tmp_path / "report.html").read_text().count("<circle") == 2 * 2 * 3
-
-
-def request_of(flags):
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    return job_flags.request_from(parser.parse_args(flags.split()))
-
-
-def test_later_runs_are_held_to_the_flags_of_the_first(tmp_path):
-    first = request_of("--model ncf --ratio 0.1 --set steps=5 learning_rate=1 --compressors none")
-    comparison_flags.save(tmp_path, first, "two ranks")
-
-    def continued(flags):
-        saved = comparison_flags.load(tmp_path)
-        return comparison_flags.continued(request_of(flags), saved, "two ranks")
-
-    untrained = continued("--ratio 0.2")
-    assert (untrained["model"], untrained["ratio"]) == ("ncf", 0.2)
-    (tmp_path / "none").mkdir()
-    (tmp_path / "none" / "checkpoint").touch()
-    assert continued("").items() >= first.items()
-    longer = continued("--model ncf --seed 0 --epochs 2")
-    assert (longer["epochs"], longer["ratio"], longer["set"]) == (2, 0.1, {"learning_rate": "1"})
-    for flags, message in [
-        ("--ratio 0.2", "with --ratio 0.1"),
-        ("--batch-size 4", "without --batch-size"),
-        ("--set learning_rate=2", "with --set learning_rate=1"),
-    ]:
-        with pytest.raises(UsageError, match=message):
-            continued(flags)
-    for text, message in [("{", "compare.json cannot be read"), ('{"version": 2}', "Upgrade")]:
-        (tmp_path / "compare.json").write_text(text)
-        with pytest.raises(DataError, match=message):
-            continued("")
-
-
-def test_each_compressor_gets_the_parameters_that_it_has():
-    def sets(flags, earlier=()):
-        request = comparison_requests.with_change_step(request_of(f"--model-dir out {flags}"))
-        requests = comparison_requests.for_each(request["compressors"], request, earlier)
-        return [each["set"] for each in requests]
-
-    flags = "--sync adaptive --steps 10 --set momentum_factor=0 compress_ratio=0.5 --compressors"
-    assert sets(f"{flags} topk@0.1,topk,powersgd") == [
-        {"sync_change_step": "5"},
-        {"sync_change_step": "5", "compress_ratio": "0.5"},
-        {"sync_change_step": "5", "momentum_factor": "0"},
-    ]
-    with pytest.raises(UsageError, match="For topk: --set momentum_factor: this job has no such"):
-        sets(f"{flags} topk")
-    assert "momentum_factor" not in sets(f"{flags} topk", earlier=["momentum_factor"])[0]
 
 
 def test_a_run_that_diverges_is_listed_as_failed(data, tmp_path):

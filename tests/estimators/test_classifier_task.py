@@ -2,6 +2,7 @@
 
 import csv
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,15 +11,16 @@ from PIL import Image
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators.catalog import task_class
-from gradwire.estimators.classifier.evaluation import ClassifierData
-from gradwire.estimators.loop import inference
-from gradwire.jobs import spec as settings
+from gradwire.estimators.classifier.evaluation import HeldOutImages
+from gradwire.estimators.loop import trained
+from gradwire.estimators.task import TaskData
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
 from gradwire.pipelines.classification.labelled import ImageSet
+from tests.estimators.models import answering, model_of, task_of
 from tests.graph_helpers import from_all_ranks, started_session
+from tests.jobs.commands import spec_of
 
 NAMES = ["=1+1", "a,b", 'say "x"', "-", "é", "@f", "g"]
 DERIVED = {"num_classes": 7, "class_names": NAMES, "input_dtype": "uint8"}
@@ -34,12 +36,13 @@ class Damaged(ArrayImages):
 
 
 def task_with(**params):
-    task = task_class("mnist")
-    return task({**task.presets()["default"], "image_size": 8, **DERIVED, **params})
+    return task_of("mnist", image_size=8, **DERIVED, **params)
 
 
-def data_of(images, names=NAMES, skip=False):
-    return ClassifierData(ImageSet(images, images, names, "", ""), task_with().params, skip)
+def data_of(images, names=NAMES):
+    return TaskData(
+        None, HeldOutImages(ImageSet(images, images, names, "", ""), task_with().params)
+    )
 
 
 def save_untrained(task, folder):
@@ -52,26 +55,22 @@ def save_untrained(task, folder):
             return session.run(outputs["probabilities"])
 
 
-def ignore_progress(done, total):
-    pass
-
-
 @pytest.mark.parametrize("preset", ["default", "reference"])
 def test_every_preset_is_accepted(preset):
     for name in CLASSIFIERS:
-        assert settings.resolve({"model": name, "preset": preset}, None).task().network == name
+        assert spec_of(model=name, preset=preset).task().network == name
 
 
 def test_an_image_size_that_cannot_work_is_refused_with_one_that_can():
     with pytest.raises(UsageError, match=r"image_size must be .* from 75 .* got 64"):
-        settings.resolve({"model": "inception_v3", "set": {"image_size": "64"}}, None).task()
+        spec_of(model="inception_v3", set={"image_size": "64"}).task()
 
 
 def test_what_the_data_decided_cannot_be_set():
-    saved = settings.resolve({"model": "mnist"}, None)
-    saved.params.update(DERIVED)
+    saved = spec_of(model="mnist")
+    saved.derived_params.update(DERIVED)
     with pytest.raises(UsageError, match="no such parameter"):
-        settings.resolve({"set": {"num_classes": "3"}}, saved)
+        spec_of(saved, set={"num_classes": "3"})
 
 
 @pytest.mark.parametrize("images", [generated_digits(20, 20), generated_shapes(32, 20, 20)])
@@ -87,37 +86,39 @@ def test_generated_images_repeat_and_the_splits_share_none(images):
 @pytest.mark.ranks(1, 2, 3)
 def test_evaluation_on_any_rank_count_is_that_of_one_process(shared_dir):
     task, folder = task_with(), Path(shared_dir) / str(hvd.rank())
-    data = data_of(Damaged(PIXELS, LABELS), skip=True)
+    data = data_of(Damaged(PIXELS, LABELS))
     good = np.arange(230) % 100 != 3
     probabilities = save_untrained(task, folder)[good]
-    evaluated = inference.evaluate(task, data, folder, ignore_progress)
+    with model_of(task, folder, data, skip=True) as model:
+        evaluated = task.evaluate(model)
+        with mock.patch.multiple(trained, shard=list, unshard=list):
+            alone = task.evaluate(answering(model, task, data, skip=True))
 
-    assert evaluated.skipped == [f"record {index} is damaged." for index in (3, 103, 203)]
+    assert model.skipped == [f"record {index} is damaged." for index in (3, 103, 203)]
     true = probabilities[np.arange(227), LABELS[good]]
     better = (probabilities > true[:, None]).sum(axis=1)
     expected = [np.mean(better == 0), np.mean(better < 5), -np.log(true).mean()]
     assert list(evaluated.metrics.values()) == pytest.approx(expected)
-    with inference._restored(task, folder) as model:
-        chunks = [range(0, 100), range(100, 200), range(200, 230)]
-        alone = [one for chunk in chunks for one in data.score_chunk(chunk, model)]
-    assert evaluated.metrics == data.metrics([one for one in alone if isinstance(one, dict)])
+    assert evaluated.metrics == alone.metrics
 
 
 def always_class_four(images):
     return {"classes": np.full(len(images), 4), "probabilities": np.eye(7)[[4] * len(images)]}
 
 
+def evaluated_on(data):
+    return task_with().evaluate(answering(always_class_four, task_with(), data))
+
+
 def test_a_bad_held_out_record_fails_unless_it_may_be_skipped():
     with pytest.raises(DataError, match=r"record 3 is damaged.*skip"):
-        data_of(Damaged(PIXELS, LABELS)).score_chunk(range(5), always_class_four)
+        evaluated_on(data_of(Damaged(PIXELS, LABELS)))
 
 
 def test_other_classes_are_matched_by_name_or_refused():
     images = ArrayImages(PIXELS[:4], [0, 1, 1, 1])
-    data = data_of(images, ["g", "é"])
-    scores = data.score_chunk(range(4), always_class_four)
-    assert data.metrics(scores)["accuracy"] == 0.75
-    right, wrong = data.pictures(scores, always_class_four)
+    metrics, (right, wrong) = evaluated_on(data_of(images, ["g", "é"]))
+    assert metrics["accuracy"] == 0.75
     assert len(right.panels) == 3 and list(wrong.panels) == ["#0: g, predicted é (100%)"]
     with pytest.raises(DataError, match="not trained on: 'cat'"):
         data_of(images, ["g", "cat"])
@@ -145,7 +146,8 @@ def test_predictions_are_one_table_in_input_order_without_formulas(shared_dir):
     for name, pixels in zip(files, PIXELS):
         Image.fromarray(pixels[..., 0]).save(folder / "in" / name)
     (folder / "in" / "3.png").write_bytes(b"damaged")
-    written, skipped = inference.predict(task, folder, folder / "in", out, True, ignore_progress)
+    with model_of(task, folder, skip=True) as model:
+        written, skipped = task.predict(model, folder / "in", out), model.skipped
     from_all_ranks(None)
 
     assert written == 4 and len(skipped) == 1 and "3.png" in skipped[0]
@@ -161,12 +163,13 @@ def test_predictions_are_one_table_in_input_order_without_formulas(shared_dir):
 def test_a_table_of_the_users_own_is_not_replaced(tmp_path):
     (tmp_path / "predictions.csv").write_text("mine\n")
     with pytest.raises(UsageError, match="not an earlier prediction"):
-        task_with().prediction_jobs(tmp_path, tmp_path)
+        task_with().predict(model_of(task_with(), tmp_path), tmp_path, tmp_path)
 
 
 def test_an_export_takes_bytes_and_has_only_stock_ops(tmp_path):
     probabilities = save_untrained(task_with(), tmp_path)
-    inference.export(task_with(), tmp_path, tmp_path / "export")
+    with model_of(task_with(), tmp_path) as model:
+        model.export(tmp_path / "export")
     with tf.Graph().as_default(), tf.Session() as session:
         saved = tf.saved_model.load(session, ["serve"], str(tmp_path / "export"))
         signature = saved.signature_def["serving_default"]

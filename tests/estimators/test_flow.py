@@ -8,19 +8,18 @@ from PIL import Image
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import flow, flow_model_fn
-from gradwire.estimators.catalog import task_class
-from gradwire.estimators.flow.params import PRESETS
+from gradwire.estimators.flow.params import PARAMS as DECLARED
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.loop import training
-from gradwire.estimators.train_op import Signals, minimize
+from gradwire.estimators.params import defaults_in
+from gradwire.estimators.train_op import train_step
 from gradwire.gathering import allgather_object
-from gradwire.graphs import per_graph
-from gradwire.jobs.spec import Settings
 from gradwire.models import flow as layers
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from tests.estimators.models import model_of
 from tests.graph_helpers import assert_same_on_all_ranks, started_session
 
 IMAGES = np.random.RandomState(0).randint(60, 120, (15, 8, 8, 3)).astype(np.uint8)
@@ -34,7 +33,7 @@ def tiny_flow():
 
 
 PARAMS = {"flow_constructor": tiny_flow, "init_batch_size": 4, "learning_rate_warmup_steps": 0}
-TASK_PARAMS = {**PRESETS["small"], **PARAMS, "batch_size": 2, "seed": 0, "image_size": 8}
+TASK_PARAMS = {**defaults_in(DECLARED), **PARAMS, "batch_size": 2, "seed": 0, "image_size": 8}
 GAIN = "norm/half_0/gain"
 
 
@@ -50,11 +49,10 @@ def write_images(folder):
 def train_to(steps, directory, data, init_from=None):
     grace = {"compressor": "topk", "compress_ratio": 0.1}
     task = FlowTask({**TASK_PARAMS, "steps": steps, "grace": grace})
-    source = task.open_data(data, 0, False).training
-    feed = Feed(source, Order(0, 2), Split(Group().size), FeedOptions())
-    settings = Settings("flow", "small", task.params, {})
+    opened = task.open_data(data, False)
+    feed = Feed(opened.training, Order(0, 2), Split(Group().size), FeedOptions())
     directory.mkdir(exist_ok=True)
-    trained = training.train(task, feed, settings, directory, init_from, lambda *_: None)
+    trained = training.train(task, opened, feed, training.Plan(directory, init_from=init_from))
     assert len(set(trained.weights_sha256)) == 1
     saved = tf.train.load_checkpoint(str(directory))
     return saved.get_tensor(GAIN), saved.get_tensor(f"{GAIN}/weight_average")
@@ -123,11 +121,11 @@ def test_clipping_follows_the_exchange_in_true_units(scales):
     weights = tf.Variable([0.0, 0.0])
     loss = tf.reduce_sum(weights * [[6.0, 0.0], [0.0, 8.0]][Group().rank])
     optimizer = tf.train.GradientDescentOptimizer(1)
-    step = minimize(
+    step = train_step(
         optimizer, loss, {"loss_scale": scales[0]}, max_norm=1, gradient_scale=scales[1]
     )
     with started_session() as session:
-        assert session.run([step.op, per_graph(Signals).gradient_norm])[1] == pytest.approx(5)
+        assert session.run([step.op, step.gradient_norm])[1] == pytest.approx(5)
         np.testing.assert_allclose(session.run(weights), [-0.6, -0.8], rtol=1e-6)
 
 
@@ -137,8 +135,8 @@ def test_evaluation_is_that_of_one_rank_alone(ranks, shared_dir):
     data, checkpoint = write_images(shared_dir / "images"), shared_dir / "model.ckpt-0"
     images = tf.placeholder(tf.uint8, [None, 8, 8, 3])
     bits = flow_model_fn(images, None, tf.estimator.ModeKeys.PREDICT, PARAMS).predictions
-    opened = FlowTask(TASK_PARAMS).open_data(data, 0, False)
-    held_out = np.stack([opened.held_out_image(index) for index in range(3)])
+    opened = FlowTask(TASK_PARAMS).open_data(data, False)
+    held_out = np.stack([opened.held_out.load(index, 0)["image"] for index in range(3)])
     with started_session() as session:
         expected = session.run(bits["bits_per_dim"], {images: held_out})
         if Group().rank == 0:
@@ -156,7 +154,8 @@ def test_evaluation_is_that_of_one_rank_alone(ranks, shared_dir):
     assert metrics["bits_per_dim"] == np.mean(expected.tolist())
     assert metrics["inversion_error"] < 1e-3
     assert metrics["importance_weighted_bits_per_dim"] < metrics["single_draw_bits_per_dim"]
-    with TrainedFlow({**PARAMS, "image_shape": (8, 8, 3)}, checkpoint) as trained:
+    restore = model_of(FlowTask(TASK_PARAMS), checkpoint).restore
+    with TrainedFlow({**PARAMS, "image_shape": (8, 8, 3)}, restore) as trained:
         unshared, _ = trained.weighted_bounds(held_out, 12, together=12)
         latents = [np.random.RandomState([7, one]).normal(size=(8, 8, 3)) for one in range(5)]
         np.testing.assert_array_equal(trained.sample(5, 7), trained.decode(np.stack(latents)))
@@ -199,22 +198,16 @@ def test_train_logs_and_validates_and_its_flow_encodes(shared_dir):
 def test_the_data_decides_the_shape_where_its_format_fixes_one(tmp_path):
     task = FlowTask({**TASK_PARAMS, "image_size": 4})
     with pytest.raises(DataError, match="holds no images"):
-        task.open_data(tmp_path, 0, False)
+        task.open_data(tmp_path, False)
     np.savez(tmp_path / "digits.npz", x=np.zeros((10, 28, 30), np.uint8), y=np.arange(10) % 2)
-    digits = task.open_data(tmp_path / "digits.npz", 0, False)
+    digits = task.open_data(tmp_path / "digits.npz", False)
     assert digits.training.load(0, 0)["image"].shape == (28, 28, 1)
-    folder = task.open_data(write_images(tmp_path / "images"), 0, False)
-    assert (len(folder.training), folder.num_held_out) == (12, 3)
-    assert folder.held_out_image(0).shape == task.open_data(None, 0, False).held_out_image(0).shape
+    folder = task.open_data(write_images(tmp_path / "images"), False)
+    assert (len(folder.training), len(folder.held_out)) == (12, 3)
+    assert folder.held_out.signature == task.open_data(None, False).held_out.signature
 
 
 def test_the_vote_is_the_mixture_of_the_members():
     task = FlowTask({**TASK_PARAMS, "image_shape": [1, 1, 1]})
     voted = task.vote([{"bits_per_dim": np.array([1.0])}, {"bits_per_dim": np.array([3.0])}])
     np.testing.assert_allclose(2 ** -voted["bits_per_dim"], (1 / 2 + 1 / 8) / 2)
-
-
-def test_other_models_refuse_to_sample(tmp_path):
-    unet = task_class("unet")
-    with pytest.raises(UsageError, match="`sample` is for --model flow"):
-        unet(unet.presets()["default"]).sample(tmp_path, 1, 0)

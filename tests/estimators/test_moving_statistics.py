@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 import tf_slim as slim
 
 import gradwire.tensorflow as hvd
-from gradwire.estimators.train_op import minimize
+from gradwire.estimators.train_op import train_step
 from tests.graph_helpers import LinearLoss, started_session
 
 LAYERS = {
@@ -30,7 +30,7 @@ def test_only_an_applied_step_moves_them(layer, use_resource):
     model, inputs = LinearLoss([(4,)]), np.arange(8, dtype=np.float32).reshape(2, 2, 2, 1)
     with tf.variable_scope("network", use_resource=use_resource):
         loss = model.loss + tf.reduce_sum(LAYERS[layer](tf.constant(inputs + hvd.rank())))
-    step = minimize(SGD(0.1), loss, {"loss_scale": 2.0})
+    step = train_step(SGD(0.1), loss, {"loss_scale": 2.0})
     statistics = [one for one in tf.global_variables() if "moving_" in one.name]
     with started_session() as session:
         session.run(step.op, model.feed(0, np.inf))  # On the last rank only.
@@ -46,7 +46,7 @@ def test_a_value_that_is_not_finite_stays_out_of_an_applied_step(waits_for_updat
         LAYERS["layers"](inputs)
         updates = tf.get_collection(tf.GraphKeys.UPDATE_OPS)
         with tf.control_dependencies(updates if waits_for_updates else []):
-            step = minimize(SGD(1.0), 2 * weight, {})
+            step = train_step(SGD(1.0), 2 * weight, {})
         with started_session() as session:
             session.run(step.op, {inputs: [[np.nan], [0]]})
             assert session.run(weight) == -2 and session.run(moving_mean()) == 0

@@ -1,6 +1,7 @@
 """NeuMF, its metrics, and `--model ncf` from training to recommendations."""
 
 import csv
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,14 +9,13 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import ncf_model_fn, ncf_model_ops
-from gradwire.estimators.loop import inference
-from gradwire.estimators.ncf.evaluation import positive_ranks
-from gradwire.estimators.ncf.task import NCFTask
-from gradwire.estimators.train_op import Signals
-from gradwire.graphs import per_graph
-from gradwire.jobs import spec as settings
+from gradwire.estimators.loop import trained
+from gradwire.estimators.ncf.evaluation import positive_ranks, recommend
+from gradwire.estimators.train_op import steps_in
 from gradwire.models.ncf import duplicate_mask, hits_and_gains
-from tests.cli.jobs import result_in, succeed
+from tests.cli.jobs import result_in
+from tests.estimators.models import answering, model_of, task_of
+from tests.jobs.commands import run, spec_of
 
 SMALL = {"num_users": 200, "num_items": 300, "num_factors": 4, "layer_sizes": [8, 6, 3]}
 USERS, ITEMS, LABELS = [0, 0, 0, 1, 1, 1], [5, 5, 2, 7, 5, 3], [0, 0, 1, 0, 0, 1]
@@ -23,10 +23,6 @@ USERS, ITEMS, LABELS = [0, 0, 0, 1, 1, 1], [5, 5, 2, 7, 5, 3], [0, 0, 1, 0, 0, 1
 
 def start(session):
     session.run([tf.global_variables_initializer(), tf.local_variables_initializer()])
-
-
-def ignore(*progress):
-    pass
 
 
 def test_ties_lose_repeats_count_once_and_nan_misses():
@@ -71,7 +67,7 @@ def test_the_ops_learn_and_compress_the_embeddings(more):
         assert {one.dtype.base_dtype for one in tf.trainable_variables()} == {tf.float32}
         start(session)
         for _ in range(80):
-            _, traffic = session.run([train, per_graph(Signals).traffic])
+            _, traffic = session.run([train, steps_in(train)[0].traffic])
         assert traffic.sent < traffic.dense < 4 * 500 * 8 / 10
         session.run(evaluate)
         assert session.run([hit_rate, ndcg]) == pytest.approx([1, 1])
@@ -117,24 +113,26 @@ def test_metrics_and_recommendations_are_those_of_one_rank(shared_dir):
     own = shared_dir / str(hvd.rank())
     own.mkdir()
     rated = write_ratings(own / "ratings.csv")
-    task = NCFTask({**NCFTask.presets()["default"], "min_ratings": 2, "eval_negatives": 2000})
-    data = task.open_data(own / "ratings.csv", hvd.rank(), False)
+    task = task_of("ncf", min_ratings=2, eval_negatives=2000)
+    data = task.open_data(own / "ratings.csv", False)
     task.params.update(data.derived_params)
     with tf.Graph().as_default(), tf.Session() as session:
         tf.set_random_seed(0)
-        pairs, features = task.serving_input()
+        features, inputs, _ = task.serving_input_receiver_fn()
         outputs = task.model_fn(features, None, "infer", task.params).predictions
         step = tf.train.get_or_create_global_step()
         start(session)
         tf.train.Saver().save(session, str(own / "model.ckpt"), step)
 
         def predictor(values):
-            return session.run(outputs, {pairs: values})
+            return session.run(outputs, {inputs["pairs"]: values})
 
-        alone = data.metrics(data.score_chunk(range(41), predictor))
-        rows = [row for job in data.prediction_jobs(own) for row in job(predictor)]
-    assert inference.evaluate(task, data, own, ignore).metrics == alone
-    inference.predict(task, own, data, own, False, ignore)
+        with mock.patch.multiple(trained, shard=list, unshard=list):
+            alone = task.evaluate(answering(predictor, task, data)).metrics
+        rows = [row for user in range(41) for row in recommend(predictor, data.held_out, user, 10)]
+    with model_of(task, own, data) as model:
+        assert task.evaluate(model).metrics == alone
+        task.predict(model, None, own)
     if hvd.rank() == 0:
         with (own / "predictions.csv").open(encoding="utf-8") as handle:
             assert list(csv.reader(handle))[1:] == [list(map(str, row)) for row in rows]
@@ -143,14 +141,15 @@ def test_metrics_and_recommendations_are_those_of_one_rank(shared_dir):
 
     (own / "other.csv").write_bytes((own / "ratings.csv").read_bytes().replace(b"007", b"7"))
     with pytest.raises(DataError, match="trained on other data"):
-        task.open_data(own / "other.csv", 0, False)
+        task.open_data(own / "other.csv", False)
 
 
-def test_a_job_learns_tastes_that_popularity_misses(tmp_path):
-    write_ratings(tmp_path / "ratings.csv")
-    flags = ("--steps", 150, "--batch-size", 128, "--set", "min_ratings=5", "learning_rate=0.01")
-    succeed("--model", "ncf", "--data", tmp_path, "--model-dir", tmp_path / "job", *flags)
-    metrics = result_in(tmp_path / "job")["metrics"]
+@pytest.mark.ranks(1)
+def test_a_job_learns_tastes_that_popularity_misses(shared_dir):
+    write_ratings(shared_dir / "ratings.csv")
+    flags = ("--steps", 150, "--batch-size", 256, "--set", "min_ratings=5", "learning_rate=0.01")
+    run("--model", "ncf", "--data", shared_dir, "--model-dir", shared_dir / "job", *flags)
+    metrics = result_in(shared_dir / "job")["metrics"]
     assert metrics["hit_rate"] > 0.7 > 0.3 > metrics["popularity_hit_rate"]
     assert 0 < metrics["ndcg"] <= metrics["hit_rate"]
 
@@ -158,7 +157,7 @@ def test_a_job_learns_tastes_that_popularity_misses(tmp_path):
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("sync, factor", [("sgd", 0.01**-0.3), ("averaging", 1)])
 def test_the_rate_grows_only_where_adam_gets_sparse_gradients(sync, factor):
-    job = settings.resolve({"model": "ncf", "compressor": "topk", "sync": sync}, None)
+    job = spec_of(model="ncf", compressor="topk", sync=sync)
     task, pairs = job.task(), {"user": tf.constant(USERS), "item": tf.constant(ITEMS)}
     tf.train.get_or_create_global_step()
     spec = task.model_fn(pairs, tf.constant(LABELS), "train", {**task.params, **SMALL})

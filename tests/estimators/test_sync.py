@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.collectives.replicas import Replicas
-from gradwire.estimators.train_op import Signals, divergence_in, minimize
+from gradwire.estimators.train_op import divergence_in, steps_in, train_step
 from gradwire.graphs import per_graph
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session
 from tests.kungfu import simulation as sim
@@ -31,14 +31,14 @@ def test_ranks_skip_together_and_clip_what_they_apply(name, ranks):
     statistic = tf.Variable(0.0, trainable=False)
     tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, statistic.assign_add(1))
     params = {**PARAMS[name], "loss_scale": 4.0}
-    train = minimize(momentum(), problem.loss, params, max_norm=5, gradient_scale=8)
-    signals = per_graph(Signals)
+    train = train_step(momentum(), problem.loss, params, max_norm=5, gradient_scale=8)
+    (recorded,) = steps_in(train.op)
     with started_session() as session:
         for step in range(5):
             for overflows in (True, False):
                 feed = problem.feed(step, overflows and problem.rank == 1)
-                (_, loss), applied, traffic = session.run(
-                    [train, signals.applied, signals.traffic], feed
+                (_, loss, applied), traffic = session.run(
+                    [train[:3], recorded.traffic], feed
                 )
                 assert applied != overflows
                 assert_same_on_all_ranks([loss])
@@ -51,7 +51,7 @@ def test_ranks_skip_together_and_clip_what_they_apply(name, ranks):
 @pytest.mark.parametrize("sync", ["averaging", "pair"])
 def test_without_loss_scaling_a_nan_ends_the_step_before_any_update(sync):
     problem = Problem()
-    train = minimize(momentum(), problem.loss, {"sync": sync})
+    train = train_step(momentum(), problem.loss, {"sync": sync})
     is_pair = per_graph(Replicas).is_asynchronous
     assert is_pair == (sync == "pair") and per_graph(Replicas).may_differ
     assert is_pair != any(op.type.startswith("Horovod") for op in train.op.graph.get_operations())
@@ -68,7 +68,7 @@ def test_resuming_compressed_averaging_is_exact(name, shared_dir):
     problem = Problem()
     grace = {"compressor": "topk", "compress_ratio": 0.1, "dense_below": 10}
     params = {**PARAMS[name], "sync_every": 2, "sync_change_step": 6, "grace": grace}
-    train, checkpointer = minimize(momentum(), problem.loss, params), Checkpointer(shared_dir, 1)
+    train, checkpointer = train_step(momentum(), problem.loss, params), Checkpointer(shared_dir, 1)
     ends = []
     for first in (0, 3):
         with started_session() as session:

@@ -9,13 +9,14 @@ from PIL import Image
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators.unet.task import UNetTask
 from gradwire.estimators.unet.tiles import predict_image, predict_window
+from tests.estimators.models import answering, task_of
 from tests.models import oracles
 from tests.models.graphs import evaluate, started_session
 from tests.pipelines.image_sets import save, spot, texture, write_dagm
 
 
 def task_with(preset="default", **changes):
-    return UNetTask({**UNetTask.presets()[preset], **changes})
+    return task_of("unet", preset, **changes)
 
 
 def brightness(images):
@@ -23,12 +24,20 @@ def brightness(images):
     return {"probabilities": (images[..., :1] + 0.25).astype(np.float32) / 256}
 
 
+def evaluated(path, chosen=slice(None), **changes):
+    task = task_with(**changes)
+    data = task.open_data(path, False)
+    data.held_out = data.held_out[chosen]
+    return task.evaluate(answering(brightness, task, data))
+
+
 @pytest.fixture(scope="module")
 def network():
     task = task_with(input_normalization="local_contrast")
     with tf.Graph().as_default():
         tf.set_random_seed(1)
-        images, features = task.serving_input()
+        features, inputs, _ = task.serving_input_receiver_fn()
+        (images,) = inputs.values()
         outputs = task.model_fn(
             features, None, tf.estimator.ModeKeys.PREDICT, task.params
         ).predictions
@@ -79,30 +88,24 @@ def test_metrics_match_the_oracle(tmp_path):
     for number, (image, mask) in enumerate(zip(images, masks)):
         save(tmp_path / f"{number}.png", image)
         save(tmp_path / f"{number}_mask.png", mask)
-    data = task_with(held_out_share=1.0).open_data(tmp_path, 0, False)
-    scores = [json.loads(json.dumps(data.score(n, brightness))) for n in range(data.num_held_out)]
-    metrics = json.loads(json.dumps(data.metrics(scores)))
+    metrics = json.loads(json.dumps(evaluated(tmp_path, held_out_share=1.0).metrics))
     expected = oracles.metrics([(one + 0.25) / 256 for one in images], [one / 255 for one in masks])
     assert {key: metrics[key] for key in expected} == pytest.approx(expected, abs=1e-6)
     assert metrics["true_negative_rate"] == pytest.approx(2 / 3)
-    assert data.metrics(scores[::2])["dice_defective"] is None
+    assert evaluated(tmp_path, slice(0, 6, 2), held_out_share=1.0).metrics["dice_defective"] is None
 
 
 def test_predicting_nothing_flatters_the_published_key_but_not_the_headline(tmp_path):
     for number in range(8):
         save(tmp_path / f"{number}.png", texture(number) // 2)
         save(tmp_path / f"{number}_mask.png", spot(number) * (number == 0))
-    data = task_with(held_out_share=1.0).open_data(tmp_path, 0, False)
-    metrics = data.metrics([data.score(index, brightness) for index in range(8)])
+    metrics = evaluated(tmp_path, held_out_share=1.0).metrics
     assert metrics["IoU_THS_0.5"] == pytest.approx(0.875)
-    assert [metrics[key] for key in UNetTask.headline] == pytest.approx([0, 0], abs=1e-6)
+    assert [metrics[key] for key in UNetTask.METRICS] == pytest.approx([0, 0], abs=1e-6)
 
 
 def test_pictures_run_from_the_best_to_the_worst():
-    data = task_with().open_data(None, 0, False)
-    pictures = data.pictures(
-        [data.score(n, brightness) for n in range(data.num_held_out)], brightness
-    )
+    pictures = evaluated(None).pictures
     assert [one.caption.split(",")[0] for one in pictures[::2]] == ["Best", "Median", "Worst"]
     assert pictures[-1].caption.startswith("Worst clean image")
     dice = []
@@ -116,11 +119,11 @@ def test_pictures_run_from_the_best_to_the_worst():
 def test_the_reference_preset_trains_on_whole_defective_images(tmp_path):
     write_dagm(tmp_path)
     task = task_with("reference", crop_size=32)
-    source = task.open_data(tmp_path, 0, False).training
+    source = task.open_data(tmp_path, False).training
     examples = [source.load(index, index) for index in range(3)]
     batch = {name: np.stack([one[name] for one in examples]) for name in source.signature}
     (images, masks), labels = evaluate(
-        lambda: task.training_inputs(tf.nest.map_structure(tf.constant, batch))
+        lambda: task.model_inputs(tf.nest.map_structure(tf.constant, batch))
     )
     assert (len(source), labels.tolist(), masks.max()) == (3, [1, 1, 1], 1)
     seen = {frozenset(np.rint(127.5 * (image + 1)).ravel()) for image in images}
@@ -130,14 +133,14 @@ def test_the_reference_preset_trains_on_whole_defective_images(tmp_path):
 def test_prediction_writes_a_mask_per_image_and_names_a_bad_file(tmp_path):
     save(tmp_path / "in/a/good.png", texture(0))
     (tmp_path / "in/bad.png").write_text("junk")
-    good, bad = task_with().prediction_jobs(tmp_path / "in", tmp_path / "out")
-    good(brightness)
+    task, places = task_with(), (tmp_path / "in", tmp_path / "out")
+    assert task.predict(answering(brightness, task, skip=True), *places) == 1
     np.testing.assert_array_equal(Image.open(tmp_path / "out/a/good.png"), (texture(0) > 127) * 255)
     with pytest.raises(DataError, match=r"bad\.png"):
-        bad(brightness)
+        task.predict(answering(brightness, task), *places)
 
 
-@pytest.mark.parametrize("key", UNetTask.presets()["default"])
+@pytest.mark.parametrize("key", UNetTask.PARAMS)
 def test_every_parameter_is_checked(key):
     for value in ("other", -1, math.nan, math.inf):
         with pytest.raises(UsageError, match=f"{key} must be .*; got {value!r}"):

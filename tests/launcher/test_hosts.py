@@ -139,7 +139,7 @@ def test_a_host_that_cannot_take_part_is_named_with_the_cause(hosts, tmp_path):
     script = tmp_path / "script.py"
     script.touch()
     assert f"host1 cannot run the job. It lacks {mine}" in refusal(mine)
-    hosts.run(1, "mount", "--bind", script, CHECKOUT / "gradwire/cli/doctor.py")
+    hosts.run(1, "mount", "--bind", script, CHECKOUT / "gradwire/cli/tools.py")
     assert "differs from this host's" in refusal(script)
     hosts.run(1, "mount", "-t", "tmpfs", "none", Path(sys.executable).parent)
     assert f"It lacks {sys.executable}" in refusal(script)

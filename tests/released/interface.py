@@ -14,6 +14,8 @@ import re
 import grace_dl
 from gradwire.cli.main import COMMANDS, main
 from gradwire.estimators.catalog import TASKS, task_class
+from gradwire.jobs.request import JobFlags
+from gradwire.jobs.spec import resolve
 
 MODULES = [
     *(f"gradwire.{name}" for name in ("compression", "errors", "gathering", "kungfu", "tune")),
@@ -84,9 +86,11 @@ def flags(command):
 
 def presets():
     return {
-        f"--model {model} --preset {preset} --set": list(params)
+        f"--model {model} --preset {preset} --set": list(
+            resolve(JobFlags(model, preset=preset)).params
+        )
         for model in TASKS
-        for preset, params in task_class(model).presets().items()
+        for preset in ("default", *task_class(model).PRESETS)
     }
 
 

@@ -32,8 +32,10 @@ class Codec(NamedTuple):
 
     @property
     def name(self) -> str:
-        ratio = self.params.get("compress_ratio")
-        return str(self.params["compressor"]) + (f" at {ratio:g}" if ratio else "")
+        compressor, ratio = self.params["compressor"], self.params.get("compress_ratio")
+        return str(getattr(compressor, "__name__", compressor)) + (
+            f" at {ratio:g}" if ratio else ""
+        )
 
 
 class Cost(NamedTuple):

@@ -1,14 +1,11 @@
 """What the commands make of a job's folder. They run in the tests' own ranks, which is quick."""
 
-import argparse
 import contextlib
 import csv
 import dataclasses
 import fcntl
-import importlib
 import io
 import json
-import os
 import resource
 import shlex
 import shutil
@@ -23,39 +20,17 @@ from PIL import Image
 
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.weights import shapes_in
-from gradwire.cli import job_flags
 from gradwire.errors import DataError, UsageError
-from gradwire.files import StorageError, as_argument, reporting_storage_errors
-from gradwire.jobs import __main__ as worker
+from gradwire.files import StorageError, as_argument
 from gradwire.jobs import directory as job_folder
-from gradwire.jobs import spec as settings
-from gradwire.jobs.console import Console
 from tests.awkward_names import awkward_names
 from tests.cli.jobs import result_in
+from tests.jobs.commands import run, spec_of, working_in
 from tests.pipelines.labelled_sets import noise, slim_rows, write_records
 
 pytestmark = pytest.mark.ranks(1)
 
 TINY = ("--model", "mnist", "--batch-size", 4, "--set", "width=0.125", "image_size=8")
-
-
-def run(command, *flags, output=None):
-    """As the command line, but without new ranks. Returns what it has printed."""
-
-    def in_this_rank(name, request, ranks):
-        request = json.loads(json.dumps(request))
-        with reporting_storage_errors(request["model_dir"]):
-            worker.COMMANDS[name](request, Console(0, 1))
-        return 0
-
-    module, parser = importlib.import_module(f"gradwire.cli.{command}"), argparse.ArgumentParser()
-    module.add_arguments(parser)
-    with contextlib.ExitStack() as stack:
-        output = stack.enter_context(contextlib.redirect_stdout(output or io.StringIO()))
-        stack.enter_context(mock.patch.object(job_flags, "run_job", in_this_rank))
-        stack.enter_context(mock.patch.object(module, "find_placement", lambda: None, create=True))
-        assert module.run(parser.parse_args(list(map(str, flags)))) == 0
-    return output.getvalue()
 
 
 def arrays(path, seed=0):
@@ -113,16 +88,12 @@ def life_of_a_job(name):
 
 
 def test_a_job_under_an_awkward_name_is_the_plain_job(shared_dir):
-    before = Path.cwd()
-    os.chdir(shared_dir)
-    try:
+    with working_in(shared_dir):
         expected = life_of_a_job("plain")
         for name in awkward_names(6):
             assert life_of_a_job(name) == expected, name
             (typed,) = shlex.split(as_argument(name))
             assert Path(typed) == Path(name) and typed[0] not in "-~"
-    finally:
-        os.chdir(before)
 
 
 def test_other_data_has_its_own_result_and_is_not_in_the_curve(shared_dir):
@@ -152,7 +123,7 @@ def test_copied_settings_train_that_job_and_bind_nobody(shared_dir):
     np.savez(shared_dir / "three.npz", x=noise(30, 8, 8, 1), y=np.arange(30) % 3)
     run("train", "--model-dir", shared_dir / "changed", "--data", shared_dir / "three.npz")
     changed = json.loads((shared_dir / "changed" / "settings.json").read_text())
-    assert (changed["seed"], changed["params"]["num_classes"]) == (3, 3)
+    assert (changed["seed"], changed["derived_params"]["num_classes"]) == (3, 3)
 
 
 @pytest.mark.parametrize("steps, message", [(200, "32 records in a row"), (4, "16 of 16 examples")])
@@ -301,12 +272,12 @@ def test_the_events_hold_the_graph_and_the_start(shared_dir):
     ],
 )
 def test_the_stated_factor_is_the_one_that_the_optimizer_gets(model, compressor, changes, factor):
-    job = settings.resolve({"model": model, "compressor": compressor, "set": changes}, None)
+    job = spec_of(model=model, compressor=compressor, set=changes)
     derived = {"num_classes": 2, "class_names": ["a", "b"], "num_users": 3, "num_items": 3}
-    task = dataclasses.replace(job, params={**job.params, **derived}).task()
+    task = dataclasses.replace(job, derived_params=derived).task()
     images = tf.zeros([2, 32, 32, 1] if model == "unet" else [2, 28, 28, 1], tf.uint8)
     numbers = dict.fromkeys(["label", "user", "item"], tf.zeros([2], tf.int32))
-    inputs = task.training_inputs({"image": images, "mask": images, **numbers})
+    inputs = task.model_inputs({"image": images, "mask": images, **numbers})
     step = tf.train.get_or_create_global_step()
     made, construct = [], tf.train.Optimizer.__init__
 
@@ -320,5 +291,5 @@ def test_the_stated_factor_is_the_one_that_the_optimizer_gets(model, compressor,
     with tf.Session() as session:
         session.run(step.initializer)
         rate = session.run(tf.convert_to_tensor(made[0]._lr if adam else made[0]._learning_rate))
-    assert job.learning_rate_factor() == pytest.approx(factor)
+    assert task.learning_rate_factor() == pytest.approx(factor)
     assert rate == pytest.approx(factor * job.params["learning_rate"])

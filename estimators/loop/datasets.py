@@ -1,0 +1,107 @@
+"""Calls a task's `input_fn`, and says what is wrong with its result."""
+
+import inspect
+import random
+from typing import Any, Dict, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.errors import UsageError
+from gradwire.estimators.catalog import call_with
+from gradwire.estimators.task import Task
+from gradwire.graphs import HOST, session_config
+from gradwire.pipelines.source import ExampleSource
+
+Modes = tf.estimator.ModeKeys
+Arrays = Dict[str, tf.Tensor]
+
+
+def shards_itself(task: Task) -> bool:
+    return "input_context" in inspect.signature(task.input_fn).parameters
+
+
+def dataset_of(task: Task, mode: str, shard: int = 0, shards: int = 1) -> tf.data.Dataset:
+    """In the default graph, whose seed also serves `random` and NumPy.
+
+    So all ranks get the same order, and a resumed job gets it again.
+    """
+    context = tf.distribute.InputContext(shards, shard, shards)
+    seed_everything(task.params["seed"])
+    with tf.device(HOST):
+        dataset = call_with(task.input_fn, mode=mode, params=task.params, input_context=context)
+    if not isinstance(dataset, tf.compat.v2.data.Dataset):
+        raise UsageError(
+            f"input_fn must return a tf.data.Dataset; in {mode} mode, got {dataset!r}."
+        )
+    shapes = tf.nest.flatten(split_element(tf.data.get_output_shapes(dataset))[0])
+    if any(shape.ndims == 0 for shape in shapes) and not any(shape.ndims for shape in shapes):
+        raise UsageError(
+            'input_fn gives single examples. End it with .batch(params["batch_size"]).'
+        )
+    return dataset
+
+
+def count_batches(task: Task) -> int:
+    """Of one pass over the training data, by reading it. An endless one counts as none."""
+    with tf.Graph().as_default():
+        dataset = dataset_of(task, Modes.TRAIN)
+        count = dataset.reduce(np.int64(0), lambda total, _: total + 1)
+        endless = is_endless(dataset)
+        with tf.train.SingularMonitoredSession(config=session_config()) as session:
+            return 0 if session.run(endless) else int(session.run(count))
+
+
+def placeholders_for(source: ExampleSource) -> Tuple[Arrays, Arrays]:
+    """For a batch of its examples; and that batch as the source finishes it."""
+    fed = {
+        name: tf.placeholder(dtype, [None, *shape])
+        for name, (dtype, shape) in source.signature.items()
+    }
+    return fed, source.finish(dict(fed))
+
+
+def seed_everything(seed: int) -> None:
+    tf.set_random_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
+def split_element(element: Any) -> Tuple[Any, Any]:
+    """Features and labels, by Estimator's rule."""
+    if not isinstance(element, (tuple, list)) or hasattr(element, "_fields"):
+        return element, None
+    if len(element) != 2:
+        raise UsageError(
+            f"input_fn's batches have {len(element)} parts. They must be (features, labels), or "
+            "the features alone. Put several features into a dict."
+        )
+    return element[0], element[1]
+
+
+def is_endless(dataset: tf.data.Dataset) -> tf.Tensor:
+    """False also where TensorFlow cannot tell."""
+    cardinality = tf.data.experimental.cardinality(dataset)
+    return tf.equal(cardinality, tf.data.experimental.INFINITE_CARDINALITY)
+
+
+def count_examples(features: Any) -> tf.Tensor:
+    """Of one batch."""
+    for each in tf.nest.flatten(features):
+        if isinstance(each, tf.RaggedTensor):
+            return each.nrows()
+        if each.shape.ndims != 0:
+            return tf.shape(each, out_type=tf.int64)[0]
+    return tf.constant(1, tf.int64)
+
+
+def build_model(task: Task, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+    """Calls `model_fn` as Estimator would."""
+    tf.train.get_or_create_global_step()
+    offered = {"features": features, "labels": labels, "mode": mode, "params": task.params}
+    if "config" in inspect.signature(task.model_fn).parameters:
+        offered["config"] = tf.estimator.RunConfig(tf_random_seed=task.params["seed"])
+    spec = call_with(task.model_fn, **offered)
+    if not isinstance(spec, tf.estimator.EstimatorSpec):
+        raise UsageError(f"model_fn must return an EstimatorSpec; in {mode} mode, got {spec!r}.")
+    return spec

@@ -1,0 +1,119 @@
+"""A model function in PREDICT mode behind its serving inputs, and its export as a SavedModel."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, Callable, Dict, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints.aliases import cause_of, directory_alias
+from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.estimators.loop import datasets
+from gradwire.estimators.loop.held_out import named_predictions
+from gradwire.estimators.task import Task
+from gradwire.files import StorageError
+from gradwire.graphs import upstream
+
+_PARTS = ("saved_model.pb", "variables", "assets")
+
+
+class ServingGraph:
+    """Built in the default graph. `build_features` builds those of a held-out batch."""
+
+    def __init__(self, task: Task, build_features: Callable[[], Any]) -> None:
+        datasets.seed_everything(task.params["seed"])
+        if task.defines("serving_input_receiver_fn"):
+            self.inputs, features = _received(task.serving_input_receiver_fn())
+        else:
+            with tf.Graph().as_default():
+                example = build_features()
+            self.inputs, features = _placeholders_like(example)
+        self.spec = datasets.build_model(task, features, None, datasets.Modes.PREDICT)
+        self.outputs = named_predictions(self.spec)
+
+    def export(self, session: tf.Session, out: Path) -> None:
+        """Replaces an earlier export."""
+        for folder in _PARTS[1:]:
+            if (out / folder).exists() and not (out / _PARTS[0]).exists():
+                raise DataError(
+                    f"{out} has a `{folder}` that is not a SavedModel's. Choose another --out."
+                )
+        self._warn_of_python()
+        try:
+            out.mkdir(parents=True, exist_ok=True)
+            with directory_alias(out) as alias, tempfile.TemporaryDirectory(dir=alias) as workspace:
+                built = Path(workspace) / "model"
+                self._write(session, built)
+                for name in _PARTS:
+                    shutil.rmtree(alias / name, ignore_errors=True)
+                    if (built / name).exists():
+                        os.replace(built / name, alias / name)
+        except (OSError, tf.errors.OpError) as error:
+            raise StorageError(f"Cannot write the export to {out}: {cause_of(error)}.") from None
+
+    def _write(self, session: tf.Session, folder: Path) -> None:
+        signatures = {}
+        for name, output in self.spec.export_outputs.items():
+            # The classify and regress signatures take nothing but one string.
+            with contextlib.suppress(ValueError):
+                signatures[name] = output.as_signature_def(self.inputs)
+        signatures.setdefault(
+            tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY,
+            tf.saved_model.predict_signature_def(self.inputs, self.outputs),
+        )
+        has_tables = bool(tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
+        builder = tf.saved_model.Builder(str(folder))
+        builder.add_meta_graph_and_variables(
+            session,
+            [tf.saved_model.SERVING],
+            signatures,
+            assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
+            main_op=tf.tables_initializer() if has_tables else None,
+            clear_devices=True,
+            strip_default_attrs=True,
+        )
+        builder.save()
+
+    def _warn_of_python(self) -> None:
+        ops = upstream(tensor.op for tensor in self.outputs.values())
+        for name in sorted(op.name for op in ops if "PyFunc" in op.type)[:1]:
+            warnings.warn(
+                f"The op {name!r} calls Python, so no other process can run this export.",
+                GradwireWarning,
+                stacklevel=2,
+            )
+
+
+def _received(receiver: Any) -> Tuple[Dict[str, tf.Tensor], Any]:
+    if not hasattr(receiver, "receiver_tensors"):
+        raise UsageError(
+            "serving_input_receiver_fn must return a tf.estimator.export.ServingInputReceiver; "
+            f"got {receiver!r}."
+        )
+    return dict(receiver.receiver_tensors), receiver.features
+
+
+def _placeholders_like(features: Any) -> Tuple[Dict[str, tf.Tensor], Any]:
+    """Named by the features' keys; or `input`; or `input_0`, `input_1` and so on."""
+    parts = tf.nest.flatten(features)
+    names = ["input"] if len(parts) == 1 else [f"input_{place}" for place in range(len(parts))]
+    if isinstance(features, dict) and len(features) == len(parts):
+        names = [str(key) for key in sorted(features)]
+    inputs = {}
+    for name, part in zip(names, parts):
+        if isinstance(part, tf.RaggedTensor):
+            raise UsageError(
+                f"The feature {name} is ragged, which no signature can be. Write a "
+                "serving_input_receiver_fn."
+            )
+        shape = [None, *part.shape.as_list()[1:]] if part.shape.ndims else part.shape
+        make = tf.sparse_placeholder if isinstance(part, tf.SparseTensor) else tf.placeholder
+        inputs[name] = make(
+            part.dtype, shape, re.sub(r"[^A-Za-z0-9]+", "_", name).lstrip("_") or None
+        )
+    return inputs, tf.nest.pack_sequence_as(features, list(inputs.values()))

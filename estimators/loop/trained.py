@@ -1,0 +1,194 @@
+"""A task with the weights of a checkpoint: what evaluation, prediction and export work on."""
+
+import contextlib
+import dataclasses
+import itertools
+from pathlib import Path
+from typing import Any, Callable, Iterator, List, Optional, Sequence, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints import variables
+from gradwire.checkpoints.weights import WeightsReader
+from gradwire.collectives.group import Group
+from gradwire.errors import DataError, UsageError
+from gradwire.estimators import prediction_table
+from gradwire.estimators.loop import datasets, held_out
+from gradwire.estimators.loop.serving import ServingGraph
+from gradwire.estimators.task import Item, Metrics, Outputs, Result, Task, TaskData, TrainedModel
+from gradwire.gathering import allgather_object, shard, unshard
+from gradwire.graphs import load_all, session_config
+from gradwire.pipelines.source import ExampleSource
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """How a command uses its models."""
+
+    open_data: Callable[[], Optional[TaskData]]
+    skips_bad_records: bool = False
+    is_thorough: bool = False
+    on_progress: Callable[[int, int], None] = lambda done, total: None
+    """Takes how many of this rank's pieces of work are done, and how many it has."""
+
+
+@contextlib.contextmanager
+def restored(
+    source: Path, scaffold: Optional[tf.train.Scaffold] = None
+) -> Iterator[Tuple[tf.Session, int]]:
+    """A session on the default graph, and the step of the checkpoint that it has read."""
+    step = tf.train.get_global_step()
+    unsaved = [
+        each for each in tf.global_variables() if each is step or each.name.startswith("gradwire_")
+    ]
+    reader = WeightsReader([each for each in tf.global_variables() if each not in unsaved])
+    tables = variables.Saveables(variables.saveable_objects())
+    start = [tf.variables_initializer(unsaved + tf.local_variables()), tf.tables_initializer()]
+    # Not as the default session, since several are open at once and end in any order.
+    with contextlib.closing(tf.Session(config=session_config())) as session:
+        saved_step = reader.restore(session, source)
+        tables.restore(session, reader.prefix)
+        session.run(start)
+        load_all(session, [] if step is None else [(step, saved_step)])
+        if scaffold and scaffold.saver:  # As for putting moving averages in the weights' place.
+            with variables.reading(reader.prefix) as alias:
+                scaffold.saver.restore(session, alias)
+        if scaffold and scaffold.local_init_op is not None:
+            session.run(scaffold.local_init_op)
+        yield session, saved_step
+
+
+class Model(TrainedModel, contextlib.AbstractContextManager):
+    """`source` is a checkpoint, or a folder whose newest is meant. `voters` make an ensemble."""
+
+    def __init__(self, task: Task, source: Path, use: Use, voters: Sequence["Model"] = ()) -> None:
+        self.task, self.params, self.is_thorough = task, task.params, use.is_thorough
+        self.is_first = Group.of_compute_ranks().rank == 0
+        self._source, self._use, self._voters = source, use, voters
+        self._step: Optional[int] = None
+        self._serving: Optional[Tuple[ServingGraph, tf.Session]] = None
+        self._sessions = contextlib.ExitStack()
+        self._faults: List[str] = []
+        self.skipped: List[str] = []
+        """A message for each item that any rank has left out."""
+        self.attempted = 0
+        """How many items the ranks have tried to load."""
+
+    def __exit__(self, *error: Any) -> None:
+        self._sessions.close()
+
+    @property
+    def step(self) -> int:
+        if self._step is None:
+            with tf.Graph().as_default(), self.restore():
+                pass
+        return self._step or 0
+
+    @property
+    def members(self) -> Sequence["Model"]:
+        return self._voters or [self]
+
+    def __call__(self, inputs: Any) -> Outputs:
+        if self._voters:
+            return self.task.vote([voter(inputs) for voter in self._voters])
+        graph, session = self._served()
+        given = (
+            inputs if isinstance(inputs, dict) else dict.fromkeys(list(graph.inputs)[:1], inputs)
+        )
+        if set(given) != set(graph.inputs):
+            raise UsageError(f"The model takes a dict with the keys {', '.join(graph.inputs)}.")
+        return dict(session.run(graph.outputs, {graph.inputs[key]: given[key] for key in given}))
+
+    def open_data(self) -> TaskData:
+        data = self._use.open_data()
+        if data is None:
+            raise UsageError(f"{type(self.task).__name__} has no method open_data.")
+        return data
+
+    @contextlib.contextmanager
+    def restore(self, scaffold: Optional[tf.train.Scaffold] = None) -> Iterator[tf.Session]:
+        with restored(self._source, scaffold) as (session, self._step):
+            yield session
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> List[Result]:
+        return self.map_batches(function, list, items, 1)
+
+    def map_batches(
+        self,
+        load: Callable[[Item], Any],
+        function: Callable[[List[Any]], Sequence[Result]],
+        items: Sequence[Item],
+        batch_size: int,
+    ) -> List[Result]:
+        allgather_object(None)  # No rank writes a result until all have listed the items.
+        starts, mine = shard(range(0, len(items), batch_size)), []
+        for done, start in enumerate(starts, 1):
+            loaded = self._load(load, items[start : start + batch_size])
+            mine.append((list(function(loaded)) if loaded else [], self._faults))
+            self._faults = []
+            self._use.on_progress(done, len(starts))
+        batches = unshard(mine)
+        self.attempted += len(items)
+        self.skipped += [fault for _, faults in batches for fault in faults]
+        return [result for results, _ in batches for result in results]
+
+    def eval_metrics(self) -> Metrics:
+        with self._batches(datasets.Modes.EVAL) as batches:
+            return held_out.eval_metrics(self.task, batches, self.restore)
+
+    def write_predictions(self, out: Path) -> int:
+        with self._batches(datasets.Modes.PREDICT) as batches:
+            columns, rows = held_out.prediction_rows(self.task, batches, self.restore)
+        if self.is_first:
+            prediction_table.require_replaceable(out, columns)
+            prediction_table.write(out, columns, rows)
+        return len(rows)
+
+    def export(self, out: Path) -> None:
+        graph, session = self._served()
+        with session.graph.as_default():
+            graph.export(session, out)
+
+    def serving_graph(self) -> ServingGraph:
+        """In the default graph."""
+        return ServingGraph(self.task, lambda: self._build_batches(datasets.Modes.EVAL).features)
+
+    def _served(self) -> Tuple[ServingGraph, tf.Session]:
+        if self._serving is None:
+            with tf.Graph().as_default():
+                graph = self.serving_graph()
+                self._serving = (
+                    graph,
+                    self._sessions.enter_context(self.restore(graph.spec.scaffold)),
+                )
+        return self._serving
+
+    @contextlib.contextmanager
+    def _batches(self, mode: str) -> Iterator[held_out.Batches]:
+        if self._voters:
+            raise UsageError(f"{type(self.task).__name__} needs its own method for an ensemble.")
+        with tf.Graph().as_default():
+            yield self._build_batches(mode)
+        faults, self._faults = allgather_object(self._faults), []
+        self.skipped += sorted(set(itertools.chain(*faults)))
+        self.attempted += 0 if self.task.defines("input_fn") else len(self.open_data().held_out)
+
+    def _build_batches(self, mode: str) -> held_out.Batches:
+        source = None if self.task.defines("input_fn") else self.open_data().held_out
+        if self.task.defines("open_data") and not isinstance(source, ExampleSource):
+            raise UsageError(
+                f"{type(self.task).__name__}.open_data gives no ExampleSource as held_out, so the "
+                "task needs its own evaluate, predict and serving_input_receiver_fn."
+            )
+        return held_out.Batches(self.task, mode, source, self._load)
+
+    def _load(self, load: Callable[[Item], Any], items: Sequence[Item]) -> List[Any]:
+        loaded = []
+        for item in items:
+            try:
+                loaded.append(load(item))
+            except DataError as error:
+                if not self._use.skips_bad_records:
+                    raise DataError(f"{error} `--on-bad-record skip` passes over it.") from None
+                self._faults.append(str(error))
+        return loaded

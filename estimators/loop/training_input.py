@@ -1,0 +1,188 @@
+"""The training batches of a rank, from a pipeline or from `input_fn`, and its place in them."""
+
+import abc
+import time
+import zlib
+from typing import Any, List, NamedTuple, Optional, Set
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.checkpoints.inputs import SavedInput, reads_csv
+from gradwire.checkpoints.variables import Saveables
+from gradwire.collectives.group import Group
+from gradwire.errors import UsageError
+from gradwire.estimators.loop import datasets
+from gradwire.estimators.task import Task
+from gradwire.graphs import HOST, load_all, per_graph
+from gradwire.pipelines.transport.feed import Feed
+from gradwire.pipelines.transport.loading import require_most_readable
+from gradwire.pipelines.transport.position import DataPositions
+
+REPLAY_SECONDS = 120.0
+"""A job that has trained for longer also saves its iterators, in place of reading again."""
+
+
+class Counts(NamedTuple):
+    """Of one rank. All but `dropped` cover this run alone."""
+
+    dropped: int = 0
+    read: int = 0
+    """Examples, with the skipped ones."""
+    skipped: int = 0
+    bad_records: Set[int] = set()  # noqa: RUF012 - never changed.
+
+
+class Taken(NamedTuple):
+    examples: int
+    waited_seconds: float
+
+
+class TrainingInput(SavedInput, abc.ABC):
+    """Built first in the training graph."""
+
+    features: Any
+    labels: Any
+    fetches: Any
+    """To fetch with each step, for `took`."""
+    counts = Counts()
+    has_ended = False
+    """Set by the loop."""
+
+    @abc.abstractmethod
+    def start(self, session: tf.Session) -> None:
+        """Once the variables are restored."""
+
+    @abc.abstractmethod
+    def took(self, fetched: Any) -> Taken:
+        """After each step, whether it was applied or not."""
+
+    @abc.abstractmethod
+    def steps_left(self) -> Optional[int]:
+        """Until the last epoch's end, if there is one and that is known."""
+
+    @abc.abstractmethod
+    def before_save(self, session: tf.Session, is_last: bool) -> None:
+        """Puts its place into its variables."""
+
+
+class FeedInput(TrainingInput):
+    def __init__(self, task: Task, feed: Feed, epochs: Optional[int]) -> None:
+        self._feed, self._epochs, self._batch_size = feed, epochs, task.params["batch_size"]
+        batch = feed.dequeue()
+        (self._variable,) = per_graph(DataPositions).variables
+        self.features, self.labels = task.model_inputs(batch.arrays)
+        self.fetches = batch.next_position, batch.dropped, batch.holes, batch.waited_seconds
+        self._dropped = tf.Variable(
+            0, trainable=False, name="gradwire_dropped_examples", dtype=tf.int64
+        )
+
+    def start(self, session: tf.Session) -> None:
+        self._position = self._feed.start_position(session, self._variable)
+        self.counts = Counts(int(session.run(self._dropped)), bad_records=set())
+
+    def took(self, fetched: Any) -> Taken:
+        position, dropped, holes, waited = fetched
+        self._position, counts = int(position), self.counts
+        counts.bad_records.update(holes.tolist())
+        self.counts = counts._replace(
+            dropped=counts.dropped + int(dropped),
+            read=counts.read + self._batch_size,
+            skipped=counts.skipped + len(holes),
+        )
+        return Taken(self._batch_size, float(waited))
+
+    def steps_left(self) -> Optional[int]:
+        return self._epochs and self._feed.steps_left(self._position, self._epochs)
+
+    def before_save(self, session: tf.Session, is_last: bool) -> None:
+        if is_last:  # A run may be too short for the pipeline's own limits.
+            require_most_readable(self.counts.skipped, self.counts.read, "examples")
+        load_all(session, [(self._variable, self._position), (self._dropped, self.counts.dropped)])
+
+
+class DatasetInput(TrainingInput):
+    """The place is the number of batches that all ranks together have taken.
+
+    A resumed job reads up to there again. That is exact for any repeatable data set, also at
+    another rank count. But it takes time, so a long job saves the iterators too, if TensorFlow can.
+    """
+
+    def __init__(self, task: Task, epochs: Optional[int]) -> None:
+        group = Group()
+        self._ranks, self._epochs = group.size, epochs
+        self._batch_size = task.params["batch_size"]
+        # An iterator's state fits only the data set that it was taken from.
+        self._key = zlib.crc32(ascii([task.params["data"], self._batch_size, epochs]).encode())
+        dataset = datasets.dataset_of(task, datasets.Modes.TRAIN, group.rank, group.size)
+        with tf.name_scope("gradwire_input"), tf.device(HOST):
+            self._is_endless = datasets.is_endless(dataset)
+            self._skipped = tf.placeholder(tf.int64, [])
+            dataset = dataset.repeat(epochs) if epochs else dataset
+            if datasets.shards_itself(task):
+                dataset = dataset.skip(self._skipped // group.size)
+            else:
+                dataset = dataset.skip(self._skipped).shard(group.size, group.rank)
+            self._iterator = tf.data.make_initializable_iterator(dataset.prefetch(2))
+            asked_at = tf.timestamp()
+            with tf.control_dependencies([asked_at]):
+                self.features, self.labels = datasets.split_element(self._iterator.get_next())
+            examples = datasets.count_examples(self.features)
+            with tf.control_dependencies([examples]):
+                self.fetches = examples, tf.timestamp() - asked_at
+            state = tf.data.experimental.make_saveable_from_iterator(self._iterator)
+        self._state = None if reads_csv() else Saveables([state])
+        self._serialized = [spec.tensor.op for spec in state.specs]
+        # The batches taken, their size, `_key`, and the milliseconds that training has taken.
+        self._place = tf.Variable(
+            [0] * 4, trainable=False, name="gradwire_input_place", dtype=tf.int64
+        )
+        self._prefix: Optional[str] = None
+        self._saves_state = False
+
+    def restore(self, session: tf.Session, prefix: str) -> None:
+        # Only rank 0 has its variables yet, and these files may be gone when `start` is called.
+        if self._state is not None:
+            session.run(self._iterator.initializer, {self._skipped: 0})
+            try:
+                self._state.restore(session, prefix)
+                self._prefix = prefix
+            except UsageError:  # The data set has changed, so `start` reads it again.
+                pass
+
+    def start(self, session: tf.Session) -> None:
+        place: List[int] = session.run(self._place).tolist()
+        batches, batch_size, key, milliseconds = place
+        self._batches = batches * batch_size // self._batch_size
+        self._began = time.monotonic() - milliseconds / 1000
+        if self._epochs and session.run(self._is_endless):
+            raise UsageError(
+                "--epochs counts passes over input_fn's data set, which repeats for ever. Leave "
+                ".repeat() out, or give --steps."
+            )
+        if self._prefix is None or key != self._key:
+            session.run(self._iterator.initializer, {self._skipped: self._batches})
+
+    def took(self, fetched: Any) -> Taken:
+        self._batches += self._ranks
+        self.counts = self.counts._replace(read=self.counts.read + int(fetched[0]))
+        return Taken(int(fetched[0]), float(fetched[1]))
+
+    def steps_left(self) -> Optional[int]:
+        return None
+
+    def before_save(self, session: tf.Session, is_last: bool) -> None:
+        seconds = time.monotonic() - self._began
+        place = [self._batches, self._batch_size, self._key, int(1000 * seconds)]
+        load_all(session, [(self._place, place)])
+        # Where the input has ended, some ranks have taken a batch that no step used.
+        self._saves_state = seconds > REPLAY_SECONDS and not self.has_ended
+
+    def save(self, session: tf.Session, prefix: str) -> None:
+        if self._state is None or not self._saves_state:
+            return
+        try:
+            session.run(self._serialized)
+        except tf.errors.OpError:  # As with a generator, or random ops in `map`.
+            self._state = None
+        else:
+            self._state.save(session, prefix)

@@ -1,0 +1,255 @@
+"""The groups of flags that several commands share, and the typed values that they give."""
+
+import argparse
+import glob
+from typing import Any, Optional, Type, TypeVar, Union
+
+from gradwire.cli import values
+from gradwire.cli.values import whole_number
+from gradwire.compression.catalog import COMMUNICATORS, COMPRESSORS, MEMORIES
+from gradwire.errors import UsageError
+from gradwire.estimators.catalog import TASKS
+from gradwire.files import is_address, names_something, user_path
+from gradwire.jobs.comparison import Row
+from gradwire.jobs.request import AUTO, JobFlags, LayoutFlags, Request, filled
+from gradwire.launcher import JobOptions, read_hosts
+from gradwire.launcher.options import FREEZE_SECONDS, STOP_SECONDS
+from gradwire.pipelines.io.downloads import locate
+from gradwire.pipelines.io.public_sets import PUBLIC_SETS
+from gradwire.pipelines.layout import ARRANGEMENTS, DELIVERIES
+from gradwire.user_code import is_reference
+
+Group = argparse._ActionsContainer
+"""A parser, or a group of its flags."""
+
+R = TypeVar("R", bound=Request)
+
+
+def add_model(group: Group, model_dir_default: str = "the job in runs/ trained last") -> None:
+    group.add_argument(
+        "--model",
+        type=values.model,
+        metavar="NAME",
+        help="your own file.py, module or file.py:Class; or unet (the default), ncf, flow, allcnn, "
+        "mnist, or a tf-slim network such as resnet_v1_50; a wrong name lists them all",
+    )
+    group.add_argument(
+        "--model-dir", metavar="DIR", help=f"the job's folder (default: {model_dir_default})"
+    )
+    group.add_argument(
+        "--set",
+        type=values.assignment,
+        action="append",
+        nargs="+",
+        metavar="KEY=VALUE",
+        help="any parameter of the model or the compression; a wrong key lists them all",
+    )
+
+
+def add_data(group: Group, description: str, required: bool = False) -> None:
+    group.add_argument("--data", metavar="PATH", required=required, help=description)
+    group.add_argument(
+        "--on-bad-record",
+        choices=["fail", "skip"],
+        help="what to do about a file that cannot be read (default: fail)",
+    )
+
+
+def add_batches(group: Group) -> None:
+    group.add_argument("--preset", help="default, for a CPU; or reference, the published recipe")
+    group.add_argument("--batch-size", type=whole_number(1), metavar="N", help="examples per rank")
+    group.add_argument("--seed", type=whole_number(0), metavar="N", help="(default: 0)")
+
+
+def add_job(parser: argparse.ArgumentParser, model_dir_default: str) -> Group:
+    job = parser.add_argument_group("the job")
+    add_model(job, model_dir_default)
+    add_data(
+        job,
+        f"your data, or one of {', '.join(PUBLIC_SETS)}, which is downloaded "
+        "(default: the model's own, which needs no download)",
+    )
+    job.add_argument(
+        "--config", metavar="FILE", help="a job's settings.json or its folder; other flags win"
+    )
+    add_batches(job)
+    return job
+
+
+def add_training(job: Group) -> None:
+    length = job.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=whole_number(0), metavar="N", help="the step to end at")
+    length.add_argument("--epochs", type=whole_number(1), metavar="N", help="passes over the data")
+    job.add_argument(
+        "--init-from", metavar="PATH", help="a model directory or checkpoint to take weights from"
+    )
+    job.add_argument(
+        "--patience",
+        type=whole_number(0),
+        metavar="N",
+        help="scores each checkpoint, and stops after N in a row that do not beat the best; "
+        "0 never stops (the default)",
+    )
+
+
+def add_exchange(parser: argparse.ArgumentParser, has_one_compressor: bool = True) -> Group:
+    exchange = parser.add_argument_group("the gradients")
+    exchange.add_argument(
+        "--sync",
+        type=str.lower,
+        choices=["sgd", "averaging", "pair", "adaptive"],
+        help="sgd averages the gradients (the default); averaging, the models; pair, with one "
+        "random peer and without waiting; adaptive is averaging at first, and then sgd",
+    )
+    if has_one_compressor:
+        exchange.add_argument(
+            "--compressor",
+            type=values.compressor,
+            help=f"{', '.join(COMPRESSORS)}; auto, which measures and picks one; or your own "
+            "file.py:Class (default: none)",
+        )
+    exchange.add_argument(
+        "--memory",
+        type=values.name_among(MEMORIES),
+        help="none, residual, or the compressor's own (default: what suits it)",
+    )
+    exchange.add_argument(
+        "--communicator",
+        type=values.name_among(COMMUNICATORS),
+        help=f"{', '.join(COMMUNICATORS)} (default: what suits it)",
+    )
+    exchange.add_argument(
+        "--ratio", type=float, help="the share of elements that a sparsifier sends (default: 0.01)"
+    )
+    exchange.add_argument("--precision", choices=["fp32", "fp16"], help="(default: fp32)")
+    exchange.add_argument(
+        "--loss-scale",
+        type=values.loss_scale,
+        metavar="SCALE",
+        help="dynamic, none or a number (default: dynamic with fp16, else none)",
+    )
+    return exchange
+
+
+def add_split(parser: argparse.ArgumentParser, auto: bool) -> Group:
+    def count(text: str) -> Union[int, str]:
+        return AUTO if auto and text.lower() == AUTO else whole_number(0)(text)
+
+    ranks = parser.add_argument_group("the ranks and their input")
+    add_ranks(ranks)
+    ranks.add_argument(
+        "--pipeline",
+        choices=ARRANGEMENTS,
+        metavar="NAME",
+        help="how examples reach the compute ranks: local, all_shared, single_bcast, multi_bcast "
+        "or scatter (default: local, or with preprocessors what suits the delivery)",
+    )
+    ranks.add_argument(
+        "--preprocessors",
+        type=count,
+        metavar="N",
+        help="how many of the ranks read and preprocess for the others"
+        + "; auto measures what is fastest" * auto,
+    )
+    ranks.add_argument(
+        "--also-compute", action="store_true", default=None, help="the preprocessors compute too"
+    )
+    add_delivery(ranks)
+    return ranks
+
+
+def add_delivery(group: Group) -> None:
+    group.add_argument(
+        "--delivery",
+        choices=DELIVERIES,
+        help="shard: the compute ranks train one model (the default). replicate: each gets every "
+        "example, and trains a member of an ensemble",
+    )
+
+
+def add_ranks(group: Group) -> None:
+    group.add_argument(
+        "--np",
+        "-np",
+        type=int,
+        metavar="N",
+        help="ranks in all (default: 2, or the slots of --hosts)",
+    )
+    group.add_argument(
+        "--hosts",
+        metavar="HOSTS",
+        help="where the ranks run: a:2,b:2 or a host file (default: this host)",
+    )
+    group.add_argument(
+        "--interface",
+        metavar="NAME",
+        help="the network between the hosts, such as eth0 or 10.0.0.0/24 (default: any)",
+    )
+    group.add_argument(
+        "--freeze-timeout",
+        type=values.seconds,
+        metavar="SECONDS",
+        help="how long a rank may be frozen before it has failed; 0 is for ever "
+        f"(default: {FREEZE_SECONDS:g})",
+    )
+    group.add_argument(
+        "--stop-timeout",
+        type=values.seconds,
+        metavar="SECONDS",
+        help=f"how long ranks get to save a checkpoint after SIGTERM (default: {STOP_SECONDS:g})",
+    )
+
+
+def add_restarts(group: Group) -> None:
+    group.add_argument(
+        "--max-restarts",
+        type=whole_number(0),
+        metavar="N",
+        help="how often to start the job again after a rank has died or frozen (default: 0)",
+    )
+
+
+def job_options(args: argparse.Namespace) -> JobOptions:
+    given = {name: getattr(args, name, None) for name in JobOptions._fields}
+    if given["hosts"] is not None:
+        given["hosts"] = read_hosts(given["hosts"])
+    options: Any = {name: value for name, value in given.items() if value is not None}
+    return JobOptions(**options)
+
+
+def request_from(args: argparse.Namespace, kind: Type[R], **others: Any) -> R:
+    """Makes those checks that need no stack. `model_dir` is empty if it was not given."""
+    given = vars(args)
+    rows = [Row.parse(text).compressor for text in given.get("compressors") or ()]
+    code = [name for name in (given.get("compressor"), *rows) if name and is_reference(name)]
+    code += [args.model] if args.model not in (None, *TASKS) else []
+    job = filled(
+        JobFlags,
+        given,
+        data_path=data_path(args),
+        set=dict(pair for pairs in args.set or () for pair in pairs),
+        code=[name for name in code if name not in given.get("unnamed_code", ())],
+    )
+    folders = {flag: _folder(flag, given.get(flag)) for flag in {"model_dir", "out"} - set(others)}
+    parts = {"job": job, "layout": filled(LayoutFlags, given), **folders, **others}
+    return filled(kind, given, **{**parts, "model_dir": parts["model_dir"] or ""})
+
+
+def data_path(args: argparse.Namespace) -> Optional[str]:
+    data: Optional[str] = getattr(args, "data", None)
+    if data is None or is_address(data) and getattr(args, "model", None) not in (None, *TASKS):
+        return data  # An address is for a user's model to open.
+    path = locate(data)
+    if not data or not names_something(path):
+        cause = "the pattern matches no file" if glob.has_magic(data) else "no such file or folder"
+        raise UsageError(f"--data {data}: {cause}.")
+    return str(path.resolve())
+
+
+def _folder(flag: str, text: Optional[str]) -> Optional[str]:
+    if text is None:
+        return None
+    folder = user_path(text)
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--{flag.replace('_', '-')} {folder} is a file, not a folder.")
+    return str(folder)

@@ -1,0 +1,90 @@
+"""The commands that have no job: for a user's script, for data, and for the stack."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from gradwire.cli import flags, values
+from gradwire.errors import UsageError
+from gradwire.launcher import run_ranks
+from gradwire.runtime.placement import find_placement
+from gradwire.stack import ensure_stack, run_in_stack
+from gradwire.stack.choice import own_stack_fault
+
+
+def add_launch(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--np N] [option ...] (script.py | -m module) [argument ...]"
+    flags.add_ranks(parser)
+    flags.add_restarts(parser)
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, help="the script, and its arguments as it takes them"
+    )
+
+
+def launch(args: argparse.Namespace) -> int:
+    """Runs your own script on several ranks, in the stack."""
+    program = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if not program:
+        raise UsageError("Name the script to run, as in `gradwire launch --np 2 train.py`.")
+    if not args.is_module and not Path(program[0]).exists():
+        is_python = program[0].startswith("python")
+        hint = " Give the script alone: the stack has its own Python." if is_python else ""
+        raise UsageError(f"{program[0]}: no such script.{hint}")
+    return run_ranks(["-m"] * args.is_module + program, args.np, flags.job_options(args))
+
+
+def add_convert(parser: argparse.ArgumentParser) -> None:
+    flags.add_data(parser, "labelled images: a folder, a file or a pattern", required=True)
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument(
+        "--shards",
+        type=values.whole_number(1),
+        metavar="N",
+        help="files for each split (default: one for every 1,024 images)",
+    )
+
+
+def convert(args: argparse.Namespace) -> int:
+    """Writes labelled images as sharded TFRecords in tf-slim's layout."""
+    if not args.data or not args.out:
+        raise UsageError("--data and --out must not be empty.")
+    placement = find_placement()
+    if placement and placement.rank > 0:
+        return 0
+    return run_in_stack(["-m", "gradwire.jobs.convert", json.dumps(vars(args))])
+
+
+def add_setup(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The private stack and the ops go under $GRADWIRE_HOME (~/.cache/gradwire)."
+
+
+def setup(args: argparse.Namespace) -> int:
+    """Sets up the stack and the ops, so that no later run needs the network or a compiler."""
+    stack = ensure_stack(verify=True)
+    if stack.is_private and own_stack_fault(library_only=True) is None:
+        # The user's scripts will run in their own stack, which needs its own build of the ops.
+        ensure_stack(library_only=True)
+    print(f"Ready: {stack.python}")
+    return 0
+
+
+def doctor(args: argparse.Namespace) -> int:
+    """Describes the stack, and checks it, and any --hosts, with a small job."""
+    return run_ranks(["-m", "gradwire.jobs.doctor"], args.np, flags.job_options(args))
+
+
+def add_test(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [pytest argument ...]"
+
+
+def test(args: argparse.Namespace) -> int:
+    """Runs the tests of a checkout. Further arguments go to pytest."""
+    checkout = Path(__file__).resolve().parents[2]
+    if not (checkout / "run.py").exists() or not (checkout / "tests").is_dir():
+        raise UsageError("The tests are not installed. Run `python run.py test` in a checkout.")
+    here = Path.cwd()
+    if checkout not in (here, *here.parents):
+        os.chdir(checkout)
+    return run_in_stack(["-m", "pytest", *args.others], dev=True)

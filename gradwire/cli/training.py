@@ -1,0 +1,280 @@
+"""The commands that train a model, or that plan its training."""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any, Dict, List
+
+from gradwire.cli import flags, values
+from gradwire.cli.start import RUNS, start
+from gradwire.cli.values import positive_number, whole_number
+from gradwire.compression.catalog import COMPRESSORS
+from gradwire.errors import TrainingError, UsageError
+from gradwire.estimators import catalog
+from gradwire.files import as_argument
+from gradwire.jobs import size_schedule
+from gradwire.jobs.comparison import Comparison, Row
+from gradwire.jobs.request import (
+    AUTO,
+    DEFINING,
+    CompareRequest,
+    EstimateRequest,
+    Request,
+    TrainRequest,
+    TuneRequest,
+    spelling,
+)
+from gradwire.runtime.placement import find_placement
+from gradwire.user_code import Reference
+
+_DEFAULT_ROWS = "none,fp16,topk,powersgd"
+_FEWEST_RANKS, _MOST_RANKS = 2, 1024
+
+
+def add_train(parser: argparse.ArgumentParser) -> None:
+    job = flags.add_job(parser, "one in runs/, named after the flags")
+    flags.add_training(job)
+    saving = job.add_mutually_exclusive_group()
+    saving.add_argument(
+        "--checkpoint-every", type=whole_number(1), metavar="STEPS", help="(default: 200)"
+    )
+    saving.add_argument(
+        "--evaluations",
+        type=whole_number(1),
+        metavar="N",
+        help="saves and scores the model N times, evenly spaced, and keeps the best "
+        "(default: scores it at the end)",
+    )
+    ranks = flags.add_split(parser, auto=True)
+    ranks.add_argument(
+        "--sweep",
+        type=values.sweep,
+        metavar="KEY=A,B,...",
+        help="trains an ensemble with one value for each member, in place of one seed for each",
+    )
+    ranks.add_argument(
+        "--schedule",
+        type=size_schedule.parse,
+        metavar="N@stepS,...",
+        help="changes the number of ranks: 4@step100,1@step200 is 4 from step 100, and 1 from 200",
+    )
+    flags.add_restarts(ranks)
+    flags.add_exchange(parser)
+
+
+def train(args: argparse.Namespace) -> int:
+    """Trains a model, evaluates it and writes a report. Run again, it resumes."""
+    if args.sweep:
+        if args.delivery == "shard":
+            raise UsageError("--sweep trains an ensemble, which needs --delivery replicate.")
+        args.delivery = "replicate"
+    swept, swept_values = args.sweep or (None, None)
+    request = flags.request_from(args, TrainRequest, swept=swept, swept_values=swept_values)
+    model_dir = request.model_dir or default_model_dir(request, args.compressor or "none")
+    if args.schedule:
+        _check_schedule(args)
+        args.np = size_schedule.size_at(args.schedule, 0) or args.np
+    return start("train", dataclasses.replace(request, model_dir=model_dir), args)
+
+
+def _check_schedule(args: argparse.Namespace) -> None:
+    first = size_schedule.size_at(args.schedule, 0)
+    if first is not None and args.np not in (None, first):
+        raise UsageError(f"--np {args.np} contradicts --schedule {first}@step0. Leave --np out.")
+    if args.delivery == "replicate":
+        raise UsageError("--schedule cannot resize an ensemble, which has a member on each rank.")
+    if args.preprocessors == AUTO:
+        raise UsageError("--schedule needs a number for --preprocessors. `tune` finds one.")
+
+
+def default_model_dir(request: Request, kind: str) -> str:
+    """The same command finds its folder again, and a different job gets its own."""
+    job, model = request.job, request.job.model or catalog.DEFAULT_MODEL
+    parts = [catalog.title(model), Reference.parse(kind).title]
+    if request.layout.delivery == "replicate":
+        parts.append("ensemble")
+    if job.data_path:
+        parts.append(Path(job.data_path).name[:40])
+    others: Dict[str, Any] = {flag: getattr(job, flag) for flag in DEFINING if getattr(job, flag)}
+    if isinstance(request, TrainRequest) and request.swept:
+        others["sweep"] = [request.swept, request.swept_values]
+    for flag, built_in in (("model", catalog.TASKS), ("compressor", [*COMPRESSORS, AUTO])):
+        if others.get(flag) in built_in:  # The name says it all.
+            del others[flag]
+    if others:
+        parts.append(hashlib.sha256(json.dumps(others, sort_keys=True).encode()).hexdigest()[:6])
+    return str(RUNS / re.sub(r"[^\w.-]+", "_", "-".join(parts)))
+
+
+def add_compare(parser: argparse.ArgumentParser) -> None:
+    job = flags.add_job(parser, "one in runs/; it gets a model directory for each compressor")
+    flags.add_training(job)
+    job.add_argument(
+        "--evaluations",
+        type=whole_number(1),
+        metavar="N",
+        help="how many points each curve has (default: 5)",
+    )
+    flags.add_restarts(flags.add_split(parser, auto=False))
+    flags.add_exchange(parser, has_one_compressor=False).add_argument(
+        "--compressors",
+        type=values.compressors,
+        metavar="A,B,...",
+        help="names, or your own file.py:Class; topk@0.001 has a ratio of its own "
+        f"(default: the folder's, or {_DEFAULT_ROWS})",
+    )
+
+
+def compare(args: argparse.Namespace) -> int:
+    """Trains one job under several compressors, and writes a table and a report. It resumes."""
+    if find_placement():
+        raise UsageError("compare starts a job for each compressor. Run it without mpirun or srun.")
+    if args.delivery == "replicate":
+        raise UsageError("An ensemble exchanges no gradients, so there is nothing to compare.")
+    request = flags.request_from(args, CompareRequest)
+    out = request.model_dir or default_model_dir(request, "compare")
+    saved = Comparison.load(Path(out), request.job)
+    named = args.compressors or saved and list(map(str, saved.rows))
+    rows = named or _DEFAULT_ROWS.split(",")
+    request = dataclasses.replace(request, model_dir=out, compressors=rows, is_default=not named)
+    code = 0
+    for turn, row in enumerate(rows):
+        code = start("compare", dataclasses.replace(request, turn=turn), args, turn == 0)
+        if code == TrainingError.exit_code:  # That it diverges is a finding, too.
+            request.failed.append(Row.parse(row).name)
+        elif code != 0:
+            return code
+    if code != 0:
+        code = start("compare", request, args, checks_names=False)
+    return code or (TrainingError.exit_code if request.failed else 0)
+
+
+def add_tune(parser: argparse.ArgumentParser) -> None:
+    job = flags.add_job(parser, "runs/tune; it gets tune.json and tune.html")
+    flags.add_ranks(job)
+    flags.add_delivery(job)
+    flags.add_exchange(parser)
+    search = parser.add_argument_group("the search")
+    search.add_argument(
+        "--seconds", type=float, help="how long each split is timed for (default: 3)"
+    )
+    search.add_argument(
+        "--confirm",
+        type=whole_number(0),
+        metavar="N",
+        help="how many of the best predictions to run, besides local (default: 3)",
+    )
+    search.add_argument(
+        "--plan-for",
+        type=whole_number(1),
+        metavar="N",
+        help="predict for N ranks on hosts like this one; confirms nothing",
+    )
+    search.add_argument(
+        "--link",
+        type=float,
+        metavar="MBITS",
+        help="for --plan-for, each host's link in Mb/s (default: as measured; on one host 10000)",
+    )
+
+
+def tune(args: argparse.Namespace) -> int:
+    """Finds the fastest split into preprocessors and compute ranks, and prints the command."""
+    request = flags.request_from(args, TuneRequest)
+    out, command = request.model_dir or str(RUNS / "tune"), _training_command(request, args)
+    return start(
+        "tune", dataclasses.replace(request, model_dir=out, training_command=command), args
+    )
+
+
+def _training_command(request: Request, args: argparse.Namespace) -> str:
+    program = request.command_line[: 2 if request.command_line[0] == "python" else 1]
+    words = list(map(as_argument, program))
+    if args.data is not None:
+        words += ["--data", as_argument(os.path.expanduser(args.data))]
+    for flag, value in request.job.given().items():
+        if flag in (*DEFINING, "on_bad_record") and flag not in ("data_path", "set"):
+            words += [spelling(flag), shlex.quote(str(value))]
+    settings = [shlex.quote(f"{key}={value}") for key, value in request.job.set.items()]
+    return " ".join(words + (["--set", *settings] if settings else []))
+
+
+def add_pipeline(parser: argparse.ArgumentParser) -> None:
+    data = parser.add_argument_group("the examples")
+    flags.add_model(data, "runs/pipeline; it gets result.json")
+    flags.add_data(
+        data,
+        "without --model, its own format decides the preprocessing, and --set takes "
+        "preprocessing, image_size and fast_mode (default: the model's generated data)",
+    )
+    length = data.add_mutually_exclusive_group()
+    length.add_argument("--steps", type=whole_number(1), metavar="N", help="batches per rank")
+    length.add_argument("--epochs", type=whole_number(1), metavar="N", help="(default: 1)")
+    flags.add_batches(data)
+    flags.add_split(parser, auto=False)
+
+
+def pipeline(args: argparse.Namespace) -> int:
+    """Runs the input side alone, and reports what each compute rank got and how fast."""
+    request = flags.request_from(args, Request)
+    out = request.model_dir or str(RUNS / "pipeline")
+    return start("pipeline", dataclasses.replace(request, model_dir=out), args)
+
+
+def add_estimate(parser: argparse.ArgumentParser) -> None:
+    model = parser.add_argument_group("the model, from --model-dir or else --model")
+    flags.add_model(model, "none; any TensorFlow checkpoint will do too")
+    flags.add_data(model, "where the model's size follows from its data")
+    model.add_argument("--preset", help="default, or reference")
+    model.add_argument(
+        "--step-ms",
+        type=positive_number,
+        metavar="MS",
+        help="a step without any exchange (default: the median step in the job's result.json)",
+    )
+    cluster = parser.add_argument_group("the cluster")
+    cluster.add_argument(
+        "--link",
+        type=positive_number,
+        metavar="MBITS",
+        help="what each rank can receive, in Mb/s (default: 1000)",
+    )
+    cluster.add_argument(
+        "--latency-ms",
+        type=positive_number,
+        metavar="MS",
+        help="an empty collective between two ranks (default: 1, which is Horovod's cycle)",
+    )
+    cluster.add_argument(
+        "--ranks",
+        type=_rank_counts,
+        metavar="N,...",
+        help=f"a table for each, from {_FEWEST_RANKS} to {_MOST_RANKS} (default: 8)",
+    )
+    parser.add_argument(
+        "--compressors",
+        type=values.compressors,
+        metavar="A,B,...",
+        help="topk@0.001 has a ratio of its own (default: all, with a ratio of 0.01)",
+    )
+
+
+def estimate(args: argparse.Namespace) -> int:
+    """Predicts which compressors pay for a model, a link and a number of ranks."""
+    if args.model_dir is None and args.step_ms is None:
+        raise UsageError("Give --step-ms, or the --model-dir of a trained job, which knows it.")
+    if any(Row.parse(row).compressor == AUTO for row in args.compressors or ()):
+        raise UsageError("auto picks one of the others when a job starts. Name those.")
+    # A checkpoint may be named by its index, which is a file.
+    request = flags.request_from(args, EstimateRequest, model_dir=args.model_dir)
+    args.np = None if find_placement() else 1
+    return start("estimate", request, args, checks_names=False)
+
+
+def _rank_counts(text: str) -> List[int]:
+    return list(dict.fromkeys(map(whole_number(_FEWEST_RANKS, _MOST_RANKS), text.split(","))))

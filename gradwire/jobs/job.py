@@ -1,0 +1,105 @@
+"""A job in its model directory: its members, and the checkpoint that a command is to use."""
+
+import contextlib
+from pathlib import Path
+from typing import Iterator, List, NamedTuple, Optional, Union
+
+from gradwire.checkpoints.store import Store
+from gradwire.errors import UsageError
+from gradwire.estimators.loop.history import Goal, History
+from gradwire.estimators.loop.trained import Model, Use
+from gradwire.jobs import stored
+from gradwire.jobs.ensemble import Ensemble
+from gradwire.jobs.request import UseRequest
+from gradwire.jobs.spec import JobSpec, resolve
+
+
+class Member(NamedTuple):
+    spec: JobSpec
+    directory: Path
+    name: str = ""
+
+    weights: Optional[Path] = None
+    """A checkpoint, or a folder whose newest is meant. By default, `directory`."""
+
+    def model(self, use: Use, voters: Optional[List[Model]] = None) -> Model:
+        return Model(
+            self.spec.task(trains=False), self.weights or self.directory, use, voters or ()
+        )
+
+
+class Job(NamedTuple):
+    """A single model is its only member."""
+
+    spec: JobSpec
+    directory: Path
+    members: List[Member]
+    is_ensemble: bool
+
+    @classmethod
+    def of(cls, spec: JobSpec, directory: Path, ensemble: Optional[Ensemble] = None) -> "Job":
+        if ensemble is None:
+            return cls(spec, directory, [Member(spec, directory)], False)
+        members = [
+            Member(ensemble.spec_of(number, spec), folder, ensemble.name_of(number, spec))
+            for number, folder in enumerate(ensemble.directories(directory))
+        ]
+        return cls(spec, directory, members, True)
+
+    @classmethod
+    def trained(cls, request: UseRequest) -> "Job":
+        folder, flags = Path(request.model_dir), request.job
+        saved = JobSpec.load(folder, flags)
+        if flags.model not in (None, saved.model):
+            raise UsageError(f"{folder} holds a {saved.model}, not a {flags.model}.")
+        job = cls.of(resolve(flags, saved), folder, Ensemble.load(folder))
+        if request.checkpoint == "best" and job.is_ensemble:
+            raise UsageError(
+                "An ensemble is scored at its end alone, so it has no best checkpoint."
+            )
+        members = [one._replace(weights=_chosen(one, request.checkpoint)) for one in job.members]
+        return job._replace(members=members)
+
+    @contextlib.contextmanager
+    def model(self, use: Use) -> Iterator[Model]:
+        """For an ensemble, the vote of its members."""
+        with contextlib.ExitStack() as stack:
+            voters = [
+                stack.enter_context(one.model(use)) for one in self.members * self.is_ensemble
+            ]
+            yield stack.enter_context(self.members[0].model(use, voters))
+
+    def describe_compression(self) -> str:
+        """Names each setting once, where the members of an ensemble have several."""
+        return " / ".join(dict.fromkeys(one.spec.describe_compression() for one in self.members))
+
+
+def scored_history(directory: Path, up_to_step: int = 2**63) -> History:
+    """With the closing evaluation, which an older directory has only in its result."""
+    history, result = History(directory, up_to_step), stored.read_result(directory)
+    latest = max((each.step for each in history.evaluations), default=-1)
+    if "metrics" in result and latest < result.get("steps", -1) <= up_to_step:
+        history.add_evaluation(result["steps"], result["metrics"])
+    return history
+
+
+def _chosen(member: Member, choice: Union[str, int]) -> Optional[Path]:
+    """None stands for the last."""
+    store = Store(member.directory)
+    steps = sorted(store.steps())
+    if choice == "last" or not steps:
+        return None
+    step, flag = choice, f"--checkpoint {choice}"
+    if choice == "best":
+        goal = Goal.of(member.spec.task_class.METRICS)
+        best = scored_history(member.directory, steps[-1]).best(goal)
+        if best is None:
+            raise UsageError(
+                f"{flag}: no checkpoint in {member.directory} has a score for {goal.metric}. "
+                "Train with --evaluations."
+            )
+        step, flag = best.step, f"{flag}, which is step {best.step}"
+    if step not in steps:
+        kept = ", ".join(map(str, steps))
+        raise UsageError(f"{flag}: {member.directory} has only the checkpoints of steps {kept}.")
+    return None if step == steps[-1] else Path(store.prefix(int(step)))

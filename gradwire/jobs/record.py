@@ -1,0 +1,85 @@
+"""runs.json: how each run of a job was started, on what, and how it ended."""
+
+import contextlib
+import datetime
+import importlib
+import os
+import platform
+import shlex
+import socket
+from pathlib import Path
+from typing import Any, Dict, List, Optional, Sequence
+
+import gradwire
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
+from gradwire.files import MalformedFile, parsing, read_stored, write_stored
+from gradwire.jobs.console import Console
+from gradwire.jobs.spec import JobSpec, changes
+from gradwire.runtime import threads_per_rank
+from gradwire.user_code import Reference
+
+FILE_NAME = "runs.json"
+FORMAT_VERSION = 1
+
+_PACKAGES = ("tensorflow", "horovod", "numpy")
+
+
+def read(model_dir: Path) -> List[Dict[str, Any]]:
+    """No job depends on a garbled record, which starts anew."""
+    path = model_dir / FILE_NAME
+    with contextlib.suppress(MalformedFile), parsing(path):
+        return list(map(dict, (read_stored(path, FORMAT_VERSION) or {"runs": []})["runs"]))
+    return []
+
+
+class Record:
+    """Of the present run. All ranks make one, and rank 0 writes it."""
+
+    def __init__(
+        self,
+        model_dir: Path,
+        command_line: Sequence[str],
+        saved: Optional[JobSpec],
+        spec: JobSpec,
+        console: Console,
+    ) -> None:
+        everyone = Group.of_all_ranks()
+        hosts = allgather_value(everyone, socket.gethostname())
+        self._path = model_dir / FILE_NAME if everyone.rank == 0 else None
+        self._earlier = read(model_dir) if self._path else []
+        used = [name for name in (spec.model, spec.grace["compressor"]) if name in spec.code]
+        code = {Reference.parse(name).title: Reference.parse(name).sha256() for name in used}
+        self._run: Dict[str, Any] = {
+            "started": _now(),
+            "command": " ".join(map(shlex.quote, command_line)),
+            "working_directory": os.getcwd(),
+            "versions": {
+                "gradwire": gradwire.__version__,
+                "python": platform.python_version(),
+                **{name: importlib.import_module(name).__version__ for name in _PACKAGES},
+            },
+            "hosts": {name: hosts.count(name) for name in hosts},
+            "threads_per_rank": threads_per_rank(),
+            "code_sha256": code,
+            "changed_settings": changes(saved, spec) if saved else {},
+            "ended": None,
+        }
+        before = self._earlier[-1].get("code_sha256", {}) if saved and self._earlier else {}
+        for name in [name for name in code if before.get(name, code[name]) != code[name]]:
+            console.warn(f"The code of {name} has changed since the job's last run.")
+        self._write()
+
+    def end(self, ending: str, **facts: Any) -> None:
+        self._run.update(ended=_now(), ending=ending, **facts)
+        self._write()
+
+    def _write(self) -> None:
+        if self._path:
+            # On a full disk, the checkpoint says what is wrong.
+            with contextlib.suppress(OSError):
+                write_stored(self._path, FORMAT_VERSION, {"runs": [*self._earlier, self._run]})
+
+
+def _now() -> str:
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")

@@ -1,0 +1,157 @@
+"""What a command asks of its ranks. The command line fills these in, without any stack."""
+
+import dataclasses
+import json
+from typing import Any, Dict, List, Mapping, Optional, Sequence, Type, TypeVar, Union
+
+from gradwire.pipelines.layout import Split, choose_split
+
+AUTO = "auto"
+"""For `--preprocessors`: measure what is fastest."""
+
+T = TypeVar("T")
+
+
+def _defining() -> Any:
+    return dataclasses.field(default=None, metadata={"defines": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class JobFlags:
+    """What the command line says about a job. None stands for a flag that was not given."""
+
+    model: Optional[str] = _defining()
+    data_path: Optional[str] = _defining()
+    preset: Optional[str] = _defining()
+    batch_size: Optional[int] = _defining()
+    seed: Optional[int] = _defining()
+    init_from: Optional[str] = _defining()
+    sync: Optional[str] = _defining()
+    compressor: Optional[str] = _defining()
+    memory: Optional[str] = _defining()
+    communicator: Optional[str] = _defining()
+    ratio: Optional[float] = _defining()
+    precision: Optional[str] = _defining()
+    loss_scale: Union[None, str, float] = _defining()
+    set: Mapping[str, str] = dataclasses.field(default_factory=dict, metadata={"defines": True})
+
+    steps: Optional[int] = None
+    epochs: Optional[int] = None
+    on_bad_record: Optional[str] = None
+    checkpoint_every: Optional[int] = None
+    evaluations: Optional[int] = None
+    patience: Optional[int] = None
+
+    code: Sequence[str] = ()
+    """The user's files and modules that the command line names. No others are ever run."""
+
+    set_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """For each key of `set` that was not typed, the file that it comes from."""
+
+    def given(self) -> Dict[str, Any]:
+        return {flag: value for flag, value in vars(self).items() if value is not None}
+
+
+DEFINING = tuple(each.name for each in dataclasses.fields(JobFlags) if each.metadata)
+"""The flags that make a job another job, and not a longer run of the same one."""
+
+
+def spelling(flag: str) -> str:
+    """As a field of `JobFlags` is typed."""
+    return "--data" if flag == "data_path" else f"--{flag.replace('_', '-')}"
+
+
+@dataclasses.dataclass(frozen=True)
+class LayoutFlags:
+    """Which ranks preprocess, and which compute."""
+
+    pipeline: Optional[str] = None
+    preprocessors: Union[None, int, str] = None
+    also_compute: Optional[bool] = None
+    delivery: Optional[str] = None
+
+    def split(self, ranks: int) -> Split:
+        assert not isinstance(self.preprocessors, str), "auto is measured first"
+        return choose_split(
+            ranks, self.pipeline, self.preprocessors, self.also_compute, self.delivery
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    model_dir: str
+    job: JobFlags = JobFlags()
+    layout: LayoutFlags = LayoutFlags()
+    command_line: Sequence[str] = ()
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def from_json(cls: Type[T], text: str) -> T:
+        values = json.loads(text)
+        job, layout = JobFlags(**values["job"]), LayoutFlags(**values["layout"])
+        return filled(cls, values, job=job, layout=layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainRequest(Request):
+    swept: Optional[str] = None
+    swept_values: Sequence[str] = ()
+    schedule: Sequence[Sequence[int]] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class UseRequest(Request):
+    """For the commands on a trained model."""
+
+    out: Optional[str] = None
+    checkpoint: Union[str, int] = "last"
+
+
+@dataclasses.dataclass(frozen=True)
+class SampleRequest(UseRequest):
+    count: int = 64
+    sample_seed: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class TuneRequest(Request):
+    seconds: float = 3.0
+    confirm: int = 3
+    plan_for: Optional[int] = None
+    link: Optional[float] = None
+    training_command: str = ""
+    """That of the same job, without the flags that are to be found."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CompareRequest(Request):
+    compressors: Sequence[str] = ()
+    """The rows that this command trains, each in a launch of its own."""
+
+    is_default: bool = False
+    """Whether neither the flags nor the folder named those."""
+
+    turn: Optional[int] = None
+    """The row to train now. None writes only the table."""
+
+    failed: List[str] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class EstimateRequest(Request):
+    """Its `model_dir` may be empty, or any checkpoint."""
+
+    compressors: Sequence[str] = ()
+    step_ms: Optional[float] = None
+    link: float = 1000.0
+    latency_ms: float = 1.0
+    ranks: Sequence[int] = (8,)
+
+
+def filled(kind: Type[T], values: Mapping[str, Any], **others: Any) -> T:
+    """One of these classes, from those `values` that it has a field for."""
+    given = {name: value for name, value in {**values, **others}.items() if value is not None}
+    names = {each.name for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in given.items() if name in names})
