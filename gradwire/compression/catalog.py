@@ -48,7 +48,7 @@ MEMORIES = {
 COMMUNICATORS = {
     "allreduce": Home(".communicators", "Allreduce"),
     "allgather": Home(".communicators", "Allgather"),
-    "alltoall": Home(".communicators", "Alltoall"),
+    "alltoall": Home(".alltoall", "Alltoall"),
     "broadcast": Home(".communicators", "Broadcast"),
 }
 

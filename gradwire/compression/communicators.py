@@ -1,36 +1,30 @@
 """Communicators: how payloads travel, and the `step` that ties the three parts together."""
 
-import re
-from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
+import warnings
+from typing import Any, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
-from gradwire import cc_ops
-from gradwire.collectives.group import Group, collective_name
+from gradwire.collectives.group import Group
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.compressor import Compressor
+from gradwire.compression.compressor import Compressor, codec_of
 from gradwire.compression.compressors.none import NoneCompressor
-from gradwire.compression.engine import exchange, reducing, slices, traffic
-from gradwire.compression.engine import per_tensor as general
-from gradwire.compression.engine.transaction import (
-    Finished,
-    Item,
-    Options,
-    Transaction,
-    current_or_own,
-)
-from gradwire.compression.memory import Memory
-from gradwire.compression.pairing import check_pair, usual_memory
-from gradwire.errors import UsageError
-from gradwire.graphs import HOST, all_finite
+from gradwire.compression.engine import eager, exchange, transports
+from gradwire.compression.engine.codecs import ByteCodec
+from gradwire.compression.engine.per_tensor import call_with_name, divide
+from gradwire.compression.engine.plan import DenseRule, Fused, Plan, Step, fusable, is_fusable
+from gradwire.compression.engine.traffic import Exchanged, ring_share
+from gradwire.compression.engine.transaction import Item, Options, Transaction, current_or_own
+from gradwire.compression.memory import Memory, NoneMemory, check_pair, usual_memory
+from gradwire.errors import GradwireWarning, UsageError
+from gradwire.graphs import all_finite
+from gradwire.sparse import Gradient, checked, is_sparse, shape_of
 
 _GATHERABLE = frozenset(
     {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}
     | {tf.float16, tf.float32, tf.float64, tf.bool}
 )
-
-Feedback = Dict[str, Any]
 
 
 class Communicator:
@@ -53,6 +47,8 @@ class Communicator:
     dense_steps = 0
     dense_below = 0
     dense_names: Sequence[str] = ()
+    fused_transport: Optional[transports.Transport] = None
+    """How a built-in communicator moves a bucket."""
 
     def __init__(
         self,
@@ -83,14 +79,72 @@ class Communicator:
         """Exchanges one tensor's payload, and returns the decompressed result of all ranks."""
         raise NotImplementedError(f"{type(self).__name__} must define send_receive(tensors, ctx).")
 
+    @fusable
     def step(self, tensor: tf.Tensor, name: Optional[str] = None) -> tf.Tensor:
         """Compensates, compresses and exchanges one tensor. `name` keys its state."""
-        transaction = Transaction.current()
-        if transaction is None:
-            self._refuse_single_tensors()
-            options = Options(Group())
-            return reducing.reduce_tensors(self, [tensor], name, options, self._step_in_turn)[0]
-        return self._step_in_turn(tensor, name or "")
+        if Transaction.current() is not None:
+            return self._step_in_turn(tensor, name or "")
+        self.refuse_single_tensors()
+        return reduce_tensors(self, [tensor], name, Options(Group()), self._step_in_turn)[0]
+
+    def exchange_items(
+        self,
+        items: Sequence[Item],
+        options: Options,
+        local: Sequence[Gradient] = (),
+        step: Optional[Step] = None,
+    ) -> Exchanged:
+        """Reduces `items` over the group. The results are theirs, in order, and then `local`.
+
+        Args:
+            local: tensors that stay on this rank, but whose overflow counts too.
+            step: what the per-tensor path calls, if not `self.step`.
+        """
+        self._check_use(options.group)
+        dense = DenseRule(
+            uncompressed()._plan(), self.dense_steps, self.dense_below, self.dense_names
+        )
+        return exchange.exchange(self._plan(step), dense, items, options, local)
+
+    def fused_plan(self) -> Optional[Fused]:
+        """What the kernels do in place of the parts' methods; None if one of those is a user's."""
+        if not (
+            is_fusable(self.memory, "compensate", "update")
+            and is_fusable(self.compressor, "compress", "decompress", "aggregate")
+            and is_fusable(self, "step", "send_receive")
+        ):
+            return None
+        feedback, codec = self.memory.fused_feedback(), self.compressor.fused_codec()
+        if feedback is None or codec is None or self.fused_transport is None:
+            return None
+        return Fused(feedback, codec, self.fused_transport)
+
+    def refuse_single_tensors(self) -> None:
+        """Raises if it needs all gradients of a step at once."""
+
+    def _plan(self, step: Optional[Step] = None) -> Plan:
+        return Plan(
+            f"{type(self).__name__} with {type(self.compressor).__name__}",
+            self.fused_plan(),
+            step or self.step,
+            getattr(self.compressor, "average", True),
+            self.fused_transport.received_share if self.fused_transport else ring_share,
+        )
+
+    def _check_use(self, group: Group) -> None:
+        if tf.executing_eagerly():
+            raise UsageError(
+                "A tf.train.Optimizer takes grace= in graph mode only. In eager mode, use "
+                "DistributedGradientTape or a Keras optimizer."
+            )
+        self._check_parts()  # A part may have been replaced since it was made.
+        for part in (self, self.compressor, self.memory):
+            stated = getattr(part, "world_size", None)
+            if stated is not None and stated != group.size:
+                raise UsageError(
+                    f"{type(part).__name__} has world_size={stated}, but {group.size} rank(s) take "
+                    f"part. Pass {group.size}, or leave world_size out."
+                )
 
     def _check_parts(self) -> None:
         check_pair(self.compressor, self.memory)
@@ -99,32 +153,11 @@ class Communicator:
     def _check_compressor(self) -> None:
         """Refuses one whose payloads cannot travel this way."""
 
-    def _refuse_single_tensors(self) -> None:
-        """Raises if it needs all gradients of a step at once."""
-
-    def _exchange_all(
-        self, items: Sequence[Item], options: Options, local: Sequence[tf.Tensor], step: Any
-    ) -> traffic.Exchanged:
-        return exchange.after_dense_steps(self, items, options, local, step)
-
-    @staticmethod
-    def _received_share(ranks: int) -> float:
-        """The multiple of a whole payload that each rank receives."""
-        return traffic.ring_share(ranks)
-
-    def _keeps_dense(self, item: Item) -> bool:
-        size = item.shape.num_elements()
-        is_small = size is not None and size < self.dense_below
-        return is_small or any(re.search(pattern, item.name) for pattern in self.dense_names)
-
-    def _dense(self) -> "Communicator":
-        return Allreduce(NoneCompressor())
-
     def _step_in_turn(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         transaction = Transaction.current()
         assert transaction is not None
         tensor = self.memory.compensate(tensor, name)
-        payload, ctx = general.call_with_name(self.compressor.compress, tensor, name)
+        payload, ctx = call_with_name(self.compressor.compress, tensor, name)
         updates = self.memory.update(tensor, name, self.compressor, payload, ctx)
         transaction.payloads.extend(map(tf.convert_to_tensor, payload))
         with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
@@ -137,60 +170,49 @@ class Communicator:
 class Allreduce(Communicator):
     """Sums the payloads and decompresses once. Only for payloads that can be added up."""
 
-    _gathers = False
+    fused_transport = transports.Summed()
 
     def _check_compressor(self) -> None:
-        if not is_summable(self.compressor):
+        # Of a user's compressor, all that can be told is whether its payloads match in size.
+        codec, match = (
+            codec_of(self.compressor),
+            getattr(self.compressor, "tensors_size_are_same", True),
+        )
+        if not (codec.is_summable if codec else match):
             name = type(self.compressor).__name__
             raise UsageError(
                 f"Allreduce adds payloads up, and those of {name} cannot be added. Use "
                 f"Allgather({name}(...), ...), which is communicator 'allgather'."
             )
 
+    @fusable
     def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
         with current_or_own("send_receive") as (transaction, _):
             sums = [_wide_sum(tf.convert_to_tensor(each), transaction) for each in tensors]
             divisor = transaction.divisor(self.compressor.average)
         if isinstance(self.compressor, CompiledCompressor):
-            # As on the fast path, where the division is not rounded to the payload's type.
+            # As on the fused path, where the division is not rounded to the payload's type.
             ((total, factor),) = sums
-            return _times(_divide(self.compressor.decompress([total], ctx), divisor), factor)
-        means = [_times(_divide(total, divisor), factor) for total, factor in sums]
+            return _times(divide(self.compressor.decompress([total], ctx), divisor), factor)
+        means = [_times(divide(total, divisor), factor) for total, factor in sums]
         return self.compressor.decompress(means, ctx)
-
-    def _exchange_bucket(
-        self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
-    ) -> Finished:
-        codec: Any = self.compressor
-        if codec._sums_by_itself:
-            results, finite = codec._exchange_bucket(tensors, keys, within, **feedback)
-            return results, finite
-        payload, encoding = codec._encode(tensors, keys, codec._summable_as, within, **feedback)
-        within.payloads.append(payload)
-        like, scaling = [tensors], codec._scaling(within)
-
-        def decode(total: tf.Tensor, factor: float) -> Finished:
-            options = {**scaling, "factor": scaling["factor"] * factor}
-            results, finite = codec._decode(like.pop(), encoding, total, **options)
-            like.append(results)  # A decoder reuses the memory of tensors that nothing else needs.
-            return results, finite
-
-        return within.sum_and_finish(payload, collective_name(*keys), decode)
 
 
 class Allgather(Communicator):
     """Gathers every rank's payload, decompresses each and aggregates them."""
 
-    _gathers = True
+    fused_transport: transports.Gathered = transports.Gathered()
 
     def _check_compressor(self) -> None:
-        if getattr(self.compressor, "_sums_by_itself", False):
+        codec = codec_of(self.compressor)
+        if codec is not None and not isinstance(codec, ByteCodec):
             name = type(self.compressor).__name__
             raise UsageError(
                 f"{name} adds the ranks' factors up, and leaves {type(self).__name__} nothing to "
                 f"move. Use Allreduce({name}(...), ...), which is communicator 'allreduce'."
             )
 
+    @fusable
     def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
         with current_or_own("send_receive") as (transaction, _):
             parts = [self._gather(tf.convert_to_tensor(each), transaction) for each in tensors]
@@ -201,28 +223,10 @@ class Allgather(Communicator):
             divisor = transaction.divisor(self.compressor.average)
         dtype = results[0].dtype.base_dtype
         if dtype != tf.float16:
-            return _divide(self.compressor.aggregate(results), divisor)
+            return divide(self.compressor.aggregate(results), divisor)
         # The sum may be too large for float16 where the mean is not.
         wide = [tf.cast(result, tf.float32) for result in results]
-        return tf.cast(_divide(self.compressor.aggregate(wide), divisor), dtype)
-
-    @staticmethod
-    def _received_share(ranks: int) -> float:
-        return ranks - 1
-
-    def _exchange_bucket(
-        self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
-    ) -> Finished:
-        codec: Any = self.compressor
-        payload, encoding = codec._encode(tensors, keys, tf.uint8, within, **feedback)
-        within.payloads.append(payload)
-        payloads = self._join(within.group, payload, collective_name(*keys))
-        options = {"count": within.group.size, **codec._scaling(within)}
-        results, finite = codec._decode(tensors, encoding, payloads, **options)
-        return results, finite
-
-    def _join(self, group: Group, vector: tf.Tensor, name: str) -> tf.Tensor:
-        return group.allgather(vector, name)
+        return tf.cast(divide(self.compressor.aggregate(wide), divisor), dtype)
 
     def _gather(self, tensor: tf.Tensor, transaction: Transaction) -> List[tf.Tensor]:
         """Each rank's tensor, in that rank's shape."""
@@ -232,10 +236,10 @@ class Allgather(Communicator):
         dtype = tensor.dtype.base_dtype
         flat = tf.reshape(tensor, [-1])
         if dtype in _GATHERABLE:
-            joined = self._join(group, flat, transaction.next_collective())
+            joined = self.fused_transport.join(group, flat, transaction.next_collective())
         else:
             raw = tf.reshape(tf.bitcast(flat, tf.uint8), [-1])
-            raw = self._join(group, raw, transaction.next_collective())
+            raw = self.fused_transport.join(group, raw, transaction.next_collective())
             joined = tf.bitcast(tf.reshape(raw, [-1, dtype.size]), dtype)
         if self.compressor.tensors_size_are_same or tensor.shape.rank == 0:
             return _split_evenly(joined, tensor, group.size)
@@ -247,65 +251,61 @@ class Allgather(Communicator):
 class Broadcast(Allgather):
     """Gives the result of `Allgather`, by a broadcast from each rank in turn. It is no faster."""
 
-    def _join(self, group: Group, vector: tf.Tensor, name: str) -> tf.Tensor:
-        return group.broadcast_in_turn(vector, name)
+    fused_transport = transports.BroadcastInTurn()
 
 
-class Alltoall(Allgather):
-    """Moves under two payloads to each rank, however many ranks there are.
+@eager.not_converted
+def reduce_tensors(
+    grc: Communicator,
+    tensors: Sequence[Gradient],
+    name: Optional[str],
+    options: Options,
+    step: Optional[Step] = None,
+) -> List[Gradient]:
+    """One exchange of tensors that are not an optimizer's, in any execution mode."""
 
-    Each rank owns a slice of every large tensor, and some small ones whole. It receives the others'
-    compressed slices by alltoall, adds its own uncompressed, compresses the sum, and shares that by
-    allgather. The memory of the owner keeps what this second compression leaves out.
+    def build(items: Sequence[Item], options: Options) -> List[Gradient]:
+        return grc.exchange_items(items, options, step=step).results
 
-    `send_receive` is `Allgather`'s, since a finished payload cannot be cut.
-    """
-
-    @staticmethod
-    def _received_share(ranks: int) -> float:
-        return traffic.ring_share(ranks)
-
-    def _check_compressor(self) -> None:
-        super()._check_compressor()
-        if not self.compressor.average:
-            name = type(self.compressor).__name__
-            raise UsageError(
-                f"Alltoall compresses sums, and {name} takes a vote or has average=False. Use "
-                f"Allgather({name}(...), ...), which is communicator 'allgather'."
-            )
-
-    def _exchange_bucket(
-        self, tensors: List[tf.Tensor], keys: List[str], within: Transaction, feedback: Feedback
-    ) -> Finished:
-        return slices.exchange_bucket(self.compressor, tensors, keys, within, feedback)
-
-    def _step_in_turn(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
-        transaction = Transaction.current()
-        assert transaction is not None
-        compensated = self.memory.compensate(tensor, name)
-        if isinstance(self.compressor, CompiledCompressor) and tensor.dtype == tf.float16:
-            compensated = tf.cast(compensated, tf.float32)  # It must hold the ranks' sum.
-        owed, sent, total = slices.exchange_tensor(self.compressor, compensated, transaction)
-        if owed.dtype.base_dtype != tensor.dtype.base_dtype:
-            owed, sent = tf.cast(owed - sent, tensor.dtype), tf.zeros_like(tensor)
-        updates = self.memory.update(owed, name, _AsSent(), [sent], None)
-        with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
-            result = tf.identity(self.compressor.aggregate([total]))
-        return _divide(result, transaction.divisor(True))
+    tensors = [checked(each) if is_sparse(each) else tf.convert_to_tensor(each) for each in tensors]
+    if name is None and tf.executing_eagerly():
+        name = _name_by_shapes(tensors, grc.memory)
+    names = [name and f"{name} {place}" for place in range(len(tensors))]
+    items = [
+        exchange.make_item(grc.memory, tensor, own_name)
+        for tensor, own_name in zip(tensors, [name] if len(tensors) == 1 else names)
+    ]
+    results = eager.run(grc, build, items, options, step is None)
+    return [_with_gradient(item, result, options) for item, result in zip(items, results)]
 
 
-class _AsSent(Compressor):
-    """Shows a memory the slices that were sent as one tensor."""
-
-    def decompress(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
-        return tensors[0]
+def uncompressed() -> Communicator:
+    return Allreduce(NoneCompressor())
 
 
-def is_summable(compressor: Compressor) -> bool:
-    """Of a user's compressor, all that can be told is whether its payloads match in size."""
-    if isinstance(compressor, CompiledCompressor):
-        return compressor._summable_as is not None
-    return bool(getattr(compressor, "tensors_size_are_same", True))
+def _name_by_shapes(tensors: Sequence[Gradient], memory: Memory) -> str:
+    name = "unnamed " + ", ".join(f"{each.dtype.name} {shape_of(each)}" for each in tensors)
+    if not isinstance(memory, NoneMemory):
+        warnings.warn(
+            "In eager mode a tensor without a name is known by its shape and type alone, so "
+            f"all that are {name} share one memory. Pass a name for each.",
+            GradwireWarning,
+            stacklevel=3,
+        )
+    return name
+
+
+def _with_gradient(item: Item, result: Gradient, options: Options) -> Gradient:
+    """As in Horovod, the gradient is reduced as the tensor was. It is not compressed."""
+    if is_sparse(result) or not result.dtype.is_floating:
+        return result
+
+    def backward(gradient: Gradient) -> tf.Tensor:
+        dense, name = tf.convert_to_tensor(gradient), f"gradient of {item.key}"
+        return reduce_tensors(uncompressed(), [dense], name, options)[0]
+
+    constant = tf.stop_gradient(result)
+    return tf.custom_gradient(lambda _: (constant, backward))(item.tensor)
 
 
 def _split_evenly(joined: tf.Tensor, mine: tf.Tensor, ranks: int) -> List[tf.Tensor]:
@@ -322,7 +322,7 @@ def _split_evenly(joined: tf.Tensor, mine: tf.Tensor, ranks: int) -> List[tf.Ten
     return pieces
 
 
-def _wide_sum(tensor: tf.Tensor, transaction: Transaction) -> Tuple[tf.Tensor, Any]:
+def _wide_sum(tensor: tf.Tensor, transaction: Transaction) -> Tuple[tf.Tensor, Optional[tf.Tensor]]:
     """A total, and the factor that makes it the ranks' sum, if any."""
     name = transaction.next_collective()
     if tensor.dtype.base_dtype != tf.float16:
@@ -335,12 +335,3 @@ def _wide_sum(tensor: tf.Tensor, transaction: Transaction) -> Tuple[tf.Tensor, A
 
 def _times(tensor: tf.Tensor, factor: Optional[tf.Tensor]) -> tf.Tensor:
     return tensor if factor is None else tensor * tf.cast(factor, tensor.dtype)
-
-
-def _divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
-    if divisor == 1:
-        return tensor
-    # A divisor in plain sight would be turned into a reciprocal, which rounds differently.
-    with tf.device(HOST):
-        hidden = cc_ops.load().gradwire_opaque(tf.constant(divisor))
-    return tensor / tf.cast(hidden, tensor.dtype)

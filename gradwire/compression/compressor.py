@@ -2,9 +2,13 @@
 
 import functools
 import operator
-from typing import Any, Sequence, Tuple
+from typing import Any, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
+
+from gradwire.compression.engine.codecs import Codec
+from gradwire.compression.engine.plan import fusable
+from gradwire.compression.engine.transaction import Transaction
 
 
 class Compressor:
@@ -25,8 +29,6 @@ class Compressor:
     tensors_size_are_same = True
     learning_rate_factor = 1.0
     usual_memory = "none"
-    _sums_by_itself = False
-    """Whether it runs its own allreduces, so that a communicator has nothing left to move."""
 
     def __init__(self, average: bool = True, tensors_size_are_same: bool = True) -> None:
         self.average = average
@@ -40,15 +42,21 @@ class Compressor:
         """Rebuilds a tensor from any rank's payload and this rank's context."""
         raise NotImplementedError(f"{type(self).__name__} must define decompress(tensors, ctx).")
 
+    @fusable
     def aggregate(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         """Combines the ranks' decompressed tensors: by default, their sum in rank order."""
         # tf.add_n changes its order with the buffers that it can reuse, and so between ranks.
         return functools.reduce(operator.add, tensors)
 
-    def _finish(self, result: tf.Tensor, name: str, transaction: Any) -> tf.Tensor:
-        """The last stage of a step on the general path, which the memory does not see."""
+    def fused_codec(self) -> Optional[Codec]:
+        """The kernels behind a built-in compressor, with its present settings."""
+        return None
+
+    def _finish(self, result: tf.Tensor, name: str, transaction: Transaction) -> tf.Tensor:
+        """The last stage of `Communicator.step`, which the memory does not see."""
         return result
 
-    def _own_memory(self) -> Any:
-        """A new memory of the only built-in kind that this compressor works with, if so."""
-        return None
+
+def codec_of(compressor: object) -> Optional[Codec]:
+    """GRACE takes any object with a compressor's methods."""
+    return compressor.fused_codec() if isinstance(compressor, Compressor) else None

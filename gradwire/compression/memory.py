@@ -1,15 +1,19 @@
 """Memories: what a rank carries from one step to the next about what it did not send."""
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, List, Optional, Sequence, Type, cast
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
-from gradwire.compression.compressor import Compressor
+from gradwire.compression.catalog import MEMORIES
+from gradwire.compression.compressor import Compressor, codec_of
 from gradwire.compression.engine import state
-from gradwire.compression.engine.transaction import Transaction, key_of, slot_of, store
+from gradwire.compression.engine.codecs import Feedback
+from gradwire.compression.engine.plan import fusable
+from gradwire.compression.engine.transaction import key_of, slot_of, store
+from gradwire.errors import UsageError
 
-Fused = Tuple[List[tf.Tensor], Dict[str, Any]]
+_FOR_ANY_COMPRESSOR = {"none", "residual"}
 
 
 class Memory:
@@ -20,13 +24,14 @@ class Memory:
     hook.
     """
 
-    _key: Optional[str] = None
+    _name: Optional[str] = None
     """A built-in memory's name in `grace_from_params`."""
 
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         """Returns the tensor to compress."""
         raise NotImplementedError(f"{type(self).__name__} must define compensate(tensor, name).")
 
+    @fusable
     def update(
         self,
         tensor: tf.Tensor,
@@ -38,21 +43,30 @@ class Memory:
         """Returns the ops that record what was left out of the compensated `tensor`."""
         return []
 
-    def _fuse(self, tensors: List[tf.Tensor], keys: Sequence[str], within: Transaction) -> Fused:
-        """The encoder's inputs and arguments that do this memory's work for a bucket."""
-        return tensors, {"gamma": within.options.prescale}
+    def fused_feedback(self) -> Optional[Feedback]:
+        """What the kernels do for a built-in memory, with its present settings."""
+        return None
 
-    def _check_partner(self, compressor: Any) -> None:
+    @classmethod
+    def _made_for(cls, compressor: Compressor) -> "Memory":
+        """A new memory whose settings match the compressor's."""
+        return cls()
+
+    def _check_partner(self, compressor: Compressor) -> None:
         """Refuses a compressor of the right kind whose settings do not match."""
 
 
 class NoneMemory(Memory):
     """Remembers nothing."""
 
-    _key = "none"
+    _name = "none"
 
+    @fusable
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         return tensor
+
+    def fused_feedback(self) -> Feedback:
+        return Feedback(self)
 
 
 class ResidualMemory(Memory):
@@ -61,16 +75,18 @@ class ResidualMemory(Memory):
     With the defaults, what a rank has sent plus e is the sum of its gradients. e is float32.
     """
 
-    _key = "residual"
+    _name = "residual"
 
     def __init__(self, beta: float = 1.0, gamma: float = 1.0) -> None:
         self.beta = arguments.share("beta", beta)
         self.gamma = arguments.positive("gamma", gamma)
 
+    @fusable
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         residual = state.read(slot_of(self, key_of(name), "residual"), tensor)
         return self.beta * tf.cast(residual, tensor.dtype.base_dtype) + self.gamma * tensor
 
+    @fusable
     def update(
         self,
         tensor: tf.Tensor,
@@ -82,9 +98,29 @@ class ResidualMemory(Memory):
         unsent = tensor - compressor.decompress(tensor_compressed, ctx)
         return [store({slot_of(self, key_of(name), "residual"): unsent})]
 
-    def _fuse(self, tensors: List[tf.Tensor], keys: Sequence[str], within: Transaction) -> Fused:
-        return tensors, {
-            "gamma": self.gamma * within.options.prescale,
-            "beta": self.beta,
-            "residuals": within.staged_slots(self, keys, "residual"),
-        }
+    def fused_feedback(self) -> Feedback:
+        return Feedback(self, keeps_residual=True, beta=self.beta, gamma=self.gamma)
+
+
+def usual_memory(compressor: Compressor) -> Memory:
+    name = compressor.usual_memory if isinstance(compressor, Compressor) else "none"
+    if name not in MEMORIES:
+        raise UsageError(
+            f"{type(compressor).__name__}.usual_memory is {name!r}; it must be one of "
+            f"{', '.join(MEMORIES)}."
+        )
+    return cast(Type[Memory], MEMORIES[name].load())._made_for(compressor)
+
+
+def check_pair(compressor: Compressor, memory: Memory) -> None:
+    """Users' own parts go with anything. Among the built-in ones, some exist only as a pair."""
+    if not isinstance(memory, Memory) or memory._name is None or codec_of(compressor) is None:
+        return
+    wanted = compressor.usual_memory
+    if memory._name == wanted:
+        memory._check_partner(compressor)
+    elif not {memory._name, wanted} <= _FOR_ANY_COMPRESSOR:
+        raise UsageError(
+            f"{type(compressor).__name__} does not work with {type(memory).__name__}. Use "
+            f"{type(usual_memory(compressor)).__name__}, which is memory {wanted!r}."
+        )

@@ -1,37 +1,27 @@
-"""The built-in parts by name, and `grace_from_params`."""
+"""`grace_from_params`: a communicator from names and numbers."""
 
 import functools
-import inspect
 import warnings
-from typing import Any, Collection, Dict, Mapping, Optional, Union
 
-from gradwire.compression import catalog
 from gradwire.compression.catalog import AUTO
 from gradwire.compression.communicators import Communicator
-from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.compressor import Compressor
-from gradwire.errors import GradwireWarning, UsageError, did_you_mean
+from gradwire.compression.params import (
+    COMMUNICATORS,
+    COMPRESSORS,
+    MEMORIES,
+    Params,
+    build,
+    complete,
+)
+from gradwire.compression.planning.auto import Auto
+from gradwire.errors import GradwireWarning
 
-COMPRESSORS = {name: home.load() for name, home in catalog.COMPRESSORS.items()}
-MEMORIES = {name: home.load() for name, home in catalog.MEMORIES.items()}
-COMMUNICATORS = {name: home.load() for name, home in catalog.COMMUNICATORS.items()}
+__all__ = ["AUTO", "COMMUNICATORS", "COMPRESSORS", "MEMORIES", "complete", "grace_from_params"]
 
 _GRACE_RATIO = 0.3
-_GRACE_SPELLINGS = {"inceptionnc": "inceptionn"}
-
-# These describe the job, or join two parts. They are not settings of the compression.
-_NOT_SETTINGS = ("compressor", "memory", "world_size", "q_memory", "compress_seed")
-
-# Scripts pass all of their settings, among which these plain names would mean something else.
-_COMPRESSOR_KEYS = {"seed": "compress_seed"}
-_MEMORY_KEYS = {"beta": "memory_beta", "gamma": "memory_gamma"}
 
 
-class UnknownPart(UsageError, NotImplementedError):
-    """GRACE raises NotImplementedError for a name that it does not know."""
-
-
-def grace_from_params(params: Mapping[str, Any]) -> Communicator:
+def grace_from_params(params: Params) -> Communicator:
     """Builds a communicator, with its compressor and memory, from names and numbers.
 
     The keys are `compressor`, `memory`, `communicator`, and the arguments of the chosen parts, such
@@ -43,58 +33,13 @@ def grace_from_params(params: Mapping[str, Any]) -> Communicator:
     """
     choice = complete(params)
     if choice["compressor"] == AUTO:
-        from gradwire.compression.planning.auto import (
-            Auto,  # It builds its settings with this function.
-        )
-
         dense = {key: value for key, value in choice.items() if key.startswith("dense_")}
         return Auto(params.get("world_size"), **dense)
     is_named = isinstance(choice["compressor"], str)
     if is_named and "compress_ratio" in choice and params.get("compress_ratio") is None:
-        choice["compress_ratio"] = _GRACE_RATIO
         _warn_of_default_ratio()
-    given = {**params, **choice}
-    given["compressor"] = _construct(_class_of(choice["compressor"]), given)
-    given["q_memory"] = getattr(given["compressor"], "q_memory", None)
-    given["memory"] = _construct(MEMORIES[choice["memory"]], given)
-    grc: Communicator = _construct(COMMUNICATORS[choice["communicator"]], given)
-    return grc
-
-
-def complete(params: Mapping[str, Any]) -> Dict[str, Any]:
-    """The names of all three parts, and the value of each of their settings.
-
-    A compressor that was given as a class stays one.
-    """
-    given = params.get("compressor")
-    if not isinstance(given, type):
-        given = _choose("compressor", [*COMPRESSORS, AUTO], given, "none")
-    if given == AUTO:
-        return _complete_auto(params)
-    compressor = _construct(_class_of(given), params)
-    choice: Dict[str, Any] = {
-        "compressor": given,
-        "memory": _choose("memory", MEMORIES, params.get("memory"), compressor.usual_memory),
-        "communicator": _choose(
-            "communicator", COMMUNICATORS, params.get("communicator"), _usual_way(compressor)
-        ),
-    }
-    for part in (type(compressor), MEMORIES[choice["memory"]], Communicator):
-        settings = _settings(part, params)
-        choice.update({key: settings[key] for key in settings if key not in _NOT_SETTINGS})
-    return choice
-
-
-def _complete_auto(params: Mapping[str, Any]) -> Dict[str, Any]:
-    for part in ("memory", "communicator"):
-        if str(params.get(part) or AUTO).lower() != AUTO:
-            raise UsageError(
-                f"Compressor 'auto' chooses the {part} too. Leave {part} {params[part]!r} out, or "
-                "name a compressor."
-            )
-    settings = _settings(Communicator, params)
-    dense = {key: settings[key] for key in settings if key not in _NOT_SETTINGS}
-    return {"compressor": AUTO, "memory": AUTO, "communicator": AUTO, **dense}
+        params = {**params, "compress_ratio": _GRACE_RATIO}
+    return build(params)
 
 
 @functools.lru_cache(maxsize=None)
@@ -105,61 +50,3 @@ def _warn_of_default_ratio() -> None:
         GradwireWarning,
         stacklevel=3,
     )
-
-
-def _choose(kind: str, names: Collection[str], given: Optional[object], default: str) -> str:
-    given = default if given is None else given
-    name = _GRACE_SPELLINGS.get(str(given).lower(), str(given).lower())
-    if name not in names:
-        hint = did_you_mean(name, names)
-        raise UnknownPart(f"There is no {kind} {given!r}.{hint} Choose from {', '.join(names)}.")
-    return name
-
-
-def _class_of(compressor: Union[str, type]) -> type:
-    if isinstance(compressor, str):
-        return COMPRESSORS[compressor]
-    if not issubclass(compressor, Compressor):
-        raise UsageError(f"{compressor.__name__} must subclass gradwire.compression.Compressor.")
-    return compressor
-
-
-def _usual_way(compressor: Compressor) -> str:
-    kind = type(compressor)
-    is_summable = compressor._sums_by_itself or (
-        isinstance(compressor, CompiledCompressor)
-        and compressor._summable_as is not None
-        and (kind.compress, kind.decompress)
-        == (CompiledCompressor.compress, CompiledCompressor.decompress)
-    )
-    return "allreduce" if is_summable else "allgather"
-
-
-def _arguments(part: type) -> Dict[str, inspect.Parameter]:
-    """A constructor's named arguments, by the key that sets each."""
-    if inspect.getattr_static(part, "__init__") is Compressor.__init__:
-        return {}  # The base class's arguments are for a subclass to pass, and are no settings.
-    keys = _COMPRESSOR_KEYS if issubclass(part, Compressor) else _MEMORY_KEYS
-    return {
-        keys.get(name, name): argument
-        for name, argument in inspect.signature(part).parameters.items()
-        if argument.kind not in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
-    }
-
-
-def _settings(part: type, params: Mapping[str, Any]) -> Dict[str, Any]:
-    """The value of each of a part's arguments, by key."""
-    return {
-        key: argument.default if params.get(key) is None else params[key]
-        for key, argument in _arguments(part).items()
-    }
-
-
-def _construct(part: type, params: Mapping[str, Any]) -> Any:
-    settings = _settings(part, params)
-    for key, value in settings.items():
-        if value is inspect.Parameter.empty:
-            raise UsageError(
-                f"{part.__name__} needs a value for {key}. Set one, or give the argument a default."
-            )
-    return part(**{argument.name: settings[key] for key, argument in _arguments(part).items()})

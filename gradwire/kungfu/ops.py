@@ -4,7 +4,7 @@ from typing import Any, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.fused import in_buckets
+from gradwire.collectives.buckets import in_buckets
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression import arguments
 from gradwire.compression.engine.state import Names

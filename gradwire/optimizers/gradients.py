@@ -37,7 +37,8 @@ class Reduction(NamedTuple):
 
     def options(self, loss_scale: Any) -> Options:
         # Predividing protects a sum of payloads. Gathered ones have none, and may not be linear.
-        predivide = 1.0 if getattr(self.grace, "_gathers", False) else self.predivide
+        transport = self.grace.fused_transport
+        predivide = 1.0 if transport and transport.gathers else self.predivide
         options = Options(
             Group(self.process_set),
             self.average,
@@ -120,7 +121,7 @@ def exchange_shared(
     share = options.prescale * options.postscale
     share /= options.group.size if scale_local else 1
     kept = [map_values(lambda x: x * tf.cast(share, x.dtype), item.tensor) for item in local]
-    exchanged = exchange.exchange(grc, shared, options, kept)
+    exchanged = grc.exchange_items(shared, options, kept)
     results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
     return exchanged._replace(results=[results[item.key] for item in items])
 

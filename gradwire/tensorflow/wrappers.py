@@ -11,9 +11,8 @@ from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
 from gradwire.compression import arguments
-from gradwire.compression.communicators import Communicator
+from gradwire.compression.communicators import Communicator, reduce_tensors
 from gradwire.compression.engine import eager
-from gradwire.compression.engine.reducing import reduce_tensors
 from gradwire.compression.engine.transaction import Options
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
@@ -105,7 +104,7 @@ def allreduce(
             ignore_name_scope=ignore_name_scope,
         )
     check_grace(grace)
-    grace._refuse_single_tensors()
+    grace.refuse_single_tensors()
     return grouped_allreduce(
         [tensor],
         average,

@@ -16,8 +16,8 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire import cc_ops
 from gradwire.compression import grace_from_params
-from gradwire.compression.engine.slices import first_owner
 from gradwire.compression.engine.state import StateAccess
+from gradwire.compression.engine.transports import first_owner
 from gradwire.compression.registry import COMMUNICATORS, COMPRESSORS, MEMORIES
 from gradwire.errors import GradwireWarning, UsageError
 from tests import codec_oracles
@@ -73,6 +73,38 @@ def test_every_other_setting_is_refused_naming_a_part_that_works():
             make(*setting)
         named = str(caught.value).split("'")[-2]
         assert any(named in others for name, *others in WORKING if name == setting[0])
+
+
+@pytest.mark.parametrize("setting", WORKING, ids="-".join)
+def test_built_in_parts_take_the_fused_path_wherever_their_class_lives(setting):
+    grc = make(*setting)
+    assert grc.fused_plan() is not None
+    for part in (grc.compressor, grc.memory, grc):
+        part.__class__ = type("Moved", (type(part),), {"__module__": "elsewhere"})
+    assert grc.fused_plan() is not None
+
+
+@pytest.mark.parametrize(
+    "part, method",
+    [
+        *[("compressor", method) for method in ("compress", "decompress", "aggregate")],
+        *[("memory", "compensate"), ("memory", "update"), ("", "step"), ("", "send_receive")],
+    ],
+)
+def test_a_subclass_that_overrides_a_method_has_it_called(part, method):
+    grc, calls = make("topk"), []
+    changed = getattr(grc, part, grc)
+    inherited = getattr(type(changed), method)
+
+    @functools.wraps(inherited)
+    def override(*args):
+        calls.append(method)
+        return inherited(*args)
+
+    changed.__class__ = type("Mine", (type(changed),), {method: override})
+    assert grc.fused_plan() is None
+    exchanged(grc, FedGradients(SHAPES[:1]))
+    assert calls
 
 
 class FedGradients(tf.train.GradientDescentOptimizer):
@@ -210,16 +242,16 @@ def mix(x):
 @functools.lru_cache(maxsize=1)
 def slice_twin_of(compressor):
     """The plain codec on one slice, with the random numbers of that slice and step."""
-    codec, ops = make(compressor).compressor, cc_ops.load()
+    codec, ops = make(compressor).compressor.fused_codec(), cc_ops.load()
     with tf.Graph().as_default():
         fed, stream = tf.placeholder(tf.float32, [None]), tf.placeholder(tf.int64, [1])
-        inputs = [fed], tf.constant(codec._params(), tf.float64), stream
-        payload = ops.gradwire_encode(*inputs, 1.0, codec=codec._codec, wire=tf.uint8)
-        (result,), _ = ops.gradwire_decode(*inputs, payload, 1.0, codec=codec._codec)
+        inputs = [fed], tf.constant(codec.params, tf.float64), stream
+        payload = ops.gradwire_encode(*inputs, 1.0, codec=codec.name, wire=tf.uint8)
+        (result,), _ = ops.gradwire_decode(*inputs, payload, 1.0, codec=codec.name)
         session = tf.Session()
 
     def draw(values, name, step, part):
-        rank = hvd.rank() if codec._randomness == "own" else -1
+        rank = hvd.rank() if codec.randomness == "own" else -1
         salt = int.from_bytes(hashlib.sha256(f"0 {rank} {name}".encode()).digest()[:7], "little")
         whole = mix(mix(salt) + step)
         chosen = np.array([mix(whole + part) if part else whole], np.uint64)
@@ -240,7 +272,7 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
     model = FedGradients(SHAPES)
     results = exchanged(make(compressor, memory, communicator), model)
     types = {op.type for op in tf.get_default_graph().get_operations()}
-    assert "GradwireStage" not in types, "this is not the fast path"
+    assert "GradwireStage" not in types, "this is not the fused path"
     assert not tf.global_variables()
     state = StateAccess()
     expected = oracle_of(compressor, memory, communicator)
@@ -274,7 +306,7 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
         np.testing.assert_allclose(kept, np.ravel(wanted), rtol=1e-4, atol=2e-5)
 
     if communicator == "alltoall" and compressor in codec_oracles.MOMENTS:
-        return  # There the general path names its draws after the slices.
+        return  # There the per-tensor path names its draws after the slices.
     with tf.Graph().as_default():
         first = FedGradients(SHAPES[:1])
         grc = make(compressor, memory, communicator)
@@ -312,7 +344,7 @@ def test_awkward_gradients_end_finite_in_their_own_type(compressor):
             if number == 0 and compressor not in ("signsgd", "signum"):
                 assert not np.any(outputs)
             if number == 1:
-                assert outputs[2].min() < 0 >= outputs[2].max() or compressor == "signum"
+                assert outputs[2].min() < 0 >= outputs[2].max()
 
 
 @pytest.mark.ranks(1, 2, 3)

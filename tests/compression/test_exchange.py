@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire.collectives.group import Group
 from gradwire.compression import Allgather, ResidualMemory, TopKCompressor, grace_from_params
-from gradwire.compression.engine import fused as buckets
+from gradwire.compression.engine import fused
 from gradwire.errors import GradwireWarning, UsageError
 from tests import oracles
 from tests.graph_helpers import (
@@ -76,7 +76,7 @@ def test_buckets_change_no_result_and_each_has_one_collective(ranks):
     model = LinearLoss([(300,), (500,), (40,), (2000,), (7,)])
     together = hvd.DistributedOptimizer(SGD(1), grace=topk()).compute_gradients(model.loss)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "BUCKET_ELEMENTS", 1000)
+        patch.setattr(fused, "BUCKET_ELEMENTS", 1000)
         apart = hvd.DistributedOptimizer(SGD(1), grace=topk()).compute_gradients(model.loss)
     types = [op.type for op in tf.get_default_graph().get_operations()]
     # The tensor of 7 values is not worth a bucket, so it joins the full one.
@@ -98,7 +98,7 @@ def test_ranks_may_build_their_graphs_in_different_orders_and_scopes(compressor,
     loss = sum(tf.reduce_sum(variables[i] * gradient(50, hvd.rank(), i)) for i in order)
     grc = grace_from_params({"compressor": compressor, "compress_ratio": 0.1})
     with tf.name_scope(f"tower_{hvd.rank()}"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "BUCKET_ELEMENTS", 100)
+        patch.setattr(fused, "BUCKET_ELEMENTS", 100)
         patch.setattr(Group, "is_fusion_off", False)
         train = hvd.DistributedOptimizer(SGD(1), grace=grc).minimize(loss)
         named = {i: grc.step(gradient(50, hvd.rank(), i), f"extra_{i}") for i in order}

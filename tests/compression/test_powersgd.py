@@ -39,7 +39,7 @@ class Job:
     def __init__(self, grc, shapes, dtype=tf.float32, **options):
         self.inputs = [tf.placeholder(dtype, shape) for shape in shapes]
         items = [exchange.make_item(grc.memory, x, f"w{n}") for n, x in enumerate(self.inputs)]
-        self.exchanged = exchange.exchange(grc, items, Options(Group(), **options))
+        self.exchanged = grc.exchange_items(items, Options(Group(), **options))
         self.access, self.session = StateAccess(), tf.Session()
 
     def step(self, values):

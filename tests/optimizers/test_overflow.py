@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.compression import Allgather, TopKCompressor, grace_from_params
-from gradwire.compression.engine import fused as buckets
+from gradwire.compression.engine import fused
 from gradwire.errors import GradwireWarning
 from tests import oracles, user_parts
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, started_session, topk
@@ -72,7 +72,7 @@ def test_one_bad_bucket_spoils_every_result_and_changes_no_residual(compressor):
     model = LinearLoss([(200,), (200,), (200,)])
     grc = grace_from_params({"compressor": compressor, "memory": "residual", "compress_ratio": 0.1})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(buckets, "BUCKET_ELEMENTS", 200)
+        patch.setattr(fused, "BUCKET_ELEMENTS", 200)
         pairs = hvd.DistributedOptimizer(SGD(1), grace=grc).compute_gradients(model.loss)
     results = [result for result, _ in pairs]
     with started_session() as disturbed, started_session() as calm:

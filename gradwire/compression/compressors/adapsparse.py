@@ -2,6 +2,7 @@
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import Ratio, RatioCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class AdapSparseCompressor(RatioCompressor):
@@ -12,8 +13,7 @@ class AdapSparseCompressor(RatioCompressor):
     """
 
     learning_rate_factor = 2.0
-    _codec = "adapsparse"
-    _randomness = "own"
+    _codec = ByteCodec("adapsparse", randomness="own")
     usual_memory = "none"
 
     def __init__(

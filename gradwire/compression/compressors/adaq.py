@@ -1,6 +1,7 @@
 """Adaptive quantisation (Dryden et al. 2016)."""
 
 from gradwire.compression.compiled import RatioCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class AdaqCompressor(RatioCompressor):
@@ -10,4 +11,4 @@ class AdaqCompressor(RatioCompressor):
     Each costs its index and one bit.
     """
 
-    _codec = "adaq"
+    _codec = ByteCodec("adaq")

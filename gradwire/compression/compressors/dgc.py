@@ -1,7 +1,7 @@
 """Deep Gradient Compression (Lin et al. 2018)."""
 
 from gradwire.compression.compiled import RatioCompressor
-from gradwire.compression.memories.dgc import DgcMemory
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class DgcCompressor(RatioCompressor):
@@ -10,8 +10,5 @@ class DgcCompressor(RatioCompressor):
     The paper estimates the cut-off from a sample. Here the sample only speeds up an exact choice.
     """
 
-    _codec = "topk"
+    _codec = ByteCodec("topk")
     usual_memory = "dgc"
-
-    def _own_memory(self) -> DgcMemory:
-        return DgcMemory()

@@ -1,12 +1,14 @@
 """signSGD with error feedback (Karimireddy et al. 2019)."""
 
+from dataclasses import replace
 from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
+from gradwire.compression.engine.codecs import ByteCodec
+from gradwire.compression.engine.plan import fusable
 
 
 class EFSignSGDCompressor(CompiledCompressor):
@@ -16,18 +18,16 @@ class EFSignSGDCompressor(CompiledCompressor):
     gradient, and the optimizer applies its own rate.
     """
 
-    _codec = "efsignsgd"
+    _codec = ByteCodec("efsignsgd")
     usual_memory = "efsignsgd"
 
     def __init__(self, lr: float = 0.1) -> None:
         super().__init__()
         self.lr = arguments.positive("lr", lr)
 
+    def fused_codec(self) -> ByteCodec:
+        return replace(super().fused_codec(), factor=1 / self.lr)
+
+    @fusable
     def aggregate(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-        return super().aggregate(tensors) * self._result_factor()
-
-    def _result_factor(self) -> float:
-        return 1 / self.lr
-
-    def _own_memory(self) -> EFSignSGDMemory:
-        return EFSignSGDMemory(self.lr)
+        return super().aggregate(tensors) * (1 / self.lr)

@@ -3,6 +3,7 @@
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class FP16Compressor(CompiledCompressor):
@@ -12,8 +13,7 @@ class FP16Compressor(CompiledCompressor):
     float16, and repeats a sum that overflows with the payloads scaled down.
     """
 
-    _codec = "fp16"
-    _summable_as = tf.float16
+    _codec = ByteCodec("fp16", summable_as=tf.float16)
 
     def __init__(self) -> None:
         super().__init__()

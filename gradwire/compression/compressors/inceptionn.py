@@ -4,6 +4,7 @@ from typing import Tuple
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 # GRACE's default, which it reads as the paper's 2^-10. Taken literally, it would compress nothing.
 _GRACE_DEFAULT = 2e-10
@@ -15,7 +16,7 @@ class INCEPTIONNCompressor(CompiledCompressor):
     The default, 2e-10, means 2^-10, as it does in GRACE. Any other bound is taken as it is.
     """
 
-    _codec = "inceptionn"
+    _codec = ByteCodec("inceptionn")
     usual_memory = "residual"
 
     def __init__(self, error_bound: float = _GRACE_DEFAULT) -> None:

@@ -2,6 +2,7 @@
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class NaturalCompressor(CompiledCompressor):
@@ -10,8 +11,7 @@ class NaturalCompressor(CompiledCompressor):
     It is unbiased, with a variance of at most an eighth of the squared norm.
     """
 
-    _codec = "natural"
-    _randomness = "own"
+    _codec = ByteCodec("natural", randomness="own")
 
     def __init__(self, *, seed: int = 0) -> None:
         super().__init__()

@@ -1,18 +1,13 @@
 """No compression."""
 
-import tensorflow.compat.v1 as tf
-
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import EXACT
 
 
 class NoneCompressor(CompiledCompressor):
     """Sends every tensor exactly, in its own type, with the same guard against overflow."""
 
-    _codec = "none"
-    _summable_as = tf.float32
+    _codec = EXACT
 
     def __init__(self) -> None:
         super().__init__()
-
-    def _takes(self, dtype: tf.DType) -> bool:
-        return bool(dtype.base_dtype == tf.float32)

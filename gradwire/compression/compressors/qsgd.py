@@ -4,6 +4,7 @@ from typing import Tuple
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class QSGDCompressor(CompiledCompressor):
@@ -13,8 +14,7 @@ class QSGDCompressor(CompiledCompressor):
     and takes ceil(log2(2s + 1)) bits an element.
     """
 
-    _codec = "qsgd"
-    _randomness = "own"
+    _codec = ByteCodec("qsgd", randomness="own")
 
     def __init__(self, quantum_num: int = 127, *, seed: int = 0) -> None:
         super().__init__()

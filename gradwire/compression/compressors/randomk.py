@@ -4,6 +4,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import Ratio, RatioCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class RandomKCompressor(RatioCompressor):
@@ -13,9 +14,7 @@ class RandomKCompressor(RatioCompressor):
     rescaled. The draw follows from `seed`, the tensor's name and a saved count of steps.
     """
 
-    _codec = "randomk"
-    _summable_as = tf.float32
-    _randomness = "shared"
+    _codec = ByteCodec("randomk", summable_as=tf.float32, randomness="shared")
 
     def __init__(
         self, compress_ratio: Ratio = 0.01, *, ratio_warmup_steps: int = 0, seed: int = 0

@@ -5,7 +5,8 @@ from typing import Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.engine.transaction import Transaction
+from gradwire.compression.engine.codecs import ByteCodec
+from gradwire.compression.engine.plan import fusable
 
 
 class SignSGDCompressor(CompiledCompressor):
@@ -19,17 +20,11 @@ class SignSGDCompressor(CompiledCompressor):
     """
 
     learning_rate_factor = 0.3
-    _codec = "signsgd"
-    _kind = "vote"
+    _codec = ByteCodec("signsgd", kind="vote")
 
     def __init__(self) -> None:
         super().__init__(average=False)
 
+    @fusable
     def aggregate(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.sign(super().aggregate(tensors))
-
-    def _streams(
-        self, tensors: Sequence[tf.Tensor], keys: Sequence[str], transaction: Transaction
-    ) -> tf.Tensor:
-        """The codec draws nothing, and only looks at whether its stream is odd."""
-        return tf.constant(transaction.group.rank, tf.int64, [len(keys)])

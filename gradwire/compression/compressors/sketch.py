@@ -4,6 +4,7 @@ from typing import Tuple
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class SketchCompressor(CompiledCompressor):
@@ -12,7 +13,7 @@ class SketchCompressor(CompiledCompressor):
     The edges are exact quantiles for up to 64 elements a bucket, and those of a sample beyond.
     """
 
-    _codec = "sketch"
+    _codec = ByteCodec("sketch")
     usual_memory = "residual"
 
     def __init__(self, quantiles: int = 64) -> None:

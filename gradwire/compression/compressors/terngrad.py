@@ -2,6 +2,7 @@
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class TernGradCompressor(CompiledCompressor):
@@ -11,8 +12,7 @@ class TernGradCompressor(CompiledCompressor):
     tensor, which has no deviation, is not clipped.
     """
 
-    _codec = "terngrad"
-    _randomness = "own"
+    _codec = ByteCodec("terngrad", randomness="own")
 
     def __init__(self, *, seed: int = 0) -> None:
         super().__init__()

@@ -4,12 +4,13 @@ from typing import Tuple
 
 from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class ThresholdCompressor(CompiledCompressor):
     """Sends the elements whose magnitude exceeds `threshold`, exactly. There may be none."""
 
-    _codec = "threshold"
+    _codec = ByteCodec("threshold")
     usual_memory = "residual"
 
     def __init__(self, threshold: float = 0.01) -> None:

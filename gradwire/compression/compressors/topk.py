@@ -1,6 +1,7 @@
 """Top-k sparsification (Aji and Heafield 2017; Stich et al. 2018)."""
 
 from gradwire.compression.compiled import RatioCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class TopKCompressor(RatioCompressor):
@@ -10,4 +11,4 @@ class TopKCompressor(RatioCompressor):
     Each element costs 32 bits and about 2 + log2(d / k) for its index.
     """
 
-    _codec = "topk"
+    _codec = ByteCodec("topk")

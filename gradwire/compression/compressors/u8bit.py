@@ -1,6 +1,7 @@
 """The 8-bit dynamic format (Dettmers 2016)."""
 
 from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.engine.codecs import ByteCodec
 
 
 class U8bitCompressor(CompiledCompressor):
@@ -9,7 +10,7 @@ class U8bitCompressor(CompiledCompressor):
     The shares span six decades, with twice as many in each as in the one below.
     """
 
-    _codec = "u8bit"
+    _codec = ByteCodec("u8bit")
     usual_memory = "residual"
 
     def __init__(self) -> None:

@@ -1,1 +1,1 @@
-"""Builds the ops of an exchange, and keeps the state that it changes."""
+"""Builds the graph of an exchange from a `Plan`. It knows no compressor, memory or communicator."""

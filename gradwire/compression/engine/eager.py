@@ -21,6 +21,7 @@ from gradwire.graphs import per_graph
 from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 
 Build = Callable[[Sequence[Item], Options], List[Gradient]]
+_Function = Callable[..., Sequence[tf.Tensor]]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -28,8 +29,8 @@ class _Functions:
     """The exchanges that have been built, for as long as their communicator lives."""
 
     def __init__(self) -> None:
-        self.by_grc: "weakref.WeakKeyDictionary[Any, Dict[Hashable, Any]]"
-        self.by_grc = weakref.WeakKeyDictionary()
+        self.by_owner: "weakref.WeakKeyDictionary[object, Dict[Hashable, _Function]]"
+        self.by_owner = weakref.WeakKeyDictionary()
 
 
 def not_converted(function: F) -> F:
@@ -43,11 +44,11 @@ def is_active() -> bool:
 
 
 def run(
-    grc: Any, build: Build, items: Sequence[Item], options: Options, variant: Hashable = None
+    owner: object, build: Build, items: Sequence[Item], options: Options, variant: Hashable = None
 ) -> List[Gradient]:
     """The results of `build(items, options)`, in any mode.
 
-    `variant` stands for whatever else decides what `build` builds.
+    `owner` is the communicator, and `variant` stands for whatever else decides what is built.
     """
     if not is_active():
         return build(items, options)
@@ -65,7 +66,7 @@ def run(
         options._replace(**fixed),
         variant,
     )
-    functions = per_graph(_Functions).by_grc.setdefault(grc, {})
+    functions = per_graph(_Functions).by_owner.setdefault(owner, {})
     # An exchange has no gradient, and a tape that is still recording would ask for one.
     with tape.stop_recording():
         if key not in functions:
@@ -94,12 +95,12 @@ def _trace(
     build: Callable[[Sequence[tf.Tensor]], List[tf.Tensor]],
     signature: Sequence[tf.TensorSpec],
     group: Group,
-) -> Any:
+) -> _Function:
     # The function keeps `body`, which must not keep the communicator or the first gradients.
     once = [build]
     variables: List[tf.Variable] = []  # A function alone would not keep them alive.
 
-    def creator(_: Any, **arguments: Any) -> tf.Variable:
+    def creator(_: object, **arguments: Any) -> tf.Variable:
         variables.append(_lasting_variable(group, **arguments))
         return variables[-1]
 

@@ -1,24 +1,23 @@
 """Builds one exchange: some tensors go to all ranks, and either all take effect or none does.
 
-Each tensor takes the fast path (buckets.py, or rows.py for an embedding) or the general one
-(general.py). They only stage their new state. One commit op then waits for every result. If
+Each tensor takes the fused path (fused.py, or rows.py for an embedding) or the per-tensor one
+(per_tensor.py). They only stage their new state. One commit op then waits for every result. If
 anything was Inf or NaN on any rank, it drops the staged state and returns NaN for every tensor, on
 every rank alike.
 """
 
 import functools
 import re
-from typing import Any, Callable, Dict, List, Optional, Sequence, Tuple
+from typing import Callable, Dict, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives import joining
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression.engine import fused as buckets
-from gradwire.compression.engine import per_tensor as general
-from gradwire.compression.engine import rows, state, traffic
+from gradwire.compression.engine import fused, per_tensor, rows, state, traffic
 from gradwire.compression.engine.branches import either
+from gradwire.compression.engine.plan import DenseRule, Plan
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.compression.engine.transaction import Item, Options, Transaction
 from gradwire.compression.engine.user_variables import UserVariables
@@ -61,77 +60,47 @@ def rerouted(items: Sequence[Item], tensors: Sequence[Gradient], suffix: str = "
 
 
 def exchange(
-    grc: Any,
-    items: Sequence[Item],
-    options: Options,
-    local: Sequence[Gradient] = (),
-    step: Optional[general.Step] = None,
+    plan: Plan, dense: DenseRule, items: Sequence[Item], options: Options, local: Sequence[Gradient]
 ) -> Exchanged:
     """Reduces `items` over the group. The results are theirs, in order, and then `local`.
 
-    Args:
-        local: tensors that stay on this rank, but whose overflow counts too.
-        step: what the general path calls, if not `grc.step`.
+    `local` are tensors that stay on this rank, but whose overflow counts too.
     """
-    if tf.executing_eagerly():
-        raise UsageError(
-            "A tf.train.Optimizer takes grace= in graph mode only. In eager mode, use "
-            "DistributedGradientTape or a Keras optimizer."
-        )
-    grc._check_parts()  # A part may have been replaced since it was made.
-    _check_world_size(grc, options.group)
-    exchanged: Exchanged = grc._exchange_all(items, options, local, step)
-    return exchanged
-
-
-def after_dense_steps(
-    grc: Any,
-    items: Sequence[Item],
-    options: Options,
-    local: Sequence[Gradient],
-    step: Optional[general.Step],
-) -> Exchanged:
-    """What `exchange` does for a communicator with one compressor."""
-    if not grc.dense_steps or not items:
-        return _exchange(grc, items, options, local, step)
+    if not dense.steps or not items:
+        return _exchange(plan, dense, items, options, local)
 
     clock = Transaction(options)
     first = min(items, key=_last_layer_first)
-    options = options._replace(step=clock.step(first.key, first.tensor))
+    step = clock.step(first.key, first.tensor)
+    options = options._replace(step=step)
 
-    def branch(communicator: Any, suffix: str, tensors: List[Gradient]) -> Exchanged:
-        routed, own_step = rerouted(items, tensors, suffix), None if suffix else step
-        return _exchange(communicator, routed, options, tensors[len(items) :], own_step)
+    def branch(plan: Plan, dense: DenseRule, suffix: str, tensors: List[Gradient]) -> Exchanged:
+        routed = rerouted(items, tensors, suffix)
+        return _exchange(plan, dense, routed, options, tensors[len(items) :])
 
     exchanged = either(
-        options.step < grc.dense_steps,
+        step < dense.steps,
         [*(item.tensor for item in items), *local],
-        functools.partial(branch, grc._dense(), " dense"),
-        functools.partial(branch, grc, ""),
+        functools.partial(branch, dense.plan, DenseRule(dense.plan), " dense"),
+        functools.partial(branch, plan, dense, ""),
     )
     results, finite = state.commit(clock.slots, [exchanged.finite], exchanged.results)
     return Exchanged(results, finite, exchanged.traffic)
 
 
 def _exchange(
-    grc: Any,
-    items: Sequence[Item],
-    options: Options,
-    local: Sequence[Gradient],
-    step: Optional[general.Step],
+    plan: Plan, dense: DenseRule, items: Sequence[Item], options: Options, local: Sequence[Gradient]
 ) -> Exchanged:
     transaction = Transaction(options)
     ordered = sorted(items, key=_last_layer_first, reverse=True)
-    kept_dense, compressed = _partition(
-        ordered, lambda item: not item.tensor.dtype.is_floating or grc._keeps_dense(item)
-    )
+    kept_dense, compressed = _partition(ordered, dense.covers)
 
     with tf.name_scope("gradwire"):
         with recording_ops() as all_ops:
-            results, rest = _exchange_compiled(grc, compressed, transaction)
-            results.update(_exchange_dense(grc._dense(), kept_dense, transaction))
+            results, rest = _exchange_fused(plan, compressed, transaction)
+            results.update(_exchange_dense(dense.plan, kept_dense, transaction))
             with recording_ops() as users_ops:
-                results.update(general.exchange(grc, step or grc.step, rest, transaction))
+                results.update(per_tensor.exchange(plan, rest, transaction))
             variables = UserVariables(
                 users_ops, [values_of(item.tensor) for item in rest], options.group
             )
@@ -161,46 +130,37 @@ def all_ranks_agree(group: Group, flags: Sequence[tf.Tensor], name: str) -> tf.T
     return tf.equal(group.sum(tf.cast(~tf.reduce_all(flags), tf.int32), name), 0)
 
 
-def _check_world_size(grc: Any, group: Group) -> None:
-    for part in (grc, grc.compressor, grc.memory):
-        stated = getattr(part, "world_size", None)
-        if stated is not None and stated != group.size:
-            raise UsageError(
-                f"{type(part).__name__} has world_size={stated}, but {group.size} rank(s) take "
-                f"part. Pass {group.size}, or leave world_size out."
-            )
-
-
 def _partition(
     items: Sequence[Item], test: Callable[[Item], bool]
 ) -> Tuple[List[Item], List[Item]]:
     return [item for item in items if test(item)], [item for item in items if not test(item)]
 
 
-def _exchange_compiled(
-    grc: Any, items: List[Item], transaction: Transaction
+def _exchange_fused(
+    plan: Plan, items: List[Item], transaction: Transaction
 ) -> Tuple[Dict[str, Gradient], List[Item]]:
     """The results of those that the kernels take, and the other items."""
-    if not buckets.is_compiled(grc):
+    if plan.fused is None:
         return {}, items
-    tables, dense = _partition(items, lambda item: is_sparse(item.tensor))
-    fast, rest = _partition(dense, lambda item: grc.compressor._takes(item.tensor.dtype))
-    results = buckets.exchange(grc, fast, transaction)
-    return {**results, **rows.exchange(grc, tables, transaction)}, rest
+    codec = plan.fused.codec
+    tables, tensors = _partition(items, lambda item: is_sparse(item.tensor))
+    taken, rest = _partition(tensors, lambda item: codec.takes(item.tensor.dtype))
+    results = fused.exchange(plan.fused, plan.label, taken, transaction)
+    return {**results, **rows.exchange(plan.fused, tables, transaction)}, rest
 
 
-def _exchange_dense(dense: Any, items: List[Item], transaction: Transaction) -> Dict[str, Gradient]:
-    results, rest = _exchange_compiled(dense, items, transaction)
+def _exchange_dense(plan: Plan, items: List[Item], transaction: Transaction) -> Dict[str, Gradient]:
+    results, rest = _exchange_fused(plan, items, transaction)
     floats, integers = _partition(rest, lambda item: item.tensor.dtype.is_floating)
-    results.update(general.exchange(dense, dense.step, floats, transaction))
+    results.update(per_tensor.exchange(plan, floats, transaction))
     for item in integers:
-        transaction.payloads.append(general.scale(item.tensor, transaction.options.prescale))
+        transaction.payloads.append(per_tensor.scale(item.tensor, transaction.options.prescale))
         total = transaction.sum(transaction.payloads[-1], collective_name(item.key))
-        results[item.key] = general.finish_sum(total, transaction)
+        results[item.key] = per_tensor.finish_sum(total, transaction)
     return results
 
 
-def _last_layer_first(item: Item) -> Tuple[List[Any], str]:
+def _last_layer_first(item: Item) -> Tuple[List[Union[int, str]], str]:
     """Ranks may build their graphs in different orders, so only names can order the tensors.
 
     Reading numbers as numbers keeps neighbouring layers together, whose gradients come together.

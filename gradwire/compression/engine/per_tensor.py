@@ -1,24 +1,26 @@
-"""The general path: GRACE's methods, called for one tensor after another."""
+"""The per-tensor path: GRACE's methods, called for one tensor after another."""
 
 import inspect
 import warnings
-from typing import Any, Callable, Dict, Sequence
+from typing import Callable, Dict, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import cc_ops
 from gradwire.collectives.group import collective_name
 from gradwire.compression.engine import traffic
-from gradwire.compression.engine.transaction import Item, Transaction
+from gradwire.compression.engine.plan import Plan
+from gradwire.compression.engine.transaction import Factor, Item, Transaction
 from gradwire.errors import GradwireWarning, UsageError
-from gradwire.graphs import all_finite
+from gradwire.graphs import HOST, all_finite
 from gradwire.sparse import densify, is_sparse
 
-Step = Callable[[tf.Tensor, str], tf.Tensor]
+T = TypeVar("T")
 
 _LARGE_TABLE = 1 << 20
 
 
-def call_with_name(method: Callable[..., Any], tensor: tf.Tensor, name: str) -> Any:
+def call_with_name(method: Callable[..., T], tensor: tf.Tensor, name: str) -> T:
     """Until 2020, GRACE's `compress` and `step` took no name."""
     try:
         inspect.signature(method).bind(tensor, name)
@@ -27,9 +29,7 @@ def call_with_name(method: Callable[..., Any], tensor: tf.Tensor, name: str) -> 
     return method(tensor, name)
 
 
-def exchange(
-    grc: Any, step: Step, items: Sequence[Item], transaction: Transaction
-) -> Dict[str, tf.Tensor]:
+def exchange(plan: Plan, items: Sequence[Item], transaction: Transaction) -> Dict[str, tf.Tensor]:
     """Returns each item's result by key. That of `IndexedSlices` is the whole table."""
     first_payload = len(transaction.payloads)
     results = {}
@@ -38,21 +38,21 @@ def exchange(
         # get one that depends on the tensor alone.
         with tf.name_scope(None), tf.name_scope(collective_name(item.key)):
             whole = item._replace(tensor=densify(item.tensor, item.shape))
-            results[item.key] = _exchange_item(grc, step, whole, transaction)
+            results[item.key] = _exchange_item(plan, whole, transaction)
         if is_sparse(item.tensor) and (item.shape.num_elements() or 0) > _LARGE_TABLE:
             warnings.warn(
                 f"{item.name} is an embedding of {item.shape.num_elements():,} elements, and "
-                f"{traffic.describe(grc)} has parts of your own, which are given all of it in "
+                f"{plan.label} has parts of your own, which are given all of it in "
                 "every step. Built-in parts, and dense_names=, send only the rows that were "
                 "touched. sparse_as_dense=True says that the whole table is meant.",
                 GradwireWarning,
                 stacklevel=2,
             )
-    _check_traffic(grc, items, transaction.payloads[first_payload:], transaction.group.size)
+    _check_traffic(plan, items, transaction.payloads[first_payload:], transaction.group.size)
     return results
 
 
-def _exchange_item(grc: Any, step: Step, item: Item, transaction: Transaction) -> tf.Tensor:
+def _exchange_item(plan: Plan, item: Item, transaction: Transaction) -> tf.Tensor:
     options, dtype = transaction.options, item.tensor.dtype.base_dtype
     tensor = scale(item.tensor, options.prescale)
     finite = all_finite([tensor])
@@ -60,13 +60,13 @@ def _exchange_item(grc: Any, step: Step, item: Item, transaction: Transaction) -
     # The step will be undone, and the user's ops need not cope with an Inf or NaN.
     harmless = tf.where_v2(finite, tensor, tf.zeros([], dtype))
     with transaction.handling(item):
-        result = tf.convert_to_tensor(call_with_name(step, harmless, item.name))
+        result = tf.convert_to_tensor(call_with_name(plan.step, harmless, item.name))
     if not result.shape.is_compatible_with(item.tensor.shape):
         raise UsageError(
-            f"{traffic.describe(grc)} turned {item.name}, of shape {item.tensor.shape}, into a "
+            f"{plan.label} turned {item.name}, of shape {item.tensor.shape}, into a "
             f"tensor of shape {result.shape}."
         )
-    if not options.average and not transaction.knows_of_sum and grc.compressor.average:
+    if not options.average and not transaction.knows_of_sum and plan.averages:
         result *= transaction.group.size  # A user's send_receive always takes the mean.
     result = scale(tf.cast(result, dtype), options.postscale)
     result.set_shape(item.tensor.shape)
@@ -82,7 +82,7 @@ def finish_sum(total: tf.Tensor, transaction: Transaction) -> tf.Tensor:
     return tf.truncatediv(total, divisor)
 
 
-def scale(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
+def scale(tensor: tf.Tensor, factor: Factor) -> tf.Tensor:
     """As in Horovod, integers are then rounded towards zero."""
     if isinstance(factor, float) and factor == 1:
         return tensor
@@ -92,11 +92,21 @@ def scale(tensor: tf.Tensor, factor: Any) -> tf.Tensor:
     return tf.cast(tf.cast(tensor, wide) * factor, dtype)
 
 
+def divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
+    if divisor == 1:
+        return tensor
+    # A divisor in plain sight would be turned into a reciprocal, which rounds differently.
+    with tf.device(HOST):
+        hidden = cc_ops.load().gradwire_opaque(tf.constant(divisor))
+    return tensor / tf.cast(hidden, tensor.dtype)
+
+
 def _check_traffic(
-    grc: Any, items: Sequence[Item], payloads: Sequence[tf.Tensor], ranks: int
+    plan: Plan, items: Sequence[Item], payloads: Sequence[tf.Tensor], ranks: int
 ) -> None:
     def known_bytes(tensors: Sequence[tf.Tensor]) -> int:
         return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in tensors)
 
     dense = sum((item.shape.num_elements() or 0) * item.tensor.dtype.size for item in items)
-    traffic.warn_if_above_dense(grc, known_bytes(payloads), dense, ranks)
+    received = plan.received_share(ranks) * known_bytes(payloads)
+    traffic.warn_if_above_dense(plan.label, received, dense, ranks)

@@ -1,7 +1,7 @@
 """Counts the bytes that an exchange hands to its collectives."""
 
 import warnings
-from typing import Any, Iterable, List, NamedTuple, Sequence
+from typing import Iterable, List, NamedTuple, Sequence
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
@@ -80,10 +80,8 @@ def _total(counts: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.add_n(counts) if counts else tf.constant(0, tf.int64)
 
 
-def warn_if_above_dense(grc: Any, payload: int, dense: int, ranks: int) -> None:
-    """`payload` is what each rank would send in place of `dense` bytes."""
-    received = payload * grc._received_share(ranks)
-    setting = describe(grc)
+def warn_if_above_dense(setting: str, received: float, dense: int, ranks: int) -> None:
+    """`received` is what would reach each rank for gradients of `dense` bytes."""
     baseline = ring_share(ranks) * dense
     if dense >= _WORTH_A_WARNING and received > baseline:
         warnings.warn(
@@ -93,7 +91,3 @@ def warn_if_above_dense(grc: Any, payload: int, dense: int, ranks: int) -> None:
             GradwireWarning,
             stacklevel=2,
         )
-
-
-def describe(grc: Any) -> str:
-    return f"{type(grc).__name__} with {type(grc.compressor).__name__}"

@@ -29,6 +29,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph
 from gradwire.sparse import Gradient
 
+Factor = Union[float, tf.Tensor]
 Finished = Tuple[List[tf.Tensor], tf.Tensor]
 """Results, and whether they are finite."""
 Finish = Callable[[tf.Tensor, float], Finished]
@@ -41,9 +42,9 @@ class Options(NamedTuple):
 
     group: Group
     average: bool = True
-    prescale: Union[float, tf.Tensor] = 1.0
+    prescale: Factor = 1.0
     """Applied before the memory, so it sets the units of the state."""
-    postscale: Union[float, tf.Tensor] = 1.0
+    postscale: Factor = 1.0
     device: str = ""
     """Where allreduces run. Gathered payloads stay on the host, which makes and reads them."""
     step: Optional[tf.Tensor] = None

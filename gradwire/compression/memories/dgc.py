@@ -9,6 +9,8 @@ from gradwire.collectives.group import collective_name
 from gradwire.compression import arguments
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import state
+from gradwire.compression.engine.codecs import Feedback
+from gradwire.compression.engine.plan import fusable
 from gradwire.compression.engine.transaction import (
     Transaction,
     current_or_own,
@@ -16,7 +18,7 @@ from gradwire.compression.engine.transaction import (
     slot_of,
     store,
 )
-from gradwire.compression.memory import Fused, Memory
+from gradwire.compression.memory import Memory
 from gradwire.graphs import per_graph
 
 
@@ -36,7 +38,7 @@ class DgcMemory(Memory):
         world_size: if given, building the graph fails unless this many ranks take part.
     """
 
-    _key = "dgc"
+    _name = "dgc"
 
     def __init__(
         self,
@@ -50,6 +52,7 @@ class DgcMemory(Memory):
             self.gradient_clipping = arguments.positive("gradient_clipping", gradient_clipping)
         self.world_size = world_size
 
+    @fusable
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         key, gradient = key_of(name), tf.cast(tensor, tf.float32)
         if self.gradient_clipping:
@@ -60,6 +63,7 @@ class DgcMemory(Memory):
         total = state.read(slot_of(self, key, "residual"), tensor) + momentum
         return tf.cast(total, tensor.dtype.base_dtype)
 
+    @fusable
     def update(
         self,
         tensor: tf.Tensor,
@@ -73,16 +77,9 @@ class DgcMemory(Memory):
         kept = {"momentum": per_graph(_Momenta)[self, key], "residual": tf.cast(tensor, tf.float32)}
         return [store({slot_of(self, key, kind): unsent * value for kind, value in kept.items()})]
 
-    def _fuse(self, tensors: List[tf.Tensor], keys: Sequence[str], within: Transaction) -> Fused:
-        gamma = within.options.prescale
-        if self.gradient_clipping:
-            tensors, gamma = self._clip([gamma * each for each in tensors], keys, within), 1.0
-        return tensors, {
-            "gamma": gamma,
-            "residuals": within.staged_slots(self, keys, "residual"),
-            "momenta": within.staged_slots(self, keys, "momentum"),
-            "momentum": self.momentum,
-        }
+    def fused_feedback(self) -> Feedback:
+        clip = self._clip if self.gradient_clipping else None
+        return Feedback(self, keeps_residual=True, momentum=self.momentum, clip=clip)
 
     def _clip(
         self, tensors: List[tf.Tensor], keys: Sequence[str], transaction: Transaction

@@ -1,16 +1,16 @@
 """The error feedback of EF-signSGD (Karimireddy et al. 2019)."""
 
-from typing import Any
-
 from gradwire.compression import arguments
-from gradwire.compression.memory import ResidualMemory
+from gradwire.compression.compressor import Compressor
+from gradwire.compression.compressors.efsignsgd import EFSignSGDCompressor
+from gradwire.compression.memory import Memory, ResidualMemory
 from gradwire.errors import UsageError
 
 
 class EFSignSGDMemory(ResidualMemory):
     """p = e + lr * g is compressed, and then e = p - C(p). Its compressor divides by `lr` again."""
 
-    _key = "efsignsgd"
+    _name = "efsignsgd"
 
     def __init__(self, lr: float = 0.1) -> None:
         super().__init__()
@@ -24,8 +24,12 @@ class EFSignSGDMemory(ResidualMemory):
     def lr(self, lr: float) -> None:
         self.gamma = arguments.positive("lr", lr)
 
-    def _check_partner(self, compressor: Any) -> None:
-        if compressor.lr != self.lr:
+    @classmethod
+    def _made_for(cls, compressor: Compressor) -> Memory:
+        return cls(compressor.lr) if isinstance(compressor, EFSignSGDCompressor) else cls()
+
+    def _check_partner(self, compressor: Compressor) -> None:
+        if isinstance(compressor, EFSignSGDCompressor) and compressor.lr != self.lr:
             raise UsageError(
                 f"EFSignSGDCompressor has lr={compressor.lr} and its memory lr={self.lr}, which "
                 f"would scale the gradients. Use EFSignSGDMemory({compressor.lr})."

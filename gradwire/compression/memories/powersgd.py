@@ -6,17 +6,14 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.compression import arguments
 from gradwire.compression.compressor import Compressor
+from gradwire.compression.compressors.powersgd import RANK, PowerSGDCompressor
 from gradwire.compression.engine import state
-from gradwire.compression.engine.transaction import Transaction, key_of, slot_of, store
-from gradwire.compression.memory import Fused, Memory
+from gradwire.compression.engine.codecs import Feedback
+from gradwire.compression.engine.low_rank import factor_elements
+from gradwire.compression.engine.plan import fusable
+from gradwire.compression.engine.transaction import key_of, slot_of, store
+from gradwire.compression.memory import Memory
 from gradwire.errors import UsageError
-
-RANK = "compress_rank"
-
-
-def factor_elements(size: Any, channels: Any, rank: int) -> Any:
-    """Those of P and Q together, for numbers or tensors. `channels` is at least 1."""
-    return rank * (size // channels + channels)
 
 
 class PowerSGDMemory(Memory):
@@ -30,9 +27,9 @@ class PowerSGDMemory(Memory):
         compress_rank: the number of columns of P and Q.
     """
 
-    _key = "powersgd"
+    _name = "powersgd"
 
-    def __init__(self, q_memory: Optional[Dict[str, Any]] = None, compress_rank: int = 1) -> None:
+    def __init__(self, q_memory: Optional[Dict[str, int]] = None, compress_rank: int = 1) -> None:
         if q_memory is not None and not isinstance(q_memory, dict):
             raise UsageError(
                 f"q_memory is {q_memory!r}; it must be a PowerSGDCompressor's q_memory, or None. "
@@ -42,12 +39,14 @@ class PowerSGDMemory(Memory):
         self.q_memory = {} if q_memory is None else q_memory
         self.q_memory.setdefault(RANK, self.compress_rank)
 
+    @fusable
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         if tf.get_static_value(self._is_factored(tensor)) == 0:
             return tensor
         residual = state.read(slot_of(self, key_of(name), "residual"), tensor)
         return tf.cast(residual, tensor.dtype.base_dtype) + tensor
 
+    @fusable
     def update(
         self,
         tensor: tf.Tensor,
@@ -72,11 +71,18 @@ class PowerSGDMemory(Memory):
             channels = tf.maximum(tf.reduce_max(tf.shape(tensor, out_type=tf.int64)[-1:]), 1)
         return tf.convert_to_tensor(factor_elements(size, channels, self.compress_rank) < size)
 
-    def _fuse(self, tensors: List[tf.Tensor], keys: Sequence[str], within: Transaction) -> Fused:
-        residuals = within.staged_slots(self, keys, "residual")
-        return tensors, {"gamma": within.options.prescale, "residuals": residuals}
+    def fused_feedback(self) -> Feedback:
+        return Feedback(self, keeps_residual=True)
 
-    def _check_partner(self, compressor: Any) -> None:
+    @classmethod
+    def _made_for(cls, compressor: Compressor) -> Memory:
+        if not isinstance(compressor, PowerSGDCompressor):
+            return cls()
+        return cls(compressor.q_memory, compressor.q_memory.get(RANK, 1))
+
+    def _check_partner(self, compressor: Compressor) -> None:
+        if not isinstance(compressor, PowerSGDCompressor):
+            return
         rank = compressor.q_memory.setdefault(RANK, self.compress_rank)
         if rank != self.compress_rank:
             raise UsageError(

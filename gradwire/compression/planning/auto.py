@@ -14,14 +14,16 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression import registry
 from gradwire.compression.communicators import Communicator
+from gradwire.compression.compiled import RatioCompressor
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine import exchange, state
 from gradwire.compression.engine.branches import one_of
+from gradwire.compression.engine.plan import Step
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.compression.engine.transaction import Item, Options, slot_of
 from gradwire.compression.memory import ResidualMemory
+from gradwire.compression.params import build
 from gradwire.compression.planning import choosing
 from gradwire.compression.planning.probes import Table
 from gradwire.errors import UsageError
@@ -39,18 +41,23 @@ class Auto(Communicator):
         super().__init__(NoneCompressor(), ResidualMemory(), world_size, **dense)
         self.choice: Optional[choosing.Choice] = None
 
-    def _refuse_single_tensors(self) -> None:
+    def refuse_single_tensors(self) -> None:
         raise UsageError(
             "Compressor 'auto' weighs all gradients of a step, so it needs DistributedOptimizer or "
             "DistributedGradientTape. For one tensor at a time, name a compressor."
         )
 
-    def _exchange_all(
-        self, items: Sequence[Item], options: Options, local: Sequence[Gradient], step: Any
+    def exchange_items(
+        self,
+        items: Sequence[Item],
+        options: Options,
+        local: Sequence[Gradient] = (),
+        step: Optional[Step] = None,
     ) -> Exchanged:
+        self._check_use(options.group)
         ranks = options.group.size
         if ranks == 1 or not items:
-            return exchange.exchange(self._setting(0, ranks), items, options, local)
+            return self._setting(0, ranks).exchange_items(items, options, local)
         slot = slot_of(self, min(item.key for item in items), "auto's choice")
         with tf.device(HOST):
             started = tf.timestamp()
@@ -58,13 +65,13 @@ class Auto(Communicator):
 
         def branch(rungs: List[int], tensors: List[Gradient]) -> Exchanged:
             grc = self._setting(rungs[0], ranks)
-            if len(rungs) > 1:
+            if isinstance(grc.compressor, RatioCompressor):
                 ratios = [choosing.LADDER[each]["compress_ratio"] for each in rungs]
                 place = tf.clip_by_value(rung - rungs[0], 0, len(rungs) - 1)
                 grc.compressor.compress_ratio = tf.constant(ratios, tf.float64)[place]
             suffix = f" {choosing.LADDER[rungs[0]]['compressor']}"
             routed = exchange.rerouted(items, tensors, suffix)
-            return exchange.exchange(grc, routed, options, tensors[len(items) :])
+            return grc.exchange_items(routed, options, tensors[len(items) :])
 
         tensors = [*(item.tensor for item in items), *local]
         groups = _rungs_by_compressor()
@@ -83,9 +90,9 @@ class Auto(Communicator):
         results, finite = state.commit([], [exchanged.finite, timed], exchanged.results)
         return Exchanged(results, finite, exchanged.traffic)
 
-    def _setting(self, rung: int, ranks: int) -> Any:
+    def _setting(self, rung: int, ranks: int) -> Communicator:
         kept = {name: getattr(self, name) for name in ("dense_steps", "dense_below", "dense_names")}
-        return registry.grace_from_params({**choosing.params_of(rung, ranks), **kept})
+        return build({**choosing.params_of(rung, ranks), **kept})
 
 
 class _Trial:

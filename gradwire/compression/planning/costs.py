@@ -9,7 +9,8 @@ the high side. `--compressor auto`, `estimate` and `tune` all use it.
 import math
 from typing import Any, Dict, NamedTuple, Optional
 
-from gradwire.compression.registry import COMMUNICATORS
+from gradwire.compression.engine.transports import Transport
+from gradwire.compression.params import COMMUNICATORS
 
 
 class Link(NamedTuple):
@@ -32,7 +33,7 @@ class Codec(NamedTuple):
 
     @property
     def name(self) -> str:
-        compressor, ratio = self.params["compressor"], self.params.get("compress_ratio")
+        ratio, compressor = self.params.get("compress_ratio"), self.params["compressor"]
         return str(getattr(compressor, "__name__", compressor)) + (
             f" at {ratio:g}" if ratio else ""
         )
@@ -52,19 +53,21 @@ class Cost(NamedTuple):
 
 
 def received_bytes(communicator: str, payload_bytes: float, ranks: int) -> float:
-    return payload_bytes * COMMUNICATORS[communicator]._received_share(ranks)
+    return payload_bytes * _transport(communicator).received_share(ranks)
+
+
+def _transport(communicator: str) -> Transport:
+    transport = COMMUNICATORS[communicator].fused_transport
+    assert transport is not None
+    return transport
 
 
 def cost_of(codec: Codec, communicator: str, link: Link, ranks: int) -> Cost:
-    # Under alltoall, the other ranks' slices add up to less than one payload.
-    further_payloads = {"allreduce": 0, "alltoall": (ranks - 1) / ranks}.get(
-        communicator, ranks - 1
-    )
-    has_two_rounds = communicator == "alltoall" or codec.params["compressor"] == "powersgd"
-    rounds = ranks + 1 if communicator == "broadcast" else 1 + has_two_rounds
+    transport = _transport(communicator)
+    rounds = 2 if codec.params["compressor"] == "powersgd" else transport.rounds(ranks)
     received = received_bytes(communicator, codec.payload_bytes, ranks)
     return Cost(
-        codec.seconds + further_payloads * codec.seconds_per_payload,
+        codec.seconds + transport.further_payloads(ranks) * codec.seconds_per_payload,
         rounds * link.latency * math.log2(ranks),
         received,
         received / link.bytes_per_second,

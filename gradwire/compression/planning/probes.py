@@ -4,18 +4,20 @@ import contextlib
 import math
 import time
 import warnings
-from typing import Any, Callable, Iterator, List, Mapping, Sequence
+from typing import Callable, Iterator, List, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
-from gradwire.compression import registry
-from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.communicators import Communicator
+from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import exchange
+from gradwire.compression.engine.codecs import Bucket, ByteCodec
 from gradwire.compression.engine.fused import BUCKET_ELEMENTS
 from gradwire.compression.engine.transaction import Options, Transaction
+from gradwire.compression.params import Params, build, complete
 from gradwire.compression.planning.costs import Codec, Link
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import host_only
@@ -66,45 +68,46 @@ def measure_link(group: Group, name: str = "gradwire_link") -> Link:
     return Link(received / max(seconds - latency, seconds / 4), latency / math.log2(group.size))
 
 
-def measure_codec(params: Mapping[str, Any], shapes: Sequence[Shape]) -> Codec:
+def measure_codec(params: Params, shapes: Sequence[Shape]) -> Codec:
     """On this rank alone, with generated gradients: Student's t, with 4 degrees, times 0.003."""
-    complete = registry.complete(params)
+    choice = complete(params)
     tables = [shape for shape in shapes if isinstance(shape, Table)]
     dense = [shape for shape in shapes if not isinstance(shape, Table)]
     sample = _sample(dense)
     scale = _elements(dense) / max(1, _elements(sample))
     with _own_session() as session, warnings.catch_warnings():
         warnings.simplefilter("ignore", GradwireWarning)
-        grc = registry.grace_from_params(complete)
+        grc = build(choice)
         cost = scale * _cost(session, grc, [_generated(session, shape) for shape in sample])
         cost += _cost(session, grc, [_generated_rows(session, table) for table in tables])
         decoded = _elements([*dense, *([table.lookups, *table[1:]] for table in tables)])
         further = _seconds_per_decoded_element(session, grc.compressor) * decoded
     payload, seconds = cost.tolist()
-    return Codec(complete, payload, seconds, further)
+    return Codec(choice, payload, seconds, further)
 
 
-def _cost(session: tf.Session, grc: Any, gradients: Sequence[Gradient]) -> np.ndarray:
+def _cost(session: tf.Session, grc: Communicator, gradients: Sequence[Gradient]) -> np.ndarray:
     """The bytes and the seconds of one exchange."""
     if not gradients:
         return np.zeros(2)
     items = [exchange.make_item(grc, each, None) for each in gradients]
-    exchanged = exchange.exchange(grc, items, Options(Group.alone()))
+    exchanged = grc.exchange_items(items, Options(Group.alone()))
     seconds = _usual_seconds(lambda: session.run(exchanged.finite))
     return np.array([session.run([exchanged.finite, exchanged.traffic.sent])[1], seconds])
 
 
-def _seconds_per_decoded_element(session: tf.Session, compressor: Any) -> float:
-    if not isinstance(compressor, CompiledCompressor):
+def _seconds_per_decoded_element(session: tf.Session, compressor: Compressor) -> float:
+    codec = compressor.fused_codec()
+    if not isinstance(codec, ByteCodec):
         return 0.0
     like = [_generated(session, [_DECODED_ELEMENTS])]
     transaction = Transaction(Options(Group.alone()))
-    payload, encoding = compressor._encode(like, ["decoded"], tf.uint8, transaction, gamma=1.0)
+    payload, encoding = codec.encode(Bucket(like, ["decoded"], 1.0, {}), tf.uint8, transaction)
     values = session.run(payload)
     seconds = []
     for count in (1, 1 + _FURTHER_PAYLOADS):
         payloads = tf.constant(np.tile(values, count))
-        finite = compressor._decode(like, encoding, payloads, count=count, factor=1.0)[1]
+        finite = codec.decode(like, encoding, payloads, count)[1]
         seconds.append(_usual_seconds(session.make_callable(finite)))
     return max(0.0, seconds[1] - seconds[0]) / _FURTHER_PAYLOADS / _DECODED_ELEMENTS
 

@@ -2,8 +2,8 @@
 
 from typing import List, NamedTuple, Optional, Sequence
 
+from gradwire.compression.params import build
 from gradwire.compression.planning.costs import Codec, Cost, Link, break_even, cost_of
-from gradwire.compression.registry import grace_from_params
 from gradwire.errors import UsageError
 
 
@@ -29,7 +29,7 @@ def _communicators(codec: Codec) -> List[str]:
     if codec.params["communicator"] == "allreduce":
         return ["allreduce"]
     try:
-        grace_from_params({**codec.params, "communicator": "alltoall"})
+        build({**codec.params, "communicator": "alltoall"})
     except UsageError:
         return ["allgather"]
     return ["allgather", "alltoall"]

@@ -8,7 +8,7 @@ If C loses nothing, that is w <- (1 - alpha) w + alpha mean w for any a. What C 
 the residual e, so the ranks' mean of w + e is the same before and after.
 """
 
-from typing import Any, List, Optional
+from typing import List, Optional
 
 import tensorflow.compat.v1 as tf
 
@@ -17,8 +17,8 @@ from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.compression.memories.dgc import DgcMemory
-from gradwire.compression.memory import NoneMemory
-from gradwire.compression.pairing import usual_memory
+from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
+from gradwire.compression.memory import NoneMemory, ResidualMemory, usual_memory
 from gradwire.errors import UsageError
 from gradwire.graphs import BRANCH
 from gradwire.optimizers.averaging import rule
@@ -28,10 +28,9 @@ from gradwire.sparse import values_of
 
 def for_changes(grace: Optional[Communicator]) -> Optional[Communicator]:
     """`grace`, if it can carry a model's change; or None, if it compresses nothing."""
-    if grace is None or (type(grace.compressor) is NoneCompressor and hasattr(grace, "_gathers")):
+    if grace is None or (type(grace.compressor) is NoneCompressor and grace.fused_transport):
         return None
-    compressor: Any = grace.compressor
-    memory: Any = grace.memory
+    compressor, memory = grace.compressor, grace.memory
     name = type(compressor).__name__
     if not compressor.average or getattr(compressor, "learning_rate_factor", 1) != 1:
         problem = f"{name} needs a learning rate of its own, and a change has none"
@@ -39,7 +38,11 @@ def for_changes(grace: Optional[Communicator]) -> Optional[Communicator]:
         problem = "DgcMemory adds momentum, which would apply a change several times"
     elif getattr(compressor, "momentum_factor", 0):
         problem = f"{name} would apply it several times, unless momentum_factor=0"
-    elif getattr(memory, "_key", None) == "residual" and (memory.beta, memory.gamma) != (1, 1):
+    elif (
+        isinstance(memory, ResidualMemory)
+        and not isinstance(memory, EFSignSGDMemory)  # Its compressor undoes its gamma.
+        and (memory.beta, memory.gamma) != (1, 1)
+    ):
         problem = "a memory whose beta or gamma is not 1 would alter it"
     elif isinstance(memory, NoneMemory) and not isinstance(usual_memory(compressor), NoneMemory):
         problem = f"without a memory, what {name} leaves out would be lost"

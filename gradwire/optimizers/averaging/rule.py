@@ -10,8 +10,7 @@ from typing import Any, Callable, List, NamedTuple, Optional, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.compression.communicators import Allreduce, Communicator
-from gradwire.compression.compressors.none import NoneCompressor
+from gradwire.compression.communicators import Communicator, uncompressed
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.branches import Branch, either
 from gradwire.compression.engine.traffic import Exchanged, Traffic, bytes_of
@@ -85,7 +84,7 @@ def mean_over_ranks(
         item = exchange.make_item(owner, tensor, f"{variable.name} {role}".strip(), variable.shape)
         items.append(item._replace(name=variable.name))
     options = Options(Group(), follows_global_step=update.global_step is not None)
-    return exchange.exchange(grace or Allreduce(NoneCompressor()), items, options)
+    return (grace or uncompressed()).exchange_items(items, options)
 
 
 def gradients_of(update: Update) -> List[Gradient]:

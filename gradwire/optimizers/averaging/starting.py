@@ -5,7 +5,7 @@ from typing import Callable, List, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
-from gradwire.collectives.fused import in_buckets
+from gradwire.collectives.buckets import in_buckets
 from gradwire.collectives.group import Group
 from gradwire.graphs import per_graph
 

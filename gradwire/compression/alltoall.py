@@ -1,17 +1,20 @@
-"""How `Alltoall` exchanges a bucket, or one tensor of a user's own parts.
+"""`Alltoall`, and how it cuts a tensor for a user's own parts.
 
-The slices are those of cc_ops/kernels/slices.h, on either path.
+The slices are those of cc_ops/kernels/slices.h, as on the fused path.
 """
 
-import hashlib
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, List, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
-from gradwire.collectives.group import collective_name
-from gradwire.compression.engine import per_tensor as general
+from gradwire.compression.communicators import Allgather
+from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.compressor import Compressor, codec_of
+from gradwire.compression.engine.codecs import ByteCodec
+from gradwire.compression.engine.per_tensor import call_with_name, divide
 from gradwire.compression.engine.transaction import Transaction, headroom
+from gradwire.compression.engine.transports import Sliced, first_owner
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite
 
@@ -20,44 +23,51 @@ SHORTEST_SLICE = 1024
 Payload = Sequence[tf.Tensor]
 
 
-def first_owner(key: str, ranks: int) -> int:
-    """Spreads the small tensors, whatever buckets they are in."""
-    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:4], "little") % ranks
+class Alltoall(Allgather):
+    """Moves under two payloads to each rank, however many ranks there are.
+
+    Each rank owns a slice of every large tensor, and some small ones whole. It receives the others'
+    compressed slices by alltoall, adds its own uncompressed, compresses the sum, and shares that by
+    allgather. The memory of the owner keeps what this second compression leaves out.
+
+    `send_receive` is `Allgather`'s, since a finished payload cannot be cut.
+    """
+
+    fused_transport = Sliced()
+
+    def _check_compressor(self) -> None:
+        super()._check_compressor()
+        if not self.compressor.average:
+            name = type(self.compressor).__name__
+            raise UsageError(
+                f"Alltoall compresses sums, and {name} takes a vote or has average=False. Use "
+                f"Allgather({name}(...), ...), which is communicator 'allgather'."
+            )
+
+    def _step_in_turn(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
+        transaction = Transaction.current()
+        assert transaction is not None
+        compensated = self.memory.compensate(tensor, name)
+        if isinstance(self.compressor, CompiledCompressor) and tensor.dtype == tf.float16:
+            compensated = tf.cast(compensated, tf.float32)  # It must hold the ranks' sum.
+        owed, sent, total = _exchange_slices(self.compressor, compensated, transaction)
+        if owed.dtype.base_dtype != tensor.dtype.base_dtype:
+            owed, sent = tf.cast(owed - sent, tensor.dtype), tf.zeros_like(tensor)
+        updates = self.memory.update(owed, name, _AsSent(), [sent], None)
+        with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
+            result = tf.identity(self.compressor.aggregate([total]))
+        return divide(result, transaction.divisor(True))
 
 
-def exchange_bucket(
-    compressor: Any,
-    tensors: List[tf.Tensor],
-    keys: List[str],
-    transaction: Transaction,
-    feedback: Dict[str, Any],
-) -> Tuple[List[tf.Tensor], tf.Tensor]:
-    """The results, and whether they are finite."""
-    ops, group = cc_ops.load(), transaction.group
-    slicing = {
-        "codec": compressor._codec,
-        "ranks": group.size,
-        "first_owners": [first_owner(key, group.size) for key in keys],
-    }
-    own = {**slicing, **feedback, "rank": group.rank}
-    with tf.device(HOST):
-        encoding = compressor._encoding(tensors, keys, transaction)
-        payloads, shares = ops.gradwire_encode_slices(tensors, *encoding, **own)
-        received = group.alltoall(payloads, shares, collective_name(*keys, "slices"))
-        reduced = ops.gradwire_reduce_slices(tensors, *encoding, received, **own)
-        transaction.payloads.append(reduced)
-        results, finite = ops.gradwire_decode_slices(
-            tensors,
-            *encoding,
-            group.allgather(reduced, collective_name(*keys, "sums")),
-            **compressor._scaling(transaction),
-            **slicing,
-        )
-    return list(results), finite
+class _AsSent(Compressor):
+    """Shows a memory the slices that were sent as one tensor."""
+
+    def decompress(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+        return tensors[0]
 
 
-def exchange_tensor(
-    compressor: Any, tensor: tf.Tensor, transaction: Transaction
+def _exchange_slices(
+    compressor: Compressor, tensor: tf.Tensor, transaction: Transaction
 ) -> Tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Returns what this rank had to send, what it has sent, and the sum over the ranks.
 
@@ -71,10 +81,10 @@ def exchange_tensor(
 
     of_sums = _WithHeadroom(compressor, group.size) if _is_half(compressor) else compressor
 
-    def compress_all(coder: Any, round_name: str) -> List[Tuple[Payload, Any]]:
+    def compress_all(coder: Compressor, round_name: str) -> List[Tuple[Payload, Any]]:
         """Every slice, also where only the context is needed, so that all ranks build alike."""
         names = [f"{key} {round_name} {number}" for number in range(len(slices))]
-        return [general.call_with_name(coder.compress, *pair) for pair in zip(slices, names)]
+        return [call_with_name(coder.compress, *pair) for pair in zip(slices, names)]
 
     first = compress_all(compressor, "slice")
     outgoing = [tf.zeros([0], tf.uint8)] * group.size
@@ -104,20 +114,21 @@ def exchange_tensor(
     return _join(slices, tensor), _join(sent, tensor), _join(sums, tensor)
 
 
-def _is_half(compressor: Any) -> bool:
-    return bool(getattr(compressor, "_summable_as", None) == tf.float16)
+def _is_half(compressor: Compressor) -> bool:
+    codec = codec_of(compressor)
+    return isinstance(codec, ByteCodec) and codec.summable_as == tf.float16
 
 
-class _WithHeadroom:
+class _WithHeadroom(Compressor):
     """Divides a sum that is too large for float16, as `Slices::Reduce` does."""
 
-    def __init__(self, compressor: Any, ranks: int) -> None:
+    def __init__(self, compressor: Compressor, ranks: int) -> None:
         self._compressor, self._headroom = compressor, headroom(ranks)
 
     def compress(self, tensor: tf.Tensor, name: str) -> Tuple[Payload, Any]:
         fits = all_finite([tf.cast(tensor, tf.float16)])
         factor = tf.cast(tf.where(fits, 1.0, self._headroom), tensor.dtype)
-        payload, ctx = general.call_with_name(self._compressor.compress, tensor / factor, name)
+        payload, ctx = call_with_name(self._compressor.compress, tensor / factor, name)
         return [*payload, factor], ctx
 
     def decompress(self, tensors: Payload, ctx: Any) -> tf.Tensor:
@@ -155,7 +166,7 @@ def _unpack(raw: tf.Tensor, likes: Sequence[Payload]) -> List[Payload]:
     """Reads one payload after another. `likes` give their types and numbers of axes."""
     offset = tf.constant(0)
 
-    def take(count: Any, dtype: tf.DType) -> tf.Tensor:
+    def take(count: Union[int, tf.Tensor], dtype: tf.DType) -> tf.Tensor:
         nonlocal offset
         start, offset = offset, offset + count * dtype.size
         if dtype == tf.bool:

@@ -1,7 +1,7 @@
 """Runs one collective for each bucket of tensors, in place of one for each tensor."""
 
 import collections
-from typing import Callable, DefaultDict, Dict, Iterator, List, Sequence
+from typing import Callable, DefaultDict, Dict, Iterator, List, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
 
@@ -9,6 +9,7 @@ from gradwire.collectives.group import collective_name
 
 _BUCKET_ELEMENTS = 1 << 22
 
+T = TypeVar("T")
 Collective = Callable[[tf.Tensor, str], tf.Tensor]
 """Takes a vector and the collective's name, and returns a vector of the same length."""
 
@@ -35,11 +36,23 @@ def _buckets(tensors: Dict[str, tf.Tensor]) -> Iterator[Sequence[str]]:
     for key in sorted(tensors):
         by_type[tensors[key].dtype.base_dtype.name].append(key)
     for keys in by_type.values():
-        start = filled = 0
-        for place, key in enumerate(keys):
-            size = tensors[key].shape.num_elements() or 0
-            if place > start and filled + size > _BUCKET_ELEMENTS:
-                yield keys[start:place]
-                start, filled = place, 0
-            filled += size
-        yield keys[start:]
+        yield from fill_buckets(
+            keys, lambda key: tensors[key].shape.num_elements() or 0, _BUCKET_ELEMENTS
+        )
+
+
+def fill_buckets(
+    things: Sequence[T], size_of: Callable[[T], int], limit: int, negligible: float = -1
+) -> Iterator[List[T]]:
+    """Runs of `things` up to the size `limit`. What is at most `negligible` is never split off."""
+    bucket: List[T] = []
+    filled = 0
+    for thing in things:
+        size = size_of(thing)
+        if bucket and filled + size > limit and min(filled, size) > negligible:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(thing)
+        filled += size
+    if bucket:
+        yield bucket
