@@ -2,7 +2,8 @@
 
 from typing import Any, Dict, Mapping, Optional
 
-from gradwire.compression import Communicator, NoneCompressor, arguments
+from gradwire import arguments
+from gradwire.compression import Communicator, NoneCompressor
 from gradwire.errors import UsageError
 from gradwire.models.choices import require_choice
 from gradwire.optimizers.averaging.pair import PairAveraging

@@ -7,6 +7,7 @@ from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Un
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
+from gradwire.compat import GradsAndVars
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.state import RankState
 from gradwire.compression.engine.traffic import Traffic, bytes_of
@@ -19,8 +20,8 @@ from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
-from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
-from gradwire.sparse import Gradient, is_sparse, values_of
+from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
+from gradwire.sparse import is_sparse, values_of
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32

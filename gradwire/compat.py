@@ -1,15 +1,64 @@
-"""Every private name of TensorFlow, Keras and Horovod that gradwire uses, each with its reason.
+"""Every private name of TensorFlow and Horovod that gradwire uses, and every patch, with reasons.
 
-They are those of TensorFlow 1.15 and Horovod 0.28. Nothing else in gradwire may use one, so a new
-version of either is checked against this file.
+To move to another version of either, check this file. A patch changes this process's memory only,
+and only once the feature that needs it is used.
 """
 
 import contextlib
-from typing import Iterator, Optional
+import functools
+import inspect
+import os
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import (
+    Any,
+    Callable,
+    Collection,
+    Dict,
+    Iterator,
+    List,
+    Optional,
+    Sequence,
+    Set,
+    Tuple,
+    Union,
+)
 
+import numpy as np
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.python import pywrap_tensorflow
+from tensorflow.python.eager import lift_to_graph, tape
+from tensorflow.python.framework import func_graph, ops
+from tensorflow.python.keras import backend, optimizers
+from tensorflow.python.ops import control_flow_ops, resource_variable_ops
+from tensorflow.python.training import checkpoint_state_pb2
+from tensorflow.python.training.experimental.loss_scale import FixedLossScale
+
+GradsAndVars = List[Tuple[Union[None, tf.Tensor, tf.IndexedSlices], tf.Variable]]
+Optimizer = Union[tf.train.Optimizer, tf.keras.optimizers.Optimizer]
+
+# Names that TensorFlow 1.15 does not export.
+
+CheckpointState = checkpoint_state_pb2.CheckpointState
+FuncGraph = func_graph.FuncGraph
+ResourceVariable = resource_variable_ops.ResourceVariable
+OldKerasOptimizer = optimizers.Optimizer
+executing_eagerly_outside_functions = ops.executing_eagerly_outside_functions
+stop_recording = tape.stop_recording
+keras_graph = backend.get_graph
+track_in_keras = backend.track_variable
+# Unlike those of `tf.raw_ops`, they take reference variables too.
+switch, merge = control_flow_ops.switch, control_flow_ops.merge
+
 
 # Editing a graph. TensorFlow has no public way to change an op once it is built.
+
+
+def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
+    """Makes an op that is already built wait for another."""
+    op._add_control_input(earlier)
 
 
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
@@ -29,6 +78,11 @@ def set_attr(op: tf.Operation, name: str, attr_value: tf.AttrValue) -> None:
 
 
 # Reading a graph. Which `tf.cond` or `tf.while_loop` an op is in is recorded only privately.
+
+
+def is_in_control_flow(op: tf.Operation) -> bool:
+    """Whether `op` is inside a `tf.cond` or a `tf.while_loop`."""
+    return op._get_control_flow_context() is not None
 
 
 def is_in_loop(op: tf.Operation) -> bool:
@@ -58,3 +112,304 @@ def op_types(graph: tf.Graph) -> Iterator[str]:
 def partition_of(variable: tf.Variable) -> Optional[tf.Variable.SaveSliceInfo]:
     """The name and shape under which a part of a partitioned variable is saved."""
     return variable._save_slice_info
+
+
+def build_order(op: tf.Operation) -> int:
+    """Its place among the graph's ops, without listing them all."""
+    return int(op._id)
+
+
+def is_reference(tensor: tf.Tensor) -> bool:
+    """Whether it stands for a variable, of either kind, and not for a value."""
+    return bool(tensor.dtype._is_ref_dtype or tensor.dtype == tf.resource)
+
+
+def variables_used_by(function: tf.Graph) -> List[tf.Variable]:
+    """A function that is being traced has no collections. The results of assigns are left out."""
+    unread = resource_variable_ops._UnreadVariable
+    return [each for each in function._watched_variables if not isinstance(each, unread)]
+
+
+def copied_into(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
+    """With the ops that compute it. A variable's first value must leave the function it is in."""
+    return lift_to_graph.lift_to_graph([tensor], graph)[tensor]
+
+
+# The call stack, for callers that pass on no sign of themselves.
+
+
+def callers(method_suffix: str = "") -> Iterator[object]:
+    """The objects whose methods are running, from the innermost outwards."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name.endswith(method_suffix) and "self" in frame.f_locals:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def saver_directories() -> Iterator[str]:
+    """Those of the `CheckpointSaverHook`s of the session that is calling a hook.
+
+    A hook is told nothing of the others, but that session holds the list.
+    """
+    for caller in callers():
+        for hook in getattr(caller, "_hooks", None) or []:
+            directory = getattr(hook, "_checkpoint_dir", None)
+            if isinstance(hook, tf.train.CheckpointSaverHook) and directory:
+                yield directory
+
+
+# Optimizers. Wrappers show neither what they wrap nor their loss scale.
+
+KerasLossScaleOptimizer = tf.keras.mixed_precision.experimental.LossScaleOptimizer
+_LossScaleOptimizer = tf.train.experimental.MixedPrecisionLossScaleOptimizer
+
+
+def wrapped_optimizer(optimizer: Optimizer) -> Optional[Optimizer]:
+    """None if it wraps none. The second name is tf.contrib's."""
+    return vars(optimizer).get("_optimizer", vars(optimizer).get("_opt"))
+
+
+def is_loss_scaler(optimizer: object) -> bool:
+    """Whether it is one of TensorFlow's three. Naming tf.contrib's would import all of that."""
+    return isinstance(optimizer, (_LossScaleOptimizer, KerasLossScaleOptimizer)) or (
+        isinstance(optimizer, tf.train.Optimizer) and hasattr(optimizer, "_loss_scale_manager")
+    )
+
+
+def loss_scale_of(scaler: Optimizer) -> tf.Tensor:
+    manager = getattr(scaler, "_loss_scale_manager", None)
+    return scaler._loss_scale() if manager is None else manager.get_loss_scale()
+
+
+def has_fixed_loss_scale(scaler: object) -> bool:
+    return isinstance(vars(scaler).get("_loss_scale"), FixedLossScale)
+
+
+class KerasGradients:
+    """Goes before a Keras optimizer's class. Its `minimize` gets gradients by a private method."""
+
+    def _after_gradients(self, pairs: GradsAndVars) -> GradsAndVars:
+        raise NotImplementedError
+
+    @tf2.autograph.experimental.do_not_convert
+    def _compute_gradients(self, *args: Any, **kwargs: Any) -> GradsAndVars:
+        return self._after_gradients(self._plain()._compute_gradients(*args, **kwargs))
+
+    def _plain(self) -> Optimizer:
+        """The methods of the optimizer's own class."""
+        return super()
+
+
+def make_optimizer_variables(model: tf.keras.Model) -> None:
+    """Keras would only make them with the first batch."""
+    model._make_train_function()
+
+
+# Sessions and input.
+
+
+def raw_session(session: Union[tf.Session, tf.train.MonitoredSession]) -> tf.Session:
+    """The one inside a monitored session, whose runs call no hook."""
+    return session._tf_sess() if hasattr(session, "_tf_sess") else session
+
+
+def is_closed(session: tf.Session) -> bool:
+    """`run` only tells by an error that looks like any other."""
+    return bool(session._closed)
+
+
+class _Function(tf.Session._Callable):
+    def __del__(self) -> None:
+        """Its session frees it. TensorFlow's destructor prints a traceback as Python exits."""
+
+
+def as_function(
+    session: tf.Session, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
+) -> Callable[..., List[np.ndarray]]:
+    """A function that runs on the thread that calls it, without the GIL.
+
+    It takes arrays of exactly the inputs' types; a string is an array of type object. With feeds,
+    the public `make_callable` is `Session.run`, which parses them on every call.
+    """
+    options = CallableOptions(
+        feed=[tensor.name for tensor in inputs], fetch=[tensor.name for tensor in outputs]
+    )
+    options.run_options.inter_op_thread_pool = -1  # The calling thread.
+    session._extend_graph()
+    return _Function(session, options)
+
+
+class QueueRunner(tf.train.QueueRunner):
+    """Runs `fill` on each thread. TensorFlow's own can only run one op again and again."""
+
+    def fill(
+        self, session: tf.Session, enqueue_op: tf.Operation, coord: Optional[tf.train.Coordinator]
+    ) -> None:
+        raise NotImplementedError
+
+    def on_idle(self) -> None:
+        """Called when the last thread has ended, in all sessions."""
+
+    def _run(
+        self,
+        sess: tf.Session,
+        enqueue_op: tf.Operation,
+        coord: Optional[tf.train.Coordinator] = None,
+    ) -> None:
+        try:
+            self.fill(sess, enqueue_op, coord)
+        finally:
+            with self._lock:
+                self._runs_per_session[sess] -= 1
+                if not any(self._runs_per_session.values()):
+                    self.on_idle()
+
+
+def record_reader_at(path: str, offset: int) -> pywrap_tensorflow.PyRecordReader:
+    """What `tf_record_iterator` wraps, which alone can start after a damaged record."""
+    with tf.errors.raise_exception_on_not_ok_status() as status:
+        return pywrap_tensorflow.PyRecordReader_New(os.fsencode(path), offset, b"", status)
+
+
+# Horovod.
+
+
+@functools.lru_cache(maxsize=None)
+def stock_horovod() -> SimpleNamespace:
+    """The names of its `tensorflow`, `keras` and `callbacks` modules, from before any patch.
+
+    It is imported only now, since the models work without it. The copies are no module's
+    attributes, so `rebind` leaves them alone.
+    """
+    import horovod.tensorflow.keras
+
+    keras = horovod.tensorflow.keras
+    modules = {"tensorflow": horovod.tensorflow, "keras": keras, "callbacks": keras.callbacks}
+    return SimpleNamespace(**{key: SimpleNamespace(**vars(each)) for key, each in modules.items()})
+
+
+def sum_op(tensor: tf.Tensor, **options: object) -> tf.Tensor:
+    """The bare op. The public `allreduce` adds a division and casts."""
+    horovod = stock_horovod().tensorflow
+    return horovod.mpi_ops._allreduce(tensor, op=horovod.Sum, **options)
+
+
+def join_op() -> tf.Tensor:
+    """The bare op. The public `join` runs at once."""
+    return stock_horovod().tensorflow.mpi_ops.MPI_LIB.horovod_join()
+
+
+def process_sets() -> Dict[int, List[int]]:
+    """The ranks of each by id. An op records only the id, and Horovod refuses a set twice."""
+    found = stock_horovod().tensorflow.mpi_ops._basics._get_process_set_ids_and_ranks()
+    return {number: list(ranks) for number, ranks in found.items()}
+
+
+# Patches.
+
+
+def on_close(session: tf.Session, action: Callable[[], object]) -> None:
+    """A hook's `end` is not called after an error, but its session is closed."""
+    close = session.close
+
+    def close_and_act() -> None:
+        try:
+            close()
+        finally:
+            action()
+
+    session.close = close_and_act
+
+
+@functools.lru_cache(maxsize=None)
+def patch_summary_writers(redirect: Callable[[str], str]) -> None:
+    """Estimator and TensorFlow's hooks take no writer, and all get theirs from one cache."""
+    original = tf.summary.FileWriterCache.get
+    tf.summary.FileWriterCache.get = staticmethod(lambda logdir: original(redirect(logdir)))
+
+
+@functools.lru_cache(maxsize=None)
+def patch_estimator_train(
+    skips: Callable[[tf.estimator.Estimator, List[tf.train.SessionRunHook], Optional[int]], bool],
+) -> None:
+    """Has `Estimator.train` first ask `skips(estimator, hooks, max_steps)` whether to return.
+
+    It decides by its own `model_dir` whether the job is finished, before it calls any hook.
+    """
+    original = tf.estimator.Estimator.train
+
+    @functools.wraps(original)
+    def train(
+        self: tf.estimator.Estimator,
+        input_fn: Callable[..., object],
+        hooks: Optional[Sequence[tf.train.SessionRunHook]] = None,
+        steps: Optional[int] = None,
+        max_steps: Optional[int] = None,
+        saving_listeners: Optional[Sequence[tf.train.CheckpointSaverListener]] = None,
+    ) -> tf.estimator.Estimator:
+        hooks = list(hooks or [])
+        if skips(self, hooks, max_steps if steps is None else None):
+            return self
+        return original(self, input_fn, hooks, steps, max_steps, saving_listeners)
+
+    tf.estimator.Estimator.train = train
+
+
+def patch_size(size: Callable[[], int]) -> None:
+    """SyncBatchNormalization and the warm-up callback divide by `size`, and take no process set."""
+    stock_horovod().tensorflow.sync_batch_norm.size = size
+    vars(sys.modules["horovod.tensorflow"])["size"] = size
+
+
+def patch_global_process_set(number: int, ranks: List[int]) -> None:
+    """Makes the default of Horovod's every function stand for other ranks. It is bound early."""
+    default = stock_horovod().tensorflow.global_process_set
+    default.process_set_id, default.ranks = number, ranks
+
+
+def watch_optimizer(
+    optimizer: Optimizer,
+    before_apply: Callable[[GradsAndVars, Collection[str], Collection[tf.Variable]], None],
+) -> None:
+    """Has one of Horovod's `tf.train` optimizers report each `apply_gradients`.
+
+    Also without `grace=`, checkpoints must know of the local variables, which Horovod keeps
+    private, and gradients that were never exchanged get a warning. `before_apply` gets the pairs,
+    the names of the variables that `compute_gradients` has seen, and the local variables. Only this
+    instance changes, and it builds the same ops. A wrapper would hide its class.
+    """
+    if not isinstance(optimizer, stock_horovod().tensorflow._DistributedOptimizer):
+        return
+    compute, apply = optimizer.compute_gradients, optimizer.apply_gradients
+    computed: Set[str] = set()
+
+    @functools.wraps(compute)
+    def compute_gradients(*args: object, **kwargs: object) -> GradsAndVars:
+        pairs: GradsAndVars = compute(*args, **kwargs)
+        computed.update(variable.name for _, variable in pairs)
+        return pairs
+
+    @functools.wraps(apply)
+    def apply_gradients(
+        grads_and_vars: GradsAndVars, *args: object, **kwargs: object
+    ) -> tf.Operation:
+        pairs = list(grads_and_vars)
+        before_apply(pairs, computed, (optimizer._agg_helper or optimizer)._local_vars)
+        return apply(pairs, *args, **kwargs)
+
+    optimizer.compute_gradients, optimizer.apply_gradients = compute_gradients, apply_gradients
+
+
+def rebind(replacements: Dict[int, object]) -> None:
+    """Replaces objects, by their `id`, in every module: GRACE's scripts call Horovod's own names.
+
+    A script may already have run `from horovod.tensorflow import ...`.
+    """
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # A lazy module would load if it were asked for its attributes.
+            namespace = object.__getattribute__(module, "__dict__")
+            for name, value in list(namespace.items()):
+                if id(value) in replacements:
+                    namespace[name] = replacements[id(value)]

@@ -16,10 +16,10 @@ from typing import (
 )
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.framework.func_graph import FuncGraph
-from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 
-from gradwire.runtime import gpu_for_rank, threads_per_rank
+from gradwire import compat
+from gradwire.runtime.cores import threads_per_rank
+from gradwire.runtime.gpus import gpu_for_rank
 
 HOST = "/device:CPU:0"
 
@@ -28,7 +28,7 @@ BRANCH = "gradwire_branch"
 
 T = TypeVar("T")
 
-_EAGER_INSTANCES: Dict[Any, Any] = {}
+_EAGER_INSTANCES: Dict[Callable[[], object], Any] = {}
 
 
 def session_config() -> tf.ConfigProto:
@@ -47,6 +47,15 @@ def host_only(**settings: Any) -> tf.ConfigProto:
     return tf.ConfigProto(device_count={"GPU": 0}, **settings)
 
 
+def private_session(graph: tf.Graph) -> tf.Session:
+    """A session on the CPU alone, for the threads that load examples.
+
+    A process's first session sizes the thread pools of all later ones, so this one leaves the
+    counts to TF_NUM_INTRAOP_THREADS and TF_NUM_INTEROP_THREADS.
+    """
+    return tf.Session(graph=graph, config=host_only())
+
+
 def per_graph(make: Callable[[], T]) -> T:
     """The default graph's own instance of a class. It lives as long as the graph does.
 
@@ -54,9 +63,9 @@ def per_graph(make: Callable[[], T]) -> T:
     mode has one for the process.
     """
     graph = tf.get_default_graph()
-    while isinstance(graph, FuncGraph):
+    while isinstance(graph, compat.FuncGraph):
         graph = graph.outer_graph
-    is_eager = executing_eagerly_outside_functions()
+    is_eager = compat.executing_eagerly_outside_functions()
     instances = _EAGER_INSTANCES if is_eager else vars(graph).setdefault("_gradwire", {})
     if make not in instances:
         instances[make] = make()
@@ -106,11 +115,6 @@ def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, Any]]) -> N
     for run in runs:
         feed = {initial: value for initial, (_, value) in run.items()}
         session.run([initializer for initializer, _ in run.values()], feed)
-
-
-def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
-    """Makes an op that is already built wait for another."""
-    op._add_control_input(earlier)
 
 
 @contextlib.contextmanager

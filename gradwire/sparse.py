@@ -1,6 +1,6 @@
 """Treats a gradient alike whether it is a tensor or `IndexedSlices`, the rows of a table."""
 
-from typing import Any, Callable, List, Optional, Sequence, Union
+from typing import Callable, List, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -9,7 +9,7 @@ from gradwire.errors import UsageError
 Gradient = Union[tf.Tensor, tf.IndexedSlices]
 
 
-def is_sparse(gradient: Any) -> bool:
+def is_sparse(gradient: object) -> bool:
     return isinstance(gradient, tf.IndexedSlices)
 
 
@@ -32,7 +32,7 @@ def parts_of(gradients: Sequence[Gradient]) -> List[tf.Tensor]:
     return list(tf.nest.flatten(list(gradients), expand_composites=True))
 
 
-def from_parts(like: Sequence[Any], parts: Sequence[Any]) -> List[Gradient]:
+def from_parts(like: Sequence[bool], parts: Sequence[tf.Tensor]) -> List[Gradient]:
     """The reverse of `parts_of`. `like` holds, for each gradient, whether it is sparse."""
     rest = iter(parts)
     return [
@@ -89,7 +89,9 @@ def densify(gradient: Gradient, shape: Optional[tf.TensorShape] = None) -> tf.Te
     return dense
 
 
-def rows_of(dense: tf.Tensor, like: tf.IndexedSlices, wanted: Any = False) -> tf.IndexedSlices:
+def rows_of(
+    dense: tf.Tensor, like: tf.IndexedSlices, wanted: Union[bool, tf.Tensor] = False
+) -> tf.IndexedSlices:
     """The rows that are not all zeros, and those that `wanted` is true for."""
     row_axes = tf.range(1, tf.rank(dense))
     ids = tf.where_v2(tf.reduce_any(tf.not_equal(dense, 0), row_axes) | wanted)[:, 0]

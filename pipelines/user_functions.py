@@ -8,10 +8,11 @@ from typing import Any, Callable, Dict, Optional, Sequence, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.compat import as_function
 from gradwire.errors import DataError, GradwireError, GradwireWarning, UsageError
+from gradwire.graphs import private_session
 from gradwire.pipelines.classification.decoding import record_pixels
 from gradwire.pipelines.classification.labelled import LabelledImages
-from gradwire.pipelines.private_graph import as_function, private_session
 from gradwire.pipelines.segmentation.samples import Sample
 from gradwire.pipelines.source import ExampleSource, Signature
 

@@ -4,16 +4,16 @@ import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Any, Optional, Sequence, Union
+from typing import Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments, compat
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.pacing import AsynchronousPacing
 from gradwire.checkpoints.session_guards import (
     AllRanksHook,
     keep_events_apart,
-    on_close,
     refuse_second_saver,
     refuse_second_session,
 )
@@ -22,7 +22,6 @@ from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
-from gradwire.compression import arguments
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
 from gradwire.runtime import leaving
@@ -100,7 +99,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
             self._start(session, coord)
             held.enter_context(leaving.noting_sigterm())
             self._held = held.pop_all()
-        on_close(session, self._held.close)
+        compat.on_close(session, self._held.close)
 
     def _start(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         restored = self._checkpointer.restore(session)
@@ -117,7 +116,9 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
     def before_run(self, run_context: tf.train.SessionRunContext) -> None:
         return None
 
-    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+    def after_run(
+        self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
+    ) -> None:
         session = run_context.session
         # Read afresh: a value fetched with the step may be from before its increment.
         step, has_heard_notice = session.run([self._global_step, self._vote.has_heard_notice])

@@ -4,7 +4,7 @@ import glob
 import operator
 import os
 import warnings
-from typing import Any
+from typing import Union
 
 import tensorflow.compat.v1 as tf
 
@@ -15,7 +15,7 @@ from gradwire.runtime import leaving
 from gradwire.runtime.placement import ALONE, find_placement
 
 
-def resize_cluster(checkpoint: Any, new_size: Any) -> Any:
+def resize_cluster(checkpoint: object, new_size: Union[int, tf.Tensor]) -> Union[bool, tf.Tensor]:
     """Has `gradwire launch` start the script again on `new_size` ranks, once it has ended.
 
     Every compute rank calls it after the same step. `RankCheckpointHook` then ends the training
@@ -53,7 +53,7 @@ def check_size(ranks: int, asker: str) -> None:
         raise UsageError(f"{asker} asks for {ranks} ranks, and the hosts have {most} slots.")
 
 
-def _resize(checkpoint: Any, new_size: Any) -> bool:
+def _resize(checkpoint: object, new_size: int) -> bool:
     ranks, place = operator.index(new_size), find_placement() or ALONE
     if ranks == max(place.size, roles.world_size()):
         return True

@@ -17,8 +17,8 @@ from typing import Dict, List, NamedTuple, Optional
 
 import numpy as np
 from google.protobuf import text_format  # type: ignore[import]
-from tensorflow.python.training.checkpoint_state_pb2 import CheckpointState
 
+from gradwire.compat import CheckpointState
 from gradwire.errors import DataError
 from gradwire.files import (
     MalformedFile,

@@ -9,6 +9,7 @@ from typing import Any, ContextManager, Dict, Iterator, List, Optional, Sequence
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.checkpoints.aliases import cause_of, directory_alias, prefix_alias
 from gradwire.checkpoints.own_variables import holding, mean_over_ranks
 from gradwire.checkpoints.store import DamagedCheckpoint
@@ -90,7 +91,7 @@ class SharedVariables:
 
         A rank may be ahead, or have taken the batch of a step that the others have called off.
         """
-        places: List[Any] = []
+        places: List[int] = []
         if self._positions:
             mine = [int(position) for position in session.run(self._positions)]
             places = [min(each) for each in zip(*self._channel.allgather(session, mine))]
@@ -157,8 +158,8 @@ def is_moving_statistic(variable: tf.Variable) -> bool:
     return bool(variable.dtype.is_floating and leaf.startswith(MOVING_STATISTICS))
 
 
-def _mismatch(variable: tf.Variable, shapes: Any) -> Optional[str]:
-    partition = variable._save_slice_info
+def _mismatch(variable: tf.Variable, shapes: Dict[str, List[int]]) -> Optional[str]:
+    partition = compat.partition_of(variable)
     name = partition.full_name if partition else variable.op.name
     shape = tf.TensorShape(partition.full_shape if partition else variable.shape)
     if name not in shapes:

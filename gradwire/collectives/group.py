@@ -4,12 +4,12 @@ import copy
 import hashlib
 import os
 import re
-from typing import Any, Optional
+from typing import Callable, Optional
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
-from gradwire import cc_ops
+from gradwire import cc_ops, compat
 from gradwire.collectives import roles
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
@@ -115,10 +115,15 @@ class Group:
         return tf.concat(parts, 0)
 
     def sum(self, tensor: tf.Tensor, name: str, device: str = "") -> tf.Tensor:
-        return self._run(hvd.mpi_ops._allreduce, tensor, name, device or HOST, op=hvd.Sum)
+        return self._run(compat.sum_op, tensor, name, device or HOST)
 
     def _run(
-        self, collective: Any, tensor: tf.Tensor, name: str, device: str, **options: Any
+        self,
+        collective: Callable[..., tf.Tensor],
+        tensor: tf.Tensor,
+        name: str,
+        device: str,
+        **options: object,
     ) -> tf.Tensor:
         if self.size == 1:
             return tensor

@@ -5,6 +5,7 @@ from typing import Iterable
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.collectives import roles
 from gradwire.collectives.group import ALLREDUCES
 from gradwire.errors import UsageError
@@ -24,7 +25,7 @@ def join() -> tf.Tensor:
         raise _refusal("beside preprocessing ranks, which never join")
     per_graph(_Uses).joins = not tf.executing_eagerly()
     _check(is_joining=True)
-    return hvd.mpi_ops.MPI_LIB.horovod_join()
+    return compat.join_op()
 
 
 def note_collectives(ops: Iterable[tf.Operation]) -> None:

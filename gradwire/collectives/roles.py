@@ -12,11 +12,11 @@ from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.errors import UsageError
 from gradwire.graphs import host_only
 
-# Not `hvd.size` and its like, which the drop-in replaces.
-_horovod = hvd.mpi_ops._basics
+_horovod = compat.stock_horovod().tensorflow  # Not `hvd.size` and its like, which are replaced.
 
 
 class Roles(NamedTuple):
@@ -99,9 +99,8 @@ def assign(roles: Roles) -> None:
         return
     if roles.compute_ranks < world_size():
         _State.hosts = _hosts_of_all_ranks()[: roles.compute_ranks]
-        _stand_for(process_set_of(range(roles.compute_ranks)))
-        # SyncBatchNormalization and the warm-up callback divide by these.
-        hvd.size = hvd.sync_batch_norm.size = size
+        _make_default(range(roles.compute_ranks))
+        compat.patch_size(size)
     _State.roles = roles
 
 
@@ -124,7 +123,7 @@ def reassert() -> None:
 def release() -> None:
     """Every rank calls it, and is then a compute rank again."""
     if hvd.is_initialized():
-        _stand_for(process_set_of(range(world_size())))
+        _make_default(range(world_size()))
     while _State.added:
         hvd.remove_process_set(_State.added.popitem()[1])
     forget()
@@ -144,8 +143,8 @@ def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:
     if len(wanted.ranks) == world_size():
         wanted.process_set_id = 0
         return wanted
-    for number, members in _horovod._get_process_set_ids_and_ranks().items():
-        if list(members) == wanted.ranks:
+    for number, members in compat.process_sets().items():
+        if members == wanted.ranks:
             wanted.process_set_id = number
             return wanted
     try:
@@ -158,9 +157,9 @@ def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:
     return wanted
 
 
-def _stand_for(process_set: hvd.ProcessSet) -> None:
-    hvd.global_process_set.process_set_id = process_set.process_set_id
-    hvd.global_process_set.ranks = process_set.ranks
+def _make_default(ranks: Iterable[int]) -> None:
+    process_set = process_set_of(ranks)
+    compat.patch_global_process_set(process_set.process_set_id, process_set.ranks)
 
 
 def _hosts_of_all_ranks() -> List[str]:

@@ -8,7 +8,7 @@ import atexit
 import itertools
 import threading
 import time
-from typing import Any, Dict, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import horovod.tensorflow as hvd
 import numpy as np
@@ -166,6 +166,6 @@ def close_all() -> None:
             _servers.popitem()[1].close()
 
 
-def _wait(is_done: Any, seconds: float) -> None:
+def _wait(is_done: Callable[[], bool], seconds: float) -> None:
     while not is_done():
         time.sleep(seconds)

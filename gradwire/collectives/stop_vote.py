@@ -14,10 +14,10 @@ from typing import Dict, Iterator, List, Optional, Set
 
 import tensorflow.compat.v1 as tf
 
-from gradwire import cc_ops
+from gradwire import cc_ops, compat
 from gradwire.collectives.group import Group, collective_name
 from gradwire.collectives.host import HostChannel
-from gradwire.graphs import BRANCH, HOST, downstream, run_after, upstream
+from gradwire.graphs import BRANCH, HOST, downstream, upstream
 
 Ops = Set[tf.Operation]
 
@@ -86,7 +86,7 @@ class StopVote:
         """Those of each training op together, and then each other one, such as a mean loss."""
         ops = tf.get_default_graph().get_operations()
         runners = tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
-        left = {op for op in ops if self._group.runs(op) and not _is_in_loop(op)}
+        left = {op for op in ops if self._group.runs(op) and not compat.is_in_loop(op)}
         left -= upstream(op for runner in runners for op in runner.enqueue_ops)
         steps = [getattr(op, "op", op) for op in tf.get_collection(tf.GraphKeys.TRAIN_OP)]
         commits = [op for op in ops if op.type == "GradwireCommit"]
@@ -107,7 +107,7 @@ class StopVote:
         with tf.control_dependencies([cc_ops.load().gradwire_import(notices, _NOTICE_HEARD)]):
             go_on = cc_ops.load().gradwire_stop_if(tf.cast(votes % _NOTICE, tf.int32))
         for op in collectives:
-            run_after(op, go_on)
+            compat.run_after(op, go_on)
 
     def _proof_of_input(self, collectives: Ops) -> List[tf.Operation]:
         """Ops that only finish on a rank whose input has not ended, and that finish early.
@@ -117,7 +117,7 @@ class StopVote:
         """
 
         def leads_on(op: tf.Operation) -> bool:
-            in_branch = op in self._in_branch or op._get_control_flow_context() is not None
+            in_branch = op in self._in_branch or compat.is_in_control_flow(op)
             return op in collectives or in_branch or op.type in _ON_THE_WAY_OUT
 
         sources = upstream(collectives, stop_at=lambda op: not leads_on(op))
@@ -126,14 +126,9 @@ class StopVote:
         for reader in self._readers:
             fed = candidates & downstream([reader])
             if fed:
-                proofs.add(min(fed, key=lambda op: op._id))
-        return sorted(proofs, key=lambda op: op._id)
+                proofs.add(min(fed, key=compat.build_order))
+        return sorted(proofs, key=compat.build_order)
 
 
 def _horovod_name(op: tf.Operation) -> str:
     return str(op.name.rsplit("/", 1)[-1] if op.get_attr("ignore_name_scope") else op.name)
-
-
-def _is_in_loop(op: tf.Operation) -> bool:
-    context = op._get_control_flow_context()
-    return context is not None and context.GetWhileContext() is not None

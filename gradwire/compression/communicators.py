@@ -5,8 +5,8 @@ from typing import Any, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments
 from gradwire.collectives.group import Group
-from gradwire.compression import arguments
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.compressor import Compressor, codec_of
 from gradwire.compression.compressors.none import NoneCompressor

@@ -7,7 +7,7 @@ from typing import Callable, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Bucket, ByteCodec, Encoding

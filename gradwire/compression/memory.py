@@ -4,7 +4,7 @@ from typing import Any, List, Optional, Sequence, Type, cast
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.catalog import MEMORIES
 from gradwire.compression.compressor import Compressor, codec_of
 from gradwire.compression.engine import state

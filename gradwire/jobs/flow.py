@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
+from gradwire import arguments
 from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
-from gradwire.compression import arguments
 from gradwire.errors import UsageError
 from gradwire.estimators.flow.log import LoggedFlowTask, TrainingLog
 from gradwire.estimators.flow.model_fn import flow_model_fn

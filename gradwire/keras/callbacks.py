@@ -1,12 +1,10 @@
 """Horovod's Keras callbacks. The broadcast is gradwire's own."""
 
-# The first import refuses an unsupported stack.
-from gradwire.tensorflow import stock  # isort: skip
-
-from typing import Any
+from typing import Dict, Iterable, Optional
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.keras.values import broadcast_variables
 
 __all__ = [
@@ -17,10 +15,10 @@ __all__ = [
     "MetricAverageCallback",
 ]
 
-BestModelCheckpoint = stock.callbacks.BestModelCheckpoint
-LearningRateScheduleCallback = stock.callbacks.LearningRateScheduleCallback
-LearningRateWarmupCallback = stock.callbacks.LearningRateWarmupCallback
-MetricAverageCallback = stock.callbacks.MetricAverageCallback
+BestModelCheckpoint = compat.stock_horovod().callbacks.BestModelCheckpoint
+LearningRateScheduleCallback = compat.stock_horovod().callbacks.LearningRateScheduleCallback
+LearningRateWarmupCallback = compat.stock_horovod().callbacks.LearningRateWarmupCallback
+MetricAverageCallback = compat.stock_horovod().callbacks.MetricAverageCallback
 
 
 class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
@@ -30,7 +28,12 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
     than the root's would linger in the residuals.
     """
 
-    def __init__(self, root_rank: int, device: str = "", local_variables: Any = None) -> None:
+    def __init__(
+        self,
+        root_rank: int,
+        device: str = "",
+        local_variables: Optional[Iterable[tf.Variable]] = None,
+    ) -> None:
         super().__init__()
         self.root_rank = root_rank
         self.device = device
@@ -41,11 +44,11 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
         """Leaves this variable as each rank has it."""
         self._local_ids.add(id(var))
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Optional[Dict[str, float]] = None) -> None:
         if not self.broadcast_done and self.model.built:
             self._broadcast(self.model.weights)
 
-    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_batch_end(self, batch: int, logs: Optional[Dict[str, float]] = None) -> None:
         if self.broadcast_done:
             return
         if tf.executing_eagerly():
@@ -54,7 +57,7 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
             self._broadcast(tf.global_variables())
         self.broadcast_done = True
 
-    def _broadcast(self, variables: Any) -> None:
+    def _broadcast(self, variables: Iterable[tf.Variable]) -> None:
         shared = [variable for variable in variables if id(variable) not in self._local_ids]
         with tf.device(self.device):
             broadcast_variables(shared, self.root_rank)

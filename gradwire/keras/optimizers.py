@@ -7,30 +7,33 @@ from typing import Any, Callable, Dict, Iterable, Mapping, Optional
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
+from gradwire.compat import Optimizer
 from gradwire.compression.communicators import Communicator
 from gradwire.optimizers.keras import is_keras_optimizer
-from gradwire.tensorflow import stock, wrappers
+from gradwire.optimizers.scalers import LossScale
+from gradwire.tensorflow import wrappers
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: Optional[str] = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = horovod.Compression.none,
+    compression: type = horovod.Compression.none,
     sparse_as_dense: bool = False,
     gradient_predivide_factor: float = 1.0,
-    op: Any = horovod.Average,
+    op: int = horovod.Average,
     backward_passes_per_step: int = 1,
     average_aggregated_gradients: bool = False,
     num_groups: int = 0,
-    groups: Any = None,
+    groups: wrappers.Groups = None,
     process_set: horovod.ProcessSet = horovod.global_process_set,
     scale_local_gradients: bool = True,
     *,
     grace: Optional[Communicator] = None,
-    loss_scale: Any = None,
-) -> Any:
+    loss_scale: LossScale = None,
+) -> Optimizer:
     """A new optimizer of the same class name and configuration, whose gradients are exchanged.
 
     `grace` and `loss_scale` are as in `gradwire.tensorflow.DistributedOptimizer`.
@@ -43,17 +46,17 @@ def DistributedOptimizer(
         )
     if grace is None and loss_scale is None:
         del arguments["grace"], arguments["loss_scale"]
-        return stock.keras.DistributedOptimizer(**arguments)
+        return compat.stock_horovod().keras.DistributedOptimizer(**arguments)
     return wrappers.DistributedOptimizer(**arguments)
 
 
 def create_distributed_optimizer(
     keras: Any,
-    optimizer: Any = None,
+    optimizer: Optional[Optimizer] = None,
     name: Optional[str] = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = horovod.Compression.none,
+    compression: type = horovod.Compression.none,
     sparse_as_dense: bool = False,
     **options: Any,
 ) -> Any:
@@ -67,10 +70,10 @@ def create_distributed_optimizer(
 class _Loader:
     """Takes the place of an optimizer's class while Keras reads a model."""
 
-    def __init__(self, optimizer_class: Any, distribute: Callable[[Any], Any]) -> None:
+    def __init__(self, optimizer_class: Any, distribute: Callable[[Optimizer], Optimizer]) -> None:
         self._class, self._distribute = optimizer_class, distribute
 
-    def from_config(self, config: Dict[str, Any]) -> Any:
+    def from_config(self, config: Dict[str, Any]) -> Optimizer:
         return self._distribute(self._class.from_config(config))
 
 
@@ -78,7 +81,7 @@ def load_model(
     filepath: Any,
     custom_optimizers: Optional[Iterable[type]] = None,
     custom_objects: Optional[Mapping[str, Any]] = None,
-    compression: Any = horovod.Compression.none,
+    compression: type = horovod.Compression.none,
     legacy_opts: bool = False,
     *,
     grace: Optional[Communicator] = None,

@@ -25,7 +25,11 @@ class _Runner:
         self._built: Dict[Hashable, Tuple[tf.Tensor, tf.Tensor]] = {}
 
     def run(
-        self, kind: Hashable, build: Callable[[tf.Tensor], tf.Tensor], value: Any, shape: Any = None
+        self,
+        kind: Hashable,
+        build: Callable[[tf.Tensor], tf.Tensor],
+        value: np.ndarray,
+        shape: Optional[Tuple[int, ...]] = None,
     ) -> Any:
         key = kind, value.dtype, shape
         if key not in self._built:
@@ -50,8 +54,8 @@ def allreduce(
     average: Optional[bool] = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
-    op: Any = None,
-    compression: Any = horovod.Compression.none,
+    op: Optional[int] = None,
+    compression: type = horovod.Compression.none,
     *,
     grace: Optional[Communicator] = None,
 ) -> Any:

@@ -4,9 +4,9 @@ from typing import Any, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments
 from gradwire.collectives.buckets import in_buckets
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression import arguments
 from gradwire.compression.engine.state import Names
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph

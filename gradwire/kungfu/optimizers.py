@@ -7,8 +7,9 @@ The kind is recognised, so `with_keras` has no effect. Nor have the arguments th
 transport: `nccl`, `nccl_fusion`, `hierarchical_nccl`, `monitor` and `fuse_requests`.
 """
 
-from typing import Any, Optional
+from typing import Optional
 
+from gradwire.compat import Optimizer
 from gradwire.compression.communicators import Communicator
 from gradwire.kungfu.cluster import start
 from gradwire.optimizers.averaging.monitors import NoiseScaleMonitor, VarianceMonitor
@@ -26,7 +27,7 @@ _ALPHA = 0.1
 
 
 def SynchronousSGDOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     nccl: bool = False,
     nccl_fusion: bool = False,
     hierarchical_nccl: bool = False,
@@ -36,13 +37,13 @@ def SynchronousSGDOptimizer(
     with_keras: bool = False,
     *,
     grace: Optional[Communicator] = None,
-) -> Any:
+) -> Optimizer:
     """Applies the ranks' mean gradient, which `grace` compresses."""
     return _distribute(optimizer, SynchronousSGD(_checked(grace)), name, use_locking)
 
 
 def SynchronousAveragingOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: Optional[str] = None,
     alpha: float = _ALPHA,
     use_locking: bool = False,
@@ -50,7 +51,7 @@ def SynchronousAveragingOptimizer(
     *,
     every: int = 1,
     grace: Optional[Communicator] = None,
-) -> Any:
+) -> Optimizer:
     """Moves the weights by `alpha` towards the ranks' mean, and applies the local gradient.
 
     Args:
@@ -62,19 +63,19 @@ def SynchronousAveragingOptimizer(
 
 
 def SyncModelAveragingSGDOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: Optional[str] = None,
     use_locking: bool = False,
     *,
     every: int = 1,
     grace: Optional[Communicator] = None,
-) -> Any:
+) -> Optimizer:
     """`SynchronousAveragingOptimizer` with `alpha=1`."""
     return SynchronousAveragingOptimizer(optimizer, name, 1, use_locking, every=every, grace=grace)
 
 
 def PairAveragingOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     fuse_requests: bool = True,
     fused_model_name: Optional[str] = None,
     name: Optional[str] = None,
@@ -82,7 +83,7 @@ def PairAveragingOptimizer(
     with_keras: bool = False,
     *,
     seed: int = 0,
-) -> Any:
+) -> Optimizer:
     """Averages the weights with a random peer's, and applies the local gradient. No rank waits.
 
     Args:
@@ -93,8 +94,8 @@ def PairAveragingOptimizer(
 
 
 def AdaptiveSGDOptimizer(
-    optimizer: Any,
-    *ambiguous: Any,
+    optimizer: Optimizer,
+    *ambiguous: object,
     interval: Optional[int] = None,
     change_step: Optional[int] = None,
     alpha: Optional[float] = None,
@@ -104,7 +105,7 @@ def AdaptiveSGDOptimizer(
     every: Optional[int] = None,
     grace: Optional[Communicator] = None,
     seed: int = 0,
-) -> Any:
+) -> Optimizer:
     """KungFu has had two optimizers of this name. A keyword says which is meant.
 
     Args:
@@ -128,14 +129,14 @@ def AdaptiveSGDOptimizer(
 
 
 def MonitorGradientNoiseScaleOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     device_batch_size: int,
     monitor_interval: int = 1,
     name: Optional[str] = None,
     use_locking: bool = False,
     alpha: float = 0.9,
     verbose: bool = False,
-) -> Any:
+) -> Optimizer:
     """Synchronous SGD that estimates the gradient noise scale, on each rank from its own gradient.
 
     The result's `monitored` is the variable `kungfu_gradient_noise_scale`.
@@ -145,13 +146,13 @@ def MonitorGradientNoiseScaleOptimizer(
 
 
 def MonitorGradientVarianceOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     monitor_interval: int = 1,
     name: Optional[str] = None,
     use_locking: bool = False,
     *,
     verbose: bool = True,
-) -> Any:
+) -> Optimizer:
     """Synchronous SGD that adds up, over the variables, the norm of the variance between ranks.
 
     The result's `monitored` is the variable `kungfu_gradient_variance`.
@@ -165,7 +166,9 @@ def _checked(grace: Optional[Communicator]) -> Optional[Communicator]:
     return grace
 
 
-def _distribute(optimizer: Any, rule: Rule, name: Optional[str], use_locking: bool) -> Any:
+def _distribute(
+    optimizer: Optimizer, rule: Rule, name: Optional[str], use_locking: bool
+) -> Optimizer:
     wrapped = wrap(optimizer, rule, name, use_locking)
     start()
     return wrapped

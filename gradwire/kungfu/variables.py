@@ -1,17 +1,17 @@
 """Makes the ranks' variables the same: those of rank 0, or for a while their mean."""
 
 import contextlib
-from typing import Any, Iterator, Optional, Sequence
+from typing import Dict, Iterator, Optional, Sequence, Union
 
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments, compat
 from gradwire.checkpoints.own_variables import holding
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.collectives.replicas import Replicas
-from gradwire.compression import arguments
 from gradwire.graphs import host_only, per_graph
 from gradwire.keras import callbacks
 from gradwire.kungfu.cluster import start
@@ -54,12 +54,12 @@ class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallbac
         start()
         super().__init__(0)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: Optional[Dict[str, float]] = None) -> None:
         if getattr(self.model, "total_loss", None) is not None:
-            self.model._make_train_function()  # It makes the optimizer's variables.
+            compat.make_optimizer_variables(self.model)
             self.on_batch_end(0)
 
-    def on_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_batch_end(self, batch: int, logs: Optional[Dict[str, float]] = None) -> None:
         if not self.broadcast_done:
             super().on_batch_end(batch, logs)
             per_graph(Replicas).announce(tf.keras.backend.get_session())
@@ -82,13 +82,18 @@ class AdaSGDHook(tf.train.SessionRunHook):
     def before_run(self, run_context: tf.train.SessionRunContext) -> None:
         self._was_before = run_context.session.run(self._step) < self._change_step
 
-    def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
+    def after_run(
+        self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
+    ) -> None:
         if self._was_before and run_context.session.run(self._step) >= self._change_step:
             run_context.session.run(self._broadcast)
 
 
 @contextlib.contextmanager
-def mean_model(session: Any, variables: Optional[Sequence[tf.Variable]] = None) -> Iterator[None]:
+def mean_model(
+    session: Union[tf.Session, tf.train.MonitoredSession],
+    variables: Optional[Sequence[tf.Variable]] = None,
+) -> Iterator[None]:
     """Within the block, the variables hold their mean over the ranks. Then each has its own back.
 
     All ranks enter it together. It adds no op to the graph, which may be finalised.
@@ -98,7 +103,7 @@ def mean_model(session: Any, variables: Optional[Sequence[tf.Variable]] = None) 
         variables: by default, all global ones. Only those of a floating-point type are averaged.
     """
     start()
-    session = session._tf_sess() if hasattr(session, "_tf_sess") else session  # Past the hooks.
+    session = compat.raw_session(session)
     if variables is None:
         variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     floats = sorted((each for each in variables if each.dtype.is_floating), key=lambda v: v.name)

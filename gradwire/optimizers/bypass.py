@@ -33,7 +33,9 @@ def find_bypassed(
 
 
 def warn_if_bypassed(
-    pairs: Sequence[Tuple[Any, tf.Variable]], exchanged_variables: Collection[str]
+    pairs: Sequence[Tuple[Any, tf.Variable]],
+    exchanged_variables: Collection[str],
+    stacklevel: int = 3,
 ) -> None:
     bypassed = [] if tf.executing_eagerly() else find_bypassed(pairs, exchanged_variables)
     if bypassed:
@@ -43,5 +45,5 @@ def warn_if_bypassed(
             "so each rank would train a model of its own. Get them from this optimizer's "
             "compute_gradients, not from tf.gradients.",
             GradwireWarning,
-            stacklevel=3,
+            stacklevel=stacklevel,
         )

@@ -7,17 +7,19 @@ import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.replicas import note_local
+from gradwire.compat import GradsAndVars
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.traffic import Traffic
 from gradwire.compression.engine.transaction import Item, Options
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph, upstream
-from gradwire.optimizers import scale_detection
+from gradwire.optimizers import scalers
 from gradwire.optimizers.accumulation import accumulate
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.gradients import Reduction, exchange_shared
-from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
+from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
+from gradwire.sparse import Gradient
 
 
 class _Built:
@@ -55,6 +57,11 @@ class CompressingOptimizer(OptimizerWrapper):
     def traffic(self) -> Traffic:
         """The bytes of the latest `compute_gradients`, to fetch along with a step."""
         return self._latest().traffic
+
+    @property
+    def finite(self) -> tf.Tensor:
+        """Whether the gradients of the latest `compute_gradients` are finite on all ranks."""
+        return self._latest().finite
 
     def register_local_var(self, var: tf.Variable) -> None:
         """Keeps this variable's gradient on its rank."""
@@ -94,7 +101,7 @@ class CompressingOptimizer(OptimizerWrapper):
 
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        grads_and_vars: Iterable[Tuple[Optional[Gradient], tf.Variable]],
         global_step: Optional[tf.Variable] = None,
         name: Optional[str] = None,
     ) -> tf.Operation:
@@ -123,13 +130,13 @@ class CompressingOptimizer(OptimizerWrapper):
     def _options(self, loss: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Options:
         scale = self._reduction.loss_scale
         if scale is None:
-            scale = scale_detection.enclosing_scale()
+            scale = scalers.enclosing_scale(self)
         if scale is None and (
             self._reduction.passes > 1 or not isinstance(self._reduction.grace.memory, NoneMemory)
         ):
             call = inspect.signature(super().compute_gradients).bind_partial(loss, *args)
             grad_loss = {**call.arguments, **kwargs}.get("grad_loss")
-            scale_detection.warn_if_loss_is_scaled(loss, grad_loss)
+            scalers.warn_if_loss_is_scaled(loss, grad_loss)
         return self._reduction.options(scale)
 
     def _exchange(self, items: Sequence[Item], options: Options) -> exchange.Exchanged:

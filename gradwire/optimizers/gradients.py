@@ -1,8 +1,9 @@
 """Exchanges the gradients of a tape or of a Keras optimizer, in any execution mode."""
 
 import weakref
-from typing import Any, Collection, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import Collection, Dict, List, NamedTuple, Optional, Sequence, Set, Tuple, Union
 
+import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
@@ -10,9 +11,11 @@ from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import eager, exchange
 from gradwire.compression.engine.transaction import Item, Options
 from gradwire.graphs import per_graph
-from gradwire.optimizers import scale_detection
+from gradwire.optimizers import scalers
 from gradwire.optimizers.accumulation import accumulate
 from gradwire.sparse import Gradient, densify, map_values
+
+Source = Union[tf.Variable, tf.Tensor]
 
 
 class Reduction(NamedTuple):
@@ -22,20 +25,20 @@ class Reduction(NamedTuple):
     device: str = ""
     average: bool = True
     predivide: float = 1.0
-    process_set: Any = None
+    process_set: Optional[horovod.ProcessSet] = None
     scale_local_gradients: bool = True
-    loss_scale: Any = None
+    loss_scale: scalers.LossScale = None
     passes: int = 1
     average_passes: bool = False
     follows_global_step: bool = True
     sparse_as_dense: bool = False
 
-    def item(self, owner: object, gradient: Gradient, name: str, source: Any) -> Item:
+    def item(self, owner: object, gradient: Gradient, name: str, source: Source) -> Item:
         if self.sparse_as_dense:
             gradient = densify(gradient, source.shape)
         return exchange.make_item(owner, gradient, name, source.shape)
 
-    def options(self, loss_scale: Any) -> Options:
+    def options(self, loss_scale: scalers.LossScale) -> Options:
         # Predividing protects a sum of payloads. Gathered ones have none, and may not be linear.
         transport = self.grace.fused_transport
         predivide = 1.0 if transport and transport.gathers else self.predivide
@@ -47,7 +50,7 @@ class Reduction(NamedTuple):
             self.device,
             follows_global_step=self.follows_global_step,
         )
-        return scale_detection.in_unscaled_units(options, loss_scale)
+        return scalers.in_unscaled_units(options, loss_scale)
 
 
 class Reduced(NamedTuple):
@@ -69,8 +72,8 @@ class _Owners(Dict[Tuple[int, int], object]):
 
 def reduce_gradients(
     reduction: Reduction,
-    gradients: Sequence[Any],
-    sources: Sequence[Any],
+    gradients: Sequence[Optional[Gradient]],
+    sources: Sequence[Source],
     local_ids: Collection[int] = (),
 ) -> Reduced:
     """One exchange of all gradients. None stays None.
@@ -126,7 +129,9 @@ def exchange_shared(
     return exchanged._replace(results=[results[item.key] for item in items])
 
 
-def _item(reduction: Reduction, this_call: object, gradient: Any, source: Any, place: int) -> Item:
+def _item(
+    reduction: Reduction, this_call: object, gradient: Gradient, source: Source, place: int
+) -> Item:
     """In a graph each call has its own state. Elsewhere a call is a step, and finds the last's."""
     grc = reduction.grace
     if isinstance(source, tf.Variable):

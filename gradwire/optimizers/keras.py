@@ -1,35 +1,33 @@
 """The Keras optimizer that `DistributedOptimizer` returns when it is given `grace=`."""
 
-import inspect
-from typing import Any, Iterable, List, Optional, Sequence, Set, Tuple
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Set
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.framework.ops import executing_eagerly_outside_functions
-from tensorflow.python.keras import backend
-from tensorflow.python.keras.optimizers import Optimizer as OldStyleOptimizer
 
+from gradwire import compat
 from gradwire.collectives.replicas import note_local
+from gradwire.compat import GradsAndVars, Optimizer
 from gradwire.compression.engine.eager import is_active, not_converted
 from gradwire.errors import UsageError
 from gradwire.optimizers.bypass import find_bypassed
 from gradwire.optimizers.gradients import Reduction, reduce_gradients
-
-_LossScaleOptimizer = tf.keras.mixed_precision.experimental.LossScaleOptimizer
-
-
-def is_keras_optimizer(optimizer: Any) -> bool:
-    return isinstance(optimizer, (tf.keras.optimizers.Optimizer, OldStyleOptimizer))
+from gradwire.optimizers.scalers import enclosing_scale, scalers_calling
+from gradwire.sparse import Gradient
 
 
-def distribute(optimizer: Any, reduction: Reduction) -> Any:
+def is_keras_optimizer(optimizer: object) -> bool:
+    return isinstance(optimizer, (tf.keras.optimizers.Optimizer, compat.OldKerasOptimizer))
+
+
+def distribute(optimizer: Optimizer, reduction: Reduction) -> Optimizer:
     """A new optimizer with the same configuration, and none of the old one's state."""
-    if isinstance(optimizer, _LossScaleOptimizer):
+    if isinstance(optimizer, compat.KerasLossScaleOptimizer):
         # It has no configuration to be rebuilt from, and it must see the exchanged gradients.
-        inner = distribute(optimizer._optimizer, reduction)
-        return _LossScaleOptimizer(inner, optimizer.loss_scale)
+        inner = distribute(compat.wrapped_optimizer(optimizer), reduction)
+        return compat.KerasLossScaleOptimizer(inner, optimizer.loss_scale)
     if isinstance(optimizer, _Distributed):
         raise UsageError("This optimizer is already distributed; wrap it only once.")
-    if reduction.passes > 1 and isinstance(optimizer, OldStyleOptimizer):
+    if reduction.passes > 1 and isinstance(optimizer, compat.OldKerasOptimizer):
         raise UsageError("backward_passes_per_step needs an optimizer of tf.keras.optimizers.")
     base: Any = type(optimizer)
     # A saved model records the name of the class, so under the same one it loads in plain Keras.
@@ -49,22 +47,24 @@ class _Exchanger:
         """Whether the gradients that are applied next have been through `reduce`."""
         self.is_due: Optional[tf.Tensor] = None
 
-    def __deepcopy__(self, memo: Any) -> "_Exchanger":
+    def __deepcopy__(self, memo: Dict[int, object]) -> "_Exchanger":
         """The copy of an optimizer has exchanged nothing yet."""
         copy = _Exchanger(self.reduction)
         copy.local_ids = {id(memo[each]) if each in memo else each for each in self.local_ids}
         return copy
 
-    def reduce(self, gradients: Sequence[Any], variables: Sequence[Any]) -> List[Any]:
-        reduction, scaler = self.reduction, _enclosing_scaler()
-        if reduction.loss_scale is None and scaler is not None:
-            reduction = reduction._replace(loss_scale=scaler.loss_scale)
+    def reduce(
+        self, gradients: Sequence[Optional[Gradient]], variables: Sequence[tf.Variable]
+    ) -> List[Optional[Gradient]]:
+        reduction = self.reduction
+        if reduction.loss_scale is None:
+            reduction = reduction._replace(loss_scale=enclosing_scale(self))
         reduced, self.is_due = reduce_gradients(reduction, gradients, variables, self.local_ids)
         self.has_exchanged = True
         return reduced
 
 
-class _Distributed:
+class _Distributed(compat.KerasGradients):
     """Goes before the optimizer's own class."""
 
     _reduction: Reduction
@@ -79,14 +79,12 @@ class _Distributed:
         note_local(var)
 
     @not_converted
-    def get_gradients(self, loss: Any, params: Any) -> List[Any]:
+    def get_gradients(
+        self, loss: tf.Tensor, params: Sequence[tf.Variable]
+    ) -> List[Optional[Gradient]]:
         gradients = self._plain().get_gradients(loss, params)
-        with backend.get_graph().as_default():
+        with compat.keras_graph().as_default():
             return self._exchanger.reduce(gradients, tf.nest.flatten(params))
-
-    @not_converted
-    def _compute_gradients(self, *args: Any, **kwargs: Any) -> List[Tuple[Any, Any]]:
-        return self._reduce_pairs(self._plain()._compute_gradients(*args, **kwargs))
 
     @not_converted
     def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
@@ -95,15 +93,15 @@ class _Distributed:
         names = [variable.name for _, variable in pairs]
         if not exchanger.has_exchanged or (not is_active() and find_bypassed(pairs, names)):
             # In eager mode `fit` takes gradients from a tape of its own, and only shows them here.
-            if _enclosing_scaler() is not None:
+            if scalers_calling(self):
                 raise UsageError(
                     "Keras's LossScaleOptimizer has judged these gradients before their exchange, "
                     "so one rank could skip a step alone. Use its minimize or get_gradients, or "
                     "compile the model with experimental_run_tf_function=False."
                 )
-            had_exchanged, pairs = exchanger.has_exchanged, self._reduce_pairs(pairs)
+            had_exchanged, pairs = exchanger.has_exchanged, self._after_gradients(pairs)
             exchanger.has_exchanged = had_exchanged
-        elif executing_eagerly_outside_functions():
+        elif compat.executing_eagerly_outside_functions():
             exchanger.has_exchanged = False
 
         def apply() -> Any:
@@ -118,21 +116,6 @@ class _Distributed:
             return apply() if exchanger.is_due else None
         return tf.cond(exchanger.is_due, apply_in_branch, tf.no_op)
 
-    def _reduce_pairs(self, pairs: Sequence[Tuple[Any, Any]]) -> List[Tuple[Any, Any]]:
+    def _after_gradients(self, pairs: GradsAndVars) -> GradsAndVars:
         variables = [variable for _, variable in pairs]
         return list(zip(self._exchanger.reduce([pair[0] for pair in pairs], variables), variables))
-
-    def _plain(self) -> Any:
-        return super()
-
-
-def _enclosing_scaler() -> Any:
-    """Keras's loss-scale optimizer, if that is the caller. It passes on no sign of itself."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name.endswith("_gradients"):
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, _LossScaleOptimizer):
-                return caller
-        frame = frame.f_back
-    return None

@@ -4,10 +4,11 @@ from typing import Any, Dict, Iterable, NamedTuple, Optional, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments
+from gradwire.compat import GradsAndVars
 from gradwire.graphs import all_finite, per_graph
-from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op, tracked
-from gradwire.sparse import values_of, with_values
+from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op, tracked
+from gradwire.sparse import Gradient, values_of, with_values
 
 _LARGEST_SCALE = 2.0**64
 
@@ -64,6 +65,11 @@ class LossScaleOptimizer(OptimizerWrapper):
         """How many steps have been skipped in all."""
         return self._state().skipped
 
+    @property
+    def skipped_in_a_row(self) -> tf.Variable:
+        """How many have been skipped since the last one that was applied."""
+        return self._state().skipped_in_a_row
+
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
         scale = self.loss_scale
 
@@ -76,7 +82,7 @@ class LossScaleOptimizer(OptimizerWrapper):
 
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        grads_and_vars: Iterable[Tuple[Optional[Gradient], tf.Variable]],
         global_step: Optional[tf.Variable] = None,
         name: Optional[str] = None,
     ) -> tf.Operation:
@@ -128,7 +134,7 @@ def _widen(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
 
 
-def _unscale(gradient: Any, scale: tf.Tensor) -> Any:
+def _unscale(gradient: Optional[Gradient], scale: tf.Tensor) -> Optional[Gradient]:
     if gradient is None:
         return None
     wide = _widen(values_of(gradient))

@@ -1,11 +1,11 @@
 """The base of optimizers that leave the update itself to another one."""
 
-from typing import Any, Callable, List, Optional, Tuple
+from typing import Callable, List, Optional
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.keras import backend
 
-GradsAndVars = List[Tuple[Any, tf.Variable]]
+from gradwire import compat
+from gradwire.compat import GradsAndVars
 
 
 class OptimizerWrapper(tf.train.Optimizer):
@@ -43,7 +43,7 @@ class OptimizerWrapper(tf.train.Optimizer):
 
 def tracked(variable: tf.Variable) -> tf.Variable:
     """Keras initialises only the variables that it knows of."""
-    backend.track_variable(variable)
+    compat.track_in_keras(variable)
     return variable
 
 

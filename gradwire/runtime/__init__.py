@@ -3,7 +3,8 @@
 Only the standard library is imported here, so the launcher can use it under any Python.
 """
 
-from gradwire.runtime.environment import prepare_rank, threads_per_rank
+from gradwire.runtime.cores import threads_per_rank
+from gradwire.runtime.environment import prepare_rank
 from gradwire.runtime.gpus import gpu_for_rank
 from gradwire.runtime.requirements import check_stack
 

@@ -5,7 +5,15 @@ import os
 from pathlib import Path
 from typing import Iterator, Optional
 
-from gradwire.runtime.placement import Placement
+from gradwire.runtime.placement import ALONE, Placement, find_placement
+
+
+def threads_per_rank() -> int:
+    """This rank's intra-op thread count: TF_NUM_INTRAOP_THREADS, or else its share of the cores."""
+    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+    if chosen.isdigit() and int(chosen) > 0:
+        return int(chosen)
+    return cores_per_rank(find_placement() or ALONE)
 
 
 def cores_per_rank(placement: Placement) -> int:

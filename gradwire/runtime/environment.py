@@ -6,7 +6,7 @@ import json
 import os
 from typing import Dict, Mapping, MutableMapping, Optional
 
-from gradwire.runtime.cores import cores_per_rank
+from gradwire.runtime.cores import threads_per_rank
 from gradwire.runtime.failure import install_exception_hook
 from gradwire.runtime.placement import ALONE, Placement, find_placement
 
@@ -39,14 +39,6 @@ def prepare_rank() -> None:
     _keep_freed_memory()
     if placement:
         install_exception_hook()
-
-
-def threads_per_rank() -> int:
-    """This rank's intra-op thread count: TF_NUM_INTRAOP_THREADS, or else its share of the cores."""
-    chosen = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
-    if chosen.isdigit() and int(chosen) > 0:
-        return int(chosen)
-    return cores_per_rank(find_placement() or ALONE)
 
 
 def rank_defaults(placement: Optional[Placement]) -> Dict[str, str]:

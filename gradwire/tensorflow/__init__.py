@@ -1,7 +1,7 @@
 """All of `horovod.tensorflow`, with `grace=`: `import gradwire.tensorflow as hvd`."""
 
 # ruff: noqa: E402 - an unsupported stack is refused before it is imported.
-from typing import Any
+from typing import Any, List
 
 from gradwire.runtime import check_stack
 
@@ -52,5 +52,5 @@ def __getattr__(name: str) -> Any:
     return getattr(_horovod, name)
 
 
-def __dir__() -> Any:
+def __dir__() -> List[str]:
     return __all__

@@ -5,6 +5,7 @@ from typing import Optional
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.checkpoints.session_guards import AllRanksHook, refuse_second_session
 from gradwire.collectives import roles
 from gradwire.collectives.replicas import Replicas
@@ -12,7 +13,6 @@ from gradwire.collectives.stop_vote import StopVote
 from gradwire.compression.engine.state import RankState
 from gradwire.graphs import per_graph
 from gradwire.pipelines.transport.position import DataPositions
-from gradwire.tensorflow import stock
 
 
 class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariablesHook):
@@ -24,7 +24,9 @@ class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariable
 
     def __init__(self, root_rank: int, device: str = "") -> None:
         AllRanksHook.__init__(self)
-        stock.tensorflow.BroadcastGlobalVariablesHook.__init__(self, root_rank, device)
+        compat.stock_horovod().tensorflow.BroadcastGlobalVariablesHook.__init__(
+            self, root_rank, device
+        )
 
     def begin(self) -> None:
         roles.refuse_in_ensemble("BroadcastGlobalVariablesHook")

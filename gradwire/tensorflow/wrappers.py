@@ -1,30 +1,35 @@
 """Horovod's functions with `grace=`. Without it, each call is Horovod's own."""
 
-import functools
 import os
-from typing import Any, Optional, Set
+from typing import Any, Collection, Optional, Sequence, Union
 
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments, compat
 from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
-from gradwire.compression import arguments
+from gradwire.compat import GradsAndVars, Optimizer
 from gradwire.compression.communicators import Communicator, reduce_tensors
 from gradwire.compression.engine import eager
 from gradwire.compression.engine.transaction import Options
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
-from gradwire.optimizers import keras, scale_detection
+from gradwire.optimizers import keras, scalers
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
+from gradwire.optimizers.scalers import LossScale
 from gradwire.pipelines.transport import distributor
 from gradwire.runtime import prepare_rank
 from gradwire.runtime.placement import check_slurm_size
-from gradwire.tensorflow import stock
+from gradwire.sparse import Gradient
 from gradwire.tensorflow.tape import CompressingTape
+
+_stock = compat.stock_horovod().tensorflow
+
+Groups = Union[None, int, Sequence[Sequence[tf.Variable]]]
 
 
 def init(*args: Any, **kwargs: Any) -> None:
@@ -33,7 +38,7 @@ def init(*args: Any, **kwargs: Any) -> None:
     if not horovod.is_initialized():
         # Horovod reads it only now, and what it says later may be a default that came too late.
         Group.is_fusion_off = os.environ.get("HOROVOD_FUSION_THRESHOLD") == "0"
-    stock.tensorflow.init(*args, **kwargs)
+    _stock.init(*args, **kwargs)
     roles.reassert()
     # A communicator of the user's own may hold any part of the job.
     if (args[0] if args else kwargs.get("comm")) is None:
@@ -44,7 +49,7 @@ def shutdown() -> None:
     """Horovod's `shutdown`, after ending the pipelines and servers, whose threads use MPI."""
     distributor.close_all()
     serving.close_all()
-    stock.tensorflow.shutdown()
+    _stock.shutdown()
     roles.forget()
     Group.is_fusion_off = False
 
@@ -53,24 +58,24 @@ def size_op(process_set_id: Optional[int] = None, name: Optional[str] = None) ->
     """Horovod's `size_op`, by default of the compute ranks."""
     if process_set_id is None:
         process_set_id = horovod.global_process_set.process_set_id
-    return stock.tensorflow.size_op(process_set_id, name)
+    return _stock.size_op(process_set_id, name)
 
 
 def local_size_op(name: Optional[str] = None) -> tf.Tensor:
     """Horovod's `local_size_op`, less the dedicated preprocessors on this host."""
-    everyone = stock.tensorflow.local_size_op(name)
+    everyone = _stock.local_size_op(name)
     others = roles.world_local_size() - roles.local_size() if roles.current() else 0
     return everyone - others if others else everyone
 
 
 @eager.not_converted
 def allreduce(
-    tensor: Any,
+    tensor: Gradient,
     average: Optional[bool] = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = horovod.Compression.none,
-    op: Any = None,
+    compression: type = horovod.Compression.none,
+    op: Optional[int] = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     name: Optional[str] = None,
@@ -78,7 +83,7 @@ def allreduce(
     ignore_name_scope: bool = False,
     *,
     grace: Optional[Communicator] = None,
-    loss_scale: Any = None,
+    loss_scale: LossScale = None,
 ) -> tf.Tensor:
     """The mean or sum of a tensor over the ranks.
 
@@ -90,7 +95,7 @@ def allreduce(
     """
     if grace is None:
         _refuse_loss_scale(loss_scale)
-        return stock.tensorflow.allreduce(
+        return _stock.allreduce(
             tensor,
             average=average,
             device_dense=device_dense,
@@ -121,12 +126,12 @@ def allreduce(
 
 @eager.not_converted
 def grouped_allreduce(
-    tensors: Any,
+    tensors: Sequence[Gradient],
     average: Optional[bool] = None,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = horovod.Compression.none,
-    op: Any = None,
+    compression: type = horovod.Compression.none,
+    op: Optional[int] = None,
     prescale_factor: float = 1.0,
     postscale_factor: float = 1.0,
     process_set: horovod.ProcessSet = horovod.global_process_set,
@@ -134,12 +139,12 @@ def grouped_allreduce(
     name: Optional[str] = None,
     *,
     grace: Optional[Communicator] = None,
-    loss_scale: Any = None,
-) -> Any:
+    loss_scale: LossScale = None,
+) -> Sequence[Gradient]:
     """`allreduce` for a list of tensors. With `grace`, an overflow in one is one in all."""
     if grace is None:
         _refuse_loss_scale(loss_scale)
-        return stock.tensorflow.grouped_allreduce(
+        return _stock.grouped_allreduce(
             tensors,
             average,
             device_dense,
@@ -167,34 +172,34 @@ def grouped_allreduce(
     )
     if loss_scale is None and not isinstance(grace.memory, NoneMemory) and not eager.is_active():
         for tensor in tensors:
-            scale_detection.warn_if_gradient_is_scaled(tensor)
+            scalers.warn_if_gradient_is_scaled(tensor)
     tensors = list(map(tf.convert_to_tensor_or_indexed_slices, tensors))
     if loss_scale is not None and not all(tensor.dtype.is_floating for tensor in tensors):
         raise UsageError("loss_scale= is for floating-point gradients. Reduce integers without it.")
-    options = scale_detection.in_unscaled_units(options, loss_scale)
+    options = scalers.in_unscaled_units(options, loss_scale)
     return reduce_tensors(grace, tensors, name, options)
 
 
 def DistributedOptimizer(
-    optimizer: Any,
+    optimizer: Optimizer,
     name: Optional[str] = None,
     use_locking: bool = False,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = horovod.Compression.none,
+    compression: type = horovod.Compression.none,
     sparse_as_dense: bool = False,
     backward_passes_per_step: int = 1,
-    op: Any = horovod.Average,
+    op: int = horovod.Average,
     gradient_predivide_factor: float = 1.0,
     average_aggregated_gradients: bool = False,
     num_groups: int = 0,
-    groups: Any = None,
+    groups: Groups = None,
     process_set: horovod.ProcessSet = horovod.global_process_set,
     scale_local_gradients: bool = True,
     *,
     grace: Optional[Communicator] = None,
-    loss_scale: Any = None,
-) -> Any:
+    loss_scale: LossScale = None,
+) -> Optimizer:
     """Wraps an optimizer so that `compute_gradients` returns the mean over the ranks.
 
     A Keras optimizer is treated as by `gradwire.keras.DistributedOptimizer`.
@@ -208,7 +213,7 @@ def DistributedOptimizer(
     _refuse_to_join_members("DistributedOptimizer", process_set)
     if grace is None:
         _refuse_loss_scale(loss_scale)
-        plain = stock.tensorflow.DistributedOptimizer(
+        plain = _stock.DistributedOptimizer(
             optimizer,
             name=name,
             use_locking=use_locking,
@@ -225,8 +230,7 @@ def DistributedOptimizer(
             process_set=process_set,
             scale_local_gradients=scale_local_gradients,
         )
-        if isinstance(plain, horovod._DistributedOptimizer):
-            _watch_for_bypass(plain)
+        compat.watch_optimizer(plain, _before_plain_apply)
         return plain
     reduction = _reduction(
         grace,
@@ -251,18 +255,18 @@ def DistributedGradientTape(
     gradtape: tf.GradientTape,
     device_dense: str = "",
     device_sparse: str = "",
-    compression: Any = horovod.Compression.none,
+    compression: type = horovod.Compression.none,
     sparse_as_dense: bool = False,
-    op: Any = horovod.Average,
+    op: int = horovod.Average,
     gradient_predivide_factor: float = 1.0,
     num_groups: int = 0,
-    groups: Any = None,
+    groups: Groups = None,
     process_set: horovod.ProcessSet = horovod.global_process_set,
     scale_local_gradients: bool = True,
     *,
     grace: Optional[Communicator] = None,
-    loss_scale: Any = None,
-) -> Any:
+    loss_scale: LossScale = None,
+) -> tf.GradientTape:
     """Wraps a tape so that `gradient` returns the mean over the ranks.
 
     Args:
@@ -273,7 +277,7 @@ def DistributedGradientTape(
     _refuse_to_join_members("DistributedGradientTape", process_set)
     if grace is None:
         _refuse_loss_scale(loss_scale)
-        return stock.tensorflow.DistributedGradientTape(
+        return _stock.DistributedGradientTape(
             gradtape,
             device_dense,
             device_sparse,
@@ -294,11 +298,11 @@ def DistributedGradientTape(
 def _reduction(
     grace: Communicator,
     device: str,
-    op: Any,
+    op: int,
     predivide: float,
     process_set: horovod.ProcessSet,
     scale_local: bool,
-    loss_scale: Any,
+    loss_scale: LossScale,
 ) -> Reduction:
     check_grace(grace)
     if predivide != 1 and not _is_average(op):
@@ -309,36 +313,21 @@ def _reduction(
     return Reduction(grace, device, _is_average(op), factor, own_set, scale_local, loss_scale)
 
 
-def _watch_for_bypass(optimizer: Any) -> None:
-    """Adds the warning about unexchanged gradients to Horovod's optimizer, and nothing else."""
-    compute, apply = optimizer.compute_gradients, optimizer.apply_gradients
-    exchanged: Set[str] = set()
-
-    @functools.wraps(compute)
-    def compute_gradients(*args: Any, **kwargs: Any) -> Any:
-        pairs = compute(*args, **kwargs)
-        exchanged.update(variable.name for _, variable in pairs)
-        return pairs
-
-    @functools.wraps(apply)
-    def apply_gradients(grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-        pairs = list(grads_and_vars)
-        helper = optimizer._agg_helper or optimizer
-        warn_if_bypassed([pair for pair in pairs if pair[1] not in helper._local_vars], exchanged)
-        for variable in helper._local_vars:
-            note_local(variable)
-        return apply(pairs, *args, **kwargs)
-
-    optimizer.compute_gradients, optimizer.apply_gradients = compute_gradients, apply_gradients
+def _before_plain_apply(
+    pairs: GradsAndVars, exchanged: Collection[str], local: Collection[tf.Variable]
+) -> None:
+    warn_if_bypassed([pair for pair in pairs if pair[1] not in local], exchanged, stacklevel=4)
+    for variable in local:
+        note_local(variable)
 
 
-def _is_average(op: Any) -> bool:
+def _is_average(op: Optional[int]) -> bool:
     if op not in (None, horovod.Average, horovod.Sum):
         raise UsageError("grace= works with op=hvd.Average or op=hvd.Sum only.")
     return bool(op != horovod.Sum)
 
 
-def check_grace(grace: Any) -> None:
+def check_grace(grace: object) -> None:
     if not isinstance(grace, Communicator):
         raise TypeError(
             "grace= takes a communicator, such as Allgather(TopKCompressor(0.01), "
@@ -351,6 +340,6 @@ def _refuse_to_join_members(name: str, process_set: horovod.ProcessSet) -> None:
         roles.refuse_in_ensemble(name)
 
 
-def _refuse_loss_scale(loss_scale: Any) -> None:
+def _refuse_loss_scale(loss_scale: LossScale) -> None:
     if loss_scale is not None:
         raise UsageError("loss_scale= only tells grace= about a scale. Pass both, or neither.")

@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
+from gradwire.compat import as_function
+from gradwire.graphs import private_session
 from gradwire.pipelines.classification.colours import Tint
 from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
 from gradwire.pipelines.classification.labelled import Record
 from gradwire.pipelines.classification.windows import Window
-from gradwire.pipelines.private_graph import as_function, private_session
 
 # A JPEG decoder can shrink by these factors, and does less work for it.
 _RATIOS = (8, 4, 2)

@@ -5,11 +5,12 @@ from typing import Any, List
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.compat import as_function
 from gradwire.errors import DataError, UsageError
+from gradwire.graphs import private_session
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.values import check_image_shape
 from gradwire.pipelines.io import record_files
-from gradwire.pipelines.private_graph import as_function, private_session
 from gradwire.pipelines.segmentation.samples import BadRecords
 
 _ITEMS = ["image", "label"]

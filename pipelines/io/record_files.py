@@ -16,8 +16,8 @@ from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 from google.protobuf.message import DecodeError  # type: ignore[import]
-from tensorflow.python import pywrap_tensorflow
 
+from gradwire import compat
 from gradwire.errors import DataError
 from gradwire.files import paths_matching
 from gradwire.pipelines.io import binary_files
@@ -113,7 +113,7 @@ def scan(path: Path, bad: BadRecords) -> Iterator[Scanned]:
     size, offset, number, reader = os.path.getsize(plain), 0, 0, None
     while offset < size:
         try:
-            reader = reader or _reader_at(plain, offset)
+            reader = reader or compat.record_reader_at(plain, offset)
             reader.GetNext()
             content = reader.record()
         except tf.errors.OpError:
@@ -156,12 +156,6 @@ class Features:
         if len(values) != 1:
             raise DataError(f"{self._place}: {key} must be a {kind} of one value.")
         return values[0]
-
-
-def _reader_at(path: str, offset: int) -> Any:
-    """What `tf_record_iterator` wraps, which alone can start after a damaged record."""
-    with tf.errors.raise_exception_on_not_ok_status() as status:
-        return pywrap_tensorflow.PyRecordReader_New(os.fsencode(path), offset, b"", status)
 
 
 def _diagnose(path: str, offset: int, size: int) -> Tuple[str, int]:

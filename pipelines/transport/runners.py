@@ -8,10 +8,10 @@ import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire import cc_ops
+from gradwire import cc_ops, compat
 from gradwire.collectives.group import Group, collective_name
 from gradwire.errors import UsageError
-from gradwire.graphs import downstream, run_after
+from gradwire.graphs import downstream
 
 START_SECONDS = 10.0
 
@@ -41,17 +41,17 @@ def require(condition: tf.Tensor, otherwise: Callable[[], str]) -> tf.Operation:
     return tf.raw_ops.Assert(condition=tf.equal(message, ""), data=[message], summarize=1)
 
 
-class WatchedRunner(tf.train.QueueRunner):
+class WatchedRunner(compat.QueueRunner):
     """Its queue's reader gets an error, and not an endless wait, if it is never started."""
 
-    def __init__(self, name: str, queue: tf.QueueBase, enqueue_ops: Sequence[Any]) -> None:
+    def __init__(self, name: str, queue: tf.QueueBase, enqueue_ops: Sequence[tf.Operation]) -> None:
         super().__init__(queue, list(enqueue_ops), queue_closed_exception_types=_CLOSED)
         self._stage = name
         self._started = threading.Event()
         self.is_wanted = threading.Event()
         """Set once a reader has found the queue empty."""
 
-    def create_threads(self, *args: Any, **kwargs: Any) -> Any:
+    def create_threads(self, *args: Any, **kwargs: Any) -> List[threading.Thread]:
         threads = super().create_threads(*args, **kwargs)
         self._started.set()
         return threads
@@ -68,11 +68,8 @@ class WatchedRunner(tf.train.QueueRunner):
 
         return require(tf.logical_or(self.queue.size() > 0, self.queue.is_closed()), complain)
 
-    def _finish(self, session: tf.Session) -> None:
-        with self._lock:
-            self._runs_per_session[session] -= 1
-            if not any(self._runs_per_session.values()):
-                self._started.clear()
+    def on_idle(self) -> None:
+        self._started.clear()
 
 
 class FeedingRunner(WatchedRunner):
@@ -109,9 +106,11 @@ class FeedingRunner(WatchedRunner):
             self._coordinator.request_stop((type(error), error, error.__traceback__))
         return f"{type(error).__name__}: {error}"
 
-    def _run(self, sess: tf.Session, enqueue_op: tf.Operation, coord: Any = None) -> None:
+    def fill(
+        self, sess: tf.Session, enqueue_op: tf.Operation, coord: Optional[tf.train.Coordinator]
+    ) -> None:
         def stopped() -> bool:
-            return bool(sess._closed or (coord is not None and coord.should_stop()))
+            return bool(compat.is_closed(sess) or (coord is not None and coord.should_stop()))
 
         def put(item: Dict[str, Any], failed: bool) -> None:
             values = {"failed": failed, **item}
@@ -127,7 +126,6 @@ class FeedingRunner(WatchedRunner):
                 put({key: [] for key in self._inputs if key != "failed"}, True)
             sess.run(self.close_op)
         self.is_wanted.clear()
-        self._finish(sess)
 
     def _until_error(self, session: tf.Session, stopped: Callable[[], bool]) -> Items:
         try:
@@ -155,9 +153,11 @@ class CollectiveRunner(WatchedRunner):
         with tf.control_dependencies(inputs):
             go_on = cc_ops.load().gradwire_stop_if(self._group.sum(tf.constant(0), vote))
         for op in ops:
-            run_after(op, go_on)
+            compat.run_after(op, go_on)
 
-    def _run(self, sess: tf.Session, enqueue_op: tf.Operation, coord: Any = None) -> None:
+    def fill(
+        self, sess: tf.Session, enqueue_op: tf.Operation, coord: Optional[tf.train.Coordinator]
+    ) -> None:
         try:
             with contextlib.suppress(*_CLOSED):
                 while coord is None or not coord.should_stop():
@@ -169,12 +169,10 @@ class CollectiveRunner(WatchedRunner):
             if coord is None:
                 raise
             coord.request_stop(error)
-        finally:
-            self._finish(sess)
 
 
 def _common_process_set(stage: str, ops: Sequence[tf.Operation]) -> hvd.ProcessSet:
-    members = hvd.mpi_ops._basics._get_process_set_ids_and_ranks()
+    members = compat.process_sets()
     used = {op.get_attr("process_set_id") for op in ops}
     if len(used) > 1:
         raise UsageError(
@@ -182,6 +180,6 @@ def _common_process_set(stage: str, ops: Sequence[tf.Operation]) -> hvd.ProcessS
             "could not agree on when to stop. Give each set a queue of its own."
         )
     number = used.pop()
-    process_set = hvd.ProcessSet(list(members[number]))
+    process_set = hvd.ProcessSet(members[number])
     process_set.process_set_id = number
     return process_set

@@ -9,13 +9,13 @@ import tensorflow.compat.v1 as tf
 from mpi4py import MPI
 
 import gradwire.tensorflow as hvd
+from gradwire import compat
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from gradwire.pipelines import Pipeline
 from gradwire.pipelines.layout import ARRANGEMENTS, Split
 from gradwire.pipelines.source import BulkSource
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import rows_per_block
-from gradwire.tensorflow import stock
 from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all, rows_of
 
 SHARED = ARRANGEMENTS[1:]
@@ -214,7 +214,9 @@ def test_shutdown_ends_the_pipeline_before_horovod():
             read_all(pipeline, 1)
             has_ended, seen = pipeline._feed._distributor.has_ended, []
             with mock.patch.object(
-                stock.tensorflow, "shutdown", lambda: seen.append(has_ended.is_set())
+                compat.stock_horovod().tensorflow,
+                "shutdown",
+                lambda: seen.append(has_ended.is_set()),
             ):
                 hvd.shutdown()
             assert seen == [True]

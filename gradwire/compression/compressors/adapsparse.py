@@ -1,6 +1,6 @@
 """Unbiased sparsification (Wangni et al. 2018)."""
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compiled import Ratio, RatioCompressor
 from gradwire.compression.engine.codecs import ByteCodec
 

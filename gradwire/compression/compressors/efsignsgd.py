@@ -5,7 +5,7 @@ from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.engine.codecs import ByteCodec
 from gradwire.compression.engine.plan import fusable

@@ -1,6 +1,6 @@
 """Natural compression (Horvath et al. 2019)."""
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.engine.codecs import ByteCodec
 

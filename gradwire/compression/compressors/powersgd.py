@@ -4,7 +4,7 @@ from typing import Dict, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Bucket

@@ -2,7 +2,7 @@
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compiled import Ratio, RatioCompressor
 from gradwire.compression.engine.codecs import ByteCodec
 

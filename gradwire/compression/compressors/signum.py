@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compressors.signsgd import SignSGDCompressor
 from gradwire.compression.engine.codecs import ByteCodec
 

@@ -1,6 +1,6 @@
 """TernGrad (Wen et al. 2017)."""
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.engine.codecs import ByteCodec
 

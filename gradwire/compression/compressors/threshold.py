@@ -2,7 +2,7 @@
 
 from typing import Tuple
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compiled import CompiledCompressor
 from gradwire.compression.engine.codecs import ByteCodec
 

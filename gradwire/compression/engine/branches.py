@@ -7,8 +7,8 @@ through bare switches, and everything computed from those in a branch that is no
 from typing import Callable, List, Sequence
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.ops.control_flow_ops import merge, switch
 
+from gradwire import compat
 from gradwire.compression.engine.traffic import Exchanged, Traffic
 from gradwire.graphs import BRANCH
 from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
@@ -25,12 +25,12 @@ def one_of(
     """
     outputs, parts = [], parts_of(tensors)
     for condition, branch in zip(conditions, branches):
-        passed = [switch(part, condition, name=BRANCH)[1] for part in parts]
+        passed = [compat.switch(part, condition, name=BRANCH)[1] for part in parts]
         exchanged = branch(from_parts(list(map(is_sparse, tensors)), passed))
         with tf.control_dependencies([exchanged.finite]):
             values = [exchanged.finite, *exchanged.traffic, *parts_of(exchanged.results)]
             outputs.append([tf.identity(value) for value in values])
-    finite, *merged = [merge(list(values), name=BRANCH)[0] for values in zip(*outputs)]
+    finite, *merged = [compat.merge(list(values), name=BRANCH)[0] for values in zip(*outputs)]
     fields = len(Traffic._fields)
     results = from_parts(list(map(is_sparse, exchanged.results)), merged[fields:])
     return Exchanged(results, finite, Traffic(*merged[:fields]))

@@ -10,10 +10,8 @@ from typing import Any, Callable, Dict, Hashable, List, Sequence, TypeVar, cast
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
-from tensorflow.python.eager import lift_to_graph, tape
-from tensorflow.python.framework.func_graph import FuncGraph
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from gradwire import compat
 from gradwire.collectives.group import Group
 from gradwire.compression.engine.transaction import Item, Options
 from gradwire.compression.engine.user_variables import same_on_all_ranks
@@ -40,7 +38,7 @@ def not_converted(function: F) -> F:
 
 def is_active() -> bool:
     """Whether the caller is in eager mode or in a function, where it may run or be traced again."""
-    return tf.executing_eagerly() or isinstance(tf.get_default_graph(), FuncGraph)
+    return tf.executing_eagerly() or isinstance(tf.get_default_graph(), compat.FuncGraph)
 
 
 def run(
@@ -68,7 +66,7 @@ def run(
     )
     functions = per_graph(_Functions).by_owner.setdefault(owner, {})
     # An exchange has no gradient, and a tape that is still recording would ask for one.
-    with tape.stop_recording():
+    with compat.stop_recording():
         if key not in functions:
 
             def build_on(tensors: Sequence[tf.Tensor]) -> List[tf.Tensor]:
@@ -124,8 +122,10 @@ def _lasting_variable(group: Group, **arguments: Any) -> tf.Variable:
         tensor = value() if callable(value) else value
         graph = tf.get_default_graph()
         if getattr(tensor, "op", None) is not None and tensor.graph is not graph:
-            tensor = lift_to_graph.lift_to_graph([tensor], graph)[tensor]
+            tensor = compat.copied_into(graph, tensor)
         return same_on_all_ranks(tf.convert_to_tensor(tensor, dtype), name, group)
 
     with tf.init_scope(), tf.name_scope(None):
-        return ResourceVariable(tf.wrap_function(first_value, [])(), trainable=False, name=name)
+        return compat.ResourceVariable(
+            tf.wrap_function(first_value, [])(), trainable=False, name=name
+        )

@@ -8,12 +8,11 @@ to is made the rank's own, copied before the step, and put back after an overflo
 from typing import Dict, List, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.framework.func_graph import FuncGraph
-from tensorflow.python.ops.resource_variable_ops import _UnreadVariable
 
+from gradwire import compat
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine.state import AdoptedVariable, RankState
-from gradwire.graphs import all_finite, per_graph, run_after, upstream
+from gradwire.graphs import all_finite, per_graph, upstream
 
 _WRITERS = ("Assign", "Scatter", "ResourceScatter", "StridedSliceAssign", "ResourceStridedSlice")
 _FORWARDERS = ("RefSwitch", "Switch", "RefEnter", "Enter", "RefIdentity", "Identity", "Assign")
@@ -35,12 +34,12 @@ class UserVariables:
             if handle.type in _VARIABLES:
                 earlier.append(_adopt(variable, group))
                 for op in _users_of(variable).intersection(ops):
-                    run_after(op, earlier[-1])
+                    compat.run_after(op, earlier[-1])
             with tf.control_dependencies(earlier):
                 copy = _copy(variable)
             self._copies.append((variable, copy))
             for writer in writers:
-                run_after(writer, copy.op)
+                compat.run_after(writer, copy.op)
 
     def finite_after(self, results: Sequence[tf.Tensor]) -> List[tf.Tensor]:
         """Whether the step that gave `results` left the variables finite, on this rank."""
@@ -64,8 +63,8 @@ def _copy(variable: tf.Variable) -> tf.Tensor:
 def _known_variables() -> Dict[tf.Operation, tf.Variable]:
     """By the op that stands for each in the default graph."""
     graph = tf.get_default_graph()
-    if isinstance(graph, FuncGraph):
-        used = [each for each in graph._watched_variables if not isinstance(each, _UnreadVariable)]
+    if isinstance(graph, compat.FuncGraph):
+        used = compat.variables_used_by(graph)
         return {graph.capture(each.handle).op: each for each in used}
     adopted = [each.variable for each in per_graph(RankState).variables.values()]
     return {each.op: each for each in tf.global_variables() + tf.local_variables() + adopted}
@@ -76,7 +75,7 @@ def _writers_by_handle(
 ) -> Dict[tf.Operation, List[tf.Operation]]:
     writers: Dict[tf.Operation, List[tf.Operation]] = {}
     for op in ops:
-        if not op.type.startswith(_WRITERS) or not _is_state(op.inputs[0]):
+        if not op.type.startswith(_WRITERS) or not compat.is_reference(op.inputs[0]):
             continue
         target = op.inputs[0].op
         while target.type not in _VARIABLES and target.type.startswith(_WRITERS + _FORWARDERS):
@@ -85,10 +84,6 @@ def _writers_by_handle(
         if variable is not None and op is not variable.initializer:
             writers.setdefault(target, []).append(op)
     return writers
-
-
-def _is_state(tensor: tf.Tensor) -> bool:
-    return bool(tensor.dtype._is_ref_dtype or tensor.dtype == tf.resource)
 
 
 def _users_of(variable: tf.Variable) -> Set[tf.Operation]:
@@ -123,7 +118,7 @@ def _adopt(variable: tf.Variable, group: Group) -> tf.Operation:
         ).op
     if variable.op.type != "VarHandleOp":
         # Expressions read such a variable through one op that was made along with it.
-        run_after(variable.value().op, initialise_once)
+        compat.run_after(variable.value().op, initialise_once)
     adopted[variable.name] = AdoptedVariable(variable, initialise_once)
     return initialise_once
 

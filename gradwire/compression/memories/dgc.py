@@ -5,8 +5,8 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments
 from gradwire.collectives.group import collective_name
-from gradwire.compression import arguments
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Feedback

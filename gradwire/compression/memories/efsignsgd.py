@@ -1,6 +1,6 @@
 """The error feedback of EF-signSGD (Karimireddy et al. 2019)."""
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.compressors.efsignsgd import EFSignSGDCompressor
 from gradwire.compression.memory import Memory, ResidualMemory

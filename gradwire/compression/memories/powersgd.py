@@ -4,7 +4,7 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.compressors.powersgd import RANK, PowerSGDCompressor
 from gradwire.compression.engine import state

@@ -5,9 +5,9 @@ from typing import List, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
-from gradwire.compression import arguments
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import all_finite

@@ -5,12 +5,10 @@ alone would fall a step behind, or leave the others waiting in a collective. So 
 an overflow first, and it then shows as NaN on all of them.
 """
 
-import inspect
-from typing import Any, Iterator, List, Sequence, Set
+from typing import List, Sequence, Set
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.training.experimental.loss_scale import FixedLossScale
 
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine.exchange import all_ranks_agree
@@ -18,53 +16,16 @@ from gradwire.compression.engine.state import RankState
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph, upstream
 from gradwire.optimizers.averaging.rule import Rule
-from gradwire.optimizers.loss_scale import LossScaleOptimizer
-from gradwire.sparse import values_of
-
-_SCALERS = (
-    LossScaleOptimizer,
-    tf.train.experimental.MixedPrecisionLossScaleOptimizer,
-    tf.keras.mixed_precision.experimental.LossScaleOptimizer,
-)
+from gradwire.sparse import Gradient, values_of
 
 
 class _Agreements(Set[tf.Operation]):
     """Those that were made in `compute_gradients`, for a scaler outside."""
 
 
-def layers_of(optimizer: Any) -> Iterator[Any]:
-    """The optimizer, the one that it wraps, and so on."""
-    while optimizer is not None:
-        yield optimizer
-        optimizer = vars(optimizer).get("_optimizer", vars(optimizer).get("_opt"))
-
-
-def is_scaler(optimizer: Any) -> bool:
-    # Naming tf.contrib's class would import all of tf.contrib.
-    return isinstance(optimizer, _SCALERS) or (
-        isinstance(optimizer, tf.train.Optimizer) and hasattr(optimizer, "_loss_scale_manager")
-    )
-
-
-def skips(optimizer: Any) -> bool:
-    """At a fixed scale, TensorFlow's own wrappers apply whatever they get."""
-    scale = vars(optimizer).get("_loss_scale")
-    return is_scaler(optimizer) and not isinstance(scale, FixedLossScale)
-
-
-def scalers_calling(optimizer: Any) -> List[Any]:
-    """Scalers pass on no sign of themselves, so the call stack is the only place to look."""
-    frame, scalers = inspect.currentframe(), []
-    while frame is not None:
-        if frame.f_code.co_name.endswith("_gradients"):
-            caller = frame.f_locals.get("self")
-            if caller is not optimizer and is_scaler(caller):
-                scalers.append(caller)
-        frame = frame.f_back
-    return scalers
-
-
-def finite_for(rule: Rule, gradients: Sequence[Any], variables: Sequence[Any]) -> tf.Tensor:
+def finite_for(
+    rule: Rule, gradients: Sequence[Gradient], variables: Sequence[tf.Variable]
+) -> tf.Tensor:
     """Whether the gradients are finite on all ranks that take this step together."""
     finite = all_finite(map(values_of, gradients))
     if rule.is_asynchronous:
@@ -74,7 +35,9 @@ def finite_for(rule: Rule, gradients: Sequence[Any], variables: Sequence[Any]) -
     return all_ranks_agree(Group(), [finite], collective_name(key, *names))
 
 
-def shown_to_all(rule: Rule, gradients: Sequence[Any], variables: Sequence[Any]) -> List[Any]:
+def shown_to_all(
+    rule: Rule, gradients: Sequence[Gradient], variables: Sequence[tf.Variable]
+) -> List[Gradient]:
     """The gradients for a scaler outside, which calls `apply_gradients` only if they are finite."""
     present = [place for place, gradient in enumerate(gradients) if gradient is not None]
     if rule.is_asynchronous or not present:
@@ -86,7 +49,7 @@ def shown_to_all(rule: Rule, gradients: Sequence[Any], variables: Sequence[Any])
     return [shown.get(place) for place in range(len(gradients))]
 
 
-def require_shown_to_all(rule: Rule, gradients: Sequence[Any]) -> None:
+def require_shown_to_all(rule: Rule, gradients: Sequence[Gradient]) -> None:
     sources = upstream(values_of(gradient).op for gradient in gradients)
     if not rule.is_asynchronous and not sources & per_graph(_Agreements):
         raise UsageError(
@@ -96,8 +59,8 @@ def require_shown_to_all(rule: Rule, gradients: Sequence[Any]) -> None:
         )
 
 
-def nan_unless(finite: tf.Tensor, gradients: Sequence[Any]) -> List[Any]:
-    def spoil(gradient: Any) -> Any:
+def nan_unless(finite: tf.Tensor, gradients: Sequence[Gradient]) -> List[Gradient]:
+    def spoil(gradient: Gradient) -> Gradient:
         if not isinstance(gradient, tf.IndexedSlices):
             return gradient * np.nan
         # A row of its own, as this rank's slices may have none.

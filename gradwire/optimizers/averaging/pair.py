@@ -5,11 +5,11 @@ from typing import Any, Callable, List, Optional, Sequence
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.collectives.peers import Peers, choose_peer
 from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.serving import MAX_BYTES
-from gradwire.compression import arguments
 from gradwire.compression.engine.traffic import Exchanged, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite, per_graph

@@ -5,7 +5,7 @@ one may serve several graphs.
 """
 
 import functools
-from typing import Any, Callable, List, NamedTuple, Optional, Sequence
+from typing import Callable, List, NamedTuple, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -18,16 +18,18 @@ from gradwire.compression.engine.transaction import Options
 from gradwire.optimizers.wrapper import tracked
 from gradwire.sparse import Gradient, checked, is_sparse, map_values, values_of
 
+Awaited = Union[tf.Operation, tf.Tensor]
+
 
 class Update(NamedTuple):
     """One call of `apply_gradients`, without the variables that have no gradient."""
 
-    gradients: List[Any]
+    gradients: List[Gradient]
     variables: List[tf.Variable]
     finite: tf.Tensor
     """False if the step must change nothing. The same on all ranks, unless the rule is
     asynchronous."""
-    apply: Callable[[List[Any], tf.Tensor], tf.Operation]
+    apply: Callable[[List[Gradient], tf.Tensor], tf.Operation]
     """Builds the wrapped update, from the gradients to apply and whether they are finite."""
     slots: Callable[[], List[tf.Variable]]
     """The wrapped optimizer's variables, once `apply` has been called."""
@@ -63,12 +65,14 @@ class Counter:
     def is_multiple_of(self, interval: int) -> tf.Tensor:
         return tf.equal(self.value % interval, 0)
 
-    def advance(self, finite: tf.Tensor, after: Any) -> tf.Operation:
+    def advance(self, finite: tf.Tensor, after: Awaited) -> tf.Operation:
         with tf.control_dependencies([after]):
             return tf.group(self._variable.assign(self.value + tf.cast(finite, tf.int64)))
 
 
-def own_variable(name: str, dtype: tf.DType, shape: Any = ()) -> tf.Variable:
+def own_variable(
+    name: str, dtype: tf.DType, shape: Union[Sequence[int], tf.TensorShape] = ()
+) -> tf.Variable:
     """Zeros. At the root, so that a checkpoint's names do not depend on the caller's scope."""
     with tf.init_scope(), tf.name_scope(None):
         zeros = functools.partial(tf.zeros, shape, dtype)
@@ -76,7 +80,7 @@ def own_variable(name: str, dtype: tf.DType, shape: Any = ()) -> tf.Variable:
 
 
 def mean_over_ranks(
-    update: Update, tensors: Sequence[Any], role: str, grace: Optional[Communicator] = None
+    update: Update, tensors: Sequence[Gradient], role: str, grace: Optional[Communicator] = None
 ) -> Exchanged:
     """Exchanges one tensor for each variable. `role` tells a step's exchanges apart."""
     owner, items = object(), []
@@ -100,7 +104,7 @@ def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) 
     )
 
 
-def done(ops: Sequence[Any], exchanged: Optional[Exchanged] = None) -> Exchanged:
+def done(ops: Sequence[Awaited], exchanged: Optional[Exchanged] = None) -> Exchanged:
     """What a branch returns once `ops` have run: the flag and the traffic of its exchange."""
     finite, traffic = (True, no_traffic()) if exchanged is None else exchanged[1:]
     with tf.control_dependencies(ops):
@@ -119,7 +123,7 @@ def assign_if(
     return only_if(condition, values, assign).finite
 
 
-def read(variables: Sequence[tf.Variable], after: Sequence[Any] = ()) -> List[tf.Tensor]:
+def read(variables: Sequence[tf.Variable], after: Sequence[Awaited] = ()) -> List[tf.Tensor]:
     with tf.control_dependencies(after):
         return [variable.read_value() for variable in variables]
 

@@ -1,12 +1,12 @@
 """The rules under which all ranks take each step together."""
 
-from typing import Any, List, Optional
+from typing import List, Optional
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
-from gradwire.compression import arguments
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import traffic
 from gradwire.compression.engine.branches import either
@@ -17,7 +17,7 @@ from gradwire.optimizers.averaging.models import average_models, for_changes
 from gradwire.optimizers.averaging.overflow import nan_unless
 from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
 from gradwire.optimizers.averaging.starting import copy_from
-from gradwire.sparse import values_of
+from gradwire.sparse import Gradient, values_of
 
 
 class SynchronousSGD(Rule):
@@ -85,7 +85,9 @@ class AveragingThenSGD(SynchronousAveraging):
         return Stepped(counter.advance(finite, joined.finite), finite, counted)
 
 
-def apply_after_averaging(update: Update, gradients: List[Any], finite: tf.Tensor) -> tf.Operation:
+def apply_after_averaging(
+    update: Update, gradients: List[Gradient], finite: tf.Tensor
+) -> tf.Operation:
     """`finite` is known once the weights have been averaged."""
     with tf.control_dependencies([finite]):
         return update.apply(nan_unless(finite, gradients), finite)

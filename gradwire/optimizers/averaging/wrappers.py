@@ -1,25 +1,28 @@
 """Puts a rule around a `tf.train` or a Keras optimizer."""
 
-from typing import Any, Callable, Dict, Iterable, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.framework.ops import executing_eagerly_outside_functions
 
+from gradwire import compat
+from gradwire.compat import GradsAndVars, Optimizer
 from gradwire.compression.engine.traffic import Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
+from gradwire.optimizers import scalers
 from gradwire.optimizers.averaging import overflow
 from gradwire.optimizers.averaging.rule import Rule, Stepped, Update
 from gradwire.optimizers.averaging.starting import broadcast_and_start
-from gradwire.optimizers.wrapper import GradsAndVars, OptimizerWrapper, as_train_op
+from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
+from gradwire.sparse import Gradient
 
 
-def wrap(optimizer: Any, rule: Rule, name: Optional[str], use_locking: bool) -> Any:
+def wrap(optimizer: Optimizer, rule: Rule, name: Optional[str], use_locking: bool) -> Optimizer:
     if not isinstance(optimizer, (tf.train.Optimizer, tf.keras.optimizers.Optimizer)):
         raise TypeError(
             f"Expected a tf.train.Optimizer or one of tf.keras.optimizers, got {optimizer!r}."
         )
-    if any(isinstance(layer, _Ruled) for layer in overflow.layers_of(optimizer)):
+    if any(isinstance(layer, _Ruled) for layer in _layers_of(optimizer)):
         raise UsageError("This optimizer is already distributed; wrap it only once.")
     base: Any = type(optimizer)
     if isinstance(optimizer, tf.train.Optimizer):
@@ -32,9 +35,16 @@ def wrap(optimizer: Any, rule: Rule, name: Optional[str], use_locking: bool) -> 
     return wrapped
 
 
-def slots_of(optimizer: Any) -> List[tf.Variable]:
+def _layers_of(optimizer: Optimizer) -> Iterator[Optimizer]:
+    """The optimizer, the one that it wraps, and so on."""
+    while optimizer is not None:
+        yield optimizer
+        optimizer = compat.wrapped_optimizer(optimizer)
+
+
+def slots_of(optimizer: Optimizer) -> List[tf.Variable]:
     """TensorFlow's loss-scale optimizers do not pass on the question."""
-    *_, innermost = overflow.layers_of(optimizer)
+    *_, innermost = _layers_of(optimizer)
     return list(innermost.variables())
 
 
@@ -67,9 +77,9 @@ class _Ruled:
             raise UsageError("Call apply_gradients or minimize in this graph first.")
         return per_graph(_Steps)[self._rule]
 
-    def _for_caller(self, pairs: Iterable[Tuple[Any, Any]]) -> GradsAndVars:
+    def _after_gradients(self, pairs: Iterable[Tuple[Gradient, tf.Variable]]) -> GradsAndVars:
         pairs = list(pairs)
-        if not any(map(overflow.skips, overflow.scalers_calling(self))):
+        if not any(map(scalers.skips, scalers.scalers_calling(self))):
             return pairs
         _refuse_eager_mode()
         variables = [variable for _, variable in pairs]
@@ -78,24 +88,24 @@ class _Ruled:
 
     def _step(
         self,
-        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        grads_and_vars: Iterable[Tuple[Gradient, tf.Variable]],
         apply_later: Callable[[GradsAndVars], Callable[[], tf.Operation]],
         global_step: Optional[tf.Variable],
     ) -> tf.Operation:
         _refuse_eager_mode()
         gradients, variables = with_gradients(grads_and_vars)
-        layers, outside = list(overflow.layers_of(self)), overflow.scalers_calling(self)
-        is_scaled = any(map(overflow.is_scaler, layers + outside))
-        is_judged = any(map(overflow.skips, outside))
+        layers, outside = list(_layers_of(self)), scalers.scalers_calling(self)
+        is_scaled = any(map(scalers.is_scaler, layers + outside))
+        is_judged = any(map(scalers.skips, outside))
         if is_judged:
             overflow.require_shown_to_all(self._rule, gradients)
         finite = tf.constant(True)
         if is_scaled and not is_judged and not self._rule.exchanges_gradients:
             finite = overflow.finite_for(self._rule, gradients, variables)
 
-        def apply(gradients: List[Any], finite: tf.Tensor) -> tf.Operation:
+        def apply(gradients: List[Gradient], finite: tf.Tensor) -> tf.Operation:
             update = apply_later(list(zip(gradients, variables)))
-            if is_scaled and not any(map(overflow.skips, layers)):
+            if is_scaled and not any(map(scalers.skips, layers)):
                 return tf.cond(finite, update, tf.no_op)
             return update()
 
@@ -114,11 +124,11 @@ class RuledOptimizer(_Ruled, OptimizerWrapper):
         self._rule = rule
 
     def compute_gradients(self, *args: Any, **kwargs: Any) -> GradsAndVars:
-        return self._for_caller(self._optimizer.compute_gradients(*args, **kwargs))
+        return self._after_gradients(self._optimizer.compute_gradients(*args, **kwargs))
 
     def apply_gradients(
         self,
-        grads_and_vars: Iterable[Tuple[Any, tf.Variable]],
+        grads_and_vars: Iterable[Tuple[Gradient, tf.Variable]],
         global_step: Optional[tf.Variable] = None,
         name: Optional[str] = None,
     ) -> tf.Operation:
@@ -128,19 +138,18 @@ class RuledOptimizer(_Ruled, OptimizerWrapper):
         return as_train_op(tf.group(op, name=name))
 
 
-class _RuledKeras(_Ruled):
+class _RuledKeras(_Ruled, compat.KerasGradients):
     """Goes before the optimizer's own class."""
 
     iterations: tf.Variable
 
-    def get_gradients(self, loss: Any, params: Any) -> List[Any]:
+    def get_gradients(self, loss: tf.Tensor, params: Sequence[tf.Variable]) -> List[Gradient]:
         gradients = self._plain().get_gradients(loss, params)
-        return [pair[0] for pair in self._for_caller(zip(gradients, tf.nest.flatten(params)))]
+        return [pair[0] for pair in self._after_gradients(zip(gradients, tf.nest.flatten(params)))]
 
-    def _compute_gradients(self, *args: Any, **kwargs: Any) -> GradsAndVars:
-        return self._for_caller(self._plain()._compute_gradients(*args, **kwargs))
-
-    def apply_gradients(self, grads_and_vars: Iterable[Any], name: Optional[str] = None) -> Any:
+    def apply_gradients(
+        self, grads_and_vars: GradsAndVars, name: Optional[str] = None
+    ) -> tf.Operation:
         def apply_later(pairs: GradsAndVars) -> Callable[[], tf.Operation]:
             return lambda: tf.group(self._plain().apply_gradients(pairs, name))
 
@@ -148,11 +157,10 @@ class _RuledKeras(_Ruled):
             iterations = self.iterations
         return self._step(grads_and_vars, apply_later, iterations)
 
-    def _plain(self) -> Any:
-        return super()
 
-
-def with_gradients(pairs: Iterable[Tuple[Any, tf.Variable]]) -> Tuple[List[Any], List[tf.Variable]]:
+def with_gradients(
+    pairs: Iterable[Tuple[Gradient, tf.Variable]],
+) -> Tuple[List[Gradient], List[tf.Variable]]:
     """The gradients and their variables. One without a gradient is neither applied nor averaged."""
     present = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
     if not present:
@@ -162,7 +170,7 @@ def with_gradients(pairs: Iterable[Tuple[Any, tf.Variable]]) -> Tuple[List[Any],
 
 
 def _refuse_eager_mode() -> None:
-    if executing_eagerly_outside_functions():
+    if compat.executing_eagerly_outside_functions():
         raise UsageError(
             "KungFu's optimizers work in graph mode only. In eager mode, use "
             "gradwire.keras.DistributedOptimizer or DistributedGradientTape."

@@ -1,21 +1,23 @@
-"""Finds the loss scale of gradients on their way into an exchange.
+"""Finds the loss-scale optimizers around an exchange, and the scale of its gradients.
 
 Residuals outlive a step, and a dynamic scale changes between steps, so gradients are unscaled
 before they meet the state, and scaled again afterwards for the wrapper that expects it.
 """
 
-import inspect
 import math
 import warnings
-from typing import Any, Optional
+from typing import Callable, List, Optional, Set, Union
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression import arguments
+from gradwire import arguments, compat
+from gradwire.compat import Optimizer
 from gradwire.compression.engine.transaction import Options
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
+
+LossScale = Union[None, float, tf.Tensor, Callable[[], tf.Tensor]]
 
 _SOURCES = ("VariableV2", "VarHandleOp", "Placeholder", "PlaceholderWithDefault")
 _READS = ("Identity", "Cast", "ReadVariableOp")
@@ -24,8 +26,7 @@ _READS = ("Identity", "Cast", "ReadVariableOp")
 _SMALLEST_FIXED_SCALE = 128
 
 
-def in_unscaled_units(options: Options, scale: Any) -> Options:
-    """`scale` is None, a number, a tensor, or a function that returns one."""
+def in_unscaled_units(options: Options, scale: LossScale) -> Options:
     if scale is None:
         return options
     scale = scale() if callable(scale) else scale
@@ -35,36 +36,37 @@ def in_unscaled_units(options: Options, scale: Any) -> Options:
     return options._replace(prescale=options.prescale / scale, postscale=options.postscale * scale)
 
 
-def enclosing_scale() -> Optional[tf.Tensor]:
-    """The scale of the loss-scale optimizers whose `compute_gradients` is calling the caller.
+def is_scaler(optimizer: object) -> bool:
+    return isinstance(optimizer, LossScaleOptimizer) or compat.is_loss_scaler(optimizer)
 
-    TensorFlow's wrappers pass on nothing but the scaled loss, so the call stack is the only place
-    where they can be identified for certain.
+
+def skips(optimizer: object) -> bool:
+    """At a fixed scale, TensorFlow's own wrappers apply whatever they get."""
+    return is_scaler(optimizer) and not compat.has_fixed_loss_scale(optimizer)
+
+
+def scalers_calling(optimizer: Optimizer) -> List[Optimizer]:
+    """The loss-scale optimizers that are computing or applying gradients through this one.
+
+    They pass on nothing but the scaled loss, so only the call stack identifies them for certain.
     """
-    scales = {}
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "compute_gradients":
-            wrapper = frame.f_locals.get("self")
-            scale = _scale_of(wrapper)
-            if scale is not None:
-                scales[id(wrapper)] = tf.cast(scale, tf.float32)
-        frame = frame.f_back
-    return tf.reduce_prod(list(scales.values())) if scales else None
+    callers = {id(each): each for each in compat.callers("_gradients") if each is not optimizer}
+    return list(filter(is_scaler, callers.values()))
 
 
-def _scale_of(wrapper: Any) -> Optional[tf.Tensor]:
-    if isinstance(wrapper, LossScaleOptimizer):
-        return wrapper.loss_scale
-    if isinstance(wrapper, tf.train.experimental.MixedPrecisionLossScaleOptimizer):
-        return wrapper._loss_scale()
-    # Naming tf.contrib's class would import all of tf.contrib.
-    manager = getattr(wrapper, "_loss_scale_manager", None)
-    return None if manager is None else manager.get_loss_scale()
+def enclosing_scale(optimizer: Optimizer) -> Optional[tf.Tensor]:
+    """What `scalers_calling` have multiplied the loss by, if there are any."""
+    scales = [tf.cast(_scale_of(scaler), tf.float32) for scaler in scalers_calling(optimizer)]
+    return tf.reduce_prod(scales) if scales else None
 
 
-def warn_if_loss_is_scaled(loss: Any, grad_loss: Any) -> None:
-    factors = [grad_loss] if tf.is_tensor(grad_loss) else []
+def _scale_of(scaler: Optimizer) -> tf.Tensor:
+    is_ours = isinstance(scaler, LossScaleOptimizer)
+    return scaler.loss_scale if is_ours else compat.loss_scale_of(scaler)
+
+
+def warn_if_loss_is_scaled(loss: object, grad_loss: Optional[tf.Tensor]) -> None:
+    factors: List[tf.Tensor] = [grad_loss] if tf.is_tensor(grad_loss) else []
     if isinstance(loss, tf.Tensor) and loss.op.type == "Mul":
         factors += loss.op.inputs
     for factor in factors:
@@ -73,7 +75,7 @@ def warn_if_loss_is_scaled(loss: Any, grad_loss: Any) -> None:
             return
 
 
-def warn_if_gradient_is_scaled(gradient: Any) -> None:
+def warn_if_gradient_is_scaled(gradient: object) -> None:
     """For a lone tensor, of which all that can be seen is whether a scale went into it."""
     scales = {
         variable.op
@@ -91,7 +93,7 @@ def warn_if_gradient_is_scaled(gradient: Any) -> None:
         _warn(f"{gradient.name} is computed from {used[0]}", "allreduce")
 
 
-def _is_reciprocal(op: tf.Operation, scales: Any) -> bool:
+def _is_reciprocal(op: tf.Operation, scales: Set[tf.Operation]) -> bool:
     """Whether `op` divides by one of `scales`, or multiplies by its reciprocal."""
     if op.type in ("RealDiv", "Reciprocal"):
         return _origin(op.inputs[-1]) in scales

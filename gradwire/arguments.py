@@ -1,4 +1,4 @@
-"""Checks of constructor arguments."""
+"""The range checks of all arguments and settings. Each returns the value that it has passed."""
 
 import math
 import numbers
