@@ -21,7 +21,7 @@ from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
-from gradwire.sparse import is_sparse, values_of
+from gradwire.sparse import Gradient, is_sparse, values_of
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32

@@ -19,18 +19,15 @@ Modes = tf.estimator.ModeKeys
 
 def input_fn(mode, params):
     """Pieces of the file, of which every tenth is held out."""
-    path = params["data"] or pydoc_data.topics.__file__
-    pieces = tf.data.FixedLengthRecordDataset(path, params["length"] + 1).enumerate()
+    content = tf.io.read_file(params["data"] or pydoc_data.topics.__file__)
+    text, size = tf.io.decode_raw(content, tf.uint8), params["length"] + 1
+    pieces = tf.data.Dataset.from_tensor_slices(tf.signal.frame(text, size, size)).enumerate()
     is_training = mode == Modes.TRAIN
     pieces = pieces.filter(lambda number, _: tf.equal(number % 10 > 0, is_training))
     if is_training:
         pieces = pieces.shuffle(10_000).repeat()
-
-    def split(_, piece):
-        text = tf.reshape(tf.io.decode_raw(piece, tf.uint8), [-1, params["length"] + 1])
-        return {"text": text[:, :-1]}, tf.cast(text[:, 1:], tf.int32)
-
-    return pieces.batch(params["batch_size"]).map(split)
+    examples = pieces.map(lambda _, piece: ({"text": piece[:-1]}, tf.cast(piece[1:], tf.int32)))
+    return examples.batch(params["batch_size"])
 
 
 def model_fn(features, labels, mode, params):
@@ -42,7 +39,7 @@ def model_fn(features, labels, mode, params):
         hidden += tf.layers.conv1d(seen, params["width"], 4, activation=tf.nn.relu)
     hidden = tf.layers.dropout(hidden, 0.05, training=mode == Modes.TRAIN)
     logits = tf.layers.dense(hidden, 256)
-    guesses = tf.argmax(logits, -1, tf.int32)
+    guesses = tf.argmax(logits, -1, output_type=tf.int32)
     if mode == Modes.PREDICT:
         probability = tf.reduce_max(tf.nn.softmax(logits[:, -1]), -1)
         predictions = {"next_byte": guesses[:, -1], "probability": probability}

@@ -12,13 +12,13 @@ RUN_PY = CHECKOUT / "run.py"
 TIMEOUT_SECONDS = 180
 
 
-def start_cli(*args, env=None, python=(sys.executable,), **options):
+def start_cli(*args, env=None, python=(sys.executable,), program=RUN_PY, **options):
     """Starts `run.py`. `env` is added to this process's environment; None removes a variable."""
     merged = {**os.environ, **(env or {})}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     options.setdefault("stdin", subprocess.DEVNULL)
     return subprocess.Popen(
-        [*map(str, python), str(RUN_PY), *map(str, args)],
+        [*map(str, python), str(program), *map(str, args)],
         env={name: str(value) for name, value in merged.items() if value is not None},
         text=True,
         **options,

@@ -6,6 +6,7 @@ from typing import Any, Dict, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2
 
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import call_with
@@ -14,6 +15,8 @@ from gradwire.graphs import HOST, session_config
 from gradwire.pipelines.source import ExampleSource
 
 Modes = tf.estimator.ModeKeys
+AnyDataset = tensorflow.compat.v2.data.Dataset
+"""The base of both versions' classes."""
 Arrays = Dict[str, tf.Tensor]
 
 
@@ -30,7 +33,7 @@ def dataset_of(task: Task, mode: str, shard: int = 0, shards: int = 1) -> tf.dat
     seed_everything(task.params["seed"])
     with tf.device(HOST):
         dataset = call_with(task.input_fn, mode=mode, params=task.params, input_context=context)
-    if not isinstance(dataset, tf.compat.v2.data.Dataset):
+    if not isinstance(dataset, AnyDataset):
         raise UsageError(
             f"input_fn must return a tf.data.Dataset; in {mode} mode, got {dataset!r}."
         )

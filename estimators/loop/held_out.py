@@ -14,7 +14,7 @@ from gradwire.errors import DataError, UsageError
 from gradwire.estimators.loop import datasets
 from gradwire.estimators.task import Metrics, Task
 from gradwire.gathering import allgather_object
-from gradwire.graphs import load_all, upstream
+from gradwire.graphs import load_all, session_config, upstream
 from gradwire.models.randomness import is_draw
 from gradwire.pipelines.source import ExampleSource
 
@@ -81,6 +81,15 @@ class Batches:
             if rows:
                 arrays = self._arrays.items()
                 yield number, {fed: np.stack([row[name] for row in rows]) for name, fed in arrays}
+
+
+def rehearse(task: Task) -> None:
+    """Builds the evaluation on `input_fn`, so that a mistake in it shows before any training."""
+    with tf.Graph().as_default():
+        batches = Batches(task, datasets.Modes.EVAL, None, lambda load, indices: [])
+        datasets.build_model(task, batches.features, batches.labels, datasets.Modes.EVAL)
+        with tf.Session(config=session_config()) as session:
+            batches.require_an_end(session)
 
 
 def eval_metrics(task: Task, batches: Batches, restore: Restore) -> Metrics:

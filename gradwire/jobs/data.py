@@ -60,7 +60,7 @@ def open_data(spec: JobSpec, console: Optional[Console] = None) -> Data:
     fingerprint = examples and examples.fingerprint
     data = Data(
         examples,
-        description or spec.data_path or f"that of {spec.title} itself",
+        description or spec.data_path or f"{spec.title}'s own",
         fingerprint or (_fingerprint(path) if path and is_local else spec.data_path or ""),
     )
     if console:

@@ -54,9 +54,8 @@ class Saved(NamedTuple):
 
 def read_on_all_ranks(model_dir: Path, flags: JobFlags) -> Saved:
     everyone = Group.of_all_ranks()
-    mine = read(model_dir, flags) if everyone.rank == 0 else None
-    saved: Saved = allgather_value(everyone, mine)[0]
-    return saved
+    mine = read(model_dir, flags) if everyone.rank == 0 else Saved(False, None, None)
+    return allgather_value(everyone, mine)[0]
 
 
 def read(model_dir: Path, flags: JobFlags) -> Saved:

@@ -10,7 +10,7 @@ from gradwire.checkpoints.resizing import check_size
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import datasets, training
+from gradwire.estimators.loop import datasets, held_out, training
 from gradwire.estimators.loop.training import Ending, Trained
 from gradwire.jobs import directory, evaluate, results, size_schedule, stored, tune
 from gradwire.jobs.console import Console
@@ -62,6 +62,8 @@ def train(
     is_given = request.layout.preprocessors != AUTO
     given = lay_out(request.layout.split(everyone.size)) if is_given else None
     _check_schedule(request, lay_out)
+    if data.examples is None and not spec.task_class.defines("evaluate"):
+        held_out.rehearse(spec.task(trains=False))
     if on_accepted and everyone.rank == 0:
         on_accepted(spec)
     claim.take()

@@ -37,9 +37,7 @@ def test_ranks_skip_together_and_clip_what_they_apply(name, ranks):
         for step in range(5):
             for overflows in (True, False):
                 feed = problem.feed(step, overflows and problem.rank == 1)
-                (_, loss, applied), traffic = session.run(
-                    [train[:3], recorded.traffic], feed
-                )
+                (_, loss, applied), traffic = session.run([train[:3], recorded.traffic], feed)
                 assert applied != overflows
                 assert_same_on_all_ranks([loss])
             sim.simulate(name, expected, step)

@@ -35,9 +35,6 @@ TASKS = {
 }
 TAKE_IMAGES = ("unet", "flow", "classifier")
 
-# What the jobs of one rank leave for those of three.
-_scored_alone = {}
-
 
 def flags_for(name, folder):
     model, settings = TASKS[name]

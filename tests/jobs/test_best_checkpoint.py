@@ -1,0 +1,61 @@
+"""The best checkpoint, `--patience`, `--checkpoint`, and held-out metrics in TensorBoard."""
+
+import pytest
+import tensorflow.compat.v1 as tf
+
+from gradwire.errors import UsageError
+from tests.cli.jobs import result_in
+from tests.jobs.commands import run
+from tests.jobs.plain_models import write_model
+
+LONG = ("--set", "count=200", "--checkpoint-every", 1)
+
+
+def kept_steps(folder):
+    return sorted(
+        int(path.name.split("-")[1].split(".")[0]) for path in folder.glob("*.ranks.json")
+    )
+
+
+@pytest.mark.ranks(1, 2)
+def test_the_best_is_kept_across_runs_and_serves_each_command(shared_dir):
+    flags, job = write_model(shared_dir), shared_dir / "job"
+    run(*flags, "--set", "count=200", "--steps", 3, "--evaluations", 3)
+    assert "step 3, nearness" in run(*flags, "--steps", 9, "--evaluations", 9)
+    assert kept_steps(job) == [3, 7, 8, 9] and result_in(job)["best"]["step"] == 3
+
+    for choice, nearness in (("best", 0), ("7", -4), ("last", -6)):
+        run("evaluate", *flags, "--checkpoint", choice, "--out", shared_dir / choice)
+        assert result_in(shared_dir / choice)["metrics"]["nearness"] == nearness
+    run("evaluate", *flags, "--checkpoint", "best")
+    assert result_in(job)["metrics"]["nearness"] == -6
+    run("predict", *flags, "--checkpoint", "best")
+    assert (job / "predictions/predictions.csv").read_text().split()[:3] == ["y", "0.0", "3.0"]
+    run("export", *flags, "--checkpoint", "best")
+    assert tf.train.load_variable(str(job / "export/variables/variables"), "weight") == 3
+    with pytest.raises(UsageError, match="only the checkpoints of steps 3, 7, 8, 9"):
+        run("export", *flags, "--checkpoint", 5)
+
+    events = [one for path in job.glob("eval/*") for one in tf.train.summary_iterator(str(path))]
+    values = [(one.step, value) for one in events for value in one.summary.value]
+    scores = {step: value.simple_value for step, value in values if value.tag == "nearness"}
+    assert scores == {step: -abs(step - 3) for step in range(1, 10)}
+
+
+@pytest.mark.ranks(2)
+def test_patience_stops_and_more_patience_goes_on(shared_dir):
+    flags, job = write_model(shared_dir), shared_dir / "job"
+    assert "Stopped at step 5" in run(*flags, *LONG, "--steps", 20, "--patience", 2)
+    run(*flags)
+    assert result_in(job)["steps"] == 5
+    run(*flags, "--patience", 4)
+    assert result_in(job)["steps"] == 7 and kept_steps(job) == [3, 5, 6, 7]
+    run(*flags, "--patience", 0, "--steps", 12)
+    assert result_in(job)["steps"] == 12 and kept_steps(job) == [3, 10, 11, 12]
+
+
+@pytest.mark.ranks(1)
+def test_without_metrics_the_lowest_loss_is_best(shared_dir):
+    flags = write_model(shared_dir, ('METRICS = {"nearness": "max"}', ""))
+    run(*flags, "--evaluations", 4)
+    assert result_in(shared_dir / "job")["best"]["step"] == 4

@@ -1,0 +1,198 @@
+"""A user's plain Estimator: its input, its metrics, its export, and what it gets wrong."""
+
+import csv
+import json
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from gradwire.errors import UsageError
+from gradwire.estimators.loop import training_input
+from tests.cli.jobs import result_in
+from tests.jobs.commands import run
+from tests.jobs.plain_models import RECORDING, write_model
+
+SHARDS_ITSELF = [
+    ("def input_fn(mode, params):", "def input_fn(mode, params, input_context):"),
+    (
+        'range(params["count"])',
+        'range(params["count"]).shard(input_context.num_input_pipelines, '
+        "input_context.input_pipeline_id)",
+    ),
+]
+SHUFFLED = ('range(params["count"])', 'range(params["count"]).shuffle(24).repeat(9)')
+
+
+def weight_in(folder):
+    return float(tf.train.load_variable(str(folder), "weight"))
+
+
+def after(means):
+    """The weight under RECORDING."""
+    weight = 0.0
+    for mean in means:
+        weight += weight + mean
+    return weight
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("shards_itself", [False, True])
+def test_each_example_goes_to_one_rank_and_the_job_ends_with_its_data(
+    shared_dir, ranks, shards_itself
+):
+    flags = write_model(shared_dir, RECORDING, *SHARDS_ITSELF * shards_itself)
+    run(*flags, "--steps", 1)
+    output = run(*flags, "--steps", 100)
+    steps = 12 // ranks
+    assert f"data ended at step {steps} of 100" in output
+    means = np.arange(24).reshape(steps, -1).mean(1)
+    assert weight_in(shared_dir / "job") == pytest.approx(after(means))
+    assert result_in(shared_dir / "job")["metrics"]["x"] == 11.5
+
+
+@pytest.mark.ranks(2)
+def test_ranks_with_unequal_shares_end_together_and_epochs_repeat(shared_dir):
+    flags = write_model(shared_dir)
+    run(*flags, "--epochs", 3, "--set", "count=6")
+    assert result_in(shared_dir / "job")["steps"] == weight_in(shared_dir / "job") == 4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("replay_seconds", [120, 0])
+def test_a_shuffled_input_and_dropout_resume_exactly(shared_dir, replay_seconds):
+    dropout = ("reduce_mean(labels)", "reduce_mean(tf.nn.dropout(labels, rate=0.5))")
+    flags = write_model(shared_dir, RECORDING, SHUFFLED, dropout)
+    with mock.patch.object(training_input, "REPLAY_SECONDS", replay_seconds):
+        run(*flags, "--steps", 7), run(*flags, "--steps", 14)
+    for name, seed in (("whole", 0), ("other", 1)):
+        run(*flags[:2], "--model-dir", shared_dir / name, "--steps", 14, "--seed", seed)
+    job, whole, other = (weight_in(shared_dir / name) for name in ("job", "whole", "other"))
+    assert job == whole != other
+
+
+@pytest.mark.ranks(1, 3)
+def test_metrics_that_are_no_sums_and_predictions_cover_all_examples(shared_dir):
+    largest = """
+    def largest(values):
+        top = tf.Variable(0.0, False, [tf.GraphKeys.LOCAL_VARIABLES])
+        return top.value(), top.assign(tf.maximum(top, tf.reduce_max(values)))
+    """
+    flags = write_model(shared_dir, ("tf.metrics.mean(labels)", "largest(labels)"), more=largest)
+    run(*flags, "--steps", 2, "--set", "count=23")
+    assert result_in(shared_dir / "job")["metrics"]["x"] == 22
+    run("predict", *flags)
+    with (shared_dir / "job/predictions/predictions.csv").open() as table:
+        assert [float(row["y"]) for row in csv.DictReader(table)] == list(range(0, 46, 2))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("has_receiver", [False, True])
+def test_the_export_serves_the_features_or_the_receiver(shared_dir, has_receiver):
+    receiver = """
+    def serving_input_receiver_fn():
+        text = tf.placeholder(tf.string, [None])
+        features = {"x": tf.strings.to_number(text)}
+        return tf.estimator.export.ServingInputReceiver(features, {"text": text})
+    """
+    flags = write_model(shared_dir, more=receiver * has_receiver)
+    run(*flags), run("export", *flags)
+    with tf.Session() as session:
+        saved = tf.saved_model.load(session, ["serve"], str(shared_dir / "job/export"))
+        signature = saved.signature_def["serving_default"]
+        name, values = ("text", ["1", "2.5"]) if has_receiver else ("x", [1, 2.5])
+        found = session.run(signature.outputs["y"].name, {signature.inputs[name].name: values})
+    assert found.tolist() == [4, 10]
+
+
+@pytest.mark.ranks(1)
+def test_a_folder_runs_no_code_that_the_command_line_does_not_name(shared_dir):
+    flags = write_model(shared_dir)
+    run(*flags)
+    trap, settings = shared_dir / "trap.py", shared_dir / "job/settings.json"
+    trap.write_text(f"open({str(shared_dir / 'ran')!r}, 'w')")
+    saved = json.loads(settings.read_text())
+    grace = {**saved["grace"], "compressor": f"{trap}:Trap"}
+    for change, named in [({"model": str(trap)}, ()), ({"grace": grace}, flags[:2])]:
+        settings.write_text(json.dumps({**saved, **change, "code": [str(trap), f"{trap}:Trap"]}))
+        commands = ["train"] if named else ["train", "evaluate", "predict", "export", "estimate"]
+        attempts = [(command, *flags[2:]) for command in commands]
+        for words in [*attempts, ("--config", settings, "--model-dir", shared_dir / "new")]:
+            with pytest.raises(UsageError, match="only code that the command line names"):
+                run(*words, *named)
+    run("evaluate", *flags)
+    assert not (shared_dir / "ran").exists()
+
+
+@pytest.mark.ranks(1)
+def test_the_code_may_move_and_an_edit_is_noticed(shared_dir):
+    flags = write_model(shared_dir)
+    run(*flags, "--steps", 1)
+    for name in ("moved", "edited", "reshaped"):
+        (shared_dir / name).mkdir()
+    shutil.move(flags[1], shared_dir / "moved/plain.py")
+    run("--model", shared_dir / "moved/plain.py", *flags[2:], "--steps", 2)
+    edited = write_model(shared_dir / "edited", ('"learning_rate": 1.0', '"learning_rate": 10.0'))
+    with mock.patch("gradwire.jobs.console.Console.warn") as warn:
+        run(*edited[:2], *flags[2:], "--steps", 3)
+    assert "The code of plain has changed" in warn.call_args[0][0]
+    assert weight_in(shared_dir / "job") == 12
+    reshaped = write_model(shared_dir / "reshaped", ('"count": 24', '"count": 30'))
+    with pytest.raises(UsageError, match=r"count=24 \(not 30\)"):
+        run(*reshaped[:2], *flags[2:])
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        ("def model_fn", "def modelfn", "no function model_fn. Did you mean modelfn"),
+        ("def input_fn(mode, params)", "def input_fn(mode, size)", "takes an argument size"),
+        ('.batch(params["batch_size"])', "", "gives single examples"),
+        ("return numbers.map(", "return None and numbers.map(", "must return a tf.data.Dataset"),
+        ('({"x": x}, x)', "(x, x, x)", "have 3 parts"),
+        (
+            "gradwire.estimators.minimize(optimizer, loss, params)",
+            "optimizer.minimize(loss)",
+            "alone",
+        ),
+        (
+            "tf.train.GradientDescentOptimizer",
+            "tf.keras.optimizers.SGD",
+            "takes a tf.train.Optimizer",
+        ),
+        ('"name": None', '"grace": None', "Take it out of PARAMS"),
+        ('"nearness": "max"}', '"nearness": "up"}', 'must be "max" or "min"'),
+        ("return numbers.map(", "return numbers.repeat().map(", "repeats for ever in eval mode"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_before_any_training(shared_dir, old, new, message):
+    with pytest.raises(UsageError, match=message):
+        run(*write_model(shared_dir, (old, new)))
+    assert not list(shared_dir.glob("job/model.ckpt*"))
+
+
+@pytest.mark.ranks(2)
+def test_what_needs_a_task_says_which_method(shared_dir):
+    flags = write_model(shared_dir)
+    with pytest.raises(
+        UsageError, match="preprocessing rank needs a Task with the method open_data"
+    ):
+        run(*flags, "--preprocessors", 1)
+    with pytest.raises(UsageError, match="ensemble needs .* open_data and the method evaluate"):
+        run(*flags, "--delivery", "replicate")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "more", ["--sync averaging", "--compressor auto", "--precision fp16 --loss-scale 8"]
+)
+def test_the_flags_of_the_exchange_reach_minimize(shared_dir, more):
+    run(*write_model(shared_dir), *more.split())
+    assert weight_in(shared_dir / "job") == 4
+    saved = tf.train.list_variables(str(shared_dir / "job"))
+    settings = json.loads((shared_dir / "job/settings.json").read_text())
+    assert any("loss_scale" in name for name, _ in saved) == ("fp16" in more)
+    assert bool(settings["auto_reason"]) == ("auto" in more)
