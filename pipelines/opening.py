@@ -20,7 +20,7 @@ from gradwire.pipelines.classification.slim_images import SlimImages
 from gradwire.pipelines.classification.source import ImageSource
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
-from gradwire.pipelines.segmentation.recognition import has_masks
+from gradwire.pipelines.segmentation.pairing import has_masks
 from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.user_functions import FunctionImageSource, FunctionMaskSource
 

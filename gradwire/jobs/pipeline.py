@@ -19,11 +19,11 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.data import open_data
 from gradwire.jobs.request import JobFlags, Request
 from gradwire.jobs.spec import resolve
+from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.opening import OpenedSource, open_source
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
-from gradwire.pipelines.transport.loading import require_most_readable
 
 _BATCH_SIZE = 32
 _SETTABLE = {"preprocessing": "", "image_size": 0, "channels": 0, "fast_mode": False}

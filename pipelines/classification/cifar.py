@@ -16,7 +16,7 @@ from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.pickles import load_plain_data
 from gradwire.pipelines.io import binary_files
-from gradwire.pipelines.segmentation.samples import BadRecords
+from gradwire.pipelines.io.bad_records import BadRecords
 
 SIDE, CLASSES = 32, 10
 

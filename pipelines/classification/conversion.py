@@ -20,8 +20,8 @@ from gradwire.pipelines.classification.formats import find_images
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.splits import Found
 from gradwire.pipelines.io import image_files
+from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.raw_records import serialize
-from gradwire.pipelines.segmentation.samples import BadRecords
 
 RECORDS_PER_SHARD = 1024
 

@@ -12,8 +12,8 @@ from gradwire.pipelines.classification.labelled import ImageSet
 from gradwire.pipelines.classification.records import open_records
 from gradwire.pipelines.classification.splits import Found, NoRecordsError
 from gradwire.pipelines.io import binary_files, image_files, record_files
-from gradwire.pipelines.segmentation.recognition import has_masks
-from gradwire.pipelines.segmentation.samples import BadRecords
+from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.segmentation.pairing import has_masks
 
 # Where a folder has several, the first is read.
 _RECOGNISERS = {

@@ -14,8 +14,8 @@ from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.decoding import read_header
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.io import record_files
+from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.record_files import Features, Scanned
-from gradwire.pipelines.segmentation.samples import BadRecords
 
 LABELS_FILE = "labels.txt"
 ENCODED, FORMAT, LABEL = "image/encoded", "image/format", "image/class/label"

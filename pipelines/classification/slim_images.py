@@ -11,7 +11,7 @@ from gradwire.graphs import private_session
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.values import check_image_shape
 from gradwire.pipelines.io import record_files
-from gradwire.pipelines.segmentation.samples import BadRecords
+from gradwire.pipelines.io.bad_records import BadRecords
 
 _ITEMS = ["image", "label"]
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.pipelines.transport.loading import require_most_readable
 
 HELD_OUT_SHARE = 0.2
 

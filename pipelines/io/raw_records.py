@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.io import record_files
-from gradwire.pipelines.segmentation.samples import BadRecords
+from gradwire.pipelines.io.bad_records import BadRecords
 
 PathLike = Union[str, "os.PathLike[str]"]
 Shapes = Mapping[str, Sequence[int]]

@@ -21,8 +21,8 @@ from gradwire import compat
 from gradwire.errors import DataError
 from gradwire.files import paths_matching
 from gradwire.pipelines.io import binary_files
+from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import natural_order
-from gradwire.pipelines.segmentation.samples import BadRecords
 
 MAX_RECORD_BYTES = 1 << 30
 SHARD_NAME = re.compile(r"(.*?)([0-9]+)-of-([0-9]+)((?:\.(?:tf)?records?|\.tfrec)?(?:\.gz|\.z+)?)")

@@ -11,13 +11,14 @@ from typing import Any, Dict, List, Match, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.ratings.finding import find_table
 from gradwire.pipelines.ratings.layout import ROLES, Layout, find_layout
 from gradwire.pipelines.ratings.table import Ratings, import_pandas
 from gradwire.pipelines.ratings.times import is_rounded, number_in, parse_times
 from gradwire.text import MIB, ONE_CHARACTER, read_text
 
 _MOST_BYTES, _HEAD_LINES = 4096 * MIB, 200
+_MOVIELENS_NAMES = ("ratings.csv", "ratings.dat", "u.data")
+_SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data", ".tab")
 _NO_RATING = ("", "na", "n/a", "nan", "null")
 _YES_OR_NO = re.compile(r"-?[01](\.0)?|true|false", re.IGNORECASE)
 _ZERO_OR_LESS = re.compile(r"-.*|[0.,]+(e.*)?|false", re.IGNORECASE)
@@ -31,7 +32,7 @@ def read_ratings(
     encoding: str = "auto", separator: str = "auto", quotes: str = "auto",
 ) -> Ratings:  # fmt: skip
     """`path` is the table or its folder. docs/ncf.md describes what is accepted."""
-    path = find_table(path)
+    path = _find_table(path)
     text, encoding = read_text(path, _MOST_BYTES, encoding)
     # Ids that look alike: accents have two forms, and so do spaces.
     text = text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " ")
@@ -90,6 +91,28 @@ def _messages(path: Path, faults: Dict[int, str]) -> List[str]:
 
 def _without_ratings(path: Path, skipped: List[str]) -> DataError:
     return DataError(" ".join([f"{path}: has no good rating.", *skipped[:1]]))
+
+
+def _find_table(path: Path) -> Path:
+    """MovieLens's file, in the folder or one below it; failing that, the only table there."""
+    if not path.is_dir():
+        return path
+    tables = [
+        file
+        for file in sorted([*path.glob("*"), *path.glob("*/*")])
+        if file.suffix.lower() in _SUFFIXES and file.is_file()
+        if not file.name.lower().startswith(("readme", "license", "~$"))
+        if not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+    levels = [[file for file in tables if (file.parent == path) == top] for top in (True, False)]
+    named = [[file for file in files if file.name.lower() in _MOVIELENS_NAMES] for files in levels]
+    found = next(filter(None, [*named, *levels]), None)
+    if found is None:
+        raise DataError(f"{path}: has no {', '.join(_MOVIELENS_NAMES)} or other table of ratings.")
+    if len(found) > 1:
+        names = ", ".join(str(file.relative_to(path)) for file in found[:5])
+        raise DataError(f"{path}: has {len(found)} tables ({names}). Name one with --data.")
+    return found[0]
 
 
 def _one_record_a_line(path: Path, text: str, layout: Layout, has_quotes: bool) -> bytes:

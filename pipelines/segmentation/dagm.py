@@ -5,9 +5,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Set
 
 from gradwire.errors import DataError
+from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import IMAGE_SUFFIXES, Listing
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
+from gradwire.pipelines.segmentation.samples import Layout, Record
 from gradwire.text import read_text, split_rows
 
 _CSV_SPLITS = {"train_list.csv": "train", "test_list.csv": "test"}

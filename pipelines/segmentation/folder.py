@@ -11,6 +11,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.io import image_files
+from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.dagm import dagm_layout
 from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out
@@ -19,7 +20,6 @@ from gradwire.pipelines.segmentation.masks import Survey, survey_mask
 from gradwire.pipelines.segmentation.pairing import paired_layout
 from gradwire.pipelines.segmentation.samples import (
     DEFECT_LEVEL,
-    BadRecords,
     Pair,
     Record,
     Sample,

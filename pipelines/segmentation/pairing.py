@@ -6,15 +6,25 @@ for `images/7.jpg` and `masks/7.png`, or for `img_7.png` and `7_mask.png`.
 
 import collections
 import functools
+import os
 import re
 import unicodedata
 from pathlib import Path
 from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io.image_files import IMAGE_SUFFIXES, JPEG_SUFFIXES
+from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.io.image_files import (
+    IMAGE_SUFFIXES,
+    JPEG_SUFFIXES,
+    quiet_decoders,
+    visible_entries,
+)
 from gradwire.pipelines.segmentation.masks import flat_share, is_drawing
-from gradwire.pipelines.segmentation.samples import BadRecords, Layout, Record
+from gradwire.pipelines.segmentation.samples import Layout, Record
+
+_MOST_FOLDERS, _FILES_PER_FOLDER = 64, 64
+_LEAST_MASK_SHARE = 0.1
 
 _MASK_WORDS = {
     "mask", "masks", "label", "labels", "lbl", "gt", "groundtruth", "seg", "segmentation",
@@ -264,3 +274,27 @@ def _words(name: str) -> List[str]:
     name = re.sub(r"(?<![a-z])(mask|label|image|img)(?=[0-9])", r"\1_", name)
     name = re.sub(r"(?<=[0-9])(mask|label|gt)(?![a-z])", r"_\1", name)
     return [word for word in re.split(r"[-_. ]+", name) if word]
+
+
+def has_masks(root: Path) -> bool:
+    """Tells images with masks from images in class folders, by a look at some of the files."""
+    images: List[Path] = []
+    waiting = [root]
+    for _ in range(_MOST_FOLDERS):
+        if not waiting:
+            break
+        folder = waiting.pop()
+        entries = visible_entries(folder)
+        names = [entry.name for entry in entries if not entry.is_dir()]
+        # DAGM has too few masks for a sample to show them.
+        if folder.name.lower() == "label" and any("_label." in name.lower() for name in names):
+            return True
+        images += [folder / name for name in names if _is_image_name(name)][:_FILES_PER_FOLDER]
+        waiting += [Path(entry.path) for entry in reversed(entries) if entry.is_dir()]
+    with quiet_decoders():
+        masks = len(images) - len(without_masks(root, images))
+    return masks > _LEAST_MASK_SHARE * len(images)
+
+
+def _is_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES

@@ -5,8 +5,6 @@ from typing import Callable, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.errors import DataError
-
 DEFECT_LEVEL = 128
 """A mask pixel at or above this level is part of a defect."""
 
@@ -49,19 +47,6 @@ class SegmentationSet(NamedTuple):
     description: str
     fingerprint: str
     skipped: Sequence[str]
-
-
-class BadRecords:
-    """Raises at the first bad record, or collects them all if they are to be skipped."""
-
-    def __init__(self, skip: bool) -> None:
-        self._skip = skip
-        self.messages: List[str] = []
-
-    def report(self, message: str) -> None:
-        if not self._skip:
-            raise DataError(f"{message} (--on-bad-record skip passes over such records.)")
-        self.messages.append(message)
 
 
 def describe_split(training: Sequence[Sample], held_out: Sequence[Sample]) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, TrainingError, UsageError
+from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.order import Places, Schedule
 from gradwire.pipelines.source import BulkSource, ExampleSource
 from gradwire.pipelines.transport.rows import HOLE, LOADED, PADDING, aligned_empty, row_type
@@ -21,15 +22,6 @@ OnSkip = Callable[[str], None]
 # Bad records in a row, by whether the data is shuffled. In stored order, faults come together.
 _LONGEST_RUN = {True: 32, False: 200}
 _RUNS_BEFORE_A_SHARE = 4
-
-
-def require_most_readable(skipped: int, read: int, what: str, example: str = "") -> None:
-    """Skipping is for a few bad records, and a result from the rest of many would mislead."""
-    if 2 * skipped > read:
-        raise DataError(
-            f"{skipped:,} of {read:,} {what} cannot be read, and at most half may be skipped. "
-            f"{example}".rstrip()
-        )
 
 
 class _Tally:
