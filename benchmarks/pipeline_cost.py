@@ -26,9 +26,9 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
 from gradwire.errors import DataError
 from gradwire.pipelines import Pipeline
+from gradwire.pipelines.factory import open_source
 from gradwire.pipelines.io.image_files import JPEG_SUFFIXES, list_files
 from gradwire.pipelines.layout import ARRANGEMENTS
-from gradwire.pipelines.opening import open_source
 from gradwire.runtime import threads_per_rank
 from gradwire.runtime.thread_times import horovod_seconds, horovod_thread, working_seconds
 

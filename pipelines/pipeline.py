@@ -12,10 +12,10 @@ from gradwire.errors import GradwireWarning, UsageError
 from gradwire.models.classifiers import default_image_size, default_preprocessing
 from gradwire.pipelines.arguments import Arguments, read_arguments
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
+from gradwire.pipelines.factory import OpenedSource, open_source
 from gradwire.pipelines.io.downloads import fetch
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 from gradwire.pipelines.layout import choose_split
-from gradwire.pipelines.opening import OpenedSource, open_source
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions

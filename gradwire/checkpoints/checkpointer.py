@@ -1,7 +1,7 @@
 """Saves and restores a checkpoint on all ranks together.
 
-Rank 0's directory holds all of it. A rank that does not see that directory, an outsider, works in
-a temporary one, and its files are carried to and fro.
+Rank 0's directory holds all of it. A remote rank, which does not see that directory, stages its
+files in a temporary one, and they are transferred.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ class Checkpointer:
         self._state = StateAccess()
         self._replicas = per_graph(Replicas)
         self._restored = per_graph(DataPositions).hold()
-        self._outsiders: List[int] = []
+        self._remote_ranks: List[int] = []
         self._lock: Optional[lock.Lock] = None
 
     def restore(
@@ -80,7 +80,7 @@ class Checkpointer:
         self._shared.forget_positions(session)
         steps, plain, unfinished, name = self._on_first(session, look)
         self._first_store = Store(Path(name))
-        self._outsiders = self._transfer.outsiders(session, store.directory)
+        self._remote_ranks = self._transfer.remote_ranks(session, store.directory)
         own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
             self._on_first(session, lambda: self._shared.restore(session, plain))
@@ -142,7 +142,7 @@ class Checkpointer:
 
     def _write_parts(self, session: tf.Session, step: int) -> List[str]:
         rank = self._group.rank
-        with self._workplace(self._outsiders) as store:
+        with self._staging_store(self._remote_ranks) as store:
 
             def write() -> str:
                 values = {**self._state.get(session), **self._own.get(session)}
@@ -151,9 +151,9 @@ class Checkpointer:
                 return digest
 
             digests = self._on_all(session, write)
-            if self._outsiders:
-                files = store.files_of(step, rank) if rank in self._outsiders else []
-                self._carry(session, [(0, path) for path in files], store)
+            if self._remote_ranks:
+                files = store.files_of(step, rank) if rank in self._remote_ranks else []
+                self._send_files(session, [(0, path) for path in files], store)
         return digests
 
     def _restore_newest_whole(
@@ -200,40 +200,40 @@ class Checkpointer:
     def _read_own_part(self, session: tf.Session, manifest: Manifest) -> Values:
         rank, step = self._group.rank, manifest.step
         values: Values = {}
-        with self._workplace(self._outsiders) as store:
+        with self._staging_store(self._remote_ranks) as store:
 
             def read() -> None:
                 values.update(store.read_part(manifest, rank, self._first_store))
                 if Path(f"{store.input_prefix(step, rank)}.index").exists():
                     self._inputs.restore(session, store.input_prefix(step, rank))
 
-            if self._outsiders:
-                receivers = self._outsiders if rank == 0 else []
+            if self._remote_ranks:
+                receivers = self._remote_ranks if rank == 0 else []
                 files = [(to, path) for to in receivers for path in store.files_of(step, to)]
-                self._carry(session, files, store)
+                self._send_files(session, files, store)
             self._on_all(session, read)
         return values
 
     def _read_mean_part(self, session: tf.Session, manifest: Manifest) -> Values:
         """At another number of ranks each gets the mean, so the update still owed is the same."""
         everyone, step = list(range(self._group.size)), manifest.step
-        with self._workplace(everyone) as store:
+        with self._staging_store(everyone) as store:
             digest = self._on_first(
                 session, lambda: store.write_part(step, 0, _mean_of_parts(self._store, manifest))
             )
             files = [(to, path) for to in everyone[1:] for path in store.files_of(step, 0)]
-            self._carry(session, files, store)
+            self._send_files(session, files, store)
             return store.read_part(Manifest(step, [digest]), 0)
 
     @contextlib.contextmanager
-    def _workplace(self, temporary_on: List[int]) -> Iterator[Store]:
+    def _staging_store(self, temporary_on: List[int]) -> Iterator[Store]:
         if self._group.rank in temporary_on:
             with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
                 yield Store(Path(folder))
         else:
             yield self._store
 
-    def _carry(self, session: tf.Session, files: Any, into: Store) -> None:
+    def _send_files(self, session: tf.Session, files: Any, into: Store) -> None:
         self._on_all(session, lambda: self._transfer.send(session, files, into.directory))
 
     def _on_all(self, session: tf.Session, action: Callable[[], Any]) -> List[Any]:
@@ -243,8 +243,8 @@ class Checkpointer:
         except _SHARED_ERRORS as error:
             outcome = [[isinstance(error, kind) for kind in _SHARED_ERRORS].index(True), str(error)]
         except (OSError, tf.errors.OpError) as error:
-            is_outsider = self._group.rank in self._outsiders
-            where = tempfile.gettempdir() if is_outsider else self._store.directory
+            is_remote = self._group.rank in self._remote_ranks
+            where = tempfile.gettempdir() if is_remote else self._store.directory
             message = f"Rank {self._group.rank} cannot use {where}: {cause_of(error)}."
             outcome = [_SHARED_ERRORS.index(StorageError), message]
         outcomes = self.channel.allgather(session, outcome)

@@ -1,4 +1,4 @@
-"""Carries files between ranks whose hosts share no file system."""
+"""Transfers files between ranks whose hosts share no file system."""
 
 import contextlib
 import os
@@ -24,13 +24,13 @@ class FileTransfer:
             self._shares = tf.placeholder(tf.int32, [self._group.size])
             self._arrived = self._group.alltoall(self._chunk, self._shares, "gradwire_files")
 
-    def outsiders(self, session: tf.Session, directory: Path) -> List[int]:
+    def remote_ranks(self, session: tf.Session, directory: Path) -> List[int]:
         """The ranks whose `directory` is not the one that rank 0 sees."""
         if self._group.size == 1:
             return []
         name = f".probe-{os.urandom(8).hex()}"
         if self._group.rank == 0:
-            # Without the probe all are outsiders, which is slower and never wrong.
+            # Without the probe all count as remote, which is slower and never wrong.
             with contextlib.suppress(OSError):
                 for stale in directory.glob(".probe-*"):
                     stale.unlink()

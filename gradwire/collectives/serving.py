@@ -1,4 +1,4 @@
-"""Lets ranks fetch each other's bytes without meeting: a thread answers for its rank.
+"""Lets ranks fetch each other's bytes without a collective: a thread answers for its rank.
 
 MPI's one-sided windows would need no thread, but they fail over TCP under MPI_THREAD_MULTIPLE. So a
 request is a small message, which names what is wanted and the tag to answer with.

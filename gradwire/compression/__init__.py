@@ -16,8 +16,8 @@ _names: Dict[str, List[str]] = {
     ".registry": ["grace_from_params"],
 }
 for _parts in (COMPRESSORS, MEMORIES, COMMUNICATORS):
-    for _home in _parts.values():
-        _names.setdefault(_home.module, []).append(_home.class_name)
+    for _entry in _parts.values():
+        _names.setdefault(_entry.module, []).append(_entry.class_name)
 __all__, _import = exports(__name__, _names)
 
 

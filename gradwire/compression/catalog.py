@@ -7,7 +7,7 @@ import importlib
 from typing import NamedTuple
 
 
-class Home(NamedTuple):
+class Entry(NamedTuple):
     module: str
     """Within `gradwire.compression`."""
     class_name: str
@@ -18,38 +18,38 @@ class Home(NamedTuple):
 
 
 COMPRESSORS = {
-    "adapsparse": Home(".compressors.adapsparse", "AdapSparseCompressor"),
-    "adaq": Home(".compressors.adaq", "AdaqCompressor"),
-    "dgc": Home(".compressors.dgc", "DgcCompressor"),
-    "efsignsgd": Home(".compressors.efsignsgd", "EFSignSGDCompressor"),
-    "fp16": Home(".compressors.fp16", "FP16Compressor"),
-    "inceptionn": Home(".compressors.inceptionn", "INCEPTIONNCompressor"),
-    "natural": Home(".compressors.natural", "NaturalCompressor"),
-    "none": Home(".compressors.none", "NoneCompressor"),
-    "onebit": Home(".compressors.onebit", "OneBitCompressor"),
-    "powersgd": Home(".compressors.powersgd", "PowerSGDCompressor"),
-    "qsgd": Home(".compressors.qsgd", "QSGDCompressor"),
-    "randomk": Home(".compressors.randomk", "RandomKCompressor"),
-    "signsgd": Home(".compressors.signsgd", "SignSGDCompressor"),
-    "signum": Home(".compressors.signum", "SignumCompressor"),
-    "sketch": Home(".compressors.sketch", "SketchCompressor"),
-    "terngrad": Home(".compressors.terngrad", "TernGradCompressor"),
-    "threshold": Home(".compressors.threshold", "ThresholdCompressor"),
-    "topk": Home(".compressors.topk", "TopKCompressor"),
-    "u8bit": Home(".compressors.u8bit", "U8bitCompressor"),
+    "adapsparse": Entry(".compressors.adapsparse", "AdapSparseCompressor"),
+    "adaq": Entry(".compressors.adaq", "AdaqCompressor"),
+    "dgc": Entry(".compressors.dgc", "DgcCompressor"),
+    "efsignsgd": Entry(".compressors.efsignsgd", "EFSignSGDCompressor"),
+    "fp16": Entry(".compressors.fp16", "FP16Compressor"),
+    "inceptionn": Entry(".compressors.inceptionn", "INCEPTIONNCompressor"),
+    "natural": Entry(".compressors.natural", "NaturalCompressor"),
+    "none": Entry(".compressors.none", "NoneCompressor"),
+    "onebit": Entry(".compressors.onebit", "OneBitCompressor"),
+    "powersgd": Entry(".compressors.powersgd", "PowerSGDCompressor"),
+    "qsgd": Entry(".compressors.qsgd", "QSGDCompressor"),
+    "randomk": Entry(".compressors.randomk", "RandomKCompressor"),
+    "signsgd": Entry(".compressors.signsgd", "SignSGDCompressor"),
+    "signum": Entry(".compressors.signum", "SignumCompressor"),
+    "sketch": Entry(".compressors.sketch", "SketchCompressor"),
+    "terngrad": Entry(".compressors.terngrad", "TernGradCompressor"),
+    "threshold": Entry(".compressors.threshold", "ThresholdCompressor"),
+    "topk": Entry(".compressors.topk", "TopKCompressor"),
+    "u8bit": Entry(".compressors.u8bit", "U8bitCompressor"),
 }
 MEMORIES = {
-    "none": Home(".memory", "NoneMemory"),
-    "residual": Home(".memory", "ResidualMemory"),
-    "dgc": Home(".memories.dgc", "DgcMemory"),
-    "efsignsgd": Home(".memories.efsignsgd", "EFSignSGDMemory"),
-    "powersgd": Home(".memories.powersgd", "PowerSGDMemory"),
+    "none": Entry(".memory", "NoneMemory"),
+    "residual": Entry(".memory", "ResidualMemory"),
+    "dgc": Entry(".memories.dgc", "DgcMemory"),
+    "efsignsgd": Entry(".memories.efsignsgd", "EFSignSGDMemory"),
+    "powersgd": Entry(".memories.powersgd", "PowerSGDMemory"),
 }
 COMMUNICATORS = {
-    "allreduce": Home(".communicators", "Allreduce"),
-    "allgather": Home(".communicators", "Allgather"),
-    "alltoall": Home(".alltoall", "Alltoall"),
-    "broadcast": Home(".communicators", "Broadcast"),
+    "allreduce": Entry(".communicators", "Allreduce"),
+    "allgather": Entry(".communicators", "Allgather"),
+    "alltoall": Entry(".alltoall", "Alltoall"),
+    "broadcast": Entry(".communicators", "Broadcast"),
 }
 
 AUTO = "auto"

@@ -13,10 +13,10 @@ from gradwire.errors import UsageError, did_you_mean
 
 Params = Mapping[str, Any]
 
-COMPRESSORS = {name: home.load() for name, home in catalog.COMPRESSORS.items()}
-MEMORIES = {name: home.load() for name, home in catalog.MEMORIES.items()}
+COMPRESSORS = {name: entry.load() for name, entry in catalog.COMPRESSORS.items()}
+MEMORIES = {name: entry.load() for name, entry in catalog.MEMORIES.items()}
 COMMUNICATORS: Dict[str, Type[Communicator]] = {
-    name: home.load() for name, home in catalog.COMMUNICATORS.items()
+    name: entry.load() for name, entry in catalog.COMMUNICATORS.items()
 }
 
 _GRACE_SPELLINGS = {"inceptionnc": "inceptionn"}

@@ -87,7 +87,7 @@ def save(model_dir: Path, spec: JobSpec, ensemble: Optional[Ensemble]) -> None:
 def require_shared(model_dir: Path) -> None:
     """All ranks call it."""
     with _transfer(Group.of_all_ranks()) as (transfer, session):
-        outsiders = transfer.outsiders(session, model_dir)
+        outsiders = transfer.remote_ranks(session, model_dir)
     if outsiders:
         raise UsageError(
             f"Each member of an ensemble writes to {model_dir} by itself, and rank {outsiders[0]} "
@@ -101,7 +101,7 @@ def with_weights(model_dir: Path, step: int) -> Iterator[Path]:
     group = Group.of_compute_ranks()
     with contextlib.ExitStack() as stack:
         with _transfer(group) as (transfer, session):
-            outsiders: List[int] = transfer.outsiders(session, model_dir)
+            outsiders: List[int] = transfer.remote_ranks(session, model_dir)
             files = Store(model_dir).model_files(step) if group.rank == 0 else []
             if group.rank in outsiders:
                 scratch = tempfile.TemporaryDirectory(prefix="gradwire-")

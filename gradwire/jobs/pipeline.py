@@ -19,8 +19,8 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.data import open_data
 from gradwire.jobs.request import JobFlags, Request
 from gradwire.jobs.spec import resolve
+from gradwire.pipelines.factory import OpenedSource, open_source
 from gradwire.pipelines.io.bad_records import require_most_readable
-from gradwire.pipelines.opening import OpenedSource, open_source
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions

@@ -31,7 +31,7 @@ def is_idx_file(path: Path, start: bytes) -> bool:
     return bool(_IDX_NAME.search(path.name)) or _idx_axes(start) in (1, 3, 4)
 
 
-def open_idx_files(files: Sequence[Path]) -> splits.Found:
+def open_idx_files(files: Sequence[Path]) -> splits.DatasetIndex:
     """Of a file that is there both gzipped and not, the plain one is read."""
     pairs: Dict[str, Dict[int, Path]] = {}
     for path in sorted(files, key=lambda path: path.suffix.lower() == ".gz"):
@@ -55,7 +55,7 @@ def is_npz_file(path: Path, start: bytes) -> bool:
     return path.suffix.lower() == ".npz" or (start.startswith(_ZIP_START) and b".npy" in start)
 
 
-def open_npz_files(files: Sequence[Path]) -> splits.Found:
+def open_npz_files(files: Sequence[Path]) -> splits.DatasetIndex:
     found: Dict[str, ArrayImages] = {}
     unused = []
     for path in files:
@@ -80,7 +80,7 @@ def open_npz_files(files: Sequence[Path]) -> splits.Found:
     return _found("NumPy arrays", found)._replace(notes=notes)
 
 
-def _found(kind: str, found: Dict[str, ArrayImages]) -> splits.Found:
+def _found(kind: str, found: Dict[str, ArrayImages]) -> splits.DatasetIndex:
     count = max(images.num_classes for images in found.values())
     labels = {split: images.labels for split, images in found.items()}
     return splits.found_by_labels(kind, found, labels, {n: str(n) for n in range(count)})

@@ -84,7 +84,7 @@ def is_cifar_batch(path: Path, start: bytes) -> bool:
     return path.stat().st_size % _RECORD_BYTES == 0 and max(start[::_RECORD_BYTES]) < CLASSES
 
 
-def open_cifar(files: Sequence[Path], bad: BadRecords) -> splits.Found:
+def open_cifar(files: Sequence[Path], bad: BadRecords) -> splits.DatasetIndex:
     # The two editions hold the same images, and are often downloaded side by side.
     binary = [path for path in files if path.suffix.lower() == ".bin"]
     used = binary or files

@@ -66,7 +66,7 @@ class FileImages(LabelledImages):
         return kept.read_bytes()
 
 
-def open_class_folders(root: Path) -> splits.Found:
+def open_class_folders(root: Path) -> splits.DatasetIndex:
     """Classes are numbered in the order of their names. No image is decoded."""
     root = root.absolute()
     folders = subfolders(root)
@@ -98,7 +98,7 @@ def open_class_folders(root: Path) -> splits.Found:
         notes.append(f"folder(s) beside the splits are not used: {', '.join(others)}")
     digest = b"".join(found[split].digest.digest() for split in sorted(found))
     held = _held_by_name(*found.values()) if len(found) == 1 else None
-    return splits.Found("class folders", found, list(names), digest, held, notes=notes)
+    return splits.DatasetIndex("class folders", found, list(names), digest, held, notes=notes)
 
 
 def subfolders(folder: Path) -> List[Path]:

@@ -18,7 +18,7 @@ from gradwire.pipelines.classification import records
 from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
 from gradwire.pipelines.classification.formats import find_images
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
-from gradwire.pipelines.classification.splits import Found
+from gradwire.pipelines.classification.splits import DatasetIndex
 from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.raw_records import serialize
@@ -98,7 +98,7 @@ def _write(path: Path, examples: Iterator[bytes]) -> int:
 
 
 def _examples(
-    found: Found, images: LabelledImages, indices: List[int], bad: BadRecords
+    found: DatasetIndex, images: LabelledImages, indices: List[int], bad: BadRecords
 ) -> Iterator[bytes]:
     # One folder holds one kind of record, whichever split needs the floats.
     needs_floats = any(split.dtype != np.uint8 for split in found.splits.values())

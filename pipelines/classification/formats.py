@@ -10,7 +10,7 @@ from gradwire.pipelines.classification import array_files, cifar
 from gradwire.pipelines.classification.class_folders import open_class_folders, subfolders
 from gradwire.pipelines.classification.labelled import ImageSet
 from gradwire.pipelines.classification.records import open_records
-from gradwire.pipelines.classification.splits import Found, NoRecordsError
+from gradwire.pipelines.classification.splits import DatasetIndex, NoRecordsError
 from gradwire.pipelines.io import binary_files, image_files, record_files
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.segmentation.pairing import has_masks
@@ -34,7 +34,7 @@ def open_images(path: Path, skip_bad_records: bool = False) -> ImageSet:
     return find_images(path, skip_bad_records).image_set()
 
 
-def find_images(path: Path, skip_bad_records: bool = False) -> Found:
+def find_images(path: Path, skip_bad_records: bool = False) -> DatasetIndex:
     """As `open_images`, but leaves the data in the splits that it has."""
     path = user_path(path)
     if not path.is_dir():
@@ -89,7 +89,9 @@ def _by_format(files: Sequence[Path]) -> Dict[str, List[Path]]:
     return by_format
 
 
-def _open_files(path: Path, by_format: Dict[str, List[Path]], skip_bad_records: bool) -> Found:
+def _open_files(
+    path: Path, by_format: Dict[str, List[Path]], skip_bad_records: bool
+) -> DatasetIndex:
     name, *others = (name for name in _RECOGNISERS if name in by_format)
     files, bad = by_format[name], BadRecords(skip_bad_records)
     try:

@@ -116,7 +116,9 @@ class RecordImages(LabelledImages):
         return content, label, shape
 
 
-def open_records(files: Sequence[Path], bad: BadRecords, is_whole_folder: bool) -> splits.Found:
+def open_records(
+    files: Sequence[Path], bad: BadRecords, is_whole_folder: bool
+) -> splits.DatasetIndex:
     """Reads every record once, to check it and to learn its label. Decodes no image."""
     if is_whole_folder:
         _check_shards(files, bad)

@@ -66,7 +66,7 @@ def hold_out(labels: np.ndarray, ranks: Optional[np.ndarray] = None) -> np.ndarr
     return held
 
 
-class Found(NamedTuple):
+class DatasetIndex(NamedTuple):
     """What a format has found."""
 
     kind: str
@@ -129,7 +129,7 @@ def found_by_labels(
     labels: Mapping[str, Any],
     names: Mapping[int, str],
     skipped: Sequence[str] = (),
-) -> Found:
+) -> DatasetIndex:
     """For formats that store class numbers: `labels` has those of each split.
 
     A class that `names` lacks is called by its number.
@@ -142,7 +142,7 @@ def found_by_labels(
     records = len(skipped) + sum(map(len, numbers.values()))
     require_most_readable(len(skipped), records, "records", *skipped[:1])
     count = 1 + max([*names, *(int(values.max()) for values in numbers.values())])
-    return Found(
+    return DatasetIndex(
         kind,
         {split: splits[split] for split in numbers},
         [names.get(label, str(label)) for label in range(count)],

@@ -28,7 +28,7 @@ _CHUNK_BYTES = 1 << 20
 _UNPACKED_RATIO = 30  # More than any of the files grows by.
 
 
-class _Wrong(Exception):
+class _BadDownload(Exception):
     """What arrived is not the published file."""
 
 
@@ -66,7 +66,7 @@ def _provide(name: str, download: Download, folder: Path) -> None:
     if is_users:
         try:
             _check(download, archive)
-        except _Wrong as error:
+        except _BadDownload as error:
             raise DataError(
                 f"{archive}: {error}. Remove it to download it anew. To use other data, give "
                 "--data its path."
@@ -90,7 +90,7 @@ def _download(name: str, download: Download, archive: Path) -> None:
         try:
             _receive(url, partial, download.most_bytes)
             _check(download, partial)
-        except (_Wrong, OSError, ValueError, http.client.HTTPException) as error:
+        except (_BadDownload, OSError, ValueError, http.client.HTTPException) as error:
             causes.append(f"{url}: {getattr(error, 'reason', None) or error}")
             with contextlib.suppress(FileNotFoundError):
                 partial.unlink()
@@ -112,13 +112,13 @@ def _receive(url: str, target: Path, most_bytes: int) -> None:
         for chunk in iter(lambda: reply.read(_CHUNK_BYTES), b""):
             file.write(chunk)
             if max(file.tell(), total or 0) > most_bytes:
-                raise _Wrong(f"it is larger than {most_bytes:,} bytes")
+                raise _BadDownload(f"it is larger than {most_bytes:,} bytes")
             if time.monotonic() > shown_at + _PROGRESS_SECONDS or file.tell() == total:
                 shown_at = time.monotonic()
                 whole = f" of {total / 1e6:.1f}" if total else ""
                 _say(f"  {file.tell() / 1e6:.1f}{whole} MB")
         if total and file.tell() < total:
-            raise _Wrong(f"the connection ended after {file.tell():,} of {total:,} bytes")
+            raise _BadDownload(f"the connection ended after {file.tell():,} of {total:,} bytes")
 
 
 def _check(download: Download, path: Path) -> None:
@@ -128,9 +128,11 @@ def _check(download: Download, path: Path) -> None:
             for chunk in itertools.islice(iter(lambda: file.read(_CHUNK_BYTES), b""), chunks):
                 digest.update(chunk)
     except (OSError, EOFError, zlib.error) as error:
-        raise _Wrong(f"it is damaged ({error})") from None
+        raise _BadDownload(f"it is damaged ({error})") from None
     if digest.hexdigest() != download.md5:
-        raise _Wrong(f"its MD5 is {digest.hexdigest()}, and the published file's is {download.md5}")
+        raise _BadDownload(
+            f"its MD5 is {digest.hexdigest()}, and the published file's is {download.md5}"
+        )
 
 
 @contextlib.contextmanager

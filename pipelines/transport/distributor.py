@@ -1,6 +1,6 @@
 """The one thread on each rank that drives a pipeline's collectives, for as long as the job lasts.
 
-Every round of blocks comes with a vote, in which each compute rank says what it wishes. So all
+Every round of blocks comes with a vote, in which each compute rank says what it needs. So all
 ranks start, pause and stop after the same round, and none is left inside a collective. While there
 is nothing to move they still vote now and then, which keeps Horovod from reporting a stall.
 """
@@ -36,7 +36,7 @@ _serial_numbers = itertools.count()
 _running: List["Distributor"] = []
 
 
-class Wish(enum.IntEnum):
+class Vote(enum.IntEnum):
     NOTHING = 0
     BATCHES = 1
     PAUSE = 2
@@ -45,7 +45,7 @@ class Wish(enum.IntEnum):
     """A member of an ensemble has opened a session that the running stream does not serve."""
 
 
-_READING = (Wish.BATCHES, Wish.PAUSE)
+_READING = (Vote.BATCHES, Vote.PAUSE)
 
 
 class Distributor:
@@ -133,17 +133,17 @@ class Distributor:
     def _serve_sessions(self) -> None:
         was_agreed, times_asked = False, 0
         while True:
-            self._wait(lambda: self._wish(self._inbox) != Wish.NOTHING, _PAUSE_SECONDS)
+            self._wait(lambda: self._own_vote(self._inbox) != Vote.NOTHING, _PAUSE_SECONDS)
             with self._changed:
-                inbox, wish = self._inbox, self._wish(self._inbox)
-            votes = self._gather([wish, inbox and inbox.position])
-            wishes, positions = zip(*votes[: self._split.compute_ranks])
-            if self._is_over(wishes):
+                inbox, vote = self._inbox, self._own_vote(self._inbox)
+            gathered = self._gather([vote, inbox and inbox.position])
+            votes, positions = zip(*gathered[: self._split.compute_ranks])
+            if self._is_over(votes):
                 return
-            asked = [at for wish, at in zip(wishes, positions) if wish in _READING]
+            asked = [at for vote, at in zip(votes, positions) if vote in _READING]
             times_asked = times_asked + 1 if asked else 0
             # A member may never ask: it has no steps left, and is waiting for the others.
-            is_agreed = Wish.NOTHING not in wishes or (
+            is_agreed = Vote.NOTHING not in votes or (
                 self._split.is_ensemble and times_asked >= _PATIENT_VOTES
             )
             # Twice, because a vote that had to wait may speak for a session that has since closed.
@@ -158,23 +158,23 @@ class Distributor:
         """Serves one session of every compute rank. Returns whether the job is over."""
         schedule = Schedule(len(self._loader.source), self._order, self._split.shards, position)
         assembler = Assembler(schedule, self._rank % schedule.shards)
-        wishes: Sequence[int] = [Wish.BATCHES]
+        votes: Sequence[int] = [Vote.BATCHES]
         with tf.Graph().as_default():
             rounds = Rounds(self._arrangement, self._loader, schedule, self._name)
             with rounds.running(self._log_dir):
                 while not rounds.is_done:
-                    wishes = wishes[: self._split.compute_ranks]
-                    if self._is_over(wishes):
+                    votes = votes[: self._split.compute_ranks]
+                    if self._is_over(votes):
                         return True
-                    if Wish.JOIN in wishes:
+                    if Vote.JOIN in votes:
                         return False  # The inboxes stay open, for a stream that serves them all.
-                    if Wish.PAUSE in wishes:
-                        self._wait(lambda: self._wish(inbox) != Wish.PAUSE, _PAUSE_SECONDS)
-                        wishes = self._gather(self._wish(inbox))
+                    if Vote.PAUSE in votes:
+                        self._wait(lambda: self._own_vote(inbox) != Vote.PAUSE, _PAUSE_SECONDS)
+                        votes = self._gather(self._own_vote(inbox))
                         continue
-                    if Wish.BATCHES not in wishes:
+                    if Vote.BATCHES not in votes:
                         break
-                    wishes, has_failed, blocks = rounds.run(self._wish(inbox))
+                    votes, has_failed, blocks = rounds.run(self._own_vote(inbox))
                     if has_failed:
                         raise self._share_error(rounds.error)
                     if inbox is not None and not inbox.is_abandoned:
@@ -204,19 +204,19 @@ class Distributor:
             return DataError(text)
         return TrainingError(f"Preprocessing failed on rank {rank}: {kind}{text}")
 
-    def _wish(self, inbox: Optional[Inbox]) -> Wish:
+    def _own_vote(self, inbox: Optional[Inbox]) -> Vote:
         if self._is_quitting:
-            return Wish.QUIT
+            return Vote.QUIT
         newest = self._inbox
         if self._split.is_ensemble and newest and newest is not inbox and not newest.is_abandoned:
-            return Wish.JOIN
+            return Vote.JOIN
         if inbox is None or inbox.is_abandoned:
-            return Wish.NOTHING
-        return Wish.PAUSE if inbox.is_full else Wish.BATCHES
+            return Vote.NOTHING
+        return Vote.PAUSE if inbox.is_full else Vote.BATCHES
 
-    def _is_over(self, wishes: Sequence[int]) -> bool:
+    def _is_over(self, votes: Sequence[int]) -> bool:
         """One model cannot go on without a rank, but the rest of an ensemble can."""
-        return (all if self._split.is_ensemble else any)(wish == Wish.QUIT for wish in wishes)
+        return (all if self._split.is_ensemble else any)(vote == Vote.QUIT for vote in votes)
 
     def _wait(self, is_ready: Callable[[], bool], seconds: float) -> None:
         if self._computes:

@@ -45,9 +45,9 @@ class Rounds:
             self._summary = summarize_fullness(queue_name, self._runner.queue, _QUEUED_BLOCKS)
             block = self._runner.queue.dequeue()
             failed = block.pop("failed")
-        self._wish = tf.placeholder(tf.int64, [])
-        vote = tf.reshape([self._wish, tf.cast(failed, tf.int64)], [1, 2])
-        self._fetches = arrangement.everyone.allgather(vote, f"{name}_vote")
+        self._vote = tf.placeholder(tf.int64, [])
+        mine = tf.reshape([self._vote, tf.cast(failed, tf.int64)], [1, 2])
+        self._fetches = arrangement.everyone.allgather(mine, f"{name}_vote")
         self._fetches = [self._fetches, *arrangement.move(block, name)]
         self._load_error: Optional[Exception] = None
 
@@ -55,7 +55,7 @@ class Rounds:
     def running(self, log_dir: Optional[Path]) -> Iterator[None]:
         coordinator = tf.train.Coordinator()
         with session_with_own_thread() as self._session, contextlib.ExitStack() as stack:
-            self._run = self._session.make_callable(self._fetches, [self._wish])
+            self._run = self._session.make_callable(self._fetches, [self._vote])
             self._writer, self._logged_at, self._done = None, 0.0, 0
             if self._runner is not None:
                 if log_dir is not None:
@@ -76,12 +76,12 @@ class Rounds:
         """Why this rank could not load its block."""
         return self._load_error
 
-    def run(self, wish: int) -> Tuple[Sequence[int], bool, List[np.ndarray]]:
-        """Returns every rank's wish, whether any failed to load, and the blocks that arrived."""
+    def run(self, vote: int) -> Tuple[Sequence[int], bool, List[np.ndarray]]:
+        """Returns every rank's vote, whether any failed to load, and the blocks that arrived."""
         if self._writer is not None and time.monotonic() > self._logged_at + _SUMMARY_SECONDS:
             self._logged_at = time.monotonic()
             self._writer.add_summary(self._session.run(self._summary), self._done)
-        votes, *parts = self._run(wish)
+        votes, *parts = self._run(vote)
         self._done += 1
         arrived = [part.reshape(-1).view(self._loader.row_type) for part in parts]
         return votes[:, 0].tolist(), bool(votes[:, 1].any()), arrived

@@ -32,7 +32,7 @@ def open_unlabelled(path: Path, skip_bad_records: bool = False) -> ImageSet:
     return formats.open_images(path, skip_bad_records)
 
 
-def _index(root: Path, files: Sequence[Path]) -> splits.Found:
+def _index(root: Path, files: Sequence[Path]) -> splits.DatasetIndex:
     by_split: Dict[str, FileImages] = {}
     for file in files:
         named = filter(None, map(split_named, file.relative_to(root).parts[:-1]))
@@ -46,4 +46,4 @@ def _index(root: Path, files: Sequence[Path]) -> splits.Found:
         ranks = [splits.stable_rank(images.name(index)) for index in range(len(images))]
         held = splits.hold_out(np.zeros(len(images), int), np.array(ranks, np.uint64))
     digest = b"".join(by_split[split].digest.digest() for split in sorted(by_split))
-    return splits.Found("image files", by_split, (), digest, held)
+    return splits.DatasetIndex("image files", by_split, (), digest, held)

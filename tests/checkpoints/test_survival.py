@@ -44,7 +44,7 @@ def test_resume_is_exact_without_a_shared_directory(shared_dir):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("lost", ["rank-1.npz", "ranks.json"])
-def test_an_outsider_falls_back_with_the_others(shared_dir, lost):
+def test_a_remote_rank_falls_back_with_the_others(shared_dir, lost):
     _, expected = job(own_folder(shared_dir), 6)
     on_first((shared_dir / "host-0" / f"model.ckpt-6.{lost}").unlink)
     (taken, values), warned = warnings_of(lambda: job(own_folder(shared_dir), 6))
@@ -56,7 +56,7 @@ def test_an_outsider_falls_back_with_the_others(shared_dir, lost):
 
 
 @pytest.mark.ranks(3)
-def test_outsiders_get_the_mean_residual_of_another_size(shared_dir):
+def test_remote_ranks_get_the_mean_residual_of_another_size(shared_dir):
     model = LinearLoss([(20,)])
     step = tf.train.get_or_create_global_step()
 

@@ -6,7 +6,7 @@ from PIL import Image
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.classification.conversion import convert
 from gradwire.pipelines.classification.formats import open_images
-from gradwire.pipelines.opening import open_source
+from gradwire.pipelines.factory import open_source
 from tests.pipelines.labelled_sets import (
     contents,
     encode,

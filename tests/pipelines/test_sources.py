@@ -4,7 +4,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, GradwireError, GradwireWarning, UsageError
 from gradwire.pipelines.classification.formats import open_images
-from gradwire.pipelines.opening import open_source
+from gradwire.pipelines.factory import open_source
 from tests.pipelines.labelled_sets import encode, examples, noise, ramps, write_files
 
 IMAGES, LABELS = noise(4, 8, 8, 3), np.arange(4)

@@ -12,7 +12,7 @@ from gradwire.compression.engine.traffic import Exchanged
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import all_finite
 from gradwire.optimizers.averaging import rule
-from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
+from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
 from gradwire.sparse import Gradient, densify
 
 
@@ -30,7 +30,7 @@ class _Monitor(Rule):
     def __init__(self, interval: int, verbose: bool) -> None:
         self._interval, self._verbose = arguments.count("monitor_interval", interval), verbose
 
-    def step(self, update: Update) -> Stepped:
+    def step(self, update: Update) -> StepResult:
         own, counter = rule.gradients_of(update), Counter()
         means, finite, counted = rule.mean_over_ranks(update, own, "")
         variable = _rank_variable("kungfu_" + self._label.lower().replace(" ", "_"), tf.float32)
@@ -50,7 +50,7 @@ class _Monitor(Rule):
         with tf.control_dependencies([measured.finite]):
             applied = update.apply(means, finite)
         total = rule.total_traffic(update, counted, measured.traffic)
-        return Stepped(counter.advance(finite, applied), finite, total, variable)
+        return StepResult(counter.advance(finite, applied), finite, total, variable)
 
     def _measure(
         self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]

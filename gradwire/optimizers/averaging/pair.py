@@ -15,7 +15,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite, per_graph
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import average_models
-from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
+from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
 from gradwire.optimizers.averaging.starting import Starts
 from gradwire.optimizers.averaging.synchronous import apply_after_averaging
 
@@ -33,7 +33,7 @@ class PairAveraging(Rule):
         self._interval = None if interval is None else arguments.count("interval", interval)
         self.is_asynchronous = interval is None
 
-    def step(self, update: Update) -> Stepped:
+    def step(self, update: Update) -> StepResult:
         replicas = per_graph(Replicas)
         replicas.may_differ = True
         replicas.is_asynchronous |= self.is_asynchronous
@@ -52,7 +52,9 @@ class PairAveraging(Rule):
             applied = apply_after_averaging(update, update.gradients, finite & paired)
             parts.append(link.publish(applied))
             applied = tf.group(parts[-1].sent)
-        return Stepped(counter.advance(finite, applied), finite, rule.total_traffic(update, *parts))
+        return StepResult(
+            counter.advance(finite, applied), finite, rule.total_traffic(update, *parts)
+        )
 
 
 class _Link:

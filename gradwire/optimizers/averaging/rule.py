@@ -37,7 +37,7 @@ class Update(NamedTuple):
     """None unless `apply` increments it."""
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     op: tf.Operation
     finite: tf.Tensor
     traffic: Traffic
@@ -51,7 +51,7 @@ class Rule:
     exchanges_gradients = False
     """Whether it does in every step, and so tells all ranks of an overflow by itself."""
 
-    def step(self, update: Update) -> Stepped:
+    def step(self, update: Update) -> StepResult:
         raise NotImplementedError
 
 

@@ -15,7 +15,7 @@ from gradwire.graphs import per_graph, recording_ops
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import average_models, for_changes
 from gradwire.optimizers.averaging.overflow import nan_unless
-from gradwire.optimizers.averaging.rule import Counter, Rule, Stepped, Update
+from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
 from gradwire.optimizers.averaging.starting import copy_from
 from gradwire.sparse import Gradient, values_of
 
@@ -28,9 +28,9 @@ class SynchronousSGD(Rule):
     def __init__(self, grace: Optional[Communicator] = None) -> None:
         self._grace = grace
 
-    def step(self, update: Update) -> Stepped:
+    def step(self, update: Update) -> StepResult:
         means, finite, counted = rule.mean_over_ranks(update, update.gradients, "", self._grace)
-        return Stepped(update.apply(means, finite), finite, counted)
+        return StepResult(update.apply(means, finite), finite, counted)
 
 
 class SynchronousAveraging(Rule):
@@ -41,13 +41,13 @@ class SynchronousAveraging(Rule):
         self._every = arguments.count("every", every)
         self._grace = for_changes(grace)
 
-    def step(self, update: Update) -> Stepped:
+    def step(self, update: Update) -> StepResult:
         update, counter = rule.with_settled_gradients(update), Counter()
         averaged = self._average(update, counter.is_multiple_of(self._every))
         finite = update.finite & averaged.finite
         applied = apply_after_averaging(update, update.gradients, finite)
         counted = rule.total_traffic(update, averaged.traffic)
-        return Stepped(counter.advance(finite, applied), finite, counted)
+        return StepResult(counter.advance(finite, applied), finite, counted)
 
     def _average(self, update: Update, is_due: tf.Tensor) -> Exchanged:
         per_graph(Replicas).may_differ = True
@@ -67,7 +67,7 @@ class AveragingThenSGD(SynchronousAveraging):
         super().__init__(alpha, every, grace)
         self._change_step = arguments.whole("change_step", change_step, 0)
 
-    def step(self, update: Update) -> Stepped:
+    def step(self, update: Update) -> StepResult:
         update, counter = rule.with_settled_gradients(update), Counter()
         step = counter.value if update.global_step is None else update.global_step.read_value()
         steps_left = self._change_step - tf.cast(step, tf.int64)
@@ -82,7 +82,7 @@ class AveragingThenSGD(SynchronousAveraging):
         applied = apply_after_averaging(update, exchanged.results, finite)
         joined = _join_once(update, finite & (steps_left <= 1), applied)
         counted = rule.total_traffic(update, averaged.traffic, exchanged.traffic, joined.traffic)
-        return Stepped(counter.advance(finite, joined.finite), finite, counted)
+        return StepResult(counter.advance(finite, joined.finite), finite, counted)
 
 
 def apply_after_averaging(

@@ -11,7 +11,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
 from gradwire.optimizers import scalers
 from gradwire.optimizers.averaging import overflow
-from gradwire.optimizers.averaging.rule import Rule, Stepped, Update
+from gradwire.optimizers.averaging.rule import Rule, StepResult, Update
 from gradwire.optimizers.averaging.starting import broadcast_and_start
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
 from gradwire.sparse import Gradient
@@ -48,7 +48,7 @@ def slots_of(optimizer: Optimizer) -> List[tf.Variable]:
     return list(innermost.variables())
 
 
-class _Steps(Dict[Rule, Stepped]):
+class _Steps(Dict[Rule, StepResult]):
     """The latest that each rule has built in one graph."""
 
 
@@ -72,7 +72,7 @@ class _Ruled:
         """An op that gives all ranks the variables of rank 0. Build it after `minimize`."""
         return broadcast_and_start(0)
 
-    def _latest(self) -> Stepped:
+    def _latest(self) -> StepResult:
         if self._rule not in per_graph(_Steps):
             raise UsageError("Call apply_gradients or minimize in this graph first.")
         return per_graph(_Steps)[self._rule]
@@ -110,8 +110,8 @@ class _Ruled:
             return update()
 
         update = Update(gradients, variables, finite, apply, lambda: slots_of(self), global_step)
-        stepped = per_graph(_Steps)[self._rule] = self._rule.step(update)
-        return stepped.op
+        result = per_graph(_Steps)[self._rule] = self._rule.step(update)
+        return result.op
 
 
 class RuledOptimizer(_Ruled, OptimizerWrapper):
