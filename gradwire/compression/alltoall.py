@@ -3,14 +3,14 @@
 The slices are those of cc_ops/kernels/slices.h, as on the fused path.
 """
 
-from typing import Any, List, Sequence, Tuple, Union
+from typing import List, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.compression.communicators import Allgather
 from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.compressor import Compressor, codec_of
+from gradwire.compression.compressor import Compressor, Context, codec_of
 from gradwire.compression.engine.codecs import ByteCodec
 from gradwire.compression.engine.per_tensor import call_with_name, divide
 from gradwire.compression.engine.transaction import Transaction, headroom
@@ -62,7 +62,7 @@ class Alltoall(Allgather):
 class _AsSent(Compressor):
     """Shows a memory the slices that were sent as one tensor."""
 
-    def decompress(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+    def decompress(self, tensors: Sequence[tf.Tensor], ctx: Context) -> tf.Tensor:
         return tensors[0]
 
 
@@ -81,7 +81,7 @@ def _exchange_slices(
 
     of_sums = _WithHeadroom(compressor, group.size) if _is_half(compressor) else compressor
 
-    def compress_all(coder: Compressor, round_name: str) -> List[Tuple[Payload, Any]]:
+    def compress_all(coder: Compressor, round_name: str) -> List[Tuple[Payload, Context]]:
         """Every slice, also where only the context is needed, so that all ranks build alike."""
         names = [f"{key} {round_name} {number}" for number in range(len(slices))]
         return [call_with_name(coder.compress, *pair) for pair in zip(slices, names)]
@@ -125,13 +125,13 @@ class _WithHeadroom(Compressor):
     def __init__(self, compressor: Compressor, ranks: int) -> None:
         self._compressor, self._headroom = compressor, headroom(ranks)
 
-    def compress(self, tensor: tf.Tensor, name: str) -> Tuple[Payload, Any]:
+    def compress(self, tensor: tf.Tensor, name: str) -> Tuple[Payload, Context]:
         fits = all_finite([tf.cast(tensor, tf.float16)])
         factor = tf.cast(tf.where(fits, 1.0, self._headroom), tensor.dtype)
         payload, ctx = call_with_name(self._compressor.compress, tensor / factor, name)
         return [*payload, factor], ctx
 
-    def decompress(self, tensors: Payload, ctx: Any) -> tf.Tensor:
+    def decompress(self, tensors: Payload, ctx: Context) -> tf.Tensor:
         return self._compressor.decompress(tensors[:-1], ctx) * tensors[-1]
 
 

@@ -1,14 +1,14 @@
 """Communicators: how payloads travel, and the `step` that ties the three parts together."""
 
 import warnings
-from typing import Any, List, Optional, Sequence, Tuple, Union
+from typing import List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.compression.compiled import CompiledCompressor
-from gradwire.compression.compressor import Compressor, codec_of
+from gradwire.compression.compressor import Compressor, Context, codec_of
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine import eager, exchange, transports
 from gradwire.compression.engine.codecs import ByteCodec
@@ -75,7 +75,7 @@ class Communicator:
         self.dense_below = arguments.whole("dense_below", dense_below, 0)
         self.dense_names = arguments.patterns("dense_names", dense_names)
 
-    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Context) -> tf.Tensor:
         """Exchanges one tensor's payload, and returns the decompressed result of all ranks."""
         raise NotImplementedError(f"{type(self).__name__} must define send_receive(tensors, ctx).")
 
@@ -163,7 +163,7 @@ class Communicator:
         with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
             result = tf.identity(self.send_receive(payload, ctx))
         if isinstance(self.compressor, Compressor):
-            return self.compressor._finish(result, name, transaction)
+            return self.compressor.finish_step(result, name, transaction)
         return result
 
 
@@ -186,7 +186,7 @@ class Allreduce(Communicator):
             )
 
     @fusable
-    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Context) -> tf.Tensor:
         with current_or_own("send_receive") as (transaction, _):
             sums = [_wide_sum(tf.convert_to_tensor(each), transaction) for each in tensors]
             divisor = transaction.divisor(self.compressor.average)
@@ -213,7 +213,7 @@ class Allgather(Communicator):
             )
 
     @fusable
-    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+    def send_receive(self, tensors: Sequence[tf.Tensor], ctx: Context) -> tf.Tensor:
         with current_or_own("send_receive") as (transaction, _):
             parts = [self._gather(tf.convert_to_tensor(each), transaction) for each in tensors]
             results = [

@@ -10,6 +10,9 @@ from gradwire.compression.engine.codecs import Codec
 from gradwire.compression.engine.plan import fusable
 from gradwire.compression.engine.transaction import Transaction
 
+Context = Any
+"""What `compress` hands to `decompress`. Each compressor has a type of its own for it."""
+
 
 class Compressor:
     """Turns a tensor into a smaller payload, and back. Subclass it with plain TensorFlow ops.
@@ -34,11 +37,11 @@ class Compressor:
         self.average = average
         self.tensors_size_are_same = tensors_size_are_same
 
-    def compress(self, tensor: tf.Tensor, name: str) -> Tuple[Sequence[tf.Tensor], Any]:
+    def compress(self, tensor: tf.Tensor, name: str) -> Tuple[Sequence[tf.Tensor], Context]:
         """Returns the tensors to send, and a context for `decompress` that is never sent."""
         raise NotImplementedError(f"{type(self).__name__} must define compress(tensor, name).")
 
-    def decompress(self, tensors: Sequence[tf.Tensor], ctx: Any) -> tf.Tensor:
+    def decompress(self, tensors: Sequence[tf.Tensor], ctx: Context) -> tf.Tensor:
         """Rebuilds a tensor from any rank's payload and this rank's context."""
         raise NotImplementedError(f"{type(self).__name__} must define decompress(tensors, ctx).")
 
@@ -52,7 +55,7 @@ class Compressor:
         """The kernels behind a built-in compressor, with its present settings."""
         return None
 
-    def _finish(self, result: tf.Tensor, name: str, transaction: Transaction) -> tf.Tensor:
+    def finish_step(self, result: tf.Tensor, name: str, transaction: Transaction) -> tf.Tensor:
         """The last stage of `Communicator.step`, which the memory does not see."""
         return result
 

@@ -1,12 +1,12 @@
 """Memories: what a rank carries from one step to the next about what it did not send."""
 
-from typing import Any, List, Optional, Sequence, Type, cast
+from typing import List, Optional, Sequence, Type, cast
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.compression.catalog import MEMORIES
-from gradwire.compression.compressor import Compressor, codec_of
+from gradwire.compression.compressor import Compressor, Context, codec_of
 from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Feedback
 from gradwire.compression.engine.plan import fusable
@@ -24,7 +24,7 @@ class Memory:
     hook.
     """
 
-    _name: Optional[str] = None
+    catalog_name: Optional[str] = None
     """A built-in memory's name in `grace_from_params`."""
 
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
@@ -38,7 +38,7 @@ class Memory:
         name: str,
         compressor: Compressor,
         tensor_compressed: Sequence[tf.Tensor],
-        ctx: Any,
+        ctx: Context,
     ) -> List[tf.Operation]:
         """Returns the ops that record what was left out of the compensated `tensor`."""
         return []
@@ -48,18 +48,18 @@ class Memory:
         return None
 
     @classmethod
-    def _made_for(cls, compressor: Compressor) -> "Memory":
+    def for_compressor(cls, compressor: Compressor) -> "Memory":
         """A new memory whose settings match the compressor's."""
         return cls()
 
-    def _check_partner(self, compressor: Compressor) -> None:
+    def check_compressor(self, compressor: Compressor) -> None:
         """Refuses a compressor of the right kind whose settings do not match."""
 
 
 class NoneMemory(Memory):
     """Remembers nothing."""
 
-    _name = "none"
+    catalog_name = "none"
 
     @fusable
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
@@ -75,7 +75,7 @@ class ResidualMemory(Memory):
     With the defaults, what a rank has sent plus e is the sum of its gradients. e is float32.
     """
 
-    _name = "residual"
+    catalog_name = "residual"
 
     def __init__(self, beta: float = 1.0, gamma: float = 1.0) -> None:
         self.beta = arguments.share("beta", beta)
@@ -93,7 +93,7 @@ class ResidualMemory(Memory):
         name: str,
         compressor: Compressor,
         tensor_compressed: Sequence[tf.Tensor],
-        ctx: Any,
+        ctx: Context,
     ) -> List[tf.Operation]:
         unsent = tensor - compressor.decompress(tensor_compressed, ctx)
         return [store({slot_of(self, key_of(name), "residual"): unsent})]
@@ -109,17 +109,21 @@ def usual_memory(compressor: Compressor) -> Memory:
             f"{type(compressor).__name__}.usual_memory is {name!r}; it must be one of "
             f"{', '.join(MEMORIES)}."
         )
-    return cast(Type[Memory], MEMORIES[name].load())._made_for(compressor)
+    return cast(Type[Memory], MEMORIES[name].load()).for_compressor(compressor)
 
 
 def check_pair(compressor: Compressor, memory: Memory) -> None:
     """Users' own parts go with anything. Among the built-in ones, some exist only as a pair."""
-    if not isinstance(memory, Memory) or memory._name is None or codec_of(compressor) is None:
+    if (
+        not isinstance(memory, Memory)
+        or memory.catalog_name is None
+        or codec_of(compressor) is None
+    ):
         return
     wanted = compressor.usual_memory
-    if memory._name == wanted:
-        memory._check_partner(compressor)
-    elif not {memory._name, wanted} <= _FOR_ANY_COMPRESSOR:
+    if memory.catalog_name == wanted:
+        memory.check_compressor(compressor)
+    elif not {memory.catalog_name, wanted} <= _FOR_ANY_COMPRESSOR:
         raise UsageError(
             f"{type(compressor).__name__} does not work with {type(memory).__name__}. Use "
             f"{type(usual_memory(compressor)).__name__}, which is memory {wanted!r}."

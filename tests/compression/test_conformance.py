@@ -30,11 +30,13 @@ from tests.graph_helpers import (
     started_session,
 )
 from tests.powersgd_oracle import PowerSGDExchange
+from tests.ranks import CHECKOUT
 
 SHAPES = [(9, 11), (), (1,), (7,), (3, 5), (2, 3, 4, 5), (31,), (32,), (33,), (10_001,), (0,)]
 SGD = tf.train.GradientDescentOptimizer
 
 PAIRED = ("dgc", "efsignsgd", "powersgd")
+ENCODERS = ("GradwireEncode", "GradwireEncodeSlices", "GradwireLowRankProject")
 SUMMABLE = ("none", "fp16", "randomk", "powersgd")
 
 
@@ -64,7 +66,19 @@ def graph():
 
 
 def test_all_of_graces_parts_and_alltoall_are_registered():
-    assert (len(COMPRESSORS), len(MEMORIES), len(COMMUNICATORS)) == (19, 5, 4)
+    for kind, count, registered in (
+        ("compressor", 19, COMPRESSORS),
+        ("memory", 5, MEMORIES),
+        ("communicator", 3, COMMUNICATORS),
+    ):
+        graces = {path.stem for path in (CHECKOUT / "grace_dl/tensorflow" / kind).glob("[a-z]*.py")}
+        assert len(graces) == count and graces <= set(registered)
+    assert "alltoall" in COMMUNICATORS
+
+
+def test_every_compressor_module_is_in_the_catalog():
+    modules = (CHECKOUT / "gradwire/compression/compressors").glob("[a-z]*.py")
+    assert {path.stem for path in modules} == set(COMPRESSORS)
 
 
 def test_every_other_setting_is_refused_naming_a_part_that_works():
@@ -271,8 +285,9 @@ def oracle_of(compressor, memory, communicator):
 def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory, communicator):
     model = FedGradients(SHAPES)
     results = exchanged(make(compressor, memory, communicator), model)
-    types = {op.type for op in tf.get_default_graph().get_operations()}
-    assert "GradwireStage" not in types, "this is not the fused path"
+    types = [op.type for op in tf.get_default_graph().get_operations()]
+    # The fused path encodes all of these tensors at once, and stages no state by itself.
+    assert sum(map(types.count, ENCODERS)) == 1 and "GradwireStage" not in types
     assert not tf.global_variables()
     state = StateAccess()
     expected = oracle_of(compressor, memory, communicator)

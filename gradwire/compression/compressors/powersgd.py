@@ -75,7 +75,7 @@ class PowerSGDCompressor(Compressor):
         rank = int(self.q_memory.get(RANK, 1))
         return LowRankCodec(self, rank, self.momentum_factor, self.seed, self.average)
 
-    def _finish(self, result: tf.Tensor, name: str, transaction: Transaction) -> tf.Tensor:
+    def finish_step(self, result: tf.Tensor, name: str, transaction: Transaction) -> tf.Tensor:
         wide = tf.cast(result, tf.float32)
         if self.momentum_factor:
             slot = slot_of(self, key_of(name), "momentum")

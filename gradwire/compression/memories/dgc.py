@@ -1,13 +1,13 @@
 """The momentum correction of Deep Gradient Compression (Lin et al. 2018)."""
 
 import math
-from typing import Any, Dict, List, Optional, Sequence, Tuple, Union
+from typing import Dict, List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.collectives.group import collective_name
-from gradwire.compression.compressor import Compressor
+from gradwire.compression.compressor import Compressor, Context
 from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Feedback
 from gradwire.compression.engine.plan import fusable
@@ -38,7 +38,7 @@ class DgcMemory(Memory):
         world_size: if given, building the graph fails unless this many ranks take part.
     """
 
-    _name = "dgc"
+    catalog_name = "dgc"
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class DgcMemory(Memory):
         name: str,
         compressor: Compressor,
         tensor_compressed: Sequence[tf.Tensor],
-        ctx: Any,
+        ctx: Context,
     ) -> List[tf.Operation]:
         key = key_of(name)
         unsent = tf.cast(tf.equal(compressor.decompress(tensor_compressed, ctx), 0), tf.float32)

@@ -10,7 +10,7 @@ from gradwire.errors import UsageError
 class EFSignSGDMemory(ResidualMemory):
     """p = e + lr * g is compressed, and then e = p - C(p). Its compressor divides by `lr` again."""
 
-    _name = "efsignsgd"
+    catalog_name = "efsignsgd"
 
     def __init__(self, lr: float = 0.1) -> None:
         super().__init__()
@@ -25,10 +25,10 @@ class EFSignSGDMemory(ResidualMemory):
         self.gamma = arguments.positive("lr", lr)
 
     @classmethod
-    def _made_for(cls, compressor: Compressor) -> Memory:
+    def for_compressor(cls, compressor: Compressor) -> Memory:
         return cls(compressor.lr) if isinstance(compressor, EFSignSGDCompressor) else cls()
 
-    def _check_partner(self, compressor: Compressor) -> None:
+    def check_compressor(self, compressor: Compressor) -> None:
         if isinstance(compressor, EFSignSGDCompressor) and compressor.lr != self.lr:
             raise UsageError(
                 f"EFSignSGDCompressor has lr={compressor.lr} and its memory lr={self.lr}, which "

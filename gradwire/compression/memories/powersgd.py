@@ -1,11 +1,11 @@
 """The error feedback of PowerSGD (Vogels et al. 2019)."""
 
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Dict, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
-from gradwire.compression.compressor import Compressor
+from gradwire.compression.compressor import Compressor, Context
 from gradwire.compression.compressors.powersgd import RANK, PowerSGDCompressor
 from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Feedback
@@ -27,7 +27,7 @@ class PowerSGDMemory(Memory):
         compress_rank: the number of columns of P and Q.
     """
 
-    _name = "powersgd"
+    catalog_name = "powersgd"
 
     def __init__(self, q_memory: Optional[Dict[str, int]] = None, compress_rank: int = 1) -> None:
         if q_memory is not None and not isinstance(q_memory, dict):
@@ -53,7 +53,7 @@ class PowerSGDMemory(Memory):
         name: str,
         compressor: Compressor,
         tensor_compressed: Sequence[tf.Tensor],
-        ctx: Any,
+        ctx: Context,
     ) -> List[tf.Operation]:
         is_factored = self._is_factored(tensor)
         if tf.get_static_value(is_factored) == 0:
@@ -75,12 +75,12 @@ class PowerSGDMemory(Memory):
         return Feedback(self, keeps_residual=True)
 
     @classmethod
-    def _made_for(cls, compressor: Compressor) -> Memory:
+    def for_compressor(cls, compressor: Compressor) -> Memory:
         if not isinstance(compressor, PowerSGDCompressor):
             return cls()
         return cls(compressor.q_memory, compressor.q_memory.get(RANK, 1))
 
-    def _check_partner(self, compressor: Compressor) -> None:
+    def check_compressor(self, compressor: Compressor) -> None:
         if not isinstance(compressor, PowerSGDCompressor):
             return
         rank = compressor.q_memory.setdefault(RANK, self.compress_rank)
