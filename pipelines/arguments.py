@@ -1,8 +1,8 @@
 """The arguments of `Pipeline`, read from a script's flags and from keywords."""
 
-import numbers
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional
 
+from gradwire.arguments import whole
 from gradwire.errors import UsageError, did_you_mean
 
 
@@ -62,11 +62,8 @@ def read_arguments(flags: Any, keywords: Mapping[str, Any]) -> Arguments:
     }
     given = {name: value for name, value in {**given, **keywords}.items() if value is not None}
     for name, least in _LEAST.items():
-        value = given.get(name, least)
-        if not isinstance(value, numbers.Integral) or int(value) < least:
-            raise UsageError(f"{name} must be a whole number of at least {least}, got {value!r}.")
         if name in given:
-            given[name] = int(value)
+            given[name] = whole(name, given[name], least)
     arguments = Arguments(**given)
     if arguments.on_bad_record not in ("fail", "skip"):
         raise UsageError(f"on_bad_record must be fail or skip, got {arguments.on_bad_record!r}.")

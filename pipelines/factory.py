@@ -13,7 +13,7 @@ from gradwire.pipelines.classification.preprocessing import (
     PHOTO_SIZE,
     Preprocessing,
     check_channels,
-    check_size,
+    checked_size,
     choose_preprocessing,
 )
 from gradwire.pipelines.classification.slim_images import SlimImages
@@ -73,7 +73,7 @@ def open_source(
     if isinstance(data, ExampleSource):
         return OpenedSource(data, f"{type(data).__name__}: {len(data):,} examples", (), ())
     if image_size is not None:
-        check_size(image_size)
+        image_size = checked_size(image_size)
     if channels is not None:
         check_channels(channels)
     options = _Options(

@@ -13,6 +13,7 @@ from typing import NamedTuple, Optional
 
 import numpy as np
 
+from gradwire import arguments
 from gradwire.errors import UsageError
 
 _ORDER_STREAM, _EXAMPLE_STREAM, _BULK_STREAM = 0, 1, 2
@@ -123,10 +124,8 @@ class Schedule:
 
 def steps_per_epoch(length: int, batch_size: int, shards: int) -> int:
     """The number of whole steps in an epoch. Refuses data that fills none."""
-    if batch_size < 1 or shards < 1:
-        raise UsageError(
-            f"The batch size and the rank count must be at least 1, got {batch_size} and {shards}."
-        )
+    arguments.count("The batch size", batch_size)
+    arguments.count("The rank count", shards)
     if length == 0:
         raise UsageError("The data has no training examples.")
     if length < batch_size * shards:

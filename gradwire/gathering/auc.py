@@ -8,6 +8,7 @@ from typing import Any, Callable, Iterable, Iterator, List, NamedTuple, Optional
 import numpy as np
 from scipy import special, stats
 
+from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.gathering.values import allgather_array, allgather_object
@@ -71,10 +72,7 @@ def evaluate_thresholded(
         dataset: this rank's batches of (features, labels), of which it may have none.
         split: every rank has the same batches instead, and takes its share of the rows of each.
     """
-    if not 2 <= auc_thresholds <= MAX_THRESHOLDS:
-        raise UsageError(
-            f"auc_thresholds must be from 2 to {MAX_THRESHOLDS:,}, got {auc_thresholds}."
-        )
+    auc_thresholds = arguments.whole("auc_thresholds", auc_thresholds, 2, MAX_THRESHOLDS)
     inner = (np.arange(1, auc_thresholds - 1) / (auc_thresholds - 1)).astype(np.float32)
     counts = np.zeros((2, auc_thresholds - 1), np.int64)
     loss, latencies, fault = 0, [], None

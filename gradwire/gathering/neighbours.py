@@ -4,7 +4,7 @@ from typing import Any, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import UsageError
+from gradwire import arguments
 from gradwire.gathering.tensors import all_gather
 
 
@@ -16,8 +16,7 @@ class FeatureBank:
     """
 
     def __init__(self, size: int, dimension: int = 128, name: str = "feature_bank") -> None:
-        if size < 1 or dimension < 1:
-            raise UsageError(f"size and dimension must be at least 1, got {size} and {dimension}.")
+        size, dimension = arguments.count("size", size), arguments.count("dimension", dimension)
         self._size = size
         with tf.name_scope(name):
             self.features, self._filled = (
@@ -44,8 +43,7 @@ class FeatureBank:
         It needs no other rank. A tie goes to the lower index. Where fewer than `k` rows are
         filled, the rest are -inf and -1.
         """
-        if not 1 <= k <= self._size:
-            raise UsageError(f"k must be from 1 to the bank's size, {self._size}; got {k}.")
+        k = arguments.whole("k", k, 1, self._size)
         similarities = tf.matmul(_normalized(queries), self.features, transpose_b=True)
         best, indices = tf.math.top_k(similarities + tf.log(self._filled), k)
         return best, tf.where_v2(tf.is_inf(best), -1, indices)

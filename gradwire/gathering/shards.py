@@ -2,6 +2,7 @@
 
 from typing import Any, Callable, List, Sequence, TypeVar
 
+from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.gathering.values import allgather_object
@@ -34,8 +35,7 @@ def map_sharded(
     Whole batches are shared out. So they are the same at any rank count, and the results are too,
     to the last bit, even where the arithmetic depends on what else is in a batch.
     """
-    if batch_size < 1:
-        raise UsageError(f"batch_size must be at least 1, got {batch_size}.")
+    batch_size = arguments.count("batch_size", batch_size)
     mine = []
     for start in shard(range(0, len(items), batch_size)):
         batch: Any = items[start : start + batch_size]

@@ -7,7 +7,7 @@ from typing import Callable, Optional, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire import cc_ops
+from gradwire import arguments, cc_ops
 from gradwire.errors import UsageError
 from gradwire.models.devices import has_gpu
 from gradwire.pipelines.classification import colours, windows
@@ -31,9 +31,8 @@ def choose_preprocessing(shape: Optional[Tuple[int, int, int]]) -> Tuple[str, in
     return "cifar" if shape[2] == 3 else "none", max(shape[:2])
 
 
-def check_size(size: int) -> None:
-    if not isinstance(size, (int, np.integer)) or not 1 <= size <= MAX_SIZE:
-        raise UsageError(f"The image size must be from 1 to {MAX_SIZE}, got {size!r}.")
+def checked_size(size: int) -> int:
+    return arguments.whole("The image size", size, 1, MAX_SIZE)
 
 
 def check_channels(channels: int) -> None:
@@ -51,7 +50,7 @@ class Preprocessing:
             raise UsageError(
                 f"There is no preprocessing {name!r}. Choose from {', '.join(PREPROCESSINGS)}."
             )
-        check_size(size)
+        size = checked_size(size)
         check_channels(channels)
         self.name = name
         self.size = int(size)

@@ -4,6 +4,7 @@ from typing import Any, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import arguments
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, upstream
 from gradwire.pipelines.transport.runners import CollectiveRunner, WatchedRunner, is_collective
@@ -33,11 +34,8 @@ def create_qr(
     """
     if dequeue_many and not dequeue_amount:
         raise UsageError(f"Queue {name}: dequeue_many needs a dequeue_amount.")
-    if capacity < 1 or num_threads < 1:
-        raise UsageError(
-            f"Queue {name}: capacity and num_threads must be at least 1, got {capacity} and "
-            f"{num_threads}."
-        )
+    capacity = arguments.count(f"Queue {name}: capacity", capacity)
+    num_threads = arguments.count(f"Queue {name}: num_threads", num_threads)
     with tf.device(HOST):
         queue = tf.FIFOQueue(capacity, list(dtypes), shapes, name=name)
         enqueue = (queue.enqueue_many if enqueue_many else queue.enqueue)(list(tensor_list))

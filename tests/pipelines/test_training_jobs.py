@@ -175,7 +175,7 @@ def test_the_originals_flags_and_summaries(shared_dir):
         ({"arch": "ring"}, "got 'ring'"),
         ({"num_workers": 3}, "has 1 rank"),
         ({"batch_sizes": 3}, "Did you mean batch_size"),
-        ({"batch_size": 0}, "at least 1"),
+        ({"batch_size": 0}, "batch_size is 0; it must be a whole number, 1 or more"),
         ({"batch_size": 99}, "--batch-size 23"),
         ({"on_bad_record": "mend"}, "fail or skip"),
         ({"dataset": None}, "needs dataset_dir"),

@@ -45,9 +45,7 @@ class PowerSGDCompressor(Compressor):
         self, momentum_factor: float = 0.9, world_size: Optional[int] = None, *, seed: int = 0
     ) -> None:
         super().__init__()
-        self.momentum_factor = arguments.number(
-            "momentum_factor", momentum_factor, "at least 0 and below 1", lambda x: 0 <= x < 1
-        )
+        self.momentum_factor = arguments.decay("momentum_factor", momentum_factor)
         self.world_size = world_size
         self.seed = arguments.whole("seed", seed, 0, 2**63 - 1)
         self.q_memory: Dict[str, int] = {}

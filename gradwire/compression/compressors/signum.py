@@ -15,9 +15,7 @@ class SignumCompressor(SignSGDCompressor):
 
     def __init__(self, momentum: float = 0.9) -> None:
         super().__init__()
-        self.momentum = arguments.number(
-            "momentum", momentum, "at least 0 and below 1", lambda x: 0 <= x < 1
-        )
+        self.momentum = arguments.decay("momentum", momentum)
 
     def fused_codec(self) -> ByteCodec:
         return replace(super().fused_codec(), momentum=self.momentum)
