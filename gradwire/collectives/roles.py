@@ -117,7 +117,8 @@ def alone() -> Iterator[None]:
 def reassert() -> None:
     """After Horovod's `init`, which may have been a second one."""
     if _State.hosts:
-        hvd.global_process_set.ranks = members_of(hvd.global_process_set)
+        default = hvd.global_process_set
+        compat.patch_global_process_set(default.process_set_id, members_of(default))
 
 
 def release() -> None:
@@ -131,7 +132,7 @@ def release() -> None:
 
 def forget() -> None:
     """For when Horovod has no process sets any more."""
-    hvd.global_process_set.process_set_id = 0
+    compat.patch_global_process_set(0, hvd.global_process_set.ranks)
     _State.roles, _State.hosts, _State.added = None, [], {}
 
 
