@@ -29,7 +29,8 @@ def from_all_ranks(value):
 
 def assert_same_on_all_ranks(arrays):
     mine = [np.asarray(array).tobytes() for array in arrays]
-    assert all(theirs == mine for theirs in from_all_ranks(mine))
+    for rank, theirs in enumerate(from_all_ranks(mine)):
+        assert theirs == mine, f"rank {rank} has other values than {arrays}"
 
 
 class LinearLoss:

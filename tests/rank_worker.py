@@ -8,17 +8,35 @@ import sys
 import warnings
 from pathlib import Path
 
+import pytest
 import tensorflow.compat.v1 as tf
 from mpi4py import MPI
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import GradwireWarning
-from tests.graph_helpers import OUTER_RANKS
 
 CASE_SECONDS = 60
 
 
-def main(folder):
+class UnderPytest:
+    """Runs the cases in place of pytest's own session, while its import hook is installed.
+
+    That hook is what makes a failed `assert` show its values.
+    """
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_cmdline_main(self):
+        pytest.register_assert_rewrite("tests.codec_oracles", "tests.graph_helpers")
+        run_cases(self.folder)
+        return 0
+
+
+def run_cases(folder):
+    from tests.graph_helpers import OUTER_RANKS
+
     hvd.init(process_sets=[OUTER_RANKS] if MPI.COMM_WORLD.size == 3 else [])
     cases = json.loads((folder / "cases.json").read_text())
     for number, (module, name, params, wants_folder) in enumerate(cases):
@@ -33,11 +51,12 @@ def main(folder):
             try:
                 test(**arguments)
             except BaseException as error:
-                raise AssertionError(f"{name} failed: {error!r}") from error
+                raise AssertionError(f"{name} failed: {type(error).__name__}: {error}") from error
         (folder / f"{number}.passed-{hvd.rank()}").touch()
         MPI.COMM_WORLD.barrier()
     faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    options = ["-s", "--noconftest", "-p", "no:hypothesispytest"]
+    sys.exit(pytest.main(options, [UnderPytest(Path(sys.argv[1]))]))
