@@ -11,7 +11,6 @@ import os
 import sys
 from types import ModuleType, SimpleNamespace
 from typing import (
-    Any,
     Callable,
     Collection,
     Dict,
@@ -35,14 +34,17 @@ from tensorflow.python.keras import backend, optimizers
 from tensorflow.python.ops import control_flow_ops, resource_variable_ops
 from tensorflow.python.training import checkpoint_state_pb2
 from tensorflow.python.training.experimental.loss_scale import FixedLossScale
+from tensorflow.python.training.saving import saveable_object
 
 GradsAndVars = List[Tuple[Union[None, tf.Tensor, tf.IndexedSlices], tf.Variable]]
+Loss = Union[tf.Tensor, Callable[[], tf.Tensor]]
 Optimizer = Union[tf.train.Optimizer, tf.keras.optimizers.Optimizer]
 
 # Names that TensorFlow 1.15 does not export.
 
 CheckpointState = checkpoint_state_pb2.CheckpointState
 FuncGraph = func_graph.FuncGraph
+SaveableObject = saveable_object.SaveableObject
 ResourceVariable = resource_variable_ops.ResourceVariable
 OldKerasOptimizer = optimizers.Optimizer
 executing_eagerly_outside_functions = ops.executing_eagerly_outside_functions
@@ -193,7 +195,7 @@ class KerasGradients:
         raise NotImplementedError
 
     @tf2.autograph.experimental.do_not_convert
-    def _compute_gradients(self, *args: Any, **kwargs: Any) -> GradsAndVars:
+    def _compute_gradients(self, *args: object, **kwargs: object) -> GradsAndVars:
         return self._after_gradients(self._plain()._compute_gradients(*args, **kwargs))
 
     def _plain(self) -> Optimizer:

@@ -5,7 +5,7 @@ Only this process's memory changes.
 
 import functools
 import inspect
-from typing import Any, Callable, Dict
+from typing import Callable, Dict
 
 import gradwire.keras
 import gradwire.tensorflow
@@ -44,7 +44,9 @@ def install() -> None:
         prepare_rank()  # Too late for MPI's settings, but not for the rest.
 
 
-def _with_grace(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+def _with_grace(
+    original: Callable[..., object], ours: Callable[..., object]
+) -> Callable[..., object]:
     """Calls `ours` if there is a `grace`, which may stand anywhere among the positional arguments.
 
     GRACE's patches insert it into the middle of Horovod's signatures.
@@ -52,7 +54,7 @@ def _with_grace(original: Callable[..., Any], ours: Callable[..., Any]) -> Calla
     compression = list(inspect.signature(original).parameters).index("compression")
 
     @functools.wraps(ours)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> object:
         if "grace" not in kwargs:
             for place, value in enumerate(args):
                 # None is no compression, so in that place it is a `grace` that is switched off.

@@ -10,11 +10,14 @@ from typing import (
     Iterator,
     List,
     Optional,
+    Sequence,
     Set,
     Tuple,
     TypeVar,
+    Union,
 )
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
@@ -25,6 +28,11 @@ HOST = "/device:CPU:0"
 
 BRANCH = "gradwire_branch"
 """Names the switches and merges between which ops may be skipped without being in a `tf.cond`."""
+
+ArrayLike = Union[np.ndarray, float, Sequence[object]]
+TensorLike = Union[tf.Tensor, tf.Variable, ArrayLike]
+"""What `tf.convert_to_tensor` takes."""
+DTypeLike = Union[tf.DType, np.dtype, type, str]
 
 T = TypeVar("T")
 
@@ -42,7 +50,7 @@ def session_config() -> tf.ConfigProto:
     return config
 
 
-def host_only(**settings: Any) -> tf.ConfigProto:
+def host_only(**settings: object) -> tf.ConfigProto:
     """For a session that claims no GPU."""
     return tf.ConfigProto(device_count={"GPU": 0}, **settings)
 
@@ -101,9 +109,9 @@ def _reached(
     return seen
 
 
-def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, Any]]) -> None:
+def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, ArrayLike]]) -> None:
     """`Variable.load` for many at once, since each new kind of run optimises the whole graph."""
-    runs: List[Dict[tf.Tensor, Tuple[tf.Operation, Any]]] = []
+    runs: List[Dict[tf.Tensor, Tuple[tf.Operation, ArrayLike]]] = []
     uses: Counter[tf.Tensor] = Counter()
     for variable, value in pairs:
         initial = variable.initializer.inputs[1]

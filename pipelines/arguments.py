@@ -1,6 +1,7 @@
 """The arguments of `Pipeline`, read from a script's flags and from keywords."""
 
-from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional
+import os
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Union
 
 from gradwire.arguments import whole
 from gradwire.errors import UsageError, did_you_mean
@@ -9,15 +10,15 @@ from gradwire.errors import UsageError, did_you_mean
 class Arguments(NamedTuple):
     """docs/pipelines.md describes each."""
 
-    dataset_dir: Any = None
+    dataset_dir: Union[None, str, "os.PathLike[str]"] = None
     dataset_name: Optional[str] = None
-    dataset: Any = None
+    dataset: object = None
     dataset_split_name: str = "train"
     on_bad_record: str = "fail"
 
     model_name: Optional[str] = None
     preprocessing_name: Optional[str] = None
-    preprocessing_fn: Optional[Callable[..., Any]] = None
+    preprocessing_fn: Optional[Callable[..., object]] = None
     fast_mode: bool = True
     image_size: Optional[int] = None
     channels: Optional[int] = None
@@ -37,7 +38,7 @@ class Arguments(NamedTuple):
     num_batching_threads: int = 1
     batch_queue_size: int = 4
     block_bytes: Optional[int] = None
-    train_dir: Any = None
+    train_dir: Union[None, str, "os.PathLike[str]"] = None
 
 
 # A script's flags of these names usually mean something else.
@@ -49,7 +50,7 @@ _LEAST = {
 }
 
 
-def read_arguments(flags: Any, keywords: Mapping[str, Any]) -> Arguments:
+def read_arguments(flags: object, keywords: Mapping[str, object]) -> Arguments:
     """Keywords win over flags. A flag that is missing or None has its default."""
     for name in keywords:
         if name not in Arguments._fields:

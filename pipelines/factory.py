@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
+from typing import Callable, NamedTuple, Optional, Sequence, Union
 
 from gradwire.errors import DataError, UsageError
 from gradwire.files import user_path
@@ -41,7 +41,7 @@ class OpenedSource(NamedTuple):
 class _Options(NamedTuple):
     held_out: bool
     training: bool
-    preprocessing: Union[None, str, Callable[..., Any]]
+    preprocessing: Union[None, str, Callable[..., object]]
     image_size: Optional[int]
     channels: Optional[int]
     fast_mode: bool
@@ -49,11 +49,11 @@ class _Options(NamedTuple):
 
 
 def open_source(
-    data: Any,
+    data: object,
     *,
     held_out: bool = False,
     training: bool = True,
-    preprocessing: Union[None, str, Callable[..., Any]] = None,
+    preprocessing: Union[None, str, Callable[..., object]] = None,
     image_size: Optional[int] = None,
     channels: Optional[int] = None,
     fast_mode: bool = True,
@@ -106,7 +106,7 @@ def _open_files(path: Path, options: _Options) -> OpenedSource:
     return OpenedSource(_source(images, options), description, found.skipped, found.class_names)
 
 
-def _open_object(data: Any, options: _Options) -> OpenedSource:
+def _open_object(data: object, options: _Options) -> OpenedSource:
     if options.held_out:
         raise UsageError("Only files have a held-out split. Give the held-out images themselves.")
     skipped: Sequence[str] = ()

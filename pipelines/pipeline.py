@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import Any, Dict, Optional, Tuple
+from typing import Dict, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -45,7 +45,7 @@ class Pipeline:
         log_dir: `<train_dir>/rank_<r>`, or None. A preprocessor's queue summaries go there.
     """
 
-    def __init__(self, FLAGS: Any = None, **keywords: Any) -> None:
+    def __init__(self, FLAGS: object = None, **keywords: object) -> None:
         arguments = read_arguments(FLAGS, keywords)
         everyone = Group.of_all_ranks()
         if arguments.num_workers not in (None, everyone.size):
@@ -65,7 +65,9 @@ class Pipeline:
             _warn_of_skip(message)
         self.num_examples = len(opened.source)
         self.class_names = list(opened.class_names)
-        self.log_dir = arguments.train_dir and Path(arguments.train_dir) / f"rank_{everyone.rank}"
+        self.log_dir = None
+        if arguments.train_dir:
+            self.log_dir = Path(arguments.train_dir) / f"rank_{everyone.rank}"
         training = arguments.training
         epochs = arguments.num_epochs or (None if training else 1)
         self._order = Order(arguments.seed, arguments.batch_size, epochs, not training, training)
@@ -74,7 +76,7 @@ class Pipeline:
             arguments.batch_queue_size,
             arguments.block_bytes,
             _warn_of_skip if arguments.on_bad_record == "skip" else None,
-            self.log_dir or None,
+            self.log_dir,
         )
         self._source, self._training = opened.source, training
         self._feed = Feed(opened.source, self._order, split, self._options)

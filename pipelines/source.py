@@ -1,9 +1,12 @@
 """What a pipeline makes its batches from."""
 
 import abc
-from typing import Any, Dict, Tuple
+from typing import TYPE_CHECKING, Dict, Tuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import tensorflow.compat.v1 as tf
 
 Signature = Dict[str, Tuple[np.dtype, Tuple[int, ...]]]
 
@@ -25,10 +28,10 @@ class ExampleSource(abc.ABC):
         Several threads call it at once. It raises `DataError` for a record that cannot be read.
         """
 
-    def read(self, index: int) -> Any:  # noqa: B027 - optional.
+    def read(self, index: int) -> object:  # noqa: B027 - optional.
         """The part of `load` that only reads from storage, for the tuner to time by itself."""
 
-    def finish(self, batch: Dict[str, Any]) -> Dict[str, Any]:
+    def finish(self, batch: Dict[str, "tf.Tensor"]) -> Dict[str, "tf.Tensor"]:
         """The steps, in TensorFlow ops, that are left until a batch has reached its compute rank.
 
         Turning uint8 pixels into floats belongs here, so that a quarter of the bytes travel.

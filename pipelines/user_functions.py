@@ -3,7 +3,7 @@
 import inspect
 import re
 import warnings
-from typing import Any, Callable, Dict, Optional, Sequence, Tuple
+from typing import Callable, Dict, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -26,7 +26,7 @@ _OWN_TENSORS = "It runs in a graph of its own, so it must make every tensor that
 class UserFunction:
     """`function(*inputs, seed)`, built once. It returns one tensor for each input."""
 
-    def __init__(self, function: Callable[..., Any], inputs: _Inputs) -> None:
+    def __init__(self, function: Callable[..., object], inputs: _Inputs) -> None:
         self._name = f"The preprocessing function {getattr(function, '__name__', function)}"
         with tf.Graph().as_default() as graph:
             fed = [tf.placeholder(dtype, shape, name) for name, (dtype, shape) in inputs.items()]
@@ -42,7 +42,9 @@ class UserFunction:
             session.run(tf.tables_initializer())
         self._run = as_function(session, fed, outputs)
 
-    def __call__(self, inputs: Sequence[np.ndarray], seed: int, place: str) -> Dict[str, Any]:
+    def __call__(
+        self, inputs: Sequence[np.ndarray], seed: int, place: str
+    ) -> Dict[str, np.ndarray]:
         try:
             results = self._run(*map(np.ascontiguousarray, inputs), np.array([seed, 0], np.int64))
         except tf.errors.OpError as error:
@@ -58,8 +60,8 @@ class UserFunction:
         return example
 
     def _build(
-        self, function: Callable[..., Any], fed: Sequence[tf.Tensor], names: Sequence[str]
-    ) -> Sequence[Any]:
+        self, function: Callable[..., object], fed: Sequence[tf.Tensor], names: Sequence[str]
+    ) -> Sequence[tf.Tensor]:
         try:
             inspect.signature(function).bind(*fed)
         except TypeError:
@@ -117,7 +119,9 @@ class UserFunction:
 class FunctionImageSource(ExampleSource):
     """Gives `function(image, seed)` as the `image`, and a `label`."""
 
-    def __init__(self, images: LabelledImages, function: Callable[..., Any], channels: int) -> None:
+    def __init__(
+        self, images: LabelledImages, function: Callable[..., object], channels: int
+    ) -> None:
         self._images, self._channels = images, channels
         sides = images.shape[:2] if images.shape else (None, None)
         self._function = UserFunction(function, {"image": (images.dtype, (*sides, channels))})
@@ -139,7 +143,7 @@ class FunctionMaskSource(ExampleSource):
     """Gives `function(image, mask, seed)` of whole images, and the `label` 1 for defective ones."""
 
     def __init__(
-        self, samples: Sequence[Sample], function: Callable[..., Any], channels: int
+        self, samples: Sequence[Sample], function: Callable[..., object], channels: int
     ) -> None:
         self._samples = samples
         uint8 = np.dtype(np.uint8)

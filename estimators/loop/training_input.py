@@ -14,8 +14,8 @@ from gradwire.errors import UsageError
 from gradwire.estimators.loop import datasets
 from gradwire.estimators.task import Task
 from gradwire.graphs import HOST, load_all, per_graph
-from gradwire.pipelines.transport.feed import Feed
 from gradwire.pipelines.io.bad_records import require_most_readable
+from gradwire.pipelines.transport.feed import Feed
 from gradwire.pipelines.transport.position import DataPositions
 
 REPLAY_SECONDS = 120.0

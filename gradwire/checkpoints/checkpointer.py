@@ -9,7 +9,7 @@ import functools
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, Optional
+from typing import Callable, Dict, Iterator, List, Optional, Tuple, TypeVar, cast
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -33,6 +33,7 @@ _SHARED_ERRORS = (DamagedCheckpoint, DataError, UsageError, StorageError)
 """A rank's error is raised on all as the first of these that it is."""
 
 Values = Dict[str, np.ndarray]
+T = TypeVar("T")
 
 
 class Checkpointer:
@@ -68,7 +69,7 @@ class Checkpointer:
         """
         store = self._store
 
-        def look() -> Any:
+        def look() -> Tuple[List[int], Optional[str], List[int], str]:
             self._lock = lock.acquire(store.directory)
             return (
                 store.steps(),
@@ -83,7 +84,7 @@ class Checkpointer:
         self._remote_ranks = self._transfer.remote_ranks(session, store.directory)
         own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
-            self._on_first(session, lambda: self._shared.restore(session, plain))
+            self._on_first(session, functools.partial(self._shared.restore, session, plain))
             if self._state.names:
                 self._warn(f"{plain} holds no per-rank state, so residuals start from zero.")
         elif steps:
@@ -233,11 +234,12 @@ class Checkpointer:
         else:
             yield self._store
 
-    def _send_files(self, session: tf.Session, files: Any, into: Store) -> None:
+    def _send_files(self, session: tf.Session, files: List[Tuple[int, Path]], into: Store) -> None:
         self._on_all(session, lambda: self._transfer.send(session, files, into.directory))
 
-    def _on_all(self, session: tf.Session, action: Callable[[], Any]) -> List[Any]:
+    def _on_all(self, session: tf.Session, action: Callable[[], T]) -> List[T]:
         """Every rank's result of `action`. If it fails on one rank, it raises on all."""
+        outcome: List[object]
         try:
             outcome = [None, action()]
         except _SHARED_ERRORS as error:
@@ -253,8 +255,9 @@ class Checkpointer:
                 raise _SHARED_ERRORS[kind](message)
         return [result for _, result in outcomes]
 
-    def _on_first(self, session: tf.Session, action: Callable[[], Any]) -> Any:
-        return self._on_all(session, action if self._group.rank == 0 else lambda: None)[0]
+    def _on_first(self, session: tf.Session, action: Callable[[], T]) -> T:
+        results = self._on_all(session, lambda: action() if self._group.rank == 0 else None)
+        return cast(T, results[0])
 
     def _warn(self, message: str) -> None:
         if self._group.rank == 0:
@@ -268,7 +271,7 @@ def _is_variable(name: str) -> bool:
 def _mean_of_parts(store: Store, manifest: Manifest) -> Values:
     """Without the ranks' own variables, whose mean is TensorFlow's checkpoint."""
     ranks = len(manifest.part_digests)
-    totals: Dict[str, Any] = {}
+    totals: Values = {}
     types: Dict[str, Optional[np.dtype]] = {}
     for rank in range(ranks):
         for name, value in store.read_part(manifest, rank).items():

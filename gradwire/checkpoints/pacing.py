@@ -3,7 +3,7 @@
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any, Callable, List, NamedTuple, Optional
+from typing import Callable, List, NamedTuple, Optional
 
 import tensorflow.compat.v1 as tf
 
@@ -81,7 +81,7 @@ class AsynchronousPacing(Pacing):
 
     def __init__(self, save_steps: int) -> None:
         super().__init__(save_steps, HostChannel(Group(), "gradwire_pacing"))
-        self._round: Optional["Future[List[Any]]"] = None
+        self._round: Optional["Future[List[_Report]]"] = None
 
     def after_step(self, step: int) -> bool:
         if self._round is None:
@@ -101,9 +101,9 @@ class AsynchronousPacing(Pacing):
         # After the latest checkpoint, even if a rank ran out of data before that.
         return super().finish(min(max(min(steps), self._since + self._is_saved), max(steps)))
 
-    def _report(self, step: int, has_left: bool) -> "Future[List[Any]]":
+    def _report(self, step: int, has_left: bool) -> "Future[List[_Report]]":
         mine = _Report(step, has_left, leaving.is_asked_to_stop())
-        future: "Future[List[Any]]" = Future()
+        future: "Future[List[_Report]]" = Future()
 
         def gather() -> None:
             try:

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 from pathlib import Path
-from typing import Any, ContextManager, Dict, Iterator, List, Optional, Sequence
+from typing import ContextManager, Dict, Iterator, List, Optional, Sequence, Union
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
@@ -14,6 +14,7 @@ from gradwire.checkpoints.aliases import cause_of, directory_alias, prefix_alias
 from gradwire.checkpoints.own_variables import holding, mean_over_ranks
 from gradwire.checkpoints.store import DamagedCheckpoint
 from gradwire.collectives.host import HostChannel
+from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
 from gradwire.graphs import load_all, per_graph
@@ -29,7 +30,7 @@ _MISFIT = (tf.errors.NotFoundError, tf.errors.InvalidArgumentError)
 class Saveables:
     """Some variables or saveable objects, of which there may be none."""
 
-    def __init__(self, saveables: Sequence[Any]) -> None:
+    def __init__(self, saveables: Sequence[Union[tf.Variable, SaveableObject]]) -> None:
         self._saver = tf.train.Saver(list(saveables), max_to_keep=None) if saveables else None
 
     def save(self, session: tf.Session, prefix: str) -> None:
@@ -144,11 +145,11 @@ def _lacks_data(prefix: str) -> bool:
     return not shards or not shards[0].endswith(f"-of-{len(shards):05}")
 
 
-def saveable_objects() -> List[Any]:
+def saveable_objects() -> List[SaveableObject]:
     return list(tf.get_collection(tf.GraphKeys.SAVEABLE_OBJECTS))
 
 
-def is_iterator(saveable: Any) -> bool:
+def is_iterator(saveable: SaveableObject) -> bool:
     tensors = [spec.tensor for spec in getattr(saveable, "specs", [])]
     return any(tensor.op.type == "SerializeIterator" for tensor in tensors)
 

@@ -33,8 +33,8 @@ class HostChannel:
             self._numbers = tf.placeholder(tf.float64, [None])
             self._sum = group.sum(self._numbers, f"{name}_numbers")
 
-    def allgather(self, session: tf.Session, value: Any) -> List[Any]:
-        """Every rank's value, in rank order. Values are made of JSON's types."""
+    def allgather(self, session: tf.Session, value: object) -> List[Any]:
+        """Every rank's value, in rank order. Values travel as JSON, so tuples arrive as lists."""
         text = json.dumps(value).encode()
         framed = np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8)
         gathered = session.run(self._all_bytes, {self._bytes: framed}).tobytes()

@@ -8,7 +8,8 @@ import atexit
 import itertools
 import threading
 import time
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Tuple
+from types import ModuleType
+from typing import TYPE_CHECKING, Callable, Dict, List, NamedTuple, Optional, Tuple
 
 import horovod.tensorflow as hvd
 import numpy as np
@@ -17,6 +18,9 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import TrainingError, UsageError
 from gradwire.runtime.failure import end_rank
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
 
 # MPI counts the bytes of a message in 32 bits.
 MAX_BYTES = 2**31 - 1
@@ -35,7 +39,9 @@ _NOTHING = np.empty(0, np.uint8)
 class Fetch:
     """One request and its answer."""
 
-    def __init__(self, mpi: Any, comm: Any, peer: int, key: int, tag: int, size: int) -> None:
+    def __init__(
+        self, mpi: ModuleType, comm: "MPI.Comm", peer: int, key: int, tag: int, size: int
+    ) -> None:
         self._bytes, self._question = np.empty(size, np.uint8), np.array([key, tag], np.int64)
         self._status = mpi.Status()
         self._answer = comm.Irecv(self._bytes, peer, tag)
@@ -55,7 +61,7 @@ class Fetch:
 
 
 class _Sending(NamedTuple):
-    request: Any
+    request: "MPI.Request"
     published: np.ndarray
     """Kept until it has left, though a newer one may have been published."""
 

@@ -1,7 +1,7 @@
 """Turns names and numbers into parts, by the catalog and the parts' own signatures."""
 
 import inspect
-from typing import Any, Collection, Dict, Mapping, Type, Union
+from typing import Any, Collection, Dict, Mapping, Type, TypeVar, Union
 
 from gradwire.compression import catalog
 from gradwire.compression.catalog import AUTO
@@ -12,6 +12,8 @@ from gradwire.compression.engine.plan import is_fusable
 from gradwire.errors import UsageError, did_you_mean
 
 Params = Mapping[str, Any]
+"""Settings by name. Each has the type of the argument that it sets."""
+Part = TypeVar("Part")
 
 COMPRESSORS = {name: entry.load() for name, entry in catalog.COMPRESSORS.items()}
 MEMORIES = {name: entry.load() for name, entry in catalog.MEMORIES.items()}
@@ -40,8 +42,7 @@ def build(params: Params) -> Communicator:
     given["compressor"] = _construct(_class_of(choice["compressor"]), given)
     given["q_memory"] = getattr(given["compressor"], "q_memory", None)
     given["memory"] = _construct(MEMORIES[choice["memory"]], given)
-    grc: Communicator = _construct(COMMUNICATORS[choice["communicator"]], given)
-    return grc
+    return _construct(COMMUNICATORS[choice["communicator"]], given)
 
 
 def complete(params: Params) -> Dict[str, Any]:
@@ -89,7 +90,7 @@ def _choose(kind: str, names: Collection[str], given: object, default: str) -> s
     return name
 
 
-def _class_of(compressor: Union[str, type]) -> type:
+def _class_of(compressor: Union[str, type]) -> Type[Compressor]:
     if isinstance(compressor, str):
         return COMPRESSORS[compressor]
     if not issubclass(compressor, Compressor):
@@ -124,7 +125,7 @@ def _settings(part: type, params: Params) -> Dict[str, Any]:
     }
 
 
-def _construct(part: type, params: Params) -> Any:
+def _construct(part: Type[Part], params: Params) -> Part:
     settings = _settings(part, params)
     for key, value in settings.items():
         if value is inspect.Parameter.empty:

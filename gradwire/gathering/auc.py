@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from typing import Any, Callable, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, Iterable, List, NamedTuple, Optional, Tuple, TypeVar
 
 import numpy as np
 from scipy import special, stats
@@ -12,9 +12,11 @@ from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.gathering.values import allgather_array, allgather_object
+from gradwire.graphs import ArrayLike
 
-Batches = Iterable[Tuple[Any, Any]]
-Model = Callable[[Any], Any]
+Features = TypeVar("Features")
+Batches = Iterable[Tuple[Features, np.ndarray]]
+Model = Callable[[Features], ArrayLike]
 
 MAX_THRESHOLDS = 10_000_000
 _EPSILON = 1e-7
@@ -30,7 +32,7 @@ class Thresholded(NamedTuple):
     """The seconds that each of this rank's batches spent in the model."""
 
 
-def wilcoxon_auc(scores: Any, labels: Any) -> float:
+def wilcoxon_auc(scores: ArrayLike, labels: ArrayLike) -> float:
     """The chance that a positive outscores a negative, with a tie as a half.
 
     Each rank passes its own examples, or none. With only one class it is NaN.
@@ -39,7 +41,7 @@ def wilcoxon_auc(scores: Any, labels: Any) -> float:
     _raise_on_all(_fault_in(scores, labels))
     scores, is_positive = allgather_array(scores), allgather_array(labels) == 1
     positives = int(is_positive.sum())
-    negatives = len(scores) - positives
+    negatives = len(is_positive) - positives
     if not positives or not negatives:
         return math.nan
     # Twice a mid-rank is a whole number, so the sum is exact.
@@ -47,7 +49,7 @@ def wilcoxon_auc(scores: Any, labels: Any) -> float:
     return (doubled - positives * (positives + 1)) / (2 * positives * negatives)
 
 
-def evaluate_wilcoxon(model: Model, dataset: Batches) -> float:
+def evaluate_wilcoxon(model: Model[Features], dataset: Batches[Features]) -> float:
     """`wilcoxon_auc` of `model(features)`, over this rank's batches of (features, labels)."""
     pairs = [(np.ravel(model(features)), np.ravel(labels)) for features, labels in dataset]
     scores, labels = map(np.concatenate, zip(*pairs)) if pairs else ([], [])
@@ -55,8 +57,8 @@ def evaluate_wilcoxon(model: Model, dataset: Batches) -> float:
 
 
 def evaluate_thresholded(
-    model: Model,
-    dataset: Batches,
+    model: Model[Features],
+    dataset: Batches[Features],
     auc_thresholds: int = 8000,
     *,
     from_logits: bool = False,
@@ -109,7 +111,7 @@ def _cross_entropy(outputs: np.ndarray, is_positive: np.ndarray, from_logits: bo
     return -np.log(np.where(is_positive, outputs, 1 - outputs).clip(_EPSILON, 1 - _EPSILON))
 
 
-def _own_rows(batches: Batches) -> Iterator[Tuple[Any, Any]]:
+def _own_rows(batches: Batches[Features]) -> Batches[Features]:
     group = Group.of_compute_ranks()
 
     def cut(value: Any) -> Any:

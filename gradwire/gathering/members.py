@@ -1,6 +1,6 @@
 """For jobs in which each rank has a model of its own: ensembles, and Stein policy gradients."""
 
-from typing import Any, List, Optional, Sequence, Tuple
+from typing import List, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -8,11 +8,14 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import UsageError
 from gradwire.gathering.tensors import all_gather
 from gradwire.gathering.values import allgather_object
+from gradwire.graphs import ArrayLike, TensorLike
+
+Array = Union[np.ndarray, tf.Tensor, tf.Variable]
 
 
 def hvd_gather_parameters_gradients(
-    list_of_weights: Sequence[Any], list_of_gradients: Sequence[Any]
-) -> Tuple[Any, Any, List[Tuple[int, ...]]]:
+    list_of_weights: Sequence[Array], list_of_gradients: Sequence[Array]
+) -> Tuple[Array, Array, List[Tuple[int, ...]]]:
     """Two [ranks, D] matrices, a row of flattened weights or gradients for each rank; and shapes.
 
     Arrays give arrays at once, and tensors give tensors. A None gradient counts as zeros.
@@ -29,12 +32,12 @@ def hvd_gather_parameters_gradients(
     return _one_row_each(list_of_weights), _one_row_each(gradients), shapes
 
 
-def hvd_gather_scores(list_of_epoch_scores: Any) -> Any:
+def hvd_gather_scores(list_of_epoch_scores: TensorLike) -> Array:
     """A [ranks, scores] matrix: an array from numbers, and a tensor from tensors."""
     return _one_row_each(tf.nest.flatten(list_of_epoch_scores))
 
 
-def majority_vote(predictions: Any) -> np.ndarray:
+def majority_vote(predictions: ArrayLike) -> np.ndarray:
     """The label that most ranks predict, for each element. A tie goes to the lowest label."""
     return most_frequent(_stacked(np.asarray(predictions)))
 
@@ -48,7 +51,7 @@ def most_frequent(labels: np.ndarray, preference: Optional[np.ndarray] = None) -
     return np.take_along_axis(labels, winner, axis=0)[0]
 
 
-def _one_row_each(parts: Sequence[Any]) -> Any:
+def _one_row_each(parts: Sequence[Array]) -> Array:
     if not any(isinstance(one, (tf.Tensor, tf.Variable, tf.IndexedSlices)) for one in parts):
         return _stacked(np.concatenate([np.ravel(part) for part in parts] or [[]]))
     return all_gather(tf.concat([tf.reshape(part, [1, -1]) for part in parts], 1))

@@ -1,11 +1,12 @@
 """A bank of every example's features, held alike by all ranks, for nearest-neighbour queries."""
 
-from typing import Any, Tuple
+from typing import Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.gathering.tensors import all_gather
+from gradwire.graphs import TensorLike
 
 
 class FeatureBank:
@@ -24,7 +25,7 @@ class FeatureBank:
                 for part, shape in (("features", [size, dimension]), ("filled", [size]))
             )
 
-    def update(self, indices: Any, features: Any) -> tf.Operation:
+    def update(self, indices: TensorLike, features: TensorLike) -> tf.Operation:
         """An op that stores all ranks' rows on every rank. All run it together, some with no rows.
 
         Of rows with one index, the highest rank's last is kept.
@@ -37,7 +38,7 @@ class FeatureBank:
             tf.scatter_update(self._filled, distinct, tf.ones_like(distinct, tf.float32)),
         )
 
-    def nearest(self, queries: Any, k: int = 1) -> Tuple[tf.Tensor, tf.Tensor]:
+    def nearest(self, queries: TensorLike, k: int = 1) -> Tuple[tf.Tensor, tf.Tensor]:
         """The cosine similarities and indices of each query's neighbours, [queries, k], best first.
 
         It needs no other rank. A tie goes to the lower index. Where fewer than `k` rows are
@@ -49,5 +50,5 @@ class FeatureBank:
         return best, tf.where_v2(tf.is_inf(best), -1, indices)
 
 
-def _normalized(rows: Any) -> tf.Tensor:
+def _normalized(rows: TensorLike) -> tf.Tensor:
     return tf.math.l2_normalize(tf.stop_gradient(tf.cast(rows, tf.float32)), axis=1)

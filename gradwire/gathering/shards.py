@@ -1,22 +1,23 @@
 """Shares examples out among the ranks, each once and with no padding, and brings results back."""
 
-from typing import Any, Callable, List, Sequence, TypeVar
+from typing import Callable, List, Sequence, TypeVar, cast
 
 from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.gathering.values import allgather_object
 
-Items = TypeVar("Items", bound=Sequence[Any])
+Items = TypeVar("Items", bound=Sequence[object])
+T = TypeVar("T")
 
 
 def shard(items: Items) -> Items:
     """This rank's items: item k belongs to rank k mod n. A rank may get none."""
     group = Group.of_compute_ranks()
-    return items[group.rank :: group.size]  # type: ignore[return-value]
+    return cast(Items, items[group.rank :: group.size])
 
 
-def unshard(results: Sequence[Any]) -> List[Any]:
+def unshard(results: Sequence[T]) -> List[T]:
     """Takes one result for each item of `shard`, and returns all results in the items' order."""
     by_rank = allgather_object(list(results))
     size, counts = len(by_rank), [len(part) for part in by_rank]
@@ -28,8 +29,8 @@ def unshard(results: Sequence[Any]) -> List[Any]:
 
 
 def map_sharded(
-    function: Callable[[Items], Sequence[Any]], items: Items, batch_size: int = 1
-) -> List[Any]:
+    function: Callable[[Items], Sequence[T]], items: Items, batch_size: int = 1
+) -> List[T]:
     """One result for each item, in order, from a function of a batch of items.
 
     Whole batches are shared out. So they are the same at any rank count, and the results are too,
@@ -38,7 +39,7 @@ def map_sharded(
     batch_size = arguments.count("batch_size", batch_size)
     mine = []
     for start in shard(range(0, len(items), batch_size)):
-        batch: Any = items[start : start + batch_size]
+        batch = cast(Items, items[start : start + batch_size])
         mine.append(list(function(batch)))
         if len(mine[-1]) != len(batch):
             raise UsageError(f"The function gave {len(mine[-1])} results for {len(batch)} items.")

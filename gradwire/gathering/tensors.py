@@ -15,7 +15,7 @@ class _Calls:
         self.numbers = itertools.count()
 
 
-def all_gather(tensors: Any, axis: int = 0, comm_options: Any = None) -> Any:
+def all_gather(tensors: Any, axis: int = 0, comm_options: object = None) -> Any:
     """The ranks' tensors, joined along `axis`, where their lengths may differ.
 
     Calls are matched between ranks by their order. The gradient is the sum over ranks of the

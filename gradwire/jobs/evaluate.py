@@ -22,8 +22,8 @@ from gradwire.jobs.job import Job, Member
 from gradwire.jobs.request import UseRequest
 from gradwire.jobs.results import Evaluated
 from gradwire.jobs.spec import JobSpec, differences
-from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.io.bad_records import require_most_readable
+from gradwire.pipelines.io.events import EventFile
 from gradwire.runtime import leaving
 
 EVENTS_FOLDER = "eval"

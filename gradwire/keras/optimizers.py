@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from typing import Any, Callable, Dict, Iterable, Mapping, Optional
+import os
+from types import ModuleType
+from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Type, Union
 
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
@@ -51,7 +53,7 @@ def DistributedOptimizer(
 
 
 def create_distributed_optimizer(
-    keras: Any,
+    keras: Union[ModuleType, Optimizer],
     optimizer: Optional[Optimizer] = None,
     name: Optional[str] = None,
     device_dense: str = "",
@@ -59,7 +61,7 @@ def create_distributed_optimizer(
     compression: type = horovod.Compression.none,
     sparse_as_dense: bool = False,
     **options: Any,
-) -> Any:
+) -> Optimizer:
     """`DistributedOptimizer`, after the Keras module, which may be left out."""
     optimizer = keras if optimizer is None else optimizer
     return DistributedOptimizer(
@@ -70,23 +72,25 @@ def create_distributed_optimizer(
 class _Loader:
     """Takes the place of an optimizer's class while Keras reads a model."""
 
-    def __init__(self, optimizer_class: Any, distribute: Callable[[Optimizer], Optimizer]) -> None:
+    def __init__(
+        self, optimizer_class: Type[Optimizer], distribute: Callable[[Optimizer], Optimizer]
+    ) -> None:
         self._class, self._distribute = optimizer_class, distribute
 
-    def from_config(self, config: Dict[str, Any]) -> Optimizer:
+    def from_config(self, config: Dict[str, object]) -> Optimizer:
         return self._distribute(self._class.from_config(config))
 
 
 def load_model(
-    filepath: Any,
+    filepath: Union[str, "os.PathLike[str]"],
     custom_optimizers: Optional[Iterable[type]] = None,
-    custom_objects: Optional[Mapping[str, Any]] = None,
+    custom_objects: Optional[Mapping[str, object]] = None,
     compression: type = horovod.Compression.none,
     legacy_opts: bool = False,
     *,
     grace: Optional[Communicator] = None,
     **options: Any,
-) -> Any:
+) -> tf.keras.Model:
     """Loads a Keras model, and makes its optimizer distributed, with the saved slots.
 
     Args:
@@ -106,7 +110,7 @@ def load_model(
     for custom in custom_optimizers or ():
         name = custom.__name__
         classes[name.lower() if name.lower() in classes else name] = custom
-    table: Dict[str, Any] = {name: _Loader(each, distribute) for name, each in classes.items()}
+    table: Dict[str, object] = {name: _Loader(each, distribute) for name, each in classes.items()}
     table.update(custom_objects or {})
     # The reader of SavedModels sees only the scope, and not the argument.
     with tf.keras.utils.custom_object_scope(table):

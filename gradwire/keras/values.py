@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
 from gradwire.compression.communicators import Communicator
-from gradwire.graphs import host_only, per_graph
+from gradwire.graphs import TensorLike, host_only, per_graph
 from gradwire.tensorflow import wrappers
 
 
@@ -30,7 +30,7 @@ class _Runner:
         build: Callable[[tf.Tensor], tf.Tensor],
         value: np.ndarray,
         shape: Optional[Tuple[int, ...]] = None,
-    ) -> Any:
+    ) -> np.ndarray:
         key = kind, value.dtype, shape
         if key not in self._built:
             scope = f"gradwire_value_{len(self._built)}"
@@ -44,12 +44,12 @@ class _Runner:
 _runner = functools.lru_cache(maxsize=None)(_Runner)
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_array(value: TensorLike) -> np.ndarray:
     return np.asarray(tf.keras.backend.get_value(value) if tf.is_tensor(value) else value)
 
 
 def allreduce(
-    value: Any,
+    value: TensorLike,
     name: Optional[str] = None,
     average: Optional[bool] = None,
     prescale_factor: float = 1.0,
@@ -58,7 +58,7 @@ def allreduce(
     compression: type = horovod.Compression.none,
     *,
     grace: Optional[Communicator] = None,
-) -> Any:
+) -> np.ndarray:
     """The mean or sum of a value over the ranks, as a NumPy value.
 
     With `grace`, values of one `name`, shape and type share their state.
@@ -79,12 +79,12 @@ def allreduce(
     return _runner().run(tuple(options.items()), build, array, shape)
 
 
-def allgather(value: Any, name: Optional[str] = None) -> Any:
+def allgather(value: TensorLike, name: Optional[str] = None) -> np.ndarray:
     """The ranks' values, joined along the first axis. A scalar counts as one element."""
     return _runner().run("allgather", horovod.allgather, np.atleast_1d(_as_array(value)))
 
 
-def broadcast(value: Any, root_rank: int, name: Optional[str] = None) -> Any:
+def broadcast(value: TensorLike, root_rank: int, name: Optional[str] = None) -> np.ndarray:
     """The root rank's value. The others pass one of the same shape and type."""
     build = functools.partial(horovod.broadcast, root_rank=root_rank)
     return _runner().run(("broadcast", root_rank), build, _as_array(value))

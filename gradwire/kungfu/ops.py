@@ -1,6 +1,6 @@
 """KungFu's collective ops. Calls are matched between ranks by types, shapes and then order."""
 
-from typing import Any, List, Optional, Sequence
+from typing import List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -9,7 +9,7 @@ from gradwire.collectives.buckets import in_buckets
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine.state import Names
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph
+from gradwire.graphs import TensorLike, per_graph
 from gradwire.kungfu.cluster import start
 from gradwire.optimizers.averaging.monitors import noise_scale
 from gradwire.sparse import densify
@@ -21,7 +21,7 @@ class _Calls(Names):
     """Tells apart one graph's calls that carry the same."""
 
 
-def all_reduce(t: Any, op: str = "sum") -> tf.Tensor:
+def all_reduce(t: TensorLike, op: str = "sum") -> tf.Tensor:
     """The elementwise "sum", "min", "max" or "prod" over the ranks."""
     if op == "sum":
         return group_all_reduce([t])[0]
@@ -32,7 +32,7 @@ def all_reduce(t: Any, op: str = "sum") -> tf.Tensor:
     return _GATHERED[op](Group().allgather(tensor[None], _name(op, [tensor])), axis=0)
 
 
-def group_all_reduce(ts: Sequence[Any]) -> List[Optional[tf.Tensor]]:
+def group_all_reduce(ts: Sequence[Optional[TensorLike]]) -> List[Optional[tf.Tensor]]:
     """Each tensor's sum over the ranks. None stays None, and `IndexedSlices` become dense."""
     start()
     present = {place: densify(tensor) for place, tensor in enumerate(ts) if tensor is not None}
@@ -41,7 +41,7 @@ def group_all_reduce(ts: Sequence[Any]) -> List[Optional[tf.Tensor]]:
     return [sums.get(f"{name} {place}") for place in range(len(ts))]
 
 
-def broadcast(t: Any) -> tf.Tensor:
+def broadcast(t: TensorLike) -> tf.Tensor:
     """The value of rank 0."""
     start()
     tensor = densify(t)
@@ -55,7 +55,11 @@ def barrier() -> tf.Operation:
 
 
 def global_noise_scale(
-    batch_small: Any, batch_big: Any, tensor: Any, avg_tensor: Any, alpha: float = 0.6
+    batch_small: TensorLike,
+    batch_big: TensorLike,
+    tensor: TensorLike,
+    avg_tensor: TensorLike,
+    alpha: float = 0.6,
 ) -> tf.Tensor:
     """The gradient noise scale, from one rank's gradient and the ranks' mean.
 

@@ -1,11 +1,12 @@
 """Notices gradients that reach `apply_gradients` without having been exchanged."""
 
 import warnings
-from typing import Any, Collection, List, Sequence, Tuple
+from typing import Collection, List
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import EXCHANGES
+from gradwire.compat import GradsAndVars
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 
@@ -14,9 +15,7 @@ def _is_exchange(op: tf.Operation) -> bool:
     return op.type in EXCHANGES or op.type == "GradwireCommit"
 
 
-def find_bypassed(
-    pairs: Sequence[Tuple[Any, tf.Variable]], exchanged_variables: Collection[str]
-) -> List[str]:
+def find_bypassed(pairs: GradsAndVars, exchanged_variables: Collection[str]) -> List[str]:
     """`exchanged_variables` names those that `compute_gradients` has exchanged a gradient for."""
     bypassed = []
     for gradient, variable in pairs:
@@ -33,7 +32,7 @@ def find_bypassed(
 
 
 def warn_if_bypassed(
-    pairs: Sequence[Tuple[Any, tf.Variable]],
+    pairs: GradsAndVars,
     exchanged_variables: Collection[str],
     stacklevel: int = 3,
 ) -> None:

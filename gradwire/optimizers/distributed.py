@@ -1,13 +1,13 @@
 """The optimizer that `DistributedOptimizer` returns when it is given `grace=`."""
 
 import inspect
-from typing import Any, Dict, Iterable, Optional, Sequence, Set, Tuple
+from typing import Dict, Iterable, Optional, Sequence, Set, Tuple
 
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.replicas import note_local
-from gradwire.compat import GradsAndVars
+from gradwire.compat import GradsAndVars, Loss
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.traffic import Traffic
 from gradwire.compression.engine.transaction import Item, Options
@@ -68,7 +68,7 @@ class CompressingOptimizer(OptimizerWrapper):
         self._local_variables.add(var.name)
         note_local(var)
 
-    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
+    def compute_gradients(self, loss: Loss, *args: object, **kwargs: object) -> GradsAndVars:
         pairs = list(self._optimizer.compute_gradients(loss, *args, **kwargs))
         owner = object()  # Each call has state of its own, as it has a loss of its own.
         items: Dict[str, Item] = {}
@@ -127,7 +127,7 @@ class CompressingOptimizer(OptimizerWrapper):
         apply = self._apply_later(pairs, global_step)
         return as_train_op(tf.group(tf.cond(tf.reduce_any(is_due), apply, count_pass), name=name))
 
-    def _options(self, loss: Any, args: Sequence[Any], kwargs: Dict[str, Any]) -> Options:
+    def _options(self, loss: Loss, args: Sequence[object], kwargs: Dict[str, object]) -> Options:
         scale = self._reduction.loss_scale
         if scale is None:
             scale = scalers.enclosing_scale(self)

@@ -1,6 +1,6 @@
 """The Keras optimizer that `DistributedOptimizer` returns when it is given `grace=`."""
 
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Set
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -69,7 +69,7 @@ class _Distributed(compat.KerasGradients):
 
     _reduction: Reduction
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._exchanger = _Exchanger(self._reduction)
 
@@ -87,7 +87,12 @@ class _Distributed(compat.KerasGradients):
             return self._exchanger.reduce(gradients, tf.nest.flatten(params))
 
     @not_converted
-    def apply_gradients(self, grads_and_vars: Iterable[Any], *args: Any, **kwargs: Any) -> Any:
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[Tuple[Optional[Gradient], tf.Variable]],
+        *args: object,
+        **kwargs: object,
+    ) -> Optional[tf.Operation]:
         pairs, exchanger = list(grads_and_vars), self._exchanger
         # In a plain graph, an earlier exchange may have been that of other gradients.
         names = [variable.name for _, variable in pairs]
@@ -104,7 +109,7 @@ class _Distributed(compat.KerasGradients):
         elif compat.executing_eagerly_outside_functions():
             exchanger.has_exchanged = False
 
-        def apply() -> Any:
+        def apply() -> Optional[tf.Operation]:
             return self._plain().apply_gradients(pairs, *args, **kwargs)
 
         def apply_in_branch() -> tf.Operation:

@@ -1,11 +1,11 @@
 """Loss scaling, which keeps small gradients from vanishing in float16."""
 
-from typing import Any, Dict, Iterable, NamedTuple, Optional, Tuple, Union
+from typing import Dict, Iterable, NamedTuple, Optional, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
-from gradwire.compat import GradsAndVars
+from gradwire.compat import GradsAndVars, Loss
 from gradwire.graphs import all_finite, per_graph
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op, tracked
 from gradwire.sparse import Gradient, values_of, with_values
@@ -70,7 +70,7 @@ class LossScaleOptimizer(OptimizerWrapper):
         """How many have been skipped since the last one that was applied."""
         return self._state().skipped_in_a_row
 
-    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
+    def compute_gradients(self, loss: Loss, *args: object, **kwargs: object) -> GradsAndVars:
         scale = self.loss_scale
 
         def scaled(value: tf.Tensor) -> tf.Tensor:

@@ -14,7 +14,7 @@ import sys
 import time
 import traceback
 from types import TracebackType
-from typing import Any, NamedTuple, NoReturn, Optional, Type
+from typing import NamedTuple, NoReturn, Optional, Type
 
 from gradwire.errors import GradwireError
 from gradwire.files import StorageError
@@ -79,7 +79,7 @@ def has_launcher() -> bool:
     return os.environ.get(REPORT_PIPE, "").partition(":")[0] == str(os.getppid())
 
 
-def report(**message: Any) -> bool:
+def report(**message: object) -> bool:
     """Sends a message to the launcher. False if this rank has none to talk to."""
     if not has_launcher():
         return False

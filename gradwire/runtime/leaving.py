@@ -12,7 +12,8 @@ import os
 import signal
 import sys
 import threading
-from typing import Any, Iterator, NoReturn, Optional
+from types import FrameType
+from typing import Iterator, NoReturn, Optional
 
 from gradwire.runtime.failure import has_launcher, report
 
@@ -45,7 +46,7 @@ def noting_sigterm() -> Iterator[None]:
         yield
         return
 
-    def note(number: int, frame: Any) -> None:
+    def note(number: int, frame: Optional[FrameType]) -> None:
         _State.is_asked_to_stop = True
         if callable(previous):
             previous(number, frame)

@@ -1,14 +1,15 @@
 """The tape that `DistributedGradientTape` returns when it is given `grace=`."""
 
-from typing import Any, List, Set, Tuple
+from typing import Any, List, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.replicas import note_local
 from gradwire.compression.engine.eager import not_converted
-from gradwire.optimizers.gradients import Reduction, reduce_gradients
+from gradwire.optimizers.gradients import Reduction, Source, reduce_gradients
+from gradwire.sparse import Gradient
 
-Pairs = List[Tuple[Any, Any]]
+Pairs = List[Tuple[Source, Optional[Gradient]]]
 
 
 class CompressingTape(tf.GradientTape):
@@ -27,13 +28,13 @@ class CompressingTape(tf.GradientTape):
             raise AttributeError(name)
         return getattr(self._wrapped, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._wrapped, name, value)
 
     def __del__(self) -> None:
         """The wrapped tape cleans up after itself."""
 
-    def register_local_source(self, source: Any) -> None:
+    def register_local_source(self, source: Source) -> None:
         """Keeps this source's gradient on its rank."""
         self._local_ids.add(id(source))
         if isinstance(source, tf.Variable):
@@ -42,11 +43,11 @@ class CompressingTape(tf.GradientTape):
     @not_converted
     def gradient(
         self,
-        target: Any,
-        sources: Any,
-        output_gradients: Any = None,
+        target: object,
+        sources: object,
+        output_gradients: object = None,
         use_generic_names: bool = False,
-        **options: Any,
+        **options: object,
     ) -> Any:
         """The mean or sum over the ranks, in the structure of `sources`.
 
@@ -58,7 +59,7 @@ class CompressingTape(tf.GradientTape):
         return tf.nest.pack_sequence_as(sources, reduced.gradients)
 
     def get_local_and_global_gradients(
-        self, target: Any, sources: Any, *args: Any, **kwargs: Any
+        self, target: object, sources: object, *args: Any, **kwargs: Any
     ) -> Tuple[Pairs, Pairs]:
         """(source, gradient) pairs: those of the local sources, and those of the others."""
         flat = tf.nest.flatten(sources)

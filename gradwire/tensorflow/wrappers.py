@@ -1,7 +1,7 @@
 """Horovod's functions with `grace=`. Without it, each call is Horovod's own."""
 
 import os
-from typing import Any, Collection, Optional, Sequence, Union
+from typing import Collection, Optional, Sequence, Union
 
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
@@ -32,7 +32,7 @@ _stock = compat.stock_horovod().tensorflow
 Groups = Union[None, int, Sequence[Sequence[tf.Variable]]]
 
 
-def init(*args: Any, **kwargs: Any) -> None:
+def init(*args: object, **kwargs: object) -> None:
     """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
     prepare_rank()
     if not horovod.is_initialized():

@@ -6,7 +6,7 @@ import re
 import struct
 import zipfile
 from pathlib import Path
-from typing import Any, Dict, Iterator, Optional, Sequence, Tuple
+from typing import Dict, Iterator, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -122,7 +122,9 @@ def _role(key: str) -> Optional[int]:
     return _ROLES.get(words[0]) if len(words) == 1 else _UNNAMED_ROLES.get(key)
 
 
-def _open_member(path: Path, member: zipfile.ZipInfo, are_images: bool) -> Any:
+def _open_member(
+    path: Path, member: zipfile.ZipInfo, are_images: bool
+) -> Union[np.ndarray, binary_files.FileArray]:
     place = f"{path}, {member.filename[: -len('.npy')]}"
     if member.flag_bits & 1:
         raise DataError(f"{place}: is encrypted.")

@@ -1,7 +1,7 @@
 """Labelled images in arrays, in memory or mapped from a file."""
 
 import hashlib
-from typing import Any, Iterator, Tuple
+from typing import Iterator, Tuple, Union
 
 import numpy as np
 
@@ -19,7 +19,9 @@ class ArrayImages(LabelledImages):
     The images are not copied. Other types are delivered as uint8 where that loses nothing.
     """
 
-    def __init__(self, images: Any, labels: Any, place: str = "array") -> None:
+    def __init__(
+        self, images: Union[np.ndarray, FileArray], labels: np.ndarray, place: str = "array"
+    ) -> None:
         images = images if isinstance(images, FileArray) else np.asarray(images)
         labels = np.asarray(labels)
         if images.dtype.kind not in "biuf":

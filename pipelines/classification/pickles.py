@@ -4,7 +4,7 @@ import io
 import pickle
 import re
 from pathlib import Path
-from typing import Any, Dict, Tuple
+from typing import Any, Callable, Dict, Tuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def load_plain_data(path: Path) -> Dict[str, Any]:
 class _Dtype:
     """Stands in for NumPy's type, which could be made to take bytes for object pointers."""
 
-    def __init__(self, code: Any, *flags: Any) -> None:
+    def __init__(self, code: object, *flags: object) -> None:
         self.code = _plain(code)
         if not re.fullmatch("[iu][1248]", self.code):
             raise ValueError(f"it has an array of type {self.code}, not of whole numbers")
@@ -39,7 +39,7 @@ class _Dtype:
 
 
 class _Array:
-    def __init__(self, *placeholder: Any) -> None:
+    def __init__(self, *placeholder: object) -> None:
         self.values = np.empty(0)
 
     def __setstate__(self, state: Tuple[Any, ...]) -> None:
@@ -53,8 +53,8 @@ def _numbers(dtype: _Dtype, content: bytes) -> np.ndarray:
 
 
 class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        stand_ins: Dict[Tuple[str, str], Any] = {
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        stand_ins: Dict[Tuple[str, str], Callable[..., object]] = {
             ("numpy", "_reconstruct"): _Array,
             ("numpy", "ndarray"): _Array,
             ("numpy", "dtype"): _Dtype,
@@ -62,14 +62,14 @@ class _Unpickler(pickle.Unpickler):
             # How Python 3 writes bytes under the older protocols.
             ("_codecs", "encode"): lambda text, encoding: text.encode("latin-1"),
         }
-        stand_in = stand_ins.get((module.partition(".")[0], name))
-        if stand_in is None:
+        key = module.partition(".")[0], name
+        if key not in stand_ins:
             raise pickle.UnpicklingError(f"it would run {module}.{name}, which is refused")
         # Wrapped, so that a pickle cannot set attributes on the classes themselves.
-        return lambda *arguments: stand_in(*arguments)
+        return lambda *arguments: stand_ins[key](*arguments)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     if isinstance(value, list):
         # Lists that share lists would unfold without bound, and no batch needs them.
         return [None if isinstance(item, (list, tuple)) else _plain(item) for item in value]

@@ -74,7 +74,7 @@ class SlimImages(LabelledImages):
         self._decode = as_function(private_session(graph), [content], [image, label])
 
 
-def _patterns(sources: Any) -> List[str]:
+def _patterns(sources: object) -> List[str]:
     if isinstance(sources, (list, tuple)):
         return [pattern for source in sources for pattern in _patterns(source)]
     return [str(sources)]

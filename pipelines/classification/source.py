@@ -1,10 +1,11 @@
 """Labelled images as training examples."""
 
-from typing import Any, Dict
+from typing import Dict
 
 import numpy as np
+import tensorflow.compat.v1 as tf
 
-from gradwire.pipelines.classification.labelled import LabelledImages
+from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.preprocessing import Preprocessing
 from gradwire.pipelines.source import ExampleSource
 
@@ -29,8 +30,8 @@ class ImageSource(ExampleSource):
         image = self.preprocessing.apply(record, seed)
         return {"image": image, "label": np.array(record.label, np.int64)}
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> Record:
         return self.images.read(index)
 
-    def finish(self, batch: Dict[str, Any]) -> Dict[str, Any]:
+    def finish(self, batch: Dict[str, tf.Tensor]) -> Dict[str, tf.Tensor]:
         return {**batch, "image": self.preprocessing.normalize_quickly(batch["image"])}

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -126,7 +126,7 @@ class DatasetIndex(NamedTuple):
 def found_by_labels(
     kind: str,
     splits: Mapping[str, LabelledImages],
-    labels: Mapping[str, Any],
+    labels: Mapping[str, Sequence[int]],
     names: Mapping[int, str],
     skipped: Sequence[str] = (),
 ) -> DatasetIndex:

@@ -14,7 +14,7 @@ import urllib.request
 import zipfile
 import zlib
 from pathlib import Path
-from typing import IO, Any, Iterator, List, Optional, Union
+from typing import IO, Callable, Iterator, List, Optional, Union, cast
 
 from gradwire.errors import DataError
 from gradwire.files import atomic_write, file_lock, gradwire_home, user_path
@@ -136,7 +136,7 @@ def _check(download: Download, path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _members(download: Download, archive: Path) -> Iterator[Any]:
+def _members(download: Download, archive: Path) -> Iterator[Callable[[str], IO[bytes]]]:
     """Yields a function that opens a member. No name in an archive decides where a file goes."""
 
     def open_whole(member: str) -> IO[bytes]:
@@ -149,7 +149,7 @@ def _members(download: Download, archive: Path) -> Iterator[Any]:
             yield zipped.open
     else:
         with tarfile.open(archive) as packed:
-            yield packed.extractfile
+            yield cast(Callable[[str], IO[bytes]], packed.extractfile)
 
 
 def _say(text: str) -> None:

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 from pathlib import Path
-from typing import Any, Optional
+from typing import Optional
 
 import tensorflow.compat.v1 as tf
 
@@ -28,7 +28,7 @@ class EventFile:
     def add_summary(self, summary: bytes, step: int) -> None:
         self.add(step, summary=tf.Summary.FromString(summary))
 
-    def add(self, step: int, **content: Any) -> None:
+    def add(self, step: int, **content: object) -> None:
         """`content` is one field of a `tf.Event`."""
         if self._writer is not None:
             event = tf.Event(wall_time=time.time(), step=step, **content)

@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import Any, List, Mapping, Optional, Sequence, Tuple, Union
+from typing import List, Mapping, Optional, Sequence, Tuple, Union
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
+from gradwire.graphs import DTypeLike
 from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.bad_records import BadRecords
 
@@ -28,7 +29,7 @@ def serialize(features: Mapping[str, Union[bytes, int]]) -> bytes:
 
 
 def make_tfrecords_from_arrs(
-    data_records: Mapping[str, Any], save_path: PathLike, dtype: Any = np.float32
+    data_records: Mapping[str, np.ndarray], save_path: PathLike, dtype: DTypeLike = np.float32
 ) -> None:
     """Writes one record for each row of equally long arrays. The file appears only when whole."""
     lengths = {key: len(rows) for key, rows in data_records.items()}
@@ -49,7 +50,7 @@ def make_tfrecords_from_arrs(
 
 
 def read_arrs_from_tfrecords(
-    tfrecords_filename: PathLike, data_shapes: Shapes, dtype: Any = np.float32
+    tfrecords_filename: PathLike, data_shapes: Shapes, dtype: DTypeLike = np.float32
 ) -> List[List[np.ndarray]]:
     """For each record, its arrays in the order of `data_shapes`."""
     stored = np.dtype(tf.as_dtype(dtype).as_numpy_dtype)
@@ -64,7 +65,7 @@ def read_and_decode(
     tfrecords_filename_list: Union[PathLike, Sequence[PathLike]],
     data_shapes: Shapes,
     batch_size: int,
-    dtype: Any = tf.float32,
+    dtype: DTypeLike = tf.float32,
     capacity: Optional[int] = None,
     min_after_dequeue: Optional[int] = None,
 ) -> List[Tuple[str, tf.Tensor]]:

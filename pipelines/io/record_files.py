@@ -171,7 +171,7 @@ def _diagnose(path: str, offset: int, size: int) -> Tuple[str, int]:
     return "is damaged: the checksum of its length is wrong", _next_header(content, offset)
 
 
-def _next_header(content: Any, offset: int) -> int:
+def _next_header(content: mmap.mmap, offset: int) -> int:
     for match in _POSSIBLE_HEADER.finditer(content, offset + 1):
         header = content[match.start() : match.start() + _HEADER.size]
         if _HEADER.unpack(header)[0] < len(content) and _length(header) is not None:

@@ -168,7 +168,7 @@ def _even_records(
     return even.getvalue(), lines[is_even], faults
 
 
-def _parse(content: bytes, layout: Layout, quotes: str) -> Dict[int, Tuple[Any, np.ndarray]]:
+def _parse(content: bytes, layout: Layout, quotes: str) -> Dict[int, Tuple[np.ndarray, np.ndarray]]:
     """The values, and each row's position among them, of the columns with a role or with flags."""
     pandas, kinds, cells = import_pandas(), {}, {}
     for at, (role, head) in enumerate(itertools.zip_longest(layout.roles, layout.columns)):

@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any, Callable, Iterator, List, Optional, Sequence
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
@@ -186,7 +187,7 @@ class Distributor:
                 self._inbox = None
         return False
 
-    def _deliver(self, blocks: Sequence[Any], assembler: Assembler, inbox: Inbox) -> None:
+    def _deliver(self, blocks: Sequence[np.ndarray], assembler: Assembler, inbox: Inbox) -> None:
         for block in blocks:
             for batch in assembler.add(block):
                 # A member of an ensemble may be further on than the others.
@@ -223,7 +224,7 @@ class Distributor:
             with self._changed:
                 self._changed.wait_for(is_ready, seconds)
 
-    def _gather(self, value: Any) -> List[Any]:
+    def _gather(self, value: object) -> List[Any]:
         return self._channel.allgather(self._session, value)
 
 

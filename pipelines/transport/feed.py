@@ -4,7 +4,7 @@ import functools
 import itertools
 import os
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional
+from typing import Callable, Dict, Iterable, Iterator, NamedTuple, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, per_graph
+from gradwire.graphs import HOST, ArrayLike, DTypeLike, per_graph
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.source import ExampleSource
@@ -130,7 +130,9 @@ class Feed:
                 "also_compute=True."
             )
         signature, capacity = self._loader.source.signature, self._options.queued_batches
-        dtypes: Dict[str, Any] = {f"array {name}": spec[0] for name, spec in signature.items()}
+        dtypes: Dict[str, DTypeLike] = {
+            f"array {name}": spec[0] for name, spec in signature.items()
+        }
         dtypes.update(dict.fromkeys(("positions", "holes", "next_position", "dropped"), np.int64))
         variable = per_graph(DataPositions).add() if resume == "position" else None
         holds = per_graph(DataPositions).holds
@@ -193,14 +195,14 @@ class Feed:
         rows = SHARED_MEMORY_BLOCK_BYTES // self._loader.row_type.itemsize
         span = max(1, min(rows, self._order.batch_size)) * shards
         total = schedule.slots
-        starts: Any = itertools.count(0, span) if total is None else range(0, total, span)
+        starts: Iterable[int] = itertools.count(0, span) if total is None else range(0, total, span)
         slots = (np.arange(start + shard, start + span, shards) for start in starts)
         assembler = Assembler(schedule, shard)
         for block in self._loader.blocks(schedule, slots, stopped):
             yield from assembler.add(block)
 
 
-def _element(batch: Batch) -> Dict[str, Any]:
+def _element(batch: Batch) -> Dict[str, ArrayLike]:
     return {
         **{f"array {name}": values for name, values in batch.arrays.items()},
         "positions": batch.positions,

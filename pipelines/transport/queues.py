@@ -1,26 +1,26 @@
 """Queue stages: a FIFO queue with its runner and its fullness summary."""
 
-from typing import Any, List, Optional, Sequence
+from typing import List, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, upstream
+from gradwire.graphs import HOST, DTypeLike, TensorLike, upstream
 from gradwire.pipelines.transport.runners import CollectiveRunner, WatchedRunner, is_collective
 
 
 def create_qr(
     name: str,
     capacity: int,
-    tensor_list: Sequence[Any],
-    shapes: Optional[Sequence[Any]],
-    dtypes: Sequence[Any],
+    tensor_list: Sequence[TensorLike],
+    shapes: Optional[Sequence[Union[tf.TensorShape, Sequence[int]]]],
+    dtypes: Sequence[DTypeLike],
     num_threads: int,
     enqueue_many: bool,
     dequeue_many: bool,
     dequeue_amount: Optional[int] = None,
-) -> Any:
+) -> Union[tf.Tensor, List[tf.Tensor]]:
     """Builds one stage, and returns what is dequeued from it.
 
     If `tensor_list` comes from Horovod collectives, every rank that takes part builds the stage.

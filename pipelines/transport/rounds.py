@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.graphs import host_only
+from gradwire.graphs import ArrayLike, host_only
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.order import Schedule
 from gradwire.pipelines.transport.arrangements import QUEUE_NAMES, Arrangement
@@ -87,7 +87,7 @@ class Rounds:
         return votes[:, 0].tolist(), bool(votes[:, 1].any()), arrived
 
     def _blocks(self, session: tf.Session, stopped: Callable[[], bool]) -> Items:
-        numbers: Any = itertools.count() if self.count is None else range(self.count)
+        numbers: Iterable[int] = itertools.count() if self.count is None else range(self.count)
         slots = map(self._arrangement.slots, numbers)
         try:
             for rows in self._loader.blocks(self._schedule, slots, stopped):
@@ -98,6 +98,6 @@ class Rounds:
             blank = np.zeros(len(self._arrangement.slots(0)), self._loader.row_type)
             yield {**self._element(blank), "failed": True}
 
-    def _element(self, rows: np.ndarray) -> Dict[str, Any]:
+    def _element(self, rows: np.ndarray) -> Dict[str, ArrayLike]:
         shares = self._arrangement.shares(rows["slot"])
         return {"rows": rows.view(np.uint8).reshape(len(rows), -1), "shares": shares}

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from typing import Any, Callable, Dict, Generator, List, Optional, Sequence
+from typing import Callable, Dict, Generator, List, Optional, Sequence
 
 import horovod.tensorflow as hvd
 import numpy as np
@@ -11,11 +11,11 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops, compat
 from gradwire.collectives.group import Group, collective_name
 from gradwire.errors import UsageError
-from gradwire.graphs import downstream
+from gradwire.graphs import ArrayLike, DTypeLike, downstream
 
 START_SECONDS = 10.0
 
-Items = Generator[Dict[str, Any], None, None]
+Items = Generator[Dict[str, ArrayLike], None, None]
 OpenItems = Callable[[tf.Session, Callable[[], bool]], Items]
 """Takes the session, and a function that says whether it has been told to stop."""
 
@@ -51,7 +51,7 @@ class WatchedRunner(compat.QueueRunner):
         self.is_wanted = threading.Event()
         """Set once a reader has found the queue empty."""
 
-    def create_threads(self, *args: Any, **kwargs: Any) -> List[threading.Thread]:
+    def create_threads(self, *args: object, **kwargs: object) -> List[threading.Thread]:
         threads = super().create_threads(*args, **kwargs)
         self._started.set()
         return threads
@@ -80,7 +80,7 @@ class FeedingRunner(WatchedRunner):
     """
 
     def __init__(
-        self, name: str, capacity: int, dtypes: Dict[str, Any], open_items: OpenItems
+        self, name: str, capacity: int, dtypes: Dict[str, DTypeLike], open_items: OpenItems
     ) -> None:
         dtypes = {**dtypes, "failed": np.bool_}
         self._inputs = {key: tf.placeholder(dtype) for key, dtype in dtypes.items()}
@@ -112,7 +112,7 @@ class FeedingRunner(WatchedRunner):
         def stopped() -> bool:
             return bool(compat.is_closed(sess) or (coord is not None and coord.should_stop()))
 
-        def put(item: Dict[str, Any], failed: bool) -> None:
+        def put(item: Dict[str, ArrayLike], failed: bool) -> None:
             values = {"failed": failed, **item}
             sess.run(enqueue_op, {self._inputs[key]: value for key, value in values.items()})
 

@@ -1,6 +1,6 @@
 """Images of any size and depth as examples of one shape, in 8-bit pixels."""
 
-from typing import Any, Dict, Sequence, Tuple
+from typing import Dict, Sequence, Tuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ class PixelSource(ExampleSource):
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
         return {"image": fitted(self._images.read(index), self._shape)}
 
-    def read(self, index: int) -> Any:
+    def read(self, index: int) -> Record:
         return self._images.read(index)
 
 

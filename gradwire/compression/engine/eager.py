@@ -20,7 +20,7 @@ from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 
 Build = Callable[[Sequence[Item], Options], List[Gradient]]
 _Function = Callable[..., Sequence[tf.Tensor]]
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 class _Functions:

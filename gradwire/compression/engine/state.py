@@ -5,7 +5,7 @@ no initialiser, and no broadcast or `Saver` touches it. The checkpoint hook find
 """
 
 import collections
-from typing import Any, DefaultDict, Dict, Iterable, List, NamedTuple, Sequence, Tuple
+from typing import DefaultDict, Dict, Iterable, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -112,7 +112,7 @@ class StateAccess:
 
     def get(self, session: tf.Session) -> Dict[str, np.ndarray]:
         """Slots that no step has used yet are left out."""
-        values: Dict[str, Any] = {
+        values: Dict[str, np.ndarray] = {
             slot: session.run(self._export, {self._slot: slot}) for slot in self._slots
         }
         session.run([initialise_once for _, initialise_once in self._variables.values()])

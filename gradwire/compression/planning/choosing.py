@@ -1,16 +1,17 @@
 """Picks the mildest compression that takes the exchange off the critical path."""
 
-from typing import Any, Dict, List, NamedTuple, Sequence
+from typing import List, NamedTuple, Sequence
 
 import numpy as np
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
+from gradwire.compression.params import Params
 from gradwire.compression.planning import probes
 from gradwire.compression.planning.costs import Codec, Link, cost_of, describe_rate
 
 # Mildest first. Checkpoints hold a place in this list, so it may only grow at its end.
-LADDER: Sequence[Dict[str, Any]] = (
+LADDER: Sequence[Params] = (
     {"compressor": "none"},
     {"compressor": "fp16"},
     {"compressor": "u8bit"},
@@ -30,12 +31,12 @@ _MOST_RANKS_TO_GATHER = {"u8bit": 2, "topk": 8}
 
 class Choice(NamedTuple):
     rung: int
-    params: Dict[str, Any]
+    params: Params
     """For `grace_from_params`."""
     reason: str
 
 
-def params_of(rung: int, ranks: int) -> Dict[str, Any]:
+def params_of(rung: int, ranks: int) -> Params:
     most = _MOST_RANKS_TO_GATHER.get(LADDER[rung]["compressor"])
     gathering = "allgather" if ranks <= (most or 0) else "alltoall"
     return {**LADDER[rung], "communicator": "allreduce" if most is None else gathering}

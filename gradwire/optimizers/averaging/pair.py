@@ -1,6 +1,6 @@
 """Pair averaging (AD-PSGD): each rank averages with one peer, which neither waits nor changes."""
 
-from typing import Any, Callable, List, Optional, Sequence
+from typing import Any, Callable, List, Optional, Sequence, Union
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -93,7 +93,7 @@ class _Link:
     def average(self, peer: tf.Tensor, finite: tf.Tensor) -> tf.Tensor:
         """Returns true, once the weights are written."""
 
-        def collect(peer: int, finite: bool) -> List[Any]:
+        def collect(peer: int, finite: bool) -> List[Union[bool, np.ndarray]]:
             model = self._peers.collect(int(peer)) if finite and peer != _NOBODY else None
             flat = np.empty(0, np.uint8) if model is None else model
             parts = zip(np.split(flat, self._ends[:-1]), self._types)
@@ -130,6 +130,10 @@ def _as_bytes(weights: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.ravel(weight).view(np.uint8) for weight in weights])
 
 
-def _call(function: Callable[..., Any], inputs: Sequence[tf.Tensor], types: Any) -> Any:
+def _call(
+    function: Callable[..., object],
+    inputs: Sequence[tf.Tensor],
+    types: Union[tf.DType, List[tf.DType]],
+) -> Any:
     with tf.device(HOST):
         return tf.py_func(function, inputs, types, name=f"gradwire_{function.__name__}")

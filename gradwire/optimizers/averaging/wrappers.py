@@ -123,7 +123,7 @@ class RuledOptimizer(_Ruled, OptimizerWrapper):
         OptimizerWrapper.__init__(self, optimizer, name, use_locking)
         self._rule = rule
 
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> GradsAndVars:
+    def compute_gradients(self, *args: object, **kwargs: object) -> GradsAndVars:
         return self._after_gradients(self._optimizer.compute_gradients(*args, **kwargs))
 
     def apply_gradients(
