@@ -44,6 +44,9 @@ class Batches:
             self._iterator = tf.data.make_initializable_iterator(dataset.prefetch(2))
             element = self._iterator.get_next()
             self._next = tf.nest.flatten(element, expand_composites=True)
+            # Not the iterator's own tensors: a control dependency on one would use up a batch.
+            self._fed = [tf.placeholder(each.dtype, each.shape) for each in self._next]
+            element = tf.nest.pack_sequence_as(element, self._fed, expand_composites=True)
             self.features, self.labels = datasets.split_element(element)
         else:
             self._arrays, finished = datasets.placeholders_for(source)
@@ -69,7 +72,7 @@ class Batches:
             for number in itertools.count():
                 values = session.run(self._next)
                 if is_mine(number):
-                    yield number, dict(zip(self._next, values))
+                    yield number, dict(zip(self._fed, values))
 
     def _from_source(
         self, source: ExampleSource, is_mine: Callable[[int], bool]

@@ -155,7 +155,10 @@ def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan
                     loop.checkpointer.take_from_first(session, load)
                 task.start(session, data, has_weights=plan.init_from is not None)
 
-            return loop.run(monitored, is_saved=loop.checkpointer.restore(session, start_anew))
+            try:
+                return loop.run(monitored, is_saved=loop.checkpointer.restore(session, start_anew))
+            except tf.errors.OutOfRangeError as error:  # The session would swallow it.
+                raise TrainingError(f"An input ended outside of a step: {error.message}") from error
 
 
 class _Outcome(NamedTuple):
@@ -238,7 +241,8 @@ class _Loop:
         """Returns None for a step that was not applied."""
         started, graph = time.perf_counter(), self._graph
         fetches: Dict[str, Any] = dict(graph.fetches)
-        if self._group.rank == 0 and self._step % _SUMMARY_STEPS == 0:
+        # On all ranks, since TensorFlow rewrites, and so rounds, an update by what is fetched.
+        if self._step % _SUMMARY_STEPS == 0:
             fetches["summaries"] = graph.summaries
         if self._monitored.should_stop():
             self._ending = Ending.HOOK_STOPPED
@@ -259,7 +263,7 @@ class _Loop:
             self._waited, self._timed = self._waited + taken.waited_seconds, self._timed + seconds
         if not values["applied"]:
             return None
-        if "summaries" in values:
+        if "summaries" in values and self._group.rank == 0:
             self._summary_writer().add_summary(values["summaries"], self._step)
         self._step += 1
         self._seconds.append(seconds)

@@ -19,8 +19,8 @@ from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 from gradwire.pipelines.layout import ARRANGEMENTS, DELIVERIES
 from gradwire.user_code import is_reference
 
-Group = argparse._ActionsContainer
-"""A parser, or a group of its flags."""
+Group = Any
+"""A parser, or a group of its flags, for which argparse has no public type."""
 
 R = TypeVar("R", bound=Request)
 

@@ -78,7 +78,7 @@ def flags_of_rows(
 
     A key that none has is refused, unless it is one of the `earlier` runs'.
     """
-    bare = dataclasses.replace(shared, set={}, ratio=None)
+    bare = dataclasses.replace(shared, set={}, ratio=None, sync=None)
     keys: List[Set[str]] = []
     for row in rows:
         with _naming(row):

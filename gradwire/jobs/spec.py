@@ -306,6 +306,7 @@ def _with_assignments(spec: JobSpec, flags: JobFlags) -> JobSpec:
         except UsageError as error:
             if typed not in flags.set_by:
                 raise
+            spec.grace_params()  # The key may be one of a compressor that has not been named.
             raise UsageError(str(error).replace("--set", f"{flags.set_by[typed]},", 1)) from None
     return dataclasses.replace(spec, **groups)
 

@@ -76,7 +76,7 @@ def _provide(name: str, download: Download, folder: Path) -> None:
     with _members(download, archive) as open_member:
         for member in download.members:
             with open_member(member) as source, atomic_write(folder / Path(member).name) as target:
-                shutil.copyfileobj(source, target)
+                shutil.copyfileobj(source, target)  # type: ignore[misc]
     if not is_users:
         archive.unlink()
 

@@ -6,7 +6,7 @@ import itertools
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any, Dict, List, Match, Tuple
+from typing import Dict, List, Match, Tuple
 
 import numpy as np
 

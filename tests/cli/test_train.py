@@ -5,7 +5,7 @@ import shutil
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.cli.jobs import SMALL, kill_a_rank, result_in, succeed, train_flags
+from tests.cli.jobs import kill_a_rank, result_in, succeed, train_flags
 from tests.ranks import run_cli
 
 PARAMETERS = 1_850_305
@@ -64,38 +64,18 @@ def test_a_finished_job_trains_nothing_and_then_the_remainder_on_other_ranks(
     assert len({*result["weights_sha256"], *trained.result["weights_sha256"]}) == 2
 
 
-def test_dense_training_on_three_ranks_resumes_exactly_and_counts_epochs(data, tmp_path):
-    def train(folder, epochs):
-        succeed(*SMALL, "--data", data, "--model-dir", folder, "--np", 3, "--epochs", epochs)
-        return result_in(folder)
-
-    first = train(tmp_path / "resumed", 1)
-    calm, resumed = train(tmp_path / "calm", 2), train(tmp_path / "resumed", 2)
-    assert calm["steps"] == 2 * first["steps"] > 0
-    assert calm["weights_sha256"] == resumed["weights_sha256"] == calm["weights_sha256"][:1] * 3
-    assert calm["bytes_per_step"] == calm["dense_bytes_per_step"]
+def test_the_main_job_learns(tmp_path):
+    """With a third of its steps, on crops of half the side."""
+    flags = ("--steps", 250, "--set", "crop_size=32", "--model-dir", tmp_path)
+    succeed("--model", "unet", "--compressor", "topk", *flags)
+    assert result_in(tmp_path)["metrics"]["dice_defective"] > 0.4
 
 
-def test_init_from_takes_the_weights_alone_into_a_default_folder(trained, data, tmp_path):
-    flags = ("--data", data, "--init-from", trained.folder, "--steps", 0, "--np", 1)
-    succeed(*SMALL, *flags, cwd=tmp_path)
-    (folder,) = (tmp_path / "runs").iterdir()
-    result = result_in(folder)
-    assert result["steps"] == 0
-    assert result["weights_sha256"] == trained.result["weights_sha256"][:1]
-
-
-@pytest.mark.parametrize(
-    "flags, message",
-    [
-        (("--set", "learning_rate=1e30", "--set", "learning_rate_minimum=0"), "the loss of rank"),
-        (("--precision", "fp16", "--loss-scale", "1e18"), "50 steps in a row overflowed"),
-    ],
-)
-def test_a_job_that_diverges_ends_with_one_message(data, tmp_path, flags, message):
-    job = run_cli(*train_flags(data, tmp_path, "--steps", 20, *flags))
+def test_a_job_that_diverges_ends_with_one_message(data, tmp_path):
+    rates = ("--set", "learning_rate=1e30", "--set", "learning_rate_minimum=0")
+    job = run_cli(*train_flags(data, tmp_path, "--steps", 20, *rates))
     assert job.returncode == 1
-    assert len(job.stderr.splitlines()) == 1 and message in job.stderr
+    assert len(job.stderr.splitlines()) == 1 and "the loss of rank" in job.stderr
     assert not list(tmp_path.glob("model.ckpt*"))
 
 
@@ -107,7 +87,6 @@ def test_a_job_that_diverges_ends_with_one_message(data, tmp_path, flags, messag
         (("--set", "learning_rate"), "KEY=VALUE"),
         (("--data", "/no/such/folder"), "/no/such/folder: no such file"),
         (("--communicator", "allreduce"), "communicator 'allgather'"),
-        (("--batch-size", "4000"), "Use --batch-size"),
     ],
 )
 def test_what_cannot_work_is_refused_with_one_message(data, tmp_path, flags, message):

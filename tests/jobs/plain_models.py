@@ -21,7 +21,7 @@ def model_fn(features, labels, mode, params):
     weight = tf.get_variable("weight", initializer=0.0)
     if mode == "infer":
         return tf.estimator.EstimatorSpec(mode, {"y": weight * features["x"]})
-    loss = -weight
+    loss = -weight + 0 * tf.reduce_sum(labels)
     if mode == "eval":
         metrics = {"nearness": tf.metrics.mean(-abs(weight - 3)), "x": tf.metrics.mean(labels)}
         return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics)

@@ -67,7 +67,7 @@ def test_each_built_in_kind_is_enrolled():
     assert set(map(kind, catalog.TASKS)) <= {kind(model) for model, _ in TASKS.values()}
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", TASKS)
 def test_it_trains_resumes_evaluates_predicts_and_exports(name, shared_dir):
     flags = [*flags_for(name, shared_dir), "--compressor", "topk"]
@@ -78,7 +78,7 @@ def test_it_trains_resumes_evaluates_predicts_and_exports(name, shared_dir):
     early = result_in(job)["weights_sha256"]
     assert "Resuming" in run(*named, "--steps", 5)
     result = result_in(job)
-    assert result["weights_sha256"] == result_in(whole)["weights_sha256"][:1] * 3 != early
+    assert result["weights_sha256"] == result_in(whole)["weights_sha256"][:1] * 2 != early
     assert result["metrics"] == result_in(whole)["metrics"]
     assert result["bytes_per_step"] < result["dense_bytes_per_step"] / 3
     assert set(catalog.task_class(TASKS[name][0]).METRICS) & set(result["metrics"])

@@ -6,6 +6,7 @@ import dataclasses
 import fcntl
 import io
 import json
+import re
 import resource
 import shlex
 import shutil
@@ -103,9 +104,9 @@ def test_other_data_has_its_own_result_and_is_not_in_the_curve(shared_dir):
     (own,) = (job / "evaluations").iterdir()
     assert contents(job).items() > before.items()
     assert result_in(own)["metrics"] != result_in(job)["metrics"]
-    # A curve needs two points, and training has scored only step 1 on its way.
-    charts = [(each / "report.html").read_text().count("<svg") for each in (job, own)]
-    assert charts[1] == charts[0] - 1
+    pages = [(each / "report.html").read_text() for each in (job, own)]
+    charts = [re.findall("<svg.*?</svg>", page, re.DOTALL) for page in pages]
+    assert charts[1] == charts[0] and len(charts[0]) == 3
     with pytest.raises(UsageError, match="holds a job, whose own result this is not"):
         run("evaluate", "--model-dir", job, "--data", other, "--out", job)
     moved = shutil.copy(shared_dir / "data.npz", shared_dir / "moved.npz")

@@ -116,13 +116,16 @@ def test_a_folder_runs_no_code_that_the_command_line_does_not_name(shared_dir):
     saved = json.loads(settings.read_text())
     grace = {**saved["grace"], "compressor": f"{trap}:Trap"}
     for change, named in [({"model": str(trap)}, ()), ({"grace": grace}, flags[:2])]:
-        settings.write_text(json.dumps({**saved, **change, "code": [str(trap), f"{trap}:Trap"]}))
+        settings.write_text(json.dumps({**saved, **change}))
         commands = ["train"] if named else ["train", "evaluate", "predict", "export", "estimate"]
         attempts = [(command, *flags[2:]) for command in commands]
         for words in [*attempts, ("--config", settings, "--model-dir", shared_dir / "new")]:
             with pytest.raises(UsageError, match="only code that the command line names"):
                 run(*words, *named)
     run("evaluate", *flags)
+    settings.write_text(json.dumps({**saved, "model": str(trap), "code": [str(trap)]}))
+    with pytest.raises(UsageError, match="only code that the command line names"):
+        run("evaluate", *flags[2:])
     assert not (shared_dir / "ran").exists()
 
 
