@@ -9,6 +9,7 @@ from gradwire.models.choices import require_choice
 from gradwire.optimizers.averaging.pair import PairAveraging
 from gradwire.optimizers.averaging.rule import Rule
 from gradwire.optimizers.averaging.synchronous import AveragingThenSGD, SynchronousAveraging
+from gradwire.optimizers.averaging.updates import Updates
 
 _AVERAGING = {"sync_alpha": 0.1, "sync_every": 1}
 
@@ -17,6 +18,7 @@ PARAMETERS: Dict[str, Dict[str, Any]] = {
     "sgd": {},
     "averaging": _AVERAGING,
     "pair": {},
+    "updates": {"sync_every": 1},
     "adaptive": {**_AVERAGING, "sync_change_step": 300},
 }
 
@@ -43,8 +45,10 @@ def rule_in(params: Mapping[str, Any], grace: Communicator) -> Optional[Rule]:
                 "--compressor none, or --sync averaging."
             )
         return PairAveraging(params.get("seed", 0))
-    alpha = arguments.ratio("sync_alpha", given["sync_alpha"])
     every = arguments.count("sync_every", given["sync_every"])
+    if sync == "updates":
+        return Updates(every, grace)
+    alpha = arguments.ratio("sync_alpha", given["sync_alpha"])
     if sync == "averaging":
         return SynchronousAveraging(alpha, every, grace)
     change_step = arguments.whole("sync_change_step", given["sync_change_step"], 0)

@@ -108,8 +108,8 @@ def train_step(
 
     Args:
         params: `grace` is a communicator or a dict for `grace_from_params`, by default no
-            compression. `loss_scale` is "dynamic", a number or None. `sync` is "sgd", "averaging",
-            "pair" or "adaptive", with the parameters in `sync.PARAMETERS`.
+            compression. `loss_scale` is "dynamic", a number or None. `sync` is "sgd", "updates",
+            "averaging", "pair" or "adaptive", with the parameters in `sync.PARAMETERS`.
         var_list: the variables to train, by default all trainable ones.
         increments_step: false for all but one of a step's optimizers, such as a GAN's two.
         has_examples: false where this rank's batch is a blank that must move no statistic.

@@ -18,21 +18,32 @@ class AdapSparseCodec : public SparseCodec {
  public:
   explicit AdapSparseCodec(const CodecParams& params) : ratio_(params) {}
 
-  size_t ExpectedBytes(size_t size) const override { return BytesWith(size, ratio_.Of(size)); }
+  size_t ExpectedCount(size_t size) const override { return ratio_.Of(size); }
+
+  bool Select(const Source& source, const Workers& workers, Selection* selection) const override {
+    const double level = Level(source, workers);
+    return level <= FLT_MAX && SelectWhere(source, workers, Draw(level, source), selection);
+  }
 
   bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
-    const double exact_level = Level(source, workers);
-    if (!(exact_level <= FLT_MAX)) return false;
-    const auto level = static_cast<float>(exact_level);
-    const RandomStream random(source.stream);
-    const auto take = [=](Floats values, size_t i, Floats* sent) {
-      *sent = WithSignOf(values, Max(Abs(values), Floats{} + level));
-      return LaneSet::Greater(KeyOf(values), KeyOf(random.Uniform(i) * level));
-    };
-    return WriteWhere(source, workers, take, payload);
+    const double level = Level(source, workers);
+    return level <= FLT_MAX && WriteWhere(source, workers, Draw(level, source), payload);
   }
 
  private:
+  struct Draw {
+    Draw(double exact_level, const Source& source)
+        : level(static_cast<float>(exact_level)), random(source.stream) {}
+
+    GRADWIRE_INLINE LaneSet operator()(Floats values, size_t i, Floats* sent) const {
+      *sent = WithSignOf(values, Max(Abs(values), Floats{} + level));
+      return LaneSet::Greater(KeyOf(values), KeyOf(random.Uniform(i) * level));
+    }
+
+    float level;
+    RandomStream random;
+  };
+
   // The sum of the magnitudes up to `limit`, and the largest of all. NaN if one is not finite.
   static double SumUpTo(Key limit, const Source& source, const Workers& workers, float* largest) {
     double unit = 1;

@@ -2,14 +2,14 @@
 // the payload is the float32 values alone, and payloads can be added up.
 #pragma once
 
-#include "codecs/marked.h"
 #include "codecs/params.h"
 #include "codecs/random.h"
+#include "codecs/sparse.h"
 
 namespace gradwire {
 namespace GRADWIRE_ISA {
 
-class RandomKCodec : public Codec {
+class RandomKCodec : public Sparsifier {
  public:
   explicit RandomKCodec(const CodecParams& params) : ratio_(params) {}
 
@@ -17,9 +17,7 @@ class RandomKCodec : public Codec {
 
   bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
     const Bitmap subset = Draw(source.size, source.stream);
-    const uint8_t* const marks = subset.bytes();
-    const auto take = [=](Floats, size_t i, Floats*) { return LaneSet::At(marks, i); };
-    return PackValues(source, workers, take, payload);
+    return PackValues(source, workers, Within{subset.bytes()}, payload);
   }
 
   bool Decode(std::vector<Reader>* payloads, const Workers& workers,
@@ -46,7 +44,31 @@ class RandomKCodec : public Codec {
     });
   }
 
+  size_t MaxCount(size_t size) const override { return ratio_.Of(size); }
+
+  bool Select(const Source& source, const Workers& workers, Selection* selection) const override {
+    const Bitmap subset = Draw(source.size, source.stream);
+    return SelectWhere(source, workers, Within{subset.bytes()}, selection);
+  }
+
+  size_t MaxIndexBytes(size_t, size_t) const override { return 0; }
+  void WriteIndices(const Selection&, size_t, Writer*) const override {}
+
+  Selection ReadIndices(Reader*, const Target& target) const override {
+    Selection selection;
+    selection.Resize(MaxCount(target.size));
+    Draw(target.size, target.stream).ToIndices(selection.indices.data());
+    return selection;
+  }
+
  private:
+  struct Within {
+    GRADWIRE_INLINE LaneSet operator()(Floats, size_t i, Floats*) const {
+      return LaneSet::At(marks, i);
+    }
+    const uint8_t* marks;
+  };
+
   // Floyd's algorithm: k draws, none of them wasted.
   Bitmap Draw(size_t size, uint64_t stream) const {
     const RandomStream random(stream);

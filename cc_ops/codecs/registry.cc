@@ -10,6 +10,7 @@
 #include "codecs/randomk.h"
 #include "codecs/signs.h"
 #include "codecs/sketch.h"
+#include "codecs/stacked.h"
 #include "codecs/stochastic.h"
 #include "codecs/threshold.h"
 #include "codecs/topk.h"
@@ -19,10 +20,26 @@
 namespace gradwire {
 namespace GRADWIRE_ISA {
 
-std::unique_ptr<Codec> MakeCodec(const std::string& name, const CodecParams& params) {
-  using std::make_unique;
-  const auto exceeds = [&](double limit) { return !params.empty() && params[0] > limit; };
+using std::make_unique;
+
+// Null for any other codec. Each has one parameter.
+static std::unique_ptr<Sparsifier> MakeSparsifier(const std::string& name,
+                                                  const CodecParams& params) {
   if (name == "adapsparse") return make_unique<AdapSparseCodec>(params);
+  if (name == "randomk") return make_unique<RandomKCodec>(params);
+  if (name == "threshold") return make_unique<ThresholdCodec>(params);
+  if (name == "topk") return make_unique<TopKCodec>(params);
+  return nullptr;
+}
+
+std::unique_ptr<Codec> MakeCodec(const std::string& name, const CodecParams& params) {
+  const size_t plus = name.find('+');
+  if (std::unique_ptr<Sparsifier> sparsifier = MakeSparsifier(name.substr(0, plus), params)) {
+    if (plus == std::string::npos) return sparsifier;
+    auto coder = MakeCodec(name.substr(plus + 1), {params.begin() + 1, params.end()});
+    return make_unique<StackedCodec>(std::move(sparsifier), std::move(coder));
+  }
+  const auto exceeds = [&](double limit) { return !params.empty() && params[0] > limit; };
   if (name == "adaq") return make_unique<AdaqCodec>(params);
   if (name == "efsignsgd") return make_unique<QuantisingCodec<ScaledSign>>(params);
   if (name == "fp16") return make_unique<CastCodec<Float16Format>>(params);
@@ -32,19 +49,16 @@ std::unique_ptr<Codec> MakeCodec(const std::string& name, const CodecParams& par
   if (name == "onebit") return make_unique<QuantisingCodec<GroupMeans>>(params);
   if (name == "qsgd" && exceeds(127)) return make_unique<QuantisingCodec<Qsgd<true>>>(params);
   if (name == "qsgd") return make_unique<QuantisingCodec<Qsgd<false>>>(params);
-  if (name == "randomk") return make_unique<RandomKCodec>(params);
   if (name == "signsgd") return make_unique<QuantisingCodec<SignSgd>>(params);
   if (name == "signum") return make_unique<QuantisingCodec<Signum>>(params);
   if (name == "sketch" && exceeds(256)) return make_unique<SketchCodec<true>>(params);
   if (name == "sketch") return make_unique<SketchCodec<false>>(params);
   if (name == "terngrad") return make_unique<QuantisingCodec<TernGrad>>(params);
-  if (name == "threshold") return make_unique<ThresholdCodec>(params);
-  if (name == "topk") return make_unique<TopKCodec>(params);
   if (name == "u8bit") return make_unique<QuantisingCodec<U8Bit>>(params);
   throw std::invalid_argument("there is no codec '" + name + "'");
 }
 
-std::unique_ptr<LowRankKernels> MakeLowRank() { return std::make_unique<PowerSgd>(); }
+std::unique_ptr<LowRankKernels> MakeLowRank() { return make_unique<PowerSgd>(); }
 
 }  // namespace GRADWIRE_ISA
 }  // namespace gradwire

@@ -55,9 +55,65 @@ inline bool SumSelections(const std::vector<Selection>& ranks, const Workers& wo
   });
 }
 
-class SparseCodec : public Codec {
+// A codec that sends some elements exactly. These methods let a StackedCodec round them instead.
+class Sparsifier : public Codec {
+ public:
+  virtual size_t MaxCount(size_t size) const { return size; }
+  virtual size_t ExpectedCount(size_t size) const { return MaxCount(size); }
+
+  // Leaves the other elements in the residual. Returns false as Encode does.
+  virtual bool Select(const Source& source, const Workers& workers, Selection* selection) const = 0;
+
+  // The count is a varint here, since with one bit a value the headers matter.
+  virtual size_t MaxIndexBytes(size_t size, size_t count) const {
+    size_t bytes = 1 + IndexCoding::MaxBytes(size, count);
+    for (; count >= 0x80; count >>= 7) ++bytes;
+    return bytes;
+  }
+
+  virtual void WriteIndices(const Selection& selection, size_t size, Writer* payload) const {
+    payload->PutVarint(selection.size());
+    IndexCoding(size, selection.size()).Write(selection.indices.data(), payload);
+  }
+
+  // With room for the values.
+  virtual Selection ReadIndices(Reader* payload, const Target& target) const {
+    Selection selection;
+    selection.Resize(payload->GetVarint(MaxCount(target.size)));
+    IndexCoding(target.size, selection.size()).Read(payload, selection.indices.data());
+    return selection;
+  }
+
+ protected:
+  // `take` is as for PackPart. It also notes in `bitmap` what it has taken.
+  template <typename Take>
+  static auto Marking(Take take, Bitmap* bitmap) {
+    uint8_t* const marks = bitmap->bytes();
+    return [=](Floats values, size_t i, Floats* sent) {
+      const LaneSet set = take(values, i, sent);
+      set.Mark(marks, i);
+      return set;
+    };
+  }
+
+  template <typename Take>
+  bool SelectWhere(const Source& source, const Workers& workers, Take take,
+                   Selection* selection) const {
+    Bitmap bitmap(source.size);
+    const size_t most = MaxCount(source.size);
+    selection->values.Reserve(most);
+    Writer values(reinterpret_cast<uint8_t*>(selection->values.data()), most * sizeof(float));
+    if (!PackValues(source, workers, Marking(take, &bitmap), &values)) return false;
+    selection->Resize(bitmap.Count());
+    bitmap.ToIndices(selection->indices.data());
+    return true;
+  }
+};
+
+class SparseCodec : public Sparsifier {
  public:
   size_t MaxBytes(size_t size) const final { return BytesWith(size, MaxCount(size)); }
+  size_t ExpectedBytes(size_t size) const final { return BytesWith(size, ExpectedCount(size)); }
 
   bool Decode(std::vector<Reader>* payloads, const Workers& workers,
               const Target& target) const final {
@@ -82,19 +138,14 @@ class SparseCodec : public Codec {
   }
 
  protected:
-  virtual size_t MaxCount(size_t size) const { return size; }
-
   static size_t BytesWith(size_t size, size_t count) {
     return sizeof(uint32_t) + count * sizeof(float) + IndexCoding::MaxBytes(size, count);
   }
 
-  // Returns false, for an overflow, if the selection is not finite.
-  static bool Write(const Selection& selection, size_t size, Writer* payload) {
-    if (LargestKey(selection.values) >= kInfinityKey) return false;
+  static void Write(const Selection& selection, size_t size, Writer* payload) {
     payload->Put(static_cast<uint32_t>(selection.size()));
     payload->Put(selection.values.data(), selection.size() * sizeof(float));
     IndexCoding(size, selection.size()).Write(selection.indices.data(), payload);
-    return true;
   }
 
   // Selects and writes in one pass. `take` is as for PackPart.
@@ -102,13 +153,7 @@ class SparseCodec : public Codec {
   static bool WriteWhere(const Source& source, const Workers& workers, Take take, Writer* payload) {
     uint8_t* const written_count = payload->Take(sizeof(uint32_t));
     Bitmap bitmap(source.size);
-    uint8_t* const marks = bitmap.bytes();
-    const auto take_and_mark = [=](Floats values, size_t i, Floats* sent) {
-      const LaneSet set = take(values, i, sent);
-      set.Mark(marks, i);
-      return set;
-    };
-    if (!PackValues(source, workers, take_and_mark, payload)) return false;
+    if (!PackValues(source, workers, Marking(take, &bitmap), payload)) return false;
     const size_t count = bitmap.Count();
     StoreUnaligned(written_count, static_cast<uint32_t>(count));
     IndexCoding(source.size, count).Write(bitmap, payload);

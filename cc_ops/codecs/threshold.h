@@ -12,17 +12,24 @@ class ThresholdCodec : public SparseCodec {
   explicit ThresholdCodec(const CodecParams& params)
       : cutoff_(KeyOf(static_cast<float>(Param(params, "threshold", 0, 1e38)))) {}
 
-  size_t ExpectedBytes(size_t size) const override { return BytesWith(size, 0); }
+  size_t ExpectedCount(size_t) const override { return 0; }
+
+  bool Select(const Source& source, const Workers& workers, Selection* selection) const override {
+    return SelectWhere(source, workers, Above{cutoff_}, selection);
+  }
 
   bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
-    const Key cutoff = cutoff_;
-    const auto take = [=](Floats values, size_t, Floats*) {
-      return LaneSet::Greater(KeyOf(values), Ints{} + cutoff);
-    };
-    return WriteWhere(source, workers, take, payload);
+    return WriteWhere(source, workers, Above{cutoff_}, payload);
   }
 
  private:
+  struct Above {
+    GRADWIRE_INLINE LaneSet operator()(Floats values, size_t, Floats*) const {
+      return LaneSet::Greater(KeyOf(values), Ints{} + cutoff);
+    }
+    Key cutoff;
+  };
+
   Key cutoff_;
 };
 

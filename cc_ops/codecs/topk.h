@@ -39,15 +39,21 @@ class TopKCodec : public SparseCodec {
  public:
   explicit TopKCodec(const CodecParams& params) : ratio_(params) {}
 
-  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
+  size_t MaxCount(size_t size) const override { return ratio_.Of(size); }
+
+  bool Select(const Source& source, const Workers& workers, Selection* selection) const override {
     const size_t k = MaxCount(source.size);
-    return Write(source.momentum.next ? SelectLargest(MomentumFeedback(source), k, workers)
-                                      : SelectLargest(Feedback(source), k, workers),
-                 source.size, payload);
+    *selection = source.momentum.next ? SelectLargest(MomentumFeedback(source), k, workers)
+                                      : SelectLargest(Feedback(source), k, workers);
+    return LargestKey(selection->values) < kInfinityKey;
   }
 
- protected:
-  size_t MaxCount(size_t size) const override { return ratio_.Of(size); }
+  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
+    Selection selection;
+    if (!Select(source, workers, &selection)) return false;
+    Write(selection, source.size, payload);
+    return true;
+  }
 
  private:
   Ratio ratio_;

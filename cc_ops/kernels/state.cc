@@ -9,7 +9,7 @@
 
 namespace gradwire {
 
-const float* Slot::Current(size_t size) {
+float* Slot::Current(size_t size) {
   if (current_.size() == 0) {
     current_.Resize(size);
     std::fill_n(current_.data(), size, 0.0f);
@@ -45,6 +45,13 @@ float* Slot::Staged(size_t size) {
     throw std::logic_error("'" + name_ + "' has no staged value of this size");
   }
   return staged_.data();
+}
+
+const float* Slot::TakeStaged(size_t size, int64_t run) {
+  const bool is_staged = staging_ == Staging::kAll && staged_by_run_ == run;
+  const float* const values = is_staged ? Staged(size) : nullptr;
+  staging_ = Staging::kNothing;
+  return values;
 }
 
 void Slot::StageRows(size_t size, std::vector<uint32_t> rows, Buffer<float> values, int64_t run) {

@@ -19,7 +19,7 @@ class Slot {
   explicit Slot(std::string name) : name_(std::move(name)) {}
 
   // Throws std::invalid_argument if the slot already has another size.
-  const float* Current(size_t size);
+  float* Current(size_t size);
 
   // Like Current, but null, which stands for zeros, while the slot has no memory.
   const float* Peek(size_t size);
@@ -29,6 +29,9 @@ class Slot {
 
   // That buffer again, for a later op of the same step. Throws std::logic_error if there is none.
   float* Staged(size_t size);
+
+  // Ends the staging, and leaves the slot as it was. Returns what `run` had staged, or null.
+  const float* TakeStaged(size_t size, int64_t run);
 
   // Offers new `values` for some rows of a table of `size` elements. Settle copies them in, so the
   // cost follows the rows. A table that has only ever been given zeros takes no memory.

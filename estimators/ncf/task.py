@@ -90,6 +90,7 @@ class NCFTask(Task):
     def _burstiness(self) -> float:
         """Under top-k a weight's gradient comes in rare bursts, which shortens Adam's steps."""
         grace = self.params.get("grace") or {}
-        if grace.get("compressor") != "topk" or (self.params.get("sync") or "sgd") != "sgd":
+        is_top_k = str(grace.get("compressor")).partition("+")[0] == "topk"
+        if not is_top_k or (self.params.get("sync") or "sgd") != "sgd":
             return 1.0
         return float(grace["compress_ratio"] ** self.params["topk_rate_exponent"])

@@ -123,12 +123,15 @@ class Checkpointer:
         self._shared.average_moving_statistics(session)
 
         def publish() -> List[int]:
-            self._shared.save(session, self._store.prefix(step))
-            return self._store.publish(Manifest(step, digests), self._keep, spared)
+            manifest = Manifest(step, digests)
+            parts = (self._store.read_part(manifest, rank) for rank in range(len(digests)))
+            with self._own.averaged(session, parts):
+                self._shared.save(session, self._store.prefix(step))
+            return self._store.publish(manifest, self._keep, spared)
 
         try:
             digests = self._write_parts(session, step)
-            with self._own.averaged(session), self._shared.agreed_on_place(session, step):
+            with self._shared.agreed_on_place(session, step):
                 outdated = self._on_first(session, publish)
         except StorageError as error:
             # On a full disk, the pieces would take the room that the next run needs.

@@ -2,7 +2,7 @@
 
 import contextlib
 import zlib
-from typing import Dict, Iterator, List, Optional, Sequence
+from typing import ContextManager, Dict, Iterable, Iterator, List, Optional, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -49,12 +49,20 @@ class OwnVariables:
             [(self._variables[key], values[key]) for key in values if key in self._variables],
         )
 
-    @contextlib.contextmanager
-    def averaged(self, session: tf.Session) -> Iterator[None]:
-        """For a while, rank 0 holds the mean model."""
-        means = mean_over_ranks(self._channel, session, self._averaged)
-        with holding(session, self._averaged, means if self._channel.group.rank == 0 else []):
-            yield
+    def averaged(
+        self, session: tf.Session, parts: Iterable[Dict[str, np.ndarray]]
+    ) -> ContextManager[None]:
+        """For a while, this rank holds the mean model. `parts` has what `get` gave on each rank.
+
+        They have been written anyway, and a sum would cross a slow link once more.
+        """
+        names = [PREFIX + each.op.name for each in self._averaged]
+        totals = [np.zeros(each.shape.as_list()) for each in self._averaged]
+        for part in parts if names else ():
+            for total, name in zip(totals, names):
+                total += part[name]
+        means = [total / self._channel.group.size for total in totals]
+        return holding(session, self._averaged, means)
 
     def describe_drift(self, session: tf.Session) -> Optional[str]:
         """Compares a checksum of each weight that all ranks should hold alike."""

@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import hashlib
 import os
 from pathlib import Path
 from typing import ContextManager, Dict, Iterator, List, Optional, Sequence, Union
 
 import horovod.tensorflow as hvd
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
@@ -66,7 +68,7 @@ class SharedVariables:
         self._model_saver = Saveables(self._model + others)
         self._own_savers = [Saveables([variable]) for variable in self._own]
         self._moving = sorted(filter(is_moving_statistic, variables), key=lambda each: each.name)
-        self._broadcast = tf.no_op()
+        self._variables, self._broadcast = variables, tf.no_op()
         if channel.group.size > 1:
             with tf.name_scope(None), tf.name_scope("gradwire_restore"):
                 self._broadcast = hvd.broadcast_variables(variables, 0)
@@ -82,7 +84,13 @@ class SharedVariables:
                 saver.restore(session, prefix)
 
     def broadcast(self, session: tf.Session) -> None:
-        session.run(self._broadcast)
+        """Ranks that have drawn from one seed agree already, and spare a slow link the model."""
+        if self._channel.group.size > 1:
+            digest = hashlib.sha256()
+            for value in session.run(self._variables):
+                digest.update(np.ascontiguousarray(value).tobytes())
+            if len(set(self._channel.allgather(session, digest.hexdigest()))) > 1:
+                session.run(self._broadcast)
 
     def forget_positions(self, session: tf.Session) -> None:
         session.run([variable.initializer for variable in self._positions])

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, Dict, List, Set, Tuple
 
-from gradwire.compression.catalog import COMPRESSORS
+from gradwire.compression.catalog import NAMES
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
 from gradwire.files import parsing, read_stored, user_path
@@ -83,7 +83,7 @@ def _without_overruled(
         dropped.add("sync_params")
     saved = fields.get("grace", {}).get("compressor")
     given = getattr(args, "compressor", "each row's own")
-    if saved and given and identity(given, COMPRESSORS) != identity(saved, COMPRESSORS):
+    if saved and given and identity(given, NAMES) != identity(saved, NAMES):
         dropped.add("grace")
     return {key: value for key, value in fields.items() if key not in dropped}
 

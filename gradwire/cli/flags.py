@@ -97,16 +97,17 @@ def add_exchange(parser: argparse.ArgumentParser, has_one_compressor: bool = Tru
     exchange.add_argument(
         "--sync",
         type=str.lower,
-        choices=["sgd", "averaging", "pair", "adaptive"],
-        help="sgd averages the gradients (the default); averaging, the models; pair, with one "
-        "random peer and without waiting; adaptive is averaging at first, and then sgd",
+        choices=["sgd", "updates", "averaging", "pair", "adaptive"],
+        help="sgd averages the gradients (the default); updates, the change of the weights, which "
+        "suits strong compression; averaging, the models; pair, with one random peer and without "
+        "waiting; adaptive is averaging at first, and then sgd",
     )
     if has_one_compressor:
         exchange.add_argument(
             "--compressor",
             type=values.compressor,
-            help=f"{', '.join(COMPRESSORS)}; auto, which measures and picks one; or your own "
-            "file.py:Class (default: none)",
+            help=f"{', '.join(COMPRESSORS)}; a sparsifier with a value coder, such as topk+sign; "
+            "auto, which measures and picks one; or your own file.py:Class (default: none)",
         )
     exchange.add_argument(
         "--memory",

@@ -13,7 +13,7 @@ from typing import Any, Dict, List
 from gradwire.cli import flags, values
 from gradwire.cli.start import RUNS, start
 from gradwire.cli.values import positive_number, whole_number
-from gradwire.compression.catalog import COMPRESSORS
+from gradwire.compression.catalog import NAMES
 from gradwire.errors import TrainingError, UsageError
 from gradwire.estimators import catalog
 from gradwire.files import as_argument
@@ -103,7 +103,7 @@ def default_model_dir(request: Request, kind: str) -> str:
     others: Dict[str, Any] = {flag: getattr(job, flag) for flag in DEFINING if getattr(job, flag)}
     if isinstance(request, TrainRequest) and request.swept:
         others["sweep"] = [request.swept, request.swept_values]
-    for flag, built_in in (("model", catalog.TASKS), ("compressor", [*COMPRESSORS, AUTO])):
+    for flag, built_in in (("model", catalog.TASKS), ("compressor", NAMES)):
         if others.get(flag) in built_in:  # The name says it all.
             del others[flag]
     if others:

@@ -5,7 +5,7 @@ import contextlib
 import math
 from typing import Callable, Collection, Dict, List, Optional, Tuple, Union
 
-from gradwire.compression.catalog import AUTO, COMPRESSORS
+from gradwire.compression.catalog import NAMES, describe_names
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.estimators import catalog
 from gradwire.jobs.comparison import MOST_ROWS, Row
@@ -56,7 +56,9 @@ def model(text: str) -> str:
 
 def compressor(text: str) -> str:
     if not is_reference(text):
-        return name_among([*COMPRESSORS, AUTO])(text)
+        if text.lower() not in NAMES:
+            raise argparse.ArgumentTypeError(f"{text!r} is unknown.{describe_names(text.lower())}")
+        return text.lower()
     reference = Reference.parse(text)
     try:
         if not reference.name:

@@ -83,6 +83,10 @@ class Group:
             and op.get_attr("process_set_id") == self.process_set.process_set_id
         )
 
+    def crosses_the_link(self, op: tf.Operation) -> bool:
+        """Whether the bytes of `op`, if it is a collective, count as this group's traffic."""
+        return True
+
     def allgather(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
         """The ranks' tensors, joined along the first axis in rank order."""
         return self._run(hvd.allgather, tensor, name, HOST)

@@ -7,7 +7,7 @@ Compute ranks come first, so a rank's number is the same among them as among all
 import contextlib
 import socket
 from collections import Counter
-from typing import Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
@@ -30,6 +30,10 @@ class _State:
     hosts: List[str] = []  # noqa: RUF012 - it is replaced, and never changed.
     """That of each compute rank, if other ranks preprocess."""
     added: Dict[Tuple[int, ...], hvd.ProcessSet] = {}  # noqa: RUF012 - there is one state.
+
+
+before_preprocessing: List[Callable[[], None]] = []
+"""Called on all ranks once the roles are known, while the preprocessors can still take part."""
 
 
 def current() -> Optional[Roles]:
@@ -60,6 +64,11 @@ def world_local_size() -> int:
 def size() -> int:
     """The number of compute ranks: all ranks, unless a pipeline has dedicated preprocessors."""
     return int(_horovod.size()) if _State.roles is None else _State.roles.compute_ranks
+
+
+def hosts() -> List[str]:
+    """That of each compute rank. Without dedicated preprocessors, all ranks must call it."""
+    return _State.hosts or _hosts_of_all_ranks()
 
 
 def local_size() -> int:
@@ -102,6 +111,8 @@ def assign(roles: Roles) -> None:
         _make_default(range(roles.compute_ranks))
         compat.patch_size(size)
     _State.roles = roles
+    for action in before_preprocessing if _State.hosts else ():
+        action()
 
 
 @contextlib.contextmanager
@@ -134,6 +145,12 @@ def forget() -> None:
     """For when Horovod has no process sets any more."""
     compat.patch_global_process_set(0, hvd.global_process_set.ranks)
     _State.roles, _State.hosts, _State.added = None, [], {}
+
+
+def has_process_set(ranks: List[int]) -> bool:
+    """Whether `process_set_of` returns without waiting for the other ranks."""
+    known = map(list, _horovod._get_process_set_ids_and_ranks().values())
+    return len(ranks) == world_size() or ranks in known
 
 
 def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:

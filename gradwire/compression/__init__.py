@@ -13,6 +13,7 @@ _names: Dict[str, List[str]] = {
     ".compressor": ["Compressor"],
     ".memory": ["Memory"],
     ".communicators": ["Communicator"],
+    ".stacked": ["StackedCompressor"],
     ".registry": ["grace_from_params"],
 }
 for _parts in (COMPRESSORS, MEMORIES, COMMUNICATORS):

@@ -6,6 +6,8 @@ The command line reads it under a Python that has no TensorFlow.
 import importlib
 from typing import NamedTuple
 
+from gradwire.errors import did_you_mean
+
 
 class Entry(NamedTuple):
     module: str
@@ -38,6 +40,16 @@ COMPRESSORS = {
     "topk": Entry(".compressors.topk", "TopKCompressor"),
     "u8bit": Entry(".compressors.u8bit", "U8bitCompressor"),
 }
+SPARSIFIERS = ("adapsparse", "dgc", "randomk", "threshold", "topk")
+CODERS = {
+    "sign": "signsgd",
+    **{name: name for name in ("fp16", "natural", "onebit", "qsgd", "sketch", "terngrad", "u8bit")},
+}
+"""What may follow a sparsifier and a `+`, with the compressor that it stands for."""
+STACKED = {
+    f"{first}+{second}": (first, coder) for first in SPARSIFIERS for second, coder in CODERS.items()
+}
+
 MEMORIES = {
     "none": Entry(".memory", "NoneMemory"),
     "residual": Entry(".memory", "ResidualMemory"),
@@ -50,7 +62,18 @@ COMMUNICATORS = {
     "allgather": Entry(".communicators", "Allgather"),
     "alltoall": Entry(".alltoall", "Alltoall"),
     "broadcast": Entry(".communicators", "Broadcast"),
+    "hierarchical": Entry(".hierarchical", "Hierarchical"),
 }
 
 AUTO = "auto"
 """In place of a compressor's name: measure the job, and then choose all three parts."""
+
+NAMES = (*COMPRESSORS, *STACKED, AUTO)
+
+
+def describe_names(misspelt: str = "") -> str:
+    """The choices among `NAMES`, as sentences."""
+    return (
+        f"{did_you_mean(misspelt, NAMES)} Choose from {', '.join([*COMPRESSORS, AUTO])}; or one of "
+        f"{', '.join(SPARSIFIERS)}, then +, and one of {', '.join(CODERS)}."
+    )

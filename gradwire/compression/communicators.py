@@ -104,7 +104,11 @@ class Communicator:
         dense = DenseRule(
             uncompressed()._plan(), self.dense_steps, self.dense_below, self.dense_names
         )
-        return exchange.exchange(self._plan(step), dense, items, options, local)
+        return self._exchange(self._plan(step), dense, items, options, local)
+
+    def weight_in(self, group: Group) -> float:
+        """What it multiplies this rank's tensors by before the memory sees them."""
+        return 1.0
 
     def fused_plan(self) -> Optional[Fused]:
         """What the kernels do in place of the parts' methods; None if one of those is a user's."""
@@ -121,6 +125,16 @@ class Communicator:
 
     def refuse_single_tensors(self) -> None:
         """Raises if it needs all gradients of a step at once."""
+
+    def _exchange(
+        self,
+        plan: Plan,
+        dense: DenseRule,
+        items: Sequence[Item],
+        options: Options,
+        local: Sequence[Gradient],
+    ) -> Exchanged:
+        return exchange.exchange(plan, dense, items, options, local)
 
     def _plan(self, step: Optional[Step] = None) -> Plan:
         return Plan(

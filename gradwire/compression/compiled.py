@@ -1,9 +1,10 @@
 """The base classes of the built-in compressors, whose work is done by cc_ops/codecs."""
 
+import functools
 import warnings
 import weakref
 from dataclasses import replace
-from typing import Callable, Optional, Sequence, Tuple, Union
+from typing import Callable, Dict, Mapping, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -13,10 +14,11 @@ from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Bucket, ByteCodec, Encoding
 from gradwire.compression.engine.plan import fusable
 from gradwire.compression.engine.transaction import Factor, current_or_own
-from gradwire.errors import GradwireWarning
+from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import all_finite
 
 Ratio = Union[float, tf.Tensor, Callable[[tf.Tensor], Factor]]
+RatioByName = Union[str, Mapping[str, float]]
 _Context = Optional[Tuple[tf.Tensor, Encoding]]
 
 # The shares that DGC sends while it warms up (Lin et al. 2018).
@@ -49,7 +51,7 @@ class CompiledCompressor(Compressor):
 
     @fusable
     def compress(self, tensor: tf.Tensor, name: str = "") -> Tuple[Sequence[tf.Tensor], _Context]:
-        tensor, codec = tf.convert_to_tensor(tensor), self.fused_codec()
+        tensor, codec = tf.convert_to_tensor(tensor), self.fused_codec().for_tensor(name)
         if not codec.takes(tensor.dtype):
             return [tensor], None
         wide, wire = tf.cast(tensor, tf.float32), codec.summable_as or tf.uint8
@@ -80,12 +82,21 @@ class RatioCompressor(CompiledCompressor):
         compress_ratio: the share: a number, a scalar tensor, or a function from the step to one.
         ratio_warmup_steps: for this many steps, send DGC's shares first: 25%, 6.25%, 1.5625% and
             0.4%, a quarter of the time each, but never less than `compress_ratio`.
+        ratio_by_name: other shares for some tensors: a dict from regular expressions to numbers,
+            or text such as "embedding=0.1,bias=1". The first that is found in a name counts.
     """
 
     usual_memory = "residual"
 
-    def __init__(self, compress_ratio: Ratio = 0.01, *, ratio_warmup_steps: int = 0) -> None:
+    def __init__(
+        self,
+        compress_ratio: Ratio = 0.01,
+        *,
+        ratio_warmup_steps: int = 0,
+        ratio_by_name: RatioByName = "",
+    ) -> None:
         super().__init__()
+        self.ratio_by_name = _ratios_in(ratio_by_name)
         self.compress_ratio = compress_ratio
         self.ratio_warmup_steps = arguments.whole("ratio_warmup_steps", ratio_warmup_steps, 0)
 
@@ -110,17 +121,40 @@ class RatioCompressor(CompiledCompressor):
         return (self._ratio if isinstance(self._ratio, float) else 1e-12,)
 
     def fused_codec(self) -> ByteCodec:
-        return replace(super().fused_codec(), kind="share", schedule=self._schedule)
+        plain = replace(super().fused_codec(), kind="share")
 
-    def _schedule(self, step: Callable[[], tf.Tensor]) -> Sequence[tf.Tensor]:
+        def at(ratio: Ratio) -> ByteCodec:
+            params = (ratio,) if isinstance(ratio, float) else plain.params
+            return replace(plain, params=params, schedule=functools.partial(self._schedule, ratio))
+
+        by_name = tuple((pattern, at(ratio)) for pattern, ratio in self.ratio_by_name.items())
+        return replace(at(self._ratio), by_name=by_name)
+
+    def _schedule(self, given: Ratio, step: Callable[[], tf.Tensor]) -> Sequence[tf.Tensor]:
         _IN_A_GRAPH[self] = weakref.ref(tf.get_default_graph())
-        ratio = self._ratio(step()) if callable(self._ratio) else self._ratio
+        ratio = given(step()) if callable(given) else given
         ratio = tf.cast(tf.convert_to_tensor(ratio, dtype_hint=tf.float64), tf.float64)
         if self.ratio_warmup_steps:
             stages = len(_WARM_UP_RATIOS)
             stage = tf.minimum(stages * step() // self.ratio_warmup_steps, stages)
             ratio = tf.maximum(ratio, tf.constant([*_WARM_UP_RATIOS, 0], tf.float64)[stage])
         return [tf.reshape(ratio, [])]
+
+
+def _ratios_in(given: RatioByName) -> Dict[str, float]:
+    try:
+        if isinstance(given, str):
+            pairs = [part.rpartition("=") for part in given.split(",") if part.strip()]
+            given = {pattern.strip(): float(ratio) for pattern, _, ratio in pairs}
+        if len(arguments.patterns("ratio_by_name", list(given.keys()))) < len(given):
+            raise ValueError
+    except UsageError:
+        raise
+    except (ValueError, AttributeError):
+        raise UsageError(
+            f"ratio_by_name is {given!r}; write it like embedding=0.1,bias=1."
+        ) from None
+    return {key: arguments.ratio(f"ratio_by_name[{key!r}]", given[key]) for key in given}
 
 
 # Kept apart from the compressors, so that a copy of one counts as unused.

@@ -6,8 +6,8 @@ from typing import Any, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.compression.engine.codecs import Codec
-from gradwire.compression.engine.plan import fusable
+from gradwire.compression.engine.codecs import ByteCodec, Codec
+from gradwire.compression.engine.plan import fusable, is_fusable
 from gradwire.compression.engine.transaction import Transaction
 
 Context = Any
@@ -63,3 +63,11 @@ class Compressor:
 def codec_of(compressor: object) -> Optional[Codec]:
     """GRACE takes any object with a compressor's methods."""
     return compressor.fused_codec() if isinstance(compressor, Compressor) else None
+
+
+def is_summable(compressor: object) -> bool:
+    """Whether its payloads are known to add up. Those of a user's own method may not."""
+    codec = codec_of(compressor)
+    if isinstance(codec, ByteCodec) and not is_fusable(compressor, "compress", "decompress"):
+        return False
+    return codec is not None and codec.is_summable

@@ -1,14 +1,13 @@
 """Turns names and numbers into parts, by the catalog and the parts' own signatures."""
 
 import inspect
-from typing import Any, Collection, Dict, Mapping, Type, TypeVar, Union
+from typing import Any, Collection, Dict, List, Mapping, Type, TypeVar, Union
 
 from gradwire.compression import catalog
 from gradwire.compression.catalog import AUTO
 from gradwire.compression.communicators import Communicator
-from gradwire.compression.compressor import Compressor
-from gradwire.compression.engine.codecs import ByteCodec
-from gradwire.compression.engine.plan import is_fusable
+from gradwire.compression.compressor import Compressor, is_summable
+from gradwire.compression.stacked import StackedCompressor
 from gradwire.errors import UsageError, did_you_mean
 
 Params = Mapping[str, Any]
@@ -39,7 +38,7 @@ def build(params: Params) -> Communicator:
     """The parts that `complete` names, for any compressor but "auto"."""
     choice = complete(params)
     given = {**params, **choice}
-    given["compressor"] = _construct(_class_of(choice["compressor"]), given)
+    given["compressor"] = _compressor(choice["compressor"], given)
     given["q_memory"] = getattr(given["compressor"], "q_memory", None)
     given["memory"] = _construct(MEMORIES[choice["memory"]], given)
     return _construct(COMMUNICATORS[choice["communicator"]], given)
@@ -52,18 +51,18 @@ def complete(params: Params) -> Dict[str, Any]:
     """
     given = params.get("compressor")
     if not isinstance(given, type):
-        given = _choose("compressor", [*COMPRESSORS, AUTO], given, "none")
+        given = _choose("compressor", catalog.NAMES, given, "none")
     if given == AUTO:
         return _complete_auto(params)
-    compressor = _construct(_class_of(given), params)
+    compressor = _compressor(given, params)
+    usual_way = "allreduce" if is_summable(compressor) else "allgather"
+    way = _choose("communicator", COMMUNICATORS, params.get("communicator"), usual_way)
     choice: Dict[str, Any] = {
         "compressor": given,
         "memory": _choose("memory", MEMORIES, params.get("memory"), compressor.usual_memory),
-        "communicator": _choose(
-            "communicator", COMMUNICATORS, params.get("communicator"), _usual_way(compressor)
-        ),
+        "communicator": way,
     }
-    for part in (type(compressor), MEMORIES[choice["memory"]], Communicator):
+    for part in (*_classes_of(given), MEMORIES[choice["memory"]], COMMUNICATORS[way]):
         settings = _settings(part, params)
         choice.update({key: settings[key] for key in settings if key not in _NOT_SETTINGS})
     return choice
@@ -85,24 +84,24 @@ def _choose(kind: str, names: Collection[str], given: object, default: str) -> s
     given = default if given is None else given
     name = _GRACE_SPELLINGS.get(str(given).lower(), str(given).lower())
     if name not in names:
-        hint = did_you_mean(name, names)
-        raise UnknownPart(f"There is no {kind} {given!r}.{hint} Choose from {', '.join(names)}.")
+        hint = f"{did_you_mean(name, names)} Choose from {', '.join(names)}."
+        hint = catalog.describe_names(name) if kind == "compressor" else hint
+        raise UnknownPart(f"There is no {kind} {given!r}.{hint}")
     return name
 
 
-def _class_of(compressor: Union[str, type]) -> Type[Compressor]:
+def _classes_of(compressor: Union[str, type]) -> List[type]:
+    """Those of a stacked compressor's two parts; or else the one."""
     if isinstance(compressor, str):
-        return COMPRESSORS[compressor]
+        return [COMPRESSORS[name] for name in catalog.STACKED.get(compressor, [compressor])]
     if not issubclass(compressor, Compressor):
         raise UsageError(f"{compressor.__name__} must subclass gradwire.compression.Compressor.")
-    return compressor
+    return [compressor]
 
 
-def _usual_way(compressor: Compressor) -> str:
-    codec = compressor.fused_codec()
-    if isinstance(codec, ByteCodec) and not is_fusable(compressor, "compress", "decompress"):
-        return "allgather"  # The payload is the user's, and may no longer add up.
-    return "allreduce" if codec is not None and codec.is_summable else "allgather"
+def _compressor(name: Union[str, type], params: Params) -> Compressor:
+    parts: List[Any] = [_construct(part, params) for part in _classes_of(name)]
+    return StackedCompressor(*parts) if len(parts) > 1 else parts[0]
 
 
 def _arguments(part: type) -> Dict[str, inspect.Parameter]:

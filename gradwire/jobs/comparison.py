@@ -9,8 +9,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any, Container, Dict, List, NamedTuple, Optional, Sequence
 
-from gradwire.compression.catalog import AUTO, COMPRESSORS
-from gradwire.errors import UsageError, did_you_mean
+from gradwire.compression.catalog import NAMES, describe_names
+from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
 from gradwire.files import parsing, read_stored, write_stored
 from gradwire.jobs import stored
@@ -34,9 +34,8 @@ class Row(NamedTuple):
         name, at, ratio = text.rpartition("@")
         if not at or ":" in ratio:
             name, at = text, ""
-        if not is_reference(name) and name.lower() not in (*COMPRESSORS, AUTO):
-            known = ", ".join([*COMPRESSORS, AUTO])
-            raise UsageError(f"{name!r} is none of {known}.{did_you_mean(name, COMPRESSORS)}")
+        if not is_reference(name) and name.lower() not in NAMES:
+            raise UsageError(f"{name!r} is unknown.{describe_names(name.lower())}")
         with contextlib.suppress(ValueError):
             if not at or 0 < float(ratio) <= 1:
                 return cls(

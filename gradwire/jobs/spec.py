@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple, Type, Union
 
 from gradwire.compression import Compressor, grace_from_params, registry
-from gradwire.compression.catalog import AUTO
+from gradwire.compression.catalog import AUTO, NAMES
 from gradwire.compression.planning.choosing import Choice
 from gradwire.errors import DataError, GradwireWarning, UsageError, did_you_mean
 from gradwire.estimators import catalog, sync
@@ -24,7 +24,14 @@ _PARTS = ("compressor", "memory", "communicator")
 _RESUMABLE = {
     *("preset", "data_path", "on_bad_record", "epochs", "init_from", "ranks"),
     *("checkpoint_every", "evaluations", "patience", "precision", "loss_scale"),
-    *("communicator", "compress_ratio", "ratio_warmup_steps", "dense_steps"),
+    *(
+        "communicator",
+        "compress_ratio",
+        "ratio_warmup_steps",
+        "ratio_by_name",
+        "ranks_per_host",
+        "dense_steps",
+    ),
     *("sync_alpha", "sync_every"),
 }
 
@@ -75,7 +82,7 @@ class JobSpec:
         with parsing(path):
             saved = cls(**{**fields, "code": flags.code})
             model = _moved(saved.model, flags.model, catalog.TASKS)
-            compressor = _moved(saved.grace["compressor"], flags.compressor, registry.COMPRESSORS)
+            compressor = _moved(saved.grace["compressor"], flags.compressor, NAMES)
             grace = {**saved.grace, "compressor": compressor}
             return dataclasses.replace(saved, model=model, params={**saved.params}, grace=grace)
 

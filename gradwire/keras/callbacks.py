@@ -1,17 +1,18 @@
-"""Horovod's Keras callbacks. The broadcast is gradwire's own."""
+"""Horovod's Keras callbacks. The broadcast and the mean model are gradwire's own."""
 
 from typing import Dict, Iterable, Optional
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.keras.values import broadcast_variables
+from gradwire.keras.values import allreduce, broadcast_variables
 
 __all__ = [
     "BestModelCheckpoint",
     "BroadcastGlobalVariablesCallback",
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
+    "MeanModelCallback",
     "MetricAverageCallback",
 ]
 
@@ -61,3 +62,30 @@ class BroadcastGlobalVariablesCallback(tf.keras.callbacks.Callback):
         shared = [variable for variable in variables if id(variable) not in self._local_ids]
         with tf.device(self.device):
             broadcast_variables(shared, self.root_rank)
+
+
+class MeanModelCallback(tf.keras.callbacks.Callback):
+    """Under `exchange="updates"`, gives every rank the ranks' mean model after each epoch.
+
+    Validation, later callbacks and `model.save` then see it. It costs one dense allreduce.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._may_differ = False
+
+    def on_train_batch_end(self, batch: int, logs: Optional[Dict[str, float]] = None) -> None:
+        self._may_differ = True
+        # Not in `on_test_begin`, since rank 0 may be the only one that validates.
+        size, samples = self.params.get("batch_size"), self.params.get("samples")
+        steps = self.params.get("steps") or (size and samples and -(-samples // size))
+        if batch + 1 == steps:
+            self.on_epoch_end(0)
+
+    def on_epoch_end(self, epoch: int, logs: Optional[Dict[str, float]] = None) -> None:
+        if self._may_differ:
+            weights = self.model.get_weights()
+            self.model.set_weights(
+                [allreduce(each) if each.dtype.kind == "f" else each for each in weights]
+            )
+        self._may_differ = False

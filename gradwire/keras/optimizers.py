@@ -35,10 +35,12 @@ def DistributedOptimizer(
     *,
     grace: Optional[Communicator] = None,
     loss_scale: LossScale = None,
+    exchange: str = "gradients",
+    sync_every: int = 1,
 ) -> Optimizer:
     """A new optimizer of the same class name and configuration, whose gradients are exchanged.
 
-    `grace` and `loss_scale` are as in `gradwire.tensorflow.DistributedOptimizer`.
+    The arguments after `*` are as in `gradwire.tensorflow.DistributedOptimizer`.
     """
     arguments = dict(locals())
     if not is_keras_optimizer(optimizer):
@@ -46,8 +48,9 @@ def DistributedOptimizer(
             f"Pass a tf.keras optimizer, not {optimizer!r}. A tf.train.Optimizer goes to "
             "gradwire.tensorflow.DistributedOptimizer."
         )
-    if grace is None and loss_scale is None:
-        del arguments["grace"], arguments["loss_scale"]
+    if grace is None and loss_scale is None and (exchange, sync_every) == ("gradients", 1):
+        for ours in ("grace", "loss_scale", "exchange", "sync_every"):
+            del arguments[ours]
         return compat.stock_horovod().keras.DistributedOptimizer(**arguments)
     return wrappers.DistributedOptimizer(**arguments)
 

@@ -17,6 +17,8 @@ from gradwire.compression.engine.transaction import Options
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.optimizers import keras, scalers
+from gradwire.optimizers.averaging.updates import Updates
+from gradwire.optimizers.averaging.wrappers import wrap
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
@@ -199,6 +201,8 @@ def DistributedOptimizer(
     *,
     grace: Optional[Communicator] = None,
     loss_scale: LossScale = None,
+    exchange: str = "gradients",
+    sync_every: int = 1,
 ) -> Optimizer:
     """Wraps an optimizer so that `compute_gradients` returns the mean over the ranks.
 
@@ -209,8 +213,28 @@ def DistributedOptimizer(
             of `groups`.
         loss_scale: the number or tensor that the loss has been multiplied by, if you scale it
             yourself. The scale of an enclosing loss-scale optimizer is found without it.
+        exchange: "updates" leaves the gradients local, and has `apply_gradients` exchange the
+            change of the weights, once in `sync_every` steps. See docs/updates.md.
     """
     _refuse_to_join_members("DistributedOptimizer", process_set)
+    if exchange == "updates":
+        for_gradients = {
+            "loss_scale": loss_scale is not None,
+            "backward_passes_per_step": backward_passes_per_step != 1,
+            "op": op != horovod.Average,
+            "process_set": process_set is not horovod.global_process_set,
+            "compression": grace is None and compression is not horovod.Compression.none,
+        }
+        for argument in filter(for_gradients.get, for_gradients):
+            raise UsageError(f'exchange="updates" takes no {argument}=. See docs/updates.md.')
+        if grace is not None:
+            check_grace(grace)
+        name = name or f"Distributed{type(optimizer).__name__}"
+        return wrap(optimizer, Updates(sync_every, grace, sparse_as_dense), name, use_locking)
+    if exchange != "gradients":
+        raise UsageError(f'exchange is {exchange!r}; it must be "gradients" or "updates".')
+    if sync_every != 1:
+        raise UsageError('sync_every goes with exchange="updates".')
     if grace is None:
         _refuse_loss_scale(loss_scale)
         plain = _stock.DistributedOptimizer(

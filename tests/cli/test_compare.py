@@ -58,7 +58,7 @@ def test_a_run_that_diverges_is_listed_as_failed(data, tmp_path):
 @pytest.mark.parametrize(
     "flags, message",
     [
-        (("--compressors", "none,topq"), "'topq' is none of adapsparse"),
+        (("--compressors", "none,topq"), "'topq' is unknown. Did you mean topk"),
         (("--compressors", "topk@2"), "above 0 and at most 1"),
         (("--compressors", ","), "name 1 to 32"),
         (("--delivery", "replicate"), "nothing to compare"),

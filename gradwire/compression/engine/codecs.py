@@ -2,6 +2,7 @@
 
 import abc
 import hashlib
+import re
 from dataclasses import dataclass
 from typing import Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
@@ -10,13 +11,13 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives.group import collective_name
 from gradwire.compression.engine import state
-from gradwire.compression.engine.transaction import Factor, Finished, Transaction
+from gradwire.compression.engine.transaction import Factor, Finished, Transaction, slot_of
 from gradwire.graphs import HOST
 
 StateAttrs = Dict[str, Union[float, List[str]]]
 """An op's attributes that name slots of the rank's state, and say how they decay."""
 Clip = Callable[[List[tf.Tensor], Sequence[str], Transaction], List[tf.Tensor]]
-Schedule = Callable[[Callable[[], tf.Tensor]], Sequence[tf.Tensor]]
+Schedule = Callable[[Callable[[], tf.Tensor]], Sequence[Factor]]
 """Takes a function that gives the step, and returns a codec's parameters."""
 
 
@@ -41,6 +42,9 @@ class Feedback(NamedTuple):
     momentum: Optional[float] = None
     """If given, the gradient passes through a momentum, which is cleared where it is sent."""
     clip: Optional[Clip] = None
+    subtracts_anchor: bool = False
+    """Whether an anchor takes the residual's place. What is unsent is then staged beside it, and
+    no commit adopts that."""
 
     def bucket(self, tensors: List[tf.Tensor], keys: List[str], transaction: Transaction) -> Bucket:
         gamma = transaction.options.prescale
@@ -51,6 +55,8 @@ class Feedback(NamedTuple):
         attrs: StateAttrs = {} if self.beta == 1 else {"beta": self.beta}
         if self.keeps_residual:
             attrs["residuals"] = transaction.staged_slots(self.owner, keys, "residual")
+        if self.subtracts_anchor:
+            attrs["residuals"] = [slot_of(self.owner, key, "anchor") for key in keys]
         attrs.update(momentum_attrs(self.owner, self.momentum, keys, transaction))
         return Bucket(tensors, keys, gamma, attrs)
 
@@ -74,6 +80,10 @@ class Codec(abc.ABC):
     def takes(self, dtype: tf.DType) -> bool:
         """Whether this type goes through the kernels, as float32."""
         return bool(dtype.is_floating)
+
+    def for_tensor(self, name: str) -> "Codec":
+        """Another one, if the tensor of this name has settings of its own."""
+        return self
 
     @abc.abstractmethod
     def planned_bytes(self, shape: tf.TensorShape) -> int:
@@ -120,6 +130,8 @@ class ByteCodec(Codec):
     """What the ranks' sum is multiplied by."""
     is_exact: bool = False
     """It then takes float32 only, and other types are sent as they are."""
+    by_name: Tuple[Tuple[str, "ByteCodec"], ...] = ()
+    """Regular expressions, each with the codec for the tensors whose name contains a match."""
 
     @property
     def is_summable(self) -> bool:
@@ -127,6 +139,9 @@ class ByteCodec(Codec):
 
     def takes(self, dtype: tf.DType) -> bool:
         return bool(dtype.base_dtype == tf.float32 if self.is_exact else dtype.is_floating)
+
+    def for_tensor(self, name: str) -> "ByteCodec":
+        return next((own for pattern, own in self.by_name if re.search(pattern, name)), self)
 
     def planned_bytes(self, shape: tf.TensorShape) -> int:
         return cc_ops.expected_bytes(self.name, self.params, shape.num_elements() or 0)

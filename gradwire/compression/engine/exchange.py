@@ -17,7 +17,7 @@ from gradwire.collectives import joining
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine import fused, per_tensor, rows, state, traffic
 from gradwire.compression.engine.branches import either
-from gradwire.compression.engine.plan import DenseRule, Plan
+from gradwire.compression.engine.plan import DenseRule, Fused, Plan
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.compression.engine.transaction import Item, Options, Transaction
 from gradwire.compression.engine.user_variables import UserVariables
@@ -70,7 +70,7 @@ def exchange(
         return _exchange(plan, dense, items, options, local)
 
     clock = Transaction(options)
-    first = min(items, key=_last_layer_first)
+    first = min(items, key=last_layer_first)
     step = clock.step(first.key, first.tensor)
     options = options._replace(step=step)
 
@@ -92,7 +92,7 @@ def _exchange(
     plan: Plan, dense: DenseRule, items: Sequence[Item], options: Options, local: Sequence[Gradient]
 ) -> Exchanged:
     transaction = Transaction(options)
-    ordered = sorted(items, key=_last_layer_first, reverse=True)
+    ordered = sorted(items, key=last_layer_first, reverse=True)
     kept_dense, compressed = _partition(ordered, dense.covers)
 
     with tf.name_scope("gradwire"):
@@ -119,8 +119,9 @@ def _exchange(
             if is_sparse(slices) and not is_sparse(values[place]):
                 values[place] = rows_of(values[place], slices)
         joining.note_collectives(all_ops)
+        crossing = filter(options.group.crosses_the_link, all_ops)
         counted = traffic.measure(
-            given, transaction.payloads, all_ops, options.group.size, transaction.repeated_sums
+            given, transaction.payloads, crossing, options.group.size, transaction.repeated_sums
         )
     return Exchanged(values, finite, counted)
 
@@ -145,8 +146,21 @@ def _exchange_fused(
     codec = plan.fused.codec
     tables, tensors = _partition(items, lambda item: is_sparse(item.tensor))
     taken, rest = _partition(tensors, lambda item: codec.takes(item.tensor.dtype))
-    results = fused.exchange(plan.fused, plan.label, taken, transaction)
-    return {**results, **rows.exchange(plan.fused, tables, transaction)}, rest
+    results: Dict[str, Gradient] = {}
+    for own, members in _by_codec(plan.fused, taken):
+        results.update(fused.exchange(own, plan.label, members, transaction))
+    for own, members in _by_codec(plan.fused, tables):
+        results.update(rows.exchange(own, members, transaction))
+    return results, rest
+
+
+def _by_codec(plan: Fused, items: List[Item]) -> List[Tuple[Fused, List[Item]]]:
+    """A bucket has one ratio, and names may be given others."""
+    groups: Dict[int, Tuple[Fused, List[Item]]] = {}
+    for item in items:
+        codec = plan.codec.for_tensor(item.name)
+        groups.setdefault(id(codec), (plan._replace(codec=codec), []))[1].append(item)
+    return list(groups.values())
 
 
 def _exchange_dense(plan: Plan, items: List[Item], transaction: Transaction) -> Dict[str, Gradient]:
@@ -160,7 +174,7 @@ def _exchange_dense(plan: Plan, items: List[Item], transaction: Transaction) -> 
     return results
 
 
-def _last_layer_first(item: Item) -> Tuple[List[Union[int, str]], str]:
+def last_layer_first(item: Item) -> Tuple[List[Union[int, str]], str]:
     """Ranks may build their graphs in different orders, so only names can order the tensors.
 
     Reading numbers as numbers keeps neighbouring layers together, whose gradients come together.

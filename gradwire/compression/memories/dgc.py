@@ -19,6 +19,7 @@ from gradwire.compression.engine.transaction import (
     store,
 )
 from gradwire.compression.memory import Memory
+from gradwire.compression.stacked import StackedCompressor
 from gradwire.graphs import per_graph
 
 
@@ -73,9 +74,13 @@ class DgcMemory(Memory):
         ctx: Context,
     ) -> List[tf.Operation]:
         key = key_of(name)
-        unsent = tf.cast(tf.equal(compressor.decompress(tensor_compressed, ctx), 0), tf.float32)
-        kept = {"momentum": per_graph(_Momenta)[self, key], "residual": tf.cast(tensor, tf.float32)}
-        return [store({slot_of(self, key, kind): unsent * value for kind, value in kept.items()})]
+        sent = compressor.decompress(tensor_compressed, ctx)
+        is_unsent = tf.cast(tf.equal(sent, 0), tf.float32)
+        residual = is_unsent * tf.cast(tensor, tf.float32)
+        if isinstance(compressor, StackedCompressor):
+            residual = tf.cast(tensor - sent, tf.float32)
+        kept = {"momentum": is_unsent * per_graph(_Momenta)[self, key], "residual": residual}
+        return [store({slot_of(self, key, kind): value for kind, value in kept.items()})]
 
     def fused_feedback(self) -> Feedback:
         clip = self._clip if self.gradient_clipping else None

@@ -20,10 +20,8 @@ from gradwire.compression.memories.dgc import DgcMemory
 from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
 from gradwire.compression.memory import NoneMemory, ResidualMemory, usual_memory
 from gradwire.errors import UsageError
-from gradwire.graphs import BRANCH
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.rule import Update
-from gradwire.sparse import values_of
 
 
 def for_changes(grace: Optional[Communicator]) -> Optional[Communicator]:
@@ -49,7 +47,7 @@ def for_changes(grace: Optional[Communicator]) -> Optional[Communicator]:
     else:
         return grace
     raise UsageError(
-        f"Model averaging compresses the change of the weights: {problem}. Use TopKCompressor with "
+        f"This rule compresses the change of the weights: {problem}. Use TopKCompressor with "
         "ResidualMemory(), which is compressor 'topk' with memory 'residual', or synchronous SGD."
     )
 
@@ -59,22 +57,7 @@ def average_models(
 ) -> Exchanged:
     """Its `finite` is known once the weights are written. If it is false, none has changed."""
     averaging = _Plain(update, alpha) if grace is None else _Compressed(update, alpha, grace)
-    weights, is_due = rule.read(update.variables), is_due & update.finite
-    ends: List[tf.Tensor] = []
-
-    def run(weights: List[tf.Tensor]) -> Exchanged:
-        exchanged = averaging.run(weights)
-        ends.append(exchanged.finite)
-        return exchanged
-
-    # The stop vote looks for a rank's input among what the switches themselves wait for.
-    with tf.control_dependencies([tf.identity_n(list(map(values_of, update.gradients)))[0]]):
-        averaged = rule.only_if(is_due, weights, run)
-    # The vote holds up only the collectives, and must stop a step without any too. A merge waits
-    # for its control inputs, and unlike other ops it still runs if they were skipped.
-    with tf.control_dependencies(ends):
-        finite = tf.raw_ops.Merge(inputs=[averaged.finite], name=BRANCH)[0]
-    return averaged._replace(finite=finite)
+    return rule.once_voted_on(update, is_due & update.finite, averaging.run)
 
 
 class _Plain:

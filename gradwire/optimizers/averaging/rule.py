@@ -11,10 +11,11 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.compression.communicators import Communicator, uncompressed
-from gradwire.compression.engine import exchange
 from gradwire.compression.engine.branches import Branch, either
+from gradwire.compression.engine.exchange import make_item
 from gradwire.compression.engine.traffic import Exchanged, Traffic, bytes_of
-from gradwire.compression.engine.transaction import Options
+from gradwire.compression.engine.transaction import Item, Options
+from gradwire.graphs import BRANCH
 from gradwire.optimizers.wrapper import tracked
 from gradwire.sparse import Gradient, checked, is_sparse, map_values, values_of
 
@@ -83,11 +84,25 @@ def mean_over_ranks(
     update: Update, tensors: Sequence[Gradient], role: str, grace: Optional[Communicator] = None
 ) -> Exchanged:
     """Exchanges one tensor for each variable. `role` tells a step's exchanges apart."""
+    return exchange(update, items_of(update, tensors, role), grace)
+
+
+def items_of(update: Update, tensors: Sequence[Gradient], role: str) -> List[Item]:
     owner, items = object(), []
     for tensor, variable in zip(tensors, update.variables):
-        item = exchange.make_item(owner, tensor, f"{variable.name} {role}".strip(), variable.shape)
+        item = make_item(owner, tensor, f"{variable.name} {role}".strip(), variable.shape)
         items.append(item._replace(name=variable.name))
-    options = Options(Group(), follows_global_step=update.global_step is not None)
+    return items
+
+
+def exchange(
+    update: Update,
+    items: Sequence[Item],
+    grace: Optional[Communicator],
+    step: Optional[tf.Tensor] = None,
+) -> Exchanged:
+    """`step` is what schedules follow, for an exchange that comes after the update."""
+    options = Options(Group(), step=step, follows_global_step=update.global_step is not None)
     return (grace or uncompressed()).exchange_items(items, options)
 
 
@@ -102,6 +117,28 @@ def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) 
     return either(
         condition, tensors, branch, lambda passed: done([tf.identity(values_of(passed[0]))])
     )
+
+
+def once_voted_on(update: Update, condition: tf.Tensor, branch: Branch) -> Exchanged:
+    """As `only_if`, for a branch on the weights that has a collective.
+
+    Taken or not, its `finite` waits for the gradients, and for the vote on whether to stop.
+    """
+    weights = read(update.variables)
+    ends: List[tf.Tensor] = []
+
+    def run(weights: List[tf.Tensor]) -> Exchanged:
+        exchanged = branch(weights)
+        ends.append(exchanged.finite)
+        return exchanged
+
+    # The stop vote looks for a rank's input among what the switches themselves wait for.
+    with tf.control_dependencies([tf.identity_n(list(map(values_of, update.gradients)))[0]]):
+        ran = only_if(condition, weights, run)
+    # The vote holds up only the collectives, and must stop a step without any too. A merge waits
+    # for its control inputs, and unlike other ops it still runs if they were skipped.
+    with tf.control_dependencies(ends):
+        return ran._replace(finite=tf.raw_ops.Merge(inputs=[ran.finite], name=BRANCH)[0])
 
 
 def done(ops: Sequence[Awaited], exchanged: Optional[Exchanged] = None) -> Exchanged:

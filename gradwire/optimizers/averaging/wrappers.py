@@ -172,6 +172,6 @@ def with_gradients(
 def _refuse_eager_mode() -> None:
     if compat.executing_eagerly_outside_functions():
         raise UsageError(
-            "KungFu's optimizers work in graph mode only. In eager mode, use "
-            "gradwire.keras.DistributedOptimizer or DistributedGradientTape."
+            "KungFu's optimizers and exchange='updates' work in graph mode only. In eager mode, "
+            "exchange gradients with DistributedOptimizer or DistributedGradientTape."
         )

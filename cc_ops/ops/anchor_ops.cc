@@ -1,0 +1,72 @@
+// The op that ends an exchange of updates.
+#include <algorithm>
+#include <vector>
+
+#include "kernels/anchor.h"
+#include "ops/op_support.h"
+#include "tensorflow/core/framework/op.h"
+
+namespace gradwire {
+namespace {
+
+// Turns the results of an exchange into this rank's next weights, and moves their anchors.
+//
+// An encoder that was given an anchor's slot as its residual has staged there what it left unsent.
+// That result is the ranks' mean change, and `share` of the unsent part stays in the weights. Any
+// other result is the ranks' mean weight, and becomes the anchor. Unless `finite`, the results pass
+// through and no anchor moves.
+REGISTER_OP("GradwireMoveAnchors")
+    .Input("results: N * float")
+    .Input("finite: bool")
+    .Output("weights: N * float")
+    .Output("moved: bool")
+    .Attr("N: int >= 1")
+    .Attr("anchors: list(string)")
+    .Attr("share: float")
+    .SetIsStateful()
+    .SetShapeFn(LikeInputsThenFlag);
+
+class MoveAnchorsOp : public CatchingOp {
+ public:
+  explicit MoveAnchorsOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("anchors", &anchors_));
+    OP_REQUIRES_OK(context, context->GetAttr("share", &share_));
+    OP_REQUIRES(context, static_cast<int>(anchors_.size()) == num_inputs() - 1,
+                tf::errors::InvalidArgument("each result needs an anchor"));
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const bool finite = ScalarInput<bool>(context, "finite");
+    const SessionState state(context);
+    const int count = num_inputs() - 1;
+    for (int i = 0; i < count; ++i) {
+      const tf::Tensor& result = context->input(i);
+      const float* const values = DataOf<float>(result);
+      const size_t size = SizeOf(result);
+      Slot& slot = state[anchors_[static_cast<size_t>(i)]];
+      const std::lock_guard<std::mutex> lock(slot.mutex);
+      const float* const unsent = slot.TakeStaged(size, context->step_id());
+      if (!finite || !unsent) {
+        if (finite) slot.Assign(values, size);
+        context->set_output(i, result);
+        continue;
+      }
+      tf::Tensor* weights = nullptr;
+      OP_REQUIRES_OK(context,
+                     context->forward_input_or_allocate_output({i}, i, result.shape(), &weights));
+      MoveAnchor(values, unsent, share_, size, IntraOpWorkers(context), slot.Current(size),
+                 DataOf<float>(*weights));
+    }
+    context->set_output(count, context->input(count));
+  }
+
+ private:
+  std::vector<std::string> anchors_;
+  float share_ = 1;
+};
+
+REGISTER_KERNEL_BUILDER(Name("GradwireMoveAnchors").Device(tf::DEVICE_CPU), MoveAnchorsOp);
+
+}  // namespace
+}  // namespace gradwire
