@@ -42,7 +42,15 @@ def shared_dir():
     """Stands in for the folder that tests/rank_worker.py makes."""
 
 
-_failures = {}
+_failures, _seconds = {}, {}
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    """For `--durations`, which would give the whole launch to its first test."""
+    report = (yield).get_result()
+    if call.when == "call":
+        report.duration = _seconds.get(item.nodeid, report.duration)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -77,6 +85,7 @@ def _launch_from(first):
         _failures[item.nodeid] = f"Exit code {job.returncode}.\n{job.stderr}" if failed else None
         if failed:
             return
+        _seconds[item.nodeid] = float((folder / f"{number}.passed-0").read_text())
 
 
 def _describe(item):

@@ -5,6 +5,7 @@ import faulthandler
 import importlib
 import json
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -45,6 +46,7 @@ def run_cases(folder):
             arguments["shared_dir"] = folder / str(number)
             arguments["shared_dir"].mkdir(exist_ok=True)
         test = getattr(importlib.import_module(module), name)
+        started = time.monotonic()
         faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
         with tf.Graph().as_default(), warnings.catch_warnings():
             warnings.simplefilter("error", GradwireWarning)
@@ -52,7 +54,7 @@ def run_cases(folder):
                 test(**arguments)
             except BaseException as error:
                 raise AssertionError(f"{name} failed: {type(error).__name__}: {error}") from error
-        (folder / f"{number}.passed-{hvd.rank()}").touch()
+        (folder / f"{number}.passed-{hvd.rank()}").write_text(str(time.monotonic() - started))
         MPI.COMM_WORLD.barrier()
     faulthandler.cancel_dump_traceback_later()
 

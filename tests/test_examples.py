@@ -1,13 +1,16 @@
-"""The examples, and every Python block in the documentation."""
+"""The examples, and the documentation's Python blocks, commands and links."""
 
 import difflib
 import gzip
 import re
+import shlex
 import struct
 
 import numpy as np
 import pytest
 
+from gradwire.cli import bench, config, main
+from gradwire.errors import UsageError
 from tests.processes import wait_until
 from tests.ranks import CHECKOUT, finish, launch, start_cli
 
@@ -65,6 +68,61 @@ def test_the_documentation_runs(ranks, tmp_path):
     job = launch(tmp_path / "run_blocks.py", ranks, *paths)
     assert job.returncode == 0 and "Warning" not in job.stderr, job.stderr
     assert job.stdout.count("ran /") == ranks * len(paths) > 0
+
+
+def commands_in(text):
+    """The arguments of each command, on a line of its own or in backquotes."""
+    program = r"(?:python run\.py|gradwire)"
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)).replace("\\\n", "")
+    found = re.findall(rf"^(?:mpirun -np \d+ )?{program} (.*)", blocks, re.MULTILINE)
+    found += re.findall(rf"`{program} ([^`]+)`", text) + re.findall(r"`(bench [^`]+)`", text)
+    # A capital stands for any word.
+    return [shlex.split(line, comments=True) for line in found if not line[0].isupper()]
+
+
+def test_every_documented_command_parses(monkeypatch):
+    monkeypatch.chdir(CHECKOUT)
+    monkeypatch.setattr(config, "fill_in", lambda *_: None)
+    monkeypatch.setattr(bench, "run_ranks", lambda *_: 0)
+    monkeypatch.setattr(bench, "run_in_stack", lambda *_: 0)
+    for name in set(main.COMMANDS) - {"bench"}:
+        monkeypatch.setitem(main.COMMANDS, name, main.COMMANDS[name]._replace(run=lambda _: 0))
+    commands = [words for page in PAGES for words in commands_in(page.read_text())]
+    assert len(commands) > 50
+    for words in commands:
+        own = ["examples/next_character.py" if word == "my_model.py" else word for word in words]
+        assert main.main(own) == 0, words
+    with pytest.raises(UsageError, match="unrecognized"):
+        main._run(*commands_in("`gradwire evaluate --no-such-flag`"))
+
+
+def anchors_of(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    titles = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_every_link_resolves_and_the_readme_lists_every_page():
+    broken, listed = [], {PAGES[0]}
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!\w+://)([^)\s]+)\)", page.read_text()):
+            path, _, anchor = link.partition("#")
+            target = (page.parent / path).resolve() if path else page
+            if not target.exists() or anchor and anchor not in anchors_of(target):
+                broken.append(f"{page.name}: {link}")
+            if page == PAGES[0]:
+                listed.add(target)
+    assert broken == []
+    assert listed >= set(PAGES)
+
+
+def test_every_page_that_the_code_names_exists():
+    folders = ("gradwire", "estimators", "pipelines", "models", "cc_ops", "examples")
+    files = [path for folder in folders for path in (CHECKOUT / folder).rglob("*.[pch]*")]
+    sources = [path.read_text() for path in files if path.suffix in (".py", ".cc", ".h")]
+    named = {name for source in sources for name in re.findall(r"docs/\w+\.md", source)}
+    assert "docs/tasks.md" in named
+    assert {CHECKOUT / name for name in named} <= set(PAGES)
 
 
 def write_generated_digits(folder, spacing=2):

@@ -44,6 +44,15 @@ def add_model(group: Group, model_dir_default: str = "the job in runs/ trained l
         metavar="KEY=VALUE",
         help="any parameter of the model or the compression; a wrong key lists them all",
     )
+    add_requirements(group)
+
+
+def add_requirements(group: Group) -> None:
+    group.add_argument(
+        "--requirements",
+        metavar="FILE",
+        help="a pip requirements file for your own code; installed once, beside the stack",
+    )
 
 
 def add_data(group: Group, description: str, required: bool = False) -> None:

@@ -29,7 +29,8 @@ def start(
         first_host: Optional[str] = options.hosts[0].name if options.hosts else None
         sees_folder = not first_host or is_this_host(first_host) or Path(request.model_dir).exists()
         if checks_names and sees_folder and _has_names_that_need_the_stack(request):
-            code = run_in_stack([*_PROGRAM, "--check", command, request.to_json()])
+            check = [*_PROGRAM, "--check", command, request.to_json()]
+            code = run_in_stack(check, requirements=options.requirements)
             if code != 0:
                 return code
     return run_ranks([*_PROGRAM, command, request.to_json()], ranks, options)

@@ -17,6 +17,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--np N] [option ...] (script.py | -m module) [argument ...]"
     flags.add_ranks(parser)
     flags.add_restarts(parser)
+    flags.add_requirements(parser)
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, help="the script, and its arguments as it takes them"

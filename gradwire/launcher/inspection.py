@@ -5,14 +5,17 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple, Optional
+from typing import List, NamedTuple, Optional
 
 from gradwire.errors import GradwireError, SetupError
 from gradwire.launcher.network import addresses_on
 from gradwire.runtime.requirements import check_stack
+from gradwire.stack.choice import own_stack
+from gradwire.stack.packages import Requirements, distributions_in
 
 # Starts the line of the answer, among whatever a login prints. Nothing follows it if all is well.
 ANSWER = "gradwire-inspection:"
+INSTALL = "--install"
 
 _PACKAGE = Path(__file__).absolute().parents[1]
 
@@ -24,6 +27,14 @@ class Wants(NamedTuple):
     working_folder: str
     script: Optional[str]
     interface: Optional[str]
+
+
+class Packages(NamedTuple):
+    """What `--requirements` has installed on the launcher's host."""
+
+    file: str
+    folder: str
+    distributions: List[str]
 
 
 def source_digest() -> str:
@@ -53,9 +64,29 @@ def _inspect(wants: Wants) -> None:
         ) from None
 
 
+def _install(packages: Packages) -> None:
+    if not os.path.exists(packages.file):
+        raise SetupError(f"It lacks {packages.file}. Copy the file there, to the same path.")
+    stack, wanted, folder = own_stack(), Requirements(packages.file), Path(packages.folder)
+    if wanted.folder(stack) not in folder.parents:
+        raise SetupError(
+            f"Its {packages.file}, a file named there, or the packages of its stack differ from "
+            "this host's."
+        )
+    differing = set(distributions_in(wanted.install(stack))) ^ set(packages.distributions)
+    if differing:
+        raise SetupError(
+            f"Its pip has chosen other versions than this host's: {', '.join(sorted(differing))}. "
+            f"Pin them in {packages.file}."
+        )
+
+
 if __name__ == "__main__":
     try:
-        _inspect(Wants(*json.loads(sys.argv[1])))
+        if sys.argv[1] == INSTALL:
+            _install(Packages(*json.loads(sys.argv[2])))
+        else:
+            _inspect(Wants(*json.loads(sys.argv[1])))
         print(ANSWER)
     except GradwireError as fault:
         print(ANSWER + " ".join(str(fault).splitlines()))

@@ -17,7 +17,7 @@ SCRIPT_IDLE_SECONDS = 600.0
 
 
 class JobOptions(NamedTuple):
-    """The launcher's flags. See docs/launcher.md and docs/hosts.md.
+    """The launcher's flags. See docs/launcher.md.
 
     Attributes:
         hosts: from `read_hosts`. Without any, all ranks run on this host.
@@ -26,6 +26,7 @@ class JobOptions(NamedTuple):
         stop_timeout: the seconds that ranks get to save a checkpoint after SIGTERM.
         freeze_timeout: the seconds after which a frozen rank has failed. 0 is never, and None
             gives the defaults.
+        requirements: a pip requirements file, whose packages the ranks get beside the stack's.
     """
 
     hosts: Tuple[Host, ...] = ()
@@ -33,6 +34,7 @@ class JobOptions(NamedTuple):
     max_restarts: int = 0
     stop_timeout: float = STOP_SECONDS
     freeze_timeout: Optional[float] = None
+    requirements: Optional[str] = None
 
     @property
     def slots(self) -> int:

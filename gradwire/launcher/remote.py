@@ -1,6 +1,7 @@
 """Adapts a launch to several hosts, and checks each of them before mpirun goes there."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -13,7 +14,7 @@ import time
 from typing import Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 
 from gradwire.errors import SetupError
-from gradwire.files import gradwire_home
+from gradwire.files import gradwire_home, user_path
 from gradwire.launcher import inspection
 from gradwire.launcher.hosts import Host
 from gradwire.launcher.mpirun import Launch
@@ -21,6 +22,7 @@ from gradwire.launcher.network import HOST_ONLY_INTERFACES, addresses_on
 from gradwire.runtime.environment import apply_defaults
 from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.stack import Stack
+from gradwire.stack.packages import distributions_in
 
 _AGENT = "OMPI_MCA_plm_rsh_agent"
 _SSH = "ssh -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=5"
@@ -85,11 +87,7 @@ def prepare_hosts(
     names: Sequence[str], launch: Launch, stack: Stack, wants: inspection.Wants
 ) -> None:
     """Raises SetupError unless each host can run the job. Builds the ops where they are missing."""
-    variables = [f"{name}={value}" for name, value in forwarded(launch.environ).items()]
-
-    def running(*python_args: str) -> str:
-        return f"exec {_quoted(['env', *variables, *stack.command(python_args)])} </dev/null\n"
-
+    running = functools.partial(_running, launch, stack)
     set_up = f"Run `GRADWIRE_HOME={launch.environ['GRADWIRE_HOME']} gradwire setup` there."
     for_stack = set_up if stack.is_private else "Install the same stack there, at the same path."
     needs = {
@@ -103,16 +101,38 @@ def prepare_hosts(
         for path, remedy in needs.items()
     )
     script += running("-m", inspection.__name__, json.dumps(wants))
-    for name, code, said in _on_each(names, script, launch.environ, _ANSWER_SECONDS):
-        _, has_answered, fault = said.rpartition(inspection.ANSWER)
-        if not has_answered:
-            raise SetupError(_unreachable(name, code, said, launch.environ))
-        if fault.strip():
-            raise SetupError(f"Host {name} cannot run the job. {fault.splitlines()[0]}")
+    _require_of_each(names, script, launch.environ, _ANSWER_SECONDS)
     build = running("-m", "gradwire.cc_ops.build")
     for name, code, said in _on_each(names, build, launch.environ, None):
         if code != 0:
             raise SetupError(f"{said}The ops could not be built on host {name}. {set_up}")
+
+
+def install_packages(names: Sequence[str], launch: Launch, stack: Stack, requirements: str) -> None:
+    """Has each host install what `stack` has from `requirements`, or raises SetupError."""
+    assert stack.packages is not None
+    file = os.path.abspath(user_path(requirements))
+    packages = inspection.Packages(file, str(stack.packages), distributions_in(stack.packages))
+    program = ("-m", inspection.__name__, inspection.INSTALL, json.dumps(packages))
+    script = f"cd {shlex.quote(os.getcwd())} && {_running(launch, stack, *program)}"
+    _require_of_each(names, script, launch.environ, None)
+
+
+def _running(launch: Launch, stack: Stack, *python_args: str) -> str:
+    variables = [f"{name}={value}" for name, value in forwarded(launch.environ).items()]
+    return f"exec {_quoted(['env', *variables, *stack.command(python_args)])} </dev/null\n"
+
+
+def _require_of_each(
+    names: Sequence[str], script: str, environ: Mapping[str, str], seconds: Optional[float]
+) -> None:
+    """`script` ends in one of `inspection`'s answers."""
+    for name, code, said in _on_each(names, script, environ, seconds):
+        _, has_answered, fault = said.rpartition(inspection.ANSWER)
+        if not has_answered:
+            raise SetupError(_unreachable(name, code, said, environ))
+        if fault.strip():
+            raise SetupError(f"Host {name} cannot run the job. {fault.splitlines()[0]}")
 
 
 def _unreachable(name: str, code: Optional[int], said: str, environ: Mapping[str, str]) -> str:

@@ -16,7 +16,7 @@ from gradwire.launcher.relaunch import run_to_the_end
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
 from gradwire.runtime.environment import apply_defaults, loopback_only
 from gradwire.runtime.placement import Placement, find_placement
-from gradwire.stack import Stack, ensure_stack
+from gradwire.stack import Stack, ensure_stack, run_in_stack
 from gradwire.stack.choice import is_our_program
 
 # Without the working folder on its path, where a user's file could shadow a standard module.
@@ -54,7 +54,7 @@ def run_ranks(
     placement = find_placement()
     if placement:
         _join(placement, ranks, options)
-        return ensure_stack(library_only=not is_our_program(python_args)).run(python_args)
+        return run_in_stack(python_args, requirements=options.requirements)
     ranks = options.count_ranks(ranks)
     return run_to_the_end(_plan(python_args, options), ranks, options)
 
@@ -80,7 +80,7 @@ def _plan(python_args: Sequence[str], options: JobOptions) -> Launch:
     if options.interface:
         addresses_on(options.interface)  # Refuses a wrong name before any set-up.
     is_ours = is_our_program(python_args)
-    stack = ensure_stack(library_only=not is_ours)
+    stack = ensure_stack(library_only=not is_ours, requirements=options.requirements)
     environ = stack.environment()
     defaults = dict(_MPIRUN_DEFAULTS)
     if sys.stdout.isatty():
@@ -110,6 +110,8 @@ def _plan(python_args: Sequence[str], options: JobOptions) -> Launch:
         script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
         wants = Wants(source_digest(), os.getcwd(), script, options.interface)
         remote.prepare_hosts(others, launch, stack, wants)
+        if options.requirements is not None:
+            remote.install_packages(others, launch, stack, options.requirements)
     return launch
 
 

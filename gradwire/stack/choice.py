@@ -11,6 +11,7 @@ from gradwire.runtime.placement import find_placement
 from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.runtime.requirements import check_stack, horovod_has_mpi, package_folder
 from gradwire.stack.interpreter import Stack
+from gradwire.stack.packages import Requirements
 from gradwire.stack.private import ensure_private_stack
 
 # Import name and pip name of what is needed beyond TensorFlow and Horovod.
@@ -32,13 +33,16 @@ class OpsNotBuiltError(SetupError):
     """The build of the ops failed, and has already told the user why."""
 
 
-def run_in_stack(python_args: Sequence[str], dev: bool = False) -> int:
+def run_in_stack(
+    python_args: Sequence[str], dev: bool = False, requirements: Optional[str] = None
+) -> int:
     """Runs one process in the stack, tuned like a rank, and returns its exit code.
 
     `python_args` is `script.py ...`, `-m module ...` or `-c code ...`. With `dev`, the stack must
     also have what the tests need.
     """
-    return ensure_stack(library_only=not is_our_program(python_args), dev=dev).run(python_args)
+    library_only = not is_our_program(python_args)
+    return ensure_stack(library_only, dev, requirements=requirements).run(python_args)
 
 
 def is_our_program(python_args: Sequence[str]) -> bool:
@@ -46,14 +50,23 @@ def is_our_program(python_args: Sequence[str]) -> bool:
     return python_args[0] == "-m" and python_args[1].startswith("gradwire.")
 
 
-def ensure_stack(library_only: bool = False, dev: bool = False, verify: bool = False) -> Stack:
+def ensure_stack(
+    library_only: bool = False,
+    dev: bool = False,
+    verify: bool = False,
+    requirements: Optional[str] = None,
+) -> Stack:
     """The running Python if it has a supported stack, or else the private one, with ops built.
 
     Args:
         library_only: the user's stack need not have the packages that only our commands use.
         dev: it must also have what the tests need.
         verify: try the private stack out, and rebuild it if it is damaged.
+        requirements: a pip requirements file, whose packages it must have too.
     """
+    wanted = (
+        None if requirements is None else Requirements(requirements)
+    )  # Refused before any set-up.
     fault = own_stack_fault(library_only, dev)
     if fault is None:
         stack = own_stack()
@@ -63,7 +76,7 @@ def ensure_stack(library_only: bool = False, dev: bool = False, verify: bool = F
             print(f"gradwire: using the private stack, because {fault}", file=sys.stderr)
         stack = ensure_private_stack(verify)
     _ensure_ops(stack)
-    return stack
+    return stack._replace(packages=wanted.install(stack)) if wanted else stack
 
 
 def own_stack() -> Stack:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import BinaryIO, Iterator, Mapping, NamedTuple, Sequence
+from typing import BinaryIO, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.files import file_lock, write_text
@@ -49,6 +49,10 @@ class Step(NamedTuple):
     environ: Mapping[str, str]
     clears: Sequence[Path] = ()
     needs_bytes: int = 0
+    working_folder: Optional[Path] = None
+    """By default, an empty one."""
+    on_failure: Optional[Callable[[str], None]] = None
+    """Takes a failed command's output, and may raise an error that says more than the usual one."""
 
 
 class Installation:
@@ -126,7 +130,7 @@ class Installation:
             for command in step.commands:
                 log.write(os.fsencode("\n$ " + " ".join(map(shlex.quote, command)) + "\n"))
                 offset = log.tell()
-                with _process(command, environ, temporary, log) as process:
+                with _process(command, environ, step.working_folder or temporary, log) as process:
                     code = _wait_showing_time(process, started)
                 if code != 0:
                     raise SetupError(self._explain(step, code, offset))
@@ -134,6 +138,8 @@ class Installation:
 
     def _explain(self, step: Step, code: int, offset: int) -> str:
         output = self._log.read_bytes()[offset:].decode(errors="replace")
+        if step.on_failure:
+            step.on_failure(output)
         cause = next((cause for sign, cause in _CAUSES if re.search(sign, output)), None)
         if shutil.disk_usage(self._folder).free < 1 << 20:
             cause = _NO_ROOM  # The log then had no room for the complaint.

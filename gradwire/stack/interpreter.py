@@ -20,6 +20,8 @@ _HOST_ONLY = ("PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "OPAL_PREFIX")
 class Stack(NamedTuple):
     python: Path
     is_private: bool
+    packages: Optional[Path] = None
+    """The site-packages folder that `--requirements` adds."""
 
     def mpirun(self) -> Optional[str]:
         """The mpirun beside the Python, or else the one on PATH."""
@@ -47,6 +49,8 @@ class Stack(NamedTuple):
                 os.path.abspath(entry) for entry in entries if not _is_for_another_python(entry)
             )
             entries = []
+        if self.packages:
+            environ["GRADWIRE_PACKAGES"] = str(self.packages)
         environ["PYTHONPATH"] = os.pathsep.join([str(_BOOT), *entries])
         return environ
 

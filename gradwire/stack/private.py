@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Dict, List
+from typing import Dict, List, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.files import gradwire_home
@@ -42,6 +42,12 @@ def private_folder() -> Path:
     pins = [pin for name in ("conda", "pip", "compiled") for pin in read_lock(name)]
     digest = hashlib.sha256("\n".join(pins).encode()).hexdigest()[:12]
     return Path(os.path.realpath(gradwire_home())) / "stacks" / digest
+
+
+def with_compilers(command: Sequence[str]) -> List[str]:
+    """Runs a command with the private stack's compilers, since the host may have none."""
+    prefix = f"CONDA_PREFIX={private_folder() / 'env'}"
+    return ["env", prefix, "bash", "-c", _ACTIVATED, "activated", *command]
 
 
 def read_lock(name: str) -> List[str]:
@@ -111,7 +117,7 @@ def _steps(folder: Path, stack: Stack) -> List[Step]:
     # attempt left half installed must be written again.
     options = ["--no-deps", "--no-cache-dir", "--ignore-installed", "--no-warn-script-location"]
     pip = [str(stack.python), "-m", "pip", "install", "--no-build-isolation", *options]
-    compiling = ["bash", "-c", _ACTIVATED, "activated", *pip, "--verbose", "--no-binary", ":all:"]
+    compiling = with_compilers([*pip, "--verbose", "--no-binary", ":all:"])
     return [
         Step(
             "Python 3.7, Open MPI and a compiler",

@@ -16,6 +16,7 @@ from gradwire.launcher.rendezvous import INVITATION
 from tests.launcher.jobs import LEAVING_JOB, LIMIT_SECONDS
 from tests.processes import is_running, wait_until
 from tests.ranks import CHECKOUT, finish
+from tests.stack.wheels import WITHOUT_INDEX, home_with_our_ops, write_wheel
 
 REPORT = """
 import json, os, socket
@@ -143,6 +144,28 @@ def test_a_host_that_cannot_take_part_is_named_with_the_cause(hosts, tmp_path):
     assert "differs from this host's" in refusal(script)
     hosts.run(1, "mount", "-t", "tmpfs", "none", Path(sys.executable).parent)
     assert f"It lacks {sys.executable}" in refusal(script)
+
+
+def test_each_host_installs_the_same_requirements(hosts, tmp_path):
+    home, own = home_with_our_ops(tmp_path / "home"), tmp_path / "private"
+    (home / "packages").symlink_to(own)
+    script = tmp_path / "script.py"
+    script.write_text("import apple, socket; print(socket.gethostname(), apple.VERSION)")
+
+    def launch_with(first, second):
+        for host, line in (("host0", first), ("host1", second)):
+            (own / host / "needs.txt").write_text(f"--no-index\n-f wheels\n{line}\n")
+            write_wheel(own / host / "wheels", "apple", "1.0")
+        write_wheel(own / "host1" / "wheels", "apple", "2.0")
+        flags = ("--requirements", own / "needs.txt")
+        env = {**WITHOUT_INDEX, "GRADWIRE_HOME": str(home)}
+        return finish(start(hosts, "launch", *flags, script, env=env), LIMIT_SECONDS)
+
+    result = launch_with("apple==1.0", "apple==1.0")
+    assert sorted(result.stdout.splitlines()) == ["host0 1.0", "host1 1.0"], result.stderr
+    assert all(list((own / host).glob("*/env/**/apple.py")) for host in hosts.names)
+    assert f"host1 cannot run the job. Its {own}/needs.txt" in launch_with("apple==1.0", "").stderr
+    assert "than this host's: apple-1.0, apple-2.0. Pin" in launch_with("apple", "apple").stderr
 
 
 def test_doctor_measures_each_direction_of_the_link(hosts):

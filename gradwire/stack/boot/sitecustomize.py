@@ -5,6 +5,7 @@ gradwire cannot go there: it may be the site-packages of another Python version.
 """
 
 import os
+import site
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
@@ -32,5 +33,7 @@ def _run_hidden_sitecustomize() -> None:
 
 sys.meta_path.insert(0, _HostPackages)
 _run_hidden_sitecustomize()
+if os.environ.get("GRADWIRE_PACKAGES"):
+    site.addsitedir(os.environ["GRADWIRE_PACKAGES"])
 # In the private stack the user's PYTHONPATH comes last, so that it cannot shadow a pinned package.
 sys.path.extend(filter(None, os.environ.get("GRADWIRE_USER_PATH", "").split(os.pathsep)))
