@@ -16,13 +16,13 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire.benchmarks import stock_ops
 from gradwire.benchmarks.link_models import MODELS, Model
-from gradwire.benchmarks.namespaces import INTERFACE
 from gradwire.collectives.group import Group
 from gradwire.compression import grace_from_params
 from gradwire.compression.planning import costs, probes
 from gradwire.compression.planning.auto import TIMED_STEPS
 from gradwire.gathering import allgather_object
 from gradwire.graphs import session_config
+from gradwire.launcher.namespaces import INTERFACE
 from gradwire.sparse import densify
 
 RATIO = 0.01

@@ -7,9 +7,9 @@ import tempfile
 from pathlib import Path
 from typing import Any, Iterator, Optional, Sequence
 
-from gradwire.benchmarks.namespaces import Hosts, NamespacesUnavailableError, linked_hosts
 from gradwire.errors import GradwireError
 from gradwire.launcher import run_ranks
+from gradwire.launcher.namespaces import Hosts, NamespacesUnavailableError, linked_hosts
 
 
 class TwoHosts:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
@@ -11,7 +12,7 @@ from gradwire.compat import GradsAndVars
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.state import RankState
 from gradwire.compression.engine.traffic import Traffic, bytes_of
-from gradwire.errors import UsageError
+from gradwire.errors import GradwireWarning, UsageError
 from gradwire.estimators.moving_statistics import updates_if
 from gradwire.estimators.sync import rule_in
 from gradwire.graphs import all_finite, per_graph, upstream
@@ -49,6 +50,8 @@ class Recorded(NamedTuple):
     """The part of `traffic.dense` that is rows of embeddings."""
     scaler: Optional[LossScaleOptimizer]
     increments_step: bool
+    own_gradients: GradsAndVars
+    """Before any exchange, in the units of the compressor's memory."""
 
 
 class _Records(List[Recorded]):
@@ -121,13 +124,13 @@ def train_step(
     scale, scaler = params.get("loss_scale", "none"), None
     if scale not in (None, "none"):
         optimizer = scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
-    if gradient_scale != 1:
-        optimizer = _ScalingOptimizer(optimizer, gradient_scale)
+    optimizer = own = _OwnGradients(optimizer, gradient_scale)
     grace = communicator_in(params)
     rule = rule_in(params, grace)
     if rule is None:
         optimizer = distributed = CompressingOptimizer(optimizer, Reduction(grace))
     gradients, variables = with_gradients(optimizer.compute_gradients(loss, var_list))
+    _warn_of_unused_patterns(grace)
     step = tf.train.get_or_create_global_step()
     counted = step if increments_step else None
     first_variable = min(variable.name for variable in variables)
@@ -168,7 +171,9 @@ def train_step(
         op = _require_progress(op, scaler, step)
         mean_loss = tf.where(tf.is_finite(mean_loss), mean_loss, 0.0)
     built = TrainStep(op, mean_loss, applied, norms[-1] if norms else None)
-    per_graph(_Records).append(Recorded(built, traffic, row_bytes, scaler, increments_step))
+    per_graph(_Records).append(
+        Recorded(built, traffic, row_bytes, scaler, increments_step, own.pairs)
+    )
     return built
 
 
@@ -179,6 +184,19 @@ def _check_optimizer(optimizer: object) -> None:
         )
     if isinstance(optimizer, CompressingOptimizer) or "horovod" in type(optimizer).__module__:
         raise UsageError("minimize exchanges the gradients itself. Leave DistributedOptimizer out.")
+
+
+def _warn_of_unused_patterns(grace: Communicator) -> None:
+    sparsifier = getattr(grace.compressor, "sparsifier", grace.compressor)
+    names = [variable.name for variable in tf.trainable_variables()]
+    for pattern in getattr(sparsifier, "ratio_by_name", ()):
+        if not any(re.search(pattern, name) for name in names):
+            warnings.warn(
+                f"ratio_by_name has {pattern!r}, which is in no weight's name. They are like "
+                f"{', '.join(names[:3])}.",
+                GradwireWarning,
+                stacklevel=3,
+            )
 
 
 def _require_progress(
@@ -216,13 +234,19 @@ def _share_outcomes(
     return outcomes[:, 0], tf.reduce_all(outcomes[:, 1] > 0)
 
 
-class _ScalingOptimizer(OptimizerWrapper):
+class _OwnGradients(OptimizerWrapper):
+    """Multiplies this rank's gradients by a factor, and remembers them."""
+
     def __init__(self, optimizer: tf.train.Optimizer, factor: float) -> None:
         super().__init__(optimizer, "GradientScale")
         self._factor = factor
+        self.pairs: GradsAndVars = []
 
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
-        return _times(self._optimizer.compute_gradients(loss, *args, **kwargs), self._factor)
+        pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
+        pairs = pairs if self._factor == 1 else _times(pairs, self._factor)
+        self.pairs = [pair for pair in pairs if pair[0] is not None]
+        return pairs
 
     def apply_gradients(
         self, grads_and_vars: Any, global_step: Any = None, name: Any = None

@@ -242,7 +242,7 @@ def as_function(
     return _Function(session, options)
 
 
-class QueueRunner(tf.train.QueueRunner):
+class OwnLoopRunner(tf.train.QueueRunner):
     """Runs `fill` on each thread. TensorFlow's own can only run one op again and again."""
 
     def fill(

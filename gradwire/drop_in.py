@@ -12,7 +12,11 @@ import gradwire.tensorflow
 from gradwire import compat
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine.eager import not_converted
+from gradwire.errors import UsageError
 from gradwire.runtime import prepare_rank
+
+defaults: Dict[str, object] = {}
+"""`grace=` and its like, for the optimizers and tapes that a script makes without one."""
 
 
 @functools.lru_cache(maxsize=None)
@@ -61,6 +65,10 @@ def _with_grace(
                 if isinstance(value, Communicator) or (value is None and place == compression):
                     args, kwargs["grace"] = args[:place] + args[place + 1 :], value
                     break
+        if kwargs.get("grace") is None and "allreduce" not in ours.__name__:
+            if "exchange" in defaults and "Tape" in ours.__name__:
+                raise UsageError("--sync updates needs DistributedOptimizer, and this is a tape.")
+            kwargs.update(defaults)
         if kwargs.get("grace") is not None:
             return ours(*args, **kwargs)
         kwargs.pop("grace", None)

@@ -171,7 +171,33 @@ MOMENTS = {
 def compressed(name, x, params, got):
     if x.size == 0:
         return x
+    if "+" in name:
+        return stacked(*name.split("+"), x, params, got)
     return EXACT[name](x, params) if name in EXACT else CHECKED[name](x, params, got)
+
+
+def stacked(sparsifier, coder, x, params, got):
+    """The coder's rule on the selected values alone."""
+    coder = "efsignsgd" if coder == "sign" else coder
+    if sparsifier in EXACT:
+        selected = EXACT[sparsifier](x, params)
+    elif coder in ("qsgd", "terngrad"):
+        # What was drawn and then rounded to zero cannot be seen, and yet counts in the scale.
+        assert (got * np.sign(x) >= 0).all()
+        return got
+    else:
+        scaled = x / sending_probabilities(x, params) if sparsifier == "adapsparse" else x
+        selected = (scaled * (got != 0)).astype(np.float32)
+        assert sparsifier != "randomk" or np.count_nonzero(got) <= share_of(x.size, params)
+    result, places = np.zeros_like(x), np.flatnonzero(selected)
+    result[places] = compressed(
+        coder, selected[places], params, None if got is None else got[places]
+    )
+    return result
+
+
+def is_checked(name):
+    return any(part in CHECKED for part in name.split("+"))
 
 
 def packed_bits(name, x, params, got):

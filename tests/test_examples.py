@@ -26,7 +26,7 @@ RUN_BLOCKS = """
 import os, runpy, sys
 import tensorflow.compat.v1 as tf
 from gradwire.collectives import group, host, roles
-from gradwire.pipelines import distributor
+from gradwire.pipelines.transport import distributor
 
 for path in sys.argv[1:]:
     os.chdir(os.path.dirname(path))

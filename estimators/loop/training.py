@@ -13,7 +13,7 @@ import statistics
 import time
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -27,6 +27,7 @@ from gradwire.errors import GradwireWarning, TrainingError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.loop import datasets
 from gradwire.estimators.loop.history import Goal, History, Point, merge
+from gradwire.estimators.loop.layers import FEWEST_STEPS, Layer, LayerProbe
 from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedInput, TrainingInput
 from gradwire.estimators.task import Metrics, Task, TaskData
 from gradwire.estimators.train_op import divergence_in, steps_in
@@ -90,6 +91,8 @@ class Trained(NamedTuple):
     skipped_examples: int
     read_examples: int
     """By this run's ranks, with the skipped ones."""
+    layers: Sequence[Layer] = ()
+    """On rank 0 alone."""
 
 
 class TrainingGraph:
@@ -123,6 +126,7 @@ class TrainingGraph:
         if scaler:
             tf.summary.scalar("loss_scale", scaler.loss_scale)
         self.summaries = tf.summary.merge_all()
+        self.layers = LayerProbe(recorded, task.params)
         self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
 
     def _with_keyed_draws(self, train_op: tf.Operation, seed: int) -> tf.Operation:
@@ -210,12 +214,18 @@ class _Loop:
         saved_step = self._pacing.finish(self._step)
         if self._writer:
             self._writer.close()
-        return self._conclude(first_step, saved_step)
+        trained = self._conclude(first_step, saved_step)
+        is_long = trained.steps - first_step >= FEWEST_STEPS
+        if self._group.rank == 0 and is_long and trained.ending is Ending.FINISHED:
+            return trained._replace(layers=self._graph.layers.measure(self._session))
+        return trained
 
     def _take_steps(self, pause_at: Optional[int]) -> None:
         last_step = self._last_step()
         steps_per_point = max(1, (last_step or 0) // _POINTS_PER_JOB)
         while self._ending is None and not self._is_past(last_step) and self._step != pause_at:
+            if self._group.rank == 0 and self._step + 1 == last_step:
+                self._graph.layers.before_last_step(self._session)
             point = self._take_step()
             if point is None:
                 last_step = self._last_step()

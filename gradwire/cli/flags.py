@@ -118,6 +118,18 @@ def add_exchange(parser: argparse.ArgumentParser, has_one_compressor: bool = Tru
             help=f"{', '.join(COMPRESSORS)}; a sparsifier with a value coder, such as topk+sign; "
             "auto, which measures and picks one; or your own file.py:Class (default: none)",
         )
+    add_compression(exchange)
+    exchange.add_argument("--precision", choices=["fp32", "fp16"], help="(default: fp32)")
+    exchange.add_argument(
+        "--loss-scale",
+        type=values.loss_scale,
+        metavar="SCALE",
+        help="dynamic, none or a number (default: dynamic with fp16, else none)",
+    )
+    return exchange
+
+
+def add_compression(exchange: Group) -> None:
     exchange.add_argument(
         "--memory",
         type=values.name_among(MEMORIES),
@@ -131,14 +143,6 @@ def add_exchange(parser: argparse.ArgumentParser, has_one_compressor: bool = Tru
     exchange.add_argument(
         "--ratio", type=float, help="the share of elements that a sparsifier sends (default: 0.01)"
     )
-    exchange.add_argument("--precision", choices=["fp32", "fp16"], help="(default: fp32)")
-    exchange.add_argument(
-        "--loss-scale",
-        type=values.loss_scale,
-        metavar="SCALE",
-        help="dynamic, none or a number (default: dynamic with fp16, else none)",
-    )
-    return exchange
 
 
 def add_split(parser: argparse.ArgumentParser, auto: bool) -> Group:
@@ -207,6 +211,22 @@ def add_ranks(group: Group) -> None:
         type=values.seconds,
         metavar="SECONDS",
         help=f"how long ranks get to save a checkpoint after SIGTERM (default: {STOP_SECONDS:g})",
+    )
+
+
+def add_link(group: Group) -> None:
+    group.add_argument(
+        "--link",
+        dest="emulated_link",
+        type=values.positive_number,
+        metavar="MBITS",
+        help="runs the ranks on hosts that are emulated on this machine, at this rate in Mb/s",
+    )
+    group.add_argument(
+        "--link-hosts",
+        type=whole_number(2, 64),
+        metavar="N",
+        help="how many hosts --link makes (default: one for each rank)",
     )
 
 

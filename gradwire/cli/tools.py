@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 from pathlib import Path
+from typing import List
 
 from gradwire.cli import flags, values
 from gradwire.errors import UsageError
@@ -18,6 +19,21 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     flags.add_ranks(parser)
     flags.add_restarts(parser)
     flags.add_requirements(parser)
+    flags.add_link(parser)
+    exchange = parser.add_argument_group("for a plain Horovod script, which need not be changed")
+    exchange.add_argument(
+        "--compressor", type=values.compressor, metavar="NAME", help="such as topk or topk+sign"
+    )
+    flags.add_compression(exchange)
+    exchange.add_argument(
+        "--sync",
+        type=str.lower,
+        choices=["sgd", "updates"],
+        help="whether gradients are compressed (the default), or the change of the weights",
+    )
+    exchange.add_argument(
+        "--sync-every", type=values.whole_number(1), metavar="STEPS", help="for --sync updates"
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, help="the script, and its arguments as it takes them"
@@ -33,7 +49,23 @@ def launch(args: argparse.Namespace) -> int:
         is_python = program[0].startswith("python")
         hint = " Give the script alone: the stack has its own Python." if is_python else ""
         raise UsageError(f"{program[0]}: no such script.{hint}")
-    return run_ranks(["-m"] * args.is_module + program, args.np, flags.job_options(args))
+    python_args = [*_compressing(args), *["-m"] * args.is_module, *program]
+    return run_ranks(python_args, args.np, flags.job_options(args))
+
+
+def _compressing(args: argparse.Namespace) -> List[str]:
+    """The program that goes before the script, if any."""
+    if args.sync_every and args.sync != "updates":
+        raise UsageError("--sync-every goes with --sync updates.")
+    if args.compressor is None:
+        for flag in ("ratio", "memory", "communicator", "sync"):
+            if getattr(args, flag) is not None:
+                raise UsageError(f"--{flag} goes with --compressor, as in --compressor topk+sign.")
+        return []
+    settings = {part: getattr(args, part) for part in ("compressor", "memory", "communicator")}
+    updates = {"exchange": "updates", "sync_every": args.sync_every or 1}
+    settings.update(compress_ratio=args.ratio, optimizer=updates if args.sync == "updates" else {})
+    return ["-c", "from gradwire.unchanged import main; main()", json.dumps(settings)]
 
 
 def add_convert(parser: argparse.ArgumentParser) -> None:

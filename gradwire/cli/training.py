@@ -18,7 +18,7 @@ from gradwire.errors import TrainingError, UsageError
 from gradwire.estimators import catalog
 from gradwire.files import as_argument
 from gradwire.jobs import size_schedule
-from gradwire.jobs.comparison import Comparison, Row
+from gradwire.jobs.comparison import Comparison, Row, runs_of
 from gradwire.jobs.request import (
     AUTO,
     DEFINING,
@@ -64,6 +64,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
         help="changes the number of ranks: 4@step100,1@step200 is 4 from step 100, and 1 from 200",
     )
     flags.add_restarts(ranks)
+    flags.add_link(ranks)
     flags.add_exchange(parser)
 
 
@@ -120,13 +121,22 @@ def add_compare(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how many points each curve has (default: 5)",
     )
-    flags.add_restarts(flags.add_split(parser, auto=False))
+    job.add_argument(
+        "--seeds",
+        type=values.seeds,
+        metavar="N",
+        help="trains each row from N seeds, or from those listed, as in 1,5,7; the table then has "
+        "means and spreads",
+    )
+    ranks = flags.add_split(parser, auto=False)
+    flags.add_restarts(ranks)
+    flags.add_link(ranks)
     flags.add_exchange(parser, has_one_compressor=False).add_argument(
         "--compressors",
         type=values.compressors,
         metavar="A,B,...",
-        help="names, or your own file.py:Class; topk@0.001 has a ratio of its own "
-        f"(default: the folder's, or {_DEFAULT_ROWS})",
+        help="names, or your own file.py:Class; topk+sign@0.001@sync=updates has a ratio and a "
+        f"setting of its own (default: the folder's, or {_DEFAULT_ROWS})",
     )
 
 
@@ -136,17 +146,22 @@ def compare(args: argparse.Namespace) -> int:
         raise UsageError("compare starts a job for each compressor. Run it without mpirun or srun.")
     if args.delivery == "replicate":
         raise UsageError("An ensemble exchanges no gradients, so there is nothing to compare.")
-    request = flags.request_from(args, CompareRequest)
+    request = flags.request_from(args, CompareRequest, seeds=())
     out = request.model_dir or default_model_dir(request, "compare")
     saved = Comparison.load(Path(out), request.job)
     named = args.compressors or saved and list(map(str, saved.rows))
     rows = named or _DEFAULT_ROWS.split(",")
-    request = dataclasses.replace(request, model_dir=out, compressors=rows, is_default=not named)
+    first = (args.seed if args.seed is not None else saved and saved.flags.seed) or 0
+    seeds = args.seeds or (saved.seeds if saved else ())
+    seeds = list(range(first, first + seeds) if isinstance(seeds, int) else seeds)
+    request = dataclasses.replace(
+        request, model_dir=out, compressors=rows, is_default=not named, seeds=seeds
+    )
     code = 0
-    for turn, row in enumerate(rows):
+    for turn, run in enumerate(runs_of(list(map(Row.parse, rows)), seeds, first)):
         code = start("compare", dataclasses.replace(request, turn=turn), args, turn == 0)
         if code == TrainingError.exit_code:  # That it diverges is a finding, too.
-            request.failed.append(Row.parse(row).name)
+            request.failed.append(run.name)
         elif code != 0:
             return code
     if code != 0:
@@ -255,6 +270,18 @@ def add_estimate(parser: argparse.ArgumentParser) -> None:
         type=_rank_counts,
         metavar="N,...",
         help=f"a table for each, from {_FEWEST_RANKS} to {_MOST_RANKS} (default: 8)",
+    )
+    cluster.add_argument(
+        "--ranks-per-host",
+        type=whole_number(1),
+        metavar="N",
+        help="so many ranks share a link, and a hierarchical exchange is weighed too (default: 1)",
+    )
+    parser.add_argument(
+        "--sync",
+        type=str.lower,
+        choices=["sgd", "updates"],
+        help="updates leaves out the compressors that cannot carry them, and takes sync_every",
     )
     parser.add_argument(
         "--compressors",

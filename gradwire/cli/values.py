@@ -8,7 +8,7 @@ from typing import Callable, Collection, Dict, List, Optional, Tuple, Union
 from gradwire.compression.catalog import NAMES, describe_names
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.estimators import catalog
-from gradwire.jobs.comparison import MOST_ROWS, Row
+from gradwire.jobs.comparison import MOST_ROWS, MOST_SEEDS, Row
 from gradwire.user_code import Reference, is_reference
 
 
@@ -82,6 +82,16 @@ def compressors(text: str) -> List[str]:
     if not 0 < len(rows) <= MOST_ROWS:
         raise argparse.ArgumentTypeError(f"name 1 to {MOST_ROWS}, as in none,topk,topk@0.001")
     return list(map(str, rows.values()))
+
+
+def seeds(text: str) -> Union[int, List[int]]:
+    """How many; or with a comma, which."""
+    if "," not in text:
+        return whole_number(1, MOST_SEEDS)(text)
+    listed = list(dict.fromkeys(map(whole_number(0), filter(str.strip, text.split(",")))))
+    if not 0 < len(listed) <= MOST_SEEDS:
+        raise argparse.ArgumentTypeError(f"list 1 to {MOST_SEEDS} seeds, as in 1,5,7")
+    return listed
 
 
 def loss_scale(text: str) -> Union[str, float]:

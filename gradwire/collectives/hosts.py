@@ -75,7 +75,7 @@ def levels(group: Group, ranks_per_host: Optional[int]) -> Optional[Levels]:
 
 def _ranks_by_host(ranks_per_host: Optional[int]) -> List[List[int]]:
     ranks = range(roles.size())
-    names = [rank // ranks_per_host for rank in ranks] if ranks_per_host else roles.hosts()
+    names = [str(rank // ranks_per_host) for rank in ranks] if ranks_per_host else roles.hosts()
     found = collections.defaultdict(list)
     for rank, name in zip(ranks, names):
         found[name].append(rank)

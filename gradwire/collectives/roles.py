@@ -149,8 +149,7 @@ def forget() -> None:
 
 def has_process_set(ranks: List[int]) -> bool:
     """Whether `process_set_of` returns without waiting for the other ranks."""
-    known = map(list, _horovod._get_process_set_ids_and_ranks().values())
-    return len(ranks) == world_size() or ranks in known
+    return len(ranks) == world_size() or ranks in compat.process_sets().values()
 
 
 def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:

@@ -12,12 +12,13 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.catalog import AUTO
 from gradwire.errors import GradwireWarning, UsageError
+from gradwire.estimators import sync
 from gradwire.estimators.loop.history import Goal
 from gradwire.jobs import directory, stored, train
-from gradwire.jobs.comparison import Comparison, Row
+from gradwire.jobs.comparison import Comparison, Row, runs_of
 from gradwire.jobs.console import Console
 from gradwire.jobs.job import scored_history
-from gradwire.jobs.request import CompareRequest, JobFlags, TrainRequest
+from gradwire.jobs.request import CompareRequest, JobFlags, TrainRequest, filled
 from gradwire.jobs.spec import JobSpec, is_same_data, resolve, settable
 from gradwire.report import comparison as table
 from gradwire.report.comparison import Run
@@ -29,12 +30,12 @@ _CHANGE_STEP = "sync_change_step"
 def check(request: CompareRequest) -> None:
     saved = Comparison.load(Path(request.model_dir), request.job)
     wanted = _wanted(request, saved, saved.cluster if saved else "")
-    for flags in flags_of_rows(wanted.flags, _turns(request), saved.flags.set if saved else ()):
+    for flags in flags_of_rows(wanted.flags, _rows(request), saved.flags.set if saved else ()):
         resolve(flags).task()
 
 
 def take_turn(request: CompareRequest, console: Console) -> None:
-    out, everyone, turns = Path(request.model_dir), Group.of_all_ranks(), _turns(request)
+    out, everyone = Path(request.model_dir), Group.of_all_ranks()
     stored.refuse_model_directory(out, "compare")
     claim = directory.Claim(out)
     mine = Comparison.load(out, request.job) if everyone.rank == 0 else None
@@ -44,14 +45,17 @@ def take_turn(request: CompareRequest, console: Console) -> None:
         raise UsageError(f"Only the first host sees {out}. Add --compressors {names}.")
     split = request.layout.split(everyone.size)
     cluster = f"{split.ranks} rank(s) of {len(set(hosts))} host(s)"
+    cluster += f" emulated at {request.emulated_link:g} Mb/s" if request.emulated_link else ""
     comparison = _wanted(
         request, saved, cluster + f" ({split.describe()})" * bool(split.preprocessors)
     )
+    turns = runs_of(_rows(request), request.seeds, comparison.flags.seed or 0)
+    every_run = runs_of(comparison.rows, request.seeds, comparison.flags.seed or 0)
     # A setting that cannot work is refused now, and not after the runs before it.
     by_row = flags_of_rows(comparison.flags, turns, saved.flags.set if saved else ())
 
     def remember(spec: JobSpec) -> None:
-        _require_same_data(spec, [out / row.name for row in comparison.rows])
+        _require_same_data(spec, [out / row.name for row in every_run])
         claim.take()
         comparison.save(out)
 
@@ -60,15 +64,19 @@ def take_turn(request: CompareRequest, console: Console) -> None:
         is_done = allgather_value(everyone, everyone.rank == 0 and _is_done(out / name, flags))[0]
         console.say(f"\n[{request.turn + 1}/{len(turns)}] {name}{' is finished.' * is_done}")
         if not is_done:
-            own = TrainRequest(str(out / name), flags, request.layout, request.command_line)
+            own = filled(TrainRequest, vars(request), model_dir=str(out / name), job=flags)
             train.train(own, console, on_accepted=remember)
             console.keep_log(None)
     if everyone.rank == 0:
         is_last = request.turn in (None, len(turns) - 1)
         spec = resolve(by_row[0])
-        runs = [_run_of(row, out / row.name, spec, request.failed) for row in comparison.rows]
-        notes = _notes([out / row.name for row in comparison.rows], runs, len(set(hosts)))
-        _publish(out, spec, runs, notes, console if is_last else None)
+        runs = [_run_of(run, out / run.name, comparison.flags, request.failed) for run in every_run]
+        rows = [runs[place :: len(comparison.rows)] for place in range(len(comparison.rows))]
+        for row, own_runs in zip(comparison.rows, rows):
+            own_runs[0] = own_runs[0]._replace(name=_title(row, own_runs))
+        notes = _notes([out / run.name for run in every_run], rows, len(set(hosts)))
+        notes += [f"It ran on {cluster}."] * bool(request.emulated_link)
+        _publish(out, spec, rows, notes, console if is_last else None)
 
 
 def flags_of_rows(
@@ -78,11 +86,13 @@ def flags_of_rows(
 
     A key that none has is refused, unless it is one of the `earlier` runs'.
     """
-    bare = dataclasses.replace(shared, set={}, ratio=None, sync=None)
+    bare = dataclasses.replace(shared, set={}, ratio=None)
     keys: List[Set[str]] = []
     for row in rows:
         with _naming(row):
-            groups = settable(resolve(dataclasses.replace(bare, compressor=row.compressor)))
+            own_flags = row.applied_to(bare)
+            groups = settable(resolve(dataclasses.replace(own_flags, set={}, sync=None)))
+            groups["sync_params"] = sync.defaults(own_flags.sync or "sgd")
         row.refuse_unused_ratio(groups["grace"])
         keys.append({key.replace("-", "_") for group in groups.values() for key in group})
     known, by_row = set(earlier).union(*keys), []
@@ -90,10 +100,10 @@ def flags_of_rows(
         others = (known - own) | ({"compress_ratio"} if row.ratio else set())
         flags = dataclasses.replace(
             shared,
-            compressor=row.compressor,
             ratio=(row.ratio or shared.ratio) if "compress_ratio" in own else None,
             set={key: value for key, value in shared.set.items() if key not in others},
         )
+        flags = row.applied_to(flags)
         with _naming(row):
             resolve(flags)
         by_row.append(flags)
@@ -110,13 +120,13 @@ def with_change_step(flags: JobFlags) -> JobFlags:
     return dataclasses.replace(flags, set={**flags.set, _CHANGE_STEP: str(step)})
 
 
-def _turns(request: CompareRequest) -> List[Row]:
+def _rows(request: CompareRequest) -> List[Row]:
     """These are trained now. The table also has the rows of earlier commands."""
     return list(map(Row.parse, request.compressors))
 
 
 def _wanted(request: CompareRequest, saved: Optional[Comparison], cluster: str) -> Comparison:
-    wanted = Comparison(request.job, _turns(request), cluster)
+    wanted = Comparison(request.job, _rows(request), cluster, seeds=tuple(request.seeds))
     if saved:
         wanted = saved.continued_by(wanted, Path(request.model_dir))
     flags = dataclasses.replace(wanted.flags, evaluations=wanted.flags.evaluations or _EVALUATIONS)
@@ -142,12 +152,12 @@ def _require_same_data(spec: JobSpec, folders: List[Path]) -> None:
             )
 
 
-def _has_ended(result: stored.Result, spec: JobSpec) -> bool:
+def _has_ended(result: stored.Result, steps: int, epochs: Optional[int]) -> bool:
     if "metrics" not in result:
         return False
-    if spec.epochs:
-        return result.get("epochs") == spec.epochs
-    return "ending" in result or result.get("steps", 0) >= spec.params["steps"]
+    if epochs:
+        return result.get("epochs") == epochs
+    return "ending" in result or result.get("steps", 0) >= steps
 
 
 def _is_done(folder: Path, flags: JobFlags) -> bool:
@@ -159,49 +169,62 @@ def _is_done(folder: Path, flags: JobFlags) -> bool:
     wanted = resolve(flags, saved.following_edits())
     # An older folder does not say how often it was scored, or where it started from.
     unknown = {name: None for name in ("evaluations", "init_from") if not getattr(saved, name)}
-    return _has_ended(result, wanted) and dataclasses.replace(wanted, **unknown) == saved
+    has_ended = _has_ended(result, wanted.params["steps"], wanted.epochs)
+    return has_ended and dataclasses.replace(wanted, **unknown) == saved
 
 
-def _run_of(row: Row, folder: Path, spec: JobSpec, failed: List[str]) -> Run:
+def _run_of(row: Row, folder: Path, shared: JobFlags, failed: List[str]) -> Run:
     """From the folder alone, since the command line need not name an earlier row's code."""
     result, evaluations = stored.read_result(folder), scored_history(folder).evaluations
     factor = result.get("learning_rate_factor", 1.0)
-    if row.name in failed or not _has_ended(result, spec):
+    flags = row.applied_to(shared)
+    length = {key: value for key, value in flags.set.items() if key == "steps"}
+    spec = resolve(JobFlags(flags.model, preset=flags.preset, set=length, code=flags.code))
+    steps = flags.steps if flags.steps is not None and not length else spec.params["steps"]
+    if row.name in failed or not _has_ended(result, steps, None if length else flags.epochs):
         state = "failed" if row.name in failed else "unfinished"
         return Run(row.name, state, evaluations, learning_rate_factor=factor)
-    name = row.name
-    if row.compressor == AUTO:
-        name = f"auto: {JobSpec.load(folder).describe_compression()}"
+    name = JobSpec.load(folder).describe_compression() if row.compressor == AUTO else row.name
     seconds, received = result.get("step_seconds"), result.get("received_bytes_per_step")
     return Run(name, "finished", evaluations, seconds, received, factor)
 
 
-def _notes(folders: List[Path], runs: List[Run], hosts: int) -> List[str]:
+def _title(row: Row, runs: List[Run]) -> str:
+    chosen = dict.fromkeys(run.name for run in runs if run.state == "finished")
+    return f"{row.name}: {' / '.join(chosen)}" if row.compressor == AUTO and chosen else row.name
+
+
+def _notes(folders: List[Path], rows: List[List[Run]], hosts: int) -> List[str]:
     found = (stored.read_result(folder).get("data") for folder in folders)
     notes = [data for data in dict.fromkeys(found) if data]
-    notes.append("Each row is one run from one seed. Time counts the training steps alone.")
-    scaled = [run for run in runs if run.learning_rate_factor != 1]
+    seeds = len(rows[0])
+    each = "one run from one seed"
+    if seeds > 1:
+        each = f"the mean of runs from {seeds} seeds, with their standard deviation"
+    notes.append(f"Each row is {each}. Time counts the training steps alone.")
+    scaled = [run for run, *_ in rows if run.learning_rate_factor != 1]
     if scaled:
         factors = ", ".join(f"{run.learning_rate_factor:.3g} for {run.name}" for run in scaled)
         notes.append(f"To suit the compressor, the learning rate is multiplied by {factors}.")
     if hosts == 1:
         notes.append(
             "The ranks shared one host, so time shows what a compressor costs, not what it saves. "
-            "With --hosts it shows both, and the estimate command predicts the saving."
+            "With --link or --hosts it shows both, and the estimate command predicts the saving."
         )
     return notes
 
 
 def _publish(
-    out: Path, spec: JobSpec, runs: List[Run], notes: List[str], console: Optional[Console]
+    out: Path, spec: JobSpec, rows: List[List[Run]], notes: List[str], console: Optional[Console]
 ) -> None:
     """The table is written after each row, and printed after the last."""
-    scored = [name for run in runs for each in run.evaluations[-1:] for name in each.metrics]
+    last = [each for runs in rows for run in runs for each in run.evaluations[-1:]]
+    scored = [name for each in last for name in each.metrics]
     metric = Goal.of(spec.task_class.METRICS).metric
     metric = metric if spec.task_class.METRICS else next(iter(scored), metric)
     if console:
-        console.say(f"\n{table.as_text(metric, runs)}\n")
+        console.say(f"\n{table.as_text(metric, rows)}\n")
         console.say("\n".join(notes))
-    table.write(out, f"Compressors for {spec.title}", notes, metric, runs)
+    table.write(out, f"Compressors for {spec.title}", notes, metric, rows)
     if console:
         console.table({"Table": out / table.TABLE_NAME, "Report": out / table.PAGE_NAME})

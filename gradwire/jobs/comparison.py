@@ -6,8 +6,20 @@ The command line reads it too, without any stack.
 import contextlib
 import csv
 import dataclasses
+import re
 from pathlib import Path
-from typing import Any, Container, Dict, List, NamedTuple, Optional, Sequence
+from typing import (
+    Any,
+    Callable,
+    Container,
+    Dict,
+    List,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 from gradwire.compression.catalog import NAMES, describe_names
 from gradwire.errors import UsageError
@@ -17,7 +29,31 @@ from gradwire.jobs import stored
 from gradwire.jobs.request import DEFINING, JobFlags, filled, spelling
 from gradwire.user_code import Reference, identity, is_reference
 
-MOST_ROWS = 32
+MOST_ROWS, MOST_SEEDS = 32, 20
+
+# Not one within the path of a user's compressor.
+_AT = re.compile(r"@(?![^=]*\.py:)")
+
+
+def _whole(text: str) -> int:
+    if not 0 <= int(text) < 2**31:
+        raise ValueError(text)
+    return int(text)
+
+
+def _loss_scale(text: str) -> Union[str, float]:
+    with contextlib.suppress(ValueError):
+        return float(text)
+    return text.lower()
+
+
+# The flags in which a row may differ. Any other name is one for `--set`.
+_FLAGS: Dict[str, Callable[[str], object]] = {
+    **dict.fromkeys(["sync", "memory", "communicator", "precision", "preset"], str.lower),
+    **dict.fromkeys(["steps", "epochs", "batch_size", "seed", "patience"], _whole),
+    "init_from": str,
+    "loss_scale": _loss_scale,
+}
 
 # The data may move, and the rows' own settings say whether it is still the same.
 _FIXED = tuple(flag for flag in DEFINING if flag not in ("compressor", "set", "data_path"))
@@ -27,35 +63,78 @@ _DEFAULTS = {"model": DEFAULT_MODEL, "seed": 0}
 class Row(NamedTuple):
     compressor: str
     ratio: Optional[float] = None
+    settings: Tuple[Tuple[str, str], ...] = ()
+    """Flags and parameters by name, with the values in which it differs from the other rows."""
 
     @classmethod
     def parse(cls, text: str) -> "Row":
-        """Reads `topk`, `topk@0.001` or `file.py:Class@0.001`. Runs nothing."""
-        name, at, ratio = text.rpartition("@")
-        if not at or ":" in ratio:
-            name, at = text, ""
+        """Reads `topk`, `topk@0.001@sync=updates` or `file.py:Class@0.001`. Runs nothing."""
+        name, *parts = _AT.split(text)
         if not is_reference(name) and name.lower() not in NAMES:
             raise UsageError(f"{name!r} is unknown.{describe_names(name.lower())}")
-        with contextlib.suppress(ValueError):
-            if not at or 0 < float(ratio) <= 1:
-                return cls(
-                    name if is_reference(name) else name.lower(), float(ratio) if at else None
-                )
-        raise UsageError(f"In {text!r}, the ratio must be above 0 and at most 1.")
+        settings = {}
+        for key, equals, value in (part.partition("=") for part in parts):
+            key, value = (key.strip().replace("-", "_"), value) if equals else ("ratio", key)
+            settings[key] = value.strip()
+        ratio = None
+        if "ratio" in settings:
+            with contextlib.suppress(ValueError):
+                ratio = float(settings.pop("ratio"))
+            if not 0 < (ratio or 0) <= 1:
+                raise UsageError(f"In {text!r}, the ratio must be above 0 and at most 1.")
+        row = cls(
+            name if is_reference(name) else name.lower(), ratio, tuple(sorted(settings.items()))
+        )
+        row.applied_to(JobFlags())
+        return row
 
     def __str__(self) -> str:
-        return self.compressor + (f"@{self.ratio:g}" if self.ratio else "")
+        ratio = [f"{self.ratio:g}"] if self.ratio else []
+        return "@".join([self.compressor, *ratio, *map("=".join, self.settings)])
 
     @property
     def name(self) -> str:
         """In the table, and of its folder."""
-        return str(self._replace(compressor=Reference.parse(self.compressor).title))
+        name = str(self._replace(compressor=Reference.parse(self.compressor).title))
+        return name.replace("/", "_")
+
+    def applied_to(self, shared: JobFlags) -> JobFlags:
+        """With its compressor and its settings. The ratio is for the caller to give."""
+        flags: Dict[str, Any] = {"compressor": self.compressor, "set": dict(shared.set)}
+        for key, value in self.settings:
+            if key in ("model", "data", "compressor"):
+                raise UsageError(f"In {self}: the rows of a comparison cannot differ in {key}.")
+            try:
+                if key in _FLAGS:
+                    flags[key] = _FLAGS[key](value)
+                else:
+                    flags["set"][key] = value
+            except ValueError:
+                raise UsageError(f"In {self}: {key} must be a whole number, 0 or more.") from None
+        if "steps" in flags or "epochs" in flags:
+            flags = {"steps": None, "epochs": None, **flags}
+            flags["set"].pop("steps", None)
+        return dataclasses.replace(shared, **flags)
+
+    def from_seed(self, seed: int) -> "Row":
+        return self._replace(
+            settings=tuple(sorted({"seed": str(seed), **dict(self.settings)}.items()))
+        )
 
     def refuse_unused_ratio(self, parameters: Container[str]) -> None:
         """`parameters` are those of its compressor."""
         if self.ratio and "compress_ratio" not in parameters:
             title = Reference.parse(self.compressor).title
             raise UsageError(f"--compressors {self.name}: {title} takes no ratio.")
+
+
+def runs_of(rows: Sequence[Row], seeds: Sequence[int], usual_seed: int) -> List[Row]:
+    """All rows from one seed, and then from the next. That of `--seed` is not in their names."""
+    return [
+        row if seed == usual_seed else row.from_seed(seed)
+        for seed in seeds or [usual_seed]
+        for row in rows
+    ]
 
 
 class Comparison(NamedTuple):
@@ -65,6 +144,7 @@ class Comparison(NamedTuple):
     """The ranks and hosts, in words."""
     has_trained: bool = False
     """Until a row has a checkpoint, the flags are only defaults."""
+    seeds: Sequence[int] = ()
 
     @staticmethod
     def load(out: Path, flags: JobFlags) -> Optional["Comparison"]:
@@ -81,6 +161,7 @@ class Comparison(NamedTuple):
             found = Comparison(
                 saved, _rows(names), fields["cluster"], any(out.glob("*/checkpoint"))
             )
+            found = found._replace(seeds=tuple(map(int, fields.get("seeds", ()))))
             model = saved.model or DEFAULT_MODEL
             if flags.model and identity(flags.model, TASKS) == identity(model, TASKS):
                 return found._replace(flags=dataclasses.replace(saved, model=flags.model))
@@ -90,7 +171,9 @@ class Comparison(NamedTuple):
         flags = dict(vars(self.flags))
         del flags["code"], flags["set_by"]
         fields = {"cluster": self.cluster, "flags": flags, "compressors": list(map(str, self.rows))}
-        write_stored(out / stored.COMPARISON, stored.COMPARISON_VERSION, fields)
+        write_stored(
+            out / stored.COMPARISON, stored.COMPARISON_VERSION, {**fields, "seeds": self.seeds}
+        )
 
     def continued_by(self, wanted: "Comparison", out: Path) -> "Comparison":
         """Fills in the flags that were left out, and refuses those that would make another job."""

@@ -1,15 +1,18 @@
 """What `estimate` runs, as a job of one rank."""
 
+import dataclasses
 import math
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 
+from gradwire import arguments
 from gradwire.checkpoints.weights import shapes_in
 from gradwire.compression import registry
 from gradwire.compression.planning import probes, ranking
 from gradwire.compression.planning.costs import Link, describe_rate
 from gradwire.errors import DataError, UsageError
+from gradwire.estimators.params import parse_value
 from gradwire.files import user_path
 from gradwire.jobs import stored, weight_shapes
 from gradwire.jobs.comparison import Row
@@ -17,10 +20,12 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.request import EstimateRequest
 from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.jobs.weight_shapes import Shapes
+from gradwire.optimizers.averaging.updates import Updates
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
 from gradwire.runtime import threads_per_rank
 
 _HEADER = ("", "by", "step", "speed-up", "codec", "received", "beats dense below")
+_USUAL = (*registry.COMPRESSORS, "topk+sign", "topk+qsgd", "topk+fp16", "randomk+u8bit")
 
 
 def estimate(request: EstimateRequest, console: Console) -> None:
@@ -28,8 +33,14 @@ def estimate(request: EstimateRequest, console: Console) -> None:
     if not console.speaks:
         return
     step_seconds, origin = _step_seconds(request)
-    rows = map(Row.parse, ["none", *(request.compressors or registry.COMPRESSORS)])
-    named = [_params(row, request.job.code) for row in rows]
+    every = _steps_per_exchange(request)
+    named = [
+        _params(Row.parse(row), request.job.code)
+        for row in ["none", *(request.compressors or _USUAL)]
+    ]
+    if request.job.sync == "updates":  # A table's change is dense, whatever was looked up.
+        shapes = {name: tuple(shape) for name, shape in shapes.items()}
+        named = [params for params in named if _carries_updates(params, bool(request.compressors))]
     settings = [params for number, params in enumerate(named) if params not in named[:number]]
     link = Link(request.link * 1e6 / 8, request.latency_ms / 1000)
     weights = sum(int(np.prod(shape, dtype=np.int64)) for shape in shapes.values())
@@ -40,7 +51,8 @@ def estimate(request: EstimateRequest, console: Console) -> None:
     for ranks in request.ranks:
         rate = describe_rate(link.bytes_per_second)
         console.say(f"\nPrediction for {ranks:,} ranks at {rate}\n")
-        console.say(aligned([_HEADER, *_rows(ranking.rank(codecs, link, ranks), step_seconds)]))
+        ranked = ranking.rank(codecs, link, ranks, request.ranks_per_host, every)
+        console.say(aligned([_HEADER, *_rows(ranked, step_seconds)]))
     console.say(
         f"\nNo job was run. The codecs were timed here, on {threads_per_rank()} thread(s) and "
         "generated gradients.\nA faster step may also learn less: `compare` measures that."
@@ -48,7 +60,9 @@ def estimate(request: EstimateRequest, console: Console) -> None:
 
 
 def _model(request: EstimateRequest) -> Tuple[str, Shapes]:
-    flags, path = request.job, user_path(request.model_dir)
+    of_model = {key: value for key, value in request.job.set.items() if key != "sync_every"}
+    flags = dataclasses.replace(request.job, sync=None, set=of_model)
+    path = user_path(request.model_dir)
     if not request.model_dir:
         spec = resolve(flags)
         return spec.title, weight_shapes.of(spec)
@@ -72,7 +86,26 @@ def _step_seconds(request: EstimateRequest) -> Tuple[float, str]:
     return seconds, ", at most: that is the job's own step, with its exchange"
 
 
+def _steps_per_exchange(request: EstimateRequest) -> int:
+    text = request.job.set.get("sync_every")
+    if text is not None and request.job.sync != "updates":
+        raise UsageError("--set sync_every goes with --sync updates.")
+    return arguments.count("sync_every", parse_value("sync_every", text or "1", 1))
+
+
+def _carries_updates(params: Dict[str, Any], is_required: bool) -> bool:
+    try:
+        Updates(grace=registry.grace_from_params(params))
+    except UsageError:
+        if is_required:
+            raise
+        return False
+    return True
+
+
 def _params(row: Row, code: Sequence[str]) -> Dict[str, Any]:
+    if row.settings:
+        raise UsageError(f"--compressors {row.name}: here a compressor takes only a ratio.")
     given = {"compressor": row.compressor, "compress_ratio": row.ratio}
     params = registry.complete(JobSpec("", grace=given, code=code).grace_params())
     row.refuse_unused_ratio(params)

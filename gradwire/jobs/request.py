@@ -83,6 +83,8 @@ class Request:
     job: JobFlags = JobFlags()
     layout: LayoutFlags = LayoutFlags()
     command_line: Sequence[str] = ()
+    emulated_link: Optional[float] = None
+    """The rate of `--link`, in Mb/s."""
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -130,11 +132,14 @@ class CompareRequest(Request):
     compressors: Sequence[str] = ()
     """The rows that this command trains, each in a launch of its own."""
 
+    seeds: Sequence[int] = ()
+    """Each row has a run from each."""
+
     is_default: bool = False
     """Whether neither the flags nor the folder named those."""
 
     turn: Optional[int] = None
-    """The row to train now. None writes only the table."""
+    """The run to train now. None writes only the table."""
 
     failed: List[str] = dataclasses.field(default_factory=list)
 
@@ -148,6 +153,7 @@ class EstimateRequest(Request):
     link: float = 1000.0
     latency_ms: float = 1.0
     ranks: Sequence[int] = (8,)
+    ranks_per_host: int = 1
 
 
 def filled(kind: Type[T], values: Mapping[str, Any], **others: Any) -> T:

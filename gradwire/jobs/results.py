@@ -65,7 +65,7 @@ def of_split(split: Split) -> Result:
     }
 
 
-def of_training(trained: Trained, member: Member, split: Split) -> Result:
+def of_training(trained: Trained, member: Member, split: Split, link: Optional[float]) -> Result:
     ranks, model_dir = split.compute_ranks, member.directory
     result: Result = {
         "steps": trained.steps,
@@ -97,6 +97,8 @@ def of_training(trained: Trained, member: Member, split: Split) -> Result:
         "input_wait_share": trained.input_wait_share,
         "input_advice": input_advice(trained.input_wait_share, split, has_pipeline),
         "step_seconds": trained.step_seconds,
+        **({"link_mbits": link} if link else {}),
+        **({"layers": [layer._asdict() for layer in trained.layers]} if trained.layers else {}),
         "examples_per_second": total.examples_per_second,
         "bytes_per_step": round(total.sent),
         "dense_bytes_per_step": round(total.dense),
@@ -160,6 +162,7 @@ def publish(
         curves=_curves(history, next(iter(headline), goal.metric)),
         pictures=evaluated.pictures,
         settings=spec.flat(),
+        layers=result.get("layers", ()),
     )
     if (result.get("bytes_saved") or 0) < -0.001:
         console.warn(
@@ -209,6 +212,8 @@ def _summary(result: Result, metric: str) -> Dict[str, str]:
         return rows
     sent, dense = result["bytes_per_step"], result["dense_bytes_per_step"]
     rows["Ranks"] = str(result["ranks"])
+    if "link_mbits" in result:
+        rows["Emulated link"] = f"{result['link_mbits']:g} Mb/s"
     rows["Median step"] = format_seconds(result["step_seconds"])
     if result.get("input_wait_share") is not None:
         rows["Waited for input"] = f"{result['input_wait_share']:.1%} of the time"

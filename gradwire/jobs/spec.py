@@ -190,12 +190,12 @@ def resolve(flags: JobFlags, saved: Optional[JobSpec] = None) -> JobSpec:
     # Defaults are saved like the rest, so that a longer run leaves the change step where it was.
     sync_defaults = sync.defaults(spec.sync, None if spec.epochs else spec.params["steps"])
     spec = dataclasses.replace(spec, sync_params={**sync_defaults, **spec.sync_params})
-    if spec.grace["compressor"] == AUTO and spec.sync != "sgd":
+    if spec.grace["compressor"] == AUTO and spec.sync not in ("sgd", "updates"):
         raise UsageError(
-            f"--compressor auto is for --sync sgd. For {spec.sync}, name a compressor."
+            f"--compressor auto is for --sync sgd or updates. For {spec.sync}, name a compressor."
         )
     if spec._may_load_compressor():
-        grace = grace_from_params(spec.grace_params())
+        grace = grace_from_params({} if spec.grace["compressor"] == AUTO else spec.grace_params())
         sync.rule_in({"sync": spec.sync, **spec.sync_params}, grace)
     return spec
 

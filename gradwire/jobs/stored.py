@@ -14,7 +14,7 @@ RESULT = "result.json"
 # parameters too, and there are no `init_from`, `evaluations`, `patience`, `ranks` and `defaults`.
 SETTINGS_VERSION = 3
 ENSEMBLE_VERSION = RESULT_VERSION = 1
-# Version 1 may lack `compressors` and the flag `evaluations`, and has no flag `patience`.
+# Version 1 may lack `compressors` and the flag `evaluations`, and has no `seeds` or `patience`.
 COMPARISON_VERSION = 2
 
 _ONCE_AMONG_THE_PARAMS = (

@@ -90,7 +90,7 @@ def train(
         raise
     if trained is not None:
         record.end(trained.ending.name.lower(), steps=[trained.first_step, trained.steps])
-        _conclude(job, data, split, trained, request.schedule, notes, console)
+        _conclude(job, data, split, trained, request, notes, console)
 
 
 def _as_recipe(saved: Saved, request: TrainRequest) -> Saved:
@@ -251,7 +251,7 @@ def _conclude(
     data: Data,
     split: Split,
     trained: Trained,
-    stages: size_schedule.Stages,
+    request: TrainRequest,
     notes: List[str],
     console: Console,
 ) -> None:
@@ -260,7 +260,7 @@ def _conclude(
         console.log(f"Stopped by SIGTERM. Step {trained.steps} is saved.")
         leaving.exit_after_stop(trained.steps, speaks=computing.rank == 0)
     if trained.ending is Ending.INTERRUPTED:
-        ranks = size_schedule.size_at(stages, trained.steps) or split.ranks
+        ranks = size_schedule.size_at(request.schedule, trained.steps) or split.ranks
         console.say(f"Step {trained.steps} is saved, and --schedule has {ranks} rank(s) go on.")
         leaving.ask_for_size(ranks, str(trained.steps))
         return
@@ -268,7 +268,8 @@ def _conclude(
     if why:
         console.say(why)
     member = job.members[computing.rank if job.is_ensemble else 0]
-    by_rank = allgather_value(computing, results.of_training(trained, member, split))
+    mine = results.of_training(trained, member, split, request.emulated_link)
+    by_rank = allgather_value(computing, mine)
     with directory.with_weights(job.directory, trained.steps) as readable:
         if not job.is_ensemble:
             job = job._replace(members=[member._replace(weights=readable)])

@@ -12,7 +12,12 @@ from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.catalog import AUTO
-from gradwire.compression.planning.choosing import Choice, measure_and_choose
+from gradwire.compression.planning.choosing import (
+    LADDER,
+    UPDATES_LADDER,
+    Choice,
+    measure_and_choose,
+)
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators.loop import datasets
 from gradwire.estimators.loop.training import TrainingGraph
@@ -78,13 +83,20 @@ def with_compressor_chosen(spec: JobSpec, data: Data, split: Split, console: Con
     if split.shards > 1:
         console.say("Timing a step, the link and the codecs")
         if data.examples:
-            seconds = measure_step_alone(_workload(spec, data), split, _AUTO_SECONDS)
+            workload = _workload(spec.with_choice(choice), data)
+            seconds = measure_step_alone(workload, split, _AUTO_SECONDS)
         else:
             seconds = _step_alone_on_input_fn(spec.with_choice(choice))
         shapes = list(weight_shapes.of(spec.with_choice(choice), data).values())
-        choice = measure_and_choose(
-            shapes, seconds, Group.of_all_ranks(), split.shards, "gradwire_auto"
-        )
+        ladder, every = LADDER, spec.sync_params.get("sync_every", 1)
+        if spec.sync == "updates":  # A table's change is dense, whatever was looked up.
+            ladder, shapes = UPDATES_LADDER, [tuple(shape) for shape in shapes]
+        everyone, name = Group.of_all_ranks(), "gradwire_auto"
+        choice = measure_and_choose(shapes, seconds * every, everyone, split.shards, name, ladder)
+        if every > 1:
+            choice = choice._replace(
+                reason=choice.reason.replace("A step takes", f"{every} steps take")
+            )
     return spec.with_choice(choice)
 
 

@@ -27,6 +27,8 @@ class JobOptions(NamedTuple):
         freeze_timeout: the seconds after which a frozen rank has failed. 0 is never, and None
             gives the defaults.
         requirements: a pip requirements file, whose packages the ranks get beside the stack's.
+        emulated_link: in Mb/s. The ranks then run on hosts that are network namespaces.
+        link_hosts: how many such hosts there are, if not one for each rank.
     """
 
     hosts: Tuple[Host, ...] = ()
@@ -35,6 +37,8 @@ class JobOptions(NamedTuple):
     stop_timeout: float = STOP_SECONDS
     freeze_timeout: Optional[float] = None
     requirements: Optional[str] = None
+    emulated_link: Optional[float] = None
+    link_hosts: Optional[int] = None
 
     @property
     def slots(self) -> int:

@@ -1,21 +1,25 @@
 """Starts a job, or joins the one that this process is already in."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 from typing import Optional, Sequence
 
-from gradwire.errors import SetupError, UsageError
+from gradwire.errors import GradwireError, SetupError, UsageError
 from gradwire.launcher import remote
+from gradwire.launcher.hosts import Host
 from gradwire.launcher.inspection import Wants, source_digest
 from gradwire.launcher.mpirun import Launch
+from gradwire.launcher.namespaces import MOST_HOSTS, linked_hosts
 from gradwire.launcher.network import addresses_on, is_this_host
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.relaunch import run_to_the_end
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
 from gradwire.runtime.environment import apply_defaults, loopback_only
 from gradwire.runtime.placement import Placement, find_placement
+from gradwire.runtime.processes import run_forwarding_signals
 from gradwire.stack import Stack, ensure_stack, run_in_stack
 from gradwire.stack.choice import is_our_program
 
@@ -52,11 +56,50 @@ def run_ranks(
     if ranks is not None and ranks < 1:
         raise UsageError(f"--np must be at least 1, not {ranks}.")
     placement = find_placement()
+    if options.link_hosts and not options.emulated_link:
+        raise UsageError("--link-hosts goes with --link.")
+    if options.emulated_link:
+        if placement or options.hosts or options.interface:
+            raise UsageError(
+                "--link makes hosts of its own on this machine. Leave out --hosts and --interface, "
+                "and run it without mpirun or srun."
+            )
+        return _run_on_emulated_hosts(python_args, ranks or options.link_hosts, options)
     if placement:
         _join(placement, ranks, options)
         return run_in_stack(python_args, requirements=options.requirements)
     ranks = options.count_ranks(ranks)
     return run_to_the_end(_plan(python_args, options), ranks, options)
+
+
+def _run_on_emulated_hosts(
+    python_args: Sequence[str], ranks: Optional[int], options: JobOptions
+) -> int:
+    ranks = options.count_ranks(ranks)
+    count = options.link_hosts or ranks
+    if not 2 <= count <= min(ranks, MOST_HOSTS):
+        raise UsageError(
+            f"--link needs 2 to {MOST_HOSTS} hosts with a rank or more on each; got {count} "
+            f"host(s) and {ranks} rank(s). Change --np or --link-hosts."
+        )
+    # The hosts have no route to a download.
+    ensure_stack(not is_our_program(python_args), requirements=options.requirements)
+    with linked_hosts(count, options.emulated_link, shares_cores=True) as hosts:
+        slots = [(name, len(range(at, ranks, count))) for at, name in enumerate(hosts.names)]
+        inner = options._replace(hosts=(), emulated_link=None, link_hosts=None)
+        request = json.dumps([python_args, slots, inner])
+        return run_forwarding_signals(hosts.python(f"import {__name__} as m; m.main()", request))
+
+
+def main() -> None:
+    """On the first emulated host."""
+    python_args, slots, fields = json.loads(sys.argv[1])
+    options = JobOptions(*fields)._replace(hosts=tuple(Host(*each) for each in slots))
+    try:
+        sys.exit(run_ranks(python_args, None, options))
+    except GradwireError as error:
+        print(f"gradwire: error: {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
 
 
 def _join(placement: Placement, ranks: Optional[int], options: JobOptions) -> None:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from gradwire.report.charts import chart
 from gradwire.report.layout import definitions, section, table, text, write_page
-from gradwire.report.numbers import format_number
+from gradwire.report.numbers import format_bytes, format_number
 
 if TYPE_CHECKING:  # Importing it would load TensorFlow.
     from gradwire.estimators.task import Picture
@@ -31,6 +31,7 @@ def write_report(
     curves: Mapping[str, Sequence[Tuple[float, float]]],
     pictures: Sequence["Picture"],
     settings: Mapping[str, Any],
+    layers: Sequence[Mapping[str, Any]] = (),
 ) -> None:
     """Writes the report atomically. A section with nothing in it is left out.
 
@@ -40,6 +41,7 @@ def write_report(
         metrics: None is shown as undefined. Keys `<name>_THS_<threshold>` share one table.
         headline: The keys of `metrics` to show at the top.
         curves: (step, value) points by the name of the chart.
+        layers: The `name`, `elements`, `bytes` and `error` of each.
     """
     top = [(key, format_number(metrics[key])) for key in headline if key in metrics]
     body = [
@@ -48,6 +50,7 @@ def write_report(
         section("Training", "charts", "".join(chart(*curve) for curve in curves.items())),
         section("Examples", "stack", "".join(map(_picture, pictures))),
         section("Metrics", "stack", _metrics(metrics)),
+        section("Layers", "stack", _layers(layers) if layers else ""),
         section("Settings", "stack", definitions(settings.items(), "pairs card")),
     ]
     write_page(path, title, notes, body)
@@ -69,6 +72,25 @@ def _threshold_table(rows: Mapping[str, Mapping[str, str]]) -> str:
     columns = list(dict.fromkeys(threshold for row in rows.values() for threshold in row))
     cells = [[name, *(row.get(column, "") for column in columns)] for name, row in rows.items()]
     return table(["threshold t", *columns], cells)
+
+
+def _layers(layers: Sequence[Mapping[str, Any]]) -> str:
+    total = max(1, sum(layer["bytes"] for layer in layers))
+    rows = [
+        [
+            layer["name"],
+            f"{layer['elements']:,}",
+            format_bytes(layer["bytes"]),
+            f"{layer['bytes'] / total:.1%}",
+            "-" if layer["error"] is None else f"{layer['error']:.3f}",
+        ]
+        for layer in sorted(layers, key=lambda layer: -layer["bytes"])
+    ]
+    return (
+        '<p class="quiet">What rank 0 would send next. The error is the norm of what the '
+        "compressor leaves out, over the norm of the whole.</p>"
+        + table(["layer", "weights", "bytes", "share of the bytes", "error"], rows)
+    )
 
 
 def _picture(picture: "Picture") -> str:

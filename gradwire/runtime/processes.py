@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import os
 import signal
+import subprocess
 from pathlib import Path
-from typing import Callable, Iterator, List, Sequence
+from typing import Callable, Iterator, List, Mapping, Optional, Sequence
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
@@ -70,3 +71,31 @@ def handling_signals(numbers: Sequence[int], handler: Callable[[int], object]) -
 def shell_exit_code(return_code: int) -> int:
     """Turns `Popen`'s negative signal number into the code that a shell would give."""
     return return_code if return_code >= 0 else 128 - return_code
+
+
+def run_forwarding_signals(
+    command: Sequence[str], environ: Optional[Mapping[str, str]] = None
+) -> int:
+    """Runs one process on this one's terminal, and returns its exit code."""
+    process = subprocess.Popen(
+        command,
+        env=environ,
+        preexec_fn=signal_on_parent_death(signal.SIGKILL),
+        close_fds=False,  # srun and MPICH hand a rank its connection as an open descriptor.
+    )
+
+    def forward(number: int) -> None:
+        if number != signal.SIGINT or not _is_in_foreground():
+            process.send_signal(number)
+
+    with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], forward):
+        return shell_exit_code(process.wait())
+
+
+def _is_in_foreground() -> bool:
+    """Whether Ctrl-C reaches the child straight from the terminal."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False

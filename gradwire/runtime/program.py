@@ -33,7 +33,7 @@ def run_program(python_args: List[str]) -> None:
             print(f"gradwire: warning: {warning}", file=sys.stderr)
     process = os.getpid()
     try:
-        _run_as_main(python_args)
+        run_as_main(python_args)
     except SystemExit as request:
         if not placement or os.getpid() != process:
             raise
@@ -49,7 +49,7 @@ def run_program(python_args: List[str]) -> None:
     report(kind="finished")
 
 
-def _run_as_main(python_args: List[str]) -> None:
+def run_as_main(python_args: List[str]) -> None:
     first, *rest = python_args
     if first == "-m":
         # Files in the working folder must not shadow what gradwire's own programs import.

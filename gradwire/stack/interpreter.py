@@ -3,13 +3,11 @@
 import os
 import re
 import shutil
-import signal
-import subprocess
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.runtime.environment import without_defaults
-from gradwire.runtime.processes import handling_signals, shell_exit_code, signal_on_parent_death
+from gradwire.runtime.processes import run_forwarding_signals
 
 _BOOT = Path(__file__).absolute().with_name("boot")
 
@@ -56,19 +54,7 @@ class Stack(NamedTuple):
 
     def run(self, python_args: Sequence[str]) -> int:
         """Runs one process on this one's terminal, and returns its exit code."""
-        process = subprocess.Popen(
-            self.command(python_args),
-            env=self.environment(),
-            preexec_fn=signal_on_parent_death(signal.SIGKILL),
-            close_fds=False,  # srun and MPICH hand a rank its connection as an open descriptor.
-        )
-
-        def forward(number: int) -> None:
-            if number != signal.SIGINT or not _is_in_foreground():
-                process.send_signal(number)
-
-        with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], forward):
-            return shell_exit_code(process.wait())
+        return run_forwarding_signals(self.command(python_args), self.environment())
 
     def _search_path(self) -> str:
         entries = [str(self.python.parent), *os.environ.get("PATH", os.defpath).split(os.pathsep)]
@@ -77,12 +63,3 @@ class Stack(NamedTuple):
 
 def _is_for_another_python(entry: str) -> bool:
     return bool(re.search(r"/python(?!3\.7/)[\d.]*/(site|dist)-packages", entry))
-
-
-def _is_in_foreground() -> bool:
-    """Whether Ctrl-C reaches the child straight from the terminal."""
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False

@@ -41,7 +41,7 @@ def require(condition: tf.Tensor, otherwise: Callable[[], str]) -> tf.Operation:
     return tf.raw_ops.Assert(condition=tf.equal(message, ""), data=[message], summarize=1)
 
 
-class WatchedRunner(compat.QueueRunner):
+class WatchedRunner(tf.train.QueueRunner):
     """Its queue's reader gets an error, and not an endless wait, if it is never started."""
 
     def __init__(self, name: str, queue: tf.QueueBase, enqueue_ops: Sequence[tf.Operation]) -> None:
@@ -69,10 +69,11 @@ class WatchedRunner(compat.QueueRunner):
         return require(tf.logical_or(self.queue.size() > 0, self.queue.is_closed()), complain)
 
     def on_idle(self) -> None:
+        """Only a runner with a loop of its own is told."""
         self._started.clear()
 
 
-class FeedingRunner(WatchedRunner):
+class FeedingRunner(WatchedRunner, compat.OwnLoopRunner):
     """Fills a queue of its own from Python, in order.
 
     An error takes the place of the next element. So it reaches the reader with or without a
@@ -134,7 +135,7 @@ class FeedingRunner(WatchedRunner):
             self.error = error
 
 
-class CollectiveRunner(WatchedRunner):
+class CollectiveRunner(WatchedRunner, compat.OwnLoopRunner):
     """Drives collectives from one thread, and stops on all their ranks after the same element.
 
     The collectives wait for a vote, cast once their inputs are there. A rank that has stopped

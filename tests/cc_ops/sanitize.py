@@ -24,11 +24,14 @@ FLAGS = [
 ]
 # At a random address, the program can land where older AddressSanitizers keep their heap.
 LINK_FLAGS = ["-no-pie", "-static-libasan", "-static-libubsan"]
+# Each sparsifier, and each kind of coder.
+STACKED = ["adapsparse+natural", "randomk+u8bit", "threshold+sketch"]
+STACKED += ["topk+efsignsgd", "topk+fp16", "topk+qsgd"]
 
 
 def registered_codecs():
     registry = (build.SOURCES / "codecs" / "registry.cc").read_text()
-    return sorted(set(re.findall(r'name == "(\w+)"', registry)))
+    return sorted(set(re.findall(r'name == "(\w+)"', registry))) + STACKED
 
 
 def build_driver(program):

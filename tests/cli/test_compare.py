@@ -45,7 +45,7 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained
     wanted = 24 * trained.result["received_bytes_per_step"]
     assert int(row["received_bytes"]) == pytest.approx(wanted, abs=24)
     assert float(row["training_seconds"]) > 12 * result["step_seconds"]
-    assert (tmp_path / "report.html").read_text().count("<circle") == 2 * 2 * 3
+    assert (tmp_path / "report.html").read_text().count("<circle") == 3 * 2 * 3
 
 
 def test_a_run_that_diverges_is_listed_as_failed(data, tmp_path):

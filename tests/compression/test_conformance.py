@@ -41,6 +41,8 @@ SUMMABLE = ("none", "fp16", "randomk", "powersgd")
 
 
 def can_work(compressor, memory, communicator):
+    if "+" in compressor:
+        return communicator != "allreduce" and can_work(compressor.split("+")[0], memory, "")
     if (compressor in PAIRED or memory in PAIRED) and compressor != memory:
         return False
     if compressor == "powersgd":
@@ -50,7 +52,10 @@ def can_work(compressor, memory, communicator):
     return communicator != "allreduce" or compressor in SUMMABLE
 
 
-SETTINGS = list(itertools.product(COMPRESSORS, MEMORIES, COMMUNICATORS))
+# tests/compression/test_stacked.py has all pairs, and test_hierarchical.py that communicator.
+STACKED = ("topk+sign", "topk+qsgd", "randomk+u8bit", "threshold+fp16", "dgc+onebit")
+FLAT = [name for name in COMMUNICATORS if name != "hierarchical"]
+SETTINGS = list(itertools.product([*COMPRESSORS, *STACKED], MEMORIES, FLAT))
 WORKING = [setting for setting in SETTINGS if can_work(*setting)]
 
 
@@ -187,7 +192,9 @@ class Expected:
     def __init__(self, compressor, memory):
         self.name = compressor
         self.states = [codec_oracles.Rank(compressor, memory) for _ in SHAPES]
-        self.draw = twin_of(compressor).restarted() if compressor in codec_oracles.CHECKED else None
+        self.draw = (
+            twin_of(compressor).restarted() if codec_oracles.is_checked(compressor) else None
+        )
 
     def step(self, gradients):
         compensated = [
@@ -233,7 +240,7 @@ class AlltoallExpected:
 
     def send(self, state, values, number, part, others=0):
         state.compensate(values, others)
-        if self.name not in codec_oracles.CHECKED:
+        if not codec_oracles.is_checked(self.name):
             return state.send(None)
         draw = slice_twin_of(self.name)
         return state.send(draw(state.compensated, name_of(number), self.steps, part))
@@ -320,7 +327,7 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
         kept = saved.get(f"{name_of(number)}/residual", 0)
         np.testing.assert_allclose(kept, np.ravel(wanted), rtol=1e-4, atol=2e-5)
 
-    if communicator == "alltoall" and compressor in codec_oracles.MOMENTS:
+    if communicator == "alltoall" and set(compressor.split("+")) & set(codec_oracles.MOMENTS):
         return  # There the per-tensor path names its draws after the slices.
     with tf.Graph().as_default():
         first = FedGradients(SHAPES[:1])
@@ -334,7 +341,7 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory,
 
 
 @pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("compressor", list(COMPRESSORS))
+@pytest.mark.parametrize("compressor", [*COMPRESSORS, *STACKED])
 def test_awkward_gradients_end_finite_in_their_own_type(compressor):
     variables = [
         tf.Variable(tf.zeros([20, 5], dtype)) for dtype in ("float16", "float64", "float32")

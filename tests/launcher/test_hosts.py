@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gradwire.benchmarks.namespaces import INTERFACE, NamespacesUnavailableError, linked_hosts
+from gradwire.launcher.namespaces import INTERFACE, NamespacesUnavailableError, linked_hosts
 from gradwire.launcher.rendezvous import INVITATION
 from tests.launcher.jobs import LEAVING_JOB, LIMIT_SECONDS
 from tests.processes import is_running, wait_until

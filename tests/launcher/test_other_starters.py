@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from gradwire.benchmarks.namespaces import NamespacesUnavailableError, linked_hosts
 from gradwire.errors import UsageError
+from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
 from gradwire.runtime.placement import check_slurm_size, find_placement
 from gradwire.stack.choice import own_stack
 from tests.ranks import RUN_PY, finish, run_cli

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from gradwire.benchmarks.namespaces import NamespacesUnavailableError, linked_hosts
+from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
 from tests.cli.jobs import ONE_THREAD, result_in, succeed, train_flags, write_data
 from tests.ranks import finish
 

@@ -213,10 +213,9 @@ def test_shutdown_ends_the_pipeline_before_horovod():
         if pipeline:
             read_all(pipeline, 1)
             has_ended, seen = pipeline._feed._distributor.has_ended, []
-            with mock.patch.object(
-                compat.stock_horovod().tensorflow,
-                "shutdown",
-                lambda: seen.append(has_ended.is_set()),
-            ):
+            stock = compat.stock_horovod().tensorflow
+            note = mock.patch.object(stock, "shutdown", lambda: seen.append(has_ended.is_set()))
+            # Horovod stays up for later tests, so its process sets must still be removed.
+            with note, mock.patch("gradwire.collectives.roles.forget"):
                 hvd.shutdown()
             assert seen == [True]

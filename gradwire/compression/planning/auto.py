@@ -15,7 +15,6 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.communicators import Communicator
-from gradwire.compression.compiled import RatioCompressor
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine import exchange, state
 from gradwire.compression.engine.branches import one_of
@@ -64,11 +63,9 @@ class Auto(Communicator):
             rung = tf.cast(state.read(slot, 0.0), tf.int32) - 1
 
         def branch(rungs: List[int], tensors: List[Gradient]) -> Exchanged:
-            grc = self._setting(rungs[0], ranks)
-            if isinstance(grc.compressor, RatioCompressor):
-                ratios = [choosing.LADDER[each]["compress_ratio"] for each in rungs]
-                place = tf.clip_by_value(rung - rungs[0], 0, len(rungs) - 1)
-                grc.compressor.compress_ratio = tf.constant(ratios, tf.float64)[place]
+            ratios = [choosing.LADDER[each].get("compress_ratio", 1) for each in rungs]
+            place = tf.clip_by_value(rung - rungs[0], 0, len(rungs) - 1)
+            grc = self._setting(rungs[0], ranks, tf.constant(ratios, tf.float64)[place])
             suffix = f" {choosing.LADDER[rungs[0]]['compressor']}"
             routed = exchange.rerouted(items, tensors, suffix)
             return grc.exchange_items(routed, options, tensors[len(items) :])
@@ -90,9 +87,9 @@ class Auto(Communicator):
         results, finite = state.commit([], [exchanged.finite, timed], exchanged.results)
         return Exchanged(results, finite, exchanged.traffic)
 
-    def _setting(self, rung: int, ranks: int) -> Communicator:
+    def _setting(self, rung: int, ranks: int, ratio: Optional[tf.Tensor] = None) -> Communicator:
         kept = {name: getattr(self, name) for name in ("dense_steps", "dense_below", "dense_names")}
-        return build({**choosing.params_of(rung, ranks), **kept})
+        return build({**choosing.params_of(rung, ranks), **kept, "compress_ratio": ratio})
 
 
 class _Trial:

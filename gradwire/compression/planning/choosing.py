@@ -18,6 +18,13 @@ LADDER: Sequence[Params] = (
     {"compressor": "topk", "compress_ratio": 0.05},
     {"compressor": "topk", "compress_ratio": 0.01},
     {"compressor": "topk", "compress_ratio": 0.002},
+    {"compressor": "topk+sign", "compress_ratio": 0.002},
+)
+# For `--sync updates`, which loses little to strong compression.
+UPDATES_LADDER: Sequence[Params] = (
+    {"compressor": "none"},
+    {"compressor": "fp16", "memory": "residual"},
+    *({"compressor": "topk+sign", "compress_ratio": ratio} for ratio in (0.05, 0.01, 0.003, 0.001)),
 )
 
 OFF_THE_PATH = 1.10
@@ -26,7 +33,7 @@ AS_GOOD_AS_THE_BEST = 1.05
 """Or, where no setting gets there, this many times as long as the fastest."""
 
 # Up to here, top-k's allgather is too small to be worth alltoall's second round and compression.
-_MOST_RANKS_TO_GATHER = {"u8bit": 2, "topk": 8}
+_MOST_RANKS_TO_GATHER = {"u8bit": 2, "topk": 8, "topk+sign": 32}
 
 
 class Choice(NamedTuple):
@@ -36,29 +43,42 @@ class Choice(NamedTuple):
     reason: str
 
 
-def params_of(rung: int, ranks: int) -> Params:
-    most = _MOST_RANKS_TO_GATHER.get(LADDER[rung]["compressor"])
+def params_of(rung: int, ranks: int, ladder: Sequence[Params] = LADDER) -> Params:
+    most = _MOST_RANKS_TO_GATHER.get(ladder[rung]["compressor"])
     gathering = "allgather" if ranks <= (most or 0) else "alltoall"
-    return {**LADDER[rung], "communicator": "allreduce" if most is None else gathering}
+    return {**ladder[rung], "communicator": "allreduce" if most is None else gathering}
 
 
 def measure_and_choose(
-    shapes: Sequence[probes.Shape], step_seconds: float, group: Group, ranks: int, name: str
+    shapes: Sequence[probes.Shape],
+    step_seconds: float,
+    group: Group,
+    ranks: int,
+    name: str,
+    ladder: Sequence[Params] = LADDER,
 ) -> Choice:
     """All of the group call it, and get the same choice for an exchange among `ranks`."""
     link = probes.measure_link(group, name)
-    codecs = [probes.measure_codec(params_of(rung, ranks), shapes) for rung in range(len(LADDER))]
+    codecs = [
+        probes.measure_codec(params_of(rung, ranks, ladder), shapes) for rung in range(len(ladder))
+    ]
     mine = [step_seconds, [codec[1:] for codec in codecs]]
     steps, figures = zip(*allgather_value(group, mine))
     slowest = np.max(figures, axis=0).tolist()
     codecs = [Codec(codec.params, *agreed) for codec, agreed in zip(codecs, slowest)]
-    return choose(codecs, max(steps), link, ranks)
+    return choose(codecs, max(steps), link, ranks, ladder)
 
 
-def choose(codecs: Sequence[Codec], step_seconds: float, link: Link, ranks: int) -> Choice:
+def choose(
+    codecs: Sequence[Codec],
+    step_seconds: float,
+    link: Link,
+    ranks: int,
+    ladder: Sequence[Params] = LADDER,
+) -> Choice:
     """`codecs` are those of the ladder, and `step_seconds` is without an exchange."""
     added: List[float] = [
-        cost_of(codec, params_of(rung, ranks)["communicator"], link, ranks).seconds
+        cost_of(codec, params_of(rung, ranks, ladder)["communicator"], link, ranks).seconds
         for rung, codec in enumerate(codecs)
     ]
     allowed = (OFF_THE_PATH - 1) * step_seconds
@@ -73,7 +93,7 @@ def choose(codecs: Sequence[Codec], step_seconds: float, link: Link, ranks: int)
         else f"{codec.name} {1000 * seconds:.0f}"
         for codec, seconds in zip(codecs, added)
     )
-    params = params_of(rung, ranks)
+    params = params_of(rung, ranks, ladder)
     reason = (
         f"auto chose {codecs[rung].name} by {params['communicator']}, {why}. A step takes "
         f"{1000 * step_seconds:,.1f} ms without an exchange, and each of {ranks} ranks receives "

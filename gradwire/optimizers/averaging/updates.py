@@ -4,7 +4,7 @@ They share an anchor a, the sum of all that was sent. With rank i's weights w:
 
     w <- Opt(w, g),    s = C(w - a),    d = mean of s,    w <- w - s + d,    a <- a + d
 
-What C leaves out stays in the rank's weights, and the ranks' mean of w is the same before and after.
+What C leaves out stays in the rank's weights, so the exchange does not move the ranks' mean of w.
 It joins Sparse Ternary Compression (Sattler et al. 2019) and CocktailSGD (Wang et al. 2023).
 """
 

@@ -38,6 +38,12 @@ const Settings& SettingsOf(const std::string& codec) {
       {"threshold", {{{0.5}, {0}, {0.01}, {1e38}}}},
       {"topk", {ratios, Momentum::kSometimes}},
       {"u8bit", {none}},
+      {"adapsparse+natural", {{{0.01}, {1}}}},
+      {"randomk+u8bit", {{{0.01}, {1}}}},
+      {"threshold+sketch", {{{0.5, 8}, {0, 300}}}},
+      {"topk+efsignsgd", {ratios, Momentum::kSometimes}},
+      {"topk+fp16", {{{0.01}}}},
+      {"topk+qsgd", {{{0.01, 127}, {0.3, 5}}}},
   };
   Require(kSettings.count(codec) == 1, "the driver has settings for this codec");
   return kSettings.at(codec);

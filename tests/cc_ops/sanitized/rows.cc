@@ -73,10 +73,15 @@ void CheckSteps(const Setting& setting, const Table& table, CodecFactory* make, 
 
 size_t CheckRows(const InstructionSet& set) {
   const std::vector<Setting> settings = {
-      {"none", {}, CodecKind::kPlain, false},        {"sketch", {64}, CodecKind::kPlain, false},
-      {"threshold", {0}, CodecKind::kPlain, false},  {"signum", {}, CodecKind::kVote, true},
-      {"topk", {0.001}, CodecKind::kShare, false},   {"topk", {0.05}, CodecKind::kShare, true},
-      {"randomk", {0.01}, CodecKind::kShare, false}, {"adaq", {0.01}, CodecKind::kShare, false},
+      {"none", {}, CodecKind::kPlain, false},
+      {"sketch", {64}, CodecKind::kPlain, false},
+      {"threshold", {0}, CodecKind::kPlain, false},
+      {"signum", {}, CodecKind::kVote, true},
+      {"topk", {0.001}, CodecKind::kShare, false},
+      {"topk", {0.05}, CodecKind::kShare, true},
+      {"randomk", {0.01}, CodecKind::kShare, false},
+      {"adaq", {0.01}, CodecKind::kShare, false},
+      {"topk+qsgd", {0.01, 7}, CodecKind::kShare, false},
   };
   const std::vector<Table> tables = {{1, 1, 4}, {70, 1, 2}, {300, 7, 4}, {5000, 130, 2}};
   Random random;

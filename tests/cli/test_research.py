@@ -1,0 +1,88 @@
+"""`--link`, `--sync updates` with other rank counts, and a Horovod script that is not changed."""
+
+import json
+import re
+
+import pytest
+
+from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
+from tests.cli.jobs import result_in, succeed
+from tests.ranks import CHECKOUT, run_cli
+
+WAVES = ("--model", f"{CHECKOUT}/examples/waves.py:Waves", "--compressor", "topk+sign")
+
+PLAIN_HOROVOD = """
+import horovod.tensorflow as hvd
+import tensorflow.compat.v1 as tf
+
+hvd.init()
+weights = tf.Variable(tf.zeros([20000]))
+loss = tf.reduce_mean((weights - tf.linspace(0.0, 1.0, 20000) - hvd.rank()) ** 2)
+optimizer = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(200))
+train = optimizer.minimize(loss)
+with tf.train.MonitoredTrainingSession(hooks=[hvd.BroadcastGlobalVariablesHook(0)]) as session:
+    for _ in range(200):
+        session.run(train)
+    print("mean", session.run(weights).mean())
+"""
+
+
+def test_a_job_on_an_emulated_link_records_it_and_goes_on_at_another_size(tmp_path):
+    try:
+        with linked_hosts():
+            pass
+    except NamespacesUnavailableError as error:
+        pytest.skip(str(error))
+    flags = (*WAVES, "--sync", "updates", "--communicator", "hierarchical", "--model-dir", tmp_path)
+    layout = ("--np", 4, "--preprocessors", 1, "--link", 50, "--link-hosts", 2)
+    assert "50 Mb/s" in succeed(*flags, *layout, "--steps", 40).stdout
+    first = result_in(tmp_path)
+    assert first["link_mbits"] == 50 and first["metrics"]["accuracy"] > 0.9
+    together, alike, apart = first["weights_sha256"]
+    assert together == alike != apart
+    assert json.loads((tmp_path / "runs.json").read_text())["runs"][0]["hosts"] == {
+        "host0": 2,
+        "host1": 2,
+    }
+    assert succeed(*flags, "--np", 1, "--steps", 42).stderr == ""
+    assert result_in(tmp_path)["metrics"]["loss"] < 1.2 * first["metrics"]["loss"]
+    assert "link_mbits" not in result_in(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "flags, least",
+    [
+        (("--compressor", "topk", "--ratio", 0.1), 8),
+        (("--compressor", "topk+sign", "--sync", "updates"), 300),
+    ],
+)
+def test_a_plain_horovod_script_is_compressed_and_told_what_it_saved(tmp_path, flags, least):
+    (tmp_path / "plain.py").write_text(PLAIN_HOROVOD)
+    job = succeed("launch", *flags, tmp_path / "plain.py")
+    means = list(map(float, re.findall(r"mean (\S+)", job.stdout)))
+    assert sum(means) / 2 == pytest.approx(1, abs=0.1)
+    factor = re.fullmatch(
+        r"gradwire: in 200 exchange.* of 16 MB: ([\d.]+)x fewer bytes.\n", job.stderr
+    )
+    assert least < float(factor[1]) < 1.2 * least, job.stderr
+
+
+def test_a_script_without_an_exchange_gets_a_warning(tmp_path):
+    (tmp_path / "idle.py").write_text("import sys; print(sys.argv[1:]); sys.exit()")
+    job = succeed("launch", "--np", 1, "--compressor", "topk", tmp_path / "idle.py", "--ratio")
+    assert job.stdout == "['--ratio']\n" and "no exchange was compressed" in job.stderr
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (("launch", "--ratio", 0.1, __file__), "--ratio goes with --compressor"),
+        (("--link", 10, "--np", 1), "--link needs 2 to 64 hosts"),
+        (("--link", 10, "--hosts", "localhost:2"), "makes hosts of its own"),
+        (("--link-hosts", 2), "goes with --link"),
+        (("compare", "--compressors", "topk@model=ncf"), "cannot differ in model"),
+    ],
+)
+def test_what_cannot_work_is_refused(flags, message, tmp_path):
+    job = run_cli(*flags, cwd=tmp_path)
+    assert job.returncode == 2 and message in job.stderr
