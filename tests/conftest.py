@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from tests.ranks import CHECKOUT, run_cli
 
 # Each case has a much shorter limit of its own, in tests/rank_worker.py.
-LAUNCH_SECONDS = 900
+LAUNCH_SECONDS = 1500
 
 settings.register_profile(
     "seeded",

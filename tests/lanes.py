@@ -18,8 +18,9 @@ from gradwire.runtime.processes import signal_on_parent_death
 
 FOLDER = "GRADWIRE_TEST_LANES"
 
-# The long units go first, so that the lanes end together.
-FIRST = ("3 ranks", "tests/cli", "2 ranks", "tests/launcher", "1 ranks", "tests/test_examples")
+# The first lane begins with those that keep both cores busy. The other works from the far end,
+# where the launcher's tests are, which mostly sleep.
+FIRST, LAST = ("3 ranks", "2 ranks", "tests/cli", "tests/released"), "tests/launcher"
 
 
 def pytest_addoption(parser):
@@ -34,17 +35,17 @@ def unit_of(item):
 
 
 def units_of(items):
+    def place(name):
+        return name.startswith(LAST), [*map(name.startswith, FIRST), True].index(True)
+
     units = {}
     for item in items:
         units.setdefault(unit_of(item), []).append(item)
-    return [
-        units[name]
-        for name in sorted(units, key=lambda name: [*map(name.startswith, FIRST), True].index(True))
-    ]
+    return list(enumerate(units[name] for name in sorted(units, key=place)))
 
 
 def run_free_units(units, folder, config):
-    for number, unit in enumerate(units):
+    for number, unit in units:
         try:
             (folder / f"unit-{number}").mkdir()
         except FileExistsError:
@@ -82,7 +83,7 @@ def pytest_runtestloop(session):
         folder = Path(os.environ.pop(FOLDER))
         with (folder / f"{os.getpid()}.reports").open("w") as file:
             config.pluginmanager.register(Recorder(config, file))
-            run_free_units(units, folder, config)
+            run_free_units(reversed(units), folder, config)
         return True
     option = config.option
     is_watched = option.maxfail or option.usepdb or option.capture == "no" or option.collectonly

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import tensorflow.compat.v1 as tf
 from mpi4py import MPI
+from tensorflow.python.util import deprecation
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import GradwireWarning
@@ -48,7 +49,8 @@ def run_cases(folder):
         test = getattr(importlib.import_module(module), name)
         started = time.monotonic()
         faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
-        with tf.Graph().as_default(), warnings.catch_warnings():
+        # TensorFlow spends an eighth of the time that it builds a graph on deprecation notes.
+        with tf.Graph().as_default(), deprecation.silence(), warnings.catch_warnings():
             warnings.simplefilter("error", GradwireWarning)
             try:
                 test(**arguments)

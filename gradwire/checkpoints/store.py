@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional
 
 import numpy as np
-from google.protobuf import text_format  # type: ignore[import]
+from google.protobuf import text_format  # type: ignore[import, unused-ignore]
 
 from gradwire.compat import CheckpointState
 from gradwire.errors import DataError

@@ -215,6 +215,8 @@ def _training_command(request: Request, args: argparse.Namespace) -> str:
     for flag, value in request.job.given().items():
         if flag in (*DEFINING, "on_bad_record") and flag not in ("data_path", "set"):
             words += [spelling(flag), shlex.quote(str(value))]
+    if args.requirements is not None:
+        words += ["--requirements", as_argument(args.requirements)]
     settings = [shlex.quote(f"{key}={value}") for key, value in request.job.set.items()]
     return " ".join(words + (["--set", *settings] if settings else []))
 

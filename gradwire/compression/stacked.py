@@ -60,7 +60,7 @@ class StackedCompressor(CompiledCompressor):
 
 def _kernel_of(part: object, role: str, names: Sequence[str]) -> str:
     classes = tuple(catalog.COMPRESSORS[name].load() for name in dict.fromkeys(names))
-    is_plain = isinstance(part, classes) and is_fusable(part, "compress", "decompress")
+    is_plain = type(part) in classes and is_fusable(part, "compress", "decompress")
     if not is_plain or not isinstance(part, CompiledCompressor):
         raise UsageError(
             f"The {role} of a StackedCompressor is an instance of "

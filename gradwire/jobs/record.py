@@ -17,6 +17,7 @@ from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.jobs.console import Console
 from gradwire.jobs.spec import JobSpec, changes
 from gradwire.runtime import threads_per_rank
+from gradwire.stack.packages import distributions_in
 from gradwire.user_code import Reference
 
 FILE_NAME = "runs.json"
@@ -50,6 +51,7 @@ class Record:
         self._earlier = read(model_dir) if self._path else []
         used = [name for name in (spec.model, spec.grace["compressor"]) if name in spec.code]
         code = {Reference.parse(name).title: Reference.parse(name).sha256() for name in used}
+        added = os.environ.get("GRADWIRE_PACKAGES")
         self._run: Dict[str, Any] = {
             "started": _now(),
             "command": " ".join(map(shlex.quote, command_line)),
@@ -59,6 +61,7 @@ class Record:
                 "python": platform.python_version(),
                 **{name: importlib.import_module(name).__version__ for name in _PACKAGES},
             },
+            "added_packages": distributions_in(Path(added)) if added else [],
             "hosts": {name: hosts.count(name) for name in hosts},
             "threads_per_rank": threads_per_rank(),
             "code_sha256": code,

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Iterator, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
-from google.protobuf.message import DecodeError  # type: ignore[import]
+from google.protobuf.message import DecodeError  # type: ignore[import, unused-ignore]
 
 from gradwire import compat
 from gradwire.errors import DataError

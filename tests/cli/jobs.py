@@ -1,4 +1,4 @@
-"""Runs small U-Net jobs through the command line."""
+"""Runs small jobs through the command line."""
 
 import json
 import time
@@ -7,11 +7,15 @@ import psutil
 
 from tests.pipelines.image_sets import write_pairs
 from tests.processes import is_running, wait_until
-from tests.ranks import finish, run_cli, start_cli
+from tests.ranks import CHECKOUT, finish, run_cli, start_cli
 
 # The number of threads changes the weights, so it must not follow the number of ranks.
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
 SMALL = ("--model", "unet", "--set", "crop_size=16", "--set", "crops_per_image=2")
+
+# For what a job does whatever its model.
+WAVES = ("--model", f"{CHECKOUT}/examples/waves.py:Waves", "--steps", 300, "--precision", "fp16")
+WAVES_JOB = (*WAVES, "--compressor", "topk", "--checkpoint-every", 20)
 
 
 def write_data(folder):
@@ -30,10 +34,10 @@ def succeed(*args, **options):
 
 
 def kill_a_rank(flags, model_dir, rank):
-    """Starts a job, kills one rank at step 8, and requires all to end soon and to name it."""
+    """Starts a job, kills one rank at step 40, and requires all to end soon and to name it."""
     process = start_cli(*flags, env=ONE_THREAD)
     # The second checkpoint has only just been begun.
-    wait_until(lambda: list(model_dir.glob("model.ckpt-8.*")), 120)
+    wait_until(lambda: list(model_dir.glob("model.ckpt-40.*")), 120)
     family = psutil.Process(process.pid).children(recursive=True)
     (victim,) = [
         each

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from tests.cli.jobs import ONE_THREAD, SMALL, result_in, succeed
+from tests.cli.jobs import ONE_THREAD, WAVES, result_in, succeed
 from tests.processes import wait_until
 from tests.ranks import finish, run_cli, start_cli
 
@@ -16,12 +16,12 @@ def table_in(folder):
         return {row["compressor"]: row for row in csv.DictReader(handle)}
 
 
-def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained, data, tmp_path):
+def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(calm, tmp_path):
     flags = ("compare", "--model-dir", tmp_path, "--evaluations", 3)
     flags += ("--compressors", "auto,topk@0.01")
-    job = (*SMALL, "--data", data, "--steps", 24, "--precision", "fp16")
+    flags, job = (*flags, *WAVES[:2]), WAVES[2:]
     process = start_cli(*flags, *job, env=ONE_THREAD)
-    wait_until(lambda: list(tmp_path.glob("topk@0.01/model.ckpt-8.ranks.json")), 180)
+    wait_until(lambda: list(tmp_path.glob("topk@0.01/model.ckpt-100.ranks.json")), 180)
     process.send_signal(signal.SIGINT)
     first = finish(process)
     assert first.returncode == 130 and "auto chose" in first.stdout
@@ -40,16 +40,16 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(trained
     second = succeed(*flags).stdout
     assert "auto is finished" in second and "Resuming" in second and "auto chose" not in second
     result, row = result_in(tmp_path / "topk@0.01"), table_in(tmp_path)["topk@0.01"]
-    assert result["weights_sha256"] == trained.result["weights_sha256"]
-    assert float(row["dice_defective"]) == trained.result["metrics"]["dice_defective"]
-    wanted = 24 * trained.result["received_bytes_per_step"]
-    assert int(row["received_bytes"]) == pytest.approx(wanted, abs=24)
-    assert float(row["training_seconds"]) > 12 * result["step_seconds"]
+    assert result["weights_sha256"] == calm["weights_sha256"]
+    assert float(row["accuracy"]) == calm["metrics"]["accuracy"]
+    wanted = 300 * calm["received_bytes_per_step"]
+    assert int(row["received_bytes"]) == pytest.approx(wanted, abs=300)
+    assert float(row["training_seconds"]) > 150 * result["step_seconds"]
     assert (tmp_path / "report.html").read_text().count("<circle") == 3 * 2 * 3
 
 
-def test_a_run_that_diverges_is_listed_as_failed(data, tmp_path):
-    flags = ("compare", *SMALL, "--data", data, "--model-dir", tmp_path, "--np", 1)
+def test_a_run_that_diverges_is_listed_as_failed(tmp_path):
+    flags = ("compare", *WAVES[:2], "--model-dir", tmp_path, "--np", 1)
     job = run_cli(*flags, "--compressors", "fp16", "--set", "learning_rate=1e30")
     assert job.returncode == 1 and "fp16 (failed)" in job.stdout, job.stderr
     assert table_in(tmp_path)["fp16"]["state"] == "failed"

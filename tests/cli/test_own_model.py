@@ -42,7 +42,7 @@ def succeed(*words, **options):
 
 
 def test_it_gets_the_whole_tool(installed):
-    home, length = installed["cwd"], ("--steps", 300, "--evaluations", 3)
+    home, length = installed["cwd"], ("--steps", 210, "--evaluations", 3)
     compressors = ("--compressors", "topk,block_sign.py:BlockSign")
     succeed("compare", *JOB, *length, *compressors, "--model-dir", "compared", **installed)
     with (home / "compared/compare.csv").open() as table:
@@ -53,7 +53,7 @@ def test_it_gets_the_whole_tool(installed):
 
     flags = (*JOB, *length, "--compressor", "topk", "--model-dir", "job")
     victim = start_cli(*flags, **installed)
-    wait_until(lambda: (home / "job/model.ckpt-100.ranks.json").exists(), 120)
+    wait_until(lambda: (home / "job/model.ckpt-70.ranks.json").exists(), 120)
     victim.kill()
     assert "Results" not in finish(victim).stdout
     assert "Resuming" in run_cli(*flags, **installed).stdout

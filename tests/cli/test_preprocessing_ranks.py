@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.cli.jobs import kill_a_rank, result_in, succeed, train_flags
+from tests.cli.jobs import WAVES_JOB, kill_a_rank, result_in, succeed
 from tests.ranks import run_cli
 
 CLASSIFIER = ("--model", "allcnn", "--batch-size", 3, "--set", "image_size=8", "width=0.05")
@@ -47,17 +47,15 @@ def test_a_bad_record_on_a_preprocessor_ends_the_job_with_one_message(photos, tm
     assert len(job.stderr.splitlines()) == 1 and "4.jpg: is not an image" in job.stderr
 
 
-def test_a_job_whose_preprocessor_is_killed_resumes_to_the_weights_of_a_local_one(
-    trained, data, tmp_path
-):
-    flags = train_flags(data, tmp_path, *trained.options, "--np", 3, "--preprocessors", 1)
+def test_a_job_whose_preprocessor_is_killed_resumes_to_the_weights_of_a_local_one(calm, tmp_path):
+    flags = (*WAVES_JOB, "--model-dir", tmp_path, "--np", 3, "--preprocessors", 1)
     kill_a_rank(flags, tmp_path, rank=2)
 
     resumed = succeed(*flags, "--pipeline", "multi_bcast")
     assert "Resuming" in resumed.stdout and "Waited for input" in resumed.stdout
     assert all("was cut off while it was written" in line for line in resumed.stderr.splitlines())
     for key in ("weights_sha256", "steps", "skipped_steps", "dropped_examples", "metrics"):
-        assert result_in(tmp_path)[key] == trained.result[key]
+        assert result_in(tmp_path)[key] == calm[key]
 
 
 def test_an_ensemble_resumes_and_votes(photos, tmp_path):

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from gradwire.jobs import size_schedule
-from tests.cli.jobs import ONE_THREAD, result_in, succeed, train_flags
+from tests.cli.jobs import ONE_THREAD, WAVES_JOB, result_in, succeed, train_flags
 from tests.processes import wait_until
 from tests.ranks import finish, run_cli, start_cli
 
@@ -48,20 +48,20 @@ def test_a_size_that_cannot_work_is_refused_before_the_first_step(data, tmp_path
 
 
 def test_a_schedule_does_what_separate_runs_do(tmp_path):
-    flags = ("--model", "mnist", "--compressor", "topk", "--batch-size", 2, "--model-dir")
+    flags = (*WAVES_JOB[:2], "--compressor", "topk", "--model-dir")
     for ranks, steps in [(2, 2), (1, 5)]:
         succeed(*flags, tmp_path / "by hand", "--np", ranks, "--steps", steps)
     schedule = ("--steps", 5, "--schedule", "2@step0,1@step2,3@step5")
     job = succeed(*flags, tmp_path / "scheduled", *schedule)
-    assert re.findall(r"mnist on (\d) rank", job.stdout) == ["2", "1"]
+    assert re.findall(r"Waves on (\d) rank", job.stdout) == ["2", "1"]
     for key in ("weights_sha256", "steps", "metrics"):
         assert result_in(tmp_path / "scheduled")[key] == result_in(tmp_path / "by hand")[key]
 
 
-def test_sigterm_saves_one_step_on_all_ranks_and_the_job_goes_on_exactly(trained, data, tmp_path):
-    flags = train_flags(data, tmp_path, *trained.options)
+def test_sigterm_saves_one_step_on_all_ranks_and_the_job_goes_on_exactly(calm, tmp_path):
+    flags = (*WAVES_JOB, "--model-dir", tmp_path)
     process = start_cli(*flags, "--np", 3, "--preprocessors", 1, env=ONE_THREAD)
-    wait_until(lambda: list(tmp_path.glob("model.ckpt-4.*")), 120)
+    wait_until(lambda: list(tmp_path.glob("model.ckpt-20.*")), 120)
     process.send_signal(signal.SIGTERM)
     stopped = finish(process)
     assert stopped.returncode == 143 and not (tmp_path / "result.json").exists()
@@ -69,4 +69,4 @@ def test_sigterm_saves_one_step_on_all_ranks_and_the_job_goes_on_exactly(trained
     assert (tmp_path / f"model.ckpt-{step}.ranks.json").exists()
 
     assert succeed(*flags).stderr == ""
-    assert result_in(tmp_path)["weights_sha256"] == trained.result["weights_sha256"]
+    assert result_in(tmp_path)["weights_sha256"] == calm["weights_sha256"]

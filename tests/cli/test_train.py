@@ -5,7 +5,7 @@ import shutil
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.cli.jobs import kill_a_rank, result_in, succeed, train_flags
+from tests.cli.jobs import WAVES_JOB, kill_a_rank, result_in, succeed, train_flags
 from tests.ranks import run_cli
 
 PARAMETERS = 1_850_305
@@ -40,28 +40,26 @@ def test_the_report_and_the_summaries_are_written(trained):
     assert {"loss", "loss_scale", "gradient_bytes_sent"} <= tags
 
 
-def test_a_job_whose_rank_is_killed_ends_and_then_resumes_exactly(trained, data, tmp_path):
-    flags = train_flags(data, tmp_path, *trained.options)
+def test_a_job_whose_rank_is_killed_ends_and_then_resumes_exactly(calm, tmp_path):
+    flags = (*WAVES_JOB, "--model-dir", tmp_path)
     kill_a_rank(flags, tmp_path, rank=1)
 
     assert "Resuming" in succeed(*flags).stdout
     for key in ("weights_sha256", "steps", "skipped_steps", "dropped_examples", "metrics"):
-        assert result_in(tmp_path)[key] == trained.result[key]
+        assert result_in(tmp_path)[key] == calm[key]
 
 
-def test_a_finished_job_trains_nothing_and_then_the_remainder_on_other_ranks(
-    trained, data, tmp_path
-):
-    folder = shutil.copytree(trained.folder, tmp_path / "moved")
-    again = succeed(*train_flags(data, folder, *trained.options))
-    assert "already at step 24" in again.stdout and "examples/s" not in again.stdout
-    assert result_in(folder) == trained.result
+def test_a_finished_job_trains_nothing_and_then_the_remainder_on_other_ranks(calm_folder, tmp_path):
+    folder, calm = shutil.copytree(calm_folder, tmp_path / "moved"), result_in(calm_folder)
+    again = succeed(*WAVES_JOB, "--model-dir", folder)
+    assert "already at step 300" in again.stdout and "examples/s" not in again.stdout
+    assert result_in(folder) == calm
 
-    longer = succeed("--model-dir", folder, "--steps", 26, "--np", 3)
-    assert "step 25/26" in longer.stdout and longer.stderr == ""
+    longer = succeed(*WAVES_JOB[:2], "--model-dir", folder, "--steps", 302, "--np", 3)
+    assert "step 301/302" in longer.stdout and longer.stderr == ""
     result = result_in(folder)
-    assert result["steps"] == 26 and len(result["weights_sha256"]) == 3
-    assert len({*result["weights_sha256"], *trained.result["weights_sha256"]}) == 2
+    assert result["steps"] == 302 and len(result["weights_sha256"]) == 3
+    assert len({*result["weights_sha256"], *calm["weights_sha256"]}) == 2
 
 
 def test_the_main_job_learns(tmp_path):
@@ -71,9 +69,8 @@ def test_the_main_job_learns(tmp_path):
     assert result_in(tmp_path)["metrics"]["dice_defective"] > 0.4
 
 
-def test_a_job_that_diverges_ends_with_one_message(data, tmp_path):
-    rates = ("--set", "learning_rate=1e30", "--set", "learning_rate_minimum=0")
-    job = run_cli(*train_flags(data, tmp_path, "--steps", 20, *rates))
+def test_a_job_that_diverges_ends_with_one_message(tmp_path):
+    job = run_cli(*WAVES_JOB[:2], "--model-dir", tmp_path, "--set", "learning_rate=1e30")
     assert job.returncode == 1
     assert len(job.stderr.splitlines()) == 1 and "the loss of rank" in job.stderr
     assert not list(tmp_path.glob("model.ckpt*"))

@@ -18,7 +18,9 @@ MEGABYTE = 1e6
 CODECS = [
     Codec(dict(params), size * MEGABYTE, seconds, 0.001)
     for params, size, seconds in zip(
-        choosing.LADDER, [100, 50, 25, 6, 1.25, 0.25], [0.01, 0.012, 0.04, 0.03, 0.02, 0.02]
+        choosing.LADDER,
+        [100, 50, 25, 6, 1.25, 0.25, 0.08],
+        [0.01, 0.012, 0.04, 0.03, 0.02, 0.02, 0.021],
     )
 ]
 
@@ -52,7 +54,7 @@ def test_at_its_break_even_bandwidth_a_compressor_takes_as_long_as_dense():
         (500, 1, 2, "u8bit by allgather"),
         (100, 1, 2, "topk at 0.05 by allgather"),
         (100, 1, 64, "topk at 0.01 by alltoall"),
-        (1, 0.01, 2, "topk at 0.002 by allgather, the mildest within 5% of the fastest"),
+        (1, 0.01, 2, "topk+sign at 0.002 by allgather, the mildest within 5% of the fastest"),
         (100_000, 0.001, 2, "none by allreduce, the mildest within 5% of the fastest"),
     ],
 )

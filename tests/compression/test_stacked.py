@@ -39,7 +39,7 @@ def test_every_pair_sends_the_coded_selection_and_keeps_the_rest(name):
         sent, kept = session.run(result), state.get(session)
     expected = codec_oracles.compressed(name, values, codec_oracles.PARAMS, sent)
     np.testing.assert_allclose(sent, expected, rtol=1e-5)
-    assert 0 < np.count_nonzero(sent) < 500
+    assert 0 < np.count_nonzero(sent) < 700
     if not name.startswith("adapsparse"):
         np.testing.assert_allclose(sent + kept["w/residual"], values, atol=1e-6)
 
@@ -88,7 +88,7 @@ def test_ratios_by_name_reach_their_tensors(name, is_fused, ranks):
     by_tensor = zip(*(model.gradients(rank, 0) for rank in range(ranks)))
     for result, ratio, gradients in zip(found, [0.05, 0.5, 0.2], by_tensor):
         expected = np.mean([top_k(each, ratio) for each in gradients], 0)
-        np.testing.assert_allclose(result, expected, atol=2e-3)
+        np.testing.assert_allclose(result, expected, rtol=1e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Seeds and settings in `compare`, the layers of a report, and `auto` and `estimate` for updates."""
+"""Seeds and settings in `compare`, a report's layers, and `auto` and `estimate` for updates."""
 
 import csv
 import json

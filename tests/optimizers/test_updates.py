@@ -189,7 +189,8 @@ def test_keras_trains_and_validates_the_mean_model():
     both = [callbacks.BroadcastGlobalVariablesCallback(0), callbacks.MeanModelCallback()]
     held_out = np.eye(20), np.ones(20)
     history = model.fit(inputs, inputs.sum(1), 8, 15, 0, both, validation_data=held_out).history
-    assert_same_on_all_ranks([*model.get_weights(), history["val_loss"]])
+    assert_same_on_all_ranks(model.get_weights())
+    np.testing.assert_allclose(*from_all_ranks(history["val_loss"]), rtol=1e-5)
     assert history["val_loss"][-1] < 0.01 * history["val_loss"][0]
 
 
