@@ -16,6 +16,7 @@ from gradwire.compression import Communicator, grace_from_params, registry
 SIDE = 2048
 RATIO = 0.01
 MULTIPLES = (1, 2, 5, 10)
+STACKED = ("topk+sign", "topk+qsgd", "topk+fp16", "randomk+u8bit")
 FLOOR, STOCK = "floor", "stock-op top-k"
 
 # The most floors that each may take. The others may take 8.
@@ -65,6 +66,7 @@ def measure(builds: Mapping[str, Build], multiple: int, rounds: int) -> Dict[str
 def main() -> None:
     builds: Dict[str, Build] = {FLOOR: floor, STOCK: lambda g: stock_ops.top_k_step(g, RATIO)}
     builds.update({name: gradwire_step(name) for name in registry.COMPRESSORS})
+    builds.update({name: gradwire_step(name) for name in STACKED})
     seconds = measure(builds, 1, rounds=12)
     floors = {name: each / seconds[FLOOR] for name, each in seconds.items()}
     targets = {name: _TARGETS.get(name, 8) for name in registry.COMPRESSORS}
@@ -80,6 +82,8 @@ def main() -> None:
     missed = [name for name, most in targets.items() if floors[name] > most]
     figure = f"not {', '.join(missed)}" if missed else f"all {len(targets)}"
     print_target("each compressor is within its target", figure, not missed)
+    cost = seconds["topk+sign"] / seconds["topk"]
+    print_target("topk+sign costs at most 1.2x top-k", f"{cost:.2f}x", cost <= 1.2)
     speed_up = seconds[STOCK] / seconds["topk"]
     print_target("top-k is at least 10x faster than stock ops", f"{speed_up:.1f}x", speed_up >= 10)
 

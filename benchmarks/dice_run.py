@@ -1,57 +1,55 @@
-"""Trains the default U-Net job until its Dice on the defective held-out images is high enough.
+"""Trains the default U-Net job, and scores its Dice on the defective held-out images on the way.
 
-Run on all ranks as `-m gradwire.benchmarks.dice_run OUT.json DATA COMPRESSOR SEED`.
+Run on all ranks as `-m gradwire.benchmarks.dice_run OUT.json DATA ROW`, with a row of `compare`.
 """
 
 import contextlib
+import dataclasses
 import json
 import sys
 from pathlib import Path
-from typing import List, Optional
+from typing import List, Optional, Tuple
 
 import gradwire.tensorflow as hvd
 from gradwire.estimators.loop import training
 from gradwire.estimators.loop.history import Point
 from gradwire.estimators.loop.trained import Model, Use
+from gradwire.jobs.comparison import Row
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import resolve
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 
-DICE, EVERY, MOST_STEPS = 0.60, 25, 1000
+EVERY, CLOSELY_UNTIL = 25, 300
 
 
-class _Reached(Exception):
-    pass
-
-
-def main(out: Path, path: str, compressor: str, seed: int) -> None:
+def main(out: Path, path: str, row: Row) -> None:
+    """Writes the step, the seconds of training and the Dice of each evaluation."""
     hvd.init()
-    task = resolve(JobFlags(compressor=compressor, seed=seed, steps=MOST_STEPS)).task()
+    task = resolve(dataclasses.replace(row.applied_to(JobFlags()), ratio=row.ratio)).task()
     model_dir, data = out.parent / "job", task.open_data(Path(path), False)
     # Clean images do not enter this Dice, and take most of an evaluation's time.
     data.held_out = [sample for sample in data.held_out if sample.defective]
     seconds: List[float] = []
+    curve: List[Tuple[int, float, Optional[float]]] = []
 
     def on_step(point: Point, last_step: Optional[int]) -> None:
         seconds.append(point.seconds)
 
     def evaluate(step: int, is_wanted: bool) -> None:
-        with Model(task, model_dir, Use(lambda: data)) as model:
-            dice = task.evaluate(model).metrics["dice_defective"]
-        if hvd.rank() == 0:
-            print(f"{compressor}, seed {seed}, step {step}: Dice {dice:.3f}", flush=True)
-            out.write_text(json.dumps([step, sum(seconds), dice]))
-        if dice is not None and dice >= DICE:
-            raise _Reached
+        if step <= CLOSELY_UNTIL or step % 250 == 0 or step == task.params["steps"]:
+            with Model(task, model_dir, Use(lambda: data)) as model:
+                curve.append((step, sum(seconds), task.evaluate(model).metrics["dice_defective"]))
 
     plan = training.Plan(model_dir, checkpoint_every=EVERY, on_step=on_step, evaluate=evaluate)
-    order = Order(seed, task.params["batch_size"])
-    feed = Feed(data.training, order, Split(hvd.size()), FeedOptions())
-    with contextlib.closing(feed), contextlib.suppress(_Reached):
+    order = Order(task.params["seed"], task.params["batch_size"])
+    with contextlib.closing(Feed(data.training, order, Split(hvd.size()), FeedOptions())) as feed:
         training.train(task, data, feed, plan)
+    if hvd.rank() == 0:
+        print(f"{row}: Dice {curve[-1][2]:.3f} after {sum(seconds):.1f} s", flush=True)
+        out.write_text(json.dumps(curve))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3], int(sys.argv[4]))
+    main(Path(sys.argv[1]), sys.argv[2], Row.parse(sys.argv[3]))

@@ -27,19 +27,23 @@ def draw(figures: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:
     height = _TOP + panel_height * len(models)
     where, note = ("one host", "") if NO_LINK in figures else ("two hosts", _HOSTS)
     parts = [
-        f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>',
-        _text(_MARGIN, 26, f"Milliseconds for a training step on {where}", size=16, bold=True),
-        _text(_MARGIN, 45, _CAPTION + note),
+        label(_MARGIN, 26, f"Milliseconds for a training step on {where}", size=16, bold=True),
+        label(_MARGIN, 45, _CAPTION + note),
     ]
     for row, model in enumerate(models):
         top = _TOP + row * panel_height
         for place, name in enumerate(_ROWS):
             y = top + 33 + place * _ROW
-            parts.append(_text(_LEFT - 8, y, name, bold=name == TOP_K, anchor="end"))
+            parts.append(label(_LEFT - 8, y, name, bold=name == TOP_K, anchor="end"))
         for column, link in enumerate(figures):
             left = _LEFT + column * _PANEL_WIDTH
-            parts.append(_text(left, top + 14, f"{_TITLES[model]}, {link}", size=13, bold=True))
+            parts.append(label(left, top + 14, f"{_TITLES[model]}, {link}", size=13, bold=True))
             parts += _bars(left, top + 22, figures[link][model])
+    return picture(width, height, parts)
+
+
+def picture(width: int, height: int, parts: List[str]) -> str:
+    parts = [f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>', *parts]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}" '
         f'height="{height}" font-family="Helvetica, Arial, sans-serif">\n'
@@ -53,13 +57,13 @@ def _bars(left: int, top: int, case: Mapping[str, Any]) -> List[str]:
     for place, name in enumerate(_ROWS):
         seconds, y = case[name]["seconds"], top + place * _ROW
         length, colour = _LONGEST_BAR * seconds / longest, _COLOURS.get(name, _PEER_COLOUR)
-        label = f"{1000 * seconds:,.{int(seconds < 0.01)}f}"
+        figure = f"{1000 * seconds:,.{int(seconds < 0.01)}f}"
         parts.append(f'<rect x="{left}" y="{y}" width="{length:.1f}" height="14" fill="{colour}"/>')
-        parts.append(_text(left + length + 5, y + 11, label, bold=name == TOP_K))
+        parts.append(label(left + length + 5, y + 11, figure, bold=name == TOP_K))
     return parts
 
 
-def _text(
+def label(
     x: float, y: float, words: str, size: int = 12, bold: bool = False, anchor: str = "start"
 ) -> str:
     weight, ink = ("bold", _INK) if bold else ("normal", _FAINT_INK)

@@ -8,7 +8,7 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional
+from typing import Any, Callable, Collection, Dict, List, NamedTuple, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -89,7 +89,9 @@ def _seconds_of(step: Callable[[], Any]) -> float:
     return time.perf_counter() - started
 
 
-def _take_turns(contenders: Dict[str, Contender]) -> Dict[str, Dict[str, float]]:
+def take_turns(
+    contenders: Dict[str, Contender], close: Collection[str], rounds: int = _ROUNDS
+) -> Dict[str, Dict[str, float]]:
     """The slower rank's median step, and rank 0's bytes a step by its interface's counter."""
     typical = {}
     for name, each in contenders.items():
@@ -97,15 +99,13 @@ def _take_turns(contenders: Dict[str, Contender]) -> Dict[str, Dict[str, float]]
         typical[name] = max(allgather_object(warm_up[-1]))
     seconds: Dict[str, List[float]] = {name: [] for name in contenders}
     arrived = dict.fromkeys(contenders, 0)
-    for number in range(_ROUNDS):
+    for number in range(rounds):
         # In another order each time, so that none always follows the same one.
         for name in np.random.RandomState(number).permutation(list(contenders)):
             each, calls = contenders[name], max(2, round(_TURN_SECONDS / typical[name]))
-            # Slow contenders are far from the others, and take fewer turns.
-            slowness = (
-                1 if name in (ALONE, TOP_K, AUTO) else math.ceil(typical[name] / _BRIEF_SECONDS)
-            )
-            if number % min(slowness, _ROUNDS // 2):
+            # Slow contenders that are not `close` to the others take fewer turns.
+            slowness = 1 if name in close else math.ceil(typical[name] / _BRIEF_SECONDS)
+            if number % min(slowness, rounds // 2):
                 continue
             allgather_object(None)
             each.step()  # It refills the caches.
@@ -124,7 +124,7 @@ def _take_turns(contenders: Dict[str, Contender]) -> Dict[str, Dict[str, float]]
 
 def measure(model: str) -> Dict[str, Dict[str, Any]]:
     contenders = {name: _contender(MODELS[model], name) for name in (ALONE, *PEERS, *OURS)}
-    figures: Dict[str, Dict[str, Any]] = _take_turns(contenders)
+    figures: Dict[str, Dict[str, Any]] = take_turns(contenders, close=(ALONE, TOP_K, AUTO))
     link = probes.measure_link(Group())
     for name in OURS:
         each = contenders[name]

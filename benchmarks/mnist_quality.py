@@ -48,9 +48,9 @@ def network(images: tf.Tensor) -> tf.Tensor:
     return tf.layers.dense(hidden, CLASSES)
 
 
-def _batches(examples: int, steps: int) -> Iterator[np.ndarray]:
+def _batches(examples: int, steps: int, seed: int = 0) -> Iterator[np.ndarray]:
     """This rank's rows of the same shuffled epochs, whatever the compressor."""
-    random, wanted = np.random.RandomState(0), steps * hvd.size() * BATCH_SIZE
+    random, wanted = np.random.RandomState(seed), steps * hvd.size() * BATCH_SIZE
     order = np.concatenate([random.permutation(examples) for _ in range(0, wanted, examples)])
     return iter(order[:wanted].reshape(steps, hvd.size(), BATCH_SIZE)[:, hvd.rank()])
 
@@ -71,11 +71,12 @@ def fit(
     training: Digits,
     test: Digits,
     steps: int,
+    seed: int = 0,
 ) -> Outcome:
     """Trains with Adam inside the optimizer that `distribute` makes, and tests the mean model."""
     started = time.perf_counter()
     with tf.Graph().as_default():
-        tf.set_random_seed(0)
+        tf.set_random_seed(seed)
         images = tf.placeholder(tf.uint8, [None, SIDE, SIDE])
         labels = tf.placeholder(tf.int64, [None])
         logits = network(images)
@@ -90,7 +91,7 @@ def fit(
             learn = session.make_callable([update, counts], [images, labels])
             moved = [
                 learn(training.images[rows], training.labels[rows])[1]
-                for rows in _batches(len(training.labels), steps)
+                for rows in _batches(len(training.labels), steps, seed)
             ]
             pieces = np.array_split(test.images, -(-len(test.images) // _TEST_BATCH_SIZE))
             with kungfu.mean_model(session, tf.trainable_variables()):

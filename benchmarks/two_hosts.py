@@ -20,16 +20,18 @@ class TwoHosts:
     def describe(self, link: str) -> str:
         return f"two hosts at {link}" if self.are_real else "one host, through shared memory"
 
-    def figures_of(self, module: str, arguments: Sequence[object], mbits: Optional[float]) -> Any:
+    def figures_of(
+        self, module: str, arguments: Sequence[object], mbits: Optional[float], slots: int = 1
+    ) -> Any:
         """The module gets the path of a JSON file before `arguments`, and its rank 0 writes it."""
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder, "figures.json")
             program = ["-m", f"gradwire.benchmarks.{module}", str(out), *map(str, arguments)]
             if self._hosts is None:
-                code = run_ranks(program, 2)
+                code = run_ranks(program, 2 * slots)
             else:
                 self._hosts.set_rate(mbits)
-                code = subprocess.call(self._hosts.gradwire("launch", *program))
+                code = subprocess.call(self._hosts.gradwire("launch", *program, slots=slots))
             if code != 0:
                 raise GradwireError(f"The ranks ended with exit code {code}.")
             return json.loads(out.read_text())

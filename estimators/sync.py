@@ -18,8 +18,8 @@ PARAMETERS: Dict[str, Dict[str, Any]] = {
     "sgd": {},
     "averaging": _AVERAGING,
     "pair": {},
-    "updates": {"sync_every": 1},
     "adaptive": {**_AVERAGING, "sync_change_step": 300},
+    "updates": {"sync_every": 1},
 }
 
 

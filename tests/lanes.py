@@ -1,4 +1,4 @@
-"""Runs the tests in two processes, since most of them leave a core idle. `--lanes 1` does not.
+"""Runs the tests in two processes, since many of them leave a core idle. `--lanes 1` does not.
 
 Each process takes the next unit that none has taken: the tests that share a launch, a folder
 whose tests share fixtures, or a module. The first process reports for all.
@@ -18,9 +18,8 @@ from gradwire.runtime.processes import signal_on_parent_death
 
 FOLDER = "GRADWIRE_TEST_LANES"
 
-# The first lane begins with those that keep both cores busy. The other works from the far end,
-# where the launcher's tests are, which mostly sleep.
-FIRST, LAST = ("3 ranks", "2 ranks", "tests/cli", "tests/released"), "tests/launcher"
+# The long units go first, so that the lanes end together.
+FIRST = ("tests/cli", "tests/launcher", "1 ranks", "tests/released", "tests/test_examples")
 
 
 def pytest_addoption(parser):
@@ -35,13 +34,15 @@ def unit_of(item):
 
 
 def units_of(items):
-    def place(name):
-        return name.startswith(LAST), [*map(name.startswith, FIRST), True].index(True)
-
+    """Those that the lanes share, and those that must have the machine to themselves."""
     units = {}
     for item in items:
         units.setdefault(unit_of(item), []).append(item)
-    return list(enumerate(units[name] for name in sorted(units, key=place)))
+    names = sorted(units, key=lambda name: [*map(name.startswith, FIRST), True].index(True))
+    numbered = list(enumerate(units[name] for name in names))
+    # Beside a busy process, each collective waits for the scheduler, and takes thrice as long.
+    alone = [unit for unit, name in zip(numbered, names) if name in ("2 ranks", "3 ranks")]
+    return [unit for unit in numbered if unit not in alone], alone
 
 
 def run_free_units(units, folder, config):
@@ -78,12 +79,12 @@ def start_lane(config, folder, number):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
-    config, units = session.config, units_of(session.items)
+    config, (units, alone) = session.config, units_of(session.items)
     if FOLDER in os.environ:
         folder = Path(os.environ.pop(FOLDER))
         with (folder / f"{os.getpid()}.reports").open("w") as file:
             config.pluginmanager.register(Recorder(config, file))
-            run_free_units(reversed(units), folder, config)
+            run_free_units(units, folder, config)
         return True
     option = config.option
     is_watched = option.maxfail or option.usepdb or option.capture == "no" or option.collectonly
@@ -101,6 +102,7 @@ def pytest_runtestloop(session):
             if isinstance(report.longrepr, list):  # That of a skip.
                 report.longrepr = tuple(report.longrepr)
             config.hook.pytest_runtest_logreport(report=report)
+        run_free_units(alone, folder, config)
         if not set(codes) <= {pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED}:
             logs = "\n".join(path.read_text()[-5000:] for path in folder.glob("*.log"))
             raise session.Failed(f"A lane ended with exit code {codes}.\n{logs}")

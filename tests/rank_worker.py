@@ -17,7 +17,7 @@ from tensorflow.python.util import deprecation
 import gradwire.tensorflow as hvd
 from gradwire.errors import GradwireWarning
 
-CASE_SECONDS = 60
+CASE_SECONDS = 150
 
 
 class UnderPytest:

@@ -60,7 +60,6 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
             raise UsageError(
                 "RankCheckpointHook needs checkpoint_dir on every rank, not only on 0."
             )
-        AllRanksHook.__init__(self)
         self._directory = Path(checkpoint_dir)
         keep_events_apart(self._directory)
         self._save_steps = arguments.count("save_steps", save_steps)

@@ -21,9 +21,6 @@ _job_directories: Set[Path] = set()
 class AllRanksHook:
     """Marks a hook that every rank passes to its training loop."""
 
-    def __init__(self) -> None:
-        compat.patch_estimator_train(_skips_training)
-
 
 def refuse_second_session(has_session: bool) -> None:
     """MonitoredSession answers AbortedError by starting again, without end and on one rank only."""
@@ -90,3 +87,7 @@ def _is_finished(estimator: tf.estimator.Estimator, max_steps: int) -> bool:
     elif group.rank == 0 and estimator.latest_checkpoint():
         step = int(estimator.get_variable_value(tf.GraphKeys.GLOBAL_STEP))
     return bool(allgather_value(group, step)[0] >= max_steps)
+
+
+# Not when a hook is made: `estimator.train(..., hooks=[Hook()])` has found the method by then.
+compat.patch_estimator_train(_skips_training)

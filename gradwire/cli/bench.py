@@ -31,12 +31,16 @@ BENCHMARKS = {
     "step": Benchmark("step_time", "a U-Net step on two ranks of this host", [2]),
     "embeddings": Benchmark("embedding_step", "a step on a large table, beside Horovod's", [2]),
     "links": Benchmark("slow_links", "steps over slow links, beside the peers", choices="models"),
-    "dice": Benchmark("time_to_dice", "the time to a Dice of 0.60 at 100 Mb/s", data=_DAGM),
+    "updates": Benchmark("fewest_bytes", "a step and its bytes under --sync updates, at 10 Mb/s"),
+    "dice": Benchmark("time_to_dice", "Dice against time at 10 Mb/s", data=_DAGM),
     "sharing": Benchmark(
         "shared_link", "images and gradients on one link of 1 Gb/s", data=_PHOTOGRAPHS
     ),
     "ranks": Benchmark(
         "many_ranks", "alltoall's bytes and accuracy on 4 and 8 ranks", data=_DIGITS
+    ),
+    "digits": Benchmark(
+        "updates_quality", "accuracy under --sync updates on 8 ranks", [8], _DIGITS
     ),
     "holdup": Benchmark("hold_up", "how long images delay gradients", [3]),
     ANY_RANKS: Benchmark(

@@ -53,7 +53,7 @@ class Alltoall(Allgather):
         owed, sent, total = _exchange_slices(self.compressor, compensated, transaction)
         if owed.dtype.base_dtype != tensor.dtype.base_dtype:
             owed, sent = tf.cast(owed - sent, tensor.dtype), tf.zeros_like(tensor)
-        updates = self.memory.update(owed, name, _AsSent(), [sent], None)
+        updates = self.memory.update(owed, name, _AsSent(self.compressor), [sent], None)
         with tf.control_dependencies(tf.nest.flatten([] if updates is None else updates)):
             result = tf.identity(self.compressor.aggregate([total]))
         return divide(result, transaction.divisor(True))
@@ -61,6 +61,9 @@ class Alltoall(Allgather):
 
 class _AsSent(Compressor):
     """Shows a memory the slices that were sent as one tensor."""
+
+    def __init__(self, compressor: Compressor) -> None:
+        self.rounds_its_selection = getattr(compressor, "rounds_its_selection", False)
 
     def decompress(self, tensors: Sequence[tf.Tensor], ctx: Context) -> tf.Tensor:
         return tensors[0]

@@ -27,6 +27,9 @@ class StackedCompressor(CompiledCompressor):
             `SignSGDCompressor` sends their signs and their mean magnitude.
     """
 
+    rounds_its_selection = True
+    """So `DgcMemory` keeps a residual also where an element is sent."""
+
     def __init__(self, sparsifier: CompiledCompressor, coder: CompiledCompressor) -> None:
         first = _kernel_of(sparsifier, "sparsifier", catalog.SPARSIFIERS)
         second = _kernel_of(coder, "coder", [*catalog.CODERS.values(), *_SIGNS])

@@ -23,7 +23,6 @@ class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariable
     """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
-        AllRanksHook.__init__(self)
         compat.stock_horovod().tensorflow.BroadcastGlobalVariablesHook.__init__(
             self, root_rank, device
         )

@@ -129,7 +129,7 @@ def test_a_damaged_checkpoint_is_kept_but_hides_no_earlier_end(shared_dir, last_
     from_all_ranks(None)
     weights = tf.get_variable("w0", [60])
     with tf.Session() as session:
-        assert WeightsReader().restore(session, shared_dir) == last_step
+        assert WeightsReader([weights]).restore(session, shared_dir) == last_step
         np.testing.assert_array_equal(session.run(weights), values[0])
     assert tf.train.load_variable(str(shared_dir), "global_step") == last_step
     assert tf.train.load_variable(str(shared_dir / "damaged/model.ckpt-6"), "global_step") == 6

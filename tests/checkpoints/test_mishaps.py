@@ -51,7 +51,7 @@ def test_a_plain_checkpoint_is_found_under_a_name_like_a_pattern(shared_dir):
     folder, weight = shared_dir / "run[lr=0.1]", tf.get_variable("w", initializer=7.0)
     on_first(lambda: tf.train.Saver().save(started_session(), str(folder / "w[1]"), 5))
     with tf.Session() as session:
-        assert WeightsReader().restore(session, folder) == 5 and session.run(weight) == 7
+        assert WeightsReader([weight]).restore(session, folder) == 5 and session.run(weight) == 7
 
 
 def test_an_estimator_is_told_of_a_name_that_tensorflow_misreads(shared_dir):

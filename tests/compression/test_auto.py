@@ -1,6 +1,7 @@
 """The cost model against sums by hand, and `auto` in a user's own job."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -99,13 +100,10 @@ def job(folder, last_step, grace):
 @pytest.mark.parametrize("rung", [None, 1, 2, 4])
 def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, rung):
     """A slow link cannot be had here, so all but one case overrule the measured choice."""
-    choose, grace = choosing.choose, grace_from_params({"compressor": "auto"})
-    if rung is not None:
-        choosing.choose = lambda *_: choosing.Choice(rung, choosing.params_of(rung, 3), "As told.")
-    try:
+    choose, grace = choosing.measure_and_choose, grace_from_params({"compressor": "auto"})
+    told = rung and choosing.Choice(rung, choosing.params_of(rung, 3), "As told.")
+    with mock.patch.object(choosing, "measure_and_choose", lambda *given: told or choose(*given)):
         sent, _ = job(shared_dir / "auto", 7, grace)
-    finally:
-        choosing.choose = choose
     assert all(choice == grace.choice for choice in from_all_ranks(grace.choice))
     assert sent[: auto.TIMED_STEPS - 1] == [4 * 50_007] * (auto.TIMED_STEPS - 1)
 

@@ -96,7 +96,7 @@ for kind, table in (
     ("communicator", registry.COMMUNICATORS),
 ):
     for key, built_in in table.items():
-        if key != "alltoall":  # GRACE's TensorFlow side has no such module.
+        if key not in ("alltoall", "hierarchical"):  # GRACE has no such modules.
             module = importlib.import_module(f"grace_dl.tensorflow.{kind}.{key}")
             assert getattr(module, built_in.__name__) is built_in
         assert issubclass(built_in, getattr(sys.modules["grace_dl.tensorflow"], kind.title()))

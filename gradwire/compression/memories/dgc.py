@@ -19,7 +19,6 @@ from gradwire.compression.engine.transaction import (
     store,
 )
 from gradwire.compression.memory import Memory
-from gradwire.compression.stacked import StackedCompressor
 from gradwire.graphs import per_graph
 
 
@@ -77,7 +76,7 @@ class DgcMemory(Memory):
         sent = compressor.decompress(tensor_compressed, ctx)
         is_unsent = tf.cast(tf.equal(sent, 0), tf.float32)
         residual = is_unsent * tf.cast(tensor, tf.float32)
-        if isinstance(compressor, StackedCompressor):
+        if getattr(compressor, "rounds_its_selection", False):
             residual = tf.cast(tensor - sent, tf.float32)
         kept = {"momentum": is_unsent * per_graph(_Momenta)[self, key], "residual": residual}
         return [store({slot_of(self, key, kind): value for kind, value in kept.items()})]
