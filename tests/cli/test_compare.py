@@ -29,10 +29,11 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(calm, t
     chosen = json.loads((tmp_path / "auto" / "settings.json").read_text())
     assert chosen["grace"]["compressor"] != "auto" and chosen["auto_reason"] in first.stdout
 
-    other = run_cli(*flags, "--np", 1, "--set", "learning_rate=0.5")
+    other = run_cli(*flags, "--np", 1)
     assert other.returncode == 2
     assert "run on 2 rank(s) of 1 host(s), not 1 rank(s)" in other.stderr
-    assert "and without --set learning_rate" in other.stderr
+    other = run_cli(*flags, "--set", "learning_rate=0.5")
+    assert other.returncode == 2 and "run without --set learning_rate" in other.stderr
 
     other = run_cli("train", "--np", 1, "--model-dir", tmp_path)
     assert other.returncode == 2 and "holds a comparison" in other.stderr
