@@ -5,7 +5,6 @@ from typing import Optional
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
-from gradwire import compat
 from gradwire.checkpoints.session_guards import AllRanksHook, refuse_second_session
 from gradwire.collectives import roles
 from gradwire.collectives.replicas import Replicas
@@ -23,9 +22,8 @@ class BroadcastGlobalVariablesHook(AllRanksHook, horovod.BroadcastGlobalVariable
     """
 
     def __init__(self, root_rank: int, device: str = "") -> None:
-        compat.stock_horovod().tensorflow.BroadcastGlobalVariablesHook.__init__(
-            self, root_rank, device
-        )
+        # Horovod's own looks its class up by name, and after `drop_in` would call itself again.
+        self.root_rank, self.device, self.bcast_op = root_rank, device, None
 
     def begin(self) -> None:
         roles.refuse_in_ensemble("BroadcastGlobalVariablesHook")
