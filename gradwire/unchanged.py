@@ -10,9 +10,10 @@ import tensorflow.compat.v1 as tf
 from gradwire import drop_in
 from gradwire.compression import Communicator, Compressor, grace_from_params, registry
 from gradwire.compression.engine import state
-from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.engine.traffic import Exchanged, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
+from gradwire.optimizers.averaging import updates
 from gradwire.report.numbers import format_bytes
 from gradwire.runtime.placement import find_placement
 from gradwire.runtime.program import run_as_main
@@ -25,31 +26,41 @@ class _Tally:
     def __init__(self) -> None:
         self.exchanges = self.sent = self.dense = 0
 
-    def add(self, sent: np.int64, dense: np.int64) -> bool:
-        self.exchanges += 1
+    def watch(self, traffic: Traffic) -> tf.Tensor:
+        with tf.device(HOST):
+            return tf.numpy_function(self._add, [traffic.sent, traffic.dense], tf.bool)
+
+    def _add(self, sent: np.int64, dense: np.int64) -> bool:
+        self.exchanges += bool(sent)
         self.sent, self.dense = self.sent + int(sent), self.dense + int(dense)
         return True
 
     def watching(self, kind: Type[Communicator]) -> type:
         def exchange_items(grc: Communicator, *args: Any, **kwargs: Any) -> Exchanged:
             results, finite, traffic = kind.exchange_items(grc, *args, **kwargs)
-            with tf.device(HOST):
-                counted = tf.numpy_function(self.add, [traffic.sent, traffic.dense], tf.bool)
-            return Exchanged(*state.commit([], [finite, counted], results), traffic)
+            return Exchanged(*state.commit([], [finite, self.watch(traffic)], results), traffic)
 
         return type(kind.__name__, (kind,), {"exchange_items": exchange_items})
 
-    def describe(self, steps_each: int) -> str:
-        if not self.sent:
+    def describe(self) -> str:
+        if not self.dense:
             return (
                 "warning: no exchange was compressed. --compressor reaches the gradients of "
-                "DistributedOptimizer and DistributedGradientTape, unless they have a grace=."
+                "DistributedOptimizer and DistributedGradientTape from horovod.tensorflow and its "
+                "keras, unless they have a grace=."
             )
-        dense = self.dense * steps_each
-        return (
+        if not self.sent:
+            return (
+                "warning: rank 0 sent no payload. A hierarchical exchange needs two hosts, and "
+                "--sync-every so many steps."
+            )
+        sent = (
             f"in {self.exchanges:,} exchange(s), rank 0 sent {format_bytes(self.sent)} in place of "
-            f"{format_bytes(dense)}: {dense / self.sent:,.1f}x fewer bytes."
+            f"{format_bytes(self.dense)}"
         )
+        if self.sent > 1.05 * self.dense:
+            return f"warning: {sent}: {self.sent / self.dense:,.1f}x more bytes."
+        return f"{sent}: {self.dense / self.sent:,.1f}x fewer bytes."
 
 
 def main() -> None:
@@ -62,7 +73,10 @@ def main() -> None:
     if settings.get("compress_ratio") and "compress_ratio" not in params:
         raise UsageError(f"--ratio has no effect with compressor {params['compressor']}.")
     grace = grace_from_params(params)
-    grace.__class__ = tally.watching(type(grace))
+    if options.get("exchange") == "updates":  # Only the rule knows the size of the gradients.
+        updates.watchers.append(tally.watch)
+    else:
+        grace.__class__ = tally.watching(type(grace))
     drop_in.install()
     drop_in.defaults.update(options, grace=grace)
     try:
@@ -72,4 +86,4 @@ def main() -> None:
             raise
     placement = find_placement()
     if placement is None or placement.rank == 0:
-        print(f"gradwire: {tally.describe(options.get('sync_every', 1))}", file=sys.stderr)
+        print(f"gradwire: {tally.describe()}", file=sys.stderr)

@@ -9,7 +9,7 @@ It joins Sparse Ternary Compression (Sattler et al. 2019) and CocktailSGD (Wang 
 """
 
 import copy
-from typing import List, Optional, Sequence
+from typing import Callable, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -22,7 +22,7 @@ from gradwire.compression.engine import state
 from gradwire.compression.engine.branches import one_of
 from gradwire.compression.engine.codecs import ByteCodec, Feedback
 from gradwire.compression.engine.plan import fusable, is_fusable
-from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.engine.traffic import Exchanged, Traffic
 from gradwire.compression.engine.transaction import Item, Transaction, key_of, slot_of
 from gradwire.compression.memory import Memory, NoneMemory
 from gradwire.compression.planning.auto import Auto
@@ -30,9 +30,12 @@ from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite, per_graph
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import for_changes
-from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
+from gradwire.optimizers.averaging.rule import Rule, StepResult, Update
 from gradwire.optimizers.averaging.synchronous import apply_after_averaging
 from gradwire.sparse import densify
+
+watchers: List[Callable[[Traffic], tf.Tensor]] = []
+"""Each is given a step's traffic as the step is built, and returns a tensor to run with it."""
 
 
 class Updates(Rule):
@@ -50,16 +53,18 @@ class Updates(Rule):
         if self._sparse_as_dense:
             pairs = zip(update.gradients, update.variables)
             update = update._replace(gradients=[densify(each, of.shape) for each, of in pairs])
-        anchors, counter = _Anchors(update, self._grace), Counter()
+        anchors = _Anchors(update, self._grace)
+        # Not a variable, which the checkpoints that a script has written so far would lack.
+        count = state.count([anchors.steps], [0], update.gradients[0])[0][0]
         are_shared = anchors.ensure()
         with tf.control_dependencies([are_shared]):
             finite = tf.identity(update.finite)
         applied = apply_after_averaging(update, update.gradients, finite)
 
-        step = counter.value
+        step = count
         if update.global_step is not None:
             step = tf.cast(rule.read([update.global_step], [applied])[0], tf.int64) - 1
-        is_due = finite & (tf.equal((counter.value + 1) % self._every, 0) | ~are_shared)
+        is_due = finite & (tf.equal((count + 1) % self._every, 0) | ~are_shared)
         exchanged = one_of(
             [~is_due, is_due & ~are_shared, is_due & are_shared],
             rule.read(update.variables, [applied]),
@@ -70,7 +75,8 @@ class Updates(Rule):
             ],
         )
         counted = rule.total_traffic(update, exchanged.traffic)
-        return StepResult(counter.advance(finite, exchanged.finite), finite, counted)
+        with tf.control_dependencies([exchanged.finite, *(watch(counted) for watch in watchers)]):
+            return StepResult(tf.group(state.commit([anchors.steps], [finite])[1]), finite, counted)
 
 
 def _check(grace: Optional[Communicator]) -> None:
@@ -102,7 +108,9 @@ class _Anchors(Memory):
             self._share = 0.0 if isinstance(self._grace.memory, NoneMemory) else 1 / self._scale
             self._grace.memory = self
         self._items = rule.items_of(update, update.variables, "change")
-        self._are_set = slot_of(self, min(item.key for item in self._items), "has anchors")
+        first = min(item.key for item in self._items)
+        self._are_set = slot_of(self, first, "has anchors")
+        self.steps = slot_of(self, first, "steps")
 
     def ensure(self) -> tf.Tensor:
         """The first step takes the weights for anchors. Returns whether all ranks' are the same."""

@@ -68,6 +68,12 @@ class _Ruled:
             raise UsageError("Only the MonitorGradient optimizers measure something.")
         return measured
 
+    def register_local_var(self, var: tf.Variable) -> None:
+        raise UsageError(
+            f"This optimizer exchanges all weights that it trains, so {var.name} cannot stay "
+            "local. Train it with a second, plain optimizer."
+        )
+
     def distributed_initializer(self) -> tf.Operation:
         """An op that gives all ranks the variables of rank 0. Build it after `minimize`."""
         return broadcast_and_start(0)
