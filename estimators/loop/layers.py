@@ -6,7 +6,7 @@ It is measured once, on one rank, after the last checkpoint: on what that rank w
 import contextlib
 import copy
 import warnings
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -21,7 +21,7 @@ from gradwire.errors import GradwireWarning
 from gradwire.estimators.params import Params
 from gradwire.estimators.train_op import Recorded, communicator_in
 from gradwire.graphs import upstream
-from gradwire.sparse import parts_of
+from gradwire.sparse import densify, parts_of
 
 FEWEST_STEPS = 50
 """In a shorter run, what is unsent is far from its usual size."""
@@ -37,6 +37,14 @@ class Layer(NamedTuple):
     """The norm of what is left out, over the norm of what there is to send."""
 
 
+class _Pending(NamedTuple):
+    whole: np.ndarray
+    """All that there is to send."""
+    rows: Optional[Tuple[np.ndarray, np.ndarray]] = None
+    """Of an embedding, the values and indices of its gradient, which decide what is sent."""
+    residual: Optional[np.ndarray] = None
+
+
 class LayerProbe:
     """Built in the training graph."""
 
@@ -44,7 +52,7 @@ class LayerProbe:
         self._params, self._sync = params, params.get("sync") or "sgd"
         self._gradients = {of.name: own for each in recorded for own, of in each.own_gradients}
         self._weights = {of.name: of for each in recorded for _, of in each.own_gradients}
-        self._state = StateAccess()
+        self._state, self._step = StateAccess(), tf.train.get_global_step()
         self._before: Optional[Dict[str, np.ndarray]] = None
         sources = upstream(part.op for part in parts_of(list(self._gradients.values())))
         self._can_measure = (
@@ -64,10 +72,10 @@ class LayerProbe:
             return []
         with contextlib.suppress(tf.errors.OutOfRangeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", GradwireWarning)
-            return _compressed(self._to_send(session), self._params)
+            return _compressed(self._to_send(session), session.run(self._step), self._params)
         return []
 
-    def _to_send(self, session: tf.Session) -> Dict[str, np.ndarray]:
+    def _to_send(self, session: tf.Session) -> Dict[str, _Pending]:
         """What is unsent, and one more gradient, or one more change like the last."""
         kept = self._state.get(session)
 
@@ -77,35 +85,46 @@ class LayerProbe:
         if self._before is not None:
             weights = session.run(self._weights).items()
             return {
-                name: 2 * now - self._before[name] - slot(f"{name} change/anchor", now)
+                name: _Pending(2 * now - self._before[name] - slot(f"{name} change/anchor", now))
                 for name, now in weights
             }
         gradients = {}
         for name, value in session.run(self._gradients).items():
-            if not isinstance(value, (np.ndarray, np.generic)):  # The rows of an embedding.
-                rows, value = value, np.zeros(self._weights[name].shape.as_list(), np.float32)
-                np.add.at(value, rows.indices, rows.values)
-            gradients[name] = value + slot(f"{name}/residual", value)
+            rows = None
+            if not isinstance(value, (np.ndarray, np.generic)):
+                rows = value.values, value.indices
+                value = np.zeros(self._weights[name].shape.as_list(), np.float32)
+                np.add.at(value, rows[1], rows[0])
+            residual = f"{name}/residual"
+            gradients[name] = _Pending(value + slot(residual, value), rows, kept.get(residual))
         return gradients
 
 
-def _compressed(tensors: Dict[str, np.ndarray], params: Params) -> List[Layer]:
+def _compressed(pending: Dict[str, _Pending], step: int, params: Params) -> List[Layer]:
     grace = copy.copy(communicator_in(params))
     grace.dense_steps, grace.world_size = 0, None
     with tf.Graph().as_default(), tf.Session(config=own_threads()) as session:
-        fed = {name: tf.placeholder(tf.float32, np.shape(one)) for name, one in tensors.items()}
-        fetches = {}
-        for name, tensor in {**fed, "": tf.zeros([0])}.items():
-            item = make_item(grace, tensor, name or None)
-            (result,), _, traffic = grace.exchange_items([item], Options(Group.alone()))
-            fetches[name] = result, traffic.sent
-        found = session.run(fetches, {fed[name]: tensors[name] for name in fed})
+        options = Options(Group.alone(), step=tf.constant(step, tf.int64))
+        fetches, feed, residuals = {}, {}, {}
+        for name, (whole, rows, residual) in {**pending, "": _Pending(np.zeros(0))}.items():
+            values = whole if rows is None else rows[0]
+            tensor = tf.placeholder(tf.float32, np.shape(values))
+            feed[tensor] = values
+            if rows is not None:
+                tensor = tf.IndexedSlices(tensor, tf.constant(rows[1]), tf.constant(whole.shape))
+                if residual is not None:
+                    residuals[f"{name}/residual"] = residual
+            item = make_item(grace, tensor, name or None, tf.TensorShape(np.shape(whole)))
+            (result,), _, traffic = grace.exchange_items([item], options)
+            fetches[name] = densify(result, item.shape), traffic.sent
+        if residuals:
+            StateAccess().set(session, residuals)
+        found = session.run(fetches, feed)
     header, layers = found.pop("")[1], []
     for name, (sent, count) in found.items():
-        whole, left = (
-            np.linalg.norm(np.ravel(one)) for one in (tensors[name], tensors[name] - sent)
-        )
-        has_error = grace.compressor.average and 0 < whole < np.inf and np.isfinite(left)
-        error = float(left / whole) if has_error else None
+        wanted = pending[name].whole
+        norm, left = (np.linalg.norm(np.ravel(one)) for one in (wanted, wanted - sent))
+        has_error = grace.compressor.average and 0 < norm < np.inf and np.isfinite(left)
+        error = float(left / norm) if has_error else None
         layers.append(Layer(name.rpartition(":")[0], sent.size, max(0, int(count - header)), error))
     return layers

@@ -24,6 +24,12 @@ TWO_LAYERS = (
     "    loss = -weight + tf.reduce_sum(wide * tf.range(1.0, 101)) +",
 )
 
+WITH_A_TABLE = (
+    "loss = -weight +",
+    'table = tf.get_variable("table", initializer=tf.zeros([100, 100]))\n'
+    "    loss = -weight + tf.reduce_sum(tf.gather(table, [3, 5]) * tf.range(1.0, 101)) +",
+)
+
 
 @pytest.mark.parametrize(
     "text, name",
@@ -87,6 +93,24 @@ def test_the_report_has_each_layers_bytes_and_error(shared_dir, sync):
     assert 44 < wide["bytes"] <= 44 + 13
     assert wide["error"] == pytest.approx(np.linalg.norm(unsent) / np.linalg.norm(whole), rel=1e-5)
     assert "share of the bytes" in (shared_dir / "job/report.html").read_text()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--compressor", "fp16"),
+        ("--compressor", "topk", "--ratio", 0.01, "--set", "ratio_warmup_steps=8"),
+    ],
+)
+def test_the_layers_bytes_are_those_of_a_late_step(shared_dir, flags):
+    run(*write_model(shared_dir, WITH_A_TABLE), *flags, "--steps", 50, "--set", "count=200")
+    table = next(
+        each for each in result_in(shared_dir / "job")["layers"] if each["name"] == "table"
+    )
+    # Two rows of 100 values in float16, or 1% of 10,000 values with their indices.
+    assert table["elements"] == 10_000 and 400 <= table["bytes"] < 600
+    assert (table["error"] < 0.001) == ("fp16" in flags)
 
 
 @pytest.mark.ranks(1)
