@@ -130,6 +130,11 @@ class Row(NamedTuple):
 
 def runs_of(rows: Sequence[Row], seeds: Sequence[int], usual_seed: int) -> List[Row]:
     """All rows from one seed, and then from the next. That of `--seed` is not in their names."""
+    for row in [row for row in rows if "seed" in dict(row.settings) and len(seeds) > 1]:
+        raise UsageError(
+            f"{row.name} has a seed of its own, so --seeds would repeat one run. Leave one of "
+            "them out, and choose another --model-dir if this one has that row."
+        )
     return [
         row if seed == usual_seed else row.from_seed(seed)
         for seed in seeds or [usual_seed]

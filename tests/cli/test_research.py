@@ -26,6 +26,22 @@ with tf.train.MonitoredTrainingSession(hooks=[hvd.BroadcastGlobalVariablesHook(0
     print("mean", session.run(weights).mean())
 """
 
+EMBEDDING = """
+import sys
+import horovod.tensorflow as hvd
+import tensorflow.compat.v1 as tf
+
+hvd.init()
+for wrap in (lambda plain: plain, hvd.DistributedOptimizer):
+    with tf.Graph().as_default():
+        loss = tf.reduce_sum(tf.gather(tf.Variable(tf.ones([100, 10])), [3]))
+        step = tf.train.get_or_create_global_step()
+        train = wrap(tf.train.GradientDescentOptimizer(1)).minimize(loss, step)
+        with tf.train.MonitoredTrainingSession(checkpoint_dir=sys.argv[1]) as session:
+            losses = [session.run([loss, train])[0] for _ in range(4)]
+assert losses[-1] < -50
+"""
+
 
 def test_a_job_on_an_emulated_link_records_it_and_goes_on_at_another_size(tmp_path):
     try:
@@ -67,6 +83,16 @@ def test_a_plain_horovod_script_is_compressed_and_told_what_it_saved(tmp_path, f
     assert least < float(factor[1]) < 1.2 * least, job.stderr
 
 
+def test_a_script_goes_on_from_its_own_checkpoint_and_hears_that_a_table_costs_more(tmp_path):
+    (tmp_path / "table.py").write_text(EMBEDDING)
+    flags = ("--np", 1, "--compressor", "fp16", "--sync", "updates", "--sync-every", 2)
+    job = succeed("launch", *flags, tmp_path / "table.py", tmp_path / "saved")
+    # Two tables of 2,000 bytes each, against four rows of 40 bytes and an index.
+    assert re.search(r"warning: in 2 exchange.* of 176 B: 2\d\.\dx more bytes", job.stderr), (
+        job.stderr
+    )
+
+
 def test_a_script_without_an_exchange_gets_a_warning(tmp_path):
     (tmp_path / "idle.py").write_text("import sys; print(sys.argv[1:]); sys.exit()")
     job = succeed("launch", "--np", 1, "--compressor", "topk", tmp_path / "idle.py", "--ratio")
@@ -81,6 +107,7 @@ def test_a_script_without_an_exchange_gets_a_warning(tmp_path):
         (("--link", 10, "--hosts", "localhost:2"), "makes hosts of its own"),
         (("--link-hosts", 2), "goes with --link"),
         (("compare", "--compressors", "topk@model=ncf"), "cannot differ in model"),
+        (("compare", "--compressors", "topk@seed=3", "--seeds", 2), "has a seed of its own"),
     ],
 )
 def test_what_cannot_work_is_refused(flags, message, tmp_path):
