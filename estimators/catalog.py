@@ -26,14 +26,16 @@ _RESERVED = ("grace", "loss_scale", "precision", "sync")
 
 def locate(model: str) -> str:
     """`--model` as a job stores it. Runs nothing."""
-    if model in TASKS:
-        return model
-    if not is_reference(model) and not is_importable(model):
+    return str(Reference.parse(model).located()) if is_reference(model) else model
+
+
+def require_known(model: str) -> None:
+    """Refuses a bare word that names neither a built-in task nor a module in sight."""
+    if model not in TASKS and not is_reference(model) and not is_importable(model):
         raise UsageError(
             f"There is no model {model!r}.{did_you_mean(model, TASKS)} Name your own .py file or "
             f"module, or one of {', '.join(TASKS)}."
         )
-    return str(Reference.parse(model).located())
 
 
 def title(model: str) -> str:

@@ -1,5 +1,7 @@
 """Keeps a step that is not applied, and any Inf or NaN, out of batch normalisation's averages."""
 
+from typing import List
+
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
@@ -25,6 +27,25 @@ def updates_if(condition: tf.Tensor) -> tf.Operation:
         for op in sorted(assignments, key=lambda op: op.name):
             _guard(op, tf.constant(True) if op in earlier else condition)
     return updates
+
+
+def never_updated(train_op: tf.Operation) -> List[str]:
+    """The moving averages that a layer has built updates for, of which `train_op` runs none."""
+    running = upstream([getattr(train_op, "op", train_op)])
+    updates = [
+        op
+        for op in train_op.graph.get_operations()
+        if op.type in _INCREMENTS and "AssignMovingAvg" in op.name
+    ]
+    updated = {_target_of(op) for op in updates if op in running}
+    return sorted(set(map(_target_of, updates)) - updated)
+
+
+def _target_of(assignment: tf.Operation) -> str:
+    op = assignment
+    while op.inputs:  # Through the switches of a `tf.cond`.
+        op = op.inputs[0].op
+    return str(op.name)
 
 
 def _guard(assignment: tf.Operation, condition: tf.Tensor) -> None:

@@ -1,14 +1,16 @@
 """Calls a task's `input_fn`, and says what is wrong with its result."""
 
+import contextlib
 import inspect
 import random
-from typing import Any, Dict, Tuple
+import warnings
+from typing import Any, Dict, Iterator, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2
 
-from gradwire.errors import UsageError
+from gradwire.errors import GradwireWarning, UsageError
 from gradwire.estimators.catalog import call_with
 from gradwire.estimators.task import Task
 from gradwire.graphs import HOST, session_config
@@ -70,6 +72,17 @@ def seed_everything(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """A generator of training data may draw from `random` or NumPy, and must not start over."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def split_element(element: Any) -> Tuple[Any, Any]:
     """Features and labels, by Estimator's rule."""
     if not isinstance(element, (tuple, list)) or hasattr(element, "_fields"):
@@ -107,4 +120,7 @@ def build_model(task: Task, features: Any, labels: Any, mode: str) -> tf.estimat
     spec = call_with(task.model_fn, **offered)
     if not isinstance(spec, tf.estimator.EstimatorSpec):
         raise UsageError(f"model_fn must return an EstimatorSpec; in {mode} mode, got {spec!r}.")
+    unused = {Modes.EVAL: "evaluation_hooks", Modes.PREDICT: "prediction_hooks"}.get(mode)
+    if unused and getattr(spec, unused):
+        warnings.warn(f"model_fn's {unused} are not run.", GradwireWarning, stacklevel=2)
     return spec

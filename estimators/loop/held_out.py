@@ -4,13 +4,15 @@ import contextlib
 import itertools
 import json
 import re
+import time
+import warnings
 from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.errors import DataError, UsageError
+from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators.loop import datasets
 from gradwire.estimators.task import Metrics, Task
 from gradwire.gathering import allgather_object
@@ -26,6 +28,8 @@ Load = Callable[[Callable[[int], Any], Sequence[int]], List[Any]]
 # Batch k is summed into lane k mod this, and the ranks share out whole lanes.
 _LANES = 60
 _LARGEST_METRIC = 1024
+# TensorFlow cannot tell that a generator is endless, so a pass of this length gets a warning.
+SUSPECT_SECONDS = 120.0
 _INCREMENTS = ("AssignAdd", "AssignAddVariableOp")
 _OTHER_EFFECTS = re.compile(
     "Assign.*|(Resource)?Scatter(Nd)?[A-MO-Z].*|.*PyFunc|LookupTableInsert.*|Stateful.*|If|While"
@@ -68,9 +72,18 @@ class Batches:
             return
         self.require_an_end(session)
         session.run(self._iterator.initializer)
+        suspect_at = time.monotonic() + SUSPECT_SECONDS
         with contextlib.suppress(tf.errors.OutOfRangeError):
             for number in itertools.count():
                 values = session.run(self._next)
+                if time.monotonic() >= suspect_at and is_mine(0):
+                    suspect_at = float("inf")
+                    warnings.warn(
+                        f"input_fn has given {number + 1:,} batch(es) in {self._mode} mode, and is "
+                        "read until it ends. If it never does, end it with .take().",
+                        GradwireWarning,
+                        stacklevel=2,
+                    )
                 if is_mine(number):
                     yield number, dict(zip(self._fed, values))
 

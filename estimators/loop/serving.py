@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Dict, Tuple
+from typing import Any, Callable, Dict, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -66,18 +66,25 @@ class ServingGraph:
             tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY,
             tf.saved_model.predict_signature_def(self.inputs, self.outputs),
         )
-        has_tables = bool(tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
         builder = tf.saved_model.Builder(str(folder))
         builder.add_meta_graph_and_variables(
             session,
             [tf.saved_model.SERVING],
             signatures,
             assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
-            main_op=tf.tables_initializer() if has_tables else None,
+            main_op=self._on_loading(),
             clear_devices=True,
             strip_default_attrs=True,
         )
         builder.save()
+
+    def _on_loading(self) -> Optional[tf.Operation]:
+        """Sets up what no checkpoint holds, as in Estimator's export."""
+        if self.spec.scaffold.local_init_op is not None:
+            return tf.group(self.spec.scaffold.local_init_op)
+        starts = [variable.initializer for variable in tf.local_variables()]
+        starts += tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)
+        return tf.group(starts) if starts else None
 
     def _warn_of_python(self) -> None:
         ops = upstream(tensor.op for tensor in self.outputs.values())

@@ -29,6 +29,7 @@ from gradwire.estimators.loop import datasets
 from gradwire.estimators.loop.history import Goal, History, Point, merge
 from gradwire.estimators.loop.layers import FEWEST_STEPS, Layer, LayerProbe
 from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedInput, TrainingInput
+from gradwire.estimators.moving_statistics import never_updated
 from gradwire.estimators.task import Metrics, Task, TaskData
 from gradwire.estimators.train_op import divergence_in, steps_in
 from gradwire.graphs import per_graph, session_config, upstream
@@ -144,6 +145,7 @@ def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan
     """Trains to the end, or until SIGTERM or a pause. `data` and `feed` go with `open_data`."""
     with tf.Graph().as_default():
         graph = TrainingGraph(task, feed, plan.epochs)
+        _warn_of_idle_statistics(graph.spec.train_op)
         hooks = [*graph.spec.training_hooks, *graph.spec.training_chief_hooks * (Group().rank == 0)]
         has_hooks = bool(graph.spec.training_hooks or graph.spec.training_chief_hooks)
         loop = _Loop(task, graph, plan, may_stop_alone=has_hooks or feed is None)
@@ -163,6 +165,17 @@ def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan
                 return loop.run(monitored, is_saved=loop.checkpointer.restore(session, start_anew))
             except tf.errors.OutOfRangeError as error:  # The session would swallow it.
                 raise TrainingError(f"An input ended outside of a step: {error.message}") from error
+
+
+def _warn_of_idle_statistics(train_op: tf.Operation) -> None:
+    for name in never_updated(train_op)[:1] if Group().rank == 0 else ():
+        warnings.warn(
+            f"Training never updates {name}, so evaluation and export use its first value. Keras "
+            "layers keep their updates to themselves: before minimize, add each of "
+            "layer.get_updates_for(inputs) to the collection tf.GraphKeys.UPDATE_OPS.",
+            GradwireWarning,
+            stacklevel=2,
+        )
 
 
 class _Outcome(NamedTuple):
@@ -343,7 +356,8 @@ class _Loop:
         last_step = self._last_step()
         is_new = all(each.step != step for each in self._history.evaluations)
         is_early = self._ending is None and (last_step is None or step < last_step)
-        metrics = self._plan.evaluate(step, is_new and is_early)
+        with datasets.keeping_random_state():
+            metrics = self._plan.evaluate(step, is_new and is_early)
         if metrics is not None:
             self._history.add_evaluation(step, metrics)
             self._save_curves()

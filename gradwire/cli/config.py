@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any, Dict, List, Set, Tuple
 
+from gradwire.cli.flags import check_model
 from gradwire.compression.catalog import NAMES
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
@@ -46,6 +47,7 @@ def fill_in(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     ]
     try:
         configured = parser.parse_args([*words, *(f"--set={each}" for each in assignments)])
+        check_model(configured.model, args)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     typed = {key for pairs in args.set or () for key, _ in pairs}

@@ -8,7 +8,7 @@ from gradwire.cli import values
 from gradwire.cli.values import whole_number
 from gradwire.compression.catalog import COMMUNICATORS, COMPRESSORS, MEMORIES
 from gradwire.errors import UsageError
-from gradwire.estimators.catalog import TASKS
+from gradwire.estimators.catalog import TASKS, require_known
 from gradwire.files import is_address, names_something, user_path
 from gradwire.jobs.comparison import Row
 from gradwire.jobs.request import AUTO, JobFlags, LayoutFlags, Request, filled
@@ -247,8 +247,15 @@ def job_options(args: argparse.Namespace) -> JobOptions:
     return JobOptions(**options)
 
 
+def check_model(model: Optional[str], args: argparse.Namespace) -> None:
+    """The packages of `--requirements` may hold it, and only the stack sees those."""
+    if model is not None and args.requirements is None:
+        require_known(model)
+
+
 def request_from(args: argparse.Namespace, kind: Type[R], **others: Any) -> R:
     """Makes those checks that need no stack. `model_dir` is empty if it was not given."""
+    check_model(args.model, args)
     given = vars(args)
     rows = [Row.parse(text).compressor for text in given.get("compressors") or ()]
     code = [name for name in (given.get("compressor"), *rows) if name and is_reference(name)]

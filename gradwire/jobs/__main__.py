@@ -1,17 +1,27 @@
 """What each rank of a command runs: `-m gradwire.jobs.__main__ [--check] COMMAND REQUEST`."""
 
+import os
 import sys
+import traceback
 import warnings
-from typing import Any, Callable, NamedTuple, Type
+from typing import Any, Callable, NamedTuple, Optional, Type
 
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.errors import GradwireWarning
+from gradwire.errors import GradwireError, GradwireWarning
 from gradwire.files import reporting_storage_errors
 from gradwire.jobs import compare, estimate, evaluate, pipeline, predict, request, train, tune
 from gradwire.jobs.console import Console
 from gradwire.jobs.job import Job
+from gradwire.runtime.failure import end_rank
+
+_WHOLE_TRACEBACK = "GRADWIRE_TRACEBACK"
+_LIBRARIES = (
+    *(os.path.join(folder, "lib", "") for folder in (sys.prefix, sys.base_prefix)),
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
+    "<",
+)
 
 
 class Command(NamedTuple):
@@ -52,10 +62,39 @@ def check(name: str, text: str) -> None:
         COMMANDS[name].check(given)
 
 
-if __name__ == "__main__":
+def _users_traceback(error: Exception) -> Optional[str]:
+    """The frames of the user's own files. None where the fault may well be gradwire's."""
+    frames = list(traceback.extract_tb(error.__traceback__))
+    message = "".join(traceback.format_exception_only(type(error), error))
+    if isinstance(error, tf.errors.OpError):
+        if error.op is not None:  # Where it was built says more than where it ran.
+            frames += [traceback.FrameSummary(*each[:3]) for each in error.op.traceback]
+        message = f"{type(error).__name__}: {error.message}\n"
+    frames = [each for each in frames if not each.filename.startswith(_LIBRARIES)]
+    if not frames and not isinstance(error, (tf.errors.OpError, SyntaxError)):
+        return None
+    heading = f"Traceback (your code alone; {_WHOLE_TRACEBACK}=1 shows all):\n"
+    return "".join([heading, *traceback.format_list(frames), message])
+
+
+def _main() -> None:
+    *options, name, text = sys.argv[1:]
+    # A user's file may parse its own flags as it is imported, and then gets their defaults.
+    del sys.argv[1:]
+    tf.flags.FLAGS(sys.argv)
     tf.logging.set_verbosity(tf.logging.WARN)
-    if sys.argv[1] == "--check":
-        check(*sys.argv[2:])
-    else:
-        hvd.init()
-        run(*sys.argv[1:])
+    try:
+        if "--check" in options:
+            check(name, text)
+        else:
+            hvd.init()
+            run(name, text)
+    except Exception as error:
+        has_code = COMMANDS[name].request.from_json(text).job.code
+        if isinstance(error, GradwireError) or not has_code or os.environ.get(_WHOLE_TRACEBACK):
+            raise
+        end_rank(error, _users_traceback(error))
+
+
+if __name__ == "__main__":
+    _main()

@@ -148,7 +148,8 @@ def publish(
     best = history.best(goal) if outcome.is_own and len(history.evaluations) > 1 else None
     if best and not job.is_ensemble:
         result["best"] = {"step": best.step, "metrics": best.metrics}
-    summary = {**_members(result, goal.metric), **_summary(result, goal.metric)}
+    scored = {**_members(result, goal.metric), **_summary(result, goal.metric)}
+    summary = {**scored, **_costs(result)}
     advice = [result["input_advice"]] if result.get("input_advice") else []
     write_page = functools.partial(
         write_report,
@@ -164,18 +165,20 @@ def publish(
         settings=spec.flat(),
         layers=result.get("layers", ()),
     )
-    if (result.get("bytes_saved") or 0) < -0.001:
+    if outcome.is_new and (result.get("bytes_saved") or 0) < -0.001:
         console.warn(
             f"{spec.describe_compression()} moved more bytes than a dense allreduce would have."
         )
     suffix = " of the vote" * job.is_ensemble
-    rows = {**{name + suffix: format_metric(headline[name]) for name in headline}, **summary}
+    rows = {name + suffix: format_metric(headline[name]) for name in headline}
+    # After `evaluate`, the ranks and times of training would be taken for its own.
+    rows.update(summary if outcome.is_new else scored)
     with console.table_after(rows, Results=out / stored.RESULT, Report=out / "report.html"):
         for member, own in zip(job.members, result.get("members", ())):
             stored.write_result(out / member.directory.name, {"model": spec.model, **own})
         stored.write_result(out, result)
         write_page()
-    for text in advice:
+    for text in advice if outcome.is_new else ():
         console.say(f"\n{text}")
 
 
@@ -208,10 +211,15 @@ def _summary(result: Result, metric: str) -> Dict[str, str]:
     if result.get("skipped_examples"):
         count, share = result["skipped_examples"], result["skipped_share"]
         rows["Skipped in training"] = f"{count:,} example(s), {share:.2%} of those read"
+    return rows
+
+
+def _costs(result: Result) -> Dict[str, str]:
+    """Of the latest run of training."""
     if "bytes_per_step" not in result:
-        return rows
+        return {}
     sent, dense = result["bytes_per_step"], result["dense_bytes_per_step"]
-    rows["Ranks"] = str(result["ranks"])
+    rows = {"Ranks": str(result["ranks"])}
     if "link_mbits" in result:
         rows["Emulated link"] = f"{result['link_mbits']:g} Mb/s"
     rows["Median step"] = format_seconds(result["step_seconds"])

@@ -92,11 +92,16 @@ def report(**message: object) -> bool:
     return True
 
 
-def end_rank(error: BaseException) -> NoReturn:
-    """Reports `error` and exits without waiting for threads, exit handlers or MPI."""
+def end_rank(error: BaseException, trace: Optional[str] = None) -> NoReturn:
+    """Reports `error` and exits without waiting for threads, exit handlers or MPI.
+
+    `trace` is shown in place of its traceback.
+    """
     exit_code = 1
     try:
         failure = failure_from(error)
+        if trace is not None:
+            failure = failure._replace(traceback=trace)
         exit_code = failure.exit_code
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):

@@ -10,10 +10,11 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import training_input
+from gradwire.estimators.loop import held_out, training_input
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
-from tests.jobs.plain_models import RECORDING, write_model
+from tests.jobs.plain_models import PLAIN, RECORDING, write_model
+from tests.ranks import run_cli
 
 SHARDS_ITSELF = [
     ("def input_fn(mode, params):", "def input_fn(mode, params, input_context):"),
@@ -28,6 +29,12 @@ SHUFFLED = ('range(params["count"])', 'range(params["count"]).shuffle(24).repeat
 
 def weight_in(folder):
     return float(tf.train.load_variable(str(folder), "weight"))
+
+
+def warnings_of(*words):
+    with mock.patch("gradwire.jobs.console.Console.warn") as warn:
+        run(*words)
+    return " ".join(call[0][0] for call in warn.call_args_list)
 
 
 def after(means):
@@ -73,6 +80,78 @@ def test_a_shuffled_input_and_dropout_resume_exactly(shared_dir, replay_seconds)
     assert job == whole != other
 
 
+@pytest.mark.ranks(1)
+def test_evaluations_do_not_make_a_generator_start_over(shared_dir):
+    draws = """
+    import random
+    import numpy as np
+
+    def draws():
+        yield from (np.random.rand() + random.random() for _ in range(40))
+    """
+    source = ('range(params["count"])', "from_generator(draws, tf.float32, [])")
+    flags = write_model(shared_dir, RECORDING, source, more=draws)
+    run(*flags, "--steps", 12, "--evaluations", 2)
+    run(*flags[:2], "--model-dir", shared_dir / "whole", "--steps", 12)
+    assert weight_in(shared_dir / "job") == weight_in(shared_dir / "whole")
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("training", ["True", "tf.placeholder_with_default(True, [])"])
+@pytest.mark.parametrize("follows_advice", [False, True])
+def test_a_moving_average_that_is_never_updated_is_named(shared_dir, training, follows_advice):
+    normalised = f"""
+    def normalised(values):
+        layer, inputs = tf.keras.layers.BatchNormalization(name="norm"), values[:, None]
+        outputs = layer(inputs, training={training})
+        for update in layer.get_updates_for(inputs) * {follows_advice}:
+            tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, update)
+        return outputs
+    """
+    flags = write_model(shared_dir, ("sum(labels)", "sum(normalised(labels))"), more=normalised)
+    is_named = "never updates norm/moving_mean," in warnings_of(*flags)
+    has_moved = tf.train.load_variable(str(shared_dir / "job"), "norm/moving_mean")[0] > 0
+    assert has_moved == follows_advice != is_named
+
+
+@pytest.mark.ranks(1)
+def test_unused_hooks_and_a_long_evaluation_get_warnings(shared_dir):
+    hooks = ("=metrics)", "=metrics, evaluation_hooks=[tf.train.SessionRunHook()])")
+    with mock.patch.object(held_out, "SUSPECT_SECONDS", 0):
+        text = warnings_of(*write_model(shared_dir, hooks))
+    assert "evaluation_hooks are not run" in text and text.count("read until it ends") == 1
+
+
+@pytest.mark.ranks(1)
+def test_evaluate_prints_no_figure_of_training_and_its_result_keeps_them(shared_dir):
+    flags = write_model(shared_dir)
+    trained, evaluated = run(*flags), run("evaluate", *flags)
+    for row in ("Ranks", "Median step", "Waited for input"):
+        assert row in trained and row not in evaluated
+    assert "nearness" in evaluated and result_in(shared_dir / "job")["ranks"] == 1
+
+
+@pytest.mark.ranks(1)
+def test_a_bare_module_may_come_from_the_requirements(shared_dir):
+    flags = ("--model", "not_in_sight", "--model-dir", shared_dir / "job")
+    with pytest.raises(UsageError, match="There is no model 'not_in_sight'"):
+        run(*flags)
+    with pytest.raises(UsageError, match="There is no module not_in_sight .* in the stack"):
+        run(*flags, "--requirements", shared_dir / "requirements.txt")
+
+
+def test_a_file_keeps_its_own_flags_and_an_error_shows_its_own_frames(tmp_path):
+    own_flags = (
+        "import argparse\nfrom absl import flags\nargparse.ArgumentParser().parse_args()\n"
+        "flags.DEFINE_string('unit', 'inch', '')\n"
+    )
+    text = PLAIN.replace('params["count"]', "params[flags.FLAGS.unit]")
+    (tmp_path / "mine.py").write_text(own_flags + text)
+    job = run_cli("--model", "mine.py", "--np", 1, cwd=tmp_path)
+    assert job.returncode == 1 and job.stderr.endswith("KeyError: 'inch'\n")
+    assert job.stderr.count('File "') == job.stderr.count('mine.py", line') == 1
+
+
 @pytest.mark.ranks(1, 3)
 def test_metrics_that_are_no_sums_and_predictions_cover_all_examples(shared_dir):
     largest = """
@@ -97,7 +176,11 @@ def test_the_export_serves_the_features_or_the_receiver(shared_dir, has_receiver
         features = {"x": tf.strings.to_number(text)}
         return tf.estimator.export.ServingInputReceiver(features, {"text": text})
     """
-    flags = write_model(shared_dir, more=receiver * has_receiver)
+    local = (
+        "weight * features",
+        "weight * tf.Variable(1.0, False, ['local_variables']) * features",
+    )
+    flags = write_model(shared_dir, local, more=receiver * has_receiver)
     run(*flags), run("export", *flags)
     with tf.Session() as session:
         saved = tf.saved_model.load(session, ["serve"], str(shared_dir / "job/export"))
@@ -138,9 +221,7 @@ def test_the_code_may_move_and_an_edit_is_noticed(shared_dir):
     shutil.move(flags[1], shared_dir / "moved/plain.py")
     run("--model", shared_dir / "moved/plain.py", *flags[2:], "--steps", 2)
     edited = write_model(shared_dir / "edited", ('"learning_rate": 1.0', '"learning_rate": 10.0'))
-    with mock.patch("gradwire.jobs.console.Console.warn") as warn:
-        run(*edited[:2], *flags[2:], "--steps", 3)
-    assert "The code of plain has changed" in warn.call_args[0][0]
+    assert "The code of plain has changed" in warnings_of(*edited[:2], *flags[2:], "--steps", 3)
     assert weight_in(shared_dir / "job") == 12
     reshaped = write_model(shared_dir / "reshaped", ('"count": 24', '"count": 30'))
     with pytest.raises(UsageError, match=r"count=24 \(not 30\)"):
