@@ -48,12 +48,13 @@ class Console:
         self._log: Optional[Path] = None
         self._unlogged: List[str] = []
         self._logged_at = 0.0
-        show_other = warnings.showwarning
+        show_other, shown = warnings.showwarning, set()
 
         def show(message: Any, category: Any, *place: Any, **options: Any) -> None:
             if not issubclass(category, GradwireWarning):
                 show_other(message, category, *place, **options)
-            else:
+            elif str(message) not in shown:  # Each evaluation builds the model anew.
+                shown.add(str(message))
                 self.warn(str(message))
 
         warnings.showwarning = show

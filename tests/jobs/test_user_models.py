@@ -3,13 +3,14 @@
 import csv
 import json
 import shutil
+import warnings
 from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import UsageError
+from gradwire.errors import GradwireWarning, UsageError
 from gradwire.estimators.loop import held_out, training_input
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
@@ -32,7 +33,8 @@ def weight_in(folder):
 
 
 def warnings_of(*words):
-    with mock.patch("gradwire.jobs.console.Console.warn") as warn:
+    with mock.patch("gradwire.jobs.console.Console.warn") as warn, warnings.catch_warnings():
+        warnings.simplefilter("always", GradwireWarning)
         run(*words)
     return " ".join(call[0][0] for call in warn.call_args_list)
 
@@ -119,7 +121,7 @@ def test_unused_hooks_and_a_long_evaluation_get_warnings(shared_dir):
     hooks = ("=metrics)", "=metrics, evaluation_hooks=[tf.train.SessionRunHook()])")
     with mock.patch.object(held_out, "SUSPECT_SECONDS", 0):
         text = warnings_of(*write_model(shared_dir, hooks))
-    assert "evaluation_hooks are not run" in text and text.count("read until it ends") == 1
+    assert text.count("evaluation_hooks are not run") == text.count("read until it ends") == 1
 
 
 @pytest.mark.ranks(1)
