@@ -1,5 +1,6 @@
 """Predicts every split from a few measurements, and confirms the best by short runs."""
 
+import functools
 import inspect
 import math
 from typing import Any, Callable, Dict, List, Optional
@@ -12,6 +13,7 @@ from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import steps_per_epoch
 from gradwire.pipelines.pipeline import Pipeline, images_and_targets
 from gradwire.pipelines.transport.feed import NETWORK_BLOCK_BYTES, Delivered
+from gradwire.pipelines.transport.rows import row_type
 from gradwire.tune import probes
 from gradwire.tune.costs import all_splits, planned_for, predict
 from gradwire.tune.outcome import Candidate, Tuning
@@ -65,12 +67,21 @@ def workload_of(
     config: Optional[tf.ConfigProto],
 ) -> Workload:
     def build(batch: Delivered) -> Any:
-        return _call(build_step, pipeline._examples_in(batch))
+        return _bound(build_step, pipeline._examples_in(batch))()
 
+    # All ranks refuse together here. In a trial only some build the step, and the others wait.
+    with tf.Graph().as_default():
+        rows, fields = pipeline._order.batch_size, row_type(pipeline._source.signature)["arrays"]
+        arrays = {
+            name: tf.placeholder(fields[name].base, [rows, *fields[name].shape])
+            for name in pipeline._source.signature
+        }
+        positions = tf.placeholder(tf.int64, [rows])
+        _bound(build_step, {"position": positions, **pipeline._source.finish(arrays)})
     return Workload(pipeline._source, pipeline._order, pipeline._options, build, config)
 
 
-def _call(build_step: Callable[..., Any], examples: Dict[str, tf.Tensor]) -> Any:
+def _bound(build_step: Callable[..., Any], examples: Dict[str, tf.Tensor]) -> Callable[[], Any]:
     signature = inspect.signature(build_step)
 
     def takes(*arguments: Any, **keywords: Any) -> bool:
@@ -82,11 +93,11 @@ def _call(build_step: Callable[..., Any], examples: Dict[str, tf.Tensor]) -> Any
 
     named = {name: examples[name] for name in signature.parameters if name in examples}
     if "image" in examples and examples.keys() & {"label", "mask"} and takes(None, None):
-        return build_step(*images_and_targets(examples))
+        return functools.partial(build_step, *images_and_targets(examples))
     if named and takes(**named):
-        return build_step(**named)
+        return functools.partial(build_step, **named)
     if takes(examples):
-        return build_step(examples)
+        return functools.partial(build_step, examples)
     raise UsageError(
         f"build_step{signature} does not suit the source's arrays {sorted(examples)}. Name its "
         "parameters after them, or give it one parameter, for a dict of them all."
