@@ -43,8 +43,14 @@ class Hierarchical(Communicator):
         dense_below: int = 0,
         dense_names: Any = "",
     ) -> None:
-        dense = {"dense_steps": dense_steps, "dense_below": dense_below}
-        super().__init__(compressor, memory, world_size, dense_names=dense_names, **dense)
+        super().__init__(
+            compressor,
+            memory,
+            world_size,
+            dense_steps=dense_steps,
+            dense_below=dense_below,
+            dense_names=dense_names,
+        )
         if ranks_per_host is not None:
             ranks_per_host = arguments.count("ranks_per_host", ranks_per_host)
         self.ranks_per_host = ranks_per_host
@@ -76,8 +82,11 @@ class Hierarchical(Communicator):
         levels = hosts.levels(options.group, self.ranks_per_host) if items else None
         if levels is None:
             return super()._exchange(plan, dense, items, options, local)
-        for item in [item for item in items if not item.tensor.dtype.is_floating]:
-            raise UsageError(f"Hierarchical takes floating-point tensors, and {item.name} is none.")
+        for item in items:
+            if not item.tensor.dtype.is_floating:
+                raise UsageError(
+                    f"Hierarchical takes floating-point tensors, and {item.name} is none."
+                )
         within = options._replace(group=levels.hosts.neighbours, average=True, postscale=1.0)
         routed = exchange.rerouted(items, _once_all_have_begun(items, options.group), " in a host")
         means = uncompressed().exchange_items(routed, within, local).results
