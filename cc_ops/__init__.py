@@ -20,9 +20,13 @@ def _library_path() -> str:
 @functools.lru_cache(maxsize=None)
 def load() -> Any:
     """The module of op wrappers. The ops are documented where cc_ops/ops registers them."""
+    return register(_library_path())
+
+
+def register(path: str) -> Any:
+    """Has TensorFlow open one of our libraries."""
     import tensorflow as tf
 
-    path = _library_path()
     try:
         return tf.load_op_library(path)
     except tf.errors.OpError as error:

@@ -15,10 +15,11 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Dict, List, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.files import atomic_write, file_lock, file_sha256, gradwire_home, write_text
+from gradwire.stack.onednn import onednn_prefix
 
 SOURCES = Path(__file__).resolve().parent
 
@@ -36,24 +37,56 @@ INSTRUCTION_SETS: Dict[str, List[str]] = {"portable": [], "avx2": _AVX2, "avx512
 _EXPORTS = "{ global: gradwire_*; local: *; };"
 
 
-def ensure_built() -> Path:
-    """Returns the library, building it if it is missing, out of date or damaged."""
-    library = gradwire_home() / "ops" / _build_id() / "gradwire_ops.so"
-    if _is_whole(library):
-        return library
+class Library(NamedTuple):
+    """One shared object."""
+
+    name: str
+    announcement: str
+    made_of: Sequence[str]
+    """Patterns for the files on which it depends."""
+    units: Sequence[Sequence[str]]
+    """The compiler's arguments for each object, in link order."""
+    link_flags: Sequence[str] = ()
+
+
+def compression_library() -> Library:
+    ops = [[str(path)] for path in sorted(SOURCES.glob("ops/*.cc"))]
+    made_of = ["codecs/*", "kernels/*", "ops/*"]
+    return Library("gradwire_ops", "ops (once; under a minute)", made_of, ops + kernel_units())
+
+
+def onednn_library() -> Optional[Library]:
+    """None where the stack has no oneDNN."""
+    prefix = onednn_prefix()
+    if prefix is None:
+        return None
+    flags = [f"-isystem{prefix / 'include'}", "-ftree-vectorize", "-fno-trapping-math"]
+    return Library(
+        "gradwire_onednn",
+        "convolutions (once)",
+        ["onednn/*", "kernels/*.h", "ops/op_support.h"],
+        [[str(path), *flags] for path in sorted(SOURCES.glob("onednn/*.cc"))],
+        [str(prefix / "lib" / "libdnnl.so"), f"-Wl,-rpath,{prefix / 'lib'}"],
+    )
+
+
+def ensure_built(library: Optional[Library] = None) -> Path:
+    """Returns the file, building it if it is missing, out of date or damaged."""
+    library = library or compression_library()
+    path = gradwire_home() / "ops" / _build_id(library) / f"{library.name}.so"
+    if _is_whole(path):
+        return path
     try:
-        with file_lock(library.with_name("lock")):
-            if not _is_whole(library):
-                print(
-                    "Compiling gradwire's ops (once; under a minute)", file=sys.stderr, flush=True
-                )
-                _build(library)
+        with file_lock(path.with_name("lock")):
+            if not _is_whole(path):
+                print(f"Compiling gradwire's {library.announcement}", file=sys.stderr, flush=True)
+                _build(library, path)
     except OSError as error:
         raise SetupError(
-            f"Cannot build gradwire's ops in {library.parent}: {error.strerror or error}. "
+            f"Cannot build gradwire's ops in {path.parent}: {error.strerror or error}. "
             "Set GRADWIRE_HOME to a folder that is writable and has room."
         ) from None
-    return library
+    return path
 
 
 def compiler() -> List[str]:
@@ -118,10 +151,12 @@ def _tensorflow_library() -> Path:
     )
 
 
-def _build_id() -> str:
-    digest = hashlib.sha256(repr((FLAGS, INSTRUCTION_SETS, _EXPORTS)).encode())
-    for path in sorted([*SOURCES.glob("*/*.cc"), *SOURCES.glob("*/*.h")]):
-        digest.update(path.name.encode() + path.read_bytes())
+def _build_id(library: Library) -> str:
+    flags = FLAGS, [unit[1:] for unit in library.units], library.link_flags, _EXPORTS
+    digest = hashlib.sha256(repr(flags).encode())
+    for path in sorted(path for pattern in library.made_of for path in SOURCES.glob(pattern)):
+        if path.suffix in (".cc", ".h"):
+            digest.update(path.name.encode() + path.read_bytes())
     tensorflow = _tensorflow_library().resolve()
     digest.update(os.fsencode(tensorflow) + str(tensorflow.stat().st_size).encode())
     return digest.hexdigest()[:16]
@@ -134,20 +169,20 @@ def _is_whole(library: Path) -> bool:
         return False
 
 
-def _build(library: Path) -> None:
-    workspace = library.with_name("objects")
+def _build(library: Library, path: Path) -> None:
+    workspace = path.with_name("objects")
     shutil.rmtree(workspace, ignore_errors=True)  # Left by a build that was killed.
     workspace.mkdir()
     try:
-        built = _build_in(workspace, [])
-        with atomic_write(library) as handle:
+        built = _build_in(library, workspace, [])
+        with atomic_write(path) as handle:
             handle.write(built.read_bytes())
-        write_text(library.with_suffix(".sha256"), file_sha256(library))
+        write_text(path.with_suffix(".sha256"), file_sha256(path))
     finally:
         shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _build_in(workspace: Path, extra_flags: Sequence[str]) -> Path:
+def _build_in(library: Library, workspace: Path, extra_flags: Sequence[str]) -> Path:
     compiler()  # A missing one is reported before the slow import.
     import tensorflow as tf
 
@@ -158,13 +193,12 @@ def _build_in(workspace: Path, extra_flags: Sequence[str]) -> Path:
     ]
     exports = workspace / "exports.map"
     exports.write_text(_EXPORTS)
-    output = workspace / "gradwire_ops.so"
-    kernels = kernel_units()
-    ops = [[str(path)] for path in sorted(SOURCES.glob("ops/*.cc"))]
+    output = workspace / f"{library.name}.so"
+    link_flags = ["-shared", f"-Wl,--version-script={exports}", *tf.sysconfig.get_link_flags()]
     compile_and_link(
-        ops + kernels,
+        library.units,
         [*FLAGS, *tensorflow_flags, *extra_flags],
-        ["-shared", f"-Wl,--version-script={exports}", *tf.sysconfig.get_link_flags()],
+        [*link_flags, *library.link_flags],
         output,
     )
     return output
@@ -177,11 +211,12 @@ def main() -> int:
     )
     strict = parser.parse_args().strict
     try:
-        if strict:
-            with tempfile.TemporaryDirectory() as workspace:
-                _build_in(Path(workspace), STRICT_FLAGS)
-        else:
-            print(ensure_built())
+        for library in filter(None, [compression_library(), onednn_library()]):
+            if strict:
+                with tempfile.TemporaryDirectory() as workspace:
+                    _build_in(library, Path(workspace), STRICT_FLAGS)
+            else:
+                print(ensure_built(library))
     except SetupError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -1,4 +1,4 @@
-"""What each rank of `launch --compressor` runs: a plain Horovod script, with compression."""
+"""What each rank of `launch` runs to give a plain script compression, or the faster kernels."""
 
 import json
 import sys
@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import drop_in
+from gradwire.cc_ops import kernel_choice
 from gradwire.compression import Communicator, Compressor, grace_from_params, registry
 from gradwire.compression.engine import state
 from gradwire.compression.engine.traffic import Exchanged, Traffic
@@ -63,6 +64,14 @@ class _Tally:
         return f"{sent}: {self.dense / self.sent:,.1f}x fewer bytes."
 
 
+def with_kernels() -> None:
+    """Takes the precision, and then what would follow `python`."""
+    kernel_choice.use_kernels(kernel_choice.ONEDNN, sys.argv[1])
+    for caveat in kernel_choice.caveats(kernel_choice.ONEDNN, sys.argv[1]):
+        _say(caveat)
+    run_as_main(sys.argv[2:])
+
+
 def main() -> None:
     """Takes the settings as JSON, and then what would follow `python`."""
     settings, tally = json.loads(sys.argv[1]), _Tally()
@@ -84,6 +93,10 @@ def main() -> None:
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
+    _say(tally.describe())
+
+
+def _say(text: str) -> None:
     placement = find_placement()
     if placement is None or placement.rank == 0:
-        print(f"gradwire: {tally.describe()}", file=sys.stderr)
+        print(f"gradwire: {text}", file=sys.stderr)

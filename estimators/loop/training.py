@@ -28,6 +28,7 @@ from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.loop import datasets
 from gradwire.estimators.loop.history import Goal, History, Point, merge
 from gradwire.estimators.loop.layers import FEWEST_STEPS, Layer, LayerProbe
+from gradwire.estimators.loop.step_profile import StepProfile
 from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedInput, TrainingInput
 from gradwire.estimators.moving_statistics import never_updated
 from gradwire.estimators.task import Metrics, Task, TaskData
@@ -66,6 +67,8 @@ class Plan(NamedTuple):
     patience: Optional[int] = None
     """How many evaluations in a row may fail to beat the best."""
 
+    trace_file: Optional[Path] = None
+
 
 class Ending(enum.Enum):
     FINISHED = enum.auto()
@@ -92,6 +95,8 @@ class Trained(NamedTuple):
     skipped_examples: int
     read_examples: int
     """By this run's ranks, with the skipped ones."""
+    step_breakdown: Dict[str, float]
+    """Seconds by phase. Empty after too few steps."""
     layers: Sequence[Layer] = ()
     """On rank 0 alone."""
 
@@ -206,6 +211,9 @@ class _Loop:
         self._pacing = pacing or LockstepPacing(plan.checkpoint_every, self.checkpointer.channel)
         self._waited = self._timed = 0.0
         self._seconds = array.array("f")
+        is_every_step = task.params.get("sync", "sgd") == "sgd"
+        exchange_every = 1 if is_every_step else task.params.get("sync_every", 1)
+        self._profile = StepProfile(tf.get_default_graph(), exchange_every)
         self._recent: List[Point] = []
         self._writer: Optional[EventFile] = None
         self._ending: Optional[Ending] = None
@@ -270,8 +278,9 @@ class _Loop:
         if self._monitored.should_stop():
             self._ending = Ending.HOOK_STOPPED
             return None
+        tracing = self._profile.run_arguments(len(self._seconds))
         try:
-            values = self._monitored.run(fetches)
+            values = self._monitored.run(fetches, **tracing)
         except tf.errors.OutOfRangeError:  # On this rank, or by the vote of another.
             self._ending, self._input.has_ended = Ending.INPUT_ENDED, True
             return None
@@ -290,6 +299,7 @@ class _Loop:
             self._summary_writer().add_summary(values["summaries"], self._step)
         self._step += 1
         self._seconds.append(seconds)
+        self._profile.add(tracing, seconds)
         rate = max(1, taken.examples) * self._group.size / seconds
         sent, dense, received, rows = map(float, values["traffic"])
         loss = float(values["loss"])
@@ -309,7 +319,8 @@ class _Loop:
             counts.skipped,
             sorted(counts.bad_records),
         )
-        ranks = [_Outcome(*one) for one in self.checkpointer.channel.allgather(self._session, mine)]
+        allgather = functools.partial(self.checkpointer.channel.allgather, self._session)
+        ranks = [_Outcome(*one) for one in allgather(mine)]
         shares = [one.wait_share for one in ranks if one.wait_share is not None]
         return Trained(
             first_step,
@@ -323,6 +334,7 @@ class _Loop:
             len({record for one in ranks for record in one.bad_records}),
             sum(one.skipped for one in ranks),
             sum(one.read for one in ranks),
+            self._profile.conclude(allgather, self._plan.trace_file),
         )
 
     def _summary_writer(self) -> EventFile:

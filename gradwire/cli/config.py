@@ -17,6 +17,7 @@ from gradwire.user_code import identity
 
 _FLAGS = (
     *("model", "preset", "data_path", "on_bad_record", "seed", "epochs", "init_from"),
+    "kernels",
     *("precision", "loss_scale", "checkpoint_every", "evaluations", "patience", "sync"),
 )
 _FLAGS_WITHIN = {

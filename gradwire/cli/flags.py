@@ -44,7 +44,17 @@ def add_model(group: Group, model_dir_default: str = "the job in runs/ trained l
         metavar="KEY=VALUE",
         help="any parameter of the model or the compression; a wrong key lists them all",
     )
+    add_kernels(group, "onednn")
     add_requirements(group)
+
+
+def add_kernels(group: Group, default: str) -> None:
+    group.add_argument(
+        "--kernels",
+        type=str.lower,
+        choices=["onednn", "stock"],
+        help=f"the faster CPU kernels, or TensorFlow's own (default: {default})",
+    )
 
 
 def add_requirements(group: Group) -> None:
@@ -119,7 +129,11 @@ def add_exchange(parser: argparse.ArgumentParser, has_one_compressor: bool = Tru
             "auto, which measures and picks one; or your own file.py:Class (default: none)",
         )
     add_compression(exchange)
-    exchange.add_argument("--precision", choices=["fp32", "fp16"], help="(default: fp32)")
+    exchange.add_argument(
+        "--precision",
+        choices=["fp32", "bf16", "fp16"],
+        help="bf16 speeds convolutions up on processors that have it (default: fp32)",
+    )
     exchange.add_argument(
         "--loss-scale",
         type=values.loss_scale,

@@ -34,6 +34,10 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     exchange.add_argument(
         "--sync-every", type=values.whole_number(1), metavar="STEPS", help="for --sync updates"
     )
+    flags.add_kernels(exchange, "stock")
+    exchange.add_argument(
+        "--precision", choices=["fp32", "bf16"], help="of the convolutions, with --kernels onednn"
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
         "program", nargs=argparse.REMAINDER, help="the script, and its arguments as it takes them"
@@ -49,8 +53,17 @@ def launch(args: argparse.Namespace) -> int:
         is_python = program[0].startswith("python")
         hint = " Give the script alone: the stack has its own Python." if is_python else ""
         raise UsageError(f"{program[0]}: no such script.{hint}")
-    python_args = [*_compressing(args), *["-m"] * args.is_module, *program]
+    python_args = [*_with_kernels(args), *_compressing(args), *["-m"] * args.is_module, *program]
     return run_ranks(python_args, args.np, flags.job_options(args))
+
+
+def _with_kernels(args: argparse.Namespace) -> List[str]:
+    if args.precision == "bf16" and args.kernels != "onednn":
+        raise UsageError("--precision bf16 goes with --kernels onednn.")
+    if args.kernels != "onednn":
+        return []
+    program = "from gradwire.unchanged import with_kernels; with_kernels()"
+    return ["-c", program, args.precision or "fp32"]
 
 
 def _compressing(args: argparse.Namespace) -> List[str]:

@@ -50,6 +50,11 @@ def add_train(parser: argparse.ArgumentParser) -> None:
         help="saves and scores the model N times, evenly spaced, and keeps the best "
         "(default: scores it at the end)",
     )
+    job.add_argument(
+        "--profile",
+        action="store_true",
+        help="writes trace.json, ten steps of every rank for Perfetto or chrome://tracing",
+    )
     ranks = flags.add_split(parser, auto=True)
     ranks.add_argument(
         "--sweep",

@@ -49,7 +49,8 @@ def _loss_scale(text: str) -> Union[str, float]:
 
 # The flags in which a row may differ. Any other name is one for `--set`.
 _FLAGS: Dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(["sync", "memory", "communicator", "precision", "preset"], str.lower),
+    **dict.fromkeys(["sync", "memory", "communicator", "preset"], str.lower),
+    **dict.fromkeys(["kernels", "precision"], str.lower),
     **dict.fromkeys(["steps", "epochs", "batch_size", "seed", "patience"], _whole),
     "init_from": str,
     "loss_scale": _loss_scale,
@@ -57,7 +58,7 @@ _FLAGS: Dict[str, Callable[[str], object]] = {
 
 # The data may move, and the rows' own settings say whether it is still the same.
 _FIXED = tuple(flag for flag in DEFINING if flag not in ("compressor", "set", "data_path"))
-_DEFAULTS = {"model": DEFAULT_MODEL, "seed": 0}
+_DEFAULTS = {"model": DEFAULT_MODEL, "seed": 0, "kernels": "onednn"}
 
 
 class Row(NamedTuple):
@@ -159,9 +160,8 @@ class Comparison(NamedTuple):
         if fields is None:
             return None
         with parsing(path):
-            saved = filled(
-                JobFlags, fields["flags"], set=dict(fields["flags"]["set"]), code=(), set_by={}
-            )
+            given = {"kernels": "stock", **fields["flags"]}
+            saved = filled(JobFlags, given, set=dict(given["set"]), code=(), set_by={})
             names = fields["compressors"] if "compressors" in fields else _names_in_table(out)
             found = Comparison(
                 saved, _rows(names), fields["cluster"], any(out.glob("*/checkpoint"))

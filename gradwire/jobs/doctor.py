@@ -13,6 +13,7 @@ import tensorflow as tf
 import gradwire
 from gradwire import __version__, cc_ops
 from gradwire.cc_ops.build import ensure_built
+from gradwire.cc_ops.kernel_choice import describe_kernels
 from gradwire.errors import SetupError
 from gradwire.jobs.host_checks import describe_hosts
 from gradwire.runtime import check_stack, gpu_for_rank, threads_per_rank
@@ -32,6 +33,7 @@ def main() -> None:
     rows = list(facts.items())
     if hvd.mpi_enabled() and hvd.mpi_threads_supported():
         own = f"{threads_per_rank()} thread(s) a rank, {cc_ops.instruction_set()} ops"
+        own += f", {facts['kernels']}"
         rows += describe_hosts(_mpi(), {name: facts[name] for name in _SAME_EVERYWHERE}, own)
         _mpi().COMM_WORLD.Barrier()  # A rank that left would shut Horovod, and so MPI, down.
     if hvd.rank() == 0:
@@ -74,6 +76,7 @@ def _facts() -> Dict[str, str]:
         "MPI": f"{_mpi_version()}, mpi4py {_version('mpi4py')}",
         "NumPy": _version("numpy"),
         "ops": f"{cc_ops.instruction_set()}, {ensure_built()}",
+        "kernels": describe_kernels(),
         "grace_dl": _describe_grace_dl(),
         "threads": f"{threads_per_rank()} a rank",
         "GPUs": ", ".join(gpu.name for gpu in visible_gpus()) or "none",

@@ -89,6 +89,7 @@ def during_training(
         saved = member._replace(weights=readable)
         with saved.model(use) as model:
             metrics = _score(model).metrics
+    member.spec.use_kernels()
     if Group.of_compute_ranks().rank == 0:
         _write_events(member.directory, step, metrics)
     leading = results.leading(member.spec, metrics)

@@ -23,6 +23,7 @@ class Member(NamedTuple):
     """A checkpoint, or a folder whose newest is meant. By default, `directory`."""
 
     def model(self, use: Use, voters: Optional[List[Model]] = None) -> Model:
+        self.spec.use_kernels(trains=False)
         return Model(
             self.spec.task(trains=False), self.weights or self.directory, use, voters or ()
         )

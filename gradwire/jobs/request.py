@@ -31,6 +31,7 @@ class JobFlags:
     memory: Optional[str] = _defining()
     communicator: Optional[str] = _defining()
     ratio: Optional[float] = _defining()
+    kernels: Optional[str] = _defining()
     precision: Optional[str] = _defining()
     loss_scale: Union[None, str, float] = _defining()
     set: Mapping[str, str] = dataclasses.field(default_factory=dict, metadata={"defines": True})
@@ -101,6 +102,7 @@ class TrainRequest(Request):
     swept: Optional[str] = None
     swept_values: Sequence[str] = ()
     schedule: Sequence[Sequence[int]] = ()
+    profile: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

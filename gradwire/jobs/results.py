@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
+from gradwire.cc_ops import kernel_choice
 from gradwire.errors import GradwireWarning
 from gradwire.estimators.loop.history import Goal, History, merge
 from gradwire.estimators.loop.training import Ending, Trained
@@ -16,10 +17,12 @@ from gradwire.jobs.data import Data
 from gradwire.jobs.job import Job, Member
 from gradwire.jobs.spec import JobSpec
 from gradwire.jobs.stored import Result
+from gradwire.models.devices import has_gpu
 from gradwire.pipelines.layout import Split
 from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
-from gradwire.tune.advice import input_advice
+from gradwire.stack.onednn import onednn_prefix
+from gradwire.tune.advice import Settings, input_advice, step_advice
 
 _MOST_LEADING = 6
 
@@ -97,6 +100,9 @@ def of_training(trained: Trained, member: Member, split: Split, link: Optional[f
         "input_wait_share": trained.input_wait_share,
         "input_advice": input_advice(trained.input_wait_share, split, has_pipeline),
         "step_seconds": trained.step_seconds,
+        "step_breakdown": trained.step_breakdown,
+        "step_advice": step_advice(trained.step_breakdown, _timed_settings(member.spec)),
+        "kernels": member.spec.kernels,
         **({"link_mbits": link} if link else {}),
         **({"layers": [layer._asdict() for layer in trained.layers]} if trained.layers else {}),
         "examples_per_second": total.examples_per_second,
@@ -105,6 +111,16 @@ def of_training(trained: Trained, member: Member, split: Split, link: Optional[f
         "received_bytes_per_step": round(total.received),
         "bytes_saved": bytes_saved(total, split.shards),
     }
+
+
+def _timed_settings(spec: JobSpec) -> Settings:
+    is_stock = spec.kernels == kernel_choice.STOCK
+    return Settings(
+        spec.grace["compressor"],
+        spec.sync,
+        is_stock and not has_gpu() and onednn_prefix() is not None,
+        not (is_stock or has_gpu()) and spec.precision == "fp32" and kernel_choice.has_bfloat16(),
+    )
 
 
 def of_earlier_training(model_dir: Path, step: int) -> Result:
@@ -164,6 +180,8 @@ def publish(
         pictures=evaluated.pictures,
         settings=spec.flat(),
         layers=result.get("layers", ()),
+        step_breakdown=result.get("step_breakdown") or {},
+        step_advice=result.get("step_advice"),
     )
     if outcome.is_new and (result.get("bytes_saved") or 0) < -0.001:
         console.warn(
@@ -223,6 +241,12 @@ def _costs(result: Result) -> Dict[str, str]:
     if "link_mbits" in result:
         rows["Emulated link"] = f"{result['link_mbits']:g} Mb/s"
     rows["Median step"] = format_seconds(result["step_seconds"])
+    phases = result.get("step_breakdown") or {}
+    if phases:
+        shares = {name: seconds / sum(phases.values()) for name, seconds in phases.items()}
+        rows["Its time"] = ", ".join(
+            f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005
+        )
     if result.get("input_wait_share") is not None:
         rows["Waited for input"] = f"{result['input_wait_share']:.1%} of the time"
     if result.get("delivery") == "replicate":

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple, Type, Union
 
+from gradwire.cc_ops.kernel_choice import ONEDNN, STOCK, use_kernels
 from gradwire.compression import Compressor, grace_from_params, registry
 from gradwire.compression.catalog import AUTO, NAMES
 from gradwire.compression.planning.choosing import Choice
@@ -23,7 +24,7 @@ _PARTS = ("compressor", "memory", "communicator")
 # With the task's own that say so. Any other change would leave a checkpoint meaning something else.
 _RESUMABLE = {
     *("preset", "data_path", "on_bad_record", "epochs", "init_from", "ranks"),
-    *("checkpoint_every", "evaluations", "patience", "precision", "loss_scale"),
+    *("checkpoint_every", "evaluations", "patience", "precision", "loss_scale", "kernels"),
     *(
         "communicator",
         "compress_ratio",
@@ -52,6 +53,7 @@ class JobSpec:
     seed: int = 0
     epochs: Optional[int] = None
     init_from: Optional[str] = None
+    kernels: str = ONEDNN
     precision: str = "fp32"
     loss_scale: Union[None, str, float] = None
     checkpoint_every: int = 200
@@ -80,7 +82,7 @@ class JobSpec:
         if fields is None:
             raise DataError(f"{model_dir} is not a model directory: it has no {stored.SETTINGS}.")
         with parsing(path):
-            saved = cls(**{**fields, "code": flags.code})
+            saved = cls(**{"kernels": STOCK, **fields, "code": flags.code})
             model = _moved(saved.model, flags.model, catalog.TASKS)
             compressor = _moved(saved.grace["compressor"], flags.compressor, NAMES)
             grace = {**saved.grace, "compressor": compressor}
@@ -110,9 +112,15 @@ class JobSpec:
                 params[name] = tuple(value) if is_tuple else value
         params.update(self.derived_params, data=self.data_path, seed=self.seed)
         params.update(self.sync_params, sync=self.sync)
-        params.update(precision=self.precision, loss_scale=self.loss_scale)
+        # bfloat16 is inside the kernels, and the graph's types stay float32.
+        precision = "fp32" if self.precision == "bf16" else self.precision
+        params.update(precision=precision, loss_scale=self.loss_scale)
         grace = self.grace_params() if trains or self._may_load_compressor() else {}
         return self.task_class({**params, "grace": {**grace, "compress_seed": self.seed}})
+
+    def use_kernels(self, trains: bool = True) -> str:
+        """Returns those that this host runs. Only training rounds, so an export scores the same."""
+        return use_kernels(self.kernels, "bf16" if trains and self.precision == "bf16" else "fp32")
 
     def require(self, purpose: str, *methods: str) -> None:
         missing = [method for method in methods if not self.task_class.defines(method)]
@@ -319,7 +327,7 @@ def _with_assignments(spec: JobSpec, flags: JobFlags) -> JobSpec:
 
 
 def _with_plain_flags(spec: JobSpec, flags: JobFlags) -> JobSpec:
-    names = ["data_path", "on_bad_record", "seed", "epochs", "precision"]
+    names = ["data_path", "on_bad_record", "seed", "epochs", "kernels", "precision"]
     names += ["checkpoint_every", "evaluations"]
     values = {name: value for name, value in flags.given().items() if name in names}
     if flags.steps is not None or "steps" in flags.set:
@@ -334,6 +342,8 @@ def _with_plain_flags(spec: JobSpec, flags: JobFlags) -> JobSpec:
         values["loss_scale"] = None if flags.loss_scale == "none" else flags.loss_scale
     elif flags.precision == "fp16" and spec.precision != "fp16":
         values["loss_scale"] = spec.loss_scale or "dynamic"
+    elif flags.precision == "bf16" and spec.precision == "fp16":
+        values["loss_scale"] = None
     return dataclasses.replace(spec, **values)
 
 

@@ -8,13 +8,15 @@ from gradwire.estimators.catalog import TASKS
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 
 SETTINGS, ENSEMBLE, COMPARISON = "settings.json", "ensemble.json", "compare.json"
-RESULT = "result.json"
+RESULT, TRACE = "result.json", "trace.json"
 
 # Version 1 has no `sync`, `sync_params` and `auto_reason`. Up to 2, `params` holds the derived
-# parameters too, and there are no `init_from`, `evaluations`, `patience`, `ranks` and `defaults`.
+# parameters too, and there are no `init_from`, `evaluations`, `patience`, `ranks`, `defaults` and
+# `kernels`, which are the stock ones.
 SETTINGS_VERSION = 3
 ENSEMBLE_VERSION = RESULT_VERSION = 1
-# Version 1 may lack `compressors` and the flag `evaluations`, and has no `seeds` or `patience`.
+# Version 1 may lack `compressors` and the flag `evaluations`, and has no `seeds`, `patience` or
+# `kernels`.
 COMPARISON_VERSION = 2
 
 _ONCE_AMONG_THE_PARAMS = (

@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Callable, List, NamedTuple, Optional, Tuple
 
+from gradwire.cc_ops import kernel_choice
 from gradwire.checkpoints.resizing import check_size
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
@@ -56,6 +57,7 @@ def train(
             console.say(f"Settings: those in {model_dir / stored.SETTINGS}, and the flags")
     request = _continuing_ensemble(request, saved.ensemble)
     spec, data = _with_data(_resolved(request, saved), saved, model_dir, console)
+    spec, caveats = _with_shared_kernels(spec)
 
     # What cannot work is refused before the folder is made.
     lay_out = functools.partial(_layout_for, request, spec, data, saved)
@@ -79,12 +81,12 @@ def train(
     if everyone.rank == 0:
         directory.save(model_dir, spec, ensemble)
     job = Job.of(spec, model_dir, ensemble)
-    notes = _announce(job, split, saved.has_checkpoint, console)
+    notes = _announce(job, split, saved.has_checkpoint, caveats, console)
 
     before = saved.spec if saved.has_checkpoint else None
     record = Record(model_dir, request.command_line, before, spec, console)
     try:
-        trained = _run(job, data, split, request.schedule, console)
+        trained = _run(job, data, split, request, console)
     except Exception as error:
         record.end("failed", error=str(error))
         raise
@@ -138,6 +140,16 @@ def _with_data(
     return spec, data
 
 
+def _with_shared_kernels(spec: JobSpec) -> Tuple[JobSpec, List[str]]:
+    """The stock ones unless every host has oneDNN, and what the user should know."""
+    mine = spec.use_kernels(), kernel_choice.caveats(spec.kernels, spec.precision)
+    kernels, caveats = zip(*allgather_value(Group.of_all_ranks(), mine))
+    if kernel_choice.STOCK in kernels:
+        spec = dataclasses.replace(spec, kernels=kernel_choice.STOCK)
+        spec.use_kernels()
+    return spec, list(dict.fromkeys(text for each in caveats for text in each))
+
+
 def _layout_for(
     request: TrainRequest, spec: JobSpec, data: Data, saved: Saved, split: Split
 ) -> _Layout:
@@ -180,7 +192,9 @@ def _with_checkpoints_spaced(spec: JobSpec, data: Data) -> JobSpec:
     return dataclasses.replace(spec, checkpoint_every=max(1, math.ceil(steps / spec.evaluations)))
 
 
-def _announce(job: Job, split: Split, is_resumed: bool, console: Console) -> List[str]:
+def _announce(
+    job: Job, split: Split, is_resumed: bool, caveats: List[str], console: Console
+) -> List[str]:
     """Returns the notes that the report repeats."""
     graces = [member.spec.grace for member in job.members]
     parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)
@@ -188,7 +202,7 @@ def _announce(job: Job, split: Split, is_resumed: bool, console: Console) -> Lis
         f"{'Resuming' if is_resumed else 'Training'} {job.spec.title} on {split.compute_ranks} "
         f"rank(s) with {job.describe_compression()} ({' / '.join(parts)}), in {job.directory}"
     )
-    notes = [job.spec.auto_reason] if job.spec.auto_reason else []
+    notes = [*filter(None, [job.spec.auto_reason]), *caveats]
     if split.preprocessors:
         notes.append(f"Input: {split.describe()}.")
     if job.is_ensemble:
@@ -212,7 +226,7 @@ def _announce(job: Job, split: Split, is_resumed: bool, console: Console) -> Lis
 
 
 def _run(
-    job: Job, data: Data, split: Split, stages: size_schedule.Stages, console: Console
+    job: Job, data: Data, split: Split, request: TrainRequest, console: Console
 ) -> Optional[Trained]:
     """None on a rank that only preprocesses."""
     spec, rank, feed = job.spec, Group.of_all_ranks().rank, None
@@ -238,9 +252,10 @@ def _run(
         spec.checkpoint_every,
         Path(spec.init_from) if spec.init_from else None,
         console.on_step,
-        functools.partial(size_schedule.end_of_size, stages, ranks=split.ranks),
+        functools.partial(size_schedule.end_of_size, request.schedule, ranks=split.ranks),
         score if spec.evaluations or spec.patience else None,
         spec.patience,
+        member.directory / stored.TRACE if request.profile else None,
     )
     with leaving.noting_sigterm():
         return training.train(member.spec.task(), data.examples, feed, plan)

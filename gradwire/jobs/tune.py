@@ -55,6 +55,7 @@ def tune(request: TuneRequest, console: Console) -> None:
     check(request)
     splits = all_splits(request.plan_for or everyone.size, request.layout.delivery or "shard")
     spec = resolve(request.job)
+    spec.use_kernels()
     data = open_data(spec, console)
     spec = with_compressor_chosen(data.completing(spec), data, Split(everyone.size), console)
     tuning = search(

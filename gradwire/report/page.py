@@ -18,6 +18,14 @@ if TYPE_CHECKING:  # Importing it would load TensorFlow.
 _LARGEST_PANEL = 512
 _SMALL_PANEL = 96
 _THRESHOLD_MARK = "_THS_"
+_PHASES = {
+    "input": "the next batch is not ready",
+    "compute": "the model, its gradients and its update",
+    "encode": "compressing",
+    "wire": "the exchange, once all ranks are there",
+    "decode": "decompressing",
+    "waiting": "for a slower rank",
+}
 
 
 def write_report(
@@ -32,6 +40,8 @@ def write_report(
     pictures: Sequence["Picture"],
     settings: Mapping[str, Any],
     layers: Sequence[Mapping[str, Any]] = (),
+    step_breakdown: Optional[Mapping[str, float]] = None,
+    step_advice: Optional[str] = None,
 ) -> None:
     """Writes the report atomically. A section with nothing in it is left out.
 
@@ -42,18 +52,37 @@ def write_report(
         headline: The keys of `metrics` to show at the top.
         curves: (step, value) points by the name of the chart.
         layers: The `name`, `elements`, `bytes` and `error` of each.
+        step_breakdown: The seconds of each phase of a step.
     """
     top = [(key, format_number(metrics[key])) for key in headline if key in metrics]
     body = [
         definitions(top, "tiles", "card"),
         section("Job", "stack", definitions(summary.items(), "pairs card")),
         section("Training", "charts", "".join(chart(*curve) for curve in curves.items())),
+        section("Where a step's time goes", "stack", _phases(step_breakdown or {}, step_advice)),
         section("Examples", "stack", "".join(map(_picture, pictures))),
         section("Metrics", "stack", _metrics(metrics)),
         section("Layers", "stack", _layers(layers) if layers else ""),
         section("Settings", "stack", definitions(settings.items(), "pairs card")),
     ]
     write_page(path, title, notes, body)
+
+
+def _phases(seconds: Mapping[str, float], advice: Optional[str]) -> str:
+    total = sum(seconds.values())
+    if not total:
+        return ""
+    rows = "".join(
+        f'<div>{text(name)} <span class="quiet">{_PHASES.get(name, "")}</span></div>'
+        f'<div><i style="width: {70 * each / total:.1f}%"></i>'
+        f"{1000 * each:,.1f} ms, {each / total:.0%}</div>"
+        for name, each in seconds.items()
+    )
+    return (
+        '<p class="quiet">The mean of a few traced steps, over the ranks. Time on the wire that '
+        "is hidden behind computing does not count.</p>"
+        f'<div class="card bars">{rows}</div>' + (f"<p>{text(advice)}</p>" if advice else "")
+    )
 
 
 def _metrics(metrics: Mapping[str, Optional[float]]) -> str:

@@ -11,6 +11,7 @@ from gradwire.runtime.placement import find_placement
 from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.runtime.requirements import check_stack, horovod_has_mpi, package_folder
 from gradwire.stack.interpreter import Stack
+from gradwire.stack.onednn import ensure_onednn
 from gradwire.stack.packages import Requirements
 from gradwire.stack.private import ensure_private_stack
 
@@ -75,6 +76,7 @@ def ensure_stack(
             # This user has a stack and may think that it is in use.
             print(f"gradwire: using the private stack, because {fault}", file=sys.stderr)
         stack = ensure_private_stack(verify)
+        ensure_onednn(tries_again=verify)
     _ensure_ops(stack)
     return stack._replace(packages=wanted.install(stack)) if wanted else stack
 

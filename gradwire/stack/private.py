@@ -102,7 +102,7 @@ def _check_host(folder: Path) -> None:
 
 
 def _steps(folder: Path, stack: Stack) -> List[Step]:
-    prefix, downloads = folder / "env", folder / "tmp"
+    prefix = folder / "env"
     host = _build_environment()
     inside = {
         **host,
@@ -119,13 +119,7 @@ def _steps(folder: Path, stack: Stack) -> List[Step]:
     pip = [str(stack.python), "-m", "pip", "install", "--no-build-isolation", *options]
     compiling = with_compilers([*pip, "--verbose", "--no-binary", ":all:"])
     return [
-        Step(
-            "Python 3.7, Open MPI and a compiler",
-            _conda_commands(prefix, downloads),
-            host,
-            clears=[prefix],
-            needs_bytes=4 * _GIGABYTE,
-        ),
+        conda_step("Python 3.7, Open MPI and a compiler", "conda", folder, 4 * _GIGABYTE),
         Step(
             "TensorFlow and the other Python packages",
             [[*pip, *read_lock("pip")]],
@@ -142,18 +136,21 @@ def _steps(folder: Path, stack: Stack) -> List[Step]:
     ]
 
 
-def _conda_commands(prefix: Path, downloads: Path) -> List[List[str]]:
+def conda_step(title: str, lock: str, folder: Path, needs_bytes: int) -> Step:
+    """Installs a lock file's packages in `env`, inside an installation's folder."""
+    prefix, downloads = folder / "env", folder / "tmp"
     installer = str(downloads / "installer")
     # --target leaves the host alone, so it is allowed where the system manages Python. The wheel
     # for 3.8 is built on the stable ABI, and serves every host.
     wheel = ["--only-binary", ":all:", "--python-version", "3.8", "--ignore-requires-python"]
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-compile", *wheel]
     script = str(LOCKS.with_name("conda_install.py"))
-    arguments = [installer, str(LOCKS / "conda.txt"), str(prefix), str(downloads)]
-    return [
+    arguments = [installer, str(LOCKS / f"{lock}.txt"), str(prefix), str(downloads)]
+    commands = [
         [*pip, "--target", installer, *read_lock("installer")],
         [sys.executable, "-I", script, *arguments],
     ]
+    return Step(title, commands, _build_environment(), clears=[prefix], needs_bytes=needs_bytes)
 
 
 def _build_environment() -> Dict[str, str]:

@@ -9,6 +9,7 @@ check_stack()
 
 import horovod.tensorflow as _horovod
 
+from gradwire.cc_ops.kernel_choice import use_kernels
 from gradwire.checkpoints.hook import RankCheckpointHook
 from gradwire.collectives.joining import join
 from gradwire.collectives.roles import cross_size, is_homogeneous, local_size, size
@@ -42,6 +43,7 @@ __all__ = [
     "shutdown",
     "size",
     "size_op",
+    "use_kernels",
 ]
 __all__ += [name for name in dir(_horovod) if name[0] != "_" and name not in __all__]
 

@@ -1,10 +1,59 @@
-"""What a finished job's waiting says about its split."""
+"""What a finished job's timing says about its settings."""
 
-from typing import Optional
+from typing import Mapping, NamedTuple, Optional
 
 from gradwire.pipelines.layout import Split
 
 _NOTICEABLE_WAIT = 0.05
+_NOTICEABLE_SHARE = 0.15
+
+
+class Settings(NamedTuple):
+    """Those that a step's time depends on."""
+
+    compressor: str
+    sync: str
+    could_use_onednn: bool
+    could_use_bfloat16: bool
+
+
+def step_advice(seconds: Mapping[str, float], settings: Settings) -> Optional[str]:
+    """On the largest cost beside computing, or else on that. `input_advice` covers the input."""
+    total = sum(seconds.values())
+    if not total:
+        return None
+    costs = {name: seconds[name] for name in ("wire", "waiting", "input")}
+    costs["codec"] = seconds["encode"] + seconds["decode"]
+    largest = max(costs, key=costs.__getitem__)
+    if costs[largest] < _NOTICEABLE_SHARE * total:
+        return _compute_advice(seconds["compute"] / total, settings)
+    share = f"{costs[largest] / total:.0%} of a step"
+    if largest == "waiting":
+        return (
+            f"Ranks wait for the slowest for {share}. Give each an equal core or GPU of its own; "
+            "with unequal ones, --sync pair waits for nobody."
+        )
+    if largest == "codec":
+        return f"Encoding and decoding take {share}. --compressor auto measures whether that pays."
+    if largest == "input":
+        return None
+    if settings.compressor == "none":
+        remedy = "--compressor auto measures what compression would save"
+    elif settings.sync == "sgd":
+        remedy = "--sync updates --compressor topk+sign sends far fewer bytes"
+    else:
+        remedy = "A lower --ratio sends fewer bytes"
+        remedy += ", and a higher --set sync_every sends less often" * (settings.sync != "pair")
+    return f"The wire takes {share}. {remedy}."
+
+
+def _compute_advice(share: float, settings: Settings) -> str:
+    remedy = "so a faster network or more compression would gain little"
+    if settings.could_use_onednn:
+        remedy += ". If the model has convolutions, --kernels onednn is faster"
+    elif settings.could_use_bfloat16:
+        remedy += ". If the model has convolutions, --precision bf16 is faster on this processor"
+    return f"Computing takes {share:.0%} of a step, {remedy}."
 
 
 def input_advice(

@@ -1,0 +1,79 @@
+"""Chooses between TensorFlow's own kernels and the faster ones in cc_ops/onednn."""
+
+import ctypes
+import functools
+from typing import List, Optional
+
+from gradwire import cc_ops
+from gradwire.cc_ops import build
+from gradwire.errors import UsageError
+from gradwire.stack.onednn import why_no_onednn
+
+ONEDNN, STOCK = KERNELS = ("onednn", "stock")
+
+
+def use_kernels(kernels: str = ONEDNN, precision: str = "fp32") -> str:
+    """Chooses the CPU kernels of this process's sessions, and returns the choice that holds.
+
+    Call it before the first `Session.run`. No graph is changed, so that what is saved or exported
+    loads anywhere.
+
+    Args:
+        kernels: `onednn`, which becomes `stock` where the stack has no oneDNN, or `stock`.
+        precision: with `bf16`, oneDNN's convolutions round their operands to bfloat16. Their sums
+            and results stay float32.
+    """
+    if kernels not in KERNELS:
+        raise UsageError(f"kernels is {kernels!r}; use {' or '.join(KERNELS)}.")
+    if precision not in ("fp32", "bf16"):
+        raise UsageError(f"The kernels' precision is {precision!r}; use fp32 or bf16.")
+    is_needed = kernels == ONEDNN or _library.cache_info().currsize > 0
+    library = _library() if is_needed else None
+    if library is None:
+        return STOCK
+    library.gradwire_choose_kernels(kernels == ONEDNN, precision == "bf16")
+    return kernels
+
+
+def caveats(kernels: str, precision: str) -> List[str]:
+    """Where this host gives less than was asked for."""
+    found = []
+    if kernels == ONEDNN and _library() is None:
+        found.append(f"TensorFlow's slower kernels run, because {why_no_onednn()}.")
+    if precision == "bf16" and (found or kernels == STOCK):
+        found.append("bf16 saves no time: with the stock kernels, everything stays float32.")
+    elif precision == "bf16" and not has_bfloat16():
+        found.append(
+            "bf16 saves no time on this processor, which lacks AVX-512 BF16. The convolutions "
+            "round as it would, and compute in float32."
+        )
+    return found
+
+
+def has_bfloat16() -> bool:
+    """Whether bfloat16 convolutions run on the processor's own instructions for them."""
+    library = _library()
+    return library is not None and bool(library.gradwire_has_bfloat16())
+
+
+def describe_kernels() -> str:
+    """What `onednn` gives on this host."""
+    library = _library()
+    if library is None:
+        return f"stock, because {why_no_onednn()}"
+    bfloat16 = "is fast" if has_bfloat16() else "saves no time"
+    return f"{library.gradwire_onednn_description().decode()}; bf16 {bfloat16} here"
+
+
+@functools.lru_cache(maxsize=None)
+def _library() -> Optional[ctypes.CDLL]:
+    sources = build.onednn_library()
+    if sources is None:
+        return None
+    path = str(build.ensure_built(sources))
+    cc_ops.register(path)
+    library = ctypes.CDLL(path)
+    library.gradwire_choose_kernels.argtypes = [ctypes.c_bool, ctypes.c_bool]
+    library.gradwire_has_bfloat16.restype = ctypes.c_bool
+    library.gradwire_onednn_description.restype = ctypes.c_char_p
+    return library

@@ -1,0 +1,251 @@
+// Kernels for TensorFlow's convolution ops, and the pass that has a session use them.
+#include <atomic>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+
+#include "onednn/convolution.h"
+#include "onednn/labels.h"
+#include "ops/op_support.h"
+#include "tensorflow/core/common_runtime/optimization_registry.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/framework/kernel_def.pb.h"
+#include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/util/device_name_utils.h"
+
+namespace gradwire {
+namespace {
+
+using Names = std::vector<std::string>;
+
+// What Grappler's remapper may fuse into a convolution, apart from batch normalisation.
+const std::map<Names, Activation>& Fusions() {
+  static const auto* fusions =
+      new std::map<Names, Activation>{{{"BiasAdd"}, Activation::kNone},
+                                      {{"BiasAdd", "Relu"}, Activation::kRelu},
+                                      {{"BiasAdd", "Relu6"}, Activation::kRelu6},
+                                      {{"BiasAdd", "Elu"}, Activation::kElu}};
+  return *fusions;
+}
+
+void Require(const tf::Status& status) {
+  if (!status.ok()) throw std::invalid_argument(status.error_message());
+}
+
+void Require(bool holds, const char* what, const tf::TensorShape& one, const tf::TensorShape& two) {
+  if (holds) return;
+  throw std::invalid_argument(std::string(what) + ": " + one.DebugString() + " and " +
+                              two.DebugString());
+}
+
+class IntraOpPool : public ThreadPool {
+ public:
+  explicit IntraOpPool(tf::OpKernelContext* context)
+      : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
+
+  int get_num_threads() const override { return pool_.num_threads; }
+  bool get_in_parallel() const override { return is_inside_; }
+  uint64_t get_flags() const override { return 0; }
+  void wait() override {}
+
+  void parallel_for(int count, const std::function<void(int, int)>& task) override {
+    const auto run_range = [&](tf::int64 begin, tf::int64 end) {
+      const bool was_inside = std::exchange(is_inside_, true);
+      for (tf::int64 part = begin; part < end; ++part) task(static_cast<int>(part), count);
+      is_inside_ = was_inside;
+    };
+    if (count == 1 || is_inside_) return run_range(0, count);
+    pool_.workers->TransformRangeConcurrently(1, count, run_range);
+  }
+
+ private:
+  static thread_local bool is_inside_;
+  const tf::DeviceBase::CpuWorkerThreads& pool_;
+};
+
+thread_local bool IntraOpPool::is_inside_ = false;
+
+// All four ops take the input, then the filter, with its shape in place of the unknown one.
+template <Unknown kUnknown, bool kIsBfloat16>
+class ConvolutionOp : public CatchingOp {
+ public:
+  explicit ConvolutionOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("strides", &strides_));
+    OP_REQUIRES_OK(context, context->GetAttr("dilations", &dilations_));
+    OP_REQUIRES_OK(context, context->GetAttr("padding", &padding_));
+    if (padding_ == tf::EXPLICIT) {
+      OP_REQUIRES_OK(context, context->GetAttr("explicit_paddings", &paddings_));
+      OP_REQUIRES_OK(context, tf::CheckValidPadding(padding_, paddings_, 4, tf::FORMAT_NHWC));
+    }
+    Names fused;
+    kind_.has_bias = context->GetAttr("fused_ops", &fused).ok();
+    if (kind_.has_bias) kind_.activation = Fusions().at(fused);
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const tf::TensorShape input = ShapeOf(context->input(0), kUnknown == Unknown::kInput);
+    const tf::TensorShape filter = ShapeOf(context->input(1), kUnknown == Unknown::kFilter);
+    const Geometry geometry = GeometryOf(input, filter);
+    const tf::TensorShape output{geometry.batch, geometry.rows.output, geometry.columns.output,
+                                 geometry.output_channels};
+    if (kUnknown != Unknown::kOutput) {
+      const tf::TensorShape& given = context->input(2).shape();
+      Require(given == output, "The gradient and the output differ in shape", given, output);
+    } else if (kind_.has_bias) {
+      const tf::TensorShape& bias = context->input(2).shape();
+      Require(bias == tf::TensorShape{geometry.output_channels},
+              "The bias does not suit the filter", bias, filter);
+    }
+
+    const std::array<tf::TensorShape, 3> shapes{output, input, filter};
+    tf::Tensor* result = nullptr;
+    OP_REQUIRES_OK(context,
+                   context->allocate_output(0, shapes[static_cast<size_t>(kUnknown)], &result));
+    if (input.num_elements() == 0 || output.num_elements() == 0) {
+      std::fill_n(DataOf<float>(*result), SizeOf(*result), 0.0f);
+      return;
+    }
+    const auto data = [&](Unknown tensor, int index) {
+      return DataOf<float>(tensor == kUnknown ? *result : context->input(index));
+    };
+    const ConvolutionTensors tensors{data(Unknown::kInput, 0), data(Unknown::kFilter, 1),
+                                     data(Unknown::kOutput, 2),
+                                     kind_.has_bias ? DataOf<float>(context->input(2)) : nullptr};
+    IntraOpPool pool(context);
+    const auto convolution = For(geometry, pool.get_num_threads());
+    tf::Tensor workspace;
+    const auto bytes = static_cast<tf::int64>(convolution->workspace_bytes());
+    OP_REQUIRES_OK(context, context->allocate_temp(tf::DT_UINT8, {bytes}, &workspace));
+    convolution->Run(tensors, DataOf<char>(workspace), pool);
+  }
+
+ private:
+  static tf::TensorShape ShapeOf(const tf::Tensor& tensor, bool holds_a_shape) {
+    tf::TensorShape shape = tensor.shape();
+    if (holds_a_shape) {
+      Require(tf::TensorShapeUtils::MakeShape(DataOf<tf::int32>(tensor), tensor.NumElements(),
+                                              &shape));
+    }
+    return shape;
+  }
+
+  Geometry GeometryOf(const tf::TensorShape& input, const tf::TensorShape& filter) const {
+    Require(input.dims() == 4 && filter.dims() == 4, "The input and the filter need four axes",
+            input, filter);
+    Require(input.dim_size(3) == filter.dim_size(2), "The input and the filter differ in depth",
+            input, filter);
+    Require(filter.dim_size(3) == 0 || filter.num_elements() > 0, "The filter is empty", input,
+            filter);
+    return {input.dim_size(0), input.dim_size(3), filter.dim_size(3),
+            AxisOf(1, input.dim_size(1), filter.dim_size(0)),
+            AxisOf(2, input.dim_size(2), filter.dim_size(1))};
+  }
+
+  Axis AxisOf(size_t axis, tf::int64 input, tf::int64 filter) const {
+    tf::int64 output = 0, before = 0, after = 0;
+    if (padding_ == tf::EXPLICIT) before = paddings_[2 * axis], after = paddings_[2 * axis + 1];
+    Require(tf::GetWindowedOutputSizeVerboseV2(input, filter, dilations_[axis], strides_[axis],
+                                               padding_, &output, &before, &after));
+    return {input, filter, output, strides_[axis], dilations_[axis], before, after};
+  }
+
+  // A node keeps its latest plan. oneDNN caches the machine code of earlier ones.
+  std::shared_ptr<const Convolution> For(const Geometry& geometry, int threads) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    if (!latest_ || std::memcmp(&geometry, &geometry_, sizeof geometry) != 0) {
+      latest_ = std::make_shared<Convolution>(kind_, geometry, threads);
+      geometry_ = geometry;
+    }
+    return latest_;
+  }
+
+  ConvolutionKind kind_{kUnknown, kIsBfloat16, false, Activation::kNone};
+  std::vector<tf::int32> strides_, dilations_;
+  tf::Padding padding_;
+  std::vector<tf::int64> paddings_;
+  std::mutex mutex_;
+  Geometry geometry_{};
+  std::shared_ptr<const Convolution> latest_;
+};
+
+#define GRADWIRE_REGISTER(op, unknown, label, is_bfloat16)                                  \
+  REGISTER_KERNEL_BUILDER(                                                                  \
+      Name(op).Device(tf::DEVICE_CPU).TypeConstraint<float>("T").Label(label), \
+      ConvolutionOp<unknown, is_bfloat16>)
+#define GRADWIRE_REGISTER_BOTH(op, unknown)             \
+  GRADWIRE_REGISTER(op, unknown, kFloat32Label, false); \
+  GRADWIRE_REGISTER(op, unknown, kBfloat16Label, true)
+
+GRADWIRE_REGISTER_BOTH("Conv2D", Unknown::kOutput);
+GRADWIRE_REGISTER_BOTH("_FusedConv2D", Unknown::kOutput);
+GRADWIRE_REGISTER_BOTH("Conv2DBackpropInput", Unknown::kInput);
+GRADWIRE_REGISTER_BOTH("Conv2DBackpropFilter", Unknown::kFilter);
+
+// Anything else is left to the stock kernels, with their errors.
+bool IsSupported(const tf::AttrSlice& attributes) {
+  std::string format;
+  if (tf::GetNodeAttr(attributes, "data_format", &format).ok() && format != "NHWC") return false;
+  for (const char* name : {"strides", "dilations"}) {
+    std::vector<tf::int32> steps;
+    if (!tf::GetNodeAttr(attributes, name, &steps).ok()) continue;
+    if (steps.size() != 4 || steps[0] != 1 || steps[3] != 1) return false;
+    if (steps[1] < 1 || steps[2] < 1) return false;
+  }
+  Names fused;
+  return !tf::GetNodeAttr(attributes, "fused_ops", &fused).ok() || Fusions().count(fused) > 0;
+}
+
+bool HasKernel(const tf::Node& node, const char* label) {
+  tf::DeviceNameUtils::ParsedName device;
+  if (!tf::DeviceNameUtils::ParseFullName(node.assigned_device_name(), &device) ||
+      device.type != tf::DEVICE_CPU) {
+    return false;
+  }
+  tf::NodeDef labelled = node.def();
+  tf::AddNodeAttr("_kernel", label, &labelled);
+  const tf::KernelDef* kernel = nullptr;
+  return tf::FindKernelDef(tf::DEVICE_CPU, labelled, &kernel, nullptr).ok();
+}
+
+std::atomic<bool> is_chosen{false}, is_bfloat16{false};
+
+// It edits the session's own copy of a graph, after placement and Grappler. So the user's graph,
+// and whatever is saved or exported from it, holds no label.
+class LabelKernels : public tf::GraphOptimizationPass {
+ public:
+  tf::Status Run(const tf::GraphOptimizationPassOptions& options) override {
+    if (!is_chosen || options.graph == nullptr) return tf::Status::OK();
+    std::vector<const char*> labels{kFloat32Label};
+    if (is_bfloat16) labels.push_back(kBfloat16Label);
+    std::map<std::string, const char*> label_of_type;
+    for (const char* label : labels) {
+      const tf::KernelList kernels = tf::GetFilteredRegisteredKernels(
+          [&](const tf::KernelDef& kernel) { return kernel.label() == label; });
+      for (const tf::KernelDef& kernel : kernels.kernel()) label_of_type[kernel.op()] = label;
+    }
+    for (tf::Node* node : (*options.graph)->op_nodes()) {
+      const auto found = label_of_type.find(node->type_string());
+      if (found == label_of_type.end() || node->attrs().Find("_kernel") != nullptr) continue;
+      if (IsSupported(node->attrs()) && HasKernel(*node, found->second)) {
+        node->AddAttr("_kernel", found->second);
+      }
+    }
+    return tf::Status::OK();
+  }
+};
+
+}  // namespace
+
+using tf::OptimizationPassRegistry;
+namespace optimization_registration = tf::optimization_registration;
+REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 100, LabelKernels);
+
+}  // namespace gradwire
+
+extern "C" __attribute__((visibility("default"))) void gradwire_choose_kernels(bool is_chosen,
+                                                                               bool is_bfloat16) {
+  gradwire::is_chosen = is_chosen;
+  gradwire::is_bfloat16 = is_bfloat16;
+}

@@ -1,0 +1,155 @@
+"""Where a training step's time goes, from traces of a few of the job's own steps."""
+
+import collections
+import json
+import re
+import statistics
+from pathlib import Path
+from typing import Any, Callable, Counter, Dict, List, NamedTuple, Optional, Sequence
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.files import write_text
+from gradwire.graphs import downstream
+
+PHASES = ("input", "compute", "encode", "wire", "decode", "waiting")
+
+# Where ops of two kinds are under way, the moment counts for the first of these.
+_PRECEDENCE = ("compute", "encode", "decode", "input", "exchange")
+
+_FIRST_STEP, _WINDOWS, _STEPS_BETWEEN, _FEWEST_STEPS, _MOST_STEPS = 3, 3, 200, 10, 50
+
+_BY_TYPE = {
+    "input": re.compile("QueueDequeue|IteratorGetNext"),
+    "exchange": re.compile("Horovod(All|Grouped|Broadcast|Reducescatter)"),
+    "encode": re.compile("Gradwire(Encode|LowRankProject|LowRankRefine|ReduceSlices)"),
+    "decode": re.compile("Gradwire(Decode|LowRankExpand|MoveAnchors)"),
+}
+# The name scopes of an exchange, which hold the ops of a compressor that is written in Python.
+_EXCHANGE_SCOPE = re.compile(r"(^|/)gradwire(_\d+|_\w+_[0-9a-f]{12}(_\d+)?)?/")
+
+
+class Span(NamedTuple):
+    start: int
+    """In microseconds since 1970, like `end`."""
+    end: int
+    phase: str
+    name: str
+    thread: int
+
+
+class StepProfile:
+    """`exchange_every` is the number of steps from one exchange to the next."""
+
+    def __init__(self, graph: tf.Graph, exchange_every: int = 1) -> None:
+        self._graph = graph
+        self._window = min(_MOST_STEPS, -(-_FEWEST_STEPS // exchange_every) * exchange_every)
+        self._traces: List[tf.RunMetadata] = []
+        self._seconds: List[float] = []
+
+    def run_arguments(self, steps_taken: int) -> Dict[str, Any]:
+        """For `Session.run`. They are empty for a step that is not traced."""
+        window, place = divmod(steps_taken - _FIRST_STEP, _STEPS_BETWEEN)
+        if not (0 <= window < _WINDOWS and place < self._window):
+            return {}
+        options = tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE)
+        return {"options": options, "run_metadata": tf.RunMetadata()}
+
+    def add(self, run_arguments: Dict[str, Any], seconds: float) -> None:
+        if run_arguments:
+            self._traces.append(run_arguments["run_metadata"])
+            self._seconds.append(seconds)
+
+    def conclude(
+        self, allgather: Callable[[Any], List[Any]], trace_file: Optional[Path]
+    ) -> Dict[str, float]:
+        """The mean seconds of each phase, over the traced steps and the ranks. All call it."""
+        phase_of = _Phases(self._graph)
+        steps = [_spans_in(trace, phase_of) for trace in self._traces]
+        if trace_file is not None:
+            by_rank = allgather([span for spans in steps[: self._window] for span in spans])
+            if Group().rank == 0 and steps:
+                _write_trace(trace_file, by_rank)
+        return breakdown(allgather(list(map(seconds_by_phase, steps, self._seconds))))
+
+
+def seconds_by_phase(spans: Sequence[Span], step_seconds: float) -> Dict[str, float]:
+    """The time between ops counts as computing."""
+    edges = sorted(
+        edge for span in spans for edge in ((span.start, 1, span.phase), (span.end, -1, span.phase))
+    )
+    running: Counter[str] = collections.Counter()
+    seconds = dict.fromkeys(_PRECEDENCE, 0.0)
+    for (moment, change, phase), (following, _, _) in zip(edges, edges[1:]):
+        running[phase] += change
+        leading = next((each for each in _PRECEDENCE if running[each] > 0), "compute")
+        seconds[leading] += (following - moment) / 1e6
+    seconds["compute"] += max(0.0, step_seconds - sum(seconds.values()))
+    return seconds
+
+
+def breakdown(by_rank: Sequence[Sequence[Dict[str, float]]]) -> Dict[str, float]:
+    """The rank that comes last to an exchange waits for nobody, so its time there is the wire's."""
+    steps = []
+    for ranks in zip(*by_rank):
+        mean = {phase: statistics.mean(rank[phase] for rank in ranks) for phase in _PRECEDENCE}
+        wire = min(rank["exchange"] for rank in ranks)
+        steps.append({**mean, "wire": wire, "waiting": mean["exchange"] - wire})
+    return {phase: statistics.mean(step[phase] for step in steps) for phase in PHASES if steps}
+
+
+class _Phases(Dict[str, str]):
+    """By a node's name. Those that TensorFlow has added or renamed are computing."""
+
+    def __init__(self, graph: tf.Graph) -> None:
+        ops = graph.get_operations()
+        for op in ops:
+            typed = (phase for phase, types in _BY_TYPE.items() if types.match(op.type))
+            is_pair = op.type == "PyFunc" and op.name.rpartition("/")[2].startswith("gradwire_")
+            self[op.name] = next(typed, "exchange" if is_pair else "compute")
+        inside = [op for op in ops if _EXCHANGE_SCOPE.search(op.name)]
+        received = downstream(op for op in inside if self[op.name] == "exchange")
+        for op in inside:
+            if self[op.name] == "compute":
+                self[op.name] = "decode" if op in received else "encode"
+
+    def __missing__(self, name: str) -> str:
+        return "compute"
+
+
+def _spans_in(trace: tf.RunMetadata, phase_of: _Phases) -> List[Span]:
+    return [
+        Span(
+            node.all_start_micros,
+            node.all_start_micros + node.all_end_rel_micros,
+            phase_of[node.node_name],
+            node.timeline_label.partition("(")[0] or node.node_name,
+            node.thread_id,
+        )
+        for device in trace.step_stats.dev_stats
+        for node in device.node_stats
+    ]
+
+
+def _write_trace(path: Path, by_rank: Sequence[Sequence[Sequence[Any]]]) -> None:
+    """In Chrome's trace format. Ops that wait overlap others, so each gets a lane of its own."""
+    events: List[Dict[str, Any]] = []
+    zero = min((span[0] for spans in by_rank for span in spans), default=0)
+    for rank, spans in enumerate(by_rank):
+        lanes: Dict[str, int] = {}
+        threads: Dict[int, int] = {}
+        for span in (Span(*each) for each in spans):
+            node, _, kind = span.name.partition(" = ")
+            lane = f"thread {threads.setdefault(span.thread, len(threads))}"
+            lane = f"{span.phase}: {node}" if span.phase in ("input", "exchange") else lane
+            event = {"ph": "X", "name": kind or node, "cat": span.phase, "args": {"node": node}}
+            place = {"pid": rank, "tid": lanes.setdefault(lane, len(lanes))}
+            events.append({**event, **place, "ts": span.start - zero, "dur": span.end - span.start})
+        names = [("process_name", 0, f"rank {rank}")]
+        names += [("thread_name", number, lane) for lane, number in lanes.items()]
+        events += [
+            {"ph": "M", "name": kind, "pid": rank, "tid": number, "args": {"name": name}}
+            for kind, number, name in names
+        ]
+    write_text(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))
