@@ -60,12 +60,15 @@ def onednn_library() -> Optional[Library]:
     prefix = onednn_prefix()
     if prefix is None:
         return None
-    flags = [f"-isystem{prefix / 'include'}", "-ftree-vectorize", "-fno-trapping-math"]
+    # TensorFlow's own wheel needs AVX. Winograd's kernel is chosen at run time, and links last.
+    flags = [f"-isystem{prefix / 'include'}", "-mavx", "-ftree-vectorize", "-fno-trapping-math"]
+    more = {"winograd.cc": ["-mavx2", "-mfma", "-ffp-contract=fast"]}
+    paths = sorted(SOURCES.glob("onednn/*.cc"), key=lambda path: (path.name in more, path))
     return Library(
         "gradwire_onednn",
         "convolutions (once)",
         ["onednn/*", "kernels/*.h", "ops/op_support.h"],
-        [[str(path), *flags] for path in sorted(SOURCES.glob("onednn/*.cc"))],
+        [[str(path), *flags, *more.get(path.name, ())] for path in paths],
         [str(prefix / "lib" / "libdnnl.so"), f"-Wl,-rpath,{prefix / 'lib'}"],
     )
 

@@ -1,6 +1,5 @@
 #include "onednn/convolution.h"
 
-#include <cstdlib>
 #include <cstring>
 #include <string>
 #include <unordered_map>
@@ -8,6 +7,7 @@
 
 #include "oneapi/dnnl/dnnl.hpp"
 #include "oneapi/dnnl/dnnl_threadpool.hpp"
+#include "onednn/winograd.h"
 
 namespace gradwire {
 namespace {
@@ -38,13 +38,23 @@ void RoundToBfloat16(const float* values, size_t count, float* rounded) {
   }
 }
 
+// oneDNN's own ReLU makes 0 of a NaN, which would hide that a model has diverged.
+void Rectify(float* values, size_t count, float most, ThreadPool& pool) {
+  pool.parallel_for(count < (1 << 17) ? 1 : pool.get_num_threads(), [=](int part, int parts) {
+    const auto edge = [&](int at) {
+      return values + count * static_cast<size_t>(at) / static_cast<size_t>(parts);
+    };
+    for (float *value = edge(part), *end = edge(part + 1); value < end; ++value) {
+      *value = *value < 0 ? 0 : *value > most ? most : *value;
+    }
+  });
+}
+
 dnnl::primitive_attr Attributes(Activation activation) {
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   attributes.set_deterministic(true);
   dnnl::post_ops after;
-  if (activation == Activation::kRelu) after.append_eltwise(dnnl::algorithm::eltwise_relu, 0, 0);
-  if (activation == Activation::kRelu6) after.append_eltwise(dnnl::algorithm::eltwise_clip, 0, 6);
   if (activation == Activation::kElu) after.append_eltwise(dnnl::algorithm::eltwise_elu, 1, 0);
   attributes.set_post_ops(after);
   return attributes;
@@ -54,7 +64,8 @@ struct Layouts {
   Layout input, filter, output;
 };
 
-Layouts LayoutsOf(const Geometry& g, Tag images, Tag filter, Type operands, Unknown unknown) {
+Layouts LayoutsOf(const Geometry& g, Tag filter, Type operands, Unknown unknown) {
+  const Tag images = Tag::nhwc;
   const auto type = [&](Unknown tensor) { return tensor == unknown ? Type::f32 : operands; };
   return {
       {{g.batch, g.input_channels, g.rows.input, g.columns.input}, type(Unknown::kInput), images},
@@ -66,8 +77,7 @@ Layouts LayoutsOf(const Geometry& g, Tag images, Tag filter, Type operands, Unkn
        images}};
 }
 
-dnnl::primitive_desc Describe(const ConvolutionKind& kind, const Geometry& g, Type operands,
-                              Tag images) {
+dnnl::primitive_desc Describe(const ConvolutionKind& kind, const Geometry& g, Type operands) {
   const dnnl::memory::dims strides{g.rows.stride, g.columns.stride};
   const dnnl::memory::dims gaps{g.rows.dilation - 1, g.columns.dilation - 1};
   const dnnl::memory::dims before{g.rows.before, g.columns.before};
@@ -75,13 +85,13 @@ dnnl::primitive_desc Describe(const ConvolutionKind& kind, const Geometry& g, Ty
   const auto direct = dnnl::algorithm::convolution_direct;
   const auto attributes = Attributes(kind.activation);
 
-  Layouts l = LayoutsOf(g, images, Tag::any, operands, Unknown::kOutput);
+  Layouts l = LayoutsOf(g, Tag::any, operands, Unknown::kOutput);
   const Layout bias = kind.has_bias ? Layout({g.output_channels}, Type::f32, Tag::a) : Layout();
   const dnnl::convolution_forward::primitive_desc forward(
       Engine(), dnnl::prop_kind::forward_training, direct, l.input, l.filter, bias, l.output,
       strides, gaps, before, after, attributes);
   if (kind.unknown == Unknown::kOutput) return forward;
-  l = LayoutsOf(g, images, Tag::any, operands, kind.unknown);
+  l = LayoutsOf(g, Tag::any, operands, kind.unknown);
   if (kind.unknown == Unknown::kInput) {
     return dnnl::convolution_backward_data::primitive_desc(Engine(), direct, l.input, l.filter,
                                                            l.output, strides, gaps, before, after,
@@ -92,9 +102,17 @@ dnnl::primitive_desc Describe(const ConvolutionKind& kind, const Geometry& g, Ty
                                                             forward, attributes);
 }
 
-Tag ImageLayout(Unknown unknown) {
-  const char* any = std::getenv("GW_ANY");
-  return any && std::strchr(any, '0' + static_cast<int>(unknown)) ? Tag::any : Tag::nhwc;
+// With few tiles, transforming the filter costs more than the multiplications that are saved.
+bool SuitsWinograd(const ConvolutionKind& kind, const Geometry& g) {
+  int64_t tiles = g.batch, pixels = g.batch;
+  for (const Axis& axis : {g.rows, g.columns}) {
+    if (axis.filter != 3 || axis.stride != 1 || axis.dilation != 1) return false;
+    tiles *= (axis.output + winograd::kTileSide - 1) / winograd::kTileSide;
+    pixels *= axis.output;
+  }
+  return Has(dnnl_cpu_isa_avx2) && pixels >= 96 && pixels >= 8 * tiles &&
+         g.input_channels % winograd::kLanes == 0 && g.output_channels % winograd::kLanes == 0 &&
+         (kind.activation == Activation::kNone || kind.activation == Activation::kRelu);
 }
 
 }  // namespace
@@ -105,87 +123,106 @@ struct Convolution::Plan {
     int id;
     float* ConvolutionTensors::* tensor;
     bool is_result;
-    Layout given, wanted;
-    dnnl::reorder reorder;
-    size_t reordered_at, rounded_at;
+    Layout given;
+    size_t rounded_at = 0;
+    Layout wanted = {};
+    dnnl::reorder reorder = {};
+    size_t reordered_at = 0;
   };
 
   size_t Reserve(size_t size) { return std::exchange(bytes, bytes + (size + 63) / 64 * 64); }
 
-  void Add(int id, float* ConvolutionTensors::* tensor, bool is_result, const Layout& given) {
-    Argument added{id, tensor, is_result, given, description.query_md(dnnl::query::exec_arg_md, id),
-                   {}, 0,      0};
-    if (added.wanted != given) {
-      const Layout& from = is_result ? added.wanted : given;
-      const Layout& to = is_result ? given : added.wanted;
-      added.reorder = dnnl::reorder(dnnl::reorder::primitive_desc(Engine(), from, Engine(), to));
-      added.reordered_at = Reserve(added.wanted.get_size());
+  void PlanPrimitive(Type operands) {
+    description = Describe(kind, geometry, operands);
+    primitive = dnnl::primitive(description);
+    Reserve(description.scratchpad_desc().get_size());
+    for (Argument& each : arguments) {
+      each.wanted = description.query_md(dnnl::query::exec_arg_md, each.id);
+      if (each.wanted == each.given) continue;
+      const Layout& from = each.is_result ? each.wanted : each.given;
+      const Layout& to = each.is_result ? each.given : each.wanted;
+      each.reorder = dnnl::reorder(dnnl::reorder::primitive_desc(Engine(), from, Engine(), to));
+      each.reordered_at = Reserve(each.wanted.get_size());
     }
-    if (rounds && !is_result) added.rounded_at = Reserve(given.get_size());
-    arguments.push_back(added);
   }
 
+  void RunPrimitive(const ConvolutionTensors& tensors, char* workspace, ThreadPool& pool) const {
+    dnnl::stream stream = dnnl::threadpool_interop::make_stream(Engine(), &pool);
+    std::unordered_map<int, dnnl::memory> bound{
+        {DNNL_ARG_SCRATCHPAD, {description.scratchpad_desc(), Engine(), workspace}}};
+    if (tensors.bias) bound[DNNL_ARG_BIAS] = {description.weights_desc(1), Engine(), tensors.bias};
+    for (const Argument& each : arguments) {
+      dnnl::memory given(each.given, Engine(), tensors.*each.tensor);
+      bound[each.id] =
+          each.reorder ? dnnl::memory(each.wanted, Engine(), workspace + each.reordered_at) : given;
+      if (each.reorder && !each.is_result) each.reorder.execute(stream, given, bound[each.id]);
+    }
+    primitive.execute(stream, bound);
+    for (const Argument& each : arguments) {
+      if (!each.reorder || !each.is_result) continue;
+      dnnl::memory given(each.given, Engine(), tensors.*each.tensor);
+      each.reorder.execute(stream, bound[each.id], given);
+    }
+    stream.wait();
+    if (kind.activation == Activation::kRelu || kind.activation == Activation::kRelu6) {
+      const float most = kind.activation == Activation::kRelu6 ? 6 : __builtin_inff();
+      Rectify(tensors.output, arguments.back().given.get_size() / sizeof(float), most, pool);
+    }
+  }
+
+  ConvolutionKind kind;
+  Geometry geometry;
+  std::vector<Argument> arguments;
+  // Stands in for bfloat16 on a processor that lacks it.
+  bool rounds;
+  // Both are empty where Winograd's algorithm runs.
   dnnl::primitive_desc description;
   dnnl::primitive primitive;
-  std::vector<Argument> arguments;
-  bool rounds;
   size_t bytes = 0;
 };
 
 Convolution::Convolution(const ConvolutionKind& kind, const Geometry& geometry, int threads)
     : plan_(new Plan) {
-  dnnl_threadpool_interop_set_max_concurrency(threads);
   Plan& plan = *plan_;
-  const bool is_native = kind.is_bfloat16 && HasBfloat16();
-  plan.rounds = kind.is_bfloat16 && !is_native;
-  plan.description =
-      Describe(kind, geometry, is_native ? Type::bf16 : Type::f32, ImageLayout(kind.unknown));
-  plan.primitive = dnnl::primitive(plan.description);
-  plan.Reserve(plan.description.scratchpad_desc().get_size());
-
-  const Layouts given = LayoutsOf(geometry, Tag::nhwc, Tag::hwio, Type::f32, kind.unknown);
+  plan.kind = kind, plan.geometry = geometry;
+  const Layouts given = LayoutsOf(geometry, Tag::hwio, Type::f32, kind.unknown);
   const bool of_input = kind.unknown == Unknown::kInput;
   const bool of_filter = kind.unknown == Unknown::kFilter;
   const bool is_forward = kind.unknown == Unknown::kOutput;
-  plan.Add(of_input ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC, &ConvolutionTensors::input, of_input,
-           given.input);
-  plan.Add(of_filter ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS, &ConvolutionTensors::filter,
-           of_filter, given.filter);
-  plan.Add(is_forward ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST, &ConvolutionTensors::output, is_forward,
-           given.output);
+  using Tensors = ConvolutionTensors;
+  plan.arguments = {
+      {of_input ? DNNL_ARG_DIFF_SRC : DNNL_ARG_SRC, &Tensors::input, of_input, given.input},
+      {of_filter ? DNNL_ARG_DIFF_WEIGHTS : DNNL_ARG_WEIGHTS, &Tensors::filter, of_filter,
+       given.filter},
+      {is_forward ? DNNL_ARG_DST : DNNL_ARG_DIFF_DST, &Tensors::output, is_forward, given.output}};
+
+  const bool is_native = kind.is_bfloat16 && HasBfloat16();
+  if (!is_native && SuitsWinograd(kind, geometry)) {
+    plan.Reserve(winograd::WorkspaceBytes(kind.unknown, geometry, threads));
+  } else {
+    dnnl_threadpool_interop_set_max_concurrency(threads);
+    plan.PlanPrimitive(is_native ? Type::bf16 : Type::f32);
+  }
+  plan.rounds = kind.is_bfloat16 && !is_native;
+  for (Plan::Argument& each : plan.arguments) {
+    if (plan.rounds && !each.is_result) each.rounded_at = plan.Reserve(each.given.get_size());
+  }
 }
 
 Convolution::~Convolution() = default;
 
 size_t Convolution::workspace_bytes() const { return plan_->bytes; }
 
-void Convolution::Run(const ConvolutionTensors& tensors, char* workspace, ThreadPool& pool) const {
+void Convolution::Run(ConvolutionTensors tensors, char* workspace, ThreadPool& pool) const {
   const Plan& plan = *plan_;
-  dnnl::stream stream = dnnl::threadpool_interop::make_stream(Engine(), &pool);
-  std::unordered_map<int, dnnl::memory> bound{
-      {DNNL_ARG_SCRATCHPAD, {plan.description.scratchpad_desc(), Engine(), workspace}}};
-  if (tensors.bias) {
-    bound[DNNL_ARG_BIAS] = {plan.description.weights_desc(1), Engine(), tensors.bias};
-  }
   for (const Plan::Argument& each : plan.arguments) {
-    float* values = tensors.*each.tensor;
-    if (plan.rounds && !each.is_result) {
-      float* rounded = reinterpret_cast<float*>(workspace + each.rounded_at);
-      RoundToBfloat16(values, each.given.get_size() / sizeof(float), rounded);
-      values = rounded;
-    }
-    dnnl::memory given(each.given, Engine(), values);
-    bound[each.id] =
-        each.reorder ? dnnl::memory(each.wanted, Engine(), workspace + each.reordered_at) : given;
-    if (each.reorder && !each.is_result) each.reorder.execute(stream, given, bound[each.id]);
+    if (!plan.rounds || each.is_result) continue;
+    float* rounded = reinterpret_cast<float*>(workspace + each.rounded_at);
+    RoundToBfloat16(tensors.*each.tensor, each.given.get_size() / sizeof(float), rounded);
+    tensors.*each.tensor = rounded;
   }
-  plan.primitive.execute(stream, bound);
-  for (const Plan::Argument& each : plan.arguments) {
-    if (!each.reorder || !each.is_result) continue;
-    dnnl::memory given(each.given, Engine(), tensors.*each.tensor);
-    each.reorder.execute(stream, bound[each.id], given);
-  }
-  stream.wait();
+  if (plan.primitive) return plan.RunPrimitive(tensors, workspace, pool);
+  winograd::Run(plan.kind, plan.geometry, tensors, workspace, pool);
 }
 
 }  // namespace gradwire

@@ -49,7 +49,7 @@ class Convolution {
   size_t workspace_bytes() const;
 
   // May be called from several threads at once, each with its own workspace, aligned to 64 bytes.
-  void Run(const ConvolutionTensors& tensors, char* workspace, ThreadPool& pool) const;
+  void Run(ConvolutionTensors tensors, char* workspace, ThreadPool& pool) const;
 
  private:
   struct Plan;

@@ -1,18 +1,11 @@
-// Kernels for TensorFlow's convolution ops, and the pass that has a session use them.
-#include <atomic>
+// Kernels for TensorFlow's convolution ops.
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <stdexcept>
 
 #include "onednn/convolution.h"
-#include "onednn/labels.h"
-#include "ops/op_support.h"
-#include "tensorflow/core/common_runtime/optimization_registry.h"
+#include "onednn/labelling.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/kernel_def.pb.h"
-#include "tensorflow/core/framework/node_def_util.h"
-#include "tensorflow/core/util/device_name_utils.h"
 
 namespace gradwire {
 namespace {
@@ -27,16 +20,6 @@ const std::map<Names, Activation>& Fusions() {
                                       {{"BiasAdd", "Relu6"}, Activation::kRelu6},
                                       {{"BiasAdd", "Elu"}, Activation::kElu}};
   return *fusions;
-}
-
-void Require(const tf::Status& status) {
-  if (!status.ok()) throw std::invalid_argument(status.error_message());
-}
-
-void Require(bool holds, const char* what, const tf::TensorShape& one, const tf::TensorShape& two) {
-  if (holds) return;
-  throw std::invalid_argument(std::string(what) + ": " + one.DebugString() + " and " +
-                              two.DebugString());
 }
 
 class IntraOpPool : public ThreadPool {
@@ -83,6 +66,11 @@ class ConvolutionOp : public CatchingOp {
     if (kind_.has_bias) kind_.activation = Fusions().at(fused);
   }
 
+  static bool Accepts(const tf::AttrSlice& node) {
+    const auto fused = AttributeOf<Names>(node, "fused_ops");
+    return IsSpatial(node, {"strides", "dilations"}) && (fused.empty() || Fusions().count(fused));
+  }
+
  protected:
   void Run(tf::OpKernelContext* context) override {
     const tf::TensorShape input = ShapeOf(context->input(0), kUnknown == Unknown::kInput);
@@ -101,8 +89,7 @@ class ConvolutionOp : public CatchingOp {
 
     const std::array<tf::TensorShape, 3> shapes{output, input, filter};
     tf::Tensor* result = nullptr;
-    OP_REQUIRES_OK(context,
-                   context->allocate_output(0, shapes[static_cast<size_t>(kUnknown)], &result));
+    Require(context->allocate_output(0, shapes[static_cast<size_t>(kUnknown)], &result));
     if (input.num_elements() == 0 || output.num_elements() == 0) {
       std::fill_n(DataOf<float>(*result), SizeOf(*result), 0.0f);
       return;
@@ -117,7 +104,7 @@ class ConvolutionOp : public CatchingOp {
     const auto convolution = For(geometry, pool.get_num_threads());
     tf::Tensor workspace;
     const auto bytes = static_cast<tf::int64>(convolution->workspace_bytes());
-    OP_REQUIRES_OK(context, context->allocate_temp(tf::DT_UINT8, {bytes}, &workspace));
+    Require(context->allocate_temp(tf::DT_UINT8, {bytes}, &workspace));
     convolution->Run(tensors, DataOf<char>(workspace), pool);
   }
 
@@ -170,82 +157,14 @@ class ConvolutionOp : public CatchingOp {
   std::shared_ptr<const Convolution> latest_;
 };
 
-#define GRADWIRE_REGISTER(op, unknown, label, is_bfloat16)                                  \
-  REGISTER_KERNEL_BUILDER(                                                                  \
-      Name(op).Device(tf::DEVICE_CPU).TypeConstraint<float>("T").Label(label), \
-      ConvolutionOp<unknown, is_bfloat16>)
-#define GRADWIRE_REGISTER_BOTH(op, unknown)             \
-  GRADWIRE_REGISTER(op, unknown, kFloat32Label, false); \
-  GRADWIRE_REGISTER(op, unknown, kBfloat16Label, true)
+#define GRADWIRE_OFFER_BOTH(op, unknown)                              \
+  GRADWIRE_OFFER(op, kFloat32Label, ConvolutionOp<unknown, false>); \
+  GRADWIRE_OFFER(op, kBfloat16Label, ConvolutionOp<unknown, true>)
 
-GRADWIRE_REGISTER_BOTH("Conv2D", Unknown::kOutput);
-GRADWIRE_REGISTER_BOTH("_FusedConv2D", Unknown::kOutput);
-GRADWIRE_REGISTER_BOTH("Conv2DBackpropInput", Unknown::kInput);
-GRADWIRE_REGISTER_BOTH("Conv2DBackpropFilter", Unknown::kFilter);
-
-// Anything else is left to the stock kernels, with their errors.
-bool IsSupported(const tf::AttrSlice& attributes) {
-  std::string format;
-  if (tf::GetNodeAttr(attributes, "data_format", &format).ok() && format != "NHWC") return false;
-  for (const char* name : {"strides", "dilations"}) {
-    std::vector<tf::int32> steps;
-    if (!tf::GetNodeAttr(attributes, name, &steps).ok()) continue;
-    if (steps.size() != 4 || steps[0] != 1 || steps[3] != 1) return false;
-    if (steps[1] < 1 || steps[2] < 1) return false;
-  }
-  Names fused;
-  return !tf::GetNodeAttr(attributes, "fused_ops", &fused).ok() || Fusions().count(fused) > 0;
-}
-
-bool HasKernel(const tf::Node& node, const char* label) {
-  tf::DeviceNameUtils::ParsedName device;
-  if (!tf::DeviceNameUtils::ParseFullName(node.assigned_device_name(), &device) ||
-      device.type != tf::DEVICE_CPU) {
-    return false;
-  }
-  tf::NodeDef labelled = node.def();
-  tf::AddNodeAttr("_kernel", label, &labelled);
-  const tf::KernelDef* kernel = nullptr;
-  return tf::FindKernelDef(tf::DEVICE_CPU, labelled, &kernel, nullptr).ok();
-}
-
-std::atomic<bool> is_chosen{false}, is_bfloat16{false};
-
-// It edits the session's own copy of a graph, after placement and Grappler. So the user's graph,
-// and whatever is saved or exported from it, holds no label.
-class LabelKernels : public tf::GraphOptimizationPass {
- public:
-  tf::Status Run(const tf::GraphOptimizationPassOptions& options) override {
-    if (!is_chosen || options.graph == nullptr) return tf::Status::OK();
-    std::vector<const char*> labels{kFloat32Label};
-    if (is_bfloat16) labels.push_back(kBfloat16Label);
-    std::map<std::string, const char*> label_of_type;
-    for (const char* label : labels) {
-      const tf::KernelList kernels = tf::GetFilteredRegisteredKernels(
-          [&](const tf::KernelDef& kernel) { return kernel.label() == label; });
-      for (const tf::KernelDef& kernel : kernels.kernel()) label_of_type[kernel.op()] = label;
-    }
-    for (tf::Node* node : (*options.graph)->op_nodes()) {
-      const auto found = label_of_type.find(node->type_string());
-      if (found == label_of_type.end() || node->attrs().Find("_kernel") != nullptr) continue;
-      if (IsSupported(node->attrs()) && HasKernel(*node, found->second)) {
-        node->AddAttr("_kernel", found->second);
-      }
-    }
-    return tf::Status::OK();
-  }
-};
+GRADWIRE_OFFER_BOTH("Conv2D", Unknown::kOutput);
+GRADWIRE_OFFER_BOTH("_FusedConv2D", Unknown::kOutput);
+GRADWIRE_OFFER_BOTH("Conv2DBackpropInput", Unknown::kInput);
+GRADWIRE_OFFER_BOTH("Conv2DBackpropFilter", Unknown::kFilter);
 
 }  // namespace
-
-using tf::OptimizationPassRegistry;
-namespace optimization_registration = tf::optimization_registration;
-REGISTER_OPTIMIZATION(OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 100, LabelKernels);
-
 }  // namespace gradwire
-
-extern "C" __attribute__((visibility("default"))) void gradwire_choose_kernels(bool is_chosen,
-                                                                               bool is_bfloat16) {
-  gradwire::is_chosen = is_chosen;
-  gradwire::is_bfloat16 = is_bfloat16;
-}

@@ -1,0 +1,58 @@
+// Our kernels for TensorFlow's own ops run only where a node carries one of our labels.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "ops/op_support.h"
+#include "tensorflow/core/framework/node_def_util.h"
+
+namespace gradwire {
+
+constexpr char kFloat32Label[] = "gradwire";
+constexpr char kBfloat16Label[] = "gradwire_bf16";
+
+// Whether a kernel can run a node. Any other is left to the stock kernel, with its errors.
+using Accepts = bool(const tf::AttrSlice& attributes);
+
+bool Offer(const char* op, const char* label, Accepts* accepts);
+
+// The class has a static member `Accepts`.
+#define GRADWIRE_OFFER(op, label, ...) GRADWIRE_OFFER_AT(__COUNTER__, op, label, __VA_ARGS__)
+#define GRADWIRE_OFFER_AT(number, ...) GRADWIRE_OFFER_AS(number, __VA_ARGS__)
+#define GRADWIRE_OFFER_AS(number, op, label, ...)                                                  \
+  REGISTER_KERNEL_BUILDER(Name(op).Device(tf::DEVICE_CPU).TypeConstraint<float>("T").Label(label), \
+                          __VA_ARGS__);                                                            \
+  const bool is_offered_##number = Offer(op, label, __VA_ARGS__::Accepts)
+
+// Empty if the node has no such attribute.
+template <typename T>
+T AttributeOf(const tf::AttrSlice& attributes, const char* name) {
+  T value{};
+  tf::GetNodeAttr(attributes, name, &value).IgnoreError();
+  return value;
+}
+
+// Whether images are NHWC, and the named steps or windows span rows and columns alone.
+inline bool IsSpatial(const tf::AttrSlice& attributes, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    const auto steps = AttributeOf<std::vector<tf::int32>>(attributes, name);
+    if (steps.size() != 4 || steps[0] != 1 || steps[3] != 1) return false;
+    if (steps[1] < 1 || steps[2] < 1) return false;
+  }
+  return AttributeOf<std::string>(attributes, "data_format") == "NHWC";
+}
+
+inline void Require(const tf::Status& status) {
+  if (tf::errors::IsResourceExhausted(status)) throw std::bad_alloc();
+  if (!status.ok()) throw std::invalid_argument(status.error_message());
+}
+
+inline void Require(bool holds, const char* fault, const tf::TensorShape& one,
+                    const tf::TensorShape& other) {
+  if (holds) return;
+  throw std::invalid_argument(std::string(fault) + ": " + one.DebugString() + " and " +
+                              other.DebugString());
+}
+
+}  // namespace gradwire

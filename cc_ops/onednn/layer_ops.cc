@@ -1,0 +1,197 @@
+// Kernels for the ops around a convolution whose stock ones use no vector instructions.
+#include <array>
+#include <vector>
+
+#include "onednn/convolution.h"
+#include "onednn/labelling.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
+#include "tensorflow/core/util/work_sharder.h"
+
+namespace gradwire {
+namespace {
+
+using Index = tf::int64;
+
+// Calls work(begin, end) on parts of [0, count). An item takes about `cycles`.
+void Share(tf::OpKernelContext* context, Index count, Index cycles,
+           const std::function<void(Index, Index)>& work) {
+  const auto& pool = *context->device()->tensorflow_cpu_worker_threads();
+  tf::Shard(pool.num_threads, pool.workers, count, cycles, work);
+}
+
+class ReluGradOp : public CatchingOp {
+ public:
+  using CatchingOp::CatchingOp;
+  static bool Accepts(const tf::AttrSlice&) { return true; }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const tf::TensorShape& shape = context->input(0).shape();
+    const tf::TensorShape& other = context->input(1).shape();
+    Require(shape == other, "The gradient and the features differ in shape", shape, other);
+    tf::Tensor* result = nullptr;
+    Require(context->forward_input_or_allocate_output({0, 1}, 0, shape, &result));
+    const float* gradient = DataOf<float>(context->input(0));
+    const float* features = DataOf<float>(context->input(1));
+    float* to = DataOf<float>(*result);
+    Share(context, shape.num_elements(), 1, [=](Index begin, Index end) {
+#pragma GCC ivdep
+      for (Index i = begin; i < end; ++i) to[i] = gradient[i] * (features[i] > 0 ? 1.0f : 0.0f);
+    });
+  }
+};
+
+class PoolingOp : public CatchingOp {
+ public:
+  explicit PoolingOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("ksize", &window_));
+    OP_REQUIRES_OK(context, context->GetAttr("strides", &strides_));
+    OP_REQUIRES_OK(context, context->GetAttr("padding", &padding_));
+  }
+
+ protected:
+  struct Range {
+    Index begin, end;
+  };
+
+  // The part of an output's window that is inside the image.
+  static Range WindowOf(const Axis& axis, Index output) {
+    const Index begin = output * axis.stride - axis.before;
+    return {std::max<Index>(begin, 0), std::min<Index>(begin + axis.filter, axis.input)};
+  }
+
+  Geometry GeometryOf(const tf::TensorShape& input) const {
+    if (input.dims() != 4) {
+      throw std::invalid_argument("Images need four axes: " + input.DebugString());
+    }
+    std::array<Axis, 2> axes{};
+    for (size_t axis = 1; axis < 3; ++axis) {
+      Index size = input.dim_size(static_cast<int>(axis)), output = 0, before = 0, after = 0;
+      Require(tf::GetWindowedOutputSizeVerbose(size, window_[axis], strides_[axis], padding_,
+                                               &output, &before, &after));
+      axes[axis - 1] = {size, window_[axis], output, strides_[axis], 1, before, after};
+    }
+    return {input.dim_size(0), input.dim_size(3), input.dim_size(3), axes[0], axes[1]};
+  }
+
+  static tf::TensorShape OutputShape(const Geometry& g) {
+    return {g.batch, g.rows.output, g.columns.output, g.output_channels};
+  }
+
+ private:
+  std::vector<tf::int32> window_, strides_;
+  tf::Padding padding_;
+};
+
+// The first of a window's largest values gets its gradient.
+class MaxPoolGradOp : public PoolingOp {
+ public:
+  using PoolingOp::PoolingOp;
+  static bool Accepts(const tf::AttrSlice& node) { return IsSpatial(node, {"ksize", "strides"}); }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const tf::Tensor &input = context->input(0), &gradient = context->input(2);
+    const Geometry g = GeometryOf(input.shape());
+    Require(gradient.shape() == OutputShape(g), "The gradient and the output differ in shape",
+            gradient.shape(), OutputShape(g));
+    tf::Tensor* result = nullptr;
+    Require(context->allocate_output(0, input.shape(), &result));
+    const Index size = g.rows.input * g.columns.input * g.input_channels;
+    const Index pooled = g.rows.output * g.columns.output * g.input_channels;
+    Share(context, g.batch, size, [&](Index begin, Index end) {
+      for (Index image = begin; image < end; ++image) {
+        float* to = DataOf<float>(*result) + image * size;
+        std::fill_n(to, size, 0.0f);
+        Route(g, DataOf<float>(input) + image * size, DataOf<float>(gradient) + image * pooled, to);
+      }
+    });
+  }
+
+ private:
+  static void Route(const Geometry& g, const float* image, const float* gradient, float* result) {
+    const Index channels = g.input_channels;
+    std::vector<float> room(2 * static_cast<size_t>(channels));
+    float *largest = room.data(), *left = largest + channels;
+    for (Index row = 0; row < g.rows.output; ++row) {
+      for (Index column = 0; column < g.columns.output; ++column, gradient += channels) {
+        const Range rows = WindowOf(g.rows, row), columns = WindowOf(g.columns, column);
+        const auto for_pixels = [&](const auto& visit) {
+          for (Index y = rows.begin; y < rows.end; ++y) {
+            for (Index x = columns.begin; x < columns.end; ++x) {
+              const Index at = (y * g.columns.input + x) * channels;
+#pragma GCC ivdep
+              for (Index c = 0; c < channels; ++c) visit(at + c, c);
+            }
+          }
+        };
+        std::fill_n(largest, channels, -__builtin_inff());
+        std::copy_n(gradient, channels, left);
+        for_pixels([=](Index at, Index c) {
+          largest[c] = image[at] > largest[c] ? image[at] : largest[c];
+        });
+        for_pixels([=](Index at, Index c) {
+          const bool is_less = image[at] < largest[c];
+          const float share = left[c];
+          result[at] += is_less ? 0.0f : share;
+          left[c] = is_less ? share : 0.0f;
+        });
+      }
+    }
+  }
+};
+
+// At stride 1 a row is summed whole, which is fast however few channels there are.
+class AvgPoolOp : public PoolingOp {
+ public:
+  using PoolingOp::PoolingOp;
+  static bool Accepts(const tf::AttrSlice& node) {
+    return IsSpatial(node, {"ksize", "strides"}) &&
+           AttributeOf<std::vector<tf::int32>>(node, "strides") == std::vector<tf::int32>(4, 1);
+  }
+
+ protected:
+  void Run(tf::OpKernelContext* context) override {
+    const tf::Tensor& input = context->input(0);
+    const Geometry g = GeometryOf(input.shape());
+    tf::Tensor* result = nullptr;
+    Require(context->allocate_output(0, OutputShape(g), &result));
+    const Index size = g.rows.input * g.columns.input * g.input_channels;
+    const Index width = g.columns.output * g.input_channels;
+    const Index cycles = width * g.rows.filter * g.columns.filter / 4;
+    Share(context, g.batch * g.rows.output, cycles, [&](Index begin, Index end) {
+      for (Index row = begin; row < end; ++row) {
+        Average(g, DataOf<float>(input) + row / g.rows.output * size,
+                WindowOf(g.rows, row % g.rows.output), DataOf<float>(*result) + row * width);
+      }
+    });
+  }
+
+ private:
+  static void Average(const Geometry& g, const float* image, Range rows, float* to) {
+    const Index channels = g.input_channels;
+    std::fill_n(to, g.columns.output * channels, 0.0f);
+    for (Index y = rows.begin; y < rows.end; ++y) {
+      for (Index shift = -g.columns.before; shift < g.columns.filter - g.columns.before; ++shift) {
+        const Index offset = (y * g.columns.input + shift) * channels;
+        const Index end = std::min<Index>(g.columns.output, g.columns.input - shift) * channels;
+#pragma GCC ivdep
+        for (Index i = std::max<Index>(0, -shift) * channels; i < end; ++i) {
+          to[i] += image[offset + i];
+        }
+      }
+    }
+    for (Index column = 0; column < g.columns.output; ++column) {
+      const Range columns = WindowOf(g.columns, column);
+      const auto count = static_cast<float>((rows.end - rows.begin) * (columns.end - columns.begin));
+      for (Index c = 0; c < channels; ++c) to[column * channels + c] /= count;
+    }
+  }
+};
+
+GRADWIRE_OFFER("ReluGrad", kFloat32Label, ReluGradOp);
+GRADWIRE_OFFER("MaxPoolGrad", kFloat32Label, MaxPoolGradOp);
+GRADWIRE_OFFER("AvgPool", kFloat32Label, AvgPoolOp);
+
+}  // namespace
+}  // namespace gradwire

@@ -1,0 +1,215 @@
+"""The faster kernels against TensorFlow's own, and against NumPy in float64."""
+
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+
+from gradwire.cc_ops import build, kernel_choice
+from gradwire.cc_ops.kernel_choice import use_kernels
+from gradwire.errors import UsageError
+from tests.ranks import CHECKOUT
+
+pytestmark = pytest.mark.skipif(build.onednn_library() is None, reason="this stack has no oneDNN")
+
+CONVOLUTIONS = {"Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter"}
+
+
+@pytest.fixture(autouse=True)
+def graph():
+    with tf.Graph().as_default():
+        yield
+    use_kernels("stock")
+
+
+def run(fetches, feeds, kernels="onednn", precision="fp32"):
+    """The values under each feed, in one session, and the label of each type of op that had one."""
+    assert use_kernels(kernels, precision) == kernels
+    options, metadata = tf.RunOptions(output_partition_graphs=True), tf.RunMetadata()
+    with tf.Session() as session:
+        values = [session.run(fetches, feed, options, metadata) for feed in feeds]
+    nodes = [node for part in metadata.partition_graphs for node in part.node]
+    return values, {node.op: node.attr["_kernel"].s for node in nodes if "_kernel" in node.attr}
+
+
+def assert_close(found, expected, within=2e-5):
+    for one, other in zip(tf.nest.flatten(found), tf.nest.flatten(expected)):
+        assert one.shape == other.shape
+        np.testing.assert_allclose(one, other, rtol=0, atol=within * np.abs(other).max(initial=0))
+
+
+def assert_like_stock(fetches, feeds, labelled, within=2e-5):
+    expected, labels = run(fetches, feeds, "stock")
+    assert not labels
+    found, labels = run(fetches, feeds)
+    assert set(labels) == labelled
+    assert_close(found, expected, within)
+
+
+def images_and_filter():
+    return [tf.placeholder(tf.float32, [None] * 4) for _ in range(2)]
+
+
+def with_gradients(output, *inputs):
+    weights = tf.reshape(tf.cos(tf.cast(tf.range(tf.size(output)), tf.float32)), tf.shape(output))
+    return [output, *tf.gradients(output, inputs, weights)]
+
+
+def random_case(random, images, kernel, sides, channels):
+    inputs, outputs = random.choice(channels, 2)
+    size = [random.randint(1, 5), *random.randint(5, 30, 2), inputs]
+    return {images: random.randn(*size), kernel: random.randn(*sides, inputs, outputs)}
+
+
+def oracle(images, kernel, weights, dilation=1):
+    """A VALID convolution at stride 1, and both gradients of its sum under `weights`."""
+    rows, columns = weights.shape[1:3]
+    found = [np.zeros(each.shape) for each in (weights, images, kernel)]
+    for y, x in np.ndindex(*kernel.shape[:2]):
+        patch = np.s_[:, y * dilation :, x * dilation :]
+        part = images[patch][:, :rows, :columns]
+        found[0] += part @ kernel[y, x]
+        found[1][patch][:, :rows, :columns] += weights @ kernel[y, x].T
+        found[2][y, x] = np.tensordot(part, weights, ([0, 1, 2], [0, 1, 2]))
+    return found
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID", [[0, 0], [2, 0], [1, 3], [0, 0]]], ids=str)
+@pytest.mark.parametrize("strides", [(1, 1), (2, 2), (3, 1)], ids=str)
+def test_convolutions_of_changing_shapes_match_the_stock_ones(strides, padding):
+    random, (images, kernel) = np.random.RandomState(sum(strides)), images_and_filter()
+    fetches = with_gradients(tf.nn.conv2d(images, kernel, list(strides), padding), images, kernel)
+    feeds = [
+        random_case(random, images, kernel, random.randint(1, 6, 2), [1, 3, 8, 17, 32])
+        for _ in range(12)
+    ]
+    # These take Winograd's algorithm at stride 1, with every width of its inner loop.
+    feeds += [random_case(random, images, kernel, (3, 3), [8, 16, 24, 40, 72]) for _ in range(12)]
+    assert_like_stock(fetches, feeds, CONVOLUTIONS)
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+@pytest.mark.parametrize("activation", [tf.identity, tf.nn.relu, tf.nn.relu6, tf.nn.elu])
+def test_a_fused_bias_and_activation_match_and_keep_a_nan(activation, channels):
+    random = np.random.RandomState(0)
+    shapes = [2, 13, 18, channels], [3, 3, channels, channels], [channels]
+    images, kernel, bias = inputs = [tf.placeholder(tf.float32, shape) for shape in shapes]
+    output = -activation(tf.nn.bias_add(tf.nn.conv2d(images, kernel, 1, "SAME"), bias))
+    feed = {each: random.randn(*shape) for each, shape in zip(inputs, shapes)}
+    assert_like_stock(output, [feed], {"_FusedConv2D"})
+    feed[images][1, 5, 5, 0] = np.nan
+    (expected,), (found,) = (run(output, [feed], kernels)[0] for kernels in ("stock", "onednn"))
+    assert np.isnan(found[np.isnan(expected)]).all() and np.isfinite(found[0]).all()
+
+
+def bfloat16(values):
+    """To the nearest number of 8 significant bits."""
+    fractions, exponents = np.frexp(values.astype(np.float32).astype(np.float64))
+    return np.ldexp(np.rint(256 * fractions) / 256, exponents)
+
+
+@pytest.mark.parametrize(("channels", "dilation"), [(16, 1), (5, 1), (8, 2)])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_against_float64_on_operands_that_bf16_has_rounded(precision, channels, dilation):
+    random, side = np.random.RandomState(1), 20 - 2 * dilation
+    shapes = [3, 20, 20, channels], [3, 3, channels, 24], [3, side, side, 24]
+    values = [random.randn(*shape) for shape in shapes]
+    images, kernel, weights = inputs = [tf.placeholder(tf.float32, shape) for shape in shapes]
+    output = tf.nn.conv2d(images, kernel, 1, "VALID", dilations=dilation)
+    fetches = [output, *tf.gradients(output, [images, kernel], weights)]
+    (found,), labels = run(fetches, [dict(zip(inputs, values))], precision=precision)
+    label = b"gradwire_bf16" if precision == "bf16" else b"gradwire"
+    assert labels == dict.fromkeys(CONVOLUTIONS, label)
+    operands = map(bfloat16, values) if precision == "bf16" else values
+    assert_close(found, oracle(*operands, dilation), 1e-5)
+
+
+def test_empty_batches_give_empty_images_and_a_zero_gradient():
+    images, kernel = images_and_filter()
+    fetches = with_gradients(tf.nn.conv2d(images, kernel, 1, "SAME"), images, kernel)
+    feed = {images: np.ones([0, 8, 8, 8]), kernel: np.ones([3, 3, 8, 16])}
+    (found,), _ = run(fetches, [feed])
+    assert [each.shape for each in found] == [(0, 8, 8, 16), (0, 8, 8, 8), (3, 3, 8, 16)]
+    assert not found[2].any()
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [((1, 8, 8, 3), r"differ in depth: \[1,8,8,3\] and \[5,5,4,2\]"), ((1, 2, 2, 4), "negative")],
+)
+def test_shapes_that_do_not_fit_are_named(shape, cause):
+    images, kernel = images_and_filter()
+    feed = {images: np.ones(shape), kernel: np.ones([5, 5, 4, 2])}
+    with pytest.raises(tf.errors.InvalidArgumentError, match=cause):
+        run(tf.nn.conv2d(images, kernel, 1, "VALID"), [feed])
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_pooling_and_relu_match_also_where_values_tie(padding):
+    random, images = np.random.RandomState(2), tf.placeholder(tf.float32, [None] * 4)
+    fetches = [with_gradients(tf.nn.relu(images), images)]
+    for window, strides in itertools.product([(2, 2), (3, 3), (1, 5)], [(1, 1), (2, 2), (3, 2)]):
+        for pool in (tf.nn.max_pool2d, tf.nn.avg_pool2d):
+            fetches.append(with_gradients(pool(images, window, strides, padding), images))
+    fetches.append(tf.nn.avg_pool2d(images, (33, 33), 1, "SAME"))
+    shapes = [(random.randint(1, 4), *random.randint(5, 20, 2), each) for each in (1, 3, 8, 21)]
+    feeds = [{images: random.randint(-2, 3, shape)} for shape in shapes]
+    assert_like_stock(fetches, feeds, {"ReluGrad", "MaxPoolGrad", "AvgPool"}, 1e-6)
+
+
+def test_other_types_stay_with_the_stock_kernels():
+    images, kernel = (tf.placeholder(tf.float64, [None] * 4) for _ in range(2))
+    feed = {images: np.ones([1, 4, 4, 2]), kernel: np.ones([3, 3, 2, 2])}
+    assert_like_stock(tf.nn.conv2d(images, kernel, 1, "SAME"), [feed], set())
+
+
+ON_THREADS = """
+import sys, numpy as np, tensorflow.compat.v1 as tf
+from gradwire.cc_ops.kernel_choice import use_kernels
+from tests.cc_ops.test_kernel_choice import oracle, assert_close
+use_kernels()
+random = np.random.RandomState(0)
+images, kernel, weights = inputs = [tf.placeholder(tf.float32, [None] * 4) for _ in range(3)]
+output = tf.nn.conv2d(images, kernel, 1, "VALID")
+fetches = [output, *tf.gradients(output, [images, kernel], weights)]
+with tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=3)) as session:
+    for batch, side, channels, taps in [(5, 66, 16, 3), (1, 14, 72, 3), (4, 30, 20, 5), (3, 9, 1, 1)]:
+        shapes = [batch, side, side, channels], [taps, taps, channels, 24]
+        values = [random.randn(*each) for each in (*shapes, [batch, *[side + 1 - taps] * 2, 24])]
+        first, *others = (session.run(fetches, dict(zip(inputs, values))) for _ in range(5))
+        assert_close(first, oracle(*values))
+        np.testing.assert_equal(others, [first] * 4)
+"""
+
+
+def test_three_threads_are_right_and_repeat_exactly():
+    # The first session of a process fixes the number of threads.
+    subprocess.run([sys.executable, "-c", ON_THREADS], cwd=CHECKOUT, check=True, timeout=120)
+
+
+def test_a_graph_that_has_run_holds_no_label():
+    images, kernel = images_and_filter()
+    feed = {images: np.ones([1, 4, 4, 2]), kernel: np.ones([3, 3, 2, 2])}
+    assert run(tf.nn.conv2d(images, kernel, 1, "SAME"), [feed])[1]
+    assert b"gradwire" not in tf.train.export_meta_graph().SerializeToString()
+
+
+def test_without_onednn_the_stock_kernels_run_and_the_reason_is_given(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
+    kernel_choice._library.cache_clear()
+    try:
+        assert use_kernels() == "stock"
+        assert "stock, because oneDNN comes only with" in kernel_choice.describe_kernels()
+        slower, bf16 = kernel_choice.caveats("onednn", "bf16")
+        assert "slower kernels" in slower and "saves no time" in bf16
+    finally:
+        kernel_choice._library.cache_clear()
+
+
+@pytest.mark.parametrize("arguments", [("mkl",), ("onednn", "fp16")])
+def test_unknown_names_are_refused(arguments):
+    with pytest.raises(UsageError, match=arguments[-1]):
+        use_kernels(*arguments)
