@@ -5,7 +5,9 @@ Run on all ranks as `-m gradwire.benchmarks.dice_run OUT.json DATA ROW`, with a 
 
 import contextlib
 import dataclasses
+import functools
 import json
+import statistics
 import sys
 from pathlib import Path
 from typing import List, Optional, Tuple
@@ -14,33 +16,44 @@ import gradwire.tensorflow as hvd
 from gradwire.estimators.loop import training
 from gradwire.estimators.loop.history import Point
 from gradwire.estimators.loop.trained import Model, Use
+from gradwire.estimators.unet.tiles import predict_image
 from gradwire.jobs.comparison import Row
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import resolve
+from gradwire.models.segmentation_metrics import HALF, PixelCounts, count_image
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
+from gradwire.pipelines.segmentation.samples import Sample
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 
-EVERY, CLOSELY_UNTIL = 25, 300
+EVERY, CLOSELY_UNTIL = 25, 250
 
 
 def main(out: Path, path: str, row: Row) -> None:
     """Writes the step, the seconds of training and the Dice of each evaluation."""
     hvd.init()
-    task = resolve(dataclasses.replace(row.applied_to(JobFlags()), ratio=row.ratio)).task()
+    spec = resolve(dataclasses.replace(row.applied_to(JobFlags()), ratio=row.ratio))
+    spec.use_kernels()
+    task = spec.task()
     model_dir, data = out.parent / "job", task.open_data(Path(path), False)
     # Clean images do not enter this Dice, and take most of an evaluation's time.
-    data.held_out = [sample for sample in data.held_out if sample.defective]
+    defective = [sample for sample in data.held_out if sample.defective]
     seconds: List[float] = []
-    curve: List[Tuple[int, float, Optional[float]]] = []
+    curve: List[Tuple[int, float, float]] = []
 
     def on_step(point: Point, last_step: Optional[int]) -> None:
         seconds.append(point.seconds)
 
+    def dice_of(model: Model, sample: Sample) -> float:
+        image, mask = sample.load()
+        probabilities = predict_image(image, model, task.params["tile_size"])
+        return float(PixelCounts(*count_image(probabilities, mask)).dice()[HALF])
+
     def evaluate(step: int, is_wanted: bool) -> None:
-        if step <= CLOSELY_UNTIL or step % 250 == 0 or step == task.params["steps"]:
+        if step <= CLOSELY_UNTIL or step == task.params["steps"]:
             with Model(task, model_dir, Use(lambda: data)) as model:
-                curve.append((step, sum(seconds), task.evaluate(model).metrics["dice_defective"]))
+                scores = model.map(functools.partial(dice_of, model), defective)
+            curve.append((step, sum(seconds), statistics.mean(scores)))
 
     plan = training.Plan(model_dir, checkpoint_every=EVERY, on_step=on_step, evaluate=evaluate)
     order = Order(task.params["seed"], task.params["batch_size"])

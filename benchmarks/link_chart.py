@@ -5,12 +5,16 @@ from typing import Any, List, Mapping
 
 from gradwire.benchmarks.link_steps import ALONE, PEERS, TOP_K
 
+JOBS, JOB_TOP_K, JOB_UPDATES = "jobs", TOP_K, "gradwire updates"
+"""In a model's place, the real U-Net job beside PyTorch; and the two ways in which it runs."""
+
 _ROWS = (ALONE, *PEERS, TOP_K)
-_COLOURS = {ALONE: "#c9ced6", TOP_K: "#1f6feb"}
+_OURS = (TOP_K, JOB_UPDATES)
+_COLOURS = {ALONE: "#c9ced6", **dict.fromkeys(_OURS, "#1f6feb")}
 _PEER_COLOUR, _INK, _FAINT_INK = "#7d8590", "#1f2328", "#59636e"
-_TITLES = {"dense": "Dense layers", "unet": "U-Net", "ncf": "NCF"}
-_CAPTION = "Shorter is better; each panel has its own scale. Top-k sends 1%."
-_HOSTS = " The hosts are network namespaces with one CPU core each."
+_TITLES = {"dense": "Dense layers", "unet": "U-Net", "ncf": "NCF", JOBS: "The whole U-Net job"}
+_CAPTION = "Shorter is better; each panel has its own scale. Top-k sends 1%, and updates 0.1%."
+_HOSTS = " The hosts are network namespaces of one core."
 
 NO_LINK = "shared memory"
 """What is measured where no hosts can be made."""
@@ -32,13 +36,14 @@ def draw(figures: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:
     ]
     for row, model in enumerate(models):
         top = _TOP + row * panel_height
-        for place, name in enumerate(_ROWS):
+        names = list(next(iter(figures.values()))[model] if model == JOBS else _ROWS)
+        for place, name in enumerate(names):
             y = top + 33 + place * _ROW
-            parts.append(label(_LEFT - 8, y, name, bold=name == TOP_K, anchor="end"))
+            parts.append(label(_LEFT - 8, y, name, bold=name in _OURS, anchor="end"))
         for column, link in enumerate(figures):
             left = _LEFT + column * _PANEL_WIDTH
             parts.append(label(left, top + 14, f"{_TITLES[model]}, {link}", size=13, bold=True))
-            parts += _bars(left, top + 22, figures[link][model])
+            parts += _bars(left, top + 22, {name: figures[link][model][name] for name in names})
     return picture(width, height, parts)
 
 
@@ -53,13 +58,13 @@ def picture(width: int, height: int, parts: List[str]) -> str:
 
 
 def _bars(left: int, top: int, case: Mapping[str, Any]) -> List[str]:
-    longest, parts = max(case[name]["seconds"] for name in _ROWS), []
-    for place, name in enumerate(_ROWS):
+    longest, parts = max(case[name]["seconds"] for name in case), []
+    for place, name in enumerate(case):
         seconds, y = case[name]["seconds"], top + place * _ROW
         length, colour = _LONGEST_BAR * seconds / longest, _COLOURS.get(name, _PEER_COLOUR)
         figure = f"{1000 * seconds:,.{int(seconds < 0.01)}f}"
         parts.append(f'<rect x="{left}" y="{y}" width="{length:.1f}" height="14" fill="{colour}"/>')
-        parts.append(label(left + length + 5, y + 11, figure, bold=name == TOP_K))
+        parts.append(label(left + length + 5, y + 11, figure, bold=name in _OURS))
     return parts
 
 

@@ -1,4 +1,4 @@
-"""A training step over rate-limited links, beside Horovod and the stock-op baseline.
+"""A training step over rate-limited links, beside Horovod, the stock-op baseline and PyTorch.
 
 Run as `-m gradwire.benchmarks.slow_links [MODEL ...]`. It writes links.json and links.svg.
 """
@@ -6,19 +6,23 @@ Run as `-m gradwire.benchmarks.slow_links [MODEL ...]`. It writes links.json and
 import json
 import sys
 from pathlib import Path
-from typing import Any, Dict, List, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
-from gradwire.benchmarks.link_chart import NO_LINK, draw
+from gradwire.benchmarks.link_chart import JOB_TOP_K, JOB_UPDATES, JOBS, NO_LINK, draw
 from gradwire.benchmarks.link_models import MODELS
 from gradwire.benchmarks.link_steps import ALONE, AUTO, DENSE, OURS, PEERS, STOCK, TOP_K
 from gradwire.benchmarks.timing import print_table, print_target
-from gradwire.benchmarks.two_hosts import two_hosts
+from gradwire.benchmarks.two_hosts import TwoHosts, two_hosts
 from gradwire.errors import UsageError
 from gradwire.files import write_text
 
 SLOW, GIGABIT, UNLIMITED = "100 Mb/s", "1 Gb/s", "unlimited"
 LINKS = {SLOW: 100, GIGABIT: 1000, UNLIMITED: None}
 OUT = Path("runs", "links")
+_FLAGS = {
+    JOB_TOP_K: ["--compressor", "topk"],
+    JOB_UPDATES: ["--compressor", "topk+sign", "--sync", "updates", "--ratio", "0.001"],
+}
 
 Figures = Dict[str, Dict[str, Dict[str, Dict[str, Any]]]]
 """By link, model and contender."""
@@ -30,11 +34,44 @@ def _measure(models: Sequence[str]) -> Figures:
         for link, mbits in LINKS.items() if hosts.are_real else [(NO_LINK, None)]:
             print(f"Measuring: {link}", flush=True)
             figures[link] = hosts.figures_of("link_steps", models, mbits)
+            if "unet" in models:
+                figures[link][JOBS] = _real_jobs(hosts, mbits)
         return figures
 
 
+def _real_jobs(hosts: TwoHosts, mbits: Optional[float]) -> Dict[str, Dict[str, Any]]:
+    seconds = {f"PyTorch {hook}": each for hook, each in hosts.steps_of_pytorch(mbits).items()}
+    seconds.update({name: hosts.step_of_job("unet", _FLAGS[name], mbits) for name in _FLAGS})
+    return {name: {"seconds": each} for name, each in seconds.items()}
+
+
+def _print_jobs(figures: Figures) -> None:
+    cases = {link: models[JOBS] for link, models in figures.items() if JOBS in models}
+    if not cases:
+        return
+    print_table(
+        "The real U-Net job's step beside PyTorch's DistributedDataParallel, in ms",
+        ["", *next(iter(cases.values()))],
+        [
+            [link, *(f"{1000 * each['seconds']:.1f}" for each in case.values())]
+            for link, case in cases.items()
+        ],
+    )
+    for link in (SLOW, GIGABIT):
+        peers = [
+            each["seconds"] for name, each in cases.get(link, {}).items() if name not in _FLAGS
+        ]
+        if peers:
+            gain = min(peers) / cases[link][JOB_TOP_K]["seconds"]
+            print_target(f"{link}: topk is faster than PyTorch's best", f"{gain:.2f}x", gain > 1)
+
+
+def _models(figures: Figures) -> List[str]:
+    return [model for model in next(iter(figures.values())) if model in MODELS]
+
+
 def _cases(figures: Figures) -> List[Tuple[str, str, Dict[str, Dict[str, Any]]]]:
-    models = next(iter(figures.values()))
+    models = _models(figures)
     return [(model, link, figures[link][model]) for model in models for link in figures]
 
 
@@ -42,9 +79,7 @@ def _print_steps(figures: Figures) -> None:
     names = [ALONE, *PEERS, *OURS]
     print_table(
         "A step on two ranks, in ms\n"
-        + "\n".join(
-            f"  {model}: {MODELS[model].__doc__}" for model in next(iter(figures.values()))
-        ),
+        + "\n".join(f"  {model}: {MODELS[model].__doc__}" for model in _models(figures)),
         ["", *names, "auto chose"],
         [
             [
@@ -128,6 +163,7 @@ def main(models: Sequence[str]) -> None:
     _print_steps(figures)
     _print_checks(figures)
     _print_targets(figures)
+    _print_jobs(figures)
     OUT.mkdir(parents=True, exist_ok=True)
     write_text(OUT / "links.json", json.dumps(figures, indent=2) + "\n")
     write_text(OUT / "links.svg", draw(figures))

@@ -5,8 +5,10 @@ import json
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any, Iterator, Optional, Sequence
+from typing import Any, Dict, Iterator, Optional, Sequence
 
+from gradwire.benchmarks import pytorch_peer
+from gradwire.benchmarks.watched_job import GRADWIRE, step_of_short_job
 from gradwire.errors import GradwireError
 from gradwire.launcher import run_ranks
 from gradwire.launcher.namespaces import Hosts, NamespacesUnavailableError, linked_hosts
@@ -35,6 +37,18 @@ class TwoHosts:
             if code != 0:
                 raise GradwireError(f"The ranks ended with exit code {code}.")
             return json.loads(out.read_text())
+
+    def step_of_job(self, model: str, flags: Sequence[str], mbits: Optional[float]) -> float:
+        if self._hosts is None:
+            return step_of_short_job(GRADWIRE, model, *flags)
+        self._hosts.set_rate(mbits)
+        return step_of_short_job(self._hosts.gradwire("train"), model, *flags)
+
+    def steps_of_pytorch(self, mbits: Optional[float]) -> Dict[str, float]:
+        """The U-Net's, by the hook of DistributedDataParallel."""
+        if self._hosts is not None:
+            self._hosts.set_rate(mbits)
+        return pytorch_peer.step_seconds(pytorch_peer.HOOKS, self._hosts, 2)
 
 
 @contextlib.contextmanager

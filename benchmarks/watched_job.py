@@ -5,15 +5,25 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
-from typing import Any, Dict, Iterator
+from typing import Any, Dict, Iterator, Sequence
 
 import psutil
 
 from gradwire.errors import TrainingError
 from gradwire.runtime.environment import without_defaults
 
+GRADWIRE = (sys.executable, "-m", "gradwire")
 _RANK = "OMPI_COMM_WORLD_RANK"
+
+# About four seconds of steps, and as little as possible to evaluate after them.
+_SHORT = {
+    "unet": ("--steps", 80),
+    "allcnn": ("--steps", 80),
+    "flow": ("--steps", 150, "--set", "iw_images=0", "inversion_images=0", "report_samples=0"),
+    "ncf": ("--steps", 600),
+}
 
 
 class WatchedJob:
@@ -42,13 +52,15 @@ class WatchedJob:
 
 
 @contextlib.contextmanager
-def watched(model_dir: Path, *flags: object) -> Iterator[WatchedJob]:
+def watched(
+    model_dir: Path, *flags: object, command: Sequence[str] = GRADWIRE
+) -> Iterator[WatchedJob]:
     """Waits for the job at the end of the block, and requires it to succeed."""
-    command = [sys.executable, "-m", "gradwire", "--model-dir", model_dir, *flags]
+    words = [*command, "--model-dir", model_dir, *flags]
     log = model_dir.with_suffix(".log")
     with log.open("wb") as output:
         process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, env=without_defaults(os.environ)
+            list(map(str, words)), stdout=output, stderr=output, env=without_defaults(os.environ)
         )
     try:
         yield WatchedJob(process, model_dir)
@@ -56,3 +68,12 @@ def watched(model_dir: Path, *flags: object) -> Iterator[WatchedJob]:
             raise TrainingError(f"The job ended with {process.returncode}:\n{log.read_text()}")
     finally:
         process.kill()
+
+
+def step_of_short_job(command: Sequence[str], model: str, *flags: str) -> float:
+    """The `step_seconds` of a model's default job, which `command` starts."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = "--model", model, *_SHORT[model], *flags
+        with watched(Path(folder, "job"), *words, command=command) as job:
+            pass
+        return float(job.result()["step_seconds"])

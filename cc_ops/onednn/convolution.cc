@@ -233,9 +233,10 @@ extern "C" __attribute__((visibility("default"))) bool gradwire_has_bfloat16() {
 
 extern "C" __attribute__((visibility("default"))) const char* gradwire_onednn_description() {
   using gradwire::Has;
-  static const std::string text =
-      "oneDNN " + std::to_string(dnnl_version()->major) + "." +
-      std::to_string(dnnl_version()->minor) + " with " +
-      (Has(dnnl_cpu_isa_avx512_core) ? "AVX-512" : Has(dnnl_cpu_isa_avx2) ? "AVX2" : "SSE or AVX");
+  static const std::string text = "oneDNN " + std::to_string(dnnl_version()->major) + "." +
+                                  std::to_string(dnnl_version()->minor) + " with " +
+                                  (Has(dnnl_cpu_isa_avx512_core) ? "AVX-512"
+                                   : Has(dnnl_cpu_isa_avx2)      ? "AVX2"
+                                                                 : "SSE or AVX");
   return text.c_str();
 }

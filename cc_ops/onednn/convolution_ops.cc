@@ -112,8 +112,8 @@ class ConvolutionOp : public CatchingOp {
   static tf::TensorShape ShapeOf(const tf::Tensor& tensor, bool holds_a_shape) {
     tf::TensorShape shape = tensor.shape();
     if (holds_a_shape) {
-      Require(tf::TensorShapeUtils::MakeShape(DataOf<tf::int32>(tensor), tensor.NumElements(),
-                                              &shape));
+      Require(
+          tf::TensorShapeUtils::MakeShape(DataOf<tf::int32>(tensor), tensor.NumElements(), &shape));
     }
     return shape;
   }
@@ -157,7 +157,7 @@ class ConvolutionOp : public CatchingOp {
   std::shared_ptr<const Convolution> latest_;
 };
 
-#define GRADWIRE_OFFER_BOTH(op, unknown)                              \
+#define GRADWIRE_OFFER_BOTH(op, unknown)                            \
   GRADWIRE_OFFER(op, kFloat32Label, ConvolutionOp<unknown, false>); \
   GRADWIRE_OFFER(op, kBfloat16Label, ConvolutionOp<unknown, true>)
 

@@ -183,7 +183,8 @@ class AvgPoolOp : public PoolingOp {
     }
     for (Index column = 0; column < g.columns.output; ++column) {
       const Range columns = WindowOf(g.columns, column);
-      const auto count = static_cast<float>((rows.end - rows.begin) * (columns.end - columns.begin));
+      const auto count =
+          static_cast<float>((rows.end - rows.begin) * (columns.end - columns.begin));
       for (Index c = 0; c < channels; ++c) to[column * channels + c] /= count;
     }
   }

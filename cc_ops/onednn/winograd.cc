@@ -305,7 +305,8 @@ void TransformTurnedFilter(const float* filter, Index outputs, const Planes to, 
     for (Index input = 0; input < inputs; input += kLanes) {
       Vector taps[9][kLanes];
       for (int tap = 0; tap < 9; ++tap) {
-        Transpose(filter + (tap * inputs + input) * outputs + group * kLanes, outputs, taps[8 - tap]);
+        Transpose(filter + (tap * inputs + input) * outputs + group * kLanes, outputs,
+                  taps[8 - tap]);
       }
       for (Index lane = 0; lane < kLanes; ++lane) {
         Transform<OfFilter>([&](int y, int x) { return taps[3 * y + x][lane]; },

@@ -3,6 +3,7 @@
 import argparse
 from typing import List, NamedTuple, Optional, Sequence
 
+from gradwire.benchmarks.pytorch_peer import ensure_pytorch
 from gradwire.cli import flags
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
@@ -31,6 +32,7 @@ BENCHMARKS = {
     "step": Benchmark("step_time", "a U-Net step on two ranks of this host", [2]),
     "embeddings": Benchmark("embedding_step", "a step on a large table, beside Horovod's", [2]),
     "links": Benchmark("slow_links", "steps over slow links, beside the peers", choices="models"),
+    "kernels": Benchmark("real_jobs", "real jobs' steps, beside PyTorch's", choices="models"),
     "updates": Benchmark("fewest_bytes", "a step and its bytes under --sync updates, at 10 Mb/s"),
     "dice": Benchmark("time_to_dice", "Dice against time at 10 Mb/s", data=_DAGM),
     "sharing": Benchmark(
@@ -89,6 +91,8 @@ def bench(args: argparse.Namespace) -> int:
     if names == [ANY_RANKS]:
         program = _program(ANY_RANKS, [args.model or DEFAULT_MODEL, *chosen])
         return run_ranks(program, args.np, flags.job_options(args))
+    if names in (["links"], ["kernels"]) and "unet" in (chosen or ["unet"]):
+        ensure_pytorch()
     for name in names:
         program = _program(name, [*filter(None, [args.data]), *chosen])
         for ranks in BENCHMARKS[name].launches or [0]:

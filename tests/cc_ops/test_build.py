@@ -29,7 +29,8 @@ def start_build(home, **env):
 def copied(tmp_path, monkeypatch):
     """A home with a finished build, and no compiler."""
     library = build.ensure_built()
-    shutil.copytree(library.parent, tmp_path / "ops" / library.parent.name)
+    for each in {library, build.ensure_built(build.onednn_library())}:
+        shutil.copytree(each.parent, tmp_path / "ops" / each.parent.name)
     monkeypatch.setenv("GRADWIRE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")
     return tmp_path / "ops" / library.parent.name / library.name
@@ -44,7 +45,7 @@ def test_four_processes_mend_a_cut_off_build_with_one_compilation(copied, tmp_pa
     processes = [start_build(tmp_path, CXX=compiler) for _ in range(4)]
     outputs = [process.communicate(timeout=300) for process in processes]
     assert [process.returncode for process in processes] == [0] * 4, outputs
-    assert {Path(stdout.strip()) for stdout, _ in outputs} == {copied}
+    assert {Path(stdout.splitlines()[0]) for stdout, _ in outputs} == {copied}
     assert sum("Compiling" in stderr for _, stderr in outputs) == 1
     load = "import sys, tensorflow as tf; tf.load_op_library(sys.argv[1]).gradwire_encode"
     subprocess.run([sys.executable, "-c", load, str(copied)], check=True, timeout=120)

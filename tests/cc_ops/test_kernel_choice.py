@@ -176,7 +176,7 @@ images, kernel, weights = inputs = [tf.placeholder(tf.float32, [None] * 4) for _
 output = tf.nn.conv2d(images, kernel, 1, "VALID")
 fetches = [output, *tf.gradients(output, [images, kernel], weights)]
 with tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=3)) as session:
-    for batch, side, channels, taps in [(5, 66, 16, 3), (1, 14, 72, 3), (4, 30, 20, 5), (3, 9, 1, 1)]:
+    for batch, side, channels, taps in (5, 66, 16, 3), (1, 14, 72, 3), (4, 30, 20, 5), (3, 9, 1, 1):
         shapes = [batch, side, side, channels], [taps, taps, channels, 24]
         values = [random.randn(*each) for each in (*shapes, [batch, *[side + 1 - taps] * 2, 24])]
         first, *others = (session.run(fetches, dict(zip(inputs, values))) for _ in range(5))
