@@ -84,6 +84,7 @@ def test_every_documented_command_parses(monkeypatch):
     monkeypatch.chdir(CHECKOUT)
     monkeypatch.setattr(config, "fill_in", lambda *_: None)
     monkeypatch.setattr(bench, "run_ranks", lambda *_: 0)
+    monkeypatch.setattr(bench, "ensure_pytorch", lambda: None)
     monkeypatch.setattr(bench, "run_in_stack", lambda *_: 0)
     for name in set(main.COMMANDS) - {"bench"}:
         monkeypatch.setitem(main.COMMANDS, name, main.COMMANDS[name]._replace(run=lambda _: 0))

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from gradwire.cc_ops import build
 from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
 from tests.cli.jobs import result_in, succeed
 from tests.ranks import CHECKOUT, run_cli
@@ -93,6 +94,21 @@ def test_a_script_goes_on_from_its_own_checkpoint_and_hears_that_a_table_costs_m
     )
 
 
+ROUNDED = """
+import sys, tensorflow.compat.v1 as tf
+pixel = tf.placeholder(tf.float32, [1] * 4)
+output = tf.nn.conv2d(pixel, tf.ones([1] * 4), 1, "SAME")
+print(tf.Session().run(output, {pixel: [[[[1.001]]]]}).item(), sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(build.onednn_library() is None, reason="there is no oneDNN")
+def test_a_plain_script_gets_the_kernels_beside_a_compressor(tmp_path):
+    (tmp_path / "plain.py").write_text(ROUNDED)
+    flags = ("--np", 1, "--kernels", "onednn", "--precision", "bf16", "--compressor", "topk")
+    assert succeed("launch", *flags, tmp_path / "plain.py", "-c").stdout == "1.0 ['-c']\n"
+
+
 def test_a_script_without_an_exchange_gets_a_warning(tmp_path):
     (tmp_path / "idle.py").write_text("import sys; print(sys.argv[1:]); sys.exit()")
     job = succeed("launch", "--np", 1, "--compressor", "topk", tmp_path / "idle.py", "--ratio")
@@ -103,6 +119,7 @@ def test_a_script_without_an_exchange_gets_a_warning(tmp_path):
     "flags, message",
     [
         (("launch", "--ratio", 0.1, __file__), "--ratio goes with --compressor"),
+        (("launch", "--precision", "bf16", __file__), "goes with --kernels onednn"),
         (("--link", 10, "--np", 1), "--link needs 2 to 64 hosts"),
         (("--link", 10, "--hosts", "localhost:2"), "makes hosts of its own"),
         (("--link-hosts", 2), "goes with --link"),

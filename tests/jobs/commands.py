@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+from gradwire.cc_ops.kernel_choice import use_kernels
 from gradwire.cli import main, start, training
 from gradwire.jobs import __main__ as worker
 from gradwire.jobs.request import JobFlags
@@ -25,6 +26,7 @@ def run(*words, output=None):
         output = stack.enter_context(contextlib.redirect_stdout(output or io.StringIO()))
         stack.enter_context(mock.patch.object(start, "run_ranks", in_these_ranks))
         stack.enter_context(mock.patch.object(training, "find_placement", lambda: None))
+        stack.callback(use_kernels, "stock")  # Or the next test would inherit the job's.
         assert main._run(list(map(str, words))) == 0
     return from_all_ranks(output.getvalue())[0]
 

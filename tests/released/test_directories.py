@@ -77,6 +77,7 @@ def test_a_stored_directory_does_what_its_release_did_with_it(name, tmp_path):
                 # Processors differ in the last bits. A lost residual or slot shows far above that.
                 np.testing.assert_allclose(found[key], expected[key], 1e-4, 1e-6, err_msg=key)
         assert result_in(folder / model)["steps"] == 12
+        assert result_in(folder / model)["kernels"] == "stock"
         before, after = (
             json.loads((each / model / "history.json").read_text())
             for each in (STORED / name, folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gradwire.stack import Stack
+from gradwire.stack import Stack, onednn
 from gradwire.stack.private import read_lock
 from tests.ranks import CHECKOUT, run_cli
 
@@ -21,12 +21,40 @@ def set_up(home, **env):
     return run_cli("setup", python=(sys.executable, "-S"), env={"GRADWIRE_HOME": home, **env})
 
 
-@pytest.mark.parametrize("name", ["conda", "pip", "compiled", "installer"])
+@pytest.mark.parametrize("name", ["conda", "pip", "compiled", "installer", "onednn"])
 def test_every_package_is_pinned_by_name_and_version(name):
-    pattern = r"[\w.-]+=[\w.]+=\w+" if name == "conda" else r"[\w.-]+==[\w.]+"
+    pattern = r"[\w.-]+=[\w.]+=\w+" if name in ("conda", "onednn") else r"[\w.-]+==[\w.]+"
     pins = read_lock(name)
 
     assert pins and [pin for pin in pins if not re.fullmatch(pattern, pin)] == []
+
+
+def test_onednn_suits_the_libraries_that_the_stack_has_loaded():
+    assert {pin for pin in read_lock("onednn") if "onednn" not in pin} <= set(read_lock("conda"))
+
+
+def test_onednn_is_left_out_without_a_network_and_only_setup_tries_again(
+    tmp_path, monkeypatch, capfd
+):
+    for name, value in {
+        "GRADWIRE_HOME": tmp_path,
+        "PIP_NO_INDEX": 1,
+        "PIP_FIND_LINKS": tmp_path,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.setattr(os, "confstr", lambda name: "glibc 2.28")
+    for tries_again, tries in [(False, True), (False, False), (True, True)]:
+        onednn.ensure_onednn(tries_again)
+        assert ("going on with TensorFlow's slower kernels" in capfd.readouterr().err) == tries
+
+
+def test_an_old_glibc_gets_no_onednn(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADWIRE_HOME", str(tmp_path))
+    monkeypatch.setattr(os, "confstr", lambda name: "glibc 2.17")
+    monkeypatch.setattr(sys, "base_prefix", str(onednn.private_folder() / "env"))
+    onednn.ensure_onednn(tries_again=True)
+    assert not list(tmp_path.iterdir()) and onednn.onednn_prefix() is None
+    assert onednn.why_no_onednn() == "oneDNN needs glibc 2.28, and this host has 2.17"
 
 
 def test_no_network_is_named_as_the_cause(tmp_path):
