@@ -61,7 +61,7 @@ def onednn_library() -> Optional[Library]:
     if prefix is None:
         return None
     # TensorFlow's own wheel needs AVX. Winograd's kernel is chosen at run time, and links last.
-    flags = [f"-isystem{prefix / 'include'}", "-mavx", "-ftree-vectorize", "-fno-trapping-math"]
+    flags = [f"-isystem{prefix / 'include'}", "-mavx", "-O3", "-fno-trapping-math"]
     more = {"winograd.cc": ["-mavx2", "-mfma", "-ffp-contract=fast"]}
     paths = sorted(SOURCES.glob("onednn/*.cc"), key=lambda path: (path.name in more, path))
     return Library(

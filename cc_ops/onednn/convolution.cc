@@ -111,7 +111,7 @@ bool SuitsWinograd(const ConvolutionKind& kind, const Geometry& g) {
     pixels *= axis.output;
   }
   return Has(dnnl_cpu_isa_avx2) && pixels >= 96 && pixels >= 8 * tiles &&
-         g.input_channels % winograd::kLanes == 0 && g.output_channels % winograd::kLanes == 0 &&
+         g.input_channels % winograd::kLanes == 0 && g.output_channels >= winograd::kLanes &&
          (kind.activation == Activation::kNone || kind.activation == Activation::kRelu);
 }
 

@@ -383,22 +383,64 @@ void FilterGradient(const Layout& l, const Planes sums, float* gradient, ThreadP
   });
 }
 
-}  // namespace
-
-size_t WorkspaceBytes(Unknown unknown, const Geometry& geometry, int threads) {
-  const Layout layout(unknown, geometry, {}, threads);
-  const Index floats = layout.Filter(nullptr).size() + layout.copies * layout.block_size();
-  return static_cast<size_t>(floats) * sizeof(float);
-}
-
-void Run(const ConvolutionKind& kind, const Geometry& geometry, const ConvolutionTensors& tensors,
-         char* workspace, ThreadPool& pool) {
+void RunOnWholeLanes(const ConvolutionKind& kind, const Geometry& geometry,
+                     const ConvolutionTensors& tensors, float* workspace, ThreadPool& pool) {
   const Layout layout(kind.unknown, geometry, tensors, pool.get_num_threads());
-  const Planes filter = layout.Filter(reinterpret_cast<float*>(workspace));
+  const Planes filter = layout.Filter(workspace);
   if (kind.unknown == Unknown::kFilter) return FilterGradient(layout, filter, tensors.filter, pool);
   const auto transform = kind.unknown == Unknown::kInput ? TransformTurnedFilter : TransformFilter;
   transform(tensors.filter, layout.patched.channels, filter, pool);
   Convolve(layout, filter, tensors.bias, kind.activation == Activation::kRelu, pool);
+}
+
+// Output channels of zeros fill the last vector, in copies of the filter, the output and the bias.
+struct Padding {
+  explicit Padding(const Geometry& g)
+      : padded(g),
+        filter_rows(9 * g.input_channels),
+        output_rows(g.batch * g.rows.output * g.columns.output) {
+    padded.output_channels = (g.output_channels + kLanes - 1) / kLanes * kLanes;
+    const bool is_needed = padded.output_channels != g.output_channels;
+    size = is_needed ? (filter_rows + output_rows + 1) * padded.output_channels : 0;
+  }
+
+  Geometry padded;
+  Index filter_rows, output_rows, size;
+};
+
+void CopyRows(const float* from, Index from_width, float* to, Index to_width, Index rows) {
+  const Index shared = std::min(from_width, to_width);
+  for (Index row = 0; row < rows; ++row, from += from_width, to += to_width) {
+    if (to_width > shared) _mm256_storeu_ps(to + to_width - kLanes, Vector{});
+    std::copy_n(from, shared, to);
+  }
+}
+
+}  // namespace
+
+size_t WorkspaceBytes(Unknown unknown, const Geometry& geometry, int threads) {
+  const Padding padding(geometry);
+  const Layout layout(unknown, padding.padded, {}, threads);
+  const Index floats = layout.Filter(nullptr).size() + layout.copies * layout.block_size();
+  return static_cast<size_t>(padding.size + floats) * sizeof(float);
+}
+
+void Run(const ConvolutionKind& kind, const Geometry& geometry, const ConvolutionTensors& tensors,
+         char* workspace, ThreadPool& pool) {
+  const Padding p(geometry);
+  float* room = reinterpret_cast<float*>(workspace);
+  if (p.size == 0) return RunOnWholeLanes(kind, geometry, tensors, room, pool);
+  const Index narrow = geometry.output_channels, wide = p.padded.output_channels;
+  float *filter = room, *output = filter + p.filter_rows * wide;
+  float* bias = tensors.bias ? output + p.output_rows * wide : nullptr;
+  const bool of_filter = kind.unknown == Unknown::kFilter;
+  const bool is_forward = kind.unknown == Unknown::kOutput;
+  if (bias) CopyRows(tensors.bias, narrow, bias, wide, 1);
+  if (!of_filter) CopyRows(tensors.filter, narrow, filter, wide, p.filter_rows);
+  if (!is_forward) CopyRows(tensors.output, narrow, output, wide, p.output_rows);
+  RunOnWholeLanes(kind, p.padded, {tensors.input, filter, output, bias}, room + p.size, pool);
+  if (of_filter) CopyRows(filter, wide, tensors.filter, narrow, p.filter_rows);
+  if (is_forward) CopyRows(output, wide, tensors.output, narrow, p.output_rows);
 }
 
 }  // namespace winograd

@@ -7,7 +7,7 @@
 namespace gradwire {
 namespace winograd {
 
-// Both need AVX2 and FMA, and channel counts that are multiples of kLanes.
+// Both need AVX2 and FMA, and a number of input channels that is a multiple of kLanes.
 constexpr int64_t kLanes = 8;
 constexpr int64_t kTileSide = 4;
 

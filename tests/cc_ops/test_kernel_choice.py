@@ -87,7 +87,7 @@ def test_convolutions_of_changing_shapes_match_the_stock_ones(strides, padding):
         for _ in range(12)
     ]
     # These take Winograd's algorithm at stride 1, with every width of its inner loop.
-    feeds += [random_case(random, images, kernel, (3, 3), [8, 16, 24, 40, 72]) for _ in range(12)]
+    feeds += [random_case(random, images, kernel, (3, 3), [8, 16, 24, 42, 72]) for _ in range(20)]
     assert_like_stock(fetches, feeds, CONVOLUTIONS)
 
 
@@ -95,7 +95,7 @@ def test_convolutions_of_changing_shapes_match_the_stock_ones(strides, padding):
 @pytest.mark.parametrize("activation", [tf.identity, tf.nn.relu, tf.nn.relu6, tf.nn.elu])
 def test_a_fused_bias_and_activation_match_and_keep_a_nan(activation, channels):
     random = np.random.RandomState(0)
-    shapes = [2, 13, 18, channels], [3, 3, channels, channels], [channels]
+    shapes = [2, 13, 18, channels], [3, 3, channels, 19], [19]
     images, kernel, bias = inputs = [tf.placeholder(tf.float32, shape) for shape in shapes]
     output = -activation(tf.nn.bias_add(tf.nn.conv2d(images, kernel, 1, "SAME"), bias))
     feed = {each: random.randn(*shape) for each, shape in zip(inputs, shapes)}
@@ -158,6 +158,24 @@ def test_pooling_and_relu_match_also_where_values_tie(padding):
     shapes = [(random.randint(1, 4), *random.randint(5, 20, 2), each) for each in (1, 3, 8, 21)]
     feeds = [{images: random.randint(-2, 3, shape)} for shape in shapes]
     assert_like_stock(fetches, feeds, {"ReluGrad", "MaxPoolGrad", "AvgPool"}, 1e-6)
+
+
+def test_broadcasts_give_the_stock_bits_and_the_stock_errors():
+    random = np.random.RandomState(3)
+    one, other = (tf.placeholder(tf.float32) for _ in range(2))
+    counts = tf.placeholder(tf.int32, [None])
+    fetches = [one + other, tf.add(other, one), one - other, other - one, one * other]
+    fetches.append(tf.tile(other, counts))
+    feeds = []
+    for _ in range(200):
+        whole = random.choice([0, 1, 2, 3, 11], random.randint(5), p=[0.04, *[0.24] * 4]).tolist()
+        part = [[*whole[:-1], 1], whole[-1:], [random.choice([1, each]) for each in whole]]
+        part = part[random.randint(3)]
+        tiles = [random.choice([1, 1, 1, 2]) for _ in part[1:]] + [random.randint(6)] * bool(part)
+        feeds.append({one: random.randn(*whole), other: random.randn(*part), counts: tiles})
+    assert_like_stock(fetches, feeds, {"Add", "AddV2", "Sub", "Mul", "Tile"}, 0)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Incompatible shapes"):
+        run(one * other, [{one: np.ones([4, 3]), other: np.ones([2, 1])}])
 
 
 def test_other_types_stay_with_the_stock_kernels():
