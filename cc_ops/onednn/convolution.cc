@@ -1,5 +1,6 @@
 #include "onednn/convolution.h"
 
+#include <algorithm>
 #include <cstring>
 #include <string>
 #include <unordered_map>
@@ -44,9 +45,8 @@ void Rectify(float* values, size_t count, float most, ThreadPool& pool) {
     const auto edge = [&](int at) {
       return values + count * static_cast<size_t>(at) / static_cast<size_t>(parts);
     };
-    for (float *value = edge(part), *end = edge(part + 1); value < end; ++value) {
-      *value = *value < 0 ? 0 : *value > most ? most : *value;
-    }
+    std::transform(edge(part), edge(part + 1), edge(part),
+                   [most](float value) { return std::min(std::max(value, 0.0f), most); });
   });
 }
 

@@ -1,6 +1,7 @@
 """Where a training step's time goes, from traces of a few of the job's own steps."""
 
 import collections
+import copy
 import json
 import re
 import statistics
@@ -48,16 +49,17 @@ class StepProfile:
         self._traces: List[tf.RunMetadata] = []
         self._seconds: List[float] = []
 
-    def run_arguments(self, steps_taken: int) -> Dict[str, Any]:
-        """For `Session.run`. They are empty for a step that is not traced."""
+    def run_arguments(self, steps_taken: int, options: tf.RunOptions) -> Dict[str, Any]:
+        """For `Session.run`."""
+        own = copy.copy(options)  # The session merges its hooks' options into it.
         window, place = divmod(steps_taken - _FIRST_STEP, _STEPS_BETWEEN)
         if not (0 <= window < _WINDOWS and place < self._window):
-            return {}
-        options = tf.RunOptions(trace_level=tf.RunOptions.SOFTWARE_TRACE)
-        return {"options": options, "run_metadata": tf.RunMetadata()}
+            return {"options": own}
+        own.trace_level = tf.RunOptions.SOFTWARE_TRACE
+        return {"options": own, "run_metadata": tf.RunMetadata()}
 
     def add(self, run_arguments: Dict[str, Any], seconds: float) -> None:
-        if run_arguments:
+        if "run_metadata" in run_arguments:
             self._traces.append(run_arguments["run_metadata"])
             self._seconds.append(seconds)
 
@@ -71,7 +73,9 @@ class StepProfile:
             by_rank = allgather([span for spans in steps[: self._window] for span in spans])
             if Group().rank == 0 and steps:
                 _write_trace(trace_file, by_rank)
-        return breakdown(allgather(list(map(seconds_by_phase, steps, self._seconds))))
+        phases = list(map(seconds_by_phase, steps, self._seconds))
+        # During the first window, the input's queues are still filling.
+        return breakdown(allgather(phases[self._window :] or phases))
 
 
 def seconds_by_phase(spans: Sequence[Span], step_seconds: float) -> Dict[str, float]:

@@ -33,7 +33,7 @@ from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedIn
 from gradwire.estimators.moving_statistics import never_updated
 from gradwire.estimators.task import Metrics, Task, TaskData
 from gradwire.estimators.train_op import divergence_in, steps_in
-from gradwire.graphs import per_graph, session_config, upstream
+from gradwire.graphs import per_graph, step_config, upstream
 from gradwire.models.randomness import follow_key, is_draw
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
@@ -132,6 +132,8 @@ class TrainingGraph:
         if scaler:
             tf.summary.scalar("loss_scale", scaler.loss_scale)
         self.summaries = tf.summary.merge_all()
+        may_block = feed is None or per_graph(Replicas).is_asynchronous
+        self.config, self.options = step_config(may_block)
         self.layers = LayerProbe(recorded, task.params)
         self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
 
@@ -156,7 +158,7 @@ def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan
         loop = _Loop(task, graph, plan, may_stop_alone=has_hooks or feed is None)
         first_weights = WeightsReader(weights())
         with tf.train.SingularMonitoredSession(
-            hooks, graph.spec.scaffold, config=session_config()
+            hooks, graph.spec.scaffold, config=graph.config
         ) as monitored:
             session = monitored.raw_session()
 
@@ -278,9 +280,9 @@ class _Loop:
         if self._monitored.should_stop():
             self._ending = Ending.HOOK_STOPPED
             return None
-        tracing = self._profile.run_arguments(len(self._seconds))
+        arguments = self._profile.run_arguments(len(self._seconds), graph.options)
         try:
-            values = self._monitored.run(fetches, **tracing)
+            values = self._monitored.run(fetches, **arguments)
         except tf.errors.OutOfRangeError:  # On this rank, or by the vote of another.
             self._ending, self._input.has_ended = Ending.INPUT_ENDED, True
             return None
@@ -299,7 +301,7 @@ class _Loop:
             self._summary_writer().add_summary(values["summaries"], self._step)
         self._step += 1
         self._seconds.append(seconds)
-        self._profile.add(tracing, seconds)
+        self._profile.add(arguments, seconds)
         rate = max(1, taken.examples) * self._group.size / seconds
         sent, dense, received, rows = map(float, values["traffic"])
         loss = float(values["loss"])
