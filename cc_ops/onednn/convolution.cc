@@ -110,7 +110,8 @@ bool SuitsWinograd(const ConvolutionKind& kind, const Geometry& g) {
     tiles *= (axis.output + winograd::kTileSide - 1) / winograd::kTileSide;
     pixels *= axis.output;
   }
-  return Has(dnnl_cpu_isa_avx2) && pixels >= 96 && pixels >= 8 * tiles &&
+  const int64_t fewest = g.input_channels * g.output_channels > 256 * 128 ? 256 : 96;
+  return Has(dnnl_cpu_isa_avx2) && pixels >= fewest && pixels >= 8 * tiles &&
          g.input_channels % winograd::kLanes == 0 && g.output_channels >= winograd::kLanes &&
          (kind.activation == Activation::kNone || kind.activation == Activation::kRelu);
 }

@@ -18,8 +18,11 @@ def ensure_onednn(tries_again: bool = False) -> None:
     folder = _folder(private_folder() / "env")
     if _glibc_fault() or ((folder / "failed").exists() and not tries_again):
         return
+    installation = _installation(folder)
     try:
-        _installation(folder).complete("Adding oneDNN, for fast convolutions.")
+        if installation.is_complete() and not _has_library(folder):
+            installation.forget()
+        installation.complete("Adding oneDNN, for fast convolutions.")
     except SetupError as error:
         cause = str(error).splitlines()[0]
         print(
@@ -34,8 +37,8 @@ def ensure_onednn(tries_again: bool = False) -> None:
 def onednn_prefix() -> Optional[Path]:
     """Holds `include` and `lib`. None if the running Python's stack has no oneDNN."""
     folder = _folder(Path(os.path.realpath(sys.base_prefix)))
-    is_usable = _glibc_fault() is None and _installation(folder).is_complete()
-    return folder / "env" if is_usable else None
+    is_installed = _installation(folder).is_complete() and _has_library(folder)
+    return folder / "env" if is_installed and _glibc_fault() is None else None
 
 
 def why_no_onednn() -> str:
@@ -46,6 +49,10 @@ def why_no_onednn() -> str:
 
 def _folder(stack_prefix: Path) -> Path:
     return stack_prefix / "onednn"
+
+
+def _has_library(folder: Path) -> bool:
+    return (folder / "env" / "lib" / "libdnnl.so").exists()
 
 
 def _installation(folder: Path) -> Installation:
