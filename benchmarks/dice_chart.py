@@ -5,7 +5,7 @@ from typing import List, NamedTuple, Sequence
 
 from gradwire.benchmarks.link_chart import label, picture
 
-_WIDTH, _HEIGHT = 800, 400
+_WIDTH, _HEIGHT = 800, 440
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 780, 66, 350
 _MOST_DICE = 0.8
 _STYLES = ('"#1f2328" stroke-dasharray="5 4"', '"#1f6feb"', '"#1a9e8f"', '"#d1741f"', '"#7d8590"')
@@ -33,7 +33,7 @@ def draw(title: str, lines: Sequence[Line]) -> str:
             16, 45, "Dice on the held-out defects, as the mean of three seeds. Higher is better."
         ),
         label(
-            (_LEFT + _RIGHT) / 2, _HEIGHT - 12, "Seconds of training (log scale)", anchor="middle"
+            (_LEFT + _RIGHT) / 2, _BOTTOM + 36, "Seconds of training (log scale)", anchor="middle"
         ),
     ]
     for dice in (0, 0.2, 0.4, 0.6, 0.8):
@@ -45,7 +45,8 @@ def draw(title: str, lines: Sequence[Line]) -> str:
         parts.append(label(x, _BOTTOM + 18, f"{10**power:,g}", anchor=anchor))
     for number, (line, style) in enumerate(zip(lines, _STYLES)):
         points = " ".join(f"{x_of(seconds):.1f},{y_of(dice):.1f}" for seconds, dice in line.points)
-        stroke, y = f'fill="none" stroke-width="2.2" stroke={style}', _BOTTOM - 96 + 19 * number
+        stroke = f'fill="none" stroke-width="2.2" stroke={style}'
+        x, y = _LEFT + 230 * (number // 2), _BOTTOM + 56 + 18 * (number % 2)
         parts.append(f'<polyline points="{points}" {stroke}/>')
-        parts += [f'<path d="M510 {y}h26" {stroke}/>', label(544, y + 4, line.name)]
+        parts += [f'<path d="M{x} {y}h26" {stroke}/>', label(x + 34, y + 4, line.name)]
     return picture(_WIDTH, _HEIGHT, parts)

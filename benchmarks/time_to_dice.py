@@ -90,7 +90,7 @@ def _lines(found: Dict[str, List[Curve]], slow_step: float) -> List[Line]:
     lines = [Line(name, [point[1:] for point in points]) for name, points in means.items()]
     # The link changes no bit of a step, and the whole run would take hours.
     slow = [(step * slow_step, dice) for step, _, dice in means[DENSE]]
-    return [*lines, Line(f"dense (steps times {slow_step:.1f} s, as measured)", slow)]
+    return [*lines, Line(f"dense, projected from {slow_step:.1f} s a step", slow)]
 
 
 def main(data: str) -> None:
