@@ -51,7 +51,11 @@ class UNet(nn.Module):
 
 
 def _distributed(network: nn.Module, hook: str) -> nn.Module:
-    wrapped = nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+    # Over Gloo, PowerSGD's collectives for two buckets can start in another order on each rank.
+    megabytes = 100 if hook == "PowerSGD" else None
+    wrapped = nn.parallel.DistributedDataParallel(
+        network, bucket_cap_mb=megabytes, gradient_as_bucket_view=True
+    )
     if hook == "fp16":
         wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
     elif hook == "PowerSGD":

@@ -47,21 +47,28 @@ class StepProfile:
         self._graph = graph
         self._window = min(_MOST_STEPS, -(-_FEWEST_STEPS // exchange_every) * exchange_every)
         self._traces: List[tf.RunMetadata] = []
-        self._seconds: List[float] = []
+        self._traced_seconds: List[float] = []
+        self._plain_seconds: List[float] = []
+        """Of as many steps after each window, which show what the tracing has cost."""
 
     def run_arguments(self, steps_taken: int, options: tf.RunOptions) -> Dict[str, Any]:
         """For `Session.run`."""
         own = copy.copy(options)  # The session merges its hooks' options into it.
-        window, place = divmod(steps_taken - _FIRST_STEP, _STEPS_BETWEEN)
-        if not (0 <= window < _WINDOWS and place < self._window):
+        if self._windows_since_start(steps_taken) != 0:
             return {"options": own}
         own.trace_level = tf.RunOptions.SOFTWARE_TRACE
         return {"options": own, "run_metadata": tf.RunMetadata()}
 
-    def add(self, run_arguments: Dict[str, Any], seconds: float) -> None:
+    def add(self, steps_taken: int, run_arguments: Dict[str, Any], seconds: float) -> None:
         if "run_metadata" in run_arguments:
             self._traces.append(run_arguments["run_metadata"])
-            self._seconds.append(seconds)
+            self._traced_seconds.append(seconds)
+        elif self._windows_since_start(steps_taken) == 1:
+            self._plain_seconds.append(seconds)
+
+    def _windows_since_start(self, steps_taken: int) -> Optional[int]:
+        turn, place = divmod(steps_taken - _FIRST_STEP, _STEPS_BETWEEN)
+        return place // self._window if 0 <= turn < _WINDOWS else None
 
     def conclude(
         self, allgather: Callable[[Any], List[Any]], trace_file: Optional[Path]
@@ -73,9 +80,14 @@ class StepProfile:
             by_rank = allgather([span for spans in steps[: self._window] for span in spans])
             if Group().rank == 0 and steps:
                 _write_trace(trace_file, by_rank)
-        phases = list(map(seconds_by_phase, steps, self._seconds))
         # During the first window, the input's queues are still filling.
-        return breakdown(allgather(phases[self._window :] or phases))
+        first = self._window if len(self._plain_seconds) > self._window else 0
+        traced, plain = self._traced_seconds[first:], self._plain_seconds[first:]
+        cost = max(0, statistics.median(traced) - statistics.median(plain)) if plain else 0
+        phases = list(map(seconds_by_phase, steps[first:], traced))
+        for each in phases:
+            each["compute"] = max(0, each["compute"] - cost)
+        return breakdown(allgather(phases))
 
 
 def seconds_by_phase(spans: Sequence[Span], step_seconds: float) -> Dict[str, float]:

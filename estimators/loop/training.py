@@ -300,8 +300,8 @@ class _Loop:
         if "summaries" in values and self._group.rank == 0:
             self._summary_writer().add_summary(values["summaries"], self._step)
         self._step += 1
+        self._profile.add(len(self._seconds), arguments, seconds)
         self._seconds.append(seconds)
-        self._profile.add(arguments, seconds)
         rate = max(1, taken.examples) * self._group.size / seconds
         sent, dense, received, rows = map(float, values["traffic"])
         loss = float(values["loss"])
