@@ -1,7 +1,6 @@
 """Small tools for looking at, and keeping notes on, a TensorFlow graph."""
 
 import contextlib
-import os
 from typing import (
     Any,
     Callable,
@@ -23,7 +22,6 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.runtime.cores import threads_per_rank
-from gradwire.runtime.environment import without_defaults
 from gradwire.runtime.gpus import gpu_for_rank
 
 HOST = "/device:CPU:0"
@@ -50,21 +48,6 @@ def session_config() -> tf.ConfigProto:
         config.gpu_options.visible_device_list = gpu
         config.gpu_options.allow_growth = True
     return config
-
-
-def step_config(may_block: bool) -> Tuple[tf.ConfigProto, tf.RunOptions]:
-    """`session_config`, and the options of its training steps.
-
-    On one core, two threads of a step evict each other's data from the caches, which costs it a
-    tenth. So it gets a thread to itself, unless its ops `may_block` it, as a generator's can.
-    """
-    config, options = session_config(), tf.RunOptions()
-    is_chosen = "TF_NUM_INTEROP_THREADS" in without_defaults(os.environ)
-    if threads_per_rank() == 1 and gpu_for_rank() is None and not (may_block or is_chosen):
-        for threads in (2, 1):
-            config.session_inter_op_thread_pool.add(num_threads=threads)
-        options.inter_op_thread_pool = 1
-    return config, options
 
 
 def host_only(**settings: object) -> tf.ConfigProto:

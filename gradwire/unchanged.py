@@ -67,8 +67,10 @@ class _Tally:
 def with_kernels() -> None:
     """Takes the precision, and then what would follow `python`."""
     kernel_choice.use_kernels(kernel_choice.ONEDNN, sys.argv[1])
-    for caveat in kernel_choice.caveats(kernel_choice.ONEDNN, sys.argv[1]):
-        _say(caveat)
+    placement = find_placement()
+    if placement is None or placement.local_rank == 0:  # Hosts may differ.
+        for caveat in kernel_choice.caveats(kernel_choice.ONEDNN, sys.argv[1]):
+            print(f"gradwire: {caveat}", file=sys.stderr)
     run_as_main(sys.argv[2:])
 
 
@@ -93,10 +95,6 @@ def main() -> None:
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
-    _say(tally.describe())
-
-
-def _say(text: str) -> None:
     placement = find_placement()
     if placement is None or placement.rank == 0:
-        print(f"gradwire: {text}", file=sys.stderr)
+        print(f"gradwire: {tally.describe()}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -97,9 +98,16 @@ dnnl::primitive_desc Describe(const ConvolutionKind& kind, const Geometry& g, Ty
                                                            l.output, strides, gaps, before, after,
                                                            forward, attributes);
   }
-  return dnnl::convolution_backward_weights::primitive_desc(Engine(), direct, l.input, l.filter,
-                                                            l.output, strides, gaps, before, after,
-                                                            forward, attributes);
+  dnnl::convolution_backward_weights::primitive_desc found(Engine(), direct, l.input, l.filter,
+                                                           l.output, strides, gaps, before, after,
+                                                           forward, attributes);
+  // With a stride and less than a vector of channels, oneDNN 3.13's kernels for 1x1 filters write
+  // past their scratchpad.
+  const bool may_overrun = g.input_channels < 16 && (g.rows.stride > 1 || g.columns.stride > 1);
+  while (may_overrun && std::strstr(found.impl_info_str(), "1x1")) {
+    if (!found.next_impl()) throw std::runtime_error("oneDNN has no safe kernel for this filter");
+  }
+  return found;
 }
 
 // With few tiles, transforming the filter costs more than the multiplications that are saved.

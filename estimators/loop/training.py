@@ -9,11 +9,12 @@ import contextlib
 import enum
 import functools
 import hashlib
+import os
 import statistics
 import time
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -33,10 +34,13 @@ from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedIn
 from gradwire.estimators.moving_statistics import never_updated
 from gradwire.estimators.task import Metrics, Task, TaskData
 from gradwire.estimators.train_op import divergence_in, steps_in
-from gradwire.graphs import per_graph, step_config, upstream
+from gradwire.graphs import per_graph, session_config, upstream
 from gradwire.models.randomness import follow_key, is_draw
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
+from gradwire.runtime.cores import threads_per_rank
+from gradwire.runtime.environment import without_defaults
+from gradwire.runtime.gpus import gpu_for_rank
 
 KEPT_CHECKPOINTS = 3
 _POINTS_PER_JOB = 200
@@ -133,7 +137,7 @@ class TrainingGraph:
             tf.summary.scalar("loss_scale", scaler.loss_scale)
         self.summaries = tf.summary.merge_all()
         may_block = feed is None or per_graph(Replicas).is_asynchronous
-        self.config, self.options = step_config(may_block)
+        self.config, self.options = _step_config(may_block)
         self.layers = LayerProbe(recorded, task.params)
         self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
 
@@ -146,6 +150,21 @@ class TrainingGraph:
         batches = BatchCount(seed)
         self.unsaved_draws = [op for op in draws if not follow_key(op, batches.key)]
         return batches.advance_after(train_op)
+
+
+def _step_config(may_block: bool) -> Tuple[tf.ConfigProto, tf.RunOptions]:
+    """`session_config`, and the options of its training steps.
+
+    On one core, two threads of a step evict each other's data from the caches, which costs it a
+    tenth. So it gets a thread to itself, unless its ops `may_block` it, as a generator's can.
+    """
+    config, options = session_config(), tf.RunOptions()
+    is_chosen = "TF_NUM_INTEROP_THREADS" in without_defaults(os.environ)
+    if threads_per_rank() == 1 and gpu_for_rank() is None and not (may_block or is_chosen):
+        for threads in (2, 1):
+            config.session_inter_op_thread_pool.add(num_threads=threads)
+        options.inter_op_thread_pool = 1
+    return config, options
 
 
 def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan) -> Trained:

@@ -91,6 +91,17 @@ def test_convolutions_of_changing_shapes_match_the_stock_ones(strides, padding):
     assert_like_stock(fetches, feeds, CONVOLUTIONS)
 
 
+@pytest.mark.parametrize("strides", [(2, 2), (1, 2), (4, 4)], ids=str)
+def test_a_strided_1x1_filter_on_few_channels_gets_the_right_gradient(strides):
+    random, (images, kernel) = np.random.RandomState(0), images_and_filter()
+    fetches = with_gradients(tf.nn.conv2d(images, kernel, list(strides), "SAME"), images, kernel)
+    feeds = [
+        {images: random.randn(8, 32, 32, channels), kernel: random.randn(1, 1, channels, 64)}
+        for channels in (1, 3, 7, 12, 16, 19)
+    ]
+    assert_like_stock(fetches, feeds, CONVOLUTIONS)
+
+
 @pytest.mark.parametrize("channels", [3, 16])
 @pytest.mark.parametrize("activation", [tf.identity, tf.nn.relu, tf.nn.relu6, tf.nn.elu])
 def test_a_fused_bias_and_activation_match_and_keep_a_nan(activation, channels):
