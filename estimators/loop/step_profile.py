@@ -75,16 +75,17 @@ class StepProfile:
     ) -> Dict[str, float]:
         """The mean seconds of each phase, over the traced steps and the ranks. All call it."""
         phase_of = _Phases(self._graph)
-        steps = [_spans_in(trace, phase_of) for trace in self._traces]
         if trace_file is not None:
-            by_rank = allgather([span for spans in steps[: self._window] for span in spans])
-            if Group().rank == 0 and steps:
+            shown = self._traces[: self._window]
+            by_rank = allgather([span for trace in shown for span in _spans_in(trace, phase_of)])
+            if Group().rank == 0 and shown:
                 _write_trace(trace_file, by_rank)
         # During the first window, the input's queues are still filling.
         first = self._window if len(self._plain_seconds) > self._window else 0
         traced, plain = self._traced_seconds[first:], self._plain_seconds[first:]
         cost = max(0, statistics.median(traced) - statistics.median(plain)) if plain else 0
-        phases = list(map(seconds_by_phase, steps[first:], traced))
+        steps = (_spans_in(trace, phase_of) for trace in self._traces[first:])
+        phases = list(map(seconds_by_phase, steps, traced))
         for each in phases:
             each["compute"] = max(0, each["compute"] - cost)
         return breakdown(allgather(phases))
