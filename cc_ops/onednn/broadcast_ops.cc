@@ -7,8 +7,6 @@
 namespace gradwire {
 namespace {
 
-using Index = tf::int64;
-
 // Above this, the stock kernels' threads may gain more.
 constexpr Index kMostElements = 1 << 18;
 

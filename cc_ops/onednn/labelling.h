@@ -6,6 +6,7 @@
 
 #include "ops/op_support.h"
 #include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/util/work_sharder.h"
 
 namespace gradwire {
 
@@ -41,6 +42,15 @@ inline bool IsSpatial(const tf::AttrSlice& attributes, std::initializer_list<con
     if (steps[1] < 1 || steps[2] < 1) return false;
   }
   return AttributeOf<std::string>(attributes, "data_format") == "NHWC";
+}
+
+using Index = tf::int64;
+
+// Calls work(begin, end) on parts of [0, count). An item takes about `cycles`.
+inline void Share(tf::OpKernelContext* context, Index count, Index cycles,
+                  const std::function<void(Index, Index)>& work) {
+  const auto& pool = *context->device()->tensorflow_cpu_worker_threads();
+  tf::Shard(pool.num_threads, pool.workers, count, cycles, work);
 }
 
 inline void Require(const tf::Status& status) {

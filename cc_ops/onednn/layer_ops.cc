@@ -5,19 +5,9 @@
 #include "onednn/convolution.h"
 #include "onednn/labelling.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/util/work_sharder.h"
 
 namespace gradwire {
 namespace {
-
-using Index = tf::int64;
-
-// Calls work(begin, end) on parts of [0, count). An item takes about `cycles`.
-void Share(tf::OpKernelContext* context, Index count, Index cycles,
-           const std::function<void(Index, Index)>& work) {
-  const auto& pool = *context->device()->tensorflow_cpu_worker_threads();
-  tf::Shard(pool.num_threads, pool.workers, count, cycles, work);
-}
 
 class ReluGradOp : public CatchingOp {
  public:

@@ -242,3 +242,25 @@ def test_without_onednn_the_stock_kernels_run_and_the_reason_is_given(monkeypatc
 def test_unknown_names_are_refused(arguments):
     with pytest.raises(UsageError, match=arguments[-1]):
         use_kernels(*arguments)
+
+
+def test_batch_normalisation_and_its_gradients_match_stock():
+    random = np.random.RandomState(0)
+    images, scale, offset = (tf.placeholder(tf.float32, [None] * axes) for axes in (4, 1, 1))
+    normalised, *seen = tf.nn.fused_batch_norm(images, scale, offset)
+    feeds = []
+    for size in [(2, 1, 2, 1), (3, 40, 37, 16), *random.randint(2, 24, (12, 4))]:
+        values = 3 + random.randn(*size) * random.uniform(0.5, 2, size[-1])
+        feeds.append(
+            {images: values, scale: random.randn(size[-1]), offset: random.randn(size[-1])}
+        )
+    fetches = [seen, with_gradients(normalised, images, scale, offset)]
+    labelled = {"FusedBatchNormV3", "FusedBatchNormGradV3"}
+    expected, found = (run(fetches, feeds, kernels) for kernels in ("stock", "onednn"))
+    assert labelled <= set(found[1])
+    assert_close(found[0], expected[0], within=2e-4)  # Stock sums thousands of terms in float.
+    blank = {images: np.zeros((0, 4, 4, 2)), scale: [1, 1], offset: [0, 0]}
+    stock, ours = (run(fetches, [blank], kernels)[0] for kernels in ("stock", "onednn"))
+    np.testing.assert_equal(ours, stock)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="does not match the channels"):
+        run(fetches, [{**feeds[1], scale: [1.0]}])
