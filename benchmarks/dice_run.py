@@ -16,14 +16,15 @@ import gradwire.tensorflow as hvd
 from gradwire.estimators.loop import training
 from gradwire.estimators.loop.history import Point
 from gradwire.estimators.loop.trained import Model, Use
-from gradwire.estimators.unet.tiles import predict_image
+from gradwire.estimators.unet.operating_point import OperatingPoint
+from gradwire.estimators.unet.tiles import Tiler
 from gradwire.jobs.comparison import Row
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import resolve
-from gradwire.models.segmentation_metrics import HALF, PixelCounts, count_image
+from gradwire.models.segmentation_metrics import PixelCounts
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
-from gradwire.pipelines.segmentation.samples import Sample
+from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 
 EVERY, CLOSELY_UNTIL = 25, 250
@@ -46,8 +47,8 @@ def main(out: Path, path: str, row: Row) -> None:
 
     def dice_of(model: Model, sample: Sample) -> float:
         image, mask = sample.load()
-        probabilities = predict_image(image, model, task.params["tile_size"])
-        return float(PixelCounts(*count_image(probabilities, mask)).dice()[HALF])
+        flagged = OperatingPoint().flagged(Tiler(model, task.params).predict(image).probabilities)
+        return float(PixelCounts.of(flagged, mask >= DEFECT_LEVEL).dice())
 
     def evaluate(step: int, is_wanted: bool) -> None:
         if step <= CLOSELY_UNTIL or step == task.params["steps"]:

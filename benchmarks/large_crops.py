@@ -10,7 +10,8 @@ from PIL import Image, ImageDraw
 
 from gradwire.benchmarks.timing import print_target
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
-from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
+from gradwire.pipelines.segmentation.folder import open_folder
+from gradwire.pipelines.segmentation.reading import FolderOptions
 
 PHOTOGRAPHS, SIZE = 30, (4000, 3000)
 MOST_MILLISECONDS, MOST_GIGABYTES = 3, 0.8

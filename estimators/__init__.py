@@ -9,7 +9,7 @@ __all__, __getattr__ = exports(
         ".flow.model_fn": ["flow_model_fn"],
         ".ncf.model_fn": ["ncf_model_fn", "ncf_model_ops"],
         ".params": ["Setting"],
-        ".task": ["Evaluation", "Picture", "Task", "TaskData", "TrainedModel"],
+        ".task": ["Chart", "Choice", "Evaluation", "Picture", "Task", "TaskData", "TrainedModel"],
         ".train_op": ["TrainStep", "minimize", "train_step"],
         ".unet.model_fn": ["UNet_v1"],
     },

@@ -32,10 +32,15 @@ class Setting:
     of_data: bool = False
     """Whether the examples depend on it, so that an ensemble's members must share it."""
 
+    of_scores: bool = False
+    """Whether an evaluation with another value is another result, although it is `resumable`."""
+
     def check(self, name: str, value: Any) -> None:
         if self.one_of is not None:
             require_choice(name, value, self.one_of)
-        if (self.at_least, self.above, self.at_most, self.below) == (None,) * 4:
+        if (self.at_least, self.above, self.at_most, self.below) == (None,) * 4 or (
+            value is None and self.default is None
+        ):
             return
         kind = numbers.Integral if isinstance(self.default, int) else numbers.Real
         if isinstance(value, bool) or not isinstance(value, kind) or not self._allows(value):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import (
     Any,
     Callable,
+    Collection,
     ContextManager,
     Dict,
     List,
@@ -28,6 +29,8 @@ Result = TypeVar("Result")
 Metrics = Dict[str, Optional[float]]
 """None means undefined."""
 Outputs = Dict[str, np.ndarray]
+Weights = Dict[str, np.ndarray]
+"""By the names of their variables."""
 
 
 class Picture(NamedTuple):
@@ -37,10 +40,46 @@ class Picture(NamedTuple):
     panels: Dict[str, np.ndarray]
 
 
+class Chart(NamedTuple):
+    title: str
+    unit: str
+    """What runs across."""
+    series: Mapping[str, Sequence[Tuple[float, Any]]]
+
+
 class Evaluation(NamedTuple):
+    """All but the metrics is taken from rank 0."""
+
     metrics: Metrics
     pictures: Sequence[Picture] = ()
-    """Only rank 0's are used."""
+
+    summary: Mapping[str, str] = {}
+    """What the user reads first, already worded."""
+
+    charts: Sequence[Chart] = ()
+
+    tables: Mapping[str, Sequence[Sequence[Any]]] = {}
+    """The rows of CSV files to write beside the result, by name."""
+
+    advice: str = ""
+
+
+class Given(NamedTuple):
+    """What `choose_params` must work around."""
+
+    names: Collection[str]
+    """The parameters that the user has set."""
+
+    ranks: int
+    epochs: Optional[int]
+
+    start: Optional[Params]
+    """The parameters of the `--init-from` job, as far as they are known. None without that flag."""
+
+
+class Choice(NamedTuple):
+    value: Any
+    reason: str
 
 
 @dataclasses.dataclass
@@ -67,6 +106,9 @@ class TaskData:
     """Parameters that follow from the data, such as the number of classes, in JSON's types. They
     join `params`, and are saved, so that the model can be built without the data."""
 
+    validation: Any = None
+    """Examples that are neither trained on nor reported, for `TrainedModel.calibrated`."""
+
 
 class TrainedModel(abc.ABC):
     """A task with the weights of one checkpoint, or an ensemble of them.
@@ -82,6 +124,15 @@ class TrainedModel(abc.ABC):
     is_thorough: bool
     """True under the command `evaluate`, and false in training, where time is short."""
 
+    folder: Path
+    """Its model directory, which only the first rank is sure to see."""
+
+    out: Path
+    """Where the command's results go."""
+
+    options: Mapping[str, Any]
+    """Those of the task's `OPTIONS` that the command was given."""
+
     @property
     @abc.abstractmethod
     def members(self) -> Sequence["TrainedModel"]:
@@ -93,8 +144,18 @@ class TrainedModel(abc.ABC):
         """That of the checkpoint."""
 
     @abc.abstractmethod
-    def __call__(self, inputs: Any) -> Outputs:
-        """The predictions for a batch of the serving inputs: an array, or a dict of them."""
+    def __call__(self, inputs: Any, signature: Optional[str] = None) -> Outputs:
+        """The predictions for a batch of the serving inputs: an array, or a dict of them.
+
+        A `signature` names one of `export_outputs`, and the receiver's alternative of that name.
+        """
+
+    @abc.abstractmethod
+    def calibrated(self, choose: Callable[[TaskData], Params]) -> Params:
+        """What `choose` makes of these weights and the job's own data, such as a threshold.
+
+        It is saved, so that later commands need no data. All ranks call it.
+        """
 
     @abc.abstractmethod
     def open_data(self) -> TaskData:
@@ -145,6 +206,12 @@ class Task:
     METRICS: Mapping[str, str] = {}
     """The metrics to print, each with "max" or "min". The first picks the best checkpoint."""
 
+    TITLES: Mapping[str, str] = {}
+    """Plain names of metrics, for the report."""
+
+    OPTIONS: Collection[str] = ()
+    """Which it understands of `--probabilities`, `--overlays` and `--user`."""
+
     def __init__(self, params: Params) -> None:
         """Refuses `params` that cannot work. They also hold the job's `data`, `seed` and so on."""
         check(self.PARAMS, params)
@@ -168,6 +235,12 @@ class Task:
         """Opens `--data` as examples that any rank can load, as preprocessing ranks need."""
         raise NotImplementedError
 
+    def choose_params(
+        self, path: Optional[Path], skip_bad_records: bool, given: Given
+    ) -> Mapping[str, Choice]:
+        """Under the preset `auto`, looks at a new job's data. The job saves what it finds."""
+        return {}
+
     def model_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
         """The features and labels in a batch of `open_data`'s examples."""
         return {key: batch[key] for key in batch if key != "label"}, batch.get("label")
@@ -175,6 +248,22 @@ class Task:
     def serving_input_receiver_fn(self) -> Any:
         """The inputs of the export. Without it, they are the features."""
         raise NotImplementedError
+
+    def pretrained_weights(self, drawn: Weights) -> Weights:
+        """Those to put in place of some `drawn` ones, in a new job without `--init-from`."""
+        return {}
+
+    def match_weights(
+        self, saved: Weights, drawn: Weights, data: Optional[TaskData], folder: Path
+    ) -> str:
+        """Edits what `--init-from` has read in `folder` to suit this job, and may say how."""
+        return ""
+
+    def keep(self, data: Optional[TaskData], folder: Path) -> None:
+        """Writes what prediction needs of the data into the model directory, as each run starts."""
+
+    def before_export(self, model: TrainedModel) -> None:
+        """Runs on every compute rank, and gathers what the export needs beside the weights."""
 
     def start(self, session: tf.Session, data: Optional[TaskData], has_weights: bool) -> None:
         """Runs on every rank before a job's first step, and never when the job resumes.

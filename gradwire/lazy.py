@@ -1,10 +1,12 @@
-"""Public names that are imported on first use.
+"""Public names, and other people's packages, that are imported on first use.
 
 The command line reads parts of several packages under a Python that has no TensorFlow.
 """
 
 import importlib
 from typing import Any, Callable, List, Mapping, Sequence, Tuple
+
+from gradwire.errors import SetupError
 
 
 def exports(
@@ -19,3 +21,15 @@ def exports(
         return getattr(importlib.import_module(homes[name], package), name)
 
     return sorted(homes), get
+
+
+def import_needed(module: str, purpose: str, package: str = "") -> Any:
+    """For a package that a user's own stack needs only for one `purpose`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = package or module.partition(".")[0]
+        raise SetupError(
+            f"{purpose} needs {package}, which this Python cannot import ({error}). Install it "
+            f"with `python -m pip install {package}`."
+        ) from None

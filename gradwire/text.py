@@ -31,13 +31,18 @@ class Text(NamedTuple):
 
 
 def read_text(
-    path: Path, most_bytes: int = 16 * MIB, encoding: str = "", errors: str = "strict"
+    path: Path,
+    most_bytes: int = 16 * MIB,
+    encoding: str = "",
+    errors: str = "strict",
+    has_lines: bool = True,
 ) -> Text:
     """By its byte-order mark, else `encoding`, else as UTF-8 or, if none of it is, Windows-1252.
 
     An `encoding` of "auto" names none, but tells the user of a refusal that the setting exists.
+    Unless it `has_lines`, as JSON has not, a line may be as long as the file.
     """
-    data = _read_bytes(path, most_bytes)
+    data = _read_bytes(path, most_bytes, has_lines)
     marked = [name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)]
     named = marked[0] if marked else encoding if encoding != "auto" else ""
     name = named or "UTF-8"
@@ -79,7 +84,7 @@ def split_rows(path: Path, lines: Sequence[str], separator: str, quoted: bool = 
     return {number: cells for number, cells in rows.items() if cells}
 
 
-def _read_bytes(path: Path, most_bytes: int) -> bytearray:
+def _read_bytes(path: Path, most_bytes: int, has_lines: bool) -> bytearray:
     data, start = bytearray(), 0
     try:
         size = path.stat().st_size  # 0 for a pipe.
@@ -88,7 +93,8 @@ def _read_bytes(path: Path, most_bytes: int) -> bytearray:
                 data += block
                 if max(size, len(data)) > most_bytes:
                     raise DataError(f"{path}: is over the limit of {most_bytes // MIB:,} MiB.")
-                if len(data) - start > MIB and not re.search(b"[\r\n]", data[start:][: MIB + 1]):
+                is_long = has_lines and len(data) - start > MIB
+                if is_long and not re.search(b"[\r\n]", data[start:][: MIB + 1]):
                     line = len(data[: start + 1].splitlines())
                     raise DataError(f"{path}, line {line}: is over the limit of 1 MiB a line.")
                 start = max(start, data.rfind(b"\n", start) + 1, data.rfind(b"\r", start) + 1)

@@ -79,7 +79,7 @@ class ImageLayers:
 
     def double(self, inputs: tf.Tensor) -> tf.Tensor:
         """Nearest-neighbour enlargement to twice the height and width."""
-        return self._run_in("NHWC", _double, inputs)
+        return self._run_in("NHWC", double_sides, inputs)
 
     def join(self, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         return tf.concat([first, second], self._channel_axis)
@@ -91,7 +91,7 @@ class ImageLayers:
         return convert_format(outputs, layout, self._data_format)
 
 
-def _double(images: tf.Tensor) -> tf.Tensor:
+def double_sides(images: tf.Tensor) -> tf.Tensor:
     sides = images.shape[1:3]
     size = [2 * int(side) for side in sides] if sides.is_fully_defined() else None
     return tf.image.resize_nearest_neighbor(images, size or 2 * tf.shape(images)[1:3])

@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 _SMALLEST_PROBABILITY = 1e-7
 _ADAPTIVE_SWITCH = 0.3
+_MISS_WEIGHT, _ALARM_WEIGHT = 0.05, 0.03  # An alarm of 0.1 silences a new network for good.
 
 
 def cross_entropy(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
@@ -46,6 +47,28 @@ def dice_and_entropy(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
     return dice_sorensen(logits, masks) + _unclipped_entropy(logits, masks)
 
 
+def per_image(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
+    """What an inspector asks of each image, in which a small defect weighs as much as a large one.
+
+    Beside the mean cross-entropy, an image with a defect has its own Sorensen loss, and a little
+    of the cross-entropy of the defect. One without has a little of that of its worst pixel.
+    """
+    probabilities, axes = tf.sigmoid(logits), [1, 2, 3]
+    true, overlap = tf.reduce_sum(masks, axes), tf.reduce_sum(probabilities * masks, axes)
+    dice = 1 - (2 * overlap + 1) / (tf.reduce_sum(probabilities, axes) + true + 1)
+    miss = tf.reduce_sum(masks * tf.nn.softplus(-logits), axes) / tf.maximum(true, 1)
+    alarm = tf.nn.softplus(tf.reduce_max(logits, axes))
+    each = tf.where(true >= 1, dice + _MISS_WEIGHT * miss, _ALARM_WEIGHT * alarm)
+    return _unclipped_entropy(logits, masks) + tf.reduce_mean(each)
+
+
+def class_entropy(logits: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
+    """The cross-entropy of the defects' classes, which count from 1, as a mean of images' means."""
+    wanted = tf.one_hot(tf.cast(classes[..., 0], tf.int32) - 1, int(logits.shape[-1]))
+    entropy = -tf.reduce_sum(wanted * tf.nn.log_softmax(logits), [1, 2, 3])
+    return tf.reduce_mean(entropy / tf.maximum(tf.reduce_sum(wanted, [1, 2, 3]), 1))
+
+
 def _unclipped_entropy(logits: tf.Tensor, masks: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(labels=masks, logits=logits))
 
@@ -61,4 +84,5 @@ LOSSES: Dict[str, Callable[[tf.Tensor, tf.Tensor], tf.Tensor]] = {
     "dice_jaccard": dice_jaccard,
     "adaptive_loss": adaptive,
     "dice_and_entropy": dice_and_entropy,
+    "per_image": per_image,
 }

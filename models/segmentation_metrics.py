@@ -1,7 +1,6 @@
 """Overlap scores and confusion counts at fixed thresholds.
 
-Pixels are counted either in the graph or in NumPy. The formulas on those counts use arithmetic
-operators only, so both share them.
+The formulas use arithmetic operators only, so the graph and NumPy share them.
 """
 
 from typing import Any, Dict, NamedTuple
@@ -16,11 +15,16 @@ _SMOOTHING = 1e-5
 
 
 class PixelCounts(NamedTuple):
-    """How many pixels exceed each threshold. Every field has the shape [images, thresholds]."""
+    """Each field is a number, or an array of them such as [images, thresholds]."""
 
     predicted: Any
     true: Any
     shared: Any
+
+    @classmethod
+    def of(cls, predicted: np.ndarray, true: np.ndarray) -> "PixelCounts":
+        """Of one pair of boolean masks."""
+        return cls(*(np.count_nonzero(one) for one in (predicted, true, predicted & true)))
 
     def dice(self) -> Any:
         """Dice, which is 1 for a clean image predicted clean. The reference calls this IoU."""
@@ -42,15 +46,6 @@ def count_in_graph(probabilities: tf.Tensor, masks: tf.Tensor) -> PixelCounts:
             for above in (predicted, true, shared)
         )
     )
-
-
-def count_image(probabilities: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Counts one image with a mask of 0 to 255. The rows are the fields of `PixelCounts`."""
-    counts = []
-    for threshold in THRESHOLDS:
-        predicted, true = probabilities > threshold, mask > int(255 * threshold)
-        counts.append([np.count_nonzero(one) for one in (predicted, true, predicted & true)])
-    return np.transpose(counts)
 
 
 def confusion(flagged: Any, defective: Any) -> Dict[str, Any]:

@@ -37,4 +37,11 @@ def random_weights(name: str, shape: Sequence[int], factory: InitializerFactory)
 
 def zero_weights(name: str, shape: Sequence[int]) -> tf.Variable:
     """Gets a float32 variable that starts at zero."""
-    return tf.get_variable(name, shape, tf.float32, tf.zeros_initializer(), use_resource=True)
+    return constant_weights(name, shape, 0)
+
+
+def constant_weights(
+    name: str, shape: Sequence[int], value: float, trainable: bool = True
+) -> tf.Variable:
+    start = tf.constant_initializer(value)
+    return tf.get_variable(name, shape, tf.float32, start, trainable=trainable, use_resource=True)

@@ -27,8 +27,11 @@ class ServingGraph:
 
     def __init__(self, task: Task, build_features: Callable[[], Any]) -> None:
         datasets.seed_everything(task.params["seed"])
+        self._alternatives: Dict[str, Dict[str, tf.Tensor]] = {}
         if task.defines("serving_input_receiver_fn"):
-            self.inputs, features = _received(task.serving_input_receiver_fn())
+            receiver = task.serving_input_receiver_fn()
+            self.inputs, features = _received(receiver)
+            self._alternatives = receiver.receiver_tensors_alternatives or {}
         else:
             with tf.Graph().as_default():
                 example = build_features()
@@ -36,8 +39,20 @@ class ServingGraph:
         self.spec = datasets.build_model(task, features, None, datasets.Modes.PREDICT)
         self.outputs = named_predictions(self.spec)
 
-    def export(self, session: tf.Session, out: Path) -> None:
-        """Replaces an earlier export."""
+    def signature(self, name: Optional[str]) -> Tuple[Dict[str, tf.Tensor], Dict[str, tf.Tensor]]:
+        """Its inputs and outputs. None stands for the predictions."""
+        if name is None:
+            return self.inputs, self.outputs
+        return self._inputs_of(name), self.spec.export_outputs[name].outputs
+
+    def _inputs_of(self, name: str) -> Dict[str, tf.Tensor]:
+        own = self._alternatives.get(name, self.inputs)
+        return own if isinstance(own, dict) else {"input": own}
+
+    def export(self, session: tf.Session, out: Path, is_versioned: bool = False) -> Path:
+        """Replaces an earlier export, or adds a version in a numbered folder. Returns its place."""
+        if is_versioned and (out / _PARTS[0]).exists():
+            raise UsageError(f"{out} holds an export without versions. Choose another --out.")
         for folder in _PARTS[1:]:
             if (out / folder).exists() and not (out / _PARTS[0]).exists():
                 raise DataError(
@@ -49,19 +64,25 @@ class ServingGraph:
             with directory_alias(out) as alias, tempfile.TemporaryDirectory(dir=alias) as workspace:
                 built = Path(workspace) / "model"
                 self._write(session, built)
+                if is_versioned:  # In one move, since a server may be watching.
+                    numbers = [int(name) for name in os.listdir(alias) if name.isdecimal()]
+                    version = str(max(numbers, default=0) + 1)
+                    built.rename(alias / version)
+                    return out / version
                 for name in _PARTS:
                     shutil.rmtree(alias / name, ignore_errors=True)
                     if (built / name).exists():
                         os.replace(built / name, alias / name)
         except (OSError, tf.errors.OpError) as error:
             raise StorageError(f"Cannot write the export to {out}: {cause_of(error)}.") from None
+        return out
 
     def _write(self, session: tf.Session, folder: Path) -> None:
         signatures = {}
         for name, output in self.spec.export_outputs.items():
             # The classify and regress signatures take nothing but one string.
             with contextlib.suppress(ValueError):
-                signatures[name] = output.as_signature_def(self.inputs)
+                signatures[name] = output.as_signature_def(self._inputs_of(name))
         signatures.setdefault(
             tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY,
             tf.saved_model.predict_signature_def(self.inputs, self.outputs),

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from pathlib import Path
-from typing import Any, Callable, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -15,10 +15,14 @@ from gradwire.errors import DataError, UsageError
 from gradwire.estimators import prediction_table
 from gradwire.estimators.loop import datasets, held_out
 from gradwire.estimators.loop.serving import ServingGraph
+from gradwire.estimators.params import Params
 from gradwire.estimators.task import Item, Metrics, Outputs, Result, Task, TaskData, TrainedModel
+from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.gathering import allgather_object, shard, unshard
 from gradwire.graphs import load_all, session_config
 from gradwire.pipelines.source import ExampleSource
+
+CALIBRATION, _CALIBRATION_VERSION = "calibration.json", 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Use:
     is_thorough: bool = False
     on_progress: Callable[[int, int], None] = lambda done, total: None
     """Takes how many of this rank's pieces of work are done, and how many it has."""
+    out: Path = Path()
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    open_own_data: Optional[Callable[[], Optional[TaskData]]] = None
+    """The data that the model was trained on. Training gives none, and so calibrates anew."""
 
 
 @contextlib.contextmanager
@@ -61,7 +69,15 @@ def restored(
 class Model(TrainedModel, contextlib.AbstractContextManager):
     """`source` is a checkpoint, or a folder whose newest is meant. `voters` make an ensemble."""
 
-    def __init__(self, task: Task, source: Path, use: Use, voters: Sequence["Model"] = ()) -> None:
+    def __init__(
+        self,
+        task: Task,
+        source: Path,
+        use: Use,
+        voters: Sequence["Model"] = (),
+        folder: Optional[Path] = None,
+    ) -> None:
+        self.folder, self.out, self.options = folder or source, use.out, use.options
         self.task, self.params, self.is_thorough = task, task.params, use.is_thorough
         self.is_first = Group.of_compute_ranks().rank == 0
         self._source, self._use, self._voters = source, use, voters
@@ -79,6 +95,8 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
 
     @property
     def step(self) -> int:
+        if self._voters:
+            return self._voters[0].step
         if self._step is None:
             with tf.Graph().as_default(), self.restore():
                 pass
@@ -88,16 +106,29 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
     def members(self) -> Sequence["Model"]:
         return self._voters or [self]
 
-    def __call__(self, inputs: Any) -> Outputs:
+    def __call__(self, inputs: Any, signature: Optional[str] = None) -> Outputs:
         if self._voters:
-            return self.task.vote([voter(inputs) for voter in self._voters])
+            return self.task.vote([voter(inputs, signature) for voter in self._voters])
         graph, session = self._served()
-        given = (
-            inputs if isinstance(inputs, dict) else dict.fromkeys(list(graph.inputs)[:1], inputs)
-        )
-        if set(given) != set(graph.inputs):
-            raise UsageError(f"The model takes a dict with the keys {', '.join(graph.inputs)}.")
-        return dict(session.run(graph.outputs, {graph.inputs[key]: given[key] for key in given}))
+        fed, fetched = graph.signature(signature)
+        given = inputs if isinstance(inputs, dict) else dict.fromkeys(list(fed)[:1], inputs)
+        if set(given) != set(fed):
+            raise UsageError(f"The model takes a dict with the keys {', '.join(fed)}.")
+        return dict(session.run(fetched, {fed[key]: given[key] for key in given}))
+
+    def calibrated(self, choose: Callable[[TaskData], Params]) -> Params:
+        path, step, own = self.folder / CALIBRATION, str(self.step), self._use.open_own_data
+        saved: Dict[str, Params] = {}
+        if self.is_first:
+            with contextlib.suppress(MalformedFile), parsing(path):  # It can be made anew.
+                saved = dict((read_stored(path, _CALIBRATION_VERSION) or {"steps": {}})["steps"])
+        saved = allgather_object(saved)[0]
+        if own is None or step not in saved:
+            saved[step] = choose((own and own()) or self.open_data())
+            if self.is_first:
+                with contextlib.suppress(OSError):  # The folder may be somebody else's.
+                    write_stored(path, _CALIBRATION_VERSION, {"steps": saved})
+        return saved[step]
 
     def open_data(self) -> TaskData:
         data = self._use.open_data()
@@ -144,10 +175,12 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
             prediction_table.write(out, columns, rows)
         return len(rows)
 
-    def export(self, out: Path) -> None:
-        graph, session = self._served()
-        with session.graph.as_default():
-            graph.export(session, out)
+    def export(self, out: Path, is_versioned: bool = False) -> Path:
+        """From a new graph, which has what the task's `before_export` has gathered."""
+        with tf.Graph().as_default():
+            graph = self.serving_graph()
+            with self.restore(graph.spec.scaffold) as session:
+                return graph.export(session, out, is_versioned)
 
     def serving_graph(self) -> ServingGraph:
         """In the default graph."""

@@ -20,13 +20,13 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.pacing import AsynchronousPacing, LockstepPacing
-from gradwire.checkpoints.weights import WeightsReader, weights
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.errors import GradwireWarning, TrainingError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.loop import datasets
+from gradwire.estimators.loop.first_weights import FirstWeights
 from gradwire.estimators.loop.history import Goal, History, Point, merge
 from gradwire.estimators.loop.layers import FEWEST_STEPS, Layer, LayerProbe
 from gradwire.estimators.loop.step_profile import StepProfile
@@ -72,6 +72,7 @@ class Plan(NamedTuple):
     """How many evaluations in a row may fail to beat the best."""
 
     trace_file: Optional[Path] = None
+    say: Callable[[str], None] = lambda text: None
 
 
 class Ending(enum.Enum):
@@ -175,15 +176,15 @@ def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan
         hooks = [*graph.spec.training_hooks, *graph.spec.training_chief_hooks * (Group().rank == 0)]
         has_hooks = bool(graph.spec.training_hooks or graph.spec.training_chief_hooks)
         loop = _Loop(task, graph, plan, may_stop_alone=has_hooks or feed is None)
-        first_weights = WeightsReader(weights())
+        first_weights = FirstWeights(task, data, plan.say)
         with tf.train.SingularMonitoredSession(
             hooks, graph.spec.scaffold, config=graph.config
         ) as monitored:
             session = monitored.raw_session()
 
             def start_anew() -> None:
-                if plan.init_from is not None:
-                    load = functools.partial(first_weights.restore, session, plan.init_from)
+                if plan.init_from is not None or task.defines("pretrained_weights"):
+                    load = functools.partial(first_weights.load, session, plan.init_from)
                     loop.checkpointer.take_from_first(session, load)
                 task.start(session, data, has_weights=plan.init_from is not None)
 

@@ -1,10 +1,9 @@
-"""Ranks each user's held-out item among negatives, and recommends items."""
+"""Ranks each user's held-out item among negatives."""
 
 from typing import Callable, List, Optional, Tuple
 
 import numpy as np
 
-from gradwire.estimators import prediction_table
 from gradwire.estimators.task import Metrics, Outputs, TrainedModel
 from gradwire.pipelines.ratings.negatives import evaluation_candidates
 from gradwire.pipelines.ratings.split import RatingSplit
@@ -20,7 +19,7 @@ def rank(model: TrainedModel, split: RatingSplit, negatives: int, top_k: int) ->
 
     def ranks_of(users: List[int]) -> List[Tuple[Optional[int], Optional[int]]]:
         items = candidates[users]
-        logits = _logits(model, np.repeat(users, items.shape[1]), items.ravel())
+        logits = logits_of(model, np.repeat(users, items.shape[1]), items.ravel())
         own = positive_ranks(logits.reshape(items.shape), items)
         return list(zip(own, positive_ranks(popularity[items], items)))
 
@@ -35,20 +34,6 @@ def rank(model: TrainedModel, split: RatingSplit, negatives: int, top_k: int) ->
     }
 
 
-def recommend(
-    predictor: Predictor, split: RatingSplit, user: int, top_k: int
-) -> List[prediction_table.Row]:
-    unseen = np.delete(np.arange(len(split.item_ids)), split.rated_by(user))
-    if not len(unseen):
-        return []
-    logits = _logits(predictor, np.full(len(unseen), user), unseen)
-    best = np.argsort(-logits, kind="stable")[:top_k]
-    return [
-        (split.user_ids[user], place, split.item_ids[unseen[at]], round(float(logits[at]), 6))
-        for place, at in enumerate(best, 1)
-    ]
-
-
 def positive_ranks(scores: np.ndarray, items: np.ndarray) -> List[Optional[int]]:
     """How many other distinct items score at least what the last of a row does. None with a NaN."""
     order = np.argsort(items, axis=1, kind="stable")
@@ -60,7 +45,7 @@ def positive_ranks(scores: np.ndarray, items: np.ndarray) -> List[Optional[int]]
     return [None if nan else int(rank) for rank, nan in zip(ranks, np.isnan(scores).any(1))]
 
 
-def _logits(predictor: Predictor, users: np.ndarray, items: np.ndarray) -> np.ndarray:
+def logits_of(predictor: Predictor, users: np.ndarray, items: np.ndarray) -> np.ndarray:
     pairs = np.stack([users, items], 1).astype(np.int32)
     pieces = np.split(pairs, range(_PAIRS_PER_CALL, len(pairs), _PAIRS_PER_CALL))
     return np.concatenate([predictor(piece)["logits"] for piece in pieces])

@@ -1,34 +1,42 @@
 """`--model ncf`: recommendations from ratings."""
 
+import unicodedata
+import warnings
 from pathlib import Path
 from typing import Any, Optional, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import DataError
+from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators import prediction_table
-from gradwire.estimators.ncf import evaluation
+from gradwire.estimators.ncf import evaluation, recommending
+from gradwire.estimators.ncf.catalogue import Catalogue, rows_by_id
 from gradwire.estimators.ncf.model_fn import ncf_model_fn
 from gradwire.estimators.ncf.params import PARAMS, PRESETS, READING, check_model
 from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel
+from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel, Weights
 from gradwire.estimators.train_op import compressor_rate_factor
+from gradwire.files import MalformedFile
+from gradwire.gathering import allgather_object
 from gradwire.pipelines.ratings.generated import generated_ratings
 from gradwire.pipelines.ratings.negatives import TrainingPairs
 from gradwire.pipelines.ratings.reading import read_ratings
 from gradwire.pipelines.ratings.split import leave_latest_out
 
-_COLUMNS = ("user", "rank", "item", "score")
+_ADDING_IDS = "To add them, run that job's training command once more, with its own ratings."
+_TABLES = {"user": "neumf/user_embeddings", "item": "neumf/item_embeddings"}
 
 
 class NCFTask(Task):
     PARAMS, PRESETS = PARAMS, PRESETS
     METRICS = {"hit_rate": "max", "ndcg": "max"}
+    OPTIONS = ("user",)
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
         check_model(params)
+        self._exported: Optional[Catalogue] = None
 
     def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
         """The split and the evaluation's negatives do not depend on the seed."""
@@ -44,7 +52,7 @@ class NCFTask(Task):
             raise DataError(
                 f"{ratings.origin}: the model was trained on other data, or with other settings "
                 "for reading it, and knows only those users and items. Name the original ratings "
-                "with --data, or train on these in another --model-dir."
+                "with --data, or train on these in another --model-dir, with --init-from this one."
             )
         derived = {
             "num_users": len(split.user_ids),
@@ -59,7 +67,20 @@ class NCFTask(Task):
     ) -> tf.estimator.EstimatorSpec:
         params = {**params, "val_batch_size": params["eval_negatives"] + 1}
         params["learning_rate"] /= self._burstiness()
-        return ncf_model_fn(features, labels, mode, params)
+        spec = ncf_model_fn(features, labels, mode, params)
+        if self._exported is None:
+            return spec
+
+        def score(users: tf.Tensor, items: tf.Tensor) -> tf.Tensor:
+            return ncf_model_fn({"user": users, "item": items}, None, mode, params).predictions[
+                "logits"
+            ]
+
+        found = recommending.recommend_in_graph(
+            score, self._exported, features["user_id"], params["top_k"]
+        )
+        output = tf.estimator.export.PredictOutput(found)
+        return spec._replace(export_outputs={**spec.export_outputs, recommending.SIGNATURE: output})
 
     def learning_rate_factor(self) -> float:
         return compressor_rate_factor(self.params) / self._burstiness()
@@ -67,7 +88,56 @@ class NCFTask(Task):
     def serving_input_receiver_fn(self) -> Any:
         pairs = tf.placeholder(tf.int32, [None, 2], "pairs")
         features = {"user": pairs[:, 0], "item": pairs[:, 1]}
-        return tf.estimator.export.ServingInputReceiver(features, {"pairs": pairs})
+        features["user_id"] = tf.placeholder(tf.string, [None], "users")
+        by_id = {recommending.SIGNATURE: {"users": features["user_id"]}}
+        return tf.estimator.export.ServingInputReceiver(features, {"pairs": pairs}, by_id)
+
+    def keep(self, data: Optional[TaskData], folder: Path) -> None:
+        assert data is not None
+        Catalogue.of(data.held_out).save(folder)
+
+    def match_weights(
+        self, saved: Weights, drawn: Weights, data: Optional[TaskData], folder: Path
+    ) -> str:
+        """Each id takes its row along, and a new one starts from a drawn row."""
+        assert data is not None
+        before, split, remarks = Catalogue.load(folder), data.held_out, []
+        tables = {
+            role: [name for name in saved if name.startswith(_TABLES[role])] for role in _TABLES
+        }
+        if before is None:
+            if any(
+                len(saved[name]) != len(drawn[name]) for names in tables.values() for name in names
+            ):
+                raise UsageError(
+                    f"{folder} has other users or items, and no ids to match by. {_ADDING_IDS}"
+                )
+            return f"{folder} has no ids, so its users and items are taken to be these."
+        for role, old, new in (
+            ("user", before.user_ids, split.user_ids),
+            ("item", before.item_ids, split.item_ids),
+        ):
+            rows = rows_by_id(old)
+            sources = np.array([rows.get(name, -1) for name in new])
+            is_known = sources >= 0
+            for name in tables[role]:
+                if saved[name].shape == (len(old), *drawn[name].shape[1:]):
+                    saved[name] = np.where(is_known[:, None], saved[name][sources], drawn[name])
+                elif len(saved[name]) != len(old):
+                    raise DataError(
+                        f"The ids in {folder} are not those of its weights. {_ADDING_IDS}"
+                    )
+            remarks.append(f"{is_known.sum():,} {role}(s) matched by id, {np.sum(~is_known):,} new")
+        return f"{'; '.join(remarks)}."
+
+    def before_export(self, model: TrainedModel) -> None:
+        try:
+            self._exported = _catalogue_of(model)
+        except UsageError as error:
+            if isinstance(error, MalformedFile):
+                raise
+            message = f"The export cannot recommend by id, since {model.folder} has no ids. {error}"
+            warnings.warn(message, GradwireWarning, stacklevel=2)
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         """The median, which passes a threshold when most members do."""
@@ -78,13 +148,29 @@ class NCFTask(Task):
         return Evaluation(evaluation.rank(model, split, params["eval_negatives"], params["top_k"]))
 
     def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
-        """Recommends to each user of the ratings that the model was trained on."""
-        prediction_table.require_replaceable(out, _COLUMNS)
-        split, top_k = model.open_data().held_out, self.params["top_k"]
-        users = range(len(split.user_ids))
-        found = model.map(lambda user: evaluation.recommend(model, split, user, top_k), users)
+        """Recommends to each `--user`, or to every user that the model knows."""
+        prediction_table.require_replaceable(out, recommending.COLUMNS)
+        if path is not None:
+            model.open_data()  # Refuses other ratings than the model's.
+        catalogue, top_k = _catalogue_of(model), self.params["top_k"]
+        rows = rows_by_id(catalogue.user_ids)
+        asked = [
+            unicodedata.normalize("NFC", name.strip()) for name in model.options.get("user", ())
+        ]
+        for name in [name for name in asked if name not in rows]:
+            warnings.warn(
+                f"The user {name!r} is unknown, and gets the popular items.",
+                GradwireWarning,
+                stacklevel=2,
+            )
+        found = model.map(
+            lambda name: recommending.recommend(model, catalogue, name, rows.get(name), top_k),
+            asked or catalogue.user_ids,
+        )
         if model.is_first:
-            prediction_table.write(out, _COLUMNS, [row for rows in found for row in rows])
+            prediction_table.write(
+                out, recommending.COLUMNS, [row for each in found for row in each]
+            )
         return len(found)
 
     def _burstiness(self) -> float:
@@ -94,3 +180,10 @@ class NCFTask(Task):
         if not is_top_k or (self.params.get("sync") or "sgd") != "sgd":
             return 1.0
         return float(grace["compress_ratio"] ** self.params["topk_rate_exponent"])
+
+
+def _catalogue_of(model: TrainedModel) -> Catalogue:
+    """From the ratings, if any rank does not find the ids in the model directory."""
+    saved = Catalogue.load(model.folder)
+    is_everywhere = all(allgather_object(saved is not None))
+    return saved if saved and is_everywhere else Catalogue.of(model.open_data().held_out)

@@ -1,106 +1,219 @@
-"""Evaluation of the U-Net on whole held-out images, and its pictures for the report."""
+"""Scores the U-Net on whole images, and chooses its operating point."""
 
-from typing import Dict, Optional, Sequence, Tuple
+from pathlib import Path
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.estimators.task import Evaluation, Metrics, Picture, TrainedModel
-from gradwire.estimators.unet.tiles import Predictor, predict_image, predict_window
-from gradwire.models.segmentation_metrics import (
-    HALF,
-    THRESHOLDS,
-    PixelCounts,
-    confusion,
-    count_image,
-)
-from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample
+from gradwire.estimators.task import Chart, Evaluation, Metrics, TrainedModel
+from gradwire.estimators.unet import pictures
+from gradwire.estimators.unet.operating_point import OperatingPoint, Search
+from gradwire.estimators.unet.tiles import Prediction, Tiler
+from gradwire.models.segmentation_metrics import THRESHOLDS, PixelCounts, confusion
+from gradwire.pipelines.segmentation import predictions
+from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, IGNORE, Sample
 
-_PICTURED_RANKS = {
-    "Best": 1.0,
-    "Upper quartile": 0.75,
-    "Median": 0.5,
-    "Lower quartile": 0.25,
-    "Worst": 0.0,
+TABLE_NAME = "held_out.csv"
+TITLES = {
+    "dice_defective": "Dice on defective images",
+    "iou_defective": "IoU on defective images",
+    "true_positive_rate": "Defective images flagged",
+    "true_negative_rate": "Clean images passed",
+    "Confusion_Matrix_TP": "Defects flagged",
+    "Confusion_Matrix_TN": "Clean and passed",
+    "Confusion_Matrix_FP": "False alarms",
+    "Confusion_Matrix_FN": "Missed defects",
+    "IoU": "Dice on all images",
+    "threshold": "Threshold",
+    "min_area": "Smallest region",
+    "mean_class_iou": "Mean IoU of the classes",
 }
-_FOUND, _MISSED, _FALSE_ALARM = (0, 158, 115), (86, 180, 233), (213, 94, 0)
+
+_VERDICTS = {(1, 1): "found", (1, 0): "missed", (0, 1): "false alarm", (0, 0): "passed"}
+_COLUMNS = ("file", "verdict", "dice", "defect_pixels", "flagged_pixels", "highest_probability")
 
 
-def evaluate(model: TrainedModel, samples: Sequence[Sample], tile_size: int) -> Evaluation:
-    def score(index: int) -> Tuple[int, np.ndarray]:
-        image, mask = samples[index].load()
-        return index, count_image(predict_image(image, model, tile_size), mask)
+class _Scores(NamedTuple):
+    """Of one image. Counts have the rows of `PixelCounts`."""
 
-    scores = model.map(score, range(len(samples)))
-    stacked = np.array([counts for _, counts in scores], np.float64)
-    by_field = stacked.reshape(len(scores), len(PixelCounts._fields), len(THRESHOLDS))
-    counts = PixelCounts(*np.ascontiguousarray(by_field.swapaxes(0, 1)))
-    pictures = [
-        _picture(samples[scores[place][0]], caption, model, tile_size)
-        for place, caption in (_captions(counts).items() if model.is_first else ())
-    ]
-    return Evaluation(metrics_of(counts), pictures)
+    number: int
+    at_point: List[int]
+
+    by_threshold: np.ndarray
+    """As the reference counts, which cuts the true mask at the threshold too."""
+
+    curve: np.ndarray
+    by_class: np.ndarray
+    highest: float
 
 
-def metrics_of(counts: PixelCounts) -> Metrics:
-    defective = counts.true[:, HALF] > 0
-    dice = counts.dice()
-    cells = confusion((counts.predicted > 0).astype(int), defective[:, None].astype(int))
-    totals = {cell: parts.sum(axis=0).tolist() for cell, parts in cells.items()}
-    metrics = {
-        "dice_defective": _mean(dice[defective, HALF]),
-        "iou_defective": _mean(counts.iou()[defective, HALF]),
-        "true_positive_rate": _mean(cells["TP"][defective, HALF]),
-        "true_negative_rate": _mean(cells["TN"][~defective, HALF]),
+def choose_point(model: TrainedModel, samples: Sequence[Sample], search: Search) -> OperatingPoint:
+    tiler = Tiler(model, model.params)
+
+    def score(sample: Sample) -> np.ndarray:
+        image, mask = sample.load()
+        probabilities = tiler.predict(image).probabilities * _scored(sample, mask)
+        return search.score(probabilities, sample.levels(mask) >= DEFECT_LEVEL)
+
+    return search.best(model.map(score, samples))
+
+
+def evaluate(
+    model: TrainedModel, samples: Sequence[Sample], names: Sequence[str], point: OperatingPoint
+) -> Evaluation:
+    """`names` is empty unless both the model and the data have classes."""
+    tiler = Tiler(model, model.params)
+    extras = [name for name in predictions.EXTRAS if model.options.get(name)]
+    targets = predictions.plan_extras([Path(one.name) for one in samples], model.out, extras)
+
+    def score(index: int) -> _Scores:
+        sample = samples[index]
+        image, mask = sample.load()
+        prediction, true = tiler.predict(image), sample.levels(mask) >= DEFECT_LEVEL
+        flagged = point.flagged(prediction.probabilities) & _scored(sample, mask)
+        for name, target in targets[index].items():
+            if name == predictions.OVERLAYS:
+                predictions.write_png(target, pictures.compared(image, true, flagged))
+            else:
+                predictions.write_png(target, pictures.probability_map(prediction.probabilities))
+        return _score(index, sample, mask, prediction, point, flagged)
+
+    fields = _Scores(*map(np.array, zip(*model.map(score, range(len(samples))))))
+    chosen = [samples[number] for number in np.ravel(fields.number)]
+    at_point, by_threshold, curve = (
+        PixelCounts(*np.ascontiguousarray(np.swapaxes(each, 0, 1), np.float64))
+        for each in fields[1:4]
+    )
+    metrics = {**_metrics(at_point), **point._asdict()}
+    metrics.update({**_class_metrics(fields.by_class.sum(0), names), **_by_threshold(by_threshold)})
+    captions = pictures.captions(at_point.dice(), at_point.true, at_point.predicted)
+    side = round(model.params["tile_size"] * model.params["shrink"])
+    return Evaluation(
+        metrics,
+        [
+            pictures.example(chosen[place], caption, tiler, point, side, names)
+            for place, caption in (captions.items() if model.is_first else ())
+        ],
+        _summary(at_point, point, metrics, names),
+        [_curve(curve, point)],
+        {TABLE_NAME: _table(chosen, at_point, np.ravel(fields.highest))},
+    )
+
+
+def _scored(sample: Sample, mask: np.ndarray) -> Any:
+    return mask != IGNORE if sample.is_numbered else True
+
+
+def _score(
+    number: int,
+    sample: Sample,
+    mask: np.ndarray,
+    prediction: Prediction,
+    point: OperatingPoint,
+    flagged: np.ndarray,
+) -> _Scores:
+    levels, scored = sample.levels(mask), _scored(sample, mask)
+    true = levels >= DEFECT_LEVEL
+    by_threshold, curve = [], []
+    for threshold in THRESHOLDS:
+        above = point._replace(threshold=threshold).flagged(prediction.probabilities) & scored
+        by_threshold.append(PixelCounts.of(above, levels > int(255 * threshold)))
+        curve.append(PixelCounts.of(above, true))
+    parts = prediction.classes[flagged], mask[true], mask[flagged & (mask == prediction.classes)]
+    by_class = [np.bincount(part, minlength=256) for part in parts] if sample.is_numbered else []
+    return _Scores(
+        number,
+        list(PixelCounts.of(flagged, true)),
+        np.transpose(by_threshold),
+        np.transpose(curve),
+        np.array(by_class, np.int32),
+        float(np.max(prediction.probabilities * scored)),
+    )
+
+
+def _cells(flagged: np.ndarray, defective: np.ndarray) -> Dict[str, np.ndarray]:
+    return confusion((flagged > 0).astype(int), (defective > 0).astype(int))
+
+
+def _metrics(counts: PixelCounts) -> Metrics:
+    defective, cells = counts.true > 0, _cells(counts.predicted, counts.true)
+    return {
+        "dice_defective": _mean(counts.dice()[defective]),
+        "iou_defective": _mean(counts.iou()[defective]),
+        "true_positive_rate": _mean(cells["TP"][defective]),
+        "true_negative_rate": _mean(cells["TN"][~defective]),
+        **{f"Confusion_Matrix_{cell}": int(parts.sum()) for cell, parts in cells.items()},
     }
-    metrics.update({f"Confusion_Matrix_{cell}": totals[cell][HALF] for cell in totals})
+
+
+def _by_threshold(counts: PixelCounts) -> Metrics:
+    cells = _cells(counts.predicted, counts.true[:, THRESHOLDS.index(0.5), None])
+    metrics = {}
     for column, threshold in enumerate(THRESHOLDS):
-        metrics[f"IoU_THS_{threshold}"] = _mean(dice[:, column])
-        for cell in totals:
-            metrics[f"Confusion_Matrix_{cell}_THS_{threshold}"] = totals[cell][column]
+        metrics[f"IoU_THS_{threshold}"] = _mean(counts.dice()[:, column])
+        for cell, parts in cells.items():
+            metrics[f"Confusion_Matrix_{cell}_THS_{threshold}"] = int(parts[:, column].sum())
     return metrics
 
 
-def _captions(counts: PixelCounts) -> Dict[int, str]:
-    """Defective images from the best Dice to the worst, then the most troubled clean one."""
-    dice, flagged = counts.dice()[:, HALF], counts.predicted[:, HALF]
-    ranked = [index for index in np.argsort(dice, kind="stable") if counts.true[index, HALF]]
-    captions: Dict[int, str] = {}
-    for title, quantile in _PICTURED_RANKS.items() if ranked else ():
-        index = ranked[round(quantile * (len(ranked) - 1))]
-        captions[index] = f"{title}, Dice {dice[index]:.2f}"
-    clean = np.flatnonzero(counts.true[:, HALF] == 0)
-    if clean.size:
-        index = clean[flagged[clean].argmax()]
-        captions[index] = f"Worst clean image, {flagged[index]:,.0f} pixels flagged"
-    return captions
+def _class_metrics(totals: np.ndarray, names: Sequence[str]) -> Metrics:
+    """Over all pixels at once. A class that is neither there nor predicted has no score."""
+    metrics: Metrics = {}
+    overlaps = []
+    for number, name in enumerate(names, 1):
+        counts = PixelCounts(*totals[:, number].astype(float))
+        if counts.predicted or counts.true:
+            metrics[f"class_dice/{name}"] = float(counts.dice())
+            metrics[f"class_iou/{name}"] = float(counts.iou())
+            overlaps.append(counts.iou())
+    return {"mean_class_iou": _mean(np.array(overlaps)), **metrics} if names else {}
 
 
-def _picture(sample: Sample, caption: str, predictor: Predictor, tile_size: int) -> Picture:
-    image, mask = sample.load()
-    # Shrinking a large image to the page would hide a small defect.
-    if max(mask.shape) > tile_size:
-        caption += " (a part is shown)"
-    window = _window_around_defect(mask, tile_size)
-    probabilities = predict_window(image, window, predictor, tile_size)
-    image, mask = image[window], mask[window]
-    true, predicted = mask >= DEFECT_LEVEL, probabilities > 0.5
-    overlay = np.broadcast_to(image, (*mask.shape, 3)).copy()
-    overlay[true & predicted] = _FOUND
-    overlay[true & ~predicted] = _MISSED
-    overlay[~true & predicted] = _FALSE_ALARM
-    panels = {
-        "Image": image,
-        "Mask": mask,
-        "Prediction": np.rint(255 * np.nan_to_num(probabilities)).astype(np.uint8),
-        "Found (green), missed (blue), false (orange)": overlay,
+def _summary(
+    counts: PixelCounts, point: OperatingPoint, metrics: Metrics, names: Sequence[str]
+) -> Dict[str, str]:
+    defective, flagged = counts.true > 0, counts.predicted > 0
+    total, astray = defective.sum(), np.sum(defective & flagged & (counts.shared == 0))
+    rows = {
+        "Missed defects": f"{np.sum(defective & ~flagged):,} of {total:,} defective images"
+        + f", and {astray:,} flagged only in the wrong place" * bool(astray),
+        "False alarms": f"{np.sum(~defective & flagged):,} of {np.sum(~defective):,} clean images",
+        "Flagged is": point.describe(),
     }
-    return Picture(f"{caption}: {sample.name}", panels)
+    for name in names if len(names) > 1 else ():
+        if f"class_dice/{name}" in metrics:
+            rows[f"Dice of {name}"] = f"{metrics[f'class_dice/{name}']:.4f}"
+    return rows
 
 
-def _window_around_defect(mask: np.ndarray, side: int) -> Tuple[slice, ...]:
-    centre = np.unravel_index(mask.argmax(), mask.shape)
-    starts = [max(0, min(at - side // 2, length - side)) for at, length in zip(centre, mask.shape)]
-    return tuple(slice(start, start + side) for start in starts)
+def _curve(counts: PixelCounts, point: OperatingPoint) -> Chart:
+    columns = [
+        _metrics(PixelCounts(*(each[:, at] for each in counts))) for at in range(len(THRESHOLDS))
+    ]
+    series = {
+        TITLES[key]: [(threshold, one[key]) for threshold, one in zip(THRESHOLDS, columns)]
+        for key in ("true_positive_rate", "true_negative_rate", "dice_defective")
+        if columns[0][key] is not None
+    }
+    area = f", for regions of at least {point.min_area:,} pixels" * (point.min_area > 1)
+    return Chart(f"Held-out images at other thresholds{area}", "threshold", series)
+
+
+def _table(samples: Sequence[Sample], counts: PixelCounts, highest: np.ndarray) -> List[Tuple]:
+    rows = zip(
+        samples, counts.dice(), counts.true.astype(int), counts.predicted.astype(int), highest
+    )
+    return [_COLUMNS] + [
+        (
+            sample.name,
+            _VERDICTS[true > 0, flagged > 0],
+            round(dice, 4) if true else "",
+            true,
+            flagged,
+            round(probability, 4),
+        )
+        for sample, dice, true, flagged, probability in rows
+    ]
 
 
 def _mean(values: np.ndarray) -> Optional[float]:

@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import UsageError
 from gradwire.estimators.train_op import train_step
 from gradwire.estimators.unet import monitoring
+from gradwire.models import resnet_unet
 from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.choices import require_choice
 from gradwire.models.image_layers import (
@@ -16,9 +17,17 @@ from gradwire.models.image_layers import (
     mirror_to_multiple,
 )
 from gradwire.models.precision import FLOAT32, Precision, precision_named
-from gradwire.models.segmentation_losses import LOSSES
+from gradwire.models.segmentation_losses import LOSSES, class_entropy
 from gradwire.models.unet import SIZE_MULTIPLE, VARIANTS, unet_logits
 from gradwire.models.weights import INITIALIZERS
+from gradwire.pipelines.segmentation.samples import IGNORE
+
+ALL_VARIANTS = (*VARIANTS, *resnet_unet.VARIANTS)
+OPTIMIZERS = ("rmsprop", "adam")
+
+_CLASS_WEIGHT = 0.5
+_IGNORED_LOGIT = -30.0
+_WARM_SHARE, _DECAY_POWER = 0.05, 0.9
 
 _Modes = tf.estimator.ModeKeys
 _EVAL_PARAMS = ("debug_verbosity", "loss_fn_name")
@@ -54,15 +63,18 @@ class UNet_v1:
         unet_variant: str = "tinyUNet",
         activation_fn: str = "relu",
         weight_init_method: str = "he_normal",
+        n_classes: int = 1,
     ) -> None:
         require_choice("compute_format", compute_format, DATA_FORMATS)
         require_choice("input_format", input_format, DATA_FORMATS)
-        require_choice("unet_variant", unet_variant, VARIANTS)
+        require_choice("unet_variant", unet_variant, ALL_VARIANTS)
         require_choice("activation_fn", activation_fn, ACTIVATIONS)
         require_choice("weight_init_method", weight_init_method, INITIALIZERS)
         if n_output_channels < 1:
             raise UsageError(f"n_output_channels must be at least 1, got {n_output_channels!r}.")
-        self.model_name = model_name
+        if n_classes < 1 or (n_classes > 1 and n_output_channels > 1):
+            raise UsageError(f"n_classes={n_classes!r} must be 1, or more with one output channel.")
+        self.model_name, self.n_classes = model_name, n_classes
         self.compute_format = compute_format
         self.input_format = input_format
         self.n_output_channels = n_output_channels
@@ -80,10 +92,13 @@ class UNet_v1:
     ) -> Tuple[tf.Tensor, tf.Tensor]:
         """Builds the network alone, and returns float32 (probabilities, logits).
 
-        `training` changes nothing, since the network has neither dropout nor normalisation.
+        `training` matters only to the ResNets, which have batch normalisation. With several
+        classes, the logits of each follow that of any defect.
         """
         images = self._channels_last(inputs, "images")
-        logits = self._logits(images, self.compute_format, precision_named(precision), reuse)
+        logits = self._logits(
+            images, self.compute_format, precision_named(precision), training, reuse
+        )
         monitoring.log_variables(self._variables(), debug_verbosity)
         logits = convert_format(logits, "NHWC", self.input_format)
         return tf.sigmoid(logits), logits
@@ -91,36 +106,57 @@ class UNet_v1:
     def __call__(
         self, features: Any, labels: Optional[tf.Tensor], mode: str, params: Mapping[str, Any]
     ) -> tf.estimator.EstimatorSpec:
-        """`features` is (images, masks), or the images alone to predict. `labels` flags defects."""
+        """`features` is (images, masks), (images, masks, classes), or the images alone to predict.
+
+        `labels` flags defects.
+        """
         require_choice("mode", mode, _REQUIRED_PARAMS)
         missing = [key for key in _REQUIRED_PARAMS[mode] if key not in (params or {})]
         if missing:
             raise UsageError(f"UNet_v1 needs params {', '.join(missing)} in {mode} mode.")
-        is_pair = isinstance(features, (tuple, list)) and len(features) == 2
+        is_pair = isinstance(features, (tuple, list)) and len(features) in (2, 3)
         if mode != _Modes.PREDICT and not is_pair:
             raise UsageError(f"In {mode} mode, features must be (images, masks); got {features}.")
         images = self._channels_last(features[0] if is_pair else features, "images")
 
         if mode == _Modes.PREDICT:
             # Plain float32 in NHWC, so that an export runs well on any host.
-            logits = self._logits(images, "NHWC", FLOAT32)
+            logits = self._logits(images, "NHWC", FLOAT32, training=False)
         else:
             precision = precision_named(params.get("precision") or "fp32")
-            logits = self._logits(images, self.compute_format, precision)
+            logits = self._logits(images, self.compute_format, precision, mode == _Modes.TRAIN)
+        class_logits = logits[..., 1:] if self.n_classes > 1 else None
+        logits = logits if class_logits is None else logits[..., :1]
+        classes = None
+        if mode != _Modes.PREDICT and len(features) == 3:
+            classes = convert_format(tf.cast(features[2], tf.int32), self.input_format, "NHWC")
+            # A sure and right "background" adds nothing to any loss, and has no gradient.
+            logits = tf.where_v2(tf.equal(classes, IGNORE), _IGNORED_LOGIT, logits)
         probabilities = tf.sigmoid(logits)
         monitoring.log_variables(self._variables(), params["debug_verbosity"])
         monitoring.name_outputs(images, probabilities, self._variables())
         if mode == _Modes.PREDICT:
             outputs = convert_format(probabilities, "NHWC", self.input_format)
             # The reference's users read probabilities from "logits".
-            return tf.estimator.EstimatorSpec(mode, {"logits": outputs, "probabilities": outputs})
+            predictions = {"logits": outputs, "probabilities": outputs}
+            if class_logits is not None:
+                predictions["classes"] = tf.argmax(class_logits, -1, output_type=tf.int32) + 1
+            return tf.estimator.EstimatorSpec(mode, predictions)
 
         masks = self._channels_last(features[1], "masks")
         if not masks.shape.is_compatible_with(logits.shape):
             raise UsageError(f"The masks are {masks.shape}, but the outputs {logits.shape} (NHWC).")
+        if classes is not None:
+            masks *= tf.cast(tf.not_equal(classes, IGNORE), tf.float32)
+        elif class_logits is not None:
+            raise UsageError("With several classes, features must be (images, masks, classes).")
         scores = monitoring.BatchScores(probabilities, masks, labels)
         monitoring.summarize_images(images, masks, probabilities)
-        loss = self._loss(logits, masks, params, regularize=mode == _Modes.TRAIN)
+        require_choice("loss_fn_name", params["loss_fn_name"], LOSSES)
+        error = LOSSES[params["loss_fn_name"]](logits, masks)
+        if class_logits is not None:
+            error += _CLASS_WEIGHT * class_entropy(class_logits, classes)
+        loss = self._loss(error, params, regularize=mode == _Modes.TRAIN)
         if mode == _Modes.EVAL:
             return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=scores.metric_ops())
 
@@ -145,7 +181,12 @@ class UNet_v1:
         return convert_format(tf.cast(tensor, tf.float32), self.input_format, "NHWC")
 
     def _logits(
-        self, images: tf.Tensor, data_format: str, precision: Precision, reuse: bool = False
+        self,
+        images: tf.Tensor,
+        data_format: str,
+        precision: Precision,
+        training: bool,
+        reuse: bool = False,
     ) -> tf.Tensor:
         """From NHWC images to NHWC logits, computed in `data_format`."""
         layers = ImageLayers(
@@ -154,16 +195,26 @@ class UNet_v1:
             INITIALIZERS[self.weight_init_method],
             precision,
         )
+        is_resnet = self.unet_variant in resnet_unet.VARIANTS
+        step = tf.train.get_or_create_global_step() if training and is_resnet else None
         with tf.variable_scope(self.model_name, reuse=reuse):
             padded = mirror_to_multiple(images, SIZE_MULTIPLE)
-            inputs = precision.cast(convert_format(padded, "NHWC", data_format))
-            logits = unet_logits(
-                inputs, layers, VARIANTS[self.unet_variant], self.n_output_channels
-            )
-            logits = tf.cast(convert_format(logits, data_format, "NHWC"), tf.float32)
+            channels = self.n_output_channels + self.n_classes * (self.n_classes > 1)
+            if is_resnet:
+                steps = None if step is None else tf.cast(step, tf.float32)
+                # Every gradient then waits for the step to be read, and so does its increment.
+                with tf.control_dependencies([steps] if training else []):
+                    inputs = tf.identity(precision.cast(padded))
+                encoder = resnet_unet.VARIANTS[self.unet_variant]
+                logits = resnet_unet.ResNetUNet(encoder, steps, precision).logits(inputs, channels)
+            else:
+                inputs = precision.cast(convert_format(padded, "NHWC", data_format))
+                logits = unet_logits(inputs, layers, VARIANTS[self.unet_variant], channels)
+                logits = convert_format(logits, data_format, "NHWC")
+            logits = tf.cast(logits, tf.float32)
             if padded is not images:
                 logits = logits[:, : tf.shape(images)[1], : tf.shape(images)[2]]
-            logits.set_shape(images.shape[:3].concatenate([self.n_output_channels]))
+            logits.set_shape(images.shape[:3].concatenate([channels]))
         return logits
 
     def _variables(self) -> Tuple[tf.Variable, ...]:
@@ -172,11 +223,9 @@ class UNet_v1:
         return tuple(one for one in tf.trainable_variables() if one.name.startswith(prefix))
 
     def _loss(
-        self, logits: tf.Tensor, masks: tf.Tensor, params: Mapping[str, Any], regularize: bool
+        self, reconstruction: tf.Tensor, params: Mapping[str, Any], regularize: bool
     ) -> tf.Tensor:
-        require_choice("loss_fn_name", params["loss_fn_name"], LOSSES)
         with tf.name_scope("losses"):
-            reconstruction = LOSSES[params["loss_fn_name"]](logits, masks)
             total = monitoring.name_scalar("reconstruction_loss", reconstruction)
             penalty = tf.zeros([])
             if regularize and params["weight_decay"]:
@@ -187,17 +236,22 @@ class UNet_v1:
 
 
 def _optimizer(params: Mapping[str, Any]) -> tf.train.Optimizer:
-    global_step = tf.train.get_or_create_global_step()
+    """RMSProp's rate is a staircase. Adam's warms up, and then falls to nothing, as in nnU-Net."""
+    global_step, name = tf.train.get_or_create_global_step(), params.get("optimizer", OPTIMIZERS[0])
+    require_choice("optimizer", name, OPTIMIZERS)
+    peak, length = float(params["learning_rate"]), params["learning_rate_decay_steps"]
     with tf.name_scope("optimizers"):
-        rate = tf.train.exponential_decay(
-            float(params["learning_rate"]),
-            tf.identity(global_step, name="global_step_ref"),
-            params["learning_rate_decay_steps"],
-            params["learning_rate_decay_factor"],
-            staircase=True,
-        )
+        step = tf.identity(global_step, name="global_step_ref")
+        if name == "adam":
+            done = tf.minimum(tf.cast(step + 1, tf.float32) / (length + 1), 1)
+            rate = peak * tf.minimum(done / _WARM_SHARE, (1 - done) ** _DECAY_POWER)
+        else:
+            factor = params["learning_rate_decay_factor"]
+            rate = tf.train.exponential_decay(peak, step, length, factor, staircase=True)
         rate = tf.maximum(rate, params.get("learning_rate_minimum", 0.0))
         rate = monitoring.name_scalar("learning_rate", rate)
+    if name == "adam":
+        return tf.train.AdamOptimizer(rate, beta2=0.99)
     return tf.train.RMSPropOptimizer(
         rate, params["rmsprop_decay"], params["rmsprop_momentum"], centered=True
     )

@@ -1,95 +1,187 @@
 """`--model unet`: defect segmentation."""
 
 from pathlib import Path
-from typing import Any, Dict, Optional, Sequence, Tuple
+from typing import Any, Dict, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.estimators.image_inputs import require_path, served_as
+from gradwire.estimators.image_inputs import require_path
 from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel
-from gradwire.estimators.unet import evaluation
+from gradwire.estimators.task import (
+    Choice,
+    Evaluation,
+    Given,
+    Outputs,
+    Task,
+    TaskData,
+    TrainedModel,
+    Weights,
+)
+from gradwire.estimators.unet import auto, encoder, evaluation, serving
 from gradwire.estimators.unet.model_fn import UNet_v1
-from gradwire.estimators.unet.params import PARAMS, PRESETS
-from gradwire.estimators.unet.tiles import predict_image
-from gradwire.models.normalization import NORMALIZATIONS
-from gradwire.pipelines.io.image_files import quiet_decoders, read_image
+from gradwire.estimators.unet.operating_point import OperatingPoint, Search
+from gradwire.estimators.unet.params import PARAMS, PRESETS, check_together
+from gradwire.estimators.unet.prediction import predict_files
+from gradwire.models import resnet_unet
+from gradwire.models.normalization import Z_SCORE, normalize
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
-from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
+from gradwire.pipelines.segmentation.folder import open_folder
 from gradwire.pipelines.segmentation.generated import generated_set
-from gradwire.pipelines.segmentation.mask_rules import check_setting
-from gradwire.pipelines.segmentation.predictions import plan_predictions, write_prediction
+from gradwire.pipelines.segmentation.predictions import EXTRAS
+from gradwire.pipelines.segmentation.reading import FolderOptions
+from gradwire.pipelines.segmentation.samples import SegmentationSet
+
+_POOR_DICE, _POOR_RATE = 0.5, 0.5
 
 
 class UNetTask(Task):
     PARAMS, PRESETS = PARAMS, PRESETS
     METRICS = {"dice_defective": "max", "iou_defective": "max"}
+    TITLES = evaluation.TITLES
+    OPTIONS = EXTRAS
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        check_setting(params["mask_rule"])
-        self._model = UNet_v1(
-            compute_format=params["compute_format"],
-            unet_variant=params["unet_variant"],
-            activation_fn=params["activation_fn"],
-            weight_init_method=params["weight_init_method"],
-        )
+        check_together(params)
+        self._class_names: Sequence[str] = params.get("class_names", ())
+        self._exported_point = OperatingPoint()
+
+    def choose_params(
+        self, path: Optional[Path], skip_bad_records: bool, given: Given
+    ) -> Mapping[str, Choice]:
+        def images(channels: int, validation_share: float) -> SegmentationSet:
+            changes = {"input_channels": channels, "validation_share": validation_share}
+            return _open(path, skip_bad_records, {**self.params, **changes})
+
+        return auto.choose(images, self.params, given)
 
     def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
         """The images and their split do not depend on the seed, so jobs can be compared."""
-        params, channels = self.params, self.params["input_channels"]
-        if path is None:
-            images = generated_set(channels)
-        else:
-            options = FolderOptions(
-                channels,
-                params["held_out_share"],
-                params["held_out_split"],
-                params["missing_mask"] == "clean",
-                skip_bad_records,
-                params["mask_rule"],
-            )
-            images = open_folder(path, options)
+        params, images = self.params, _open(path, skip_bad_records, self.params)
         crops = CropOptions(
             params["crop_size"],
             params["crops_per_image"],
             params["defect_crop_share"],
             params["augmentation"],
+            params["shrink"],
+            params["jitter"],
+            params["input_normalization"] == Z_SCORE,
         )
-        training = CropSource(images.training, channels, crops)
         return TaskData(
-            training, images.held_out, images.description, images.fingerprint, images.skipped
+            CropSource(images.training, params["input_channels"], crops),
+            images.held_out,
+            images.description,
+            images.fingerprint,
+            images.skipped,
+            {"class_names": list(images.class_names)} if images.class_names else {},
+            images.validation,
         )
 
     def model_fn(
         self, features: Any, labels: Any, mode: str, params: Params
     ) -> tf.estimator.EstimatorSpec:
-        return self._model(features, labels, mode, params)
+        if mode == tf.estimator.ModeKeys.PREDICT:
+            # In NHWC, so that an export runs well on any host.
+            return serving.predict(self._network("NHWC"), features, params, self._exported_point)
+        return self._network(params["compute_format"])(features, labels, mode, params)
 
     def model_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
+        name, pixels = self.params["input_normalization"], tf.cast(batch["image"], tf.float32)
         masks = tf.cast(batch["mask"], tf.float32) / 255
-        return (self._normalize(batch["image"]), masks), batch["label"]
+        classes = [batch["classes"]] if "classes" in batch else []
+        return (normalize(name, pixels, batch.get("moments")), masks, *classes), batch["label"]
 
     def serving_input_receiver_fn(self) -> Any:
-        shape = [None, None, None, self.params["input_channels"]]
-        images = tf.placeholder(tf.uint8, shape, name="images")
-        return served_as(images, self._normalize(images))
+        return serving.receiver(self.params["input_channels"])
+
+    def pretrained_weights(self, drawn: Weights) -> Weights:
+        source, prefix = self.params["encoder"], "UNet_v1/encoder/"
+        if source == encoder.NONE:
+            return {}
+        weights = encoder.read_encoder(source, self.params["input_channels"])
+        shapes = {
+            name[len(prefix) :]: drawn[name].shape for name in drawn if name.startswith(prefix)
+        }
+        encoder.require_fit(source, weights, shapes)
+        return {prefix + name: value for name, value in weights.items()}
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         """A pixel's median is above a threshold if most members put it there."""
-        return {key: np.median([one[key] for one in outputs], axis=0) for key in outputs[0]}
+        voted = {"probabilities": np.median([one["probabilities"] for one in outputs], axis=0)}
+        if "classes" in outputs[0]:
+            classes = np.array([one["classes"] for one in outputs])
+            backing = np.array([np.sum(classes == one, axis=0) for one in classes])
+            voted["classes"] = np.take_along_axis(classes, backing.argmax(0)[None], 0)[0]
+        return voted
 
     def evaluate(self, model: TrainedModel) -> Evaluation:
-        return evaluation.evaluate(model, model.open_data().held_out, self.params["tile_size"])
+        data, point = model.open_data(), self._operating_point(model)
+        names = data.derived_params.get("class_names", ()) if self._class_names else ()
+        evaluated = evaluation.evaluate(model, data.held_out, names, point)
+        return evaluated._replace(advice=self._advice(evaluated))
 
     def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
-        def write_mask(files: Tuple[Path, Path]) -> None:
-            with quiet_decoders():
-                image = read_image(files[0], self.params["input_channels"])
-            write_prediction(files[1], predict_image(image, model, self.params["tile_size"]) > 0.5)
+        path, point = require_path(path), self._operating_point(model)
+        return predict_files(model, path, out, self._class_names, point)
 
-        return len(model.map(write_mask, plan_predictions(require_path(path), out)))
+    def before_export(self, model: TrainedModel) -> None:
+        self._exported_point = self._operating_point(model)
 
-    def _normalize(self, images: tf.Tensor) -> tf.Tensor:
-        return NORMALIZATIONS[self.params["input_normalization"]](tf.cast(images, tf.float32))
+    def _network(self, compute_format: str) -> UNet_v1:
+        return UNet_v1(
+            compute_format=compute_format,
+            unet_variant=self.params["unet_variant"],
+            activation_fn=self.params["activation_fn"],
+            weight_init_method=self.params["weight_init_method"],
+            n_classes=max(len(self._class_names), 1),
+        )
+
+    def _operating_point(self, model: TrainedModel) -> OperatingPoint:
+        """What the user gives wins over what validation chooses, and that over 0.5 and no area."""
+        values = {name: self.params[name] for name in OperatingPoint._fields}
+        given = {name: value for name, value in values.items() if value is not None}
+
+        def choose(data: TaskData) -> Params:
+            if not data.validation:
+                return {}
+            return evaluation.choose_point(
+                model, data.validation, Search.around(**values)
+            )._asdict()
+
+        is_open = self.params["validation_share"] and len(given) < len(values)
+        return OperatingPoint(**{**(model.calibrated(choose) if is_open else {}), **given})
+
+    def _advice(self, evaluated: Evaluation) -> str:
+        dice, passed = (evaluated.metrics[key] for key in ("dice_defective", "true_negative_rate"))
+        faults = ["finds the defects poorly"] * (dice is not None and dice < _POOR_DICE)
+        faults += ["flags most clean images"] * (passed is not None and passed < _POOR_RATE)
+        if (
+            not faults
+            or not self.params["data"]
+            or self.params["unet_variant"] in resnet_unet.VARIANTS
+        ):
+            return ""
+        return (
+            f"This model {' and '.join(faults)}. Try --preset auto in a new --model-dir: it fits "
+            "the recipe to your images, starts from a pretrained encoder, and chooses a threshold."
+        )
+
+
+def _open(path: Optional[Path], skip_bad_records: bool, params: Params) -> SegmentationSet:
+    if path is None:
+        return generated_set(params["input_channels"], params["validation_share"])
+    options = FolderOptions(
+        params["input_channels"],
+        params["held_out_share"],
+        params["held_out_split"],
+        params["missing_mask"] == "clean",
+        skip_bad_records,
+        params["mask_rule"],
+        params["layout"],
+        params["boxes"] == "fill",
+        params["classes"],
+        params.get("class_names", ()),
+        params["validation_share"],
+    )
+    return open_folder(path, options)

@@ -1,49 +1,73 @@
 """Predicts a whole image at its own resolution, in bounded memory."""
 
-from typing import Callable, Iterator, Sequence, Tuple
+import math
+from typing import Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.estimators.task import Outputs
+from gradwire.estimators.params import Params
+from gradwire.estimators.task import TrainedModel
+from gradwire.models import resnet_unet
 from gradwire.models.normalization import REACH
 from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE
+from gradwire.pipelines.segmentation.samples import histogram, moments
 
-Predictor = Callable[[np.ndarray], Outputs]
+TILE_SIGNATURE = "tile"
 
 MARGIN = CONTEXT + REACH
 """How far from a cut the predictions of a tile differ from those of the whole image."""
 
 
-def predict_image(image: np.ndarray, predictor: Predictor, tile_size: int) -> np.ndarray:
-    """The defect probabilities [height, width] of a uint8 image [height, width, channels].
+class Prediction(NamedTuple):
+    """Both are [height, width]."""
 
-    A side longer than `tile_size` is cut into tiles. They start on the pooling grid and overlap by
-    all that the network can see, so the result is that of one pass over the whole image.
-    """
-    probabilities = np.empty(image.shape[:2], np.float32)
-    for rows, kept_rows in _spans(image.shape[0], tile_size):
-        for columns, kept_columns in _spans(image.shape[1], tile_size):
-            tile = predictor(image[None, rows, columns])["probabilities"][0, :, :, 0]
-            probabilities[rows, columns][kept_rows, kept_columns] = tile[kept_rows, kept_columns]
-    return probabilities
+    probabilities: np.ndarray
+    """Of any defect."""
+
+    classes: np.ndarray
+    """The likeliest, from 1 up, if the pixel is a defect."""
 
 
-def predict_window(
-    image: np.ndarray, window: Sequence[slice], predictor: Predictor, tile_size: int
-) -> np.ndarray:
-    """`predict_image(...)[window]`, at the cost of the window and its surroundings alone."""
-    around, inside = [], []
-    for span in window:
-        start = max(span.start - span.start % SIZE_MULTIPLE - MARGIN, 0)
-        around.append(slice(start, span.stop + -span.stop % SIZE_MULTIPLE + MARGIN))
-        inside.append(slice(span.start - start, span.stop - start))
-    return predict_image(image[tuple(around)], predictor, tile_size)[tuple(inside)]
+def grid_of(params: Params) -> int:
+    """The pixels of the image that one of the network's coarsest places covers."""
+    return round(SIZE_MULTIPLE * params["shrink"])
 
 
-def _spans(length: int, tile_size: int) -> Iterator[Tuple[slice, slice]]:
-    """Along one axis: each tile's place in the image, and the part of the tile to keep."""
-    start = 0
-    while start + tile_size < length:
-        yield slice(start, start + tile_size), slice(MARGIN if start else 0, -MARGIN)
-        start += tile_size - 2 * MARGIN
-    yield slice(start, length), slice(MARGIN if start else 0, None)
+class Tiler:
+    """Tiles start on the pooling grid and overlap by all that the network can see, so the result
+    is that of one pass over the whole image."""
+
+    def __init__(self, model: TrainedModel, params: Params) -> None:
+        is_resnet = params["unet_variant"] in resnet_unet.VARIANTS
+        reach = REACH + (resnet_unet.CONTEXT if is_resnet else CONTEXT) + 4 * (params["shrink"] > 1)
+        self._model, self._grid = model, grid_of(params)
+        self._margin = math.ceil(reach / SIZE_MULTIPLE) * self._grid
+        wanted = params["tile_size"] // SIZE_MULTIPLE * self._grid
+        self._side = max(wanted, 2 * self._margin + 2 * self._grid)
+
+    def predict(self, image: np.ndarray, window: Sequence[slice] = ()) -> Prediction:
+        """For a uint8 image [height, width, channels]. A window costs only its surroundings."""
+        of_image, around, inside = moments(histogram(image))[None], [], []
+        for span in window:
+            start = max(span.start - span.start % self._grid - self._margin, 0)
+            around.append(slice(start, span.stop + -span.stop % self._grid + self._margin))
+            inside.append(slice(span.start - start, span.stop - start))
+        image = image[tuple(around)]
+        planes = Prediction(
+            np.empty(image.shape[:2], np.float32), np.ones(image.shape[:2], np.uint8)
+        )
+        for rows, kept_rows in self._spans(image.shape[0]):
+            for columns, kept_columns in self._spans(image.shape[1]):
+                inputs = {"images": image[None, rows, columns], "moments": of_image}
+                for name, tile in self._model(inputs, TILE_SIGNATURE).items():
+                    kept = getattr(planes, name)[rows, columns]
+                    kept[kept_rows, kept_columns] = tile[0, kept_rows, kept_columns, 0]
+        return Prediction(*(plane[tuple(inside)] for plane in planes))
+
+    def _spans(self, length: int) -> Iterator[Tuple[slice, slice]]:
+        """Along one axis: each tile's place in the image, and the part of the tile to keep."""
+        start, margin = 0, self._margin
+        while start + self._side < length:
+            yield slice(start, start + self._side), slice(margin if start else 0, -margin)
+            start += self._side - 2 * margin
+        yield slice(start, length), slice(margin if start else 0, None)

@@ -1,9 +1,11 @@
 """Reads a model's weights alone, for evaluation, export or the start of another job."""
 
+import re
 import warnings
 from pathlib import Path
-from typing import Dict, List, Sequence, Tuple
+from typing import Callable, Dict, Iterable, List, Sequence, Tuple, TypeVar
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints import variables
@@ -11,6 +13,8 @@ from gradwire.checkpoints.store import DamagedCheckpoint, Store, step_of
 from gradwire.errors import DataError, GradwireWarning
 
 AVERAGE_SUFFIX = "/weight_average"
+
+T = TypeVar("T")
 
 
 def weights() -> List[tf.Variable]:
@@ -29,19 +33,42 @@ class WeightsReader:
 
     def restore(self, session: tf.Session, source: Path) -> int:
         """Takes a checkpoint, or the newest readable one in a directory. Returns its step."""
-        problems: List[str] = []
-        for prefix in _checkpoints_at(source):
-            try:
-                variables.require_variables(prefix, self._weights)
-                self._saveables.restore(session, prefix)
-            except DamagedCheckpoint as error:
-                problems.append(str(error))
-                continue
-            for problem in problems:
-                warnings.warn(f"{problem}. Using {prefix} instead.", GradwireWarning, stacklevel=2)
-            self.prefix = prefix
-            return max(0, step_of(prefix))
-        raise DataError("; ".join(problems) + "." if problems else f"{source} has no checkpoint.")
+
+        def read(prefix: str) -> None:
+            variables.require_variables(prefix, self._weights)
+            self._saveables.restore(session, prefix)
+
+        self.prefix, _ = _from_newest_readable(source, read)
+        return max(0, step_of(self.prefix))
+
+
+def read_weights(source: Path, names: Iterable[str]) -> Tuple[str, Dict[str, np.ndarray]]:
+    """The checkpoint that `WeightsReader` would take, and those of `names` that it has."""
+
+    def read(prefix: str) -> Dict[str, np.ndarray]:
+        with variables.reading(prefix) as alias:
+            reader = tf.train.NewCheckpointReader(alias)
+            return {
+                name: np.asarray(reader.get_tensor(name))
+                for name in names
+                if reader.has_tensor(name)
+            }
+
+    return _from_newest_readable(source, read)
+
+
+def _from_newest_readable(source: Path, read: Callable[[str], T]) -> Tuple[str, T]:
+    problems: List[str] = []
+    for prefix in _checkpoints_at(source):
+        try:
+            result = read(prefix)
+        except DamagedCheckpoint as error:
+            problems.append(str(error))
+            continue
+        for problem in problems:
+            warnings.warn(f"{problem}. Using {prefix} instead.", GradwireWarning, stacklevel=3)
+        return prefix, result
+    raise DataError("; ".join(problems) + "." if problems else f"{source} has no checkpoint.")
 
 
 def shapes_in(source: Path) -> Dict[str, Tuple[int, ...]]:
@@ -71,11 +98,13 @@ def shapes_in(source: Path) -> Dict[str, Tuple[int, ...]]:
 
 
 def _checkpoints_at(source: Path) -> List[str]:
+    """Published checkpoints may be a single file, in TensorFlow's first format."""
     if not source.is_dir():
-        prefix = str(source.with_suffix("") if source.suffix == ".index" else source)
-        return [prefix] if Path(f"{prefix}.index").exists() else []
+        prefix = re.sub(r"\.(index|meta|data-[0-9]+-of-[0-9]+)$", "", str(source))
+        return [prefix] if Path(f"{prefix}.index").exists() or Path(prefix).is_file() else []
     store = Store(source)
     plain = store.plain_checkpoint()
     store.require_known_version()
     prefixes = [store.prefix(step) for step in store.steps()] + ([plain] if plain else [])
-    return sorted(prefixes, key=step_of, reverse=True)
+    single = [str(path) for path in source.glob("*.ckpt") if path.is_file()]
+    return sorted(prefixes, key=step_of, reverse=True) or single * (len(single) == 1)

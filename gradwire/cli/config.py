@@ -26,7 +26,7 @@ _FLAGS_WITHIN = {
     "sync_params": (),
 }
 # These describe the run that wrote the file.
-_FACTS = ("ranks", "data_fingerprint", "derived_params", "defaults", "auto_reason")
+_FACTS = ("ranks", "data_fingerprint", "derived_params", "defaults", "auto_reason", "chosen")
 
 
 def fill_in(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:

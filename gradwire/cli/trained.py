@@ -20,6 +20,7 @@ def add_evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", metavar="DIR", help="for result.json and report.html (default: the job's folder)"
     )
+    _add_pictures(parser)
     flags.add_ranks(parser)
 
 
@@ -34,6 +35,13 @@ def add_predict(parser: argparse.ArgumentParser) -> None:
         parser, "an image, or a folder of them; for ncf and your own model, by default its own data"
     )
     parser.add_argument("--out", metavar="DIR", help="default: predictions/ in the job's folder")
+    _add_pictures(parser)
+    parser.add_argument(
+        "--user",
+        nargs="+",
+        metavar="ID",
+        help="for ncf: recommend to these users alone, and print the result",
+    )
     flags.add_ranks(parser)
 
 
@@ -77,7 +85,14 @@ def sample(args: argparse.Namespace) -> int:
 
 def add_export(parser: argparse.ArgumentParser) -> None:
     _add_trained(parser)
-    parser.add_argument("--out", metavar="DIR", help="default: export/ in the job's folder")
+    parser.add_argument(
+        "--out", metavar="DIR", help="default: export/, or serving/, in the job's folder"
+    )
+    parser.add_argument(
+        "--serving",
+        action="store_true",
+        help="add a numbered version to the folder, as TensorFlow Serving expects",
+    )
     parser.add_argument("--np", "-np", type=int, help=argparse.SUPPRESS)
 
 
@@ -95,6 +110,16 @@ def _add_trained(parser: argparse.ArgumentParser) -> None:
         metavar="WHICH",
         help="best, last or a step that the folder has kept (default: last)",
     )
+
+
+def _add_pictures(parser: argparse.ArgumentParser) -> None:
+    for name, what in (
+        ("probabilities", "a map of probabilities"),
+        ("overlays", "the marked image"),
+    ):
+        parser.add_argument(
+            f"--{name}", action="store_true", help=f"for unet: also write {what} for each image"
+        )
 
 
 def _start(command: str, request: UseRequest, args: argparse.Namespace) -> int:

@@ -5,17 +5,19 @@ import hashlib
 import itertools
 import os
 from pathlib import Path
-from typing import Iterator, NamedTuple, Optional, Sequence
+from typing import Dict, Iterator, NamedTuple, Optional, Sequence
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators.params import storable
-from gradwire.estimators.task import TaskData
+from gradwire.estimators import sync
+from gradwire.estimators.params import Params, storable
+from gradwire.estimators.task import Given, TaskData
 from gradwire.files import is_address, names_something, paths_matching
 from gradwire.jobs import stored
 from gradwire.jobs.console import Console
-from gradwire.jobs.spec import JobSpec
+from gradwire.jobs.request import AUTO, JobFlags
+from gradwire.jobs.spec import JobSpec, preset_values
 
 # Bounds on the time that a fingerprint of files takes.
 _LISTED_FILES, _READ_FILES, _READ_BYTES = 10_000, 100, 1 << 18
@@ -46,11 +48,59 @@ class Data(NamedTuple):
         )
 
 
-def open_data(spec: JobSpec, console: Optional[Console] = None) -> Data:
+def with_params_chosen(spec: JobSpec, flags: JobFlags) -> JobSpec:
+    """A new job under `--preset auto`, with what its task finds in the data. For all ranks."""
+    if spec.preset != AUTO or not spec.task_class.defines("choose_params"):
+        return spec
+    preset = preset_values(spec)
+    typed = {*flags.set, *(name for name in ("steps", "batch_size") if name in flags.given())}
+    params = {**spec.params, **{name: preset[name] for name in set(spec.chosen) - typed}}
+    spec = dataclasses.replace(spec, params=params)
+    names = typed | {name for name in preset if params[name] != preset[name]}
+    everyone = Group.of_all_ranks()
+    given = Given(names, everyone.size, spec.epochs, _params_at(spec.init_from))
+    task, skips = spec.task(trains=False), spec.on_bad_record == "skip"
+    found = task.choose_params(_path_of(spec), skips, given)
+    mine = {name: tuple(choice) for name, choice in found.items() if name not in names}
+    # Hosts may differ in what they can download.
+    choices = allgather_value(everyone, mine)[0]
+    params.update({name: value for name, (value, _) in choices.items()})
+    reasons = {name: reason for name, (_, reason) in choices.items()}
+    # A default of the exchange follows from the number of steps.
+    before, after = (
+        sync.defaults(spec.sync, None if spec.epochs else steps)
+        for steps in (task.params["steps"], params["steps"])
+    )
+    following = {
+        key: after[key]
+        for key in after
+        if key not in typed and spec.sync_params[key] == before[key]
+    }
+    return dataclasses.replace(spec, chosen=reasons, sync_params={**spec.sync_params, **following})
+
+
+def describe_choices(spec: JobSpec) -> Dict[str, str]:
+    """The reason for each `name=value`."""
+    return {f"{name}={spec.params[name]}": reason for name, reason in spec.chosen.items()}
+
+
+def _params_at(checkpoint: Optional[str]) -> Optional[Params]:
+    if checkpoint is None:
+        return None
+    folder = Path(checkpoint) if os.path.isdir(checkpoint) else Path(checkpoint).parent
+    return dict((stored.read_settings(folder / stored.SETTINGS) or {}).get("params", {}))
+
+
+def _path_of(spec: JobSpec) -> Optional[Path]:
     path = None if spec.data_path is None else Path(spec.data_path)
-    is_local = path is not None and not is_address(str(spec.data_path))
-    if path and is_local and not names_something(path):
+    if path and not is_address(str(spec.data_path)) and not names_something(path):
         raise UsageError(f"The job's data was at {path}, which is gone. Name it with --data.")
+    return path
+
+
+def open_data(spec: JobSpec, console: Optional[Console] = None) -> Data:
+    path = _path_of(spec)
+    is_local = path is not None and not is_address(str(spec.data_path))
     task, examples = spec.task(trains=False), None
     if task.defines("open_data"):
         examples = task.open_data(path, spec.on_bad_record == "skip")

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import re
 from pathlib import Path
-from typing import List, Optional, Sequence
+from typing import Any, List, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -21,7 +21,7 @@ from gradwire.jobs.data import Data, open_data
 from gradwire.jobs.job import Job, Member
 from gradwire.jobs.request import UseRequest
 from gradwire.jobs.results import Evaluated
-from gradwire.jobs.spec import JobSpec, differences
+from gradwire.jobs.spec import JobSpec, differences, is_same_data
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.events import EventFile
 from gradwire.runtime import leaving
@@ -34,7 +34,8 @@ def evaluate(request: UseRequest, console: Console) -> None:
     data = open_data(job.spec, console)
     console.say(f"Evaluating {job.directory} on {Group().size} rank(s)")
     wanted = dataclasses.replace(job.spec, data_fingerprint=data.fingerprint)
-    changes = differences(JobSpec.load(job.directory, request.job), wanted)
+    saved = JobSpec.load(job.directory, request.job)
+    changes = differences(saved, wanted, for_scores=True)
     earlier = job.members[0].weights
     notes = [f"it was trained with {', '.join(changes)}"] * bool(changes)
     notes += [f"{earlier.name} is not its last checkpoint"] if earlier else []
@@ -42,7 +43,19 @@ def evaluate(request: UseRequest, console: Console) -> None:
     if notes:
         notes = [f"This is not the job's own result: {', and '.join(notes)}."]
         console.say(notes[0])
-    publish(job, None, data, out, notes, console, is_own=not notes)
+    is_same = is_same_data(job.spec.data_fingerprint, data.fingerprint)
+    own = (lambda: data.examples) if is_same else functools.partial(job.open_own_data, request.job)
+    publish(
+        job,
+        None,
+        data,
+        out,
+        notes,
+        console,
+        not notes,
+        options=request.options(),
+        open_own_data=own,
+    )
 
 
 def publish(
@@ -53,13 +66,22 @@ def publish(
     notes: List[str],
     console: Console,
     is_own: bool = True,
+    **of_command: Any,
 ) -> None:
     """`trainings` has each member's figures. None takes those that were saved.
 
     `is_own` says that the data, the settings and the step are those that training ended with.
+    `of_command` goes into the models' `Use`.
     """
     progress = functools.partial(console.on_progress, "evaluating")
-    use = Use(lambda: data.examples, job.spec.on_bad_record == "skip", trainings is None, progress)
+    use = Use(
+        lambda: data.examples,
+        job.spec.on_bad_record == "skip",
+        trainings is None,
+        progress,
+        out,
+        **of_command,
+    )
     with job.model(use) as model:
         evaluated = _score(model)
         members = list(map(_score, model.members)) if job.is_ensemble else []
@@ -110,7 +132,7 @@ def _score(model: Model) -> Evaluated:
         name: value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
         for name, value in evaluation.metrics.items()
     }
-    return Evaluated(model.step, metrics, evaluation.pictures, skipped)
+    return Evaluated(model.step, metrics, evaluation, skipped)
 
 
 def _write_events(model_dir: Path, step: int, metrics: Metrics) -> None:

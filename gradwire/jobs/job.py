@@ -1,16 +1,19 @@
 """A job in its model directory: its members, and the checkpoint that a command is to use."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
-from typing import Iterator, List, NamedTuple, Optional, Union
+from typing import Iterator, List, NamedTuple, Optional, Sequence, Union
 
 from gradwire.checkpoints.store import Store
 from gradwire.errors import UsageError
 from gradwire.estimators.loop.history import Goal, History
 from gradwire.estimators.loop.trained import Model, Use
+from gradwire.estimators.task import TaskData
 from gradwire.jobs import stored
+from gradwire.jobs.data import open_data
 from gradwire.jobs.ensemble import Ensemble
-from gradwire.jobs.request import UseRequest
+from gradwire.jobs.request import JobFlags, UseRequest
 from gradwire.jobs.spec import JobSpec, resolve
 
 
@@ -22,11 +25,10 @@ class Member(NamedTuple):
     weights: Optional[Path] = None
     """A checkpoint, or a folder whose newest is meant. By default, `directory`."""
 
-    def model(self, use: Use, voters: Optional[List[Model]] = None) -> Model:
+    def model(self, use: Use, voters: Sequence[Model] = (), folder: Optional[Path] = None) -> Model:
         self.spec.use_kernels(trains=False)
-        return Model(
-            self.spec.task(trains=False), self.weights or self.directory, use, voters or ()
-        )
+        task, source = self.spec.task(trains=False), self.weights or self.directory
+        return Model(task, source, use, voters, folder or self.directory)
 
 
 class Job(NamedTuple):
@@ -54,6 +56,8 @@ class Job(NamedTuple):
         if flags.model not in (None, saved.model):
             raise UsageError(f"{folder} holds a {saved.model}, not a {flags.model}.")
         job = cls.of(resolve(flags, saved), folder, Ensemble.load(folder))
+        for name in sorted(set(request.options()) - set(job.spec.task_class.OPTIONS)):
+            raise UsageError(f"--{name} is not for {job.spec.title}.")
         if request.checkpoint == "best" and job.is_ensemble:
             raise UsageError(
                 "An ensemble is scored at its end alone, so it has no best checkpoint."
@@ -65,10 +69,15 @@ class Job(NamedTuple):
     def model(self, use: Use) -> Iterator[Model]:
         """For an ensemble, the vote of its members."""
         with contextlib.ExitStack() as stack:
+            plain = dataclasses.replace(use, options={})
             voters = [
-                stack.enter_context(one.model(use)) for one in self.members * self.is_ensemble
+                stack.enter_context(one.model(plain)) for one in self.members * self.is_ensemble
             ]
-            yield stack.enter_context(self.members[0].model(use, voters))
+            yield stack.enter_context(self.members[0].model(use, voters, self.directory))
+
+    def open_own_data(self, flags: JobFlags) -> Optional[TaskData]:
+        """The data that it was trained on, whatever the command's `--data` is."""
+        return open_data(resolve(JobFlags(), JobSpec.load(self.directory, flags))).examples
 
     def describe_compression(self) -> str:
         """Names each setting once, where the members of an ensemble have several."""

@@ -16,7 +16,7 @@ from gradwire.estimators.params import parse_value
 from gradwire.graphs import session_config
 from gradwire.jobs import results, stored
 from gradwire.jobs.console import Console
-from gradwire.jobs.data import open_data
+from gradwire.jobs.data import open_data, with_params_chosen
 from gradwire.jobs.request import JobFlags, Request
 from gradwire.jobs.spec import resolve
 from gradwire.pipelines.factory import OpenedSource, open_source
@@ -111,7 +111,7 @@ def _options(flags: JobFlags) -> Dict[str, Any]:
 
 def _open(flags: JobFlags, console: Console) -> _Input:
     if _is_a_models(flags):
-        spec = resolve(flags)
+        spec = with_params_chosen(resolve(flags), flags)
         data = open_data(spec, console)
         assert data.examples is not None
         opened = OpenedSource(data.examples.training, data.description, data.skipped, ())

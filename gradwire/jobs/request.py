@@ -7,7 +7,7 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence, Type, TypeVar, 
 from gradwire.pipelines.layout import Split, choose_split
 
 AUTO = "auto"
-"""For `--preprocessors`: measure what is fastest."""
+"""For `--preprocessors`: measure what is fastest. For `--preset`: look at the data."""
 
 T = TypeVar("T")
 
@@ -111,6 +111,15 @@ class UseRequest(Request):
 
     out: Optional[str] = None
     checkpoint: Union[str, int] = "last"
+    probabilities: bool = False
+    overlays: bool = False
+    user: Sequence[str] = ()
+    serving: bool = False
+
+    def options(self) -> Dict[str, Any]:
+        """Those that were given, of the flags that only some tasks understand."""
+        names = ("probabilities", "overlays", "user")
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,10 +10,11 @@ from gradwire.cc_ops import kernel_choice
 from gradwire.errors import GradwireWarning
 from gradwire.estimators.loop.history import Goal, History, merge
 from gradwire.estimators.loop.training import Ending, Trained
-from gradwire.estimators.task import Metrics, Picture
+from gradwire.estimators.task import Evaluation, Metrics
+from gradwire.files import write_csv
 from gradwire.jobs import stored
 from gradwire.jobs.console import Console, bytes_saved
-from gradwire.jobs.data import Data
+from gradwire.jobs.data import Data, describe_choices
 from gradwire.jobs.job import Job, Member
 from gradwire.jobs.spec import JobSpec
 from gradwire.jobs.stored import Result
@@ -30,7 +31,7 @@ _MOST_LEADING = 6
 class Evaluated(NamedTuple):
     step: int
     metrics: Metrics
-    pictures: Sequence[Picture]
+    shown: Evaluation
     skipped: Sequence[str]
     """One message for each bad held-out record that was left out."""
 
@@ -167,6 +168,8 @@ def publish(
     scored = {**_members(result, goal.metric), **_summary(result, goal.metric)}
     summary = {**scored, **_costs(result)}
     advice = [result["input_advice"]] if result.get("input_advice") else []
+    shown = evaluated.shown
+    advice += [shown.advice] if shown.advice else []
     write_page = functools.partial(
         write_report,
         out / "report.html",
@@ -177,7 +180,11 @@ def publish(
         metrics=evaluated.metrics,
         headline=list(headline),
         curves=_curves(history, next(iter(headline), goal.metric)),
-        pictures=evaluated.pictures,
+        pictures=shown.pictures,
+        lead=shown.summary,
+        charts=shown.charts,
+        titles=spec.task_class.TITLES,
+        choices=describe_choices(spec),
         settings=spec.flat(),
         layers=result.get("layers", ()),
         step_breakdown=result.get("step_breakdown") or {},
@@ -188,13 +195,17 @@ def publish(
             f"{spec.describe_compression()} moved more bytes than a dense allreduce would have."
         )
     suffix = " of the vote" * job.is_ensemble
-    rows = {name + suffix: format_metric(headline[name]) for name in headline}
+    rows = {**shown.summary, **{name + suffix: format_metric(headline[name]) for name in headline}}
     # After `evaluate`, the ranks and times of training would be taken for its own.
     rows.update(summary if outcome.is_new else scored)
-    with console.table_after(rows, Results=out / stored.RESULT, Report=out / "report.html"):
+    files = {Path(name).stem.replace("_", " ").capitalize(): out / name for name in shown.tables}
+    files.update(Results=out / stored.RESULT, Report=out / "report.html")
+    with console.table_after(rows, **files):
         for member, own in zip(job.members, result.get("members", ())):
             stored.write_result(out / member.directory.name, {"model": spec.model, **own})
         stored.write_result(out, result)
+        for name, table in shown.tables.items():
+            write_csv(out / name, table)
         write_page()
     for text in advice if outcome.is_new else ():
         console.say(f"\n{text}")

@@ -70,6 +70,8 @@ class JobSpec:
     """A user's `PARAMS` as they were, to notice an edit by."""
     auto_reason: str = ""
     """Why `--compressor auto` chose `grace`, if it did."""
+    chosen: Dict[str, str] = dataclasses.field(default_factory=dict)
+    """The `params` that `--preset auto` took from the data, each with its reason."""
 
     code: Sequence[str] = dataclasses.field(default=(), compare=False)
     """`JobFlags.code`, which is never stored."""
@@ -146,7 +148,11 @@ class JobSpec:
     def flat(self) -> Dict[str, Any]:
         """Each setting by name. One of the task's that shares a name is `params.<name>`."""
         hidden = ("params", "grace", "sync_params", "derived_params", "defaults", "auto_reason")
-        flat = {name: value for name, value in vars(self).items() if name not in (*hidden, "code")}
+        flat = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in (*hidden, "chosen", "code")
+        }
         flat.update({**self.grace, **self.sync_params})
         own = {**self.params, **self.derived_params}
         return {**flat, **{f"params.{key}" if key in flat else key: own[key] for key in own}}
@@ -168,7 +174,7 @@ class JobSpec:
         """A default that was edited in the user's file counts as set, unless a flag had set it."""
         if not self.defaults or self.model not in self.code:
             return self
-        now = _preset_values(self)
+        now = preset_values(self)
         params = {name: value for name, value in self.params.items() if name in now}
         params.update({key: now[key] for key in params if params[key] == self.defaults.get(key)})
         return dataclasses.replace(self, params=params, defaults=now)
@@ -221,11 +227,12 @@ def changes(saved: JobSpec, wanted: JobSpec) -> Dict[str, Tuple[Any, Any]]:
     return {key: (old, after[key]) for key, old in before.items() if after.get(key, old) != old}
 
 
-def differences(saved: JobSpec, wanted: JobSpec) -> List[str]:
-    """What makes `wanted` another job, in words."""
+def differences(saved: JobSpec, wanted: JobSpec, for_scores: bool = False) -> List[str]:
+    """What makes `wanted` another job, or `for_scores` another result, in words."""
     found = changes(saved, wanted)
     settings = settings_in(wanted.task_class.PARAMS)
     own = {name for name, setting in settings.items() if setting.resumable}
+    own -= {name for name in own if for_scores and settings[name].of_scores}
     free = {*_RESUMABLE, *own, *(f"params.{name}" for name in own)}
     free -= {name for name in settings if name not in own and f"params.{name}" not in wanted.flat()}
     return ["other data"] * bool(found.pop("data_fingerprint", None)) + [
@@ -246,7 +253,7 @@ def _moved(saved: str, given: Optional[str], built_in: Collection[str]) -> str:
     return given if given and identity(given, built_in) == identity(saved, built_in) else saved
 
 
-def _preset_values(spec: JobSpec) -> Params:
+def preset_values(spec: JobSpec) -> Params:
     presets: Dict[str, Mapping[str, Any]] = {"default": {}, **spec.task_class.PRESETS}
     if spec.preset not in presets:
         raise UsageError(
@@ -258,7 +265,7 @@ def _preset_values(spec: JobSpec) -> Params:
 
 def _with_preset(spec: JobSpec, flags: JobFlags, saved: Optional[JobSpec]) -> JobSpec:
     spec = dataclasses.replace(spec, preset=flags.preset or spec.preset)
-    values = _preset_values(spec)
+    values = preset_values(spec)
     if saved and (spec.model, spec.preset) == (saved.model, saved.preset):
         # A parameter that was added since has its preset's value.
         return dataclasses.replace(spec, params={**values, **saved.params})
@@ -268,7 +275,7 @@ def _with_preset(spec: JobSpec, flags: JobFlags, saved: Optional[JobSpec]) -> Jo
         path = os.fspath(own["data_path"])
         own["data_path"] = os.path.realpath(path) if os.path.exists(path) else path
     defaults = {} if spec.model in catalog.TASKS else values
-    return dataclasses.replace(spec, params=values, defaults=defaults, **own)
+    return dataclasses.replace(spec, params=values, defaults=defaults, chosen={}, **own)
 
 
 def _with_exchange(spec: JobSpec, flags: JobFlags) -> JobSpec:
@@ -297,7 +304,7 @@ def _with_exchange(spec: JobSpec, flags: JobFlags) -> JobSpec:
 def settable(spec: JobSpec) -> Dict[str, Mapping[str, Any]]:
     """For each field that `--set` reaches, its keys with a value of their type."""
     return {
-        "params": _preset_values(spec),
+        "params": preset_values(spec),
         "sync_params": sync.defaults(spec.sync),
         "grace": {key: value for key, value in spec.grace.items() if key not in _PARTS},
     }

@@ -12,8 +12,8 @@ RESULT, TRACE = "result.json", "trace.json"
 
 # Version 1 has no `sync`, `sync_params` and `auto_reason`. Up to 2, `params` holds the derived
 # parameters too, and there are no `init_from`, `evaluations`, `patience`, `ranks`, `defaults` and
-# `kernels`, which are the stock ones.
-SETTINGS_VERSION = 3
+# `kernels`, which are the stock ones. Up to 3, there is no `chosen`, and a U-Net has no `layout`.
+SETTINGS_VERSION = 4
 ENSEMBLE_VERSION = RESULT_VERSION = 1
 # Version 1 may lack `compressors` and the flag `evaluations`, and has no `seeds`, `patience` or
 # `kernels`.
@@ -39,6 +39,10 @@ def read_settings(path: Path, is_users: bool = False) -> Optional[Dict[str, Any]
             params = fields.get("params", {})
             derived = {key: params.pop(key) for key in _ONCE_AMONG_THE_PARAMS if key in params}
             fields["derived_params"] = derived
+    # Lists and names beside its masks were not read, and would now give it other data.
+    if fields and fields.get("model") == "unet" and "data_fingerprint" in fields:
+        with parsing(path):
+            fields.get("params", {}).setdefault("layout", "masks")
     return fields
 
 

@@ -13,9 +13,16 @@ from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
 from gradwire.estimators.loop import datasets, held_out, training
 from gradwire.estimators.loop.training import Ending, Trained
+from gradwire.files import reporting_storage_errors
 from gradwire.jobs import directory, evaluate, results, size_schedule, stored, tune
 from gradwire.jobs.console import Console
-from gradwire.jobs.data import Data, open_data, require_the_same_everywhere
+from gradwire.jobs.data import (
+    Data,
+    describe_choices,
+    open_data,
+    require_the_same_everywhere,
+    with_params_chosen,
+)
 from gradwire.jobs.directory import Saved
 from gradwire.jobs.ensemble import Ensemble
 from gradwire.jobs.job import Job
@@ -56,7 +63,10 @@ def train(
         if saved.spec:
             console.say(f"Settings: those in {model_dir / stored.SETTINGS}, and the flags")
     request = _continuing_ensemble(request, saved.ensemble)
-    spec, data = _with_data(_resolved(request, saved), saved, model_dir, console)
+    spec = _resolved(request, saved)
+    if not saved.has_checkpoint:
+        spec = with_params_chosen(spec, request.job)
+    spec, data = _with_data(spec, saved, model_dir, console)
     spec, caveats = _with_shared_kernels(spec)
 
     # What cannot work is refused before the folder is made.
@@ -80,6 +90,8 @@ def train(
         directory.require_shared(model_dir)
     if everyone.rank == 0:
         directory.save(model_dir, spec, ensemble)
+        with reporting_storage_errors(model_dir):
+            spec.task(trains=False).keep(data.examples, model_dir)
     job = Job.of(spec, model_dir, ensemble)
     notes = _announce(job, split, saved.has_checkpoint, caveats, console)
 
@@ -202,6 +214,9 @@ def _announce(
         f"{'Resuming' if is_resumed else 'Training'} {job.spec.title} on {split.compute_ranks} "
         f"rank(s) with {job.describe_compression()} ({' / '.join(parts)}), in {job.directory}"
     )
+    if job.spec.chosen and not is_resumed:
+        lines = map(": ".join, describe_choices(job.spec).items())
+        console.say("\n  ".join(["From the data, --preset auto chose:", *lines]))
     notes = [*filter(None, [job.spec.auto_reason]), *caveats]
     if split.preprocessors:
         notes.append(f"Input: {split.describe()}.")
@@ -244,6 +259,7 @@ def _run(
     if job.is_ensemble:
         member.directory.mkdir(parents=True, exist_ok=True)
         member.spec.save(member.directory)
+        member.spec.task(trains=False).keep(data.examples, member.directory)
     console.ranks = split.shards
     score = functools.partial(evaluate.during_training, member, data, console)
     plan = training.Plan(
@@ -256,6 +272,7 @@ def _run(
         score if spec.evaluations or spec.patience else None,
         spec.patience,
         member.directory / stored.TRACE if request.profile else None,
+        console.say,
     )
     with leaving.noting_sigterm():
         return training.train(member.spec.task(), data.examples, feed, plan)

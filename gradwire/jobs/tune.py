@@ -25,7 +25,7 @@ from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.graphs import session_config
 from gradwire.jobs import stored, weight_shapes
 from gradwire.jobs.console import Console
-from gradwire.jobs.data import Data, open_data
+from gradwire.jobs.data import Data, open_data, with_params_chosen
 from gradwire.jobs.directory import Saved
 from gradwire.jobs.request import LayoutFlags, Request, TrainRequest, TuneRequest
 from gradwire.jobs.spec import JobSpec, resolve
@@ -54,7 +54,7 @@ def tune(request: TuneRequest, console: Console) -> None:
     _require_not_newer(out)
     check(request)
     splits = all_splits(request.plan_for or everyone.size, request.layout.delivery or "shard")
-    spec = resolve(request.job)
+    spec = with_params_chosen(resolve(request.job), request.job)
     spec.use_kernels()
     data = open_data(spec, console)
     spec = with_compressor_chosen(data.completing(spec), data, Split(everyone.size), console)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, Dict, Mapping, Optional, Sequence, Tuple
 import numpy as np
 from PIL import Image
 
-from gradwire.report.charts import chart
+from gradwire.report.charts import chart, chart_of_several
 from gradwire.report.layout import definitions, section, table, text, write_page
 from gradwire.report.numbers import format_bytes, format_number
 
 if TYPE_CHECKING:  # Importing it would load TensorFlow.
-    from gradwire.estimators.task import Picture
+    from gradwire.estimators.task import Chart, Picture
 
 _LARGEST_PANEL = 512
 _SMALL_PANEL = 96
@@ -42,6 +42,10 @@ def write_report(
     layers: Sequence[Mapping[str, Any]] = (),
     step_breakdown: Optional[Mapping[str, float]] = None,
     step_advice: Optional[str] = None,
+    lead: Optional[Mapping[str, str]] = None,
+    charts: Sequence["Chart"] = (),
+    titles: Optional[Mapping[str, str]] = None,
+    choices: Optional[Mapping[str, str]] = None,
 ) -> None:
     """Writes the report atomically. A section with nothing in it is left out.
 
@@ -53,16 +57,29 @@ def write_report(
         curves: (step, value) points by the name of the chart.
         layers: The `name`, `elements`, `bytes` and `error` of each.
         step_breakdown: The seconds of each phase of a step.
+        lead: What the task says of its result, before all numbers.
+        titles: Plain names of metrics.
+        choices: What the preset took from the data, and why.
     """
-    top = [(key, format_number(metrics[key])) for key in headline if key in metrics]
+    titles = titles or {}
+    top = [
+        (titles.get(key, key), format_number(metrics[key])) for key in headline if key in metrics
+    ]
     body = [
+        definitions((lead or {}).items(), "pairs card"),
         definitions(top, "tiles", "card"),
+        section("Held-out results", "charts", "".join(chart_of_several(*each) for each in charts)),
         section("Job", "stack", definitions(summary.items(), "pairs card")),
         section("Training", "charts", "".join(chart(*curve) for curve in curves.items())),
         section("Where a step's time goes", "stack", _phases(step_breakdown or {}, step_advice)),
         section("Examples", "stack", "".join(map(_picture, pictures))),
-        section("Metrics", "stack", _metrics(metrics)),
+        section("Metrics", "stack", _metrics(metrics, titles)),
         section("Layers", "stack", _layers(layers) if layers else ""),
+        section(
+            "Chosen from the data",
+            "stack",
+            definitions((choices or {}).items(), "pairs card"),
+        ),
         section("Settings", "stack", definitions(settings.items(), "pairs card")),
     ]
     write_page(path, title, notes, body)
@@ -85,15 +102,18 @@ def _phases(seconds: Mapping[str, float], advice: Optional[str]) -> str:
     )
 
 
-def _metrics(metrics: Mapping[str, Optional[float]]) -> str:
+def _metrics(metrics: Mapping[str, Optional[float]], titles: Mapping[str, str]) -> str:
+    def named(name: str, key: str) -> str:
+        return f"{titles[name]} ({key})" if name in titles else key
+
     plain = []
     rows: Dict[str, Dict[str, str]] = {}
     for key, value in metrics.items():
         name, mark, threshold = key.partition(_THRESHOLD_MARK)
         if mark:
-            rows.setdefault(f"{name}{mark}<t>", {})[threshold] = format_number(value)
+            rows.setdefault(named(name, f"{name}{mark}<t>"), {})[threshold] = format_number(value)
         else:
-            plain.append((key, format_number(value)))
+            plain.append((named(key, key), format_number(value)))
     return definitions(plain, "pairs card") + (_threshold_table(rows) if rows else "")
 
 

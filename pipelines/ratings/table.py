@@ -1,11 +1,10 @@
 """Ratings as they were read, before anything is dropped."""
 
-import importlib
 from typing import Any, NamedTuple, Optional, Sequence
 
 import numpy as np
 
-from gradwire.errors import SetupError
+from gradwire.lazy import import_needed
 
 
 class Ratings(NamedTuple):
@@ -28,11 +27,4 @@ class Ratings(NamedTuple):
 
 
 def import_pandas() -> Any:
-    """A stack needs it only to read ratings."""
-    try:
-        return importlib.import_module("pandas")
-    except ImportError as error:
-        raise SetupError(
-            f"Reading ratings needs pandas, which this Python cannot import ({error}). Install it "
-            "with `python -m pip install pandas`."
-        ) from None
+    return import_needed("pandas", "Reading ratings")

@@ -1,13 +1,20 @@
 """Square training crops, most of them around a defect."""
 
-from typing import Dict, NamedTuple, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
+from PIL import Image, ImageFilter
 
-from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample
+from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample, histogram, moments
 from gradwire.pipelines.source import ExampleSource
 
 AUGMENTATIONS = ("none", "flips", "flips_and_turns", "reference")
+
+# At full jitter, each is multiplied or divided by up to this.
+_ZOOM, _STRETCH, _GAMMA, _CONTRAST = 1.35, 1.15, 1.45, 1.3
+_BRIGHTNESS, _NOISE = 0.3, 0.1  # In deviations of the image.
+_BLURRED_SHARE, _NOISY_SHARE = 0.1, 0.15
+_OVERHANG = 1 / 8
 
 
 class CropOptions(NamedTuple):
@@ -21,12 +28,21 @@ class CropOptions(NamedTuple):
 
     augmentation: str
 
+    shrink: float = 1.0
+    """A crop's pixel is this many of the image's across."""
+
+    jitter: float = 0.0
+    """How much size, tone and sharpness vary, from 0 to 1."""
+
+    has_moments: bool = False
+
 
 class CropSource(ExampleSource):
     """Gives a uint8 `image` and `mask`, and a `label` that is 1 if the crop shows a defect.
 
-    The epoch is measured in defective images, so their share of the crops is the same however many
-    clean images there are. An image smaller than the crop is extended by reflection.
+    Masks with class numbers also give `classes`. `moments` are the whole image's mean and
+    deviation. The epoch is measured in defective images, so their share of the crops is the same
+    however many clean images there are. An image smaller than the crop is extended by reflection.
     """
 
     def __init__(self, samples: Sequence[Sample], channels: int, options: CropOptions) -> None:
@@ -34,38 +50,67 @@ class CropSource(ExampleSource):
         self._defective = [sample for sample in samples if sample.defective]
         self._options = options
         self._outline_rows: Dict[int, np.ndarray] = {}
+        self._histograms: Dict[str, np.ndarray] = {}
         self.signature = {
             "image": (np.dtype(np.uint8), (options.size, options.size, channels)),
             "mask": (np.dtype(np.uint8), (options.size, options.size, 1)),
             "label": (np.dtype(np.int32), ()),
         }
+        if any(sample.is_numbered for sample in samples):
+            self.signature["classes"] = self.signature["mask"]
+        if options.has_moments:
+            self.signature["moments"] = (np.dtype(np.float32), (2,))
 
     def __len__(self) -> int:
         return len(self._defective) * self._options.per_image
 
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
-        random, size = np.random.RandomState(seed), self._options.size
-        if random.rand() < self._options.defect_share:
-            number = index // self._options.per_image
-            image, mask = self._defective[number].load()
+        random, options = np.random.RandomState(seed), self._options
+        extents = self._extents(random)
+        if random.rand() < options.defect_share:
+            number = index // options.per_image
+            sample = self._defective[number]
+            image, mask = sample.load()
             pixel = self._outline_pixel(number, mask, random)
-            wanted = [place - random.randint(size) for place in pixel]
+            wanted = [place - random.randint(extent) for place, extent in zip(pixel, extents)]
         else:
-            image, mask = self._samples[random.randint(len(self._samples))].load()
+            sample = self._samples[random.randint(len(self._samples))]
+            image, mask = sample.load()
             # Overshooting gives borders, which are rare in a uniform draw, their due.
-            wanted = [random.randint(side) - size // 2 for side in mask.shape]
-        top, left = (max(0, min(start, side - size)) for start, side in zip(wanted, mask.shape))
-        window = np.s_[top : top + size, left : left + size]
-        crop = np.dstack([image[window], mask[window]])
-        if crop.shape[:2] != (size, size):
-            padding = [(0, size - crop.shape[0]), (0, size - crop.shape[1]), (0, 0)]
-            crop = np.pad(crop, padding, mode="symmetric")
-        crop = _augment(crop, self._options.augmentation, random)
-        return {
-            "image": np.ascontiguousarray(crop[..., :-1]),
-            "mask": np.ascontiguousarray(crop[..., -1:]),
-            "label": np.array(crop[..., -1].max() >= DEFECT_LEVEL, np.int32),
+            wanted = [random.randint(side) - part // 2 for side, part in zip(mask.shape, extents)]
+        # Prediction extends an image by reflection, which must not look like a defect.
+        overhang = (
+            int(_OVERHANG * min(extents) * max(random.uniform(-1, 1), 0)) if options.jitter else 0
+        )
+        starts = [
+            max(-overhang, min(start, side - extent + overhang))
+            for start, side, extent in zip(wanted, mask.shape, extents)
+        ]
+        part = _window(mask, starts, extents)
+        planes = {
+            "image": _resized(_window(image, starts, extents), options.size, Image.BILINEAR),
+            "mask": _resized(sample.levels(part), options.size, Image.BILINEAR),
         }
+        if sample.is_numbered:
+            planes["classes"] = _resized(part, options.size, Image.NEAREST)
+        example = _turned(planes, options.augmentation, random)
+        example["label"] = np.array(example["mask"].max() >= DEFECT_LEVEL, np.int32)
+        if options.jitter or options.has_moments:
+            if sample.name not in self._histograms:
+                self._histograms[sample.name] = histogram(image)
+            counts = self._histograms[sample.name]
+            example["image"], example["moments"] = _toned(
+                example["image"], counts, options.jitter, random
+            )
+        return {name: example[name] for name in self.signature}
+
+    def _extents(self, random: np.random.RandomState) -> List[int]:
+        """The rows and columns of the image that a crop covers."""
+        side, jitter = self._options.size * self._options.shrink, self._options.jitter
+        if not jitter:
+            return [round(side)] * 2
+        side *= _factor(_ZOOM, jitter, random)
+        return [round(side * _factor(_STRETCH, jitter, random)) for _ in range(2)]
 
     def _outline_pixel(
         self, number: int, mask: np.ndarray, random: np.random.RandomState
@@ -74,27 +119,76 @@ class CropSource(ExampleSource):
 
         Only an image's first crop scans its mask, and keeps one bit for each row.
         """
+        levels = self._defective[number].levels
         if number not in self._outline_rows:
-            self._outline_rows[number] = np.packbits(_outline(mask).any(axis=1))
+            self._outline_rows[number] = np.packbits(outline(levels(mask)).any(axis=1))
         rows = np.flatnonzero(np.unpackbits(self._outline_rows[number]))
         if not rows.size:  # The defect fills the image.
             return int(random.choice(mask.shape[0])), int(random.choice(mask.shape[1]))
         row = int(random.choice(rows))
         above = max(row - 1, 0)
-        return row, int(random.choice(np.flatnonzero(_outline(mask[above : row + 2])[row - above])))
+        columns = np.flatnonzero(outline(levels(mask[above : row + 2]))[row - above])
+        return row, int(random.choice(columns))
 
 
-def _outline(mask: np.ndarray) -> np.ndarray:
-    defect = mask >= DEFECT_LEVEL
+def outline(levels: np.ndarray) -> np.ndarray:
+    """The pixels of defects that touch the background."""
+    defect = levels >= DEFECT_LEVEL
     around = np.pad(defect, 1, mode="edge")
     return defect & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])
 
 
-def _augment(crop: np.ndarray, augmentation: str, random: np.random.RandomState) -> np.ndarray:
-    if augmentation == "none":
-        return crop
-    if random.rand() < 0.5:
-        crop = crop[:, ::-1]
-    # A half turn after a left-right flip is an up-down flip. The reference never turns three times.
-    turns = {"flips": (0, 2), "flips_and_turns": (0, 1, 2, 3), "reference": (0, 1, 2)}
-    return np.rot90(crop, random.choice(turns[augmentation]))
+def _window(array: np.ndarray, starts: Sequence[int], extents: Sequence[int]) -> np.ndarray:
+    spans = list(zip(starts, extents, array.shape))
+    inside = tuple(slice(max(start, 0), start + extent) for start, extent, _ in spans)
+    padding = [(max(-start, 0), max(start + extent - side, 0)) for start, extent, side in spans]
+    if not np.any(padding):
+        return array[inside]
+    return np.pad(array[inside], padding + [(0, 0)] * (array.ndim - 2), mode="symmetric")
+
+
+def _as_picture(array: np.ndarray) -> Image.Image:
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _resized(array: np.ndarray, size: int, method: int) -> np.ndarray:
+    if array.shape[:2] != (size, size):
+        array = np.asarray(_as_picture(array).resize((size, size), method))
+    return np.atleast_3d(array)
+
+
+def _turned(
+    planes: Dict[str, np.ndarray], augmentation: str, random: np.random.RandomState
+) -> Dict[str, np.ndarray]:
+    direction = turn = 0
+    if augmentation != "none":
+        direction = -1 if random.rand() < 0.5 else 1
+        # A half turn after a left-right flip is an up-down flip. The reference never turns thrice.
+        turns = {"flips": (0, 2), "flips_and_turns": (0, 1, 2, 3), "reference": (0, 1, 2)}
+        turn = random.choice(turns[augmentation])
+    return {
+        name: np.rot90(plane[:, :: direction or 1], turn).copy() for name, plane in planes.items()
+    }
+
+
+def _toned(
+    crop: np.ndarray, counts: np.ndarray, jitter: float, random: np.random.RandomState
+) -> Tuple[np.ndarray, np.ndarray]:
+    """The crop under other lighting, and the moments of its image, which has these `counts`."""
+    if not jitter:
+        return crop, moments(counts)
+    curve = np.rint(255 * np.linspace(0, 1, 256) ** _factor(_GAMMA, jitter, random))
+    crop, (mean, deviation) = curve.astype(np.uint8)[crop], moments(counts, curve)
+    if random.rand() < _BLURRED_SHARE:
+        blur = ImageFilter.GaussianBlur(jitter * random.uniform(0.3, 0.8))
+        crop = np.atleast_3d(np.asarray(_as_picture(crop).filter(blur)))
+    if random.rand() < _NOISY_SHARE:
+        noise = random.normal(0, jitter * _NOISE * deviation * random.rand(), crop.shape)
+        crop = np.clip(np.rint(crop + noise), 0, 255).astype(np.uint8)
+    # A z-score would undo a change of the pixels, and false moments clip none of them.
+    mean += jitter * _BRIGHTNESS * deviation * random.uniform(-1, 1)
+    return crop, np.array([mean, deviation * _factor(_CONTRAST, jitter, random)], np.float32)
+
+
+def _factor(most: float, jitter: float, random: np.random.RandomState) -> float:
+    return float(most ** (jitter * random.uniform(-1, 1)))

@@ -2,24 +2,28 @@
 
 import functools
 import hashlib
-import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
+from typing import List, NamedTuple, Sequence, Tuple
 
 import numpy as np
+from PIL import Image
 
 from gradwire.errors import DataError
 from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.segmentation.annotations.folder import Folder
 from gradwire.pipelines.segmentation.cache import PairCache
-from gradwire.pipelines.segmentation.dagm import dagm_layout
 from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out
-from gradwire.pipelines.segmentation.mask_rules import AUTO, MaskRule, choose_rule
-from gradwire.pipelines.segmentation.masks import Survey, survey_mask
-from gradwire.pipelines.segmentation.pairing import paired_layout
+from gradwire.pipelines.segmentation.layouts import files_of, find_layout
+from gradwire.pipelines.segmentation.reading import (
+    FolderOptions,
+    Reading,
+    choose_reading,
+    read_each,
+)
 from gradwire.pipelines.segmentation.samples import (
     DEFECT_LEVEL,
+    IGNORE,
     Pair,
     Record,
     Sample,
@@ -27,25 +31,8 @@ from gradwire.pipelines.segmentation.samples import (
     describe_split,
 )
 
-_MOST_CHECKING_THREADS = 4
-_FILES_PER_ROUND = 32
+_LISTED_CLASSES = 8
 _NEARLY_BLACK = 16
-
-_Result = TypeVar("_Result")
-
-
-class FolderOptions(NamedTuple):
-    channels: int = 1
-
-    held_out_share: float = 0.2
-    """Applies where the folders give no split. 1 holds everything out, whatever they give."""
-
-    held_out_split: str = "val"
-    """Which of `val` and `test` to evaluate on where both exist."""
-
-    missing_mask_is_clean: bool = False
-    skip_bad_records: bool = False
-    mask_rule: str = AUTO
 
 
 class _Checked(NamedTuple):
@@ -57,78 +44,60 @@ class _Checked(NamedTuple):
     loses_depth: bool
 
 
-def open_folder(root: Path, options: FolderOptions) -> SegmentationSet:
+def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
     """Reads every file, so that training meets no bad one. Keeps none of their pixels."""
-    if root.is_file():
-        raise DataError(f"{root}: is a file. Give the folder that holds the images and masks.")
     bad = BadRecords(options.skip_bad_records)
     with image_files.quiet_decoders():
-        listing = image_files.list_files(root)
-        if not listing.images:
-            raise DataError(f"{root}: has no image files.")
-        layout = dagm_layout(listing, bad) or paired_layout(
-            root, listing.images, options.missing_mask_is_clean, bad
-        )
-        surveys = dict(_each(_survey, layout.records, bad))
-        rule = choose_rule(root, list(filter(None, surveys.values())), options.mask_rule)
-        check = functools.partial(_check, channels=options.channels, rule=rule)
-        checked = [one for _, one in _each(check, list(surveys), bad)]
+        root, listing = files_of(path)
+        folder = Folder(root, listing, bad, options.missing_mask_is_clean, options.fills_boxes)
+        layout = find_layout(folder, options.layout)
+        reading = choose_reading(folder, layout, options)
+        check = functools.partial(_check, channels=options.channels, reading=reading)
+        checked = [one for _, one in read_each(check, reading.records, bad)]
     if not checked:
-        raise DataError(f"{root}: no record can be read. The first: {bad.messages[0]}")
-    training, held_out, split_notes = _split(root, checked, options, rule)
-    cache = PairCache()
+        first = f" The first: {bad.messages[0]}" if bad.messages else ""
+        raise DataError(f"{root}: no record can be read.{first}")
+    *parts, split_notes = _split(root, checked, options, reading)
+    cache, names = PairCache(), reading.class_names
 
     def sample(one: _Checked) -> Sample:
-        read = functools.partial(_read_pair, one.record, options.channels, rule)
+        read = functools.partial(_read_pair, one.record, options.channels, reading)
+        load = functools.partial(cache.get, one.record.image, read)
         name = one.record.image.relative_to(root).as_posix()
-        return Sample(name, one.defect_share > 0, functools.partial(cache.get, one.record, read))
+        return Sample(name, one.defect_share > 0, load, is_numbered=bool(names))
 
-    training_samples, held_out_samples = list(map(sample, training)), list(map(sample, held_out))
+    training, held_out, validation = (list(map(sample, part)) for part in parts)
+    listed = ", ".join([*names[:_LISTED_CLASSES], *["..."] * (len(names) > _LISTED_CLASSES)])
     remarks = [
-        f"{layout.name}: {describe_split(training_samples, held_out_samples)}",
-        f"masks: {rule.describe()}",
+        f"{layout.name}: {describe_split(training, held_out, validation)}",
+        *filter(None, [reading.description, f"{len(names)} class(es): {listed}" * bool(names)]),
         *split_notes,
         *layout.notes,
-        *_content_notes(checked, rule),
+        *_content_notes(checked, reading),
     ]
-    digests = [
-        [one.image_digest + one.mask_digest for one in part] for part in (training, held_out)
-    ]
-    fingerprint = hashlib.sha256(repr(digests).encode()).hexdigest()
+    digests = [[one.image_digest + one.mask_digest for one in part] for part in parts]
+    fingerprint = hashlib.sha256(repr(digests if validation else digests[:2]).encode()).hexdigest()
+    description, has_colour = "; ".join(remarks), any(one.loses_colour for one in checked)
     return SegmentationSet(
-        training_samples, held_out_samples, "; ".join(remarks), fingerprint, bad.messages
+        training, held_out, description, fingerprint, bad.messages, validation, names, has_colour
     )
 
 
-def _read_pair(record: Record, channels: int, rule: MaskRule) -> Pair:
-    image = image_files.read_image(record.image, channels)
-    return image, _matching_mask(record, image, rule)
+def _open(record: Record) -> Image.Image:
+    return image_files.open_image(record.image, record.embedded() if record.embedded else None)
 
 
-def _matching_mask(record: Record, image: np.ndarray, rule: MaskRule) -> np.ndarray:
-    height, width = image.shape[:2]
-    if record.mask is None:
-        return np.zeros((height, width), np.uint8)
-    mask = rule.read(record.mask)
-    if mask.shape != (height, width):
-        turned = " Images are turned upright by their EXIF tag, and masks must match that."
-        hint = turned if mask.shape == (width, height) else ""
-        raise DataError(
-            f"{record.mask}: is {mask.shape[1]} x {mask.shape[0]} pixels, but its image "
-            f"{record.image} is {width} x {height}.{hint}"
-        )
-    return mask
+def _read_pair(record: Record, channels: int, reading: Reading) -> Pair:
+    image = image_files.image_pixels(_open(record), channels, record.image)
+    return image, reading.mask(record, image)
 
 
-def _survey(record: Record) -> Optional[Survey]:
-    return survey_mask(record.mask) if record.mask else None
-
-
-def _check(record: Record, channels: int, rule: MaskRule) -> _Checked:
-    opened = image_files.open_image(record.image)
+def _check(record: Record, channels: int, reading: Reading) -> _Checked:
+    opened = _open(record)
     image = image_files.image_pixels(opened, channels, record.image)
-    mask = _matching_mask(record, image, rule)
-    defect_share = np.count_nonzero(mask >= DEFECT_LEVEL) / mask.size
+    mask = reading.mask(record, image)
+    defect = (mask != 0) & (mask != IGNORE) if reading.class_names else mask >= DEFECT_LEVEL
+    defect_share = np.count_nonzero(defect) / mask.size
     if record.listed_at and record.mask and not defect_share:
         raise DataError(f"the image is flagged as defective, but {record.mask} is empty.")
     loses_colour = False
@@ -138,45 +107,31 @@ def _check(record: Record, channels: int, rule: MaskRule) -> _Checked:
     return _Checked(record, defect_share, _digest(image), _digest(mask), loses_colour, loses_depth)
 
 
-def _each(
-    read: Callable[[Record], _Result], records: Sequence[Record], bad: BadRecords
-) -> Iterator[Tuple[Record, _Result]]:
-    """Reads the records in threads, and reports those that are bad."""
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_CHECKING_THREADS)) as pool:
-        # In rounds, so that an error or Ctrl-C does not wait for all the remaining files.
-        for start in range(0, len(records), _FILES_PER_ROUND):
-            some = records[start : start + _FILES_PER_ROUND]
-            for record, future in [(record, pool.submit(read, record)) for record in some]:
-                try:
-                    yield record, future.result()
-                except DataError as error:
-                    bad.report(f"{record.listed_at}: {error}" if record.listed_at else str(error))
-
-
 def _split(
-    root: Path, checked: List[_Checked], options: FolderOptions, rule: MaskRule
-) -> Tuple[List[_Checked], List[_Checked], List[str]]:
+    root: Path, checked: List[_Checked], options: FolderOptions, reading: Reading
+) -> Tuple[List[_Checked], List[_Checked], List[_Checked], List[str]]:
+    """The training, held-out and validation images, and notes."""
     if options.held_out_share == 1:
-        return [], checked, []
+        return [], checked, [], []
+    validation: List[_Checked] = []
     notes = []
     present = {one.record.split for one in checked}
     given = [name for name in (options.held_out_split, "val", "test") if name in present]
     training = [one for one in checked if one.record.split in ("train", None)]
     if given and training:
         held_out = [one for one in checked if one.record.split == given[0]]
-        unused = len(checked) - len(training) - len(held_out)
-        if unused:
-            other = "test" if given[0] == "val" else "val"
-            notes.append(f"{unused} {other} image(s) are not used (--set held_out_split={other})")
+        other = "test" if given[0] == "val" else "val"
+        rest = [one for one in checked if one.record.split == other]
+        if options.validation_share and any(one.defect_share for one in rest):
+            validation = rest
+        elif rest:
+            notes.append(
+                f"{len(rest)} {other} image(s) are not used (--set held_out_split={other})"
+            )
         if {"train", None} <= present:
             notes.append("images outside the split folders are trained on")
     else:
-        candidates = [
-            Candidate(one.record.image, one.defect_share > 0, one.image_digest) for one in checked
-        ]
-        chosen = choose_held_out(candidates, options.held_out_share)
-        training = [one for index, one in enumerate(checked) if index not in chosen]
-        held_out = [checked[index] for index in sorted(chosen)]
+        training, held_out = _divided(checked, options.held_out_share)
         notes.append(f"no split is given, so about {options.held_out_share:.0%} is held out")
         if any(one.defect_share for one in training) > any(one.defect_share for one in held_out):
             raise DataError(
@@ -184,14 +139,28 @@ def _split(
                 "can be held out. Add another, or make train/ and test/ folders."
             )
     if not any(one.defect_share for one in training):
+        rule = "" if reading.class_names else f" In the masks, {reading.rule.describe()}."
         raise DataError(
             f"{root}: none of the {len(training)} training image(s) has a defect in its mask, so "
-            f"there is nothing to learn. In the masks, {rule.describe()}."
+            f"there is nothing to learn.{rule}"
         )
-    return training, held_out, notes
+    if options.validation_share and not validation:
+        kept, validation = _divided(training, options.validation_share)
+        is_possible = any(one.defect_share for one in validation)
+        training, validation = (kept, validation) if is_possible else (training, [])
+    return training, held_out, validation, notes
 
 
-def _content_notes(checked: Sequence[_Checked], rule: MaskRule) -> List[str]:
+def _divided(checked: List[_Checked], share: float) -> Tuple[List[_Checked], List[_Checked]]:
+    candidates = [
+        Candidate(one.record.image, one.defect_share > 0, one.image_digest) for one in checked
+    ]
+    chosen = choose_held_out(candidates, share)
+    kept = [one for index, one in enumerate(checked) if index not in chosen]
+    return kept, [checked[index] for index in sorted(chosen)]
+
+
+def _content_notes(checked: Sequence[_Checked], reading: Reading) -> List[str]:
     counts = {
         "colour image(s) are read as grey (--set input_channels=3 keeps colour)": sum(
             one.loses_colour for one in checked
@@ -202,11 +171,11 @@ def _content_notes(checked: Sequence[_Checked], rule: MaskRule) -> List[str]:
     }
     notes = [f"{count} {remark}" for remark, count in counts.items() if count]
     coverage = np.mean([one.defect_share for one in checked])
-    if coverage > 0.5:
+    if coverage > 0.5 and not reading.class_names:
         remedy = {
             "levels": " (--set mask_rule=0-127 takes black for the defect)",
             "numbers": " (--set mask_rule=0 takes 0 for the defect)",
-        }.get(rule.kind, "")
+        }.get(reading.rule.kind, "")
         notes.append(f"defects cover {coverage:.0%} of the images: are the masks inverted?{remedy}")
     return notes
 

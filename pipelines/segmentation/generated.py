@@ -30,7 +30,7 @@ _Defect = Callable[[np.ndarray, RandomState], Tuple[np.ndarray, np.ndarray]]
 """Gives the surface as it looks where it is damaged, and where that is, from 0 to 1."""
 
 
-def generated_set(channels: int) -> SegmentationSet:
+def generated_set(channels: int, validation_share: float = 0.0) -> SegmentationSet:
     """The same images in every job, whatever its seed. Each is drawn when it is first used."""
     cache = PairCache()
     photographs = [_photograph(name) for name in TEXTURES]
@@ -48,14 +48,16 @@ def generated_set(channels: int) -> SegmentationSet:
     numbers = range(_TRAINING_IMAGES + _HELD_OUT_IMAGES)
     training = samples("train", np.s_[:FIRST_HELD_OUT_ROW], numbers[:_TRAINING_IMAGES])
     held_out = samples("test", np.s_[FIRST_HELD_OUT_ROW:], numbers[_TRAINING_IMAGES:])
+    kept = max(len(training) - round(validation_share * len(training)), 2 * len(TEXTURES))
+    training, validation = training[:kept], training[kept:]
     description = (
         "generated defects on scikit-image's brick, grass and gravel photographs (CC0): "
-        f"{describe_split(training, held_out)}; --data PATH trains on your own images"
+        f"{describe_split(training, held_out, validation)}; --data PATH trains on your own images"
     )
     digest = hashlib.sha256(repr([sample.name for sample in training + held_out]).encode())
     for sample in held_out:
         digest.update(sample.load()[1].tobytes())
-    return SegmentationSet(training, held_out, description, digest.hexdigest(), [])
+    return SegmentationSet(training, held_out, description, digest.hexdigest(), [], validation)
 
 
 def _photograph(name: str) -> np.ndarray:

@@ -54,7 +54,7 @@ class MaskRule(NamedTuple):
     black: int = 0
     """The level of an empty mask."""
 
-    def describe(self) -> str:
+    def describe(self, leaves_out_ignored: bool = False) -> str:
         number = "palette entry" if self.by_palette else "value"
         listed = ",".join(f"{low}-{high}" if low < high else str(low) for low, high in self.numbers)
         is_any = self.numbers == ((1, _LARGEST_NUMBER),)
@@ -64,7 +64,8 @@ class MaskRule(NamedTuple):
             "opacity": "whatever is painted on the transparency",
             "numbers": f"every {number} but 0" if is_any else f"a {number} of {listed}",
         }[self.kind]
-        ignored = f', except {self.ignored} ("ignore"), which counts as background'
+        ignored = f', except {self.ignored} ("ignore")'
+        ignored += "" if leaves_out_ignored else ", which counts as background"
         return f"{defect} is a defect{ignored if self.ignored else ''}"
 
     def read(self, path: Path) -> np.ndarray:
@@ -89,6 +90,17 @@ class MaskRule(NamedTuple):
         if self.ignored:
             defect &= ~mask.marked(self.ignored, self.by_palette)
         return defect.astype(np.uint8) * np.uint8(255)
+
+    def kinds(self, path: Path) -> Tuple[np.ndarray, np.ndarray]:
+        """Under a hard rule: each pixel's number or packed colour, and where it is ignored."""
+        mask = decode_mask(path)
+        if self.kind == "colours":
+            kinds = mask.packed_colours()
+        else:
+            has_palette = self.by_palette and mask.indices is not None
+            kinds = np.asarray(mask.indices if has_palette else mask.grey()).astype(np.int32)
+        mark = self.ignored or ("255" if self.numbers == ((1, 254),) else None)
+        return kinds, mask.marked(mark, self.by_palette) if mark else np.zeros(kinds.shape, bool)
 
     def _levels(self, values: np.ndarray, path: Path) -> np.ndarray:
         if values.dtype != np.uint8:

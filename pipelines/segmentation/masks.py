@@ -15,7 +15,7 @@ GREY_CREAM = "220"  # What VOC's cream becomes when a mask is saved in grey.
 MARKS = (VOC_IGNORE, "65535", "255", "white", GREY_CREAM)
 """What may stand for "ignore". Of those in a data set, only the first does."""
 
-_VOC_IGNORE_COLOUR = (224, 224, 192)
+VOC_IGNORE_COLOUR = (224, 224, 192)
 _MOST_FLAT_COLOURS = 32
 _WIDEST_OUTLINE = 8
 _PATCH_SIDE = 5
@@ -46,6 +46,12 @@ class Mask(NamedTuple):
             return self.levels
         return (self.levels.astype(np.uint16) * self.alpha // 255).astype(np.uint8)
 
+    def packed_colours(self) -> np.ndarray:
+        """0xRRGGBB, and 0 where it is transparent."""
+        if self.colours is None:
+            return self.levels.astype(np.int32) * 0x010101
+        return pack_colours(self.colours) * (self.levels > 0)
+
     def black_paint(self) -> np.ndarray:
         return (self.levels == 0) & (np.asarray(self.alpha) >= 128)
 
@@ -56,7 +62,7 @@ class Mask(NamedTuple):
             if numbers is not None:
                 return numbers == int(mark)
         elif self.colours is not None:
-            colour = _VOC_IGNORE_COLOUR if mark == VOC_IGNORE else (255, 255, 255)
+            colour = VOC_IGNORE_COLOUR if mark == VOC_IGNORE else (255, 255, 255)
             red, green, blue = (self.colours[..., at] == colour[at] for at in range(3))
             return red & green & blue & (self.levels > 0)
         return np.zeros(self.levels.shape, bool)
@@ -115,6 +121,10 @@ class Survey(NamedTuple):
 
     dim: int
     """The pixels of even patches that are not black, but too dark to count as bright."""
+
+
+def pack_colours(colours: np.ndarray) -> np.ndarray:
+    return colours.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], np.int32)
 
 
 def decode_mask(path: Path) -> Mask:

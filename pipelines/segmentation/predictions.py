@@ -2,7 +2,7 @@
 
 import collections
 from pathlib import Path
-from typing import List, Tuple
+from typing import Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 from PIL import Image
@@ -12,6 +12,9 @@ from gradwire.errors import DataError, UsageError
 from gradwire.files import atomic_write
 from gradwire.pipelines.io.image_files import list_files, quiet_decoders
 from gradwire.pipelines.segmentation.pairing import without_masks
+
+PROBABILITIES, OVERLAYS = EXTRAS = ("probabilities", "overlays")
+"""Pictures that are written on request, each in a folder of its name."""
 
 _MARK_KEY, _MARK = "Software", "gradwire predict"
 
@@ -37,24 +40,43 @@ def plan_predictions(path: Path, out: Path) -> List[Tuple[Path, Path]]:
         raise DataError(f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}.")
     plan = list(zip(images, _target_names([image.relative_to(root) for image in images], out)))
     for image, target in plan:
-        if target.exists() and not _is_prediction(target):
-            raise UsageError(
-                f"The mask of {image} would replace {target}, which is not an earlier prediction. "
-                "Choose another --out."
-            )
+        _require_replaceable(target, f"The mask of {image}")
     return plan
 
 
-def write_prediction(target: Path, defect: np.ndarray) -> None:
-    """Saves a boolean [height, width] array as a PNG of 0 and 255."""
+def plan_extras(images: Sequence[Path], out: Path, extras: Sequence[str]) -> List[Dict[str, Path]]:
+    """For each image, by its relative name, the file of each of these `EXTRAS`."""
+    plans: List[Dict[str, Path]] = [{} for _ in images]
+    for name in extras:
+        for image, plan, target in zip(images, plans, _target_names(list(images), out / name)):
+            if image.parts[:-1] and image.parts[0].casefold() == name:
+                raise UsageError(
+                    f"--{name} needs that name for its folder, but the data has {image}."
+                )
+            _require_replaceable(target, f"A picture of {image}")
+            plan[name] = target
+    return plans
+
+
+def _require_replaceable(target: Path, subject: str) -> None:
+    if target.exists() and not _is_prediction(target):
+        raise UsageError(
+            f"{subject} would replace {target}, which is not an earlier prediction. Choose another "
+            "--out."
+        )
+
+
+def write_png(target: Path, pixels: np.ndarray, palette: Optional[np.ndarray] = None) -> None:
+    """Saves uint8 pixels, marked as a prediction."""
+    picture = Image.fromarray(pixels)
+    if palette is not None:
+        picture.putpalette(palette.tobytes())
     marks = PngInfo()
     marks.add_text(_MARK_KEY, _MARK)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(target) as handle:
-            Image.fromarray(defect.astype(np.uint8) * np.uint8(255)).save(
-                handle, "PNG", pnginfo=marks
-            )
+            picture.save(handle, "PNG", pnginfo=marks)
     except OSError as error:
         raise UsageError(
             f"Cannot write {target}: {error.strerror}. Choose another --out."

@@ -4,12 +4,20 @@ from pathlib import Path
 from typing import Callable, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
+from PIL import Image
 
 DEFECT_LEVEL = 128
 """A mask pixel at or above this level is part of a defect."""
 
+IGNORE = 255
+"""Among class numbers, a pixel that is neither learnt from nor scored. 0 is the background."""
+
 Pair = Tuple[np.ndarray, np.ndarray]
-"""A uint8 image [height, width, channels] and its uint8 mask [height, width], 0 to 255."""
+"""A uint8 image [height, width, channels], and its uint8 mask [height, width] of levels or of
+class numbers."""
+
+Painter = Callable[[Tuple[int, int]], np.ndarray]
+"""Makes a mask of class numbers for an image of this height and width."""
 
 
 class Record(NamedTuple):
@@ -24,6 +32,11 @@ class Record(NamedTuple):
     listed_at: Optional[str] = None
     """The file and line that name these files. A mask named there must show a defect."""
 
+    paint: Optional[Painter] = None
+
+    embedded: Optional[Callable[[], bytes]] = None
+    """Reads an image that is stored inside the file `image`."""
+
 
 class Layout(NamedTuple):
     name: str
@@ -31,6 +44,9 @@ class Layout(NamedTuple):
 
     notes: List[str]
     """What the user should know about files that are not used."""
+
+    class_names: Sequence[str] = ()
+    """Of the numbers from 1 up. With any, the masks come from `Record.paint`."""
 
 
 class Sample(NamedTuple):
@@ -40,6 +56,13 @@ class Sample(NamedTuple):
     defective: bool
     load: Callable[[], Pair]
 
+    is_numbered: bool = False
+    """Whether its mask holds class numbers."""
+
+    def levels(self, mask: np.ndarray) -> np.ndarray:
+        """Any part of its mask as levels, where all classes are 255."""
+        return ((mask != 0) & (mask != IGNORE)) * np.uint8(255) if self.is_numbered else mask
+
 
 class SegmentationSet(NamedTuple):
     training: Sequence[Sample]
@@ -48,9 +71,33 @@ class SegmentationSet(NamedTuple):
     fingerprint: str
     skipped: Sequence[str]
 
+    validation: Sequence[Sample] = ()
+    """Neither trained on nor reported: they choose the operating point."""
 
-def describe_split(training: Sequence[Sample], held_out: Sequence[Sample]) -> str:
+    class_names: Sequence[str] = ()
+
+    loses_colour: bool = False
+    """Whether colour images were read as grey."""
+
+
+def histogram(image: np.ndarray) -> np.ndarray:
+    """How often each level occurs in a uint8 image, over all its channels."""
+    return np.array(Image.fromarray(image.reshape(len(image), -1)).histogram())
+
+
+def moments(counts: np.ndarray, levels: Optional[np.ndarray] = None) -> np.ndarray:
+    """The mean and deviation of a `histogram`, whose entries may have moved to other `levels`."""
+    values = np.arange(256.0) if levels is None else levels.astype(np.float64)
+    mean = np.average(values, weights=counts)
+    return np.array([mean, np.average((values - mean) ** 2, weights=counts) ** 0.5], np.float32)
+
+
+def describe_split(
+    training: Sequence[Sample], held_out: Sequence[Sample], validation: Sequence[Sample] = ()
+) -> str:
+    parts = {"training images": training, "for validation": validation, "held out": held_out}
     return ", ".join(
         f"{len(samples)} {role} ({sum(sample.defective for sample in samples)} defective)"
-        for samples, role in ((training, "training images"), (held_out, "held out"))
+        for role, samples in parts.items()
+        if samples or role != "for validation"
     )

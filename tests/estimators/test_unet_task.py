@@ -1,5 +1,7 @@
+import contextlib
 import json
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,9 +9,13 @@ import tensorflow.compat.v1 as tf
 from PIL import Image
 
 from gradwire.errors import DataError, UsageError
+from gradwire.estimators import UNet_v1
+from gradwire.estimators.loop.serving import ServingGraph
 from gradwire.estimators.unet.task import UNetTask
-from gradwire.estimators.unet.tiles import predict_image, predict_window
+from gradwire.estimators.unet.tiles import Tiler
+from gradwire.models.segmentation_losses import LOSSES
 from tests.estimators.models import answering, task_of
+from tests.jobs.commands import spec_of
 from tests.models import oracles
 from tests.models.graphs import evaluate, started_session
 from tests.pipelines.image_sets import save, spot, texture, write_dagm
@@ -19,9 +25,9 @@ def task_with(preset="default", **changes):
     return task_of("unet", preset, **changes)
 
 
-def brightness(images):
+def brightness(inputs, signature=None):
     """A predictor whose answers are known."""
-    return {"probabilities": (images[..., :1] + 0.25).astype(np.float32) / 256}
+    return {"probabilities": (inputs["images"][..., :1] + 0.25).astype(np.float32) / 256}
 
 
 def evaluated(path, chosen=slice(None), **changes):
@@ -31,19 +37,24 @@ def evaluated(path, chosen=slice(None), **changes):
     return task.evaluate(answering(brightness, task, data))
 
 
-@pytest.fixture(scope="module")
-def network():
-    task = task_with(input_normalization="local_contrast")
+@contextlib.contextmanager
+def untrained(task):
     with tf.Graph().as_default():
-        tf.set_random_seed(1)
-        features, inputs, _ = task.serving_input_receiver_fn()
-        (images,) = inputs.values()
-        outputs = task.model_fn(
-            features, None, tf.estimator.ModeKeys.PREDICT, task.params
-        ).predictions
+        graph = ServingGraph(task, None)
         session = started_session()
+
+    def predict(inputs, signature=None):
+        fed, fetched = graph.signature(signature)
+        return session.run(fetched, {fed[name]: inputs[name] for name in fed})
+
     with session:
-        yield lambda batch: session.run(outputs, {images: batch}), session
+        yield predict, session
+
+
+@pytest.fixture
+def network():
+    with untrained(task_with(input_normalization="local_contrast")) as pair:
+        yield pair
 
 
 def test_serving_takes_raw_images_of_any_size_with_stock_ops(network):
@@ -54,31 +65,89 @@ def test_serving_takes_raw_images_of_any_size_with_stock_ops(network):
         expected = oracles.sigmoid(
             oracles.unet_logits(oracles.local_contrast(images), weights, "relu")
         )
-        np.testing.assert_allclose(predictor(images)["probabilities"], expected, atol=1e-4)
+        np.testing.assert_allclose(
+            predictor({"images": images})["probabilities"], expected, atol=1e-4
+        )
     kinds = " ".join({op.type for op in session.graph.get_operations()}).lower()
     assert not any(word in kinds for word in ("horovod", "gradwire", "pyfunc"))
 
 
-@pytest.mark.parametrize("shape", [(421, 9, 1), (16, 421, 1)])
-def test_tiles_give_the_result_of_one_pass(network, shape):
-    predictor, _ = network
-    image = texture(0, shape)
-    whole = predictor(image[None])["probabilities"][0, ..., 0]
-    np.testing.assert_allclose(predict_image(image, predictor, 288), whole, atol=2e-6, rtol=0)
-    window = tuple(slice(side // 2 - 3, side // 2 + 4) for side in whole.shape)
-    part = predict_window(image, window, predictor, 288)
-    np.testing.assert_allclose(part, whole[window], atol=2e-6, rtol=0)
+@pytest.mark.parametrize(
+    "preset, changes",
+    [
+        ("default", {}),
+        ("default", {"shrink": 1.25}),
+        ("auto", {"class_names": ["a", "b", "c"], "unet_variant": "resnet8"}),
+        ("auto", {"shrink": 1.5, "input_channels": 3}),
+    ],
+)
+def test_tiles_give_the_result_of_one_pass(preset, changes):
+    task = task_with(preset, tile_size=288, **changes)
+    with untrained(task) as (predictor, _):
+        tiler = Tiler(predictor, task.params)
+        for shape in [(821, 9), (16, 821)]:
+            image = texture(0, (*shape, task.params["input_channels"]))
+            image[:400, :400] //= 3  # So that a tile's moments are not the image's.
+            whole = predictor({"images": image[None]})
+            for window in [(), tuple(slice(side // 2 - 3, side // 2 + 4) for side in shape)]:
+                found = tiler.predict(image, window)
+                expected = whole["probabilities"][0, ..., 0][window]
+                np.testing.assert_allclose(
+                    found.probabilities, expected, atol=1e-4 if changes else 2e-6, rtol=0
+                )
+                classes = whole["classes"][0, ..., 0][window] if "classes" in whole else 1
+                assert np.mean(found.classes == classes) > 0.999
 
 
 @pytest.mark.parametrize("shape", [(288, 289, 1), (700, 333, 1)])
 def test_tiles_cover_the_image_and_keep_to_their_size(shape):
-    def bounded(images):
-        assert max(images.shape) <= 288
-        return brightness(images)
+    def bounded(inputs, signature):
+        assert max(inputs["images"].shape) <= 288
+        return brightness(inputs)
 
-    image = texture(0, shape)
-    expected = brightness(image)["probabilities"][..., 0]
-    np.testing.assert_array_equal(predict_image(image, bounded, 288), expected)
+    image, tiler = texture(0, shape), Tiler(bounded, task_with(tile_size=288).params)
+    expected = brightness({"images": image})["probabilities"][..., 0]
+    np.testing.assert_array_equal(tiler.predict(image).probabilities, expected)
+
+
+def test_classes_are_scored_and_ignored_pixels_are_not(tmp_path):
+    # The bright half is flagged, as the first class. Of it, 30 pixels are that class, 10 the
+    # second, and 20 ignored. The second class has 10 more that are dark.
+    image, mask = np.zeros((2, 10, 20), np.uint8)
+    image[:, :10], mask[:3, :10], mask[3], mask[8:] = 200, 1, 2, 255
+    save(tmp_path / "JPEGImages/0.png", image)
+    save(tmp_path / "SegmentationClass/0.png", mask)
+    (tmp_path / "class_names.txt").write_text("background\n=a\nb\nabsent")
+    result = evaluated(tmp_path, held_out_share=1.0, class_names=["=a", "b", "absent"])
+    scores = {key: value for key, value in result.metrics.items() if "class" in key}
+    expected = {"class_dice/=a": 60 / 110, "class_iou/=a": 30 / 80, "mean_class_iou": 30 / 160}
+    assert scores == pytest.approx({**expected, "class_dice/b": 0, "class_iou/b": 0}, abs=1e-6)
+    assert result.metrics["dice_defective"] == pytest.approx(2 * 40 / (80 + 50))
+    assert result.tables["held_out.csv"][1][:5] == ("JPEGImages/0.png", "found", 0.6154, 50, 80)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_ignored_pixels_give_no_loss_and_no_gradient(loss):
+    classes = np.zeros((2, 16, 16, 1), np.uint8)
+    classes[0, :4], classes[0, 4:6], classes[:, 10:] = 1, 2, 255
+    masks, logits = (classes > 0).astype(np.float32), np.random.RandomState(0).randn(2, 16, 16, 3)
+    with tf.Graph().as_default(), tf.Session() as session:
+        fed, network = tf.placeholder(tf.float32, logits.shape), UNet_v1(n_classes=2)
+        with mock.patch.object(network, "_logits", lambda *arguments: fed):
+            params = {"debug_verbosity": 0, "loss_fn_name": loss}
+            spec = network((masks, masks, classes), None, tf.estimator.ModeKeys.EVAL, params)
+        value, (gradient,) = session.run([spec.loss, tf.gradients(spec.loss, fed)], {fed: logits})
+        logits[:, 10:] += 5
+        assert session.run(spec.loss, {fed: logits}) == value
+    assert not gradient[:, 10:].any() and gradient[0, :6].all()
+
+
+def test_a_poor_score_on_real_data_suggests_the_preset(tmp_path):
+    write_dagm(tmp_path)
+    assert evaluated(None).advice == ""
+    task = spec_of(model="unet", data_path=str(tmp_path)).task()
+    advice = task.evaluate(answering(brightness, task, task.open_data(tmp_path, False))).advice
+    assert "finds the defects poorly" in advice and "--preset auto" in advice
 
 
 def test_metrics_match_the_oracle(tmp_path):

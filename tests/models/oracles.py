@@ -65,7 +65,14 @@ def loss(name, logits, y):
     clipped = np.clip(p, 1e-7, 1 - 1e-7)
     sorensen = 1 - (2 * (p * y).sum() + 1) / (p.sum() + y.sum() + 1)
     entropy = (np.logaddexp(0, logits) - y * logits).mean()
+    each = [
+        loss("dice_sorensen", z, m) + 0.05 * np.average(np.logaddexp(0, -z), weights=m)
+        if m.sum() >= 1
+        else 0.03 * np.logaddexp(0, z.max())
+        for z, m in (zip(logits, y) if name == "per_image" else ())
+    ]
     return {
+        "per_image": entropy + sum(each) / len(y),
         "x-entropy": (-y * np.log(clipped) - (1 - y) * np.log(1 - clipped)).mean(),
         "l2_loss": ((p - y) ** 2).sum() / 2,
         "dice_sorensen": sorensen,

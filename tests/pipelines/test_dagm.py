@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from gradwire.errors import DataError
-from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
+from gradwire.pipelines.segmentation.folder import open_folder
+from gradwire.pipelines.segmentation.reading import FolderOptions
 from tests.pipelines.image_sets import save, spot, texture, write_dagm
 
 RAW, CSV = "Train/Label/Labels.txt", "train_list.csv"

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 from gradwire.errors import DataError
-from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
+from gradwire.pipelines.segmentation.folder import open_folder
 from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out
 from gradwire.pipelines.segmentation.predictions import plan_predictions
+from gradwire.pipelines.segmentation.reading import FolderOptions
 from tests.pipelines.image_sets import save, spot, texture, write_pairs
 
 

@@ -7,8 +7,9 @@ import pytest
 from PIL import Image, ImageFilter
 
 from gradwire.errors import DataError, UsageError
-from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
+from gradwire.pipelines.segmentation.folder import open_folder
 from gradwire.pipelines.segmentation.mask_rules import check_setting
+from gradwire.pipelines.segmentation.reading import FolderOptions
 from tests.pipelines.image_sets import paletted, save, texture
 
 SHAPE = (48, 64)

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from gradwire.errors import DataError, UsageError
-from gradwire.pipelines.segmentation.predictions import plan_predictions, write_prediction
+from gradwire.pipelines.segmentation.predictions import plan_predictions, write_png
 from tests.pipelines.image_sets import save, spot, texture, write_pairs
 
 
@@ -43,7 +43,7 @@ def test_photographs_with_one_stem_each_get_a_name(tmp_path):
 def test_predictions_among_the_inputs_do_not_change_the_plan(tmp_path, out):
     save(tmp_path / "a.jpg", texture(0))
     plan = plan_predictions(tmp_path, tmp_path / out)
-    write_prediction(plan[0][1], spot(1) > 0)
+    write_png(plan[0][1], spot(1))
     np.testing.assert_array_equal(Image.open(tmp_path / out / "a.png"), spot(1))
     assert plan_predictions(tmp_path, tmp_path / out) == plan
 

@@ -1,0 +1,64 @@
+"""A user's best unrated items, by id: for `predict`, and in an export's own ops."""
+
+from typing import Callable, Dict, List, Optional, Tuple
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from gradwire.estimators import prediction_table
+from gradwire.estimators.ncf.catalogue import Catalogue
+from gradwire.estimators.ncf.evaluation import Predictor, logits_of
+
+SIGNATURE = "recommend"
+COLUMNS = ("user", "rank", "item", "score")
+
+
+def recommend(
+    predictor: Predictor, catalogue: Catalogue, name: str, user: Optional[int], top_k: int
+) -> List[prediction_table.Row]:
+    """A user without a row gets the popular items, which have no score."""
+    if user is None:
+        popular = enumerate(catalogue.popular(top_k), 1)
+        return [(name, place, catalogue.item_ids[item], "") for place, item in popular]
+    unseen = np.delete(np.arange(len(catalogue.item_ids)), catalogue.rated_by(user))
+    if not len(unseen):
+        return []
+    logits = logits_of(predictor, np.full(len(unseen), user), unseen)
+    best = np.argsort(-logits, kind="stable")[:top_k]
+    return [
+        (name, place, catalogue.item_ids[unseen[at]], round(float(logits[at]), 6))
+        for place, at in enumerate(best, 1)
+    ]
+
+
+def recommend_in_graph(
+    score: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+    catalogue: Catalogue,
+    names: tf.Tensor,
+    top_k: int,
+) -> Dict[str, tf.Tensor]:
+    """`score` gives the logits of users and items. One user at a time bounds the memory."""
+    count = len(catalogue.item_ids)
+    top_k, rows = min(top_k, count), tf.range(len(catalogue.user_ids), dtype=tf.int64)
+    numbering = tf.lookup.KeyValueTensorInitializer(tf.constant(list(catalogue.user_ids)), rows)
+    users = tf.lookup.StaticHashTable(numbering, -1).lookup(names)
+    starts, rated = tf.constant(catalogue.starts), tf.constant(catalogue.rated)
+    popular = tf.constant(catalogue.popular(top_k), tf.int32)
+
+    def of_known(user: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
+        seen = rated[starts[user] : starts[user + 1]]
+        is_seen = tf.scatter_nd(seen[:, None], tf.ones_like(seen), [count]) > 0
+        logits = tf.where_v2(is_seen, -np.inf, score(tf.fill([count], user), tf.range(count)))
+        scores, items = tf.math.top_k(logits, top_k)
+        is_left = ~tf.gather(is_seen, items)
+        return tf.where_v2(is_left, items, count), tf.where_v2(is_left, scores, 0.0)
+
+    def of_any(user: tf.Tensor) -> Tuple[tf.Tensor, tf.Tensor]:
+        return tf.cond(user >= 0, lambda: of_known(user), lambda: (popular, tf.zeros([top_k])))
+
+    items, scores = tf.map_fn(of_any, users, (tf.int32, tf.float32), parallel_iterations=1)
+    return {
+        "items": tf.gather(tf.constant([*catalogue.item_ids, ""]), items),
+        "scores": scores,
+        "known": users >= 0,
+    }

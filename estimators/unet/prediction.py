@@ -1,0 +1,57 @@
+"""`predict`: a mask for each image, and a table of verdicts."""
+
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+
+from gradwire.estimators import prediction_table
+from gradwire.estimators.task import TrainedModel
+from gradwire.estimators.unet import pictures
+from gradwire.estimators.unet.operating_point import OperatingPoint
+from gradwire.estimators.unet.tiles import Tiler
+from gradwire.pipelines.io.image_files import quiet_decoders, read_image
+from gradwire.pipelines.segmentation import predictions
+from gradwire.pipelines.segmentation.classes import palette
+
+_COLUMNS = ("file", "verdict", "flagged_pixels", "highest_probability", "classes", "mask")
+
+
+def predict_files(
+    model: TrainedModel, path: Path, out: Path, names: Sequence[str], point: OperatingPoint
+) -> int:
+    plan, tiler = predictions.plan_predictions(path, out), Tiler(model, model.params)
+    prediction_table.require_replaceable(out, _COLUMNS)
+    root, has_classes = path if path.is_dir() else path.parent, len(names) > 1
+    files = [file.relative_to(root) for file, _ in plan]
+    wanted = [name for name in predictions.EXTRAS if model.options.get(name)]
+    extras = predictions.plan_extras(files, out, wanted)
+
+    def row(index: int) -> prediction_table.Row:
+        file, target = plan[index]
+        with quiet_decoders():
+            image = read_image(file, model.params["input_channels"])
+        probabilities, classes = tiler.predict(image)
+        numbers = classes * point.flagged(probabilities)
+        mask = numbers if has_classes else numbers * np.uint8(255)
+        predictions.write_png(target, mask, palette() if has_classes else None)
+        for name, extra in extras[index].items():
+            if name == predictions.OVERLAYS:
+                predictions.write_png(extra, pictures.marked(image, numbers, has_classes))
+            else:
+                predictions.write_png(extra, pictures.probability_map(probabilities))
+        areas = np.bincount(numbers[numbers > 0], minlength=len(names) + 1)
+        found = [names[at - 1] for at in np.argsort(-areas, kind="stable") if names and areas[at]]
+        return [
+            files[index].as_posix(),
+            "defective" if areas.any() else "clean",
+            int(areas.sum()),
+            round(float(probabilities.max()), 4),
+            "; ".join(found),
+            target.relative_to(out).as_posix(),
+        ]
+
+    rows = model.map(row, range(len(plan)))
+    if model.is_first and rows:
+        prediction_table.write(out, _COLUMNS, rows)
+    return len(rows)

@@ -1,0 +1,1 @@
+"""The folders that annotation tools save."""

@@ -1,0 +1,151 @@
+"""COCO: JSON files that list images, categories, and polygons or run lengths."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Set
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines.segmentation.annotations.folder import Folder, field
+from gradwire.pipelines.segmentation.annotations.shapes import (
+    Drawing,
+    Shape,
+    Size,
+    require_boxes,
+    shape_of,
+)
+from gradwire.pipelines.segmentation.classes import Classes, clean_name
+from gradwire.pipelines.segmentation.pairing import split_named
+from gradwire.pipelines.segmentation.samples import Layout, Record
+
+_Document = Dict[str, Any]
+_ID = (int, str)
+# Digits of five bits, lowest first, from the character 0 on. 32 more says that one follows.
+_PACKED_NUMBER = re.compile(r"[P-o]{0,6}[0-O]")
+
+
+def is_coco(document: Any) -> bool:
+    """Not its captions, which have no categories."""
+    return isinstance(document, dict) and {"images", "annotations", "categories"} <= set(document)
+
+
+def coco_layout(folder: Folder, documents: Mapping[Path, _Document]) -> Layout:
+    # The published set repeats its people in files of their own.
+    files = [file for file in documents if "keypoints" not in file.name] or list(documents)
+    categories = {file: _categories(file, documents[file]) for file in files}
+    classes = Classes((name for each in categories.values() for name in each.values()), files[0])
+    records: Dict[Path, Record] = {}
+    listed_in: Dict[Path, Path] = {}
+    for file in files:
+        for record in _records(folder, file, documents[file], categories[file], classes):
+            if record.image in listed_in:
+                raise DataError(
+                    f"{record.image}: is listed in {listed_in[record.image]} and again in {file}. "
+                    "List it once, or give --data the one file to use."
+                )
+            records[record.image], listed_in[record.image] = record, file
+    return Layout("COCO", list(records.values()), folder.unused(records), classes.names)
+
+
+def _categories(file: Path, document: _Document) -> Dict[str, str]:
+    names: Dict[str, str] = {}
+    for index, category in enumerate(field(document, "categories", list, str(file))):
+        place = f"{file}, categories[{index}]"
+        key = str(field(category, "id", _ID, place))
+        name = clean_name(field(category, "name", str, place), place)
+        if names.setdefault(key, name) != name:
+            raise DataError(f"{place}: {names[key]} has the id {key} too.")
+    return names
+
+
+def _records(
+    folder: Folder, file: Path, document: _Document, names: Dict[str, str], classes: Classes
+) -> Iterator[Record]:
+    images: Dict[str, int] = {}
+    for index, image in enumerate(field(document, "images", list, str(file))):
+        key = str(field(image, "id", _ID, f"{file}, images[{index}]"))
+        if images.setdefault(key, index) != index:
+            raise DataError(f"{file}, images[{index}]: images[{images[key]}] has the id {key} too.")
+    shapes: Dict[str, List[Shape]] = {key: [] for key in images}
+    spoilt: Set[str] = set()
+    for index, annotation in enumerate(field(document, "annotations", list, str(file))):
+        place, key = f"{file}, annotations[{index}]", ""
+        try:
+            key = str(field(annotation, "image_id", _ID, place))
+            category = str(field(annotation, "category_id", _ID, place))
+            if key not in images or category not in names:
+                lacking = f"image {key}" if key not in images else f"category {category}"
+                raise DataError(f"{place}: the file has no {lacking}.")
+            shapes[key] += _shapes(place, names[category], annotation, folder.fills_boxes)
+        except DataError as error:
+            spoilt.add(key)
+            folder.bad.report(str(error))
+    split = _split_of(file, folder)
+    for key, index in images.items():
+        place, image = f"{file}, images[{index}]", document["images"][index]
+        try:
+            path = _image_file(folder, place, field(image, "file_name", str, place), file, split)
+        except DataError as error:
+            folder.bad.report(str(error))
+            continue
+        if key not in spoilt:
+            stated = place, image.get("height"), image.get("width")
+            paint = Drawing(shapes[key], classes.number, stated)
+            yield Record(path, None, split or folder.split_of(path), None, paint)
+
+
+def _image_file(folder: Folder, place: str, name: str, file: Path, split: Optional[str]) -> Path:
+    try:
+        path = folder.find_image(name, file, split)
+    except DataError as error:
+        raise DataError(f"{place}: {error}") from None
+    if path is None:
+        raise DataError(f"{place}: {name} is not under {folder.root}.")
+    return path
+
+
+def _split_of(file: Path, folder: Folder) -> Optional[str]:
+    named = set(filter(None, map(split_named, re.split(r"[-_. ]+", file.stem))))
+    return named.pop() if len(named) == 1 else folder.split_of(file)
+
+
+def _shapes(place: str, label: str, annotation: _Document, fills_boxes: bool) -> List[Shape]:
+    outlines = field(annotation, "segmentation", (list, dict, type(None)), place)
+    if isinstance(outlines, dict):
+        size, counts = (
+            field(outlines, "size", list, place),
+            field(outlines, "counts", (list, str), place),
+        )
+        corner = shape_of(place, label, "bitmap", [0, 0])
+        return [corner._replace(bitmap=functools.partial(_from_runs, place, size, counts))]
+    if outlines and outlines != [[]]:
+        polygons = outlines if isinstance(outlines[0], list) else [outlines]
+        return [shape_of(place, label, "polygon", polygon) for polygon in polygons]
+    box = shape_of(place, label, "rectangle", field(annotation, "bbox", list, place))
+    require_boxes(place, fills_boxes)
+    return [box._replace(points=box.points[:2].cumsum(axis=0))]
+
+
+def _from_runs(place: str, stated: List[Any], counts: Any, size: Size) -> np.ndarray:
+    """Runs of background and of the object in turn, down each column."""
+    if stated != list(size):
+        raise DataError(f"{place}: its size is {stated!r:.40}, but its image's is {list(size)}.")
+    runs = _unpacked(place, counts) if isinstance(counts, str) else counts
+    if not all(isinstance(run, int) and run >= 0 for run in runs) or sum(runs) != np.prod(size):
+        raise DataError(f"{place}: its run lengths do not add up to the image's pixels.")
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(size, order="F")
+
+
+def _unpacked(place: str, text: str) -> List[int]:
+    """In two's complement. From the fourth on, each is added to the run before the last."""
+    numbers = _PACKED_NUMBER.findall(text)
+    if sum(map(len, numbers)) != len(text):
+        raise DataError(f'{place}: "counts" is not a string of packed run lengths.')
+    runs: List[int] = []
+    for digits in numbers:
+        value = sum((ord(digit) - ord("0")) % 32 * 32**at for at, digit in enumerate(digits))
+        span = 32 ** len(digits)
+        runs.append((value + span // 2) % span - span // 2 + (runs[-2] if len(runs) > 2 else 0))
+    return runs

@@ -1,0 +1,159 @@
+"""Classes: their names, their colours, and their numbers in mask files."""
+
+import functools
+import re
+import unicodedata
+from pathlib import Path
+from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines.segmentation.mask_rules import MaskRule
+from gradwire.pipelines.segmentation.masks import VOC_IGNORE_COLOUR, decode_mask, pack_colours
+from gradwire.pipelines.segmentation.samples import IGNORE
+from gradwire.text import read_text
+
+MOST_CLASSES = IGNORE - 1
+NAME_FILES = ("labelmap.txt", "class_names.txt")
+
+_LONGEST_NAME = 200
+_BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
+_IGNORED = re.compile(r"_+ignore_+|ignored?", re.IGNORECASE)
+_LABELMAP_LINE = re.compile(
+    r"(.*?):\s*(?:([0-9]{1,3}) *, *([0-9]{1,3}) *, *([0-9]{1,3}))?\s*(:.*)?"
+)
+
+
+def clean_name(name: object, place: str) -> str:
+    """The same text however a system composes its accents."""
+    text = unicodedata.normalize("NFC", " ".join(name.split())) if isinstance(name, str) else ""
+    if not 0 < len(text) <= _LONGEST_NAME or re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", text):
+        raise DataError(
+            f"{place}: a class needs a name of up to {_LONGEST_NAME} printable characters; got "
+            f"{name!r:.60}."
+        )
+    return text
+
+
+class Classes:
+    """Numbers names from 1 in the order given. Those for background and "ignore" are no classes."""
+
+    def __init__(self, names: Iterable[str], source: Path) -> None:
+        self.names = [name for name in dict.fromkeys(names) if _reserved(name) is None]
+        if len(self.names) > MOST_CLASSES:
+            raise DataError(f"{source}: has {len(self.names):,} classes, and the limit is 254.")
+        self._numbers = {name: number for number, name in enumerate(self.names, 1)}
+
+    def number(self, name: str) -> int:
+        reserved = _reserved(name)
+        return self._numbers[name] if reserved is None else reserved
+
+
+def _reserved(name: str) -> Optional[int]:
+    return 0 if _BACKGROUND.fullmatch(name) else IGNORE if _IGNORED.fullmatch(name) else None
+
+
+@functools.lru_cache(maxsize=None)
+def palette() -> np.ndarray:
+    """VOC's colour [256, 3] of each number, whose bits are dealt out to the channels in turn."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    by_channel = np.pad(bits, [(0, 0), (0, 1)]).reshape(256, 3, 3).swapaxes(1, 2)
+    return (by_channel @ [128, 64, 32]).astype(np.uint8)
+
+
+class LabelMap(NamedTuple):
+    """What a file of names says of the values and colours in masks."""
+
+    path: Path
+    names: List[str]
+    by_value: Dict[int, int]
+    by_colour: Dict[int, int]
+    has_own_colours: bool
+
+    def read(self, path: Path, size: Tuple[int, int]) -> np.ndarray:
+        mask = decode_mask(path)
+        is_by_colour = mask.coloured if mask.indices is None else self.has_own_colours
+        if self.has_own_colours and mask.colours is not None and not is_by_colour:
+            # Greys among the colours, or numbers that were saved in three channels.
+            is_by_colour = set(np.unique(mask.packed_colours())) <= set(self.by_colour)
+        if is_by_colour:
+            keys, table = mask.packed_colours(), self.by_colour
+        else:
+            keys, table = mask.grey() if mask.indices is None else mask.indices, self.by_value
+        numbers = _looked_up(keys, table)
+        for row, column in np.argwhere(numbers < 0)[:1]:
+            key = keys[row, column]
+            found = f"colour #{key:06x}" if is_by_colour else f"value {key}"
+            raise DataError(
+                f"{path}: has the {found} at x={column}, y={row}, which {self.path} does not "
+                "name. Add it there, or read the masks without names: --set layout=masks."
+            )
+        return numbers.astype(np.uint8)
+
+
+def read_label_map(path: Path) -> Optional[LabelMap]:
+    """CVAT's `name:r,g,b::` lines, or a name on each line. None if none is the background's."""
+    entries: List[Tuple[str, Optional[int]]] = []
+    for number, line in enumerate(read_text(path).content.split("\n"), 1):
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        place, is_cvat = f"{path}, line {number}", path.name.casefold() == NAME_FILES[0]
+        match = _LABELMAP_LINE.fullmatch(line.strip()) if is_cvat else None
+        if (
+            is_cvat
+            and ":" in line
+            and (not match or any(int(n or 0) > 255 for n in match.groups()[1:4]))
+        ):
+            raise DataError(f"{place}: expected name:red,green,blue::, with each up to 255.")
+        colour = pack_colours(np.array(match.groups()[1:4], int)) if match and match[2] else None
+        entries.append((clean_name(match[1] if match else line, place), colour))
+    has_colours = any(colour is not None for _, colour in entries)
+    if entries and _reserved(entries[0][0]) == IGNORE:  # LabelMe counts a first one as -1.
+        entries.append(entries.pop(0))
+    if not entries or not (has_colours or _reserved(entries[0][0]) == 0):
+        return None
+    classes = Classes((name for name, _ in entries), path)
+    numbers = [classes.number(name) for name, _ in entries]
+    by_colour = {0: 0, int(pack_colours(np.array(VOC_IGNORE_COLOUR))): IGNORE}
+    owners: Dict[int, str] = {}
+    for (name, own), usual, number in zip(entries, pack_colours(palette()), numbers):
+        colour = int(usual if own is None else own)
+        if classes.number(owners.setdefault(colour, name)) != number:
+            raise DataError(f"{path}: {owners[colour]} and {name} have the same colour.")
+        by_colour[colour] = number
+    by_value = {IGNORE: IGNORE, 65535: IGNORE, **dict(enumerate(numbers))}
+    return LabelMap(path, classes.names, by_value, by_colour, has_colours)
+
+
+def kinds_in(path: Path, rule: MaskRule) -> List[int]:
+    """The values or colours of a mask's defects."""
+    return list(np.unique(rule.kinds(path)[0][rule.read(path) > 0]))
+
+
+def name_of_kind(kind: int, rule: MaskRule) -> str:
+    return f"#{kind:06x}" if rule.kind == "colours" else str(kind)
+
+
+def read_kinds(
+    rule: MaskRule, numbers: Dict[int, int], path: Path, size: Tuple[int, int]
+) -> np.ndarray:
+    """The class numbers of a mask whose classes have no names."""
+    kinds, ignored = rule.kinds(path)
+    found = np.where(rule.read(path) > 0, _looked_up(kinds, numbers), 0)
+    return np.where(ignored, IGNORE, found).astype(np.uint8)
+
+
+def renumbering(names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
+    """A table from the numbers of `names` to those that they have in `wanted`."""
+    table = np.arange(256, dtype=np.uint8)
+    table[1 : len(names) + 1] = [wanted.index(name) + 1 for name in names]
+    return table
+
+
+def _looked_up(keys: np.ndarray, table: Dict[int, int]) -> np.ndarray:
+    """-1 for a key that the table lacks."""
+    known = np.array(sorted(table))
+    places = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    values = np.array([table[key] for key in known], np.int16)
+    return np.where(known[places] == keys, values[places], -1)

@@ -1,0 +1,118 @@
+"""Recognises how a folder is laid out."""
+
+import functools
+from pathlib import Path
+from typing import Any, Callable, Dict, Tuple
+
+from gradwire.errors import DataError
+from gradwire.pipelines.io.image_files import Listing, list_files
+from gradwire.pipelines.segmentation.annotations import coco, labelme, mvtec, voc, yolo
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_json
+from gradwire.pipelines.segmentation.dagm import dagm_layout
+from gradwire.pipelines.segmentation.pairing import paired_layout, without_masks
+from gradwire.pipelines.segmentation.samples import Layout
+
+AUTO, MASKS = "auto", "masks"
+LAYOUTS = (AUTO, MASKS, "voc", "labelme", "coco", "yolo", "mvtec")
+
+_DESCRIPTIONS = {".json": (".json",), ".yaml": (".yaml", ".yml"), ".yml": (".yaml", ".yml")}
+_LEAST_MASK_SHARE = 0.1
+
+_Readers = Dict[str, Callable[[], Layout]]
+
+
+def files_of(path: Path) -> Tuple[Path, Listing]:
+    """The data's folder and its files. `path` may be its COCO or YOLO file, among several."""
+    if not path.is_file():
+        return path, list_files(path)
+    rivals = _DESCRIPTIONS.get(path.suffix.casefold())
+    if rivals is None:
+        raise DataError(f"{path}: is a file. Give the folder that holds the images and masks.")
+    root = path.parent.parent if folded(path.parent.name) == "annotations" else path.parent
+    listing = list_files(root)
+    others = [one for one in listing.others if one == path or one.suffix.casefold() not in rivals]
+    return root, listing._replace(others=others)
+
+
+def find_layout(folder: Folder, setting: str) -> Layout:
+    """Where masks lie beside other annotations, they were made from those, and are used."""
+    if setting in (AUTO, MASKS):
+        layout = dagm_layout(Listing(folder.images, folder.others), folder.bad)
+        if layout:
+            return layout
+    readers: _Readers = {}
+    if voc.voc_homes(folder):
+        readers["voc"] = functools.partial(voc.voc_layout, folder)
+    if mvtec.mvtec_homes(folder):
+        readers["mvtec"] = functools.partial(mvtec.mvtec_layout, folder)
+    if setting == MASKS or (setting == AUTO and not readers and _has_masks(folder)):
+        return _paired(folder)
+    documents, unreadable = _documents(folder)
+    readers.update(_readers_of_shapes(folder, documents, unreadable))
+    if setting != AUTO:
+        readers = {name: read for name, read in readers.items() if name == setting}
+    if len(readers) > 1:
+        choices = " or ".join(f"--set layout={name}" for name in readers)
+        raise DataError(f"{folder.root}: is annotated in several forms. Choose with {choices}.")
+    if readers:
+        return next(iter(readers.values()))()
+    for message in unreadable.values():
+        raise DataError(message)
+    if setting != AUTO:
+        raise DataError(f"{folder.root}: has no annotations for layout={setting}.")
+    return _paired(folder)
+
+
+def _has_masks(folder: Folder) -> bool:
+    if not folder.with_suffix(".json", ".txt"):
+        return True  # Or nothing at all, as pairing will say.
+    masks = len(folder.images) - len(without_masks(folder.root, folder.images))
+    return masks > _LEAST_MASK_SHARE * len(folder.images)
+
+
+def _paired(folder: Folder) -> Layout:
+    if not folder.images:
+        raise DataError(f"{folder.root}: has no image files.")
+    try:
+        return paired_layout(folder.root, folder.images, folder.missing_mask_is_clean, folder.bad)
+    except DataError as error:
+        if not folder.with_suffix(".xml"):
+            raise
+        raise DataError(
+            f'{error} XML is not read: in CVAT, export as "Segmentation mask" or "COCO".'
+        ) from None
+
+
+def _documents(folder: Folder) -> Tuple[Dict[Path, Any], Dict[Path, str]]:
+    """What each JSON file holds, or what is wrong with it."""
+    documents, unreadable = {}, {}
+    for path in folder.with_suffix(".json"):
+        try:
+            documents[path] = document = read_json(path)
+        except DataError as error:
+            unreadable[path] = str(error)
+            continue
+        if labelme.is_labelme(document):  # All of its images may not fit in memory.
+            document["imageData"] = bool(document.get("imageData"))
+    return documents, unreadable
+
+
+def _readers_of_shapes(
+    folder: Folder, documents: Dict[Path, Any], unreadable: Dict[Path, str]
+) -> _Readers:
+    of_labelme = {path: one for path, one in documents.items() if labelme.is_labelme(one)}
+    of_coco = {path: one for path, one in documents.items() if coco.is_coco(one)}
+
+    def read_coco() -> Layout:
+        for message in unreadable.values():  # It may be a whole split's.
+            raise DataError(message)
+        return coco.coco_layout(folder, of_coco)
+
+    readers: _Readers = {}
+    if of_labelme:
+        readers["labelme"] = lambda: labelme.labelme_layout(folder, of_labelme, unreadable)
+    if of_coco:
+        readers["coco"] = read_coco
+    if yolo.is_yolo(folder):
+        readers["yolo"] = lambda: yolo.yolo_layout(folder)
+    return readers

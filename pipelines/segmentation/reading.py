@@ -1,0 +1,171 @@
+"""How a folder's records become masks: as levels, or as class numbers."""
+
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.segmentation import classes
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
+from gradwire.pipelines.segmentation.layouts import MASKS
+from gradwire.pipelines.segmentation.mask_rules import AUTO, MaskRule, choose_rule
+from gradwire.pipelines.segmentation.masks import Survey, survey_mask
+from gradwire.pipelines.segmentation.samples import (
+    Layout,
+    Record,
+)
+
+CLASS_SETTINGS = ("named", "all", "merged")
+
+_MOST_UNNAMED_CLASSES = 32  # More values than that number objects, and not classes.
+_ONE_CLASS = "defect"
+_MOST_CHECKING_THREADS = 4
+_FILES_PER_ROUND = 32
+
+_Result = TypeVar("_Result")
+
+
+class FolderOptions(NamedTuple):
+    channels: int = 1
+
+    held_out_share: float = 0.2
+    """Applies where the folders give no split. 1 holds everything out, whatever they give."""
+
+    held_out_split: str = "val"
+    """Which of `val` and `test` to evaluate on where both exist."""
+
+    missing_mask_is_clean: bool = False
+    skip_bad_records: bool = False
+    mask_rule: str = AUTO
+    layout: str = AUTO
+    fills_boxes: bool = False
+
+    classes: str = "named"
+    """Which to tell apart: one of `CLASS_SETTINGS`."""
+
+    known_classes: Sequence[str] = ()
+    """A trained model's, which keep their numbers."""
+
+    validation_share: float = 0.0
+    """Of the training images, unless the data has both `val` and `test`."""
+
+
+class Reading(NamedTuple):
+    """How records become masks: as levels by `rule`, or with `class_names` by their painters."""
+
+    records: List[Record]
+    description: str
+    rule: MaskRule = MaskRule("levels")
+    class_names: Sequence[str] = ()
+    renumbering: Optional[np.ndarray] = None
+
+    def mask(self, record: Record, image: np.ndarray) -> np.ndarray:
+        height, width = image.shape[:2]
+        if record.paint:
+            mask = record.paint((height, width))
+        elif record.mask:
+            mask = self.rule.read(record.mask)
+        else:
+            return np.zeros((height, width), np.uint8)
+        if mask.shape != (height, width):
+            turned = " Images are turned upright by their EXIF tag, and masks must match that."
+            hint = turned if mask.shape == (width, height) else ""
+            raise DataError(
+                f"{record.mask}: is {mask.shape[1]} x {mask.shape[0]} pixels, but its image "
+                f"{record.image} is {width} x {height}.{hint}"
+            )
+        return mask if self.renumbering is None else self.renumbering[mask]
+
+
+def choose_reading(folder: Folder, layout: Layout, options: FolderOptions) -> Reading:
+    return _renumbered(_reading_of(folder, layout, options), options, folder.root)
+
+
+def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Reading:
+    if any(record.paint for record in layout.records):
+        return Reading(layout.records, "", class_names=layout.class_names or [_ONE_CLASS])
+    surveys = dict(read_each(_survey, layout.records, folder.bad))
+    records, masks = list(surveys), list(filter(None, surveys.values()))
+    is_lossless = not any(mask.lossy for mask in masks)
+    is_binary = not any(mask.coloured or mask.edges.inner for mask in masks)
+    files = [path for path in folder.others if folded(path.name) in classes.NAME_FILES]
+    unused = ""
+    may_name = options.layout != MASKS and options.mask_rule == AUTO
+    if files and may_name and is_lossless and not is_binary:
+        label_map = _one_label_map(files)
+        if label_map and label_map.names:
+            description = f"masks: named by {label_map.path.name}"
+            return Reading(
+                _painted(records, label_map.read), description, class_names=label_map.names
+            )
+        unused = f"; {files[0].name} is not used, since it does not start with the background"
+    rule = choose_rule(folder.root, masks, options.mask_rule)
+    is_hard = rule.kind in ("numbers", "colours") and is_lossless and not rule.soft
+    if options.classes == "named" or not is_hard:
+        return Reading(records, f"masks: {rule.describe()}{unused}", rule)
+    found = dict(
+        read_each(
+            lambda one: classes.kinds_in(one.mask, rule) if one.mask else [], records, folder.bad
+        )
+    )
+    kinds = sorted({kind for each in found.values() for kind in each})
+    names = [classes.name_of_kind(kind, rule) for kind in kinds]
+    numbers = {-1: 0, **{kind: number for number, kind in enumerate(kinds, 1)}}
+    if not 1 < len(kinds) <= _MOST_UNNAMED_CLASSES:
+        names, numbers = [_ONE_CLASS], {kind: min(number, 1) for kind, number in numbers.items()}
+    painted = _painted(list(found), functools.partial(classes.read_kinds, rule, numbers))
+    return Reading(painted, f"masks: {rule.describe(True)}{unused}", rule, names)
+
+
+def _one_label_map(files: Sequence[Path]) -> Optional[classes.LabelMap]:
+    """CVAT's, which has the colours, wins over plain names."""
+    name = min((folded(file.name) for file in files), key=classes.NAME_FILES.index)
+    first, *others = [file for file in files if folded(file.name) == name]
+    label_map = classes.read_label_map(first)
+    for other in others:
+        if (classes.read_label_map(other) or ())[1:] != (label_map or ())[1:]:
+            raise DataError(f"{first} and {other}: name other classes. Make them the same.")
+    return label_map
+
+
+def _painted(records: Sequence[Record], read: Callable[..., np.ndarray]) -> List[Record]:
+    return [
+        one._replace(paint=functools.partial(read, one.mask)) if one.mask else one
+        for one in records
+    ]
+
+
+def _renumbered(reading: Reading, options: FolderOptions, root: Path) -> Reading:
+    """As the model numbers its classes. One of a single class takes them all for that."""
+    names, known = list(reading.class_names), list(options.known_classes)
+    if names and (options.classes == "merged" or len(known) == 1):
+        known = known or [_ONE_CLASS]
+        names = known * len(names)
+    wanted = classes.Classes(known + names, root).names
+    if not names or wanted == list(reading.class_names):
+        return reading
+    return reading._replace(class_names=wanted, renumbering=classes.renumbering(names, wanted))
+
+
+def _survey(record: Record) -> Optional[Survey]:
+    return survey_mask(record.mask) if record.mask else None
+
+
+def read_each(
+    read: Callable[[Record], _Result], records: Sequence[Record], bad: BadRecords
+) -> Iterator[Tuple[Record, _Result]]:
+    """Reads the records in threads, and reports those that are bad."""
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_CHECKING_THREADS)) as pool:
+        # In rounds, so that an error or Ctrl-C does not wait for all the remaining files.
+        for start in range(0, len(records), _FILES_PER_ROUND):
+            some = records[start : start + _FILES_PER_ROUND]
+            for record, future in [(record, pool.submit(read, record)) for record in some]:
+                try:
+                    yield record, future.result()
+                except DataError as error:
+                    bad.report(f"{record.listed_at}: {error}" if record.listed_at else str(error))

@@ -1,0 +1,143 @@
+"""`--init-from` with another head or other ids, and a recommender in service."""
+
+import csv
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+import tf_slim as slim
+from tf_slim.nets import inception
+
+from gradwire.collectives.group import Group
+from gradwire.errors import DataError, GradwireWarning, UsageError
+from tests.graph_helpers import from_all_ranks
+from tests.jobs.commands import run
+from tests.jobs.served import served
+
+NCF = (
+    "--model",
+    "ncf",
+    "--batch-size",
+    16,
+    "--set",
+    "min_ratings=2",
+    "eval_negatives=5",
+    "top_k=4",
+)
+USERS = ["ann", "=1+1", "Zoë", "007", "7", "all but two"]
+
+
+def on_first(function):
+    return from_all_ranks(function() if Group().rank == 0 else None)[0]
+
+
+def saved_in(folder):
+    reader = tf.train.load_checkpoint(str(folder))
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def write_single_file(path):
+    """As tf-slim's were published: its own network, 1,001 classes, TensorFlow's first format."""
+    with tf.Graph().as_default(), tf.Session() as session:
+        with slim.arg_scope(inception.inception_v2_arg_scope()):
+            inception.inception_v2(tf.zeros([1, 224, 224, 3]), 1001, is_training=False)
+        values = {each.op.name: each for each in tf.global_variables()}
+        session.run(tf.global_variables_initializer())
+        saver = tf.train.Saver(write_version=tf.train.SaverDef.V1)
+        saver.save(session, str(path), write_meta_graph=False, write_state=False)
+        return session.run(values)
+
+
+@pytest.mark.ranks(1)
+def test_a_single_file_checkpoint_gives_all_but_its_head(shared_dir):
+    source, job = shared_dir / "inception_v2.ckpt", shared_dir / "job"
+    published = write_single_file(source)
+    assert [path.name for path in shared_dir.iterdir()] == [source.name]
+    said = run("--model", "inception_v2", "--steps", 0, "--init-from", source, "--model-dir", job)
+    assert f"Took {len(published) - 2} of {len(published)} weights" in said
+    assert "The head starts anew: InceptionV2/Logits/Conv2d_1c_1x1/weights (there (1, 1," in said
+    taken = saved_in(job)
+    for name, value in published.items():
+        assert np.array_equal(taken[name], value) == ("Logits" not in name), name
+    with pytest.raises(UsageError, match="not a checkpoint of this model: it has no variable"):
+        run("--model", "mnist", "--init-from", source, "--model-dir", shared_dir / "other")
+
+
+def write_ratings(path, users, items=12):
+    """Returns each user's items."""
+    rated = {
+        user: [f"sku {item}" for item in np.random.RandomState(len(user)).permutation(items)]
+        [: items - 2 if " " in user else 5]
+        for user in users
+    }  # fmt: skip
+    if Group().rank == 0:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            rows = [(user, item) for user in rated for item in rated[user]]
+            csv.writer(file).writerows([("user", "item"), *rows])
+    from_all_ranks(None)
+    return rated
+
+
+def predicted(folder):
+    with (folder / "predictions" / "predictions.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    users = dict.fromkeys(row["user"] for row in rows)
+    return {user.lstrip("'"): [row for row in rows if row["user"] == user] for user in users}
+
+
+@pytest.mark.ranks(2)
+def test_the_export_recommends_by_id_what_predict_does_without_the_ratings(shared_dir):
+    ratings, job = shared_dir / "ratings.csv", shared_dir / "job"
+    rated = write_ratings(ratings, USERS)
+    run(*NCF, "--data", ratings, "--steps", 5, "--model-dir", job)
+    on_first(ratings.unlink)
+    with pytest.warns(GradwireWarning, match="'stranger' is unknown"):
+        said = run("predict", "--model-dir", job, "--user", *USERS, "stranger")
+    assert "stranger,1,sku" in said
+    for _ in range(2):
+        run("export", "--model-dir", job, "--serving")
+    assert sorted(path.name for path in (job / "serving").iterdir()) == ["1", "2"]
+    users = np.array([user.encode() for user in [*USERS, "stranger"]])
+    found, expected = served(job / "serving/2", "recommend", users=users), predicted(job)
+    assert found["known"].tolist() == [True] * len(USERS) + [False]
+    for (user, rows), items, scores in zip(expected.items(), found["items"], found["scores"]):
+        assert [item.decode() for item in items if item] == [row["item"] for row in rows]
+        assert scores[: len(rows)] == pytest.approx(
+            [float(row["score"] or 0) for row in rows], abs=1e-5
+        )
+        assert not {row["item"] for row in rows} & set(rated.get(user, ()))
+    raters = [sum(row["item"] in each for each in rated.values()) for row in expected["stranger"]]
+    everyone = [sum(f"sku {item}" in each for each in rated.values()) for item in range(12)]
+    assert raters == sorted(everyone, reverse=True)[:4]
+    assert served(job / "serving/2", pairs=np.zeros((3, 2), np.int32))["logits"].shape == (3,)
+
+
+@pytest.mark.ranks(1)
+def test_grown_ratings_keep_each_ids_row(shared_dir):
+    old, new = shared_dir / "old", shared_dir / "new"
+    before = write_ratings(shared_dir / "old.csv", USERS)
+    run(*NCF, "--data", shared_dir / "old.csv", "--steps", 5, "--model-dir", old)
+    after = write_ratings(shared_dir / "new.csv", ["0", *USERS[1:], "bo"], 15)
+    grown = (*NCF, "--data", shared_dir / "new.csv", "--steps", 0, "--seed", 1)
+    with pytest.raises((UsageError, DataError), match="--init-from"):
+        run(*grown[:-2], "--model-dir", old)
+    assert "5 user(s) matched by id, 2 new" in run(*grown, "--init-from", old, "--model-dir", new)
+    for role, ids_of in (("user", set), ("item", lambda rated: set(sum(rated.values(), [])))):
+        rows = [
+            dict(zip(sorted(ids_of(rated), key=lambda name: (len(name), name)), table))
+            for rated, folder in ((before, old), (after, new))
+            for table in [saved_in(folder)[f"neumf/{role}_embeddings/factors"]]
+        ]
+        for name, row in rows[1].items():
+            same = [other for other in rows[0] if np.array_equal(rows[0][other], row)]
+            assert same == [name] * (name in rows[0])
+
+    (old / "ids.npz").unlink()
+    shutil.rmtree(new)
+    with pytest.raises(UsageError, match="no ids to match by"):
+        run(*grown, "--init-from", old, "--model-dir", new)
+    run("predict", "--model-dir", old, "--user", "ann")
+    assert len(predicted(old)["ann"]) == 4
+    run("--model-dir", old)
+    assert (old / "ids.npz").exists()
