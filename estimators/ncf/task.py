@@ -17,7 +17,6 @@ from gradwire.estimators.ncf.params import PARAMS, PRESETS, READING, check_model
 from gradwire.estimators.params import Params
 from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel, Weights
 from gradwire.estimators.train_op import compressor_rate_factor
-from gradwire.files import MalformedFile
 from gradwire.gathering import allgather_object
 from gradwire.pipelines.ratings.generated import generated_ratings
 from gradwire.pipelines.ratings.negatives import TrainingPairs
@@ -131,13 +130,12 @@ class NCFTask(Task):
         return f"{'; '.join(remarks)}."
 
     def before_export(self, model: TrainedModel) -> None:
+        saved = _saved_catalogue(model)
         try:
-            self._exported = _catalogue_of(model)
-        except UsageError as error:
-            if isinstance(error, MalformedFile):
-                raise
-            message = f"The export cannot recommend by id, since {model.folder} has no ids. {error}"
-            warnings.warn(message, GradwireWarning, stacklevel=2)
+            self._exported = saved or Catalogue.of(model.open_data().held_out)
+        except UsageError:
+            message = f"{model.folder} has neither ids nor its ratings, so the export takes no ids."
+            warnings.warn(f"{message} {_ADDING_IDS}", GradwireWarning, stacklevel=2)
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         """The median, which passes a threshold when most members do."""
@@ -152,7 +150,8 @@ class NCFTask(Task):
         prediction_table.require_replaceable(out, recommending.COLUMNS)
         if path is not None:
             model.open_data()  # Refuses other ratings than the model's.
-        catalogue, top_k = _catalogue_of(model), self.params["top_k"]
+        catalogue = _saved_catalogue(model) or Catalogue.of(model.open_data().held_out)
+        top_k = self.params["top_k"]
         rows = rows_by_id(catalogue.user_ids)
         asked = [
             unicodedata.normalize("NFC", name.strip()) for name in model.options.get("user", ())
@@ -182,8 +181,7 @@ class NCFTask(Task):
         return float(grace["compress_ratio"] ** self.params["topk_rate_exponent"])
 
 
-def _catalogue_of(model: TrainedModel) -> Catalogue:
-    """From the ratings, if any rank does not find the ids in the model directory."""
+def _saved_catalogue(model: TrainedModel) -> Optional[Catalogue]:
+    """None unless all ranks find it, so that all go the same way."""
     saved = Catalogue.load(model.folder)
-    is_everywhere = all(allgather_object(saved is not None))
-    return saved if saved and is_everywhere else Catalogue.of(model.open_data().held_out)
+    return saved if all(allgather_object(saved is not None)) else None

@@ -88,7 +88,12 @@ def choose(
     if needed > params["crops_per_image"]:
         decide("crops_per_image", needed, "there are few defective images for so many ranks")
     decide("augmentation", *_augmentation(float(np.median(measures.grain))))
-    decide("input_normalization", params["input_normalization"], "exposure then does not matter")
+    if "input_normalization" in start:
+        decide("input_normalization", start["input_normalization"], _AS_BEFORE)
+    else:
+        decide(
+            "input_normalization", params["input_normalization"], "exposure then does not matter"
+        )
     variant = params["unet_variant"] if "unet_variant" in given.names else None
     if given.start is not None:
         decide("encoder", encoder.NONE, "--init-from gives the weights")

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwire.estimators.task import Chart, Evaluation, Metrics, TrainedModel
 from gradwire.estimators.unet import pictures
-from gradwire.estimators.unet.operating_point import OperatingPoint, Search
+from gradwire.estimators.unet.operating_point import OperatingPoint, best_point, score_points
 from gradwire.estimators.unet.tiles import Prediction, Tiler
 from gradwire.models.segmentation_metrics import THRESHOLDS, PixelCounts, confusion
 from gradwire.pipelines.segmentation import predictions
@@ -47,15 +47,15 @@ class _Scores(NamedTuple):
     highest: float
 
 
-def choose_point(model: TrainedModel, samples: Sequence[Sample], search: Search) -> OperatingPoint:
+def choose_point(model: TrainedModel, samples: Sequence[Sample]) -> OperatingPoint:
     tiler = Tiler(model, model.params)
 
     def score(sample: Sample) -> np.ndarray:
         image, mask = sample.load()
         probabilities = tiler.predict(image).probabilities * _scored(sample, mask)
-        return search.score(probabilities, sample.levels(mask) >= DEFECT_LEVEL)
+        return score_points(probabilities, sample.levels(mask) >= DEFECT_LEVEL)
 
-    return search.best(model.map(score, samples))
+    return best_point(model.map(score, samples))
 
 
 def evaluate(
@@ -78,7 +78,10 @@ def evaluate(
                 predictions.write_png(target, pictures.probability_map(prediction.probabilities))
         return _score(index, sample, mask, prediction, point, flagged)
 
-    fields = _Scores(*map(np.array, zip(*model.map(score, range(len(samples))))))
+    scores = model.map(score, range(len(samples)))
+    if not scores:
+        return Evaluation(_metrics(PixelCounts(*np.zeros((3, 0)))))
+    fields = _Scores(*map(np.array, zip(*scores)))
     chosen = [samples[number] for number in np.ravel(fields.number)]
     at_point, by_threshold, curve = (
         PixelCounts(*np.ascontiguousarray(np.swapaxes(each, 0, 1), np.float64))

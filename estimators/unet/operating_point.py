@@ -1,6 +1,6 @@
 """From probabilities to a verdict: a threshold, and the smallest region that counts."""
 
-from typing import NamedTuple, Optional, Sequence, Tuple
+from typing import NamedTuple, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -42,46 +42,37 @@ class OperatingPoint(NamedTuple):
         return f"probability above {self.threshold:g}{area}"
 
 
-class Search(NamedTuple):
-    """Among all pairs of these."""
+def score_points(probabilities: np.ndarray, true: np.ndarray) -> np.ndarray:
+    """[3, thresholds, areas]: one image's Dice, whether its defect is touched, and whether no
+    region is false. The first two are NaN for a clean image."""
+    scores = np.zeros((3, len(THRESHOLDS), len(AREAS)))
+    for row, threshold in enumerate(THRESHOLDS):
+        regions, areas = _regions(probabilities > np.float32(threshold))
+        shared = np.bincount(regions[true], minlength=len(areas))[1:]
+        counts = areas[1:] >= np.array(AREAS)[:, None]
+        scores[0, row] = 2 * (counts @ shared) / np.maximum(counts @ areas[1:] + true.sum(), 1)
+        scores[1, row] = counts @ shared > 0
+        scores[2, row] = ~(counts & (shared == 0)).any(axis=1)
+    scores[:2] *= 1 if true.any() else np.nan
+    return scores
 
-    thresholds: Sequence[float]
-    areas: Sequence[int]
 
-    @classmethod
-    def around(cls, threshold: Optional[float], min_area: Optional[int]) -> "Search":
-        return cls([threshold] if threshold else THRESHOLDS, [min_area] if min_area else AREAS)
+def best_point(scores: Sequence[np.ndarray]) -> OperatingPoint:
+    """Few images make a ragged surface, so a point is judged together with its neighbours.
 
-    def score(self, probabilities: np.ndarray, true: np.ndarray) -> np.ndarray:
-        """[3, thresholds, areas]: one image's Dice, whether its defect is touched, and whether no
-        region is false. The first two are NaN for a clean image."""
-        scores = np.zeros((3, len(self.thresholds), len(self.areas)))
-        for row, threshold in enumerate(self.thresholds):
-            regions, areas = _regions(probabilities > np.float32(threshold))
-            shared = np.bincount(regions[true], minlength=len(areas))[1:]
-            counts = areas[1:] >= np.array(self.areas)[:, None]
-            scores[0, row] = 2 * (counts @ shared) / np.maximum(counts @ areas[1:] + true.sum(), 1)
-            scores[1, row] = counts @ shared > 0
-            scores[2, row] = ~(counts & (shared == 0)).any(axis=1)
-        scores[:2] *= 1 if true.any() else np.nan
-        return scores
-
-    def best(self, scores: Sequence[np.ndarray]) -> OperatingPoint:
-        """Few images make a ragged surface, so a pair is judged together with its neighbours.
-
-        A false region counts on a defective image too, since clean ones are often scarce.
-        """
-        dice, found, silent = np.nanmean(scores, axis=0)
-        clean = [each[2] for each in scores if np.isnan(each[0, 0, 0])]
-        passed = np.mean(clean, axis=0) if clean else silent
-        worth = dice + _WEIGHT_OF_VERDICTS * (found + passed) + _WEIGHT_OF_SILENCE * silent
-        for _ in range(2):
-            wider = np.pad(worth, [(1, 1), (0, 0)], mode="edge")
-            worth = (wider[:-2] + 2 * worth + wider[2:]).T / 4
-        # Of equals, the one nearest to 0.5 and to no area.
-        worth -= 1e-6 * np.abs(np.array(self.thresholds)[:, None] - 0.5)
-        row, column = np.unravel_index(worth.round(9).argmax(), worth.shape)
-        return OperatingPoint(self.thresholds[row], self.areas[column])
+    A false region counts on a defective image too, since clean ones are often scarce.
+    """
+    dice, found, silent = np.nanmean(scores, axis=0)
+    clean = [each[2] for each in scores if np.isnan(each[0, 0, 0])]
+    passed = np.mean(clean, axis=0) if clean else silent
+    worth = dice + _WEIGHT_OF_VERDICTS * (found + passed) + _WEIGHT_OF_SILENCE * silent
+    for _ in range(2):
+        wider = np.pad(worth, [(1, 1), (0, 0)], mode="edge")
+        worth = (wider[:-2] + 2 * worth + wider[2:]).T / 4
+    # Of equals, the one nearest to 0.5 and to no area.
+    worth -= 1e-6 * np.abs(np.array(THRESHOLDS)[:, None] - 0.5)
+    row, column = np.unravel_index(worth.round(9).argmax(), worth.shape)
+    return OperatingPoint(THRESHOLDS[row], AREAS[column])
 
 
 def _regions(above: np.ndarray) -> Tuple[np.ndarray, np.ndarray]:

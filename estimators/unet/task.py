@@ -20,7 +20,7 @@ from gradwire.estimators.task import (
 )
 from gradwire.estimators.unet import auto, encoder, evaluation, serving
 from gradwire.estimators.unet.model_fn import UNet_v1
-from gradwire.estimators.unet.operating_point import OperatingPoint, Search
+from gradwire.estimators.unet.operating_point import OperatingPoint
 from gradwire.estimators.unet.params import PARAMS, PRESETS, check_together
 from gradwire.estimators.unet.prediction import predict_files
 from gradwire.models import resnet_unet
@@ -143,11 +143,9 @@ class UNetTask(Task):
         given = {name: value for name, value in values.items() if value is not None}
 
         def choose(data: TaskData) -> Params:
-            if not data.validation:
-                return {}
-            return evaluation.choose_point(
-                model, data.validation, Search.around(**values)
-            )._asdict()
+            return (
+                evaluation.choose_point(model, data.validation)._asdict() if data.validation else {}
+            )
 
         is_open = self.params["validation_share"] and len(given) < len(values)
         return OperatingPoint(**{**(model.calibrated(choose) if is_open else {}), **given})

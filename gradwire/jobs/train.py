@@ -12,6 +12,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
 from gradwire.estimators.loop import datasets, held_out, training
+from gradwire.estimators.loop.trained import CALIBRATION
 from gradwire.estimators.loop.training import Ending, Trained
 from gradwire.files import reporting_storage_errors
 from gradwire.jobs import directory, evaluate, results, size_schedule, stored, tune
@@ -92,6 +93,8 @@ def train(
         directory.save(model_dir, spec, ensemble)
         with reporting_storage_errors(model_dir):
             spec.task(trains=False).keep(data.examples, model_dir)
+            for stale in [] if saved.has_checkpoint else model_dir.glob(CALIBRATION):
+                stale.unlink()
     job = Job.of(spec, model_dir, ensemble)
     notes = _announce(job, split, saved.has_checkpoint, caveats, console)
 

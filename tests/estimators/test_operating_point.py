@@ -3,7 +3,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from skimage.morphology import remove_small_objects
 
-from gradwire.estimators.unet.operating_point import OperatingPoint, Search
+from gradwire.estimators.unet.operating_point import OperatingPoint, best_point, score_points
 
 
 def serpentine(side):
@@ -33,12 +33,5 @@ def test_the_search_removes_specks_and_haze_but_keeps_the_defect():
     clean = np.zeros(true.shape, np.float32)
     clean[30:, :30], clean[50:53, 50:53] = 0.55, 1
     images = [(np.maximum(clean, 0.92 * true), true), (clean, np.zeros_like(true))]
-
-    def chosen(*given):
-        search = Search.around(*given)
-        return search.best([search.score(*image) for image in images])
-
-    point = chosen(None, None)
+    point = best_point([score_points(*image) for image in images])
     assert np.array_equal(point.flagged(images[0][0]), true) and not point.flagged(clean).any()
-    assert chosen(0.77, None).threshold == 0.77 and 9 < chosen(0.77, None).min_area <= 225
-    assert chosen(None, 3).min_area == 3

@@ -133,7 +133,7 @@ def _splits(
 def _images_at(folder: Folder, entry: str, split: Optional[str]) -> List[Path]:
     """The entry's first folders may be another machine's, so its longest existing end counts."""
     parts = [folded(part) for part in PureWindowsPath(entry).parts]
-    texts = folder.with_suffix(".txt")
+    texts = folder.with_suffix(".txt") if folded(entry).endswith(".txt") else []
     for start in range(max(len(parts), 1)):
         end = "/".join(["", *parts[start:], ""])
         images = [one for one in folder.images if end in folded(f"/{one.relative_to(folder.root)}")]
