@@ -38,6 +38,8 @@ class Use:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     open_own_data: Optional[Callable[[], Optional[TaskData]]] = None
     """The data that the model was trained on. Training gives none, and so calibrates anew."""
+    is_as_trained: bool = True
+    """False under other settings, whose calibration is not the checkpoint's to keep."""
 
 
 @contextlib.contextmanager
@@ -125,7 +127,7 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
         saved = allgather_object(saved)[0]
         if own is None or step not in saved:
             saved[step] = choose((own and own()) or self.open_data())
-            if self.is_first:
+            if self.is_first and self._use.is_as_trained:
                 with contextlib.suppress(OSError):  # The folder may be somebody else's.
                     write_stored(path, _CALIBRATION_VERSION, {"steps": saved})
         return saved[step]

@@ -1,11 +1,13 @@
 """`--model unet`: defect segmentation."""
 
+import warnings
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.errors import GradwireWarning
 from gradwire.estimators.image_inputs import require_path
 from gradwire.estimators.params import Params
 from gradwire.estimators.task import (
@@ -143,9 +145,11 @@ class UNetTask(Task):
         given = {name: value for name, value in values.items() if value is not None}
 
         def choose(data: TaskData) -> Params:
-            return (
-                evaluation.choose_point(model, data.validation)._asdict() if data.validation else {}
-            )
+            if data.validation:
+                return evaluation.choose_point(model, data.validation)._asdict()
+            message = "Training kept no defective image for validation, so no threshold is chosen."
+            warnings.warn(message, GradwireWarning, stacklevel=2)
+            return {}
 
         is_open = self.params["validation_share"] and len(given) < len(values)
         return OperatingPoint(**{**(model.calibrated(choose) if is_open else {}), **given})

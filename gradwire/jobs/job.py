@@ -14,7 +14,7 @@ from gradwire.jobs import stored
 from gradwire.jobs.data import open_data
 from gradwire.jobs.ensemble import Ensemble
 from gradwire.jobs.request import JobFlags, UseRequest
-from gradwire.jobs.spec import JobSpec, resolve
+from gradwire.jobs.spec import JobSpec, differences, resolve
 
 
 class Member(NamedTuple):
@@ -25,9 +25,12 @@ class Member(NamedTuple):
     weights: Optional[Path] = None
     """A checkpoint, or a folder whose newest is meant. By default, `directory`."""
 
+    is_as_trained: bool = True
+
     def model(self, use: Use, voters: Sequence[Model] = (), folder: Optional[Path] = None) -> Model:
         self.spec.use_kernels(trains=False)
         task, source = self.spec.task(trains=False), self.weights or self.directory
+        use = dataclasses.replace(use, is_as_trained=self.is_as_trained)
         return Model(task, source, use, voters, folder or self.directory)
 
 
@@ -62,7 +65,11 @@ class Job(NamedTuple):
             raise UsageError(
                 "An ensemble is scored at its end alone, so it has no best checkpoint."
             )
-        members = [one._replace(weights=_chosen(one, request.checkpoint)) for one in job.members]
+        is_same = not flags.set or not differences(saved, job.spec)
+        members = [
+            one._replace(weights=_chosen(one, request.checkpoint), is_as_trained=is_same)
+            for one in job.members
+        ]
         return job._replace(members=members)
 
     @contextlib.contextmanager

@@ -66,8 +66,8 @@ def find_layout(folder: Folder, setting: str) -> Layout:
 def _has_masks(folder: Folder) -> bool:
     if not folder.with_suffix(".json", ".txt"):
         return True  # Or nothing at all, as pairing will say.
-    masks = len(folder.images) - len(without_masks(folder.root, folder.images))
-    return masks > _LEAST_MASK_SHARE * len(folder.images)
+    images = labelme.without_exports(folder)
+    return len(images) - len(without_masks(folder.root, images)) > _LEAST_MASK_SHARE * len(images)
 
 
 def _paired(folder: Folder) -> Layout:

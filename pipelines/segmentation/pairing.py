@@ -69,6 +69,10 @@ def split_named(folder: str) -> Optional[str]:
     return _SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
+def is_called_clean(folder: str) -> bool:
+    return not _CLEAN_WORDS.isdisjoint(_words(folder))
+
+
 def paired_layout(
     root: Path, files: Sequence[Path], missing_mask_is_clean: bool, bad: BadRecords
 ) -> Layout:
@@ -151,15 +155,15 @@ def _doubts(groups: Sequence[_Group]) -> Callable[[Path], Optional[str]]:
 
     def doubt(group: _Group) -> Optional[str]:
         name, (folder, stem) = group.images[0].name, group.name.key
-        is_called_clean = not _CLEAN_WORDS.isdisjoint(folder + stem[:1])
+        is_clean_by_name = not _CLEAN_WORDS.isdisjoint(folder + stem[:1])
         # 7_overlay is made from 7, whereas 7_2 and ok_7 are other photographs.
         shorter = [
             part
             for part, rest in _parts(stem)
-            if not all(word.isdigit() or (word == stem[0] and is_called_clean) for word in rest)
+            if not all(word.isdigit() or (word == stem[0] and is_clean_by_name) for word in rest)
         ]
         sources = [by_key.get((folder, part)) for part in shorter]
-        if folder not in labelled_folders and not is_called_clean:
+        if folder not in labelled_folders and not is_clean_by_name:
             sources += [by_stem.get(part) for part in (stem, *shorter) if part]
         source = next(filter(None, sources), None)
         if source:
@@ -167,7 +171,7 @@ def _doubts(groups: Sequence[_Group]) -> Callable[[Path], Optional[str]]:
         own_words = "_".join(word for word in folder + stem if word not in labelled_words)
         if _NO_CLEAN_PHOTOGRAPH.search(own_words):
             return f"the path of {name} calls it unlabelled, or made from another image"
-        if is_called_clean:
+        if is_clean_by_name:
             return None
         if stem in stray_masks:
             return f"{stray_masks[stem]} may be meant as the mask of {name}"

@@ -11,6 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 from gradwire.errors import DataError, UsageError
 from gradwire.files import atomic_write
 from gradwire.pipelines.io.image_files import list_files, quiet_decoders
+from gradwire.pipelines.segmentation.annotations.mvtec import is_mvtec_mask
 from gradwire.pipelines.segmentation.pairing import without_masks
 
 PROBABILITIES, OVERLAYS = EXTRAS = ("probabilities", "overlays")
@@ -35,7 +36,9 @@ def plan_predictions(path: Path, out: Path) -> List[Tuple[Path, Path]]:
             for file in list_files(path).images
             if not (real_out in file.resolve().parents and _is_prediction(file))
         ]
-        images = without_masks(root, files)
+        images = [
+            one for one in without_masks(root, files) if not is_mvtec_mask(one.relative_to(root))
+        ]
     if not images:
         raise DataError(f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}.")
     plan = list(zip(images, _target_names([image.relative_to(root) for image in images], out)))

@@ -98,12 +98,15 @@ def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Readi
     may_name = options.layout != MASKS and options.mask_rule == AUTO
     if files and may_name and is_lossless and not is_binary:
         label_map = _one_label_map(files)
-        if label_map and label_map.names:
+        if label_map and _suits(label_map, records):
             description = f"masks: named by {label_map.path.name}"
             return Reading(
                 _painted(records, label_map.read), description, class_names=label_map.names
             )
-        unused = f"; {files[0].name} is not used, since it does not start with the background"
+        cause = (
+            "it does not fit the masks" if label_map else "it does not start with the background"
+        )
+        unused = f"; {files[0].name} is not used, since {cause}"
     rule = choose_rule(folder.root, masks, options.mask_rule)
     is_hard = rule.kind in ("numbers", "colours") and is_lossless and not rule.soft
     if options.classes == "named" or not is_hard:
@@ -116,7 +119,11 @@ def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Readi
     kinds = sorted({kind for each in found.values() for kind in each})
     names = [classes.name_of_kind(kind, rule) for kind in kinds]
     numbers = {-1: 0, **{kind: number for number, kind in enumerate(kinds, 1)}}
-    if not 1 < len(kinds) <= _MOST_UNNAMED_CLASSES:
+    if (
+        len(kinds) > _MOST_UNNAMED_CLASSES
+        or not kinds
+        or max(len(kinds), len(options.known_classes)) == 1
+    ):
         names, numbers = [_ONE_CLASS], {kind: min(number, 1) for kind, number in numbers.items()}
     painted = _painted(list(found), functools.partial(classes.read_kinds, rule, numbers))
     return Reading(painted, f"masks: {rule.describe(True)}{unused}", rule, names)
@@ -131,6 +138,17 @@ def _one_label_map(files: Sequence[Path]) -> Optional[classes.LabelMap]:
         if (classes.read_label_map(other) or ())[1:] != (label_map or ())[1:]:
             raise DataError(f"{first} and {other}: name other classes. Make them the same.")
     return label_map
+
+
+def _suits(label_map: classes.LabelMap, records: Sequence[Record]) -> bool:
+    """With one class there is nothing to confuse, so masks in other colours can follow a rule."""
+    if len(label_map.names) != 1:
+        return bool(label_map.names)
+    misfits = BadRecords(skip=True)
+    list(
+        read_each(lambda one: one.mask and label_map.read(one.mask, (0, 0)).size, records, misfits)
+    )
+    return not misfits.messages
 
 
 def _painted(records: Sequence[Record], read: Callable[..., np.ndarray]) -> List[Record]:

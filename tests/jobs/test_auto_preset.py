@@ -44,6 +44,11 @@ def test_classes_are_learnt_and_every_command_applies_the_chosen_point(shared_di
     page = (job / "report.html").read_text(encoding="utf-8")
     assert "Clean images passed" in page and "by threshold" in page
 
+    on_first((job / "calibration.json").unlink)
+    run("evaluate", "--model-dir", job, "--set", "shrink=3")
+    assert not (job / "calibration.json").exists()
+    run("evaluate", "--model-dir", job)
+
     # Another point than any default shows that the saved one is used, without the data.
     point = json.loads((job / "calibration.json").read_text())["steps"]["150"]
     assert point == {name: metrics[name] for name in ("threshold", "min_area")}

@@ -75,7 +75,7 @@ def coco_document(numbers, as_runs=False):
         "annotations": [
             {
                 "image_id": number,
-                "category_id": 7 * kind,
+                "category_id": 7.0 * kind if as_runs else 7 * kind,
                 "segmentation": {"size": list(SIZE), "counts": runs_of(numbered(number) == kind)}
                 if as_runs
                 else [np.ravel(corners).tolist()],

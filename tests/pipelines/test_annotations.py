@@ -14,6 +14,7 @@ from scipy import ndimage
 from gradwire.errors import DataError
 from gradwire.pipelines.segmentation.classes import palette
 from gradwire.pipelines.segmentation.folder import open_folder
+from gradwire.pipelines.segmentation.predictions import plan_predictions
 from gradwire.pipelines.segmentation.reading import FolderOptions
 from tests.pipelines import annotated_sets as sets
 from tests.pipelines.annotated_sets import NAMES, NUMBERS, SIZE, numbered, write_json, write_lines
@@ -272,3 +273,64 @@ def test_classes_without_names_are_told_apart_on_request(tmp_path, is_coloured):
     np.testing.assert_array_equal(
         masks_in(tmp_path, classes="all", known_classes=())[2], numbered(2)
     )
+
+
+@pytest.mark.parametrize("has_yaml", [False, True])
+def test_stray_pictures_beside_yolo_are_not_clean_examples(tmp_path, has_yaml):
+    sets.write_yolo(tmp_path, "{split}/{part}", ("train: train", "val: val"))
+    if not has_yaml:
+        (tmp_path / "data.yaml").unlink()
+    for name in ("runs/segment/train/99.png", "preview/1.png"):
+        save(tmp_path / name, sets.photograph(0))
+    data = opened(tmp_path)
+    assert numbers_of([*data.training, *data.held_out]) == list(NUMBERS)
+    assert "not used: preview/, runs/segment/train/" in data.description
+
+
+def test_a_namesake_never_stands_in_for_a_missing_image(tmp_path):
+    sets.write_coco_splits(tmp_path / "splits")
+    save(tmp_path / "splits/train/4.png", sets.photograph(0))
+    (tmp_path / "splits/valid/4.png").unlink()
+    document = sets.coco_document([1, 2])
+    for image in document["images"]:
+        image["file_name"] = f"photos/{image['file_name']}"
+    write_json(tmp_path / "one/annotations.json", document)
+    for name in ("photos/1.png", "Visualization/2.png"):
+        save(tmp_path / "one" / name, sets.photograph(1))
+    for name in ("splits", "one"):
+        with pytest.raises(DataError, match=r"images\[\d\]: \S*\.png is not under"):
+            opened(tmp_path / name)
+
+
+def test_roboflows_parent_category_is_no_class(tmp_path):
+    def add_parent(document):
+        listed = [{**one, "supercategory": "parts"} for one in document["categories"]]
+        document["categories"] = [{"id": 0, "name": "parts", "supercategory": "none"}, *listed]
+
+    sets.write_coco(tmp_path)
+    edit(tmp_path / "annotations/instances_default.json", add_parent)
+    assert opened(tmp_path).class_names == NAMES
+
+
+def test_labelme_keeps_clean_namesakes_and_passes_over_its_own_exports(tmp_path):
+    sets.write_labelme(tmp_path / "bad")
+    save(tmp_path / "good/1.png", sets.photograph(8))
+    for number in NUMBERS:
+        for name in ("img", "label", "label_viz"):
+            save(tmp_path / f"bad/{number}_json/{name}.png", numbered(number))
+    data = opened(tmp_path, held_out_share=1, missing_mask_is_clean=True)
+    assert [one.name for one in data.held_out] == [f"bad/{n}.png" for n in NUMBERS] + ["good/1.png"]
+
+
+def test_one_class_in_other_data_keeps_its_name_and_one_name_refuses_no_colour(tmp_path):
+    for number in NUMBERS:
+        save(tmp_path / f"images/{number}.png", sets.photograph(number))
+        save(tmp_path / f"masks/{number}.png", (numbered(number) > 0) * np.uint8(2))
+    assert masks_in(tmp_path, classes="all", known_classes=["1", "2"])[1].max() == 2
+    write_lines(tmp_path / "class_names.txt", ["background", "crack"])
+    assert "does not fit the masks" in opened(tmp_path).description
+
+
+def test_mvtecs_masks_get_no_prediction(tmp_path):
+    sets.write_mvtec(tmp_path / "in")
+    assert len(plan_predictions(tmp_path / "in", tmp_path / "out")) == len(NUMBERS)

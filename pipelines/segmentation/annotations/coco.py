@@ -21,7 +21,6 @@ from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import Layout, Record
 
 _Document = Dict[str, Any]
-_ID = (int, str)
 # Digits of five bits, lowest first, from the character 0 on. 32 more says that one follows.
 _PACKED_NUMBER = re.compile(r"[P-o]{0,6}[0-O]")
 
@@ -49,15 +48,31 @@ def coco_layout(folder: Folder, documents: Mapping[Path, _Document]) -> Layout:
     return Layout("COCO", list(records.values()), folder.unused(records), classes.names)
 
 
+def _id(owner: Any, name: str, place: str) -> str:
+    """A table that the file has passed through may have made 7.0 or "7" of 7."""
+    value = field(owner, name, (int, float, str), place)
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def _categories(file: Path, document: _Document) -> Dict[str, str]:
     names: Dict[str, str] = {}
     for index, category in enumerate(field(document, "categories", list, str(file))):
         place = f"{file}, categories[{index}]"
-        key = str(field(category, "id", _ID, place))
+        key = _id(category, "id", place)
         name = clean_name(field(category, "name", str, place), place)
         if names.setdefault(key, name) != name:
             raise DataError(f"{place}: {names[key]} has the id {key} too.")
-    return names
+    # Roboflow lists the project as a category that is the others' parent.
+    parents = [
+        category.get("supercategory")
+        for category in document["categories"]
+        if category.get("supercategory") != category["name"]
+    ]
+    listed = field(document, "annotations", list, str(file))
+    used = {
+        str(one.get("category_id")).partition(".")[0] for one in listed if isinstance(one, dict)
+    }
+    return {key: name for key, name in names.items() if key in used or name not in parents}
 
 
 def _records(
@@ -65,7 +80,7 @@ def _records(
 ) -> Iterator[Record]:
     images: Dict[str, int] = {}
     for index, image in enumerate(field(document, "images", list, str(file))):
-        key = str(field(image, "id", _ID, f"{file}, images[{index}]"))
+        key = _id(image, "id", f"{file}, images[{index}]")
         if images.setdefault(key, index) != index:
             raise DataError(f"{file}, images[{index}]: images[{images[key]}] has the id {key} too.")
     shapes: Dict[str, List[Shape]] = {key: [] for key in images}
@@ -73,8 +88,8 @@ def _records(
     for index, annotation in enumerate(field(document, "annotations", list, str(file))):
         place, key = f"{file}, annotations[{index}]", ""
         try:
-            key = str(field(annotation, "image_id", _ID, place))
-            category = str(field(annotation, "category_id", _ID, place))
+            key = _id(annotation, "image_id", place)
+            category = _id(annotation, "category_id", place)
             if key not in images or category not in names:
                 lacking = f"image {key}" if key not in images else f"category {category}"
                 raise DataError(f"{place}: the file has no {lacking}.")

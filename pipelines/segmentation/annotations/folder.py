@@ -32,6 +32,7 @@ class Folder:
         self.root, self.images, self.others, self.bad = root, listing.images, listing.others, bad
         self.missing_mask_is_clean, self.fills_boxes = missing_mask_is_clean, fills_boxes
         self._by_name: Dict[str, List[Path]] = collections.defaultdict(list)
+        self._homes = {folded(os.path.normpath(path.parent)) for path in self.images}
         for path in self.images:
             self._by_name[folded(path.name)].append(path)
 
@@ -48,6 +49,16 @@ class Folder:
         parts = PureWindowsPath(name).parts  # Takes either kind of slash.
         candidates = self._by_name.get(folded(parts[-1]), []) if parts else []
         exact = os.path.normpath(near.parent.joinpath(*parts))
+        # Where the named folder is here, a namesake elsewhere is another picture.
+        bases = (
+            (near.parent, self.root) if parts[1:] else (near.parent,) * bool(self.split_of(near))
+        )
+        homes = {
+            folded(os.path.normpath(base.joinpath(*parts[:-1]))) for base in bases
+        } & self._homes
+        candidates = [
+            one for one in candidates if not homes or folded(os.path.normpath(one.parent)) in homes
+        ]
         backwards = [folded(part) for part in reversed(parts)]
 
         def fit(path: Path) -> Tuple[int, ...]:

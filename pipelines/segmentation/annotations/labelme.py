@@ -13,6 +13,7 @@ from gradwire.pipelines.io.image_files import open_image
 from gradwire.pipelines.segmentation.annotations.folder import Folder, field, folded, read_json
 from gradwire.pipelines.segmentation.annotations.shapes import Drawing, Shape, Size, shape_of
 from gradwire.pipelines.segmentation.classes import Classes, clean_name
+from gradwire.pipelines.segmentation.pairing import is_called_clean
 from gradwire.pipelines.segmentation.samples import Layout, Record
 
 _KINDS = {
@@ -30,6 +31,12 @@ class _Annotated(NamedTuple):
 
 def is_labelme(document: Any) -> bool:
     return isinstance(document, dict) and "shapes" in document
+
+
+def without_exports(folder: Folder) -> List[Path]:
+    """Its images, but for the folders that `labelme_export_json` makes of an annotation."""
+    exports = {path.parent for path in folder.images if path.name == "label_viz.png"}
+    return [path for path in folder.images if path.parent not in exports]
 
 
 def labelme_layout(
@@ -68,9 +75,11 @@ def labelme_layout(
     homes, stems = {path.parent for path in found}, {folded(path.stem) for path in found}
     bare = [
         image
-        for image in folder.images
+        for image in without_exports(folder)
         if image not in claimed and folded(image.stem) not in spoilt
-        if image.parent in homes or folded(image.stem) not in stems
+        if image.parent in homes
+        or folded(image.stem) not in stems
+        or is_called_clean(image.parent.name)
     ]
     records += folder.without_annotation(bare, "LabelMe file")
     return Layout("LabelMe", records, folder.unused(one.image for one in records), classes.names)

@@ -29,6 +29,10 @@ def mvtec_homes(folder: Folder) -> Set[Path]:
     }
 
 
+def is_mvtec_mask(path: Path) -> bool:
+    return folded(path.parent.parent.name) == _TRUTH
+
+
 def mvtec_layout(folder: Folder) -> Layout:
     """Its splits are dropped, since they leave no defect to train on."""
     homes, photographs = mvtec_homes(folder), []

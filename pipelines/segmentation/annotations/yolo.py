@@ -45,7 +45,12 @@ def yolo_layout(folder: Folder) -> Layout:
     labels, (path, settings) = label_files(folder), _settings(folder)
     names, splits = _names(folder, path, settings), _splits(folder, path, settings)
     if not splits:
-        splits = {image: folder.split_of(image) for image in folder.images}
+        homes = {image.parent for image in labels}
+        splits = {
+            image: folder.split_of(image)
+            for image in folder.images
+            if image.parent in homes or "/images/" in folded(f"/{image.relative_to(folder.root)}")
+        }
     # No label is a clean image, but a split without any has not been labelled.
     labelled = {splits[image] for image in labels if image in splits}
     splits = {image: split for image, split in splits.items() if split in labelled}
@@ -68,7 +73,13 @@ def yolo_layout(folder: Folder) -> Layout:
         Record(image, None, splits[image], None, Drawing(each, classes.number, is_relative=True))
         for image, each in shapes.items()
     ]
-    return Layout("YOLO", records, folder.unused(splits), classes.names)
+    named = {key: split_named(key) for key in settings if split_named(key) and settings[key]}
+    notes = [
+        f"`{key}` gives no labelled images of its own"
+        for key in named
+        if named[key] not in labelled
+    ]
+    return Layout("YOLO", records, notes + folder.unused(splits), classes.names)
 
 
 def _settings(folder: Folder) -> Tuple[Optional[Path], Dict[str, Any]]:
@@ -131,19 +142,28 @@ def _splits(
 
 
 def _images_at(folder: Folder, entry: str, split: Optional[str]) -> List[Path]:
-    """The entry's first folders may be another machine's, so its longest existing end counts."""
+    """The entry's first folders may be another machine's, so its longest existing end counts.
+
+    Of several places with that end, the highest is the data, and others are such as runs/train.
+    """
     parts = [folded(part) for part in PureWindowsPath(entry).parts]
-    texts = folder.with_suffix(".txt") if folded(entry).endswith(".txt") else []
-    for start in range(max(len(parts), 1)):
-        end = "/".join(["", *parts[start:], ""])
-        images = [one for one in folder.images if end in folded(f"/{one.relative_to(folder.root)}")]
-        lists = [text for text in texts if folded(f"/{text}/").endswith(end)]
-        if lists:
-            return list(_listed(folder, min(lists, key=lambda text: len(text.parts)), split))
+    is_list = folded(entry).endswith(".txt")
+    above = {parent for image in folder.images for parent in image.parents}
+    places = (
+        folder.with_suffix(".txt")
+        if is_list
+        else [one for one in above if folder.root in one.parents]
+    )
+    for start in range(len(parts)):
         # `images` alone would be every split's.
-        if images and not (start and parts[start:] == ["images"] and any(map(split_named, parts))):
-            return images
-    return []
+        if start and parts[start:] == ["images"] and any(map(split_named, parts)):
+            break
+        matching = [one for one in places if folded(one).endswith("/".join(["", *parts[start:]]))]
+        if matching:
+            place = min(matching, key=lambda one: (len(one.parts), one))
+            inside = [image for image in folder.images if place in image.parents]
+            return list(_listed(folder, place, split)) if is_list else inside
+    return [] if parts else folder.images
 
 
 def _listed(folder: Folder, text: Path, split: Optional[str]) -> Iterator[Path]:
