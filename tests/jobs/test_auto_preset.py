@@ -119,6 +119,33 @@ def test_all_ranks_start_from_an_encoder_in_a_folder(shared_dir):
     np.testing.assert_array_equal(found, kernel.transpose(2, 3, 1, 0))
 
 
+@pytest.mark.ranks(2)
+def test_an_ensemble_votes_on_classes_at_a_point_of_its_own(shared_dir):
+    data, job = shared_dir / "data", shared_dir / "job"
+    on_first(lambda: sets.write_coco_splits(data))
+    flags = ("--data", data, "--model-dir", job, "--steps", 2, "--delivery", "replicate")
+    run(
+        *SMALL,
+        "encoder=none",
+        "validation_share=0.2",
+        *flags,
+        "--np",
+        2,
+        "--preprocessors",
+        1,
+        "--also-compute",
+    )
+    for folder in (job, job / "member-0", job / "member-1"):
+        point = json.loads((folder / "calibration.json").read_text())["steps"]["2"]
+        assert point["threshold"] == result_in(folder)["metrics"]["threshold"]
+    members = [
+        {"probabilities": np.array([p, 0.1]), "classes": np.array([kind, 3])}
+        for p, kind in ((0.2, 1), (0.9, 2), (0.6, 2))
+    ]
+    voted = task_of("unet").vote(members)
+    assert voted["probabilities"].tolist() == [0.6, 0.1] and voted["classes"].tolist() == [2, 3]
+
+
 def chosen_for(root, draw, side=512, count=24, names=("encoder",), **params):
     for number in range(count):
         random, mask = np.random.RandomState(number), np.zeros((side, side), np.uint8)
