@@ -7,6 +7,6 @@ if sys.version_info < (3, 7):  # noqa: UP036
     sys.exit("gradwire needs Python 3.7 or newer.")
 
 if __name__ == "__main__":
-    from gradwire.cli.main import main
+    from gradwire.__main__ import main
 
     sys.exit(main())

@@ -50,7 +50,7 @@ class Library(NamedTuple):
 
 
 def compression_library() -> Library:
-    ops = [[str(path)] for path in sorted(SOURCES.glob("ops/*.cc"))]
+    ops = [_as_one_unit(sorted(SOURCES.glob("ops/*.cc")))]
     made_of = ["codecs/*", "kernels/*", "ops/*"]
     return Library("gradwire_ops", "ops (once; under a minute)", made_of, ops + kernel_units())
 
@@ -62,15 +62,25 @@ def onednn_library() -> Optional[Library]:
         return None
     # TensorFlow's own wheel needs AVX. Winograd's kernel is chosen at run time, and links last.
     flags = [f"-isystem{prefix / 'include'}", "-mavx", "-O3", "-fno-trapping-math"]
-    more = {"winograd.cc": ["-mavx2", "-mfma", "-ffp-contract=fast"]}
-    paths = sorted(SOURCES.glob("onednn/*.cc"), key=lambda path: (path.name in more, path))
+    winograd = SOURCES / "onednn" / "winograd.cc"
+    others = sorted(set(SOURCES.glob("onednn/*.cc")) - {winograd})
+    units = [
+        [*_as_one_unit(others), *flags],
+        [str(winograd), *flags, "-mavx2", "-mfma", "-ffp-contract=fast"],
+    ]
     return Library(
         "gradwire_onednn",
         "convolutions (once)",
         ["onednn/*", "kernels/*.h", "ops/op_support.h"],
-        [[str(path), *flags, *more.get(path.name, ())] for path in paths],
+        units,
         [str(prefix / "lib" / "libdnnl.so"), f"-Wl,-rpath,{prefix / 'lib'}"],
     )
+
+
+def _as_one_unit(paths: Sequence[Path]) -> List[str]:
+    """TensorFlow's headers take longer to read than any of our files, so they are read once."""
+    *others, last = paths
+    return [str(last), *(f"-include{path.relative_to(SOURCES)}" for path in others)]
 
 
 def ensure_built(library: Optional[Library] = None) -> Path:

@@ -18,6 +18,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.compression import Allgather, ResidualMemory, TopKCompressor
+from gradwire.runtime import gpu_for_rank
 from gradwire.pipelines import Pipeline
 
 
@@ -84,7 +85,9 @@ def main() -> None:
         hvd.BroadcastGlobalVariablesHook(0),
         final,
     ]
-    with tf.train.MonitoredTrainingSession(hooks=hooks) as session:
+    config = tf.ConfigProto()
+    config.gpu_options.visible_device_list = gpu_for_rank() or ""
+    with tf.train.MonitoredTrainingSession(hooks=hooks, config=config) as session:
         while not session.should_stop():
             number = session.run(step)
             _, loss_value = session.run([train, loss])

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shlex
+import warnings
 from pathlib import Path
 from typing import (
     Any,
@@ -25,7 +26,7 @@ from typing import (
     Union,
 )
 
-from gradwire.errors import DataError, TrainingError, UsageError
+from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -93,7 +94,8 @@ def gradwire_home() -> Path:
 def file_lock(path: Path, on_wait: Optional[Callable[[], None]] = None) -> Iterator[None]:
     """Holds an exclusive lock, which the kernel releases if the holder dies.
 
-    `on_wait` is called once before blocking on another holder, and may raise instead.
+    `on_wait` is called once before blocking on another holder, and may raise instead. Where the
+    file system has no locks, as on some Lustre and NFS mounts, this warns and goes on.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as handle:
@@ -103,6 +105,9 @@ def file_lock(path: Path, on_wait: Optional[Callable[[], None]] = None) -> Itera
             if on_wait:
                 on_wait()
             fcntl.flock(handle, fcntl.LOCK_EX)
+        except OSError as error:
+            message = f"{path.parent} cannot be locked ({error.strerror}), so keep other jobs out."
+            warnings.warn(message, GradwireWarning, stacklevel=3)
         yield
 
 

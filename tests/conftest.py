@@ -6,6 +6,8 @@ folder that all ranks see; and parameters that are Python literals.
 
 import inspect
 import json
+import os
+import re
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,8 @@ from tests.ranks import CHECKOUT, run_cli
 
 # Each case has a much shorter limit of its own, in tests/rank_worker.py.
 LAUNCH_SECONDS = 1500
+
+_OF_SCHEDULERS = re.compile("SLURM_.*|PBS_NODEFILE|LSB_DJOB_HOSTFILE|.*_orte_default_hostfile")
 
 settings.register_profile(
     "seeded",
@@ -26,6 +30,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # The tests' jobs stay on this host, even inside an allocation.
+    for name in filter(_OF_SCHEDULERS.fullmatch, list(os.environ)):
+        del os.environ[name]
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a job of each size")
 
 

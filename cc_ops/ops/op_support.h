@@ -101,6 +101,11 @@ inline tf::Status LikeInputsThenFlag(tf::shape_inference::InferenceContext* cont
   return tf::Status::OK();
 }
 
+inline tf::Status Vectors(tf::shape_inference::InferenceContext* c) {
+  for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(c->UnknownDim()));
+  return tf::Status::OK();
+}
+
 inline size_t SizeOf(const tf::Tensor& tensor) { return static_cast<size_t>(tensor.NumElements()); }
 
 // Tensor::flat would abort on a slice that is not aligned; the kernels need no alignment.

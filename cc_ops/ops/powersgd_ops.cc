@@ -17,13 +17,6 @@ namespace {
 using tf::shape_inference::InferenceContext;
 using Slots = std::vector<std::string>;
 
-tf::Status Vectors(InferenceContext* c) {
-  for (int i = 0; i < c->num_outputs(); ++i) {
-    c->set_output(i, c->Vector(InferenceContext::kUnknownDim));
-  }
-  return tf::Status::OK();
-}
-
 // Stages M = residual + gamma * gradient in the residual's slot, and gives this rank's P = M Q.
 REGISTER_OP("GradwireLowRankProject")
     .Input("gradients: N * float")

@@ -11,11 +11,6 @@
 namespace gradwire {
 namespace {
 
-tf::Status Vectors(tf::shape_inference::InferenceContext* c) {
-  for (int i = 0; i < c->num_outputs(); ++i) c->set_output(i, c->Vector(c->UnknownDim()));
-  return tf::Status::OK();
-}
-
 #define GRADWIRE_SLICING               \
   Attr("N: int >= 1")                  \
       .Attr("codec: string")           \

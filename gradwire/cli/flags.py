@@ -201,12 +201,12 @@ def add_ranks(group: Group) -> None:
         "-np",
         type=int,
         metavar="N",
-        help="ranks in all (default: 2, or the slots of --hosts)",
+        help="ranks in all (default: the slots of --hosts or a scheduler's tasks, or else 2)",
     )
     group.add_argument(
         "--hosts",
         metavar="HOSTS",
-        help="where the ranks run: a:2,b:2 or a host file (default: this host)",
+        help="where the ranks run: a:2,b:2 or a host file (default: a scheduler's nodes, or else this host)",
     )
     group.add_argument(
         "--interface",

@@ -26,7 +26,9 @@ def start(
     if find_placement() is None:
         if hasattr(args, "pipeline") and request.layout.preprocessors != AUTO:
             request.layout.split(max(1, options.count_ranks(ranks)))
-        first_host: Optional[str] = options.hosts[0].name if options.hosts else None
+        allocation = options.allocation()
+        hosts = allocation.hosts if allocation else options.hosts
+        first_host: Optional[str] = hosts[0].address if hosts else None
         sees_folder = not first_host or is_this_host(first_host) or Path(request.model_dir).exists()
         if checks_names and sees_folder and _has_names_that_need_the_stack(request):
             check = [*_PROGRAM, "--check", command, request.to_json()]

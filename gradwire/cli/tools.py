@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import sys
 from pathlib import Path
 from typing import List
 
@@ -12,6 +13,7 @@ from gradwire.launcher import run_ranks
 from gradwire.runtime.placement import find_placement
 from gradwire.stack import ensure_stack, run_in_stack
 from gradwire.stack.choice import own_stack_fault
+from gradwire.stack.private import choose_stack
 
 
 def add_launch(parser: argparse.ArgumentParser) -> None:
@@ -103,11 +105,25 @@ def convert(args: argparse.Namespace) -> int:
 
 
 def add_setup(parser: argparse.ArgumentParser) -> None:
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument(
+        "--gpu",
+        action="store_true",
+        help="have jobs use tensorflow-gpu and CUDA 10.0, for cards up to the V100 and T4",
+    )
+    kinds.add_argument("--cpu", action="store_true", help="undo --gpu")
     parser.epilog = "The private stack and the ops go under $GRADWIRE_HOME (~/.cache/gradwire)."
 
 
 def setup(args: argparse.Namespace) -> int:
     """Sets up the stack and the ops, so that no later run needs the network or a compiler."""
+    if args.gpu and own_stack_fault() is None:
+        raise UsageError(
+            f"{sys.executable} has a stack of its own, which its jobs would go on using. Run "
+            "`setup --gpu`, and the jobs, with a Python that has none."
+        )
+    if args.gpu or args.cpu and own_stack_fault():
+        choose_stack(args.gpu)
     stack = ensure_stack(verify=True)
     if stack.is_private and own_stack_fault(library_only=True) is None:
         # The user's scripts will run in their own stack, which needs its own build of the ops.

@@ -14,6 +14,7 @@ from gradwire.files import reporting_storage_errors
 from gradwire.jobs import compare, estimate, evaluate, pipeline, predict, request, train, tune
 from gradwire.jobs.console import Console
 from gradwire.jobs.job import Job
+from gradwire.pipelines.io.downloads import ensure_on_this_host
 from gradwire.runtime.failure import end_rank
 
 _WHOLE_TRACEBACK = "GRADWIRE_TRACEBACK"
@@ -49,6 +50,7 @@ def run(name: str, text: str) -> None:
     given, console = COMMANDS[name].request.from_json(text), Console(hvd.rank(), hvd.size())
     try:
         with reporting_storage_errors(given.model_dir or "--model-dir"):
+            ensure_on_this_host(given.job.data_path)
             COMMANDS[name].run(given, console)
     except Exception as error:
         console.log(f"error: {error}")

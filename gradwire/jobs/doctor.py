@@ -15,11 +15,10 @@ from gradwire import __version__, cc_ops
 from gradwire.cc_ops.build import ensure_built
 from gradwire.cc_ops.kernel_choice import describe_kernels
 from gradwire.errors import SetupError
-from gradwire.jobs.host_checks import describe_hosts
-from gradwire.runtime import check_stack, gpu_for_rank, threads_per_rank
+from gradwire.jobs.host_checks import describe_hosts, describe_transport
+from gradwire.runtime import check_stack, gpu_for_rank, open_mpi, slurm, threads_per_rank
 from gradwire.runtime.gpus import visible_gpus
-from gradwire.runtime.placement import check_slurm_size
-from gradwire.stack.private import private_folder
+from gradwire.stack.private import is_in_private_stack
 
 _SAME_EVERYWHERE = ("gradwire", "Python", "TensorFlow", "Horovod", "MPI", "NumPy")
 
@@ -27,7 +26,7 @@ _SAME_EVERYWHERE = ("gradwire", "Python", "TensorFlow", "Horovod", "MPI", "NumPy
 def main() -> None:
     check_stack()
     hvd.init()
-    check_slurm_size(hvd.size())
+    slurm.check_size(hvd.size())
     _check_collectives()
     facts = _facts()
     rows = list(facts.items())
@@ -63,7 +62,7 @@ def _check_collectives() -> None:
 
 
 def _facts() -> Dict[str, str]:
-    is_private = private_folder() in Path(sys.prefix).resolve().parents
+    is_private = is_in_private_stack(Path(sys.prefix))
     controllers = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
     built_with = ", ".join(name for name, built in controllers.items() if built)
     build = "CUDA" if tf.test.is_built_with_cuda() else "CPU"
@@ -74,6 +73,11 @@ def _facts() -> Dict[str, str]:
         "TensorFlow": f"{tf.version.VERSION}, {build} build",
         "Horovod": f"{_version('horovod')}, with {built_with}",
         "MPI": f"{_mpi_version()}, mpi4py {_version('mpi4py')}",
+        "transport": describe_transport(
+            open_mpi.transports_in_use(),
+            open_mpi.infiniband_devices(),
+            hvd.local_size() < hvd.size(),
+        ),
         "NumPy": _version("numpy"),
         "ops": f"{cc_ops.instruction_set()}, {ensure_built()}",
         "kernels": describe_kernels(),

@@ -35,6 +35,18 @@ def describe_hosts(mpi: Any, versions: Mapping[str, str], own: str) -> List[Tupl
     return [*rows, ("versions", f"agree on {len(hosts)} hosts")]
 
 
+def describe_transport(in_use: List[str], infiniband: List[str], has_hosts: bool) -> str:
+    """Takes what `open_mpi` has found, and whether the job has several hosts."""
+    if not in_use:
+        return "not known for this MPI"
+    if not (has_hosts and infiniband and set(in_use) <= {"TCP", "shared memory"}):
+        return " and ".join(in_use)
+    return (
+        f"{' and '.join(in_use)}. Warning: InfiniBand ({', '.join(infiniband)}) is up, but MPI does "
+        "not use it directly. Leave --interface out, and set OMPI_MCA_pml=ucx to see why."
+    )
+
+
 def require_agreement(hosts: List[Tuple[str, Dict[str, str]]]) -> None:
     (first, expected), *others = hosts
     differences = [

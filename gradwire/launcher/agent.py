@@ -18,7 +18,7 @@ from gradwire.launcher.process_state import BUSY, Vitals
 from gradwire.launcher.rendezvous import INVITATION, connect
 from gradwire.runtime.failure import REPORT_PIPE
 from gradwire.runtime.placement import ALONE, find_placement
-from gradwire.runtime.processes import adopt_orphans, kill_descendants, signal_on_parent_death
+from gradwire.runtime.processes import adopt_orphans, has_pending_sigterm, kill_descendants, signal_on_parent_death
 
 _POLL_SECONDS = 0.2
 _LOOK_SECONDS = 0.5
@@ -37,6 +37,7 @@ class Keeper:
         self._parent = os.getppid()
         self._evicted = False
         self._terminated = False
+        self._has_told = False
         self._joined = False
         self._next_look = 0.0
         self._vitals: Optional[Vitals] = None
@@ -59,8 +60,9 @@ class Keeper:
                     if messages is None:
                         return
                     self._obey(messages)
-            if self._terminated:
-                self._terminated = False
+            # Slurm may signal nothing but the task that it has started, which is mpirun's daemon.
+            if not self._has_told and (self._terminated or has_pending_sigterm(self._parent)):
+                self._has_told = True
                 self._channel.send(kind="terminated")
             self._watch_rank()
             self._beat()

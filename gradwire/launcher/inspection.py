@@ -13,7 +13,7 @@ from gradwire.runtime.requirements import check_stack
 from gradwire.stack.choice import own_stack
 from gradwire.stack.packages import Requirements, distributions_in
 
-# Starts the line of the answer, among whatever a login prints. Nothing follows it if all is well.
+# Starts the line that names a fault, among whatever a login prints.
 ANSWER = "gradwire-inspection:"
 INSTALL = "--install"
 
@@ -87,6 +87,6 @@ if __name__ == "__main__":
             _install(Packages(*json.loads(sys.argv[2])))
         else:
             _inspect(Wants(*json.loads(sys.argv[1])))
-        print(ANSWER)
     except GradwireError as fault:
         print(ANSWER + " ".join(str(fault).splitlines()))
+        sys.exit(fault.exit_code)

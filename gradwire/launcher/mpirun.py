@@ -1,15 +1,14 @@
 """Starts mpirun, which starts one keeper a rank, and ends it."""
 
-import contextlib
 import signal
 import subprocess
+import tempfile
 import time
-from pathlib import Path
 from typing import IO, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.launcher.rendezvous import INVITATION
 from gradwire.runtime.environment import apply_defaults
-from gradwire.runtime.processes import signal_on_parent_death
+from gradwire.runtime.processes import has_pending_sigterm, signal_on_parent_death
 
 _EXIT_SECONDS = 5.0  # For mpirun to clean up and exit.
 _LOOK_SECONDS = 0.25
@@ -23,6 +22,7 @@ class Launch(NamedTuple):
 
     Attributes:
         mpirun, keeper, command: the command lines of mpirun, of each keeper and of each rank.
+        host_file: the text of one, for hosts that mpirun's command line cannot describe.
         most_ranks: 0 if there is no limit.
         addresses: where keepers on other hosts find this one. Empty for a job on one host.
         freeze_seconds, idle_seconds, stall_check: as `FreezeWatch` takes them.
@@ -32,6 +32,7 @@ class Launch(NamedTuple):
     keeper: List[str]
     command: List[str]
     environ: Dict[str, str]
+    host_file: str = ""
     most_ranks: int = 0
     addresses: Sequence[str] = ()
     freeze_seconds: float = 0
@@ -56,8 +57,11 @@ class Mpirun:
 
         self._log = log
         self._next_look = 0.0
+        self._host_file = tempfile.NamedTemporaryFile("w", buffering=1)  # noqa: SIM115
+        self._host_file.write(launch.host_file)
+        hosts = ["--hostfile", self._host_file.name] if launch.host_file else []
         self._process = subprocess.Popen(
-            [*launch.mpirun, "-np", str(ranks), *launch.keeper],
+            [*launch.mpirun, *hosts, "-np", str(ranks), *launch.keeper],
             env={**launch.environ, INVITATION: invitation},
             stdout=log,
             stderr=log,
@@ -73,15 +77,10 @@ class Mpirun:
         return self._process.wait()
 
     def was_sent_sigterm(self) -> bool:
-        """A blocked signal stays pending, where the kernel shows it."""
         if time.monotonic() < self._next_look:
             return False
         self._next_look = time.monotonic() + _LOOK_SECONDS
-        with contextlib.suppress(OSError, IndexError):
-            status = Path(f"/proc/{self._process.pid}/status").read_bytes()
-            pending = int(status.split(b"ShdPnd:")[1].split()[0], 16)
-            return bool(pending >> (signal.SIGTERM - 1) & 1)
-        return False
+        return has_pending_sigterm(self._process.pid)
 
     def reap(self, patient: bool) -> None:
         """Waits for mpirun, first of its own accord if `patient`, then with more and more force."""
@@ -93,6 +92,7 @@ class Mpirun:
                 self._process.send_signal(number)
                 self._process.send_signal(signal.SIGCONT)  # In case it is stopped.
         self._process.wait()
+        self._host_file.close()
 
     def read_log(self) -> str:
         self._log.seek(0)

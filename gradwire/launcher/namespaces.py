@@ -98,7 +98,8 @@ class Hosts:
         package_parent = Path(sys.modules["gradwire"].__path__[0]).parent
         program = [sys.executable, "-c", _FIND_GRADWIRE + code, package_parent]
         agent = f"OMPI_MCA_plm_rsh_agent={self.agent}"
-        return self.command(0, "env", agent, *program, *args, cwd=cwd)
+        # UCX would take the machine's InfiniBand, and not the link.
+        return self.command(0, "env", agent, "OMPI_MCA_pml=ob1", *program, *args, cwd=cwd)
 
     def run(self, host: int, tool: str, *args: object) -> None:
         """Runs a tool such as `ip` or `mount` on a host."""

@@ -3,6 +3,7 @@
 from typing import NamedTuple, Optional, Tuple
 
 from gradwire.errors import UsageError
+from gradwire.launcher.allocation import Allocation, find_allocation
 from gradwire.launcher.hosts import Host
 
 DEFAULT_RANKS = 2
@@ -20,7 +21,8 @@ class JobOptions(NamedTuple):
     """The launcher's flags. See docs/launcher.md.
 
     Attributes:
-        hosts: from `read_hosts`. Without any, all ranks run on this host.
+        hosts: from `read_hosts`. Without any, the ranks run on those of a scheduler's
+            allocation, or else on this host.
         interface: the names or subnets, between commas, of the network between the hosts.
         max_restarts: how often the job is started again after a rank has died or frozen.
         stop_timeout: the seconds that ranks get to save a checkpoint after SIGTERM.
@@ -49,9 +51,15 @@ class JobOptions(NamedTuple):
         if ranks and self.hosts and ranks > self.slots:
             raise UsageError(
                 f"--np {ranks} is more than the {self.slots} slot(s) of --hosts. Give the hosts "
-                f"more, as in {self.hosts[0].name}:{self.hosts[0].slots + ranks - self.slots}."
+                f"more, as in {self.hosts[0].login}:{self.hosts[0].slots + ranks - self.slots}."
             )
-        return ranks or self.slots or DEFAULT_RANKS
+        allocation = self.allocation()
+        tasks = allocation and sum(host.slots for host in allocation.hosts)
+        return ranks or self.slots or tasks or DEFAULT_RANKS
+
+    def allocation(self) -> Optional[Allocation]:
+        """The scheduler's hosts, unless flags have chosen others."""
+        return None if self.hosts or self.emulated_link else find_allocation()
 
     def freeze_limits(self, is_our_program: bool) -> Tuple[float, float]:
         """The seconds for a rank that cannot run, and for one that is idle while others wait."""

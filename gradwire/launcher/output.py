@@ -9,14 +9,11 @@ from typing import Callable, Dict, Set, Tuple
 # How long the start of a line waits for its end. A prompt never gets one.
 _PATIENCE_SECONDS = 0.5
 
-# Lines of TensorFlow's C++ log that only say that a GPU build found no GPU, or that echo another
-# rank's failure. The log level that hides them would hide real errors too.
-_NOISE = re.compile(
-    rb"^\d{4}-\d\d-\d\d [\d:.]+: [WE] tensorflow/.*"
-    rb"(Could not load dynamic library 'libcu|failed call to cuInit|Horovod has been shut down)"
-    rb".*\n",
-    re.MULTILINE,
-)
+# Lines of TensorFlow's C++ log that echo another rank's failure, or that say why a GPU build found
+# no GPU, which is news only on a host that has one. A log level would hide real errors too.
+_LOG_LINE = rb"(?m)^\d{4}-\d\d-\d\d [\d:.]+: [WE] tensorflow/.*(%s).*\n"
+_ECHO = re.compile(_LOG_LINE % rb"Horovod has been shut down")
+_NO_GPU = re.compile(_LOG_LINE % rb"Could not load dynamic library 'libcu|failed call to cuInit")
 
 
 class Output:
@@ -24,6 +21,7 @@ class Output:
 
     def __init__(self) -> None:
         self.is_broken = False
+        self.ranks_with_gpus: Set[int] = set()
         self._held: Dict[Tuple[int, int], Tuple[bytes, float]] = {}
         self._mid_line: Set[int] = set()
 
@@ -33,7 +31,10 @@ class Output:
         lines, newline, rest = (held + data).rpartition(b"\n")
         if newline:
             lines += newline
-            self._write(stream, sift(rank, _NOISE.sub(b"", lines)) if stream == 2 else lines)
+            if stream == 2:
+                lines = lines if rank in self.ranks_with_gpus else _NO_GPU.sub(b"", lines)
+                lines = sift(rank, _ECHO.sub(b"", lines))
+            self._write(stream, lines)
             since = time.monotonic()
         if b"\r" in rest:
             self._write(stream, rest)

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from typing import Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
@@ -19,10 +20,12 @@ from gradwire.launcher import inspection
 from gradwire.launcher.hosts import Host
 from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.network import HOST_ONLY_INTERFACES, addresses_on
+from gradwire.runtime import open_mpi
 from gradwire.runtime.environment import apply_defaults
 from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.stack import Stack
 from gradwire.stack.packages import distributions_in
+from gradwire.stack.private import is_gpu_chosen
 
 _AGENT = "OMPI_MCA_plm_rsh_agent"
 _SSH = "ssh -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=5"
@@ -38,8 +41,18 @@ _FORWARDED = re.compile(
 # What the stack's programs need to find their libraries and gradwire.
 _TO_BOOT = ("PYTHONPATH", "PYTHONNOUSERSITE", "LD_LIBRARY_PATH")
 
+# What a check needs. It goes on a command line, which other users of a host can read.
+_TO_CHECK = (*_TO_BOOT, "PATH", "GRADWIRE_HOME", "GRADWIRE_USER_PATH", "GRADWIRE_PACKAGES")
 
-def spread(launch: Launch, stack: Stack, hosts: Sequence[Host], interface: Optional[str]) -> Launch:
+
+def spread(
+    launch: Launch,
+    stack: Stack,
+    hosts: Sequence[Host],
+    interface: Optional[str],
+    starter: Optional[str],
+) -> Launch:
+    """`starter` is a scheduler's program to use in place of ssh."""
     environ = {**launch.environ, "GRADWIRE_HOME": os.path.abspath(gradwire_home())}
     with_paths = ["env", *(f"{name}={environ[name]}" for name in _TO_BOOT if name in environ)]
     defaults = {
@@ -53,12 +66,26 @@ def spread(launch: Launch, stack: Stack, hosts: Sequence[Host], interface: Optio
         "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
         **interface_settings(interface, environ),
     }
+    if starter:
+        defaults[_AGENT] = f"{stack.python.name} -m node_shell {starter}"
+        # A daemon that left its starter would be taken for a task that has ended, and killed.
+        defaults["OMPI_MCA_orte_leave_session_attached"] = "1"
+        defaults["OMPI_MCA_plm_rsh_num_concurrent"] = str(len(hosts) + 1)
+        if "plm_rsh_agent" not in open_mpi.settings(environ):
+            environ["OMPI_MCA_plm_rsh_args"] = ""  # They are meant for ssh.
     apply_defaults(environ, defaults)
     # Given a full path or a prefix, mpirun puts its own libraries on LD_LIBRARY_PATH, where the
     # stack's OpenSSL keeps the system's ssh from starting. PATH leads to the same mpirun.
-    mpirun = [os.path.basename(launch.mpirun[0]), "--noprefix"]
+    mpirun = [os.path.basename(launch.mpirun[0]), *launch.mpirun[1:], "--noprefix"]
+    host_file = ""
+    if all(host.name == host.address for host in hosts):
+        mpirun += ["--host", ",".join(f"{name}:{slots}" for name, slots in hosts)]
+    else:
+        for host in hosts:
+            host_file += f"{host.login} slots={host.slots}{f' port={host.port}' * bool(host.port)}\n"
     return launch._replace(
-        mpirun=[*mpirun, "--host", ",".join(f"{name}:{slots}" for name, slots in hosts)],
+        mpirun=mpirun,
+        host_file=host_file,
         keeper=[*with_paths, *launch.keeper],
         environ=environ,
         addresses=addresses_on(interface),
@@ -66,17 +93,19 @@ def spread(launch: Launch, stack: Stack, hosts: Sequence[Host], interface: Optio
 
 
 def interface_settings(interface: Optional[str], environ: Mapping[str, str]) -> Dict[str, str]:
-    """Chooses the network of Open MPI's two TCP layers, where the user has not."""
-    settings = {}
-    for layer, also_excluded in (("oob", ()), ("btl", ("127.0.0.1/8", "sppp"))):
-        prefix = f"OMPI_MCA_{layer}_tcp_if_"
-        if prefix + "include" in environ or prefix + "exclude" in environ:
-            continue
-        if interface:
-            settings[prefix + "include"] = interface
-        else:
-            settings[prefix + "exclude"] = ",".join([*also_excluded, *HOST_ONLY_INTERFACES])
-    return settings
+    """Chooses the network of Open MPI's two TCP layers, where the user or the site has not."""
+    if not interface:
+        bridges = ",".join(HOST_ONLY_INTERFACES)
+        chosen = {"oob_tcp_if_exclude": bridges, "btl_tcp_if_exclude": f"127.0.0.1/8,sppp,{bridges}"}
+    else:
+        # UCX would choose a network of its own.
+        chosen = {"oob_tcp_if_include": interface, "btl_tcp_if_include": interface, "pml": "ob1"}
+    wanted = {open_mpi.PREFIX + name: value for name, value in chosen.items()}
+    left = open_mpi.left_open(wanted, environ)
+    if interface and open_mpi.settings({**environ, **left}).get("btl_tcp_if_include") != interface:
+        warning = f"Open MPI's own choice of interfaces wins over --interface {interface}."
+        print(f"gradwire: warning: {warning}", file=sys.stderr)
+    return left
 
 
 def forwarded(environ: Mapping[str, str]) -> Dict[str, str]:
@@ -84,11 +113,12 @@ def forwarded(environ: Mapping[str, str]) -> Dict[str, str]:
 
 
 def prepare_hosts(
-    names: Sequence[str], launch: Launch, stack: Stack, wants: inspection.Wants
+    hosts: Sequence[Host], launch: Launch, stack: Stack, wants: inspection.Wants
 ) -> None:
     """Raises SetupError unless each host can run the job. Builds the ops where they are missing."""
     running = functools.partial(_running, launch, stack)
-    set_up = f"Run `GRADWIRE_HOME={launch.environ['GRADWIRE_HOME']} gradwire setup` there."
+    setup = "gradwire setup --gpu" if is_gpu_chosen() else "gradwire setup"
+    set_up = f"Run `GRADWIRE_HOME={launch.environ['GRADWIRE_HOME']} {setup}` there."
     for_stack = set_up if stack.is_private else "Install the same stack there, at the same path."
     needs = {
         stack.command([])[-1]: "Put this version of gradwire there, at the same path.",
@@ -97,93 +127,93 @@ def prepare_hosts(
     }
     script = "".join(
         f"test -e {shlex.quote(path)} || "
-        f"{{ echo {shlex.quote(f'{inspection.ANSWER}It lacks {path}. {remedy}')}; exit; }}\n"
+        f"{{ echo {shlex.quote(f'{inspection.ANSWER}It lacks {path}. {remedy}')}; exit 1; }}; "
         for path, remedy in needs.items()
     )
     script += running("-m", inspection.__name__, json.dumps(wants))
-    _require_of_each(names, script, launch.environ, _ANSWER_SECONDS)
+    _require_of_each(hosts, script, launch.environ, _ANSWER_SECONDS)
     build = running("-m", "gradwire.cc_ops.build")
-    for name, code, said in _on_each(names, build, launch.environ, None):
+    for host, code, said in _on_each(hosts, build, launch.environ, None):
         if code != 0:
-            raise SetupError(f"{said}The ops could not be built on host {name}. {set_up}")
+            raise SetupError(f"{said}The ops could not be built on host {host.address}. {set_up}")
 
 
-def install_packages(names: Sequence[str], launch: Launch, stack: Stack, requirements: str) -> None:
+def install_packages(hosts: Sequence[Host], launch: Launch, stack: Stack, requirements: str) -> None:
     """Has each host install what `stack` has from `requirements`, or raises SetupError."""
     assert stack.packages is not None
     file = os.path.abspath(user_path(requirements))
     packages = inspection.Packages(file, str(stack.packages), distributions_in(stack.packages))
     program = ("-m", inspection.__name__, inspection.INSTALL, json.dumps(packages))
     script = f"cd {shlex.quote(os.getcwd())} && {_running(launch, stack, *program)}"
-    _require_of_each(names, script, launch.environ, None)
+    _require_of_each(hosts, script, launch.environ, None)
 
 
 def _running(launch: Launch, stack: Stack, *python_args: str) -> str:
-    variables = [f"{name}={value}" for name, value in forwarded(launch.environ).items()]
-    return f"exec {_quoted(['env', *variables, *stack.command(python_args)])} </dev/null\n"
+    variables = [f"{name}={launch.environ[name]}" for name in _TO_CHECK if name in launch.environ]
+    return f"exec {_quoted(['env', *variables, *stack.command(python_args)])} </dev/null"
 
 
 def _require_of_each(
-    names: Sequence[str], script: str, environ: Mapping[str, str], seconds: Optional[float]
+    hosts: Sequence[Host], script: str, environ: Mapping[str, str], seconds: Optional[float]
 ) -> None:
-    """`script` ends in one of `inspection`'s answers."""
-    for name, code, said in _on_each(names, script, environ, seconds):
+    """`script` succeeds, or names a fault as `inspection` does."""
+    for host, code, said in _on_each(hosts, script, environ, seconds):
         _, has_answered, fault = said.rpartition(inspection.ANSWER)
-        if not has_answered:
-            raise SetupError(_unreachable(name, code, said, environ))
-        if fault.strip():
-            raise SetupError(f"Host {name} cannot run the job. {fault.splitlines()[0]}")
+        if has_answered:
+            raise SetupError(f"Host {host.address} cannot run the job. {fault.splitlines()[0]}")
+        if code != 0:
+            raise SetupError(_unreachable(host, code, said, environ))
 
 
-def _unreachable(name: str, code: Optional[int], said: str, environ: Mapping[str, str]) -> str:
+def _unreachable(host: Host, code: Optional[int], said: str, environ: Mapping[str, str]) -> str:
     last_words = said.strip().splitlines()[-1:] or [f"exit code {code}"]
     cause = f"no answer within {_ANSWER_SECONDS} s" if code is None else last_words[0].rstrip(".")
+    name, login = host.address, _login(host, environ)
     if "Traceback" in said or "No module named" in said:
         return f"Host {name} cannot run gradwire: {cause}. Give it this version and its stack."
+    if "node_shell" in login:
+        return f"{login[login.index('node_shell') + 1]} cannot start a task on {name}: {cause}."
     return (
         f"Host {name} cannot be reached: {cause}. "
-        f"`{_quoted([*_agent(environ), name, 'true'])}` must work, and ask for no password."
+        f"`{_quoted([*login, 'true'])}` must work, and ask for no password."
     )
 
 
 def _on_each(
-    names: Sequence[str], script: str, environ: Mapping[str, str], seconds: Optional[float]
-) -> List[Tuple[str, Optional[int], str]]:
+    hosts: Sequence[Host], script: str, environ: Mapping[str, str], seconds: Optional[float]
+) -> List[Tuple[Host, Optional[int], str]]:
     """Runs a script on all hosts at once. Gives each one's exit code, None if late, and output."""
     deadline = None if seconds is None else time.monotonic() + seconds
     results = []
     with contextlib.ExitStack() as cleanup:
         # Files, because a remote shell may leave a helper behind that holds a pipe open.
-        logs = [cleanup.enter_context(tempfile.TemporaryFile()) for _ in names]
+        logs = [cleanup.enter_context(tempfile.TemporaryFile()) for _ in hosts]
         shells = [
-            cleanup.enter_context(_shell(name, script, environ, log.fileno()))
-            for name, log in zip(names, logs)
+            cleanup.enter_context(_shell(host, script, environ, log.fileno()))
+            for host, log in zip(hosts, logs)
         ]
-        for name, shell, log in zip(names, shells, logs):
+        for host, shell, log in zip(hosts, shells, logs):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 shell.wait(None if deadline is None else max(0, deadline - time.monotonic()))
             log.seek(0)
-            results.append((name, shell.returncode, log.read().decode(errors="replace")))
+            results.append((host, shell.returncode, log.read().decode(errors="replace")))
     return results
 
 
 @contextlib.contextmanager
 def _shell(
-    name: str, script: str, environ: Mapping[str, str], log: int
+    host: Host, script: str, environ: Mapping[str, str], log: int
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    # As input to sh, the script depends on no login shell's quoting, and shows in no process list.
-    with tempfile.TemporaryFile() as source:
-        source.write(os.fsencode(script))
-        source.seek(0)
-        shell = subprocess.Popen(
-            [*_agent(environ), name, "sh"],
-            env=environ,
-            stdin=source,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-            preexec_fn=signal_on_parent_death(signal.SIGKILL),
-        )
+    # Not as input to sh, which neither kubectl nor a scheduler passes on.
+    shell = subprocess.Popen(
+        [*_login(host, environ), _quoted(["sh", "-c", script])],
+        env=environ,
+        stdin=subprocess.DEVNULL,
+        stdout=log,
+        stderr=log,
+        start_new_session=True,
+        preexec_fn=signal_on_parent_death(signal.SIGKILL),
+    )
     try:
         yield shell
     finally:
@@ -192,14 +222,17 @@ def _shell(
             shell.wait()
 
 
-def _agent(environ: Mapping[str, str]) -> List[str]:
-    """Reads the setting as Open MPI does: the first that exists, of choices between colons."""
-    for choice in environ[_AGENT].split(":"):
-        words = choice.split()
+def _login(host: Host, environ: Mapping[str, str]) -> List[str]:
+    """The command with which Open MPI will enter a host."""
+    settings = open_mpi.settings(environ)
+    agents = settings["plm_rsh_agent"]
+    options = [*settings.get("plm_rsh_args", "").split(), *(["-p", host.port] if host.port else [])]
+    # The first that exists, of choices between colons.
+    for words in (choice.split() for choice in agents.split(":")):
         if words and shutil.which(words[0], path=environ["PATH"]):
-            return words
+            return [*words, *options, host.login]
     raise SetupError(
-        f"Other hosts are entered with `{environ[_AGENT]}`, which is not on PATH. "
+        f"Other hosts are entered with `{agents}`, which is not on PATH. "
         f"Install it, or name another remote shell in {_AGENT}."
     )
 

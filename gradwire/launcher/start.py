@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from typing import Optional, Sequence
 
 from gradwire.errors import GradwireError, SetupError, UsageError
 from gradwire.launcher import remote
+from gradwire.launcher.allocation import find_allocation
 from gradwire.launcher.hosts import Host
 from gradwire.launcher.inspection import Wants, source_digest
 from gradwire.launcher.mpirun import Launch
@@ -17,10 +20,11 @@ from gradwire.launcher.network import addresses_on, is_this_host
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.relaunch import run_to_the_end
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
-from gradwire.runtime.environment import apply_defaults, loopback_only
+from gradwire.runtime import slurm
+from gradwire.runtime.environment import apply_defaults
 from gradwire.runtime.placement import Placement, find_placement
 from gradwire.runtime.processes import run_forwarding_signals
-from gradwire.stack import Stack, ensure_stack, run_in_stack
+from gradwire.stack import Stack, ensure_stack
 from gradwire.stack.choice import is_our_program
 
 # Without the working folder on its path, where a user's file could shadow a standard module.
@@ -33,7 +37,7 @@ _MPIRUN_DEFAULTS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     # Bound to one core, a rank would have all of its threads on it.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
-    # The hosts are those that the user has named, not a scheduler's list of nodes.
+    # mpirun is told the hosts, and must not mix its own reading of an allocation in.
     "OMPI_MCA_ras": "^slurm,tm,lsf,gridengine",
     # The keepers join output into lines, and a rank that is killed has none left in a buffer.
     "PYTHONUNBUFFERED": "1",
@@ -46,8 +50,8 @@ def run_ranks(
     """Runs `script.py ...`, `-m module ...` or `-c code ...` on every rank of a job.
 
     Sets up the stack and the ops if need be. Under mpirun, horovodrun or srun, this process
-    becomes one rank of that job. Otherwise it starts `ranks` ranks: by default two, or one for
-    each slot of `options.hosts`.
+    becomes one rank of that job. Otherwise it starts `ranks` ranks: by default one for each slot
+    of `options.hosts` or of a scheduler's allocation, or else two.
 
     Returns:
         0 if all ranks ended normally, or else the exit code of the first to fail.
@@ -67,9 +71,11 @@ def run_ranks(
         return _run_on_emulated_hosts(python_args, ranks or options.link_hosts, options)
     if placement:
         _join(placement, ranks, options)
-        return run_in_stack(python_args, requirements=options.requirements)
+        stack = ensure_stack(not is_our_program(python_args), requirements=options.requirements)
+        slurm.check_tasks_can_join(stack.environment(), _typed_command())
+        return stack.run(python_args)
     ranks = options.count_ranks(ranks)
-    return run_to_the_end(_plan(python_args, options), ranks, options)
+    return run_to_the_end(_plan(python_args, ranks, options), ranks, options)
 
 
 def _run_on_emulated_hosts(
@@ -119,7 +125,12 @@ def _join(placement: Placement, ranks: Optional[int], options: JobOptions) -> No
         os.environ.update(remote.interface_settings(options.interface, os.environ))
 
 
-def _plan(python_args: Sequence[str], options: JobOptions) -> Launch:
+def _typed_command() -> str:
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else ["gradwire"]
+    return " ".join(map(shlex.quote, [*program, *sys.argv[1:]]))
+
+
+def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch:
     if options.interface:
         addresses_on(options.interface)  # Refuses a wrong name before any set-up.
     is_ours = is_our_program(python_args)
@@ -133,13 +144,18 @@ def _plan(python_args: Sequence[str], options: JobOptions) -> Launch:
     if freeze_seconds and STALL_CHECK not in environ:
         stall_check = stall_check_seconds(idle_seconds)
         defaults[STALL_CHECK] = str(stall_check)
-    others = [host.name for host in options.hosts if not is_this_host(host.name)]
+    allocation = options.allocation()
+    hosts = allocation.hosts_for(ranks) if allocation else options.hosts
+    if allocation:
+        where = f"{min(ranks, len(hosts))} host(s) of {allocation.source}"
+        print(f"gradwire: {ranks} rank(s) on {where}.", file=sys.stderr)
+    others = [host for host in hosts if not is_this_host(host.address)]
     if not others:
         # "isolated" does not even look for ssh.
-        defaults.update(loopback_only("oob", environ), OMPI_MCA_plm="isolated")
+        defaults.update(OMPI_MCA_oob_tcp_if_include="lo", OMPI_MCA_plm="isolated")
     apply_defaults(environ, defaults)
     launch = Launch(
-        mpirun=[_open_mpirun(stack)],
+        mpirun=[_open_mpirun(stack), "--default-hostfile", "none"],
         keeper=[str(stack.python), "-c", _KEEPER],
         command=stack.command(python_args),
         environ=environ,
@@ -149,7 +165,7 @@ def _plan(python_args: Sequence[str], options: JobOptions) -> Launch:
         stall_check=stall_check,
     )
     if others:
-        launch = remote.spread(launch, stack, options.hosts, options.interface)
+        launch = remote.spread(launch, stack, hosts, options.interface, _starter(hosts))
         script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
         wants = Wants(source_digest(), os.getcwd(), script, options.interface)
         remote.prepare_hosts(others, launch, stack, wants)
@@ -158,15 +174,25 @@ def _plan(python_args: Sequence[str], options: JobOptions) -> Launch:
     return launch
 
 
+def _starter(hosts: Sequence[Host]) -> Optional[str]:
+    """The scheduler's way into the hosts, if they are its own and it is installed."""
+    allocation = find_allocation()
+    if allocation is None or not {host.name for host in hosts} <= dict(allocation.hosts).keys():
+        return None
+    return allocation.starter if allocation.starter and shutil.which(allocation.starter) else None
+
+
 def _open_mpirun(stack: Stack) -> str:
     mpirun = stack.mpirun()
     if mpirun is None:
         raise SetupError(f"There is no mpirun beside {stack.python} or on PATH.")
     if not stack.is_private and not os.path.realpath(mpirun).endswith("orterun"):
         version = subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
-        if "Open MPI" not in version and "OpenRTE" not in version:
+        found = re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", version)
+        if not found or int(found[1]) > 4:
+            whose = f"Open MPI {found[1]}'s" if found else "not Open MPI's"
             raise SetupError(
-                f"{mpirun} is not Open MPI's, the only one that gradwire starts by itself. "
-                "Start the ranks with it, and gradwire joins them: `mpirun -np 2 gradwire ...`."
+                f"{mpirun} is {whose}, and gradwire starts ranks only with Open MPI 4 or older. "
+                f"Start them with it, and gradwire joins them: `mpirun -np 2 {_typed_command()}`."
             )
     return mpirun

@@ -165,6 +165,8 @@ class _Job:
             self._output.add(rank, stream, text, self._freezes.sift)
         elif kind == "joined":
             self._joined.add(rank)
+        elif kind == "gpus":
+            self._output.ranks_with_gpus.add(rank)
         elif kind == "terminated":
             self._interruption.note(signal.SIGTERM)
         elif kind == "ended":

@@ -1,4 +1,4 @@
-"""Thread, allocator and MPI settings for one rank. The user's own always win."""
+"""Thread, allocator and MPI settings for one rank. The user's and the site's always win."""
 
 import ctypes
 import functools
@@ -6,6 +6,7 @@ import json
 import os
 from typing import Dict, Mapping, MutableMapping, Optional
 
+from gradwire.runtime import open_mpi
 from gradwire.runtime.cores import threads_per_rank
 from gradwire.runtime.failure import install_exception_hook
 from gradwire.runtime.placement import ALONE, Placement, find_placement
@@ -66,28 +67,31 @@ def rank_defaults(placement: Optional[Placement]) -> Dict[str, str]:
         # Otherwise every rank says that it found no InfiniBand library.
         defaults["OMPI_MCA_mca_base_component_show_load_errors"] = "0"
         defaults["OMPI_MCA_btl_tcp_flags"] = _TCP_WITHOUT_PUT
+        if not open_mpi.infiniband_devices():
+            # UCX takes time to start, and would choose RoCE on cards that nobody has set up for it.
+            defaults["OMPI_MCA_pml"] = "ob1"
     else:
         defaults["OMPI_MCA_pml"] = "ob1"
         defaults["OMPI_MCA_btl"] = "self,vader"
         # The faster mechanism needs ptrace, which containers usually forbid.
         defaults["OMPI_MCA_btl_vader_single_copy_mechanism"] = "none"
-        defaults.update(loopback_only("btl", os.environ))
+        defaults["OMPI_MCA_btl_tcp_if_include"] = "lo"
+    if open_mpi.settings(os.environ).get("pml") == "ucx":
+        # Otherwise UCX declines a host without InfiniBand, and nothing else may be chosen.
+        defaults["OMPI_MCA_opal_common_ucx_tls"] = "any"
+        defaults["OMPI_MCA_opal_common_ucx_devices"] = "any"
     if placement is None:
         # A lone process then needs no daemon, and so no ssh.
         defaults["OMPI_MCA_ess_singleton_isolated"] = "1"
+        # Otherwise Open MPI looks for the other tasks of a step of srun, and aborts.
+        defaults["OMPI_MCA_schizo"] = "^slurm"
     return defaults
 
 
-def loopback_only(framework: str, environ: Mapping[str, str]) -> Dict[str, str]:
-    """Keeps one of Open MPI's TCP layers on loopback, unless the user excludes interfaces."""
-    prefix = f"OMPI_MCA_{framework}_tcp_if_"
-    # Open MPI refuses to be given both lists.
-    return {} if prefix + "exclude" in environ else {prefix + "include": "lo"}
-
-
 def apply_defaults(environ: MutableMapping[str, str], defaults: Mapping[str, str]) -> None:
-    """Sets the variables that are not yet set, and records which those were."""
-    added = {name: value for name, value in defaults.items() if name not in environ}
+    """Sets the variables that are not yet set, here or in Open MPI's files, and records which."""
+    unset = {name: value for name, value in defaults.items() if name not in environ}
+    added = open_mpi.left_open(unset, environ)
     environ.update(added)
     environ[_OUR_DEFAULTS] = json.dumps({**json.loads(environ.get(_OUR_DEFAULTS, "{}")), **added})
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import re
+import shutil
 import subprocess
 from typing import List, NamedTuple, Optional, Tuple
 
@@ -13,7 +14,9 @@ from gradwire.runtime.requirements import tensorflow_file
 
 # The compute capabilities that CUDA 10.0 builds of TensorFlow have kernels for.
 _OLDEST, _NEWEST = 3.5, 7.5
-_CUDA_10_LIBRARIES = ("libcudart.so.10.0", "libcublas.so.10.0", "libcudnn.so.7")
+_PARTS_OF_CUDA = ("cudart", "cublas", "cufft", "curand", "cusolver", "cusparse")
+CUDA_10_LIBRARIES = (*(f"lib{part}.so.10.0" for part in _PARTS_OF_CUDA), "libcudnn.so.7")
+_DRIVER = "libcuda.so.1"
 
 
 class Gpu(NamedTuple):
@@ -51,7 +54,8 @@ def gpu_warnings(local_ranks: int) -> List[str]:
     """What keeps this stack from giving each of `local_ranks` ranks a working GPU."""
     gpus = visible_gpus()
     if not gpus:
-        return []
+        fault = _driver_fault()
+        return [f"this job has GPUs, but trains on the CPU: nvidia-smi {fault}"] if fault else []
     needs = dict.fromkeys((gpu.name, _unmet_need(gpu)) for gpu in gpus)
     warnings = [
         f"TensorFlow 1.15 cannot use the {name} here: it needs {need}. "
@@ -68,19 +72,32 @@ def _unmet_need(gpu: Gpu) -> Optional[str]:
     capability = gpu.capability or _NEWEST
     if capability < _OLDEST:
         return f"compute capability {_OLDEST} or more, and this GPU has {capability}"
-    if _is_cuda_build() and _cuda_version() != "10.0":
-        return None  # A vendor's build, which brings its own CUDA.
-    if capability > _NEWEST:
+    # The wheels on PyPI say "10". Others are a vendor's builds, which bring their own CUDA.
+    is_vendors = _is_cuda_build() and _cuda_version() not in ("10", "10.0")
+    if capability > _NEWEST and not is_vendors:
         return (
             f"a build for CUDA 11 or later, such as NVIDIA's nvidia-tensorflow, because CUDA 10.0 "
             f"ends at compute capability {_NEWEST} and this GPU has {capability}"
         )
     if not _is_cuda_build():
-        return "a stack of your own with tensorflow-gpu 1.15, CUDA 10.0 and cuDNN 7"
-    missing = [library for library in _CUDA_10_LIBRARIES if not _loads(library)]
+        return "tensorflow-gpu, CUDA 10.0 and cuDNN 7, which `gradwire setup --gpu` installs"
+    missing = [] if is_vendors else [name for name in CUDA_10_LIBRARIES if not _loads(name)]
     if missing:
         return f"CUDA 10.0 and cuDNN 7 on LD_LIBRARY_PATH ({', '.join(missing)} did not load)"
+    if not _loads(_DRIVER):
+        return f"NVIDIA's driver ({_DRIVER} did not load)"
     return None
+
+
+def _driver_fault() -> Optional[str]:
+    """Why no GPU is listed, where a scheduler or the user has named some."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", "0" if os.path.exists("/dev/nvidia0") else "")
+    if not re.match(r"\d|GPU-", chosen) or not shutil.which("nvidia-smi"):
+        return None
+    if _installed_gpus():
+        return f"lists none that CUDA_VISIBLE_DEVICES={chosen} names."
+    said = _nvidia_smi("index,uuid,name")[1].strip().splitlines()
+    return f"says: {said[0]}" if said else "does not answer."
 
 
 def _find_gpu(entry: str) -> Optional[Gpu]:
@@ -101,13 +118,19 @@ def _installed_gpus() -> Tuple[Gpu, ...]:
 
 
 def _query(fields: str) -> List[List[str]]:
+    has_answered, text = _nvidia_smi(fields)
+    rows = [line.split(", ") for line in text.splitlines()]
+    return [row for row in rows if has_answered and len(row) >= 3]
+
+
+@functools.lru_cache(maxsize=None)
+def _nvidia_smi(fields: str) -> Tuple[bool, str]:
     command = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
-        result = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True)
+        result = subprocess.run(command, capture_output=True, text=True, timeout=20)
     except (OSError, subprocess.SubprocessError):
-        return []
-    rows = [line.split(", ") for line in result.stdout.splitlines()]
-    return [row for row in rows if len(row) >= 3]
+        return False, ""
+    return result.returncode == 0, result.stdout or result.stderr
 
 
 def _build_info() -> str:
@@ -120,7 +143,7 @@ def _is_cuda_build() -> bool:
 
 def _cuda_version() -> str:
     match = re.search(r"cuda_version_number = ['\"]([\d.]+)", _build_info())
-    return match.group(1) if match else "10.0"
+    return match.group(1) if match else ""
 
 
 def _loads(library: str) -> bool:

@@ -68,6 +68,15 @@ def handling_signals(numbers: Sequence[int], handler: Callable[[int], object]) -
             signal.signal(number, restored)
 
 
+def has_pending_sigterm(process: int) -> bool:
+    """A blocked signal stays pending, where the kernel shows it."""
+    with contextlib.suppress(OSError, IndexError):
+        status = Path(f"/proc/{process}/status").read_bytes()
+        pending = int(status.split(b"ShdPnd:")[1].split()[0], 16)
+        return bool(pending >> (signal.SIGTERM - 1) & 1)
+    return False
+
+
 def shell_exit_code(return_code: int) -> int:
     """Turns `Popen`'s negative signal number into the code that a shell would give."""
     return return_code if return_code >= 0 else 128 - return_code

@@ -15,7 +15,7 @@ from typing import List, Optional
 from gradwire.errors import GradwireError
 from gradwire.runtime.environment import prepare_rank
 from gradwire.runtime.failure import end_rank, report
-from gradwire.runtime.gpus import gpu_warnings
+from gradwire.runtime.gpus import gpu_warnings, visible_gpus
 from gradwire.runtime.noise import hide_startup_noise
 from gradwire.runtime.placement import find_placement
 
@@ -31,6 +31,8 @@ def run_program(python_args: List[str]) -> None:
     if placement and placement.local_rank == 0:
         for warning in gpu_warnings(placement.local_size):
             print(f"gradwire: warning: {warning}", file=sys.stderr)
+        if visible_gpus():
+            report(kind="gpus")
     process = os.getpid()
     try:
         run_as_main(python_args)

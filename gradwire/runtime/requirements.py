@@ -10,7 +10,7 @@ from typing import Optional, Tuple
 from gradwire.errors import SetupError
 
 TENSORFLOW_SERIES = (1, 15)
-OLDEST_HOROVOD = (0, 28, 1)
+OLDEST_HOROVOD = (0, 27, 0)
 
 _USE_PRIVATE_STACK = (
     "Run your script with `gradwire launch --np 2 script.py` (in a checkout, `python run.py "
@@ -20,6 +20,7 @@ _REINSTALL_HOROVOD = (
     "gradwire needs no patch and no fork. Install the stock release:\n"
     "  HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITH_MPI=1 pip install --force-reinstall --no-deps "
     "--no-cache-dir --no-build-isolation horovod==0.28.1\n"
+    "For GPUs, put HOROVOD_GPU_OPERATIONS=NCCL in front too. "
     "Or run your script with `gradwire launch`, which sets up a private stack."
 )
 

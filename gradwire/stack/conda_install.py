@@ -35,7 +35,7 @@ def _adapt_to_python_37() -> None:
 async def _install(pins: List[List[str]], prefix: Path, cache: Path) -> None:
     rattler = importlib.import_module("rattler")
     records = await rattler.solve(
-        ["conda-forge"],
+        [os.environ.get("GRADWIRE_CONDA_MIRROR") or "conda-forge"],
         [f"{name} =={version} {build}" for name, version, build in pins],
         gateway=rattler.Gateway(cache_dir=cache / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),

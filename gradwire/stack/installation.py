@@ -31,13 +31,12 @@ _CAUSES = (
         r"NewConnectionError|ProxyError|ConnectTimeout|Read timed out|dns error"
         r"|error sending request|Connection (refused|reset)|Network is unreachable",
         "the network is out of reach. The set-up downloads from PyPI and conda-forge; "
-        "check the connection, and HTTPS_PROXY if you need a proxy.",
+        "check the connection, or set HTTPS_PROXY, or PIP_INDEX_URL and GRADWIRE_CONDA_MIRROR.",
     ),
     (
         r"Killed signal terminated|MemoryError|Cannot allocate memory",
         "memory ran out. Set MAKEFLAGS=-j1 to compile one file at a time.",
     ),
-    (r"No module named '?pip", "this Python has no pip. Install it (`python -m ensurepip`)."),
 )
 
 
@@ -53,6 +52,8 @@ class Step(NamedTuple):
     """By default, an empty one."""
     on_failure: Optional[Callable[[str], None]] = None
     """Takes a failed command's output, and may raise an error that says more than the usual one."""
+    side_by_side: bool = False
+    """Whether the commands run at once."""
 
 
 class Installation:
@@ -127,11 +128,11 @@ class Installation:
         _say(label)
         started = time.monotonic()
         with self._log.open("ab", buffering=0) as log:
-            for command in step.commands:
-                log.write(os.fsencode("\n$ " + " ".join(map(shlex.quote, command)) + "\n"))
+            for batch in [step.commands] if step.side_by_side else zip(step.commands):
+                for command in batch:
+                    log.write(os.fsencode("\n$ " + " ".join(map(shlex.quote, command)) + "\n"))
                 offset = log.tell()
-                with _process(command, environ, step.working_folder or temporary, log) as process:
-                    code = _wait_showing_time(process, started)
+                code = _run_at_once(batch, environ, step.working_folder or temporary, log, started)
                 if code != 0:
                     raise SetupError(self._explain(step, code, offset))
         shutil.rmtree(temporary, ignore_errors=True)
@@ -151,6 +152,19 @@ class Installation:
             f'The set-up failed at "{step.title}": {cause}\n'
             f"The log is {self._log}. Run the same command again to go on from this step."
         )
+
+
+def _run_at_once(
+    commands: Sequence[Sequence[str]],
+    environ: Mapping[str, str],
+    folder: Path,
+    log: BinaryIO,
+    started: float,
+) -> int:
+    """The exit code of the first command that has failed, or 0."""
+    with contextlib.ExitStack() as running:
+        processes = [running.enter_context(_process(one, environ, folder, log)) for one in commands]
+        return next(filter(None, (_wait_showing_time(one, started) for one in processes)), 0)
 
 
 @contextlib.contextmanager

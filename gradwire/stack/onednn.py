@@ -8,7 +8,7 @@ from typing import Optional
 
 from gradwire.errors import SetupError
 from gradwire.stack.installation import Installation
-from gradwire.stack.private import conda_step, private_folder
+from gradwire.stack.private import conda_step, is_in_private_stack, private_folder
 
 _OLDEST_GLIBC = (2, 28)
 
@@ -42,7 +42,7 @@ def onednn_prefix() -> Optional[Path]:
 
 
 def why_no_onednn() -> str:
-    if private_folder() not in Path(os.path.realpath(sys.base_prefix)).parents:
+    if not is_in_private_stack(Path(sys.base_prefix)):
         return "oneDNN comes only with the private stack"
     return _glibc_fault() or "oneDNN is not installed; `gradwire setup` adds it"
 

@@ -16,7 +16,7 @@ from gradwire.errors import UsageError
 from gradwire.files import gradwire_home, user_path
 from gradwire.stack.installation import Installation, Step
 from gradwire.stack.interpreter import Stack
-from gradwire.stack.private import private_folder, with_compilers
+from gradwire.stack.private import is_in_private_stack, with_compilers
 from gradwire.stack.requirements_file import digest_of
 
 # Each installs the module `tensorflow`, and the stack's would hide it.
@@ -72,7 +72,7 @@ class Requirements:
         commands = [
             [str(stack.python), "-I", "-m", "venv", "--without-pip", str(prefix)],
             [*python, "-c", _SHOW_THE_STACK, str(pins), *map(str, _site_folders(stack))],
-            with_compilers(pip) if private_folder() in stack.python.parents else pip,
+            with_compilers(stack.python, pip) if is_in_private_stack(stack.python) else pip,
         ]
         return Step(
             f"pip install -r {self._file}",

@@ -7,10 +7,10 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Dict, List, Sequence
+from typing import Dict, List, Optional, Sequence
 
 from gradwire.errors import SetupError
-from gradwire.files import gradwire_home
+from gradwire.files import gradwire_home, write_text
 from gradwire.runtime.cores import cores_per_rank
 from gradwire.runtime.placement import ALONE
 from gradwire.stack.installation import Installation, Step
@@ -36,17 +36,50 @@ _IMPORTS = (
     "tf_slim; assert hvd.mpi_built(), 'Horovod was built without MPI'"
 )
 
+# What pip would do while nothing else runs. No job imports a package's tests.
+_COMPILE_MODULES = (
+    "import compileall, re, site; "
+    "compileall.compile_dir(site.getsitepackages()[0], rx=re.compile('/tests/'), quiet=2)"
+)
 
-def private_folder() -> Path:
-    """Named by the pinned versions, so that checkouts which agree on them share one stack."""
-    pins = [pin for name in ("conda", "pip", "compiled") for pin in read_lock(name)]
-    digest = hashlib.sha256("\n".join(pins).encode()).hexdigest()[:12]
-    return Path(os.path.realpath(gradwire_home())) / "stacks" / digest
+# conda-forge turns UCX off, as its Open MPI comes without. The two layers that it replaces warn.
+_USE_UCX = "s/^pml = ^ucx$/btl = ^openib,uct/"
 
 
-def with_compilers(command: Sequence[str]) -> List[str]:
-    """Runs a command with the private stack's compilers, since the host may have none."""
-    prefix = f"CONDA_PREFIX={private_folder() / 'env'}"
+def private_folder(gpu: Optional[bool] = None) -> Path:
+    """Named by the pinned versions, so that checkouts which agree on them share one stack.
+
+    By default it is the stack that `choose_stack` has chosen.
+    """
+    gpu = is_gpu_chosen() if gpu is None else gpu
+    pins = [pin for name in ("conda", "pip", "compiled", *["cuda"] * gpu) for pin in read_lock(name)]
+    return _stacks() / hashlib.sha256("\n".join(pins).encode()).hexdigest()[:12]
+
+
+def is_in_private_stack(path: Path) -> bool:
+    return _stacks() in Path(os.path.realpath(path)).parents
+
+
+def is_gpu_chosen() -> bool:
+    return (_stacks() / "gpu").is_file()
+
+
+def choose_stack(gpu: bool) -> None:
+    """Builds the stack for GPUs, or the one for CPUs, and only then has later jobs use it."""
+    ensure_private_stack(gpu=gpu)
+    if gpu and not is_gpu_chosen():
+        write_text(_stacks() / "gpu", "`gradwire setup --cpu` removes this.\n")
+    elif is_gpu_chosen() and not gpu:
+        (_stacks() / "gpu").unlink()
+
+
+def _stacks() -> Path:
+    return Path(os.path.realpath(gradwire_home())) / "stacks"
+
+
+def with_compilers(python: Path, command: Sequence[str]) -> List[str]:
+    """Runs a command with the compilers of a private stack, since the host may have none."""
+    prefix = f"CONDA_PREFIX={python.parents[1]}"
     return ["env", prefix, "bash", "-c", _ACTIVATED, "activated", *command]
 
 
@@ -55,22 +88,23 @@ def read_lock(name: str) -> List[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
-def ensure_private_stack(verify: bool = False) -> Stack:
+def ensure_private_stack(verify: bool = False, gpu: Optional[bool] = None) -> Stack:
     """Returns the private stack, building what is missing.
 
     With `verify`, a finished stack is tried out, which takes seconds, and rebuilt if it fails.
     """
-    folder = private_folder()
+    gpu = is_gpu_chosen() if gpu is None else gpu
+    folder = private_folder(gpu)
     stack = Stack(folder / "env" / "bin" / "python", is_private=True)
-    installation = Installation(folder, _steps(folder, stack))
+    installation = Installation(folder, _steps(folder, stack, gpu))
     if installation.is_complete() and not _is_sound(stack, verify):
         print(f"gradwire: the stack in {folder} is damaged.", file=sys.stderr)
         installation.forget()
     if not installation.is_complete():
         _check_host(folder)
         installation.complete(
-            f"Setting up Python 3.7, TensorFlow 1.15, Open MPI and Horovod in {folder}. "
-            "This happens once, and takes a few minutes."
+            f"Setting up Python 3.7, TensorFlow 1.15{' with CUDA 10.0' * gpu}, Open MPI and "
+            f"Horovod in {folder}. This happens once, and takes a few minutes."
         )
     return stack
 
@@ -89,10 +123,13 @@ def _trial(stack: Stack) -> List[str]:
 
 
 def _check_host(folder: Path) -> None:
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+    if platform.machine() != "x86_64":
+        raise SetupError(f"TensorFlow 1.15 needs x86-64, and this host is {platform.machine()}.")
+    asking = [sys.executable, "-c", "import pip"]
+    if subprocess.run(asking, env=_build_environment(), capture_output=True).returncode != 0:
         raise SetupError(
-            f"The stack needs Linux on x86-64, and this is {platform.system()} on "
-            f"{platform.machine()}."
+            f"The set-up needs pip, which {sys.executable} lacks: use a Python that has it, or "
+            "install your system's python3-pip package."
         )
     if re.search(r"[\s:;,'\"$]", str(folder)):
         raise SetupError(
@@ -101,44 +138,75 @@ def _check_host(folder: Path) -> None:
         )
 
 
-def _steps(folder: Path, stack: Stack) -> List[Step]:
-    prefix = folder / "env"
-    host = _build_environment()
-    inside = {
-        **host,
-        "PATH": os.pathsep.join([str(prefix / "bin"), host.get("PATH", os.defpath)]),
-        "CONDA_PREFIX": str(prefix),
-        "PYTHONNOUSERSITE": "1",
-        "MAKEFLAGS": host.get("MAKEFLAGS", f"-j{min(cores_per_rank(ALONE), _MOST_COMPILERS)}"),
-        **{f"HOROVOD_WITH_{part}": "1" for part in ("TENSORFLOW", "MPI", "GLOO")},
-        **{f"HOROVOD_WITHOUT_{part}": "1" for part in ("PYTORCH", "MXNET")},
-    }
-    # A cached wheel may have been compiled against another MPI, and a package that a cut-off
-    # attempt left half installed must be written again.
-    options = ["--no-deps", "--no-cache-dir", "--ignore-installed", "--no-warn-script-location"]
-    pip = [str(stack.python), "-m", "pip", "install", "--no-build-isolation", *options]
-    compiling = with_compilers([*pip, "--verbose", "--no-binary", ":all:"])
+def _steps(folder: Path, stack: Stack, gpu: bool) -> List[Step]:
+    prefix, inside = folder / "env", _inside(stack)
+    pins = [
+        pin.replace("tensorflow==", "tensorflow-gpu==") if gpu else pin for pin in read_lock("pip")
+    ]
+    tools = conda_step("Python 3.7, Open MPI and a compiler", "conda", folder, 4 * _GIGABYTE)
+    settings = ["sed", "-i", _USE_UCX, str(prefix / "etc" / "openmpi-mca-params.conf")]
     return [
-        conda_step("Python 3.7, Open MPI and a compiler", "conda", folder, 4 * _GIGABYTE),
+        tools._replace(commands=[*tools.commands, settings]),
+        *([_cuda_step(folder)] if gpu else []),
         Step(
             "TensorFlow and the other Python packages",
-            [[*pip, *read_lock("pip")]],
+            [[*_pip(stack), "--no-compile", *pins]],
             inside,
-            needs_bytes=2 * _GIGABYTE,
+            needs_bytes=(4 if gpu else 2) * _GIGABYTE,
         ),
         Step(
             "Compiling Horovod and mpi4py (the long step)",
-            [[*compiling, *read_lock("compiled")]],
+            [
+                *(compiling(stack, pin) for pin in read_lock("compiled")),
+                [str(stack.python), "-c", _COMPILE_MODULES],
+            ],
             inside,
             needs_bytes=_GIGABYTE,
+            side_by_side=True,
         ),
         Step("Checking", [[str(stack.python), "-m", "pip", "check"], _trial(stack)], inside),
     ]
 
 
-def conda_step(title: str, lock: str, folder: Path, needs_bytes: int) -> Step:
-    """Installs a lock file's packages in `env`, inside an installation's folder."""
-    prefix, downloads = folder / "env", folder / "tmp"
+def _cuda_step(folder: Path) -> Step:
+    step = conda_step("CUDA 10.0 and cuDNN 7", "cuda", folder, 4 * _GIGABYTE, "cuda")
+    # Python's own folder of libraries is searched without LD_LIBRARY_PATH, under any starter.
+    link = ["sh", "-c", 'ln -sf "$0"/cuda/lib/libcu*.so* "$0"/env/lib', str(folder)]
+    return step._replace(commands=[*step.commands, link])
+
+
+def compiling(stack: Stack, *pip_args: str) -> List[str]:
+    """The command that builds a package against a private stack's Open MPI and TensorFlow."""
+    settings = [
+        *(f"HOROVOD_WITH_{part}=1" for part in ("TENSORFLOW", "MPI", "GLOO")),
+        *(f"HOROVOD_WITHOUT_{part}=1" for part in ("PYTORCH", "MXNET")),
+        f"CMAKE_TOOLCHAIN_FILE={LOCKS.with_name('horovod.cmake')}",
+    ]
+    pip = [*_pip(stack), "--verbose", "--no-binary", ":all:", *pip_args]
+    return with_compilers(stack.python, ["env", *settings, *pip])
+
+
+def _pip(stack: Stack) -> List[str]:
+    # A cached wheel may have been compiled against another MPI, and a package that a cut-off
+    # attempt left half installed must be written again.
+    options = ["--no-deps", "--no-cache-dir", "--ignore-installed", "--no-warn-script-location"]
+    return [str(stack.python), "-m", "pip", "install", "--no-build-isolation", *options]
+
+
+def _inside(stack: Stack) -> Dict[str, str]:
+    host = _build_environment()
+    return {
+        **host,
+        "PATH": os.pathsep.join([str(stack.python.parent), host.get("PATH", os.defpath)]),
+        "CONDA_PREFIX": str(stack.python.parents[1]),
+        "PYTHONNOUSERSITE": "1",
+        "MAKEFLAGS": host.get("MAKEFLAGS", f"-j{min(cores_per_rank(ALONE), _MOST_COMPILERS)}"),
+    }
+
+
+def conda_step(title: str, lock: str, folder: Path, needs_bytes: int, into: str = "env") -> Step:
+    """Installs a lock file's packages in a prefix inside an installation's folder."""
+    prefix, downloads = folder / into, folder / "tmp"
     installer = str(downloads / "installer")
     # --target leaves the host alone, so it is allowed where the system manages Python. The wheel
     # for 3.8 is built on the stable ABI, and serves every host.

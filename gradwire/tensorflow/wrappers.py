@@ -1,6 +1,7 @@
 """Horovod's functions with `grace=`. Without it, each call is Horovod's own."""
 
 import os
+import sys
 from typing import Collection, Optional, Sequence, Union
 
 import horovod.tensorflow as horovod
@@ -25,7 +26,7 @@ from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.scalers import LossScale
 from gradwire.pipelines.transport import distributor
 from gradwire.runtime import prepare_rank
-from gradwire.runtime.placement import check_slurm_size
+from gradwire.runtime import slurm
 from gradwire.sparse import Gradient
 from gradwire.tensorflow.tape import CompressingTape
 
@@ -38,13 +39,14 @@ def init(*args: object, **kwargs: object) -> None:
     """Horovod's `init`, after tuning MPI and the allocator, and making a failure end the job."""
     prepare_rank()
     if not horovod.is_initialized():
+        slurm.check_tasks_can_join(os.environ, f"gradwire launch {sys.argv[0]} ...")
         # Horovod reads it only now, and what it says later may be a default that came too late.
         Group.is_fusion_off = os.environ.get("HOROVOD_FUSION_THRESHOLD") == "0"
     _stock.init(*args, **kwargs)
     roles.reassert()
     # A communicator of the user's own may hold any part of the job.
     if (args[0] if args else kwargs.get("comm")) is None:
-        check_slurm_size(roles.world_size())
+        slurm.check_size(roles.world_size())
 
 
 def shutdown() -> None:

@@ -7,9 +7,12 @@ import http.client
 import itertools
 import os
 import shutil
+import socket
+import ssl
 import sys
 import tarfile
 import time
+import urllib.error
 import urllib.request
 import zipfile
 import zlib
@@ -24,8 +27,11 @@ MIRROR_VARIABLE = "GRADWIRE_DATA_MIRROR"
 
 _TIMEOUT_SECONDS = 30
 _PROGRESS_SECONDS = 2.0
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
+_PAUSES = (1.0, 4.0)  # Seconds between attempts that bring nothing.
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _UNPACKED_RATIO = 30  # More than any of the files grows by.
+_TRANSFER_ERRORS = (OSError, ValueError, http.client.HTTPException)
 
 
 class _BadDownload(Exception):
@@ -38,9 +44,16 @@ def locate(data: Union[str, "os.PathLike[str]"]) -> Path:
     return fetch(name) if name in PUBLIC_SETS and not path.exists() else path
 
 
+def ensure_on_this_host(data_path: Optional[str]) -> None:
+    """For a rank, if the launcher has found a public set there, perhaps on a disk of its own."""
+    path = Path(data_path or "")
+    if path.name in PUBLIC_SETS and path == _folder(path.name).resolve():
+        fetch(path.name)
+
+
 def fetch(name: str) -> Path:
     """The set's folder, with all its files. Several processes may ask at once."""
-    folder, public = gradwire_home() / "data" / name, PUBLIC_SETS[name]
+    folder, public = _folder(name), PUBLIC_SETS[name]
     if all(_is_there(download, folder) for download in public.downloads):
         return folder
     try:
@@ -54,6 +67,10 @@ def fetch(name: str) -> Path:
     except OSError as error:
         raise DataError(f"Cannot keep {name} in {folder}: {error.strerror or error}.") from None
     return folder
+
+
+def _folder(name: str) -> Path:
+    return gradwire_home() / "data" / name
 
 
 def _is_there(download: Download, folder: Path) -> bool:
@@ -88,26 +105,70 @@ def _download(name: str, download: Download, archive: Path) -> None:
     for site in [mirror] if mirror else download.sites:
         url = f"{site.rstrip('/')}/{download.file}"
         try:
-            _receive(url, partial, download.most_bytes)
-            _check(download, partial)
-        except (_BadDownload, OSError, ValueError, http.client.HTTPException) as error:
+            _receive_checked(url, partial, download)
+        except (_BadDownload, *_TRANSFER_ERRORS) as error:
             causes.append(f"{url}: {getattr(error, 'reason', None) or error}")
-            with contextlib.suppress(FileNotFoundError):
-                partial.unlink()
             continue
         os.replace(partial, archive)
         return
     files = ", ".join(one.file for one in PUBLIC_SETS[name].downloads)
+    kept = f" The {_size(partial):,} bytes so far are kept, to go on from." * bool(_size(partial))
     raise DataError(
         f"Cannot download {name} ({'; '.join(causes)}). Get {files} from {download.sites[0]} in "
-        f"another way, put that in {archive.parent}, and run the command again."
+        f"another way, put that in {archive.parent}, and run the command again.{kept}"
     )
 
 
-def _receive(url: str, target: Path, most_bytes: int) -> None:
+def _receive_checked(url: str, partial: Path, download: Download) -> None:
+    """Keeps what a failed transfer has brought, and nothing that has proved wrong."""
+    for is_last in (False, True) if _size(partial) else (True,):
+        try:
+            _receive_patiently(url, partial, download.most_bytes)
+            return _check(download, partial)
+        except _BadDownload:
+            with contextlib.suppress(FileNotFoundError):
+                partial.unlink()
+            if is_last:  # Otherwise the fault may be in what an earlier run left.
+                raise
+
+
+def _receive_patiently(url: str, target: Path, most_bytes: int) -> None:
+    """Goes on for as long as each attempt gets further."""
     _say(f"Downloading {url}")
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply, target.open("wb") as file:
-        total: Optional[int] = int(reply.headers.get("Content-Length") or 0) or None
+    pauses, furthest = list(_PAUSES), _size(target)
+    while True:
+        try:
+            return _receive(url, target, most_bytes)
+        except _TRANSFER_ERRORS as error:
+            if _size(target) > furthest:
+                pauses, furthest = list(_PAUSES), _size(target)
+            if not pauses or not _may_pass(error):
+                raise
+            _say(f"  {getattr(error, 'reason', None) or error}; trying again")
+            time.sleep(pauses.pop(0))
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, urllib.error.HTTPError):
+        return error.code in _PASSING_STATUSES
+    cause = error.reason if isinstance(error, urllib.error.URLError) else error
+    passing = (ConnectionError, socket.timeout, http.client.HTTPException, ssl.SSLEOFError)
+    return isinstance(cause, passing)
+
+
+def _receive(url: str, target: Path, most_bytes: int) -> None:
+    start = _size(target)
+    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-"} if start else {})
+    try:
+        reply = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
+    except urllib.error.HTTPError as error:
+        if start and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return  # All of it is here.
+        raise
+    is_resumed = reply.getcode() == http.HTTPStatus.PARTIAL_CONTENT
+    with reply, target.open("ab" if is_resumed else "wb") as file:
+        length = int(reply.headers.get("Content-Length") or 0)
+        total: Optional[int] = length + file.tell() if length else None
         shown_at = time.monotonic()
         for chunk in iter(lambda: reply.read(_CHUNK_BYTES), b""):
             file.write(chunk)
@@ -118,7 +179,11 @@ def _receive(url: str, target: Path, most_bytes: int) -> None:
                 whole = f" of {total / 1e6:.1f}" if total else ""
                 _say(f"  {file.tell() / 1e6:.1f}{whole} MB")
         if total and file.tell() < total:
-            raise _BadDownload(f"the connection ended after {file.tell():,} of {total:,} bytes")
+            raise ConnectionError(f"the connection ended after {file.tell():,} of {total:,} bytes")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
 
 
 def _check(download: Download, path: Path) -> None:

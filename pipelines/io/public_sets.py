@@ -5,7 +5,7 @@ from typing import NamedTuple, Sequence
 
 class Download(NamedTuple):
     sites: Sequence[str]
-    """The publisher's comes first."""
+    """Tried in order."""
 
     file: str
 
@@ -26,9 +26,10 @@ class PublicSet(NamedTuple):
 
 
 _MEGABYTE = 10**6
+# The authors' own site no longer has the files. TensorFlow and PyTorch use these copies.
 _MNIST_SITES = (
-    "http://yann.lecun.com/exdb/mnist",
     "https://storage.googleapis.com/cvdf-datasets/mnist",
+    "https://ossci-datasets.s3.amazonaws.com/mnist",
 )
 _MNIST_MD5 = {
     "train-images-idx3-ubyte": "6bbc9ace898e44ae57da46a324031adb",

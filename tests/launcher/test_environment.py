@@ -75,7 +75,10 @@ print([page_faults(), page_faults()])
 
 @pytest.fixture
 def gpu_host(tmp_path):
-    """Asks about a host whose nvidia-smi and TensorFlow build are made up from the arguments."""
+    """Asks about a host whose nvidia-smi and TensorFlow build are made up from the arguments.
+
+    tests/real/check_gpu_stack.py reads the real build, which gives its CUDA as "10".
+    """
 
     def ask(capabilities, cuda, **env):
         rows = "".join(f"{n}, GPU-{n}f, Card, {c}\\n" for n, c in enumerate(capabilities))
@@ -89,6 +92,7 @@ def gpu_host(tmp_path):
         source = f"""
 import sys; sys.path.insert(0, {str(tmp_path)!r})
 from gradwire.runtime.gpus import gpu_warnings
+import ctypes; ctypes.CDLL = str  # There is no driver to load.
 print(json.dumps([[gpu_for_rank(rank) for rank in range(3)], " ".join(gpu_warnings(3))]))
 """
         env.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(capabilities)))))
@@ -110,9 +114,18 @@ def test_each_rank_gets_one_of_the_visible_gpus(gpu_host, visible, devices, warn
     assert gpu_host([8.0] * 3, "11.4", CUDA_VISIBLE_DEVICES=visible) == [devices, warning]
 
 
+def test_a_gpu_that_was_named_and_is_not_there_is_reported(gpu_host):
+    assert "lists none that CUDA_VISIBLE_DEVICES=3" in gpu_host([7.0], "10", CUDA_VISIBLE_DEVICES="3")[1]
+
+
 @pytest.mark.parametrize(
     "capability, cuda, need",
-    [(8.6, "10.0", "nvidia-tensorflow"), (7.0, None, "tensorflow-gpu"), (3.0, "10.0", "3.5")],
+    [
+        (8.6, "10", "nvidia-tensorflow"),
+        (8.6, None, "nvidia-tensorflow"),
+        (7.0, None, "setup --gpu"),
+        (3.0, "10", "3.5"),
+    ],
 )
 def test_a_gpu_that_cannot_be_used_is_told_what_it_needs(gpu_host, capability, cuda, need):
     _, warning = gpu_host([capability] * 2, cuda)

@@ -20,6 +20,7 @@ def test_lists(text):
         "a slots=2\nb.example slots=1\n",
         "# Büro, 2nd floor\n\n  a\tslots = 2 max_slots=8 # fast\nb.example max-slots=1",
         "a:2\nb.example\n",
+        "a max-slots=4 slots=2\nb.example\n",
         "a\na\nb.example\n",
         "a 2\nb.example 1\n",
     ],
@@ -30,6 +31,13 @@ def test_files(text, tmp_path):
         for newline in ("\n", "\r\n", "\r"):
             path.write_bytes(text.replace("\n", newline).encode(encoding))
             assert read_hosts(str(path)) == EXPECTED
+
+
+def test_ranges_users_and_ports():
+    first, *others = read_hosts("me@a port=2222 slots=2,n[08-10,3].r[1]:4")
+
+    assert (first.login, first.address, first.port, first.slots) == ("me@a", "a", "2222", 2)
+    assert others == [(f"n{number}.r1", 4) for number in ("08", "09", "10", "3")]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +52,14 @@ def test_files(text, tmp_path):
         ("-v", "not a host name"),
         ("b;c", "not a host name"),
         ("$HOST", "not a host name"),
-        ("me@b", "has a user name"),
+        ("@b", "not a host name"),
+        ("-o@b", "not a host name"),
+        ("b port=70000", "the port of b must be a whole number from 1 to 65535"),
+        ("a port=22", "listed before with another user or port"),
+        ("b[3-1]", "runs backwards"),
+        ("b[1-999999999]", "may name 100,000 hosts"),
+        ("b[1-999][1-999]", "may name 100,000 hosts"),
+        ("b[1-", "not a host name"),
     ],
 )
 def test_a_fault_is_named_with_its_file_and_line(line, cause, tmp_path):

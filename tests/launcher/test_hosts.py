@@ -15,7 +15,7 @@ from gradwire.launcher.namespaces import INTERFACE, NamespacesUnavailableError, 
 from gradwire.launcher.rendezvous import INVITATION
 from tests.launcher.jobs import LEAVING_JOB, LIMIT_SECONDS
 from tests.processes import is_running, wait_until
-from tests.ranks import CHECKOUT, finish
+from tests.ranks import CHECKOUT, RUN_PY, finish
 from tests.stack.wheels import WITHOUT_INDEX, home_with_our_ops, write_wheel
 
 REPORT = """
@@ -74,6 +74,55 @@ def test_ranks_fill_the_slots_and_get_the_users_settings(hosts, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
     common = [str(folder), "2 'x' $y", "true", libraries, "3"]
     assert json.loads(result.stdout) == [["host0", *common, "1"], *[["host1", *common, None]] * 2]
+    assert_no_process_left(hosts)
+
+
+def recording(hosts, path, code):
+    """A program that notes how it was called, and enters a host with no standard input."""
+    path.write_text(f'#!/bin/sh\necho "$*" >> "$0.calls"\n{code}\nexec {hosts.agent} "$@" </dev/null')
+    path.chmod(0o755)
+    return path.with_name(f"{path.name}.calls")
+
+
+def ranks_of(hosts, tmp_path, *flags, **env):
+    (tmp_path / "name.py").write_text("import socket; print(socket.gethostname())")
+    command = hosts.command(0, sys.executable, RUN_PY, "launch", *flags, tmp_path / "name.py")
+    environ = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}", **env}
+    result = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=90)
+    assert result.returncode == 0, result.stderr
+    return sorted(result.stdout.split())
+
+
+def test_kubeflows_host_file_with_a_user_a_port_and_options_for_ssh(hosts, tmp_path):
+    (tmp_path / "hosts").write_text("me@host1 max-slots=4 slots=2 port=2222\n")
+    login = """while [ "${1#me@}" = "$1" ]; do shift; done; at=${1#me@}; shift; set -- "$at" "$@" """
+    calls = recording(hosts, tmp_path / "ssh", login)
+    env = {
+        "OMPI_MCA_orte_default_hostfile": str(tmp_path / "hosts"),
+        "OMPI_MCA_plm_rsh_args": "-o ConnectionAttempts=10",
+    }
+
+    assert ranks_of(hosts, tmp_path, **env) == ["host1", "host1"]
+    *checks, daemon = calls.read_text().splitlines()
+    assert "orted" in daemon and checks
+    for call in (*checks, daemon):
+        assert "-o ConnectionAttempts=10" in call and "-p 2222 me@host1 " in call
+
+
+@pytest.mark.parametrize(
+    "variable, starter, code",
+    [
+        # It starts its words without a shell, and their output goes to the job's.
+        ("PBS_NODEFILE", "pbs_tmrsh", 'test "$2 $3" = "/bin/sh -c" || exit 9; set -- "$1" "$4"; exec >/dev/null 2>&1'),
+        ("LSB_DJOB_HOSTFILE", "blaunch", ""),
+    ],
+)
+def test_stand_ins_for_pbs_and_lsf_start_the_ranks(variable, starter, code, hosts, tmp_path):
+    (tmp_path / "nodes").write_text("host0\nhost1\nhost1\n")
+    calls = recording(hosts, tmp_path / starter, code)
+
+    ranks = ranks_of(hosts, tmp_path, **{variable: str(tmp_path / "nodes")})
+    assert ranks == ["host0", "host1", "host1"] and "orted" in calls.read_text()
     assert_no_process_left(hosts)
 
 

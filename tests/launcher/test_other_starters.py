@@ -10,7 +10,8 @@ import pytest
 
 from gradwire.errors import UsageError
 from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
-from gradwire.runtime.placement import check_slurm_size, find_placement
+from gradwire.runtime.placement import find_placement
+from gradwire.runtime.slurm import check_size
 from gradwire.stack.choice import own_stack
 from tests.ranks import RUN_PY, finish, run_cli
 
@@ -75,11 +76,21 @@ def test_horovodrun(controller, script):
     assert_right(result, gloo=controller == "--gloo")
 
 
-def test_a_task_of_srun_that_is_alone_in_mpi_is_refused(script):
-    result = run_cli("launch", script, env={**STEP, **AS_ANYONE})
+def test_tasks_of_srun_without_pmix_are_refused_before_mpi_starts(script):
+    step = {**STEP, "SLURM_JOBID": "7", "SLURM_NODELIST": "a"}
+    result = run_cli("launch", script, env=step)
+    library = run([sys.executable, script], step)
 
-    assert result.returncode == 2
-    assert "srun started 4 tasks (SLURM_NTASKS), but MPI sees 1" in result.stderr.splitlines()[-1]
+    assert result.returncode == 2 and library.returncode != 0
+    assert f"`python {RUN_PY} launch {script}` uses all nodes" in result.stderr
+    assert f"`gradwire launch {script} ...` uses all nodes" in library.stderr
+
+
+def test_a_single_task_of_srun_is_a_job_of_its_own():
+    step = {**STEP, "SLURM_JOBID": "7", "SLURM_NODELIST": "a", "SLURM_STEP_NUM_TASKS": "1"}
+    code = "import gradwire.tensorflow as hvd; hvd.init(); print(hvd.size())"
+
+    assert run([sys.executable, "-c", code], step).stdout == "1\n"
 
 
 @pytest.mark.parametrize(
@@ -95,7 +106,7 @@ def test_a_task_of_srun_that_is_alone_in_mpi_is_refused(script):
 )
 def test_only_a_step_of_several_tasks_must_agree_with_mpi(environ, is_rank):
     assert (find_placement(environ) is not None) == is_rank
-    check_slurm_size(4 if is_rank else 2, environ)
+    check_size(4 if is_rank else 2, environ)
     if is_rank:
         with pytest.raises(UsageError):
-            check_slurm_size(1, environ)
+            check_size(1, environ)

@@ -24,10 +24,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if content is None:
             self.send_error(404)
             return
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(content) + self.server.missing_bytes))
+        status = self.server.statuses.pop(0) if self.server.statuses else 200
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * self.server.has_ranges
+        if status != 200 or start >= len(content):
+            self.send_error(416 if status == 200 else status)
+            return
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", str(len(content) - start + self.server.missing_bytes))
         self.end_headers()
-        self.wfile.write(content)
+        self.server.sent += self.wfile.write(content[start:][: self.server.most_bytes])
 
     def log_message(self, *arguments):
         pass
@@ -37,6 +42,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 def server(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.missing_bytes = {}, [], 0
+        server.statuses, server.has_ranges, server.most_bytes, server.sent = [], True, None, 0
+        monkeypatch.setattr(downloads, "_PAUSES", (0, 0))
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv(downloads.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("GRADWIRE_HOME", str(tmp_path))
@@ -88,11 +95,11 @@ def test_a_set_is_downloaded_once_even_by_several_at_a_time(name, server, monkey
     assert "0.0 of 0.0 MB" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("fault", ["MD5", "connection ended", "larger than", "Not Found"])
+@pytest.mark.parametrize("fault", ["MD5", "larger than", "Not Found"])
 def test_what_arrives_is_checked_and_the_next_run_mends_it(fault, server, monkeypatch, tmp_path):
     publish("movielens-1m", server, monkeypatch)
     good = dict(server.files)
-    server.missing_bytes = {"connection ended": 5, "larger than": 10**9}.get(fault, 0)
+    server.missing_bytes = 10**9 * (fault == "larger than")
     if fault in ("MD5", "Not Found"):
         server.files["ml-1m.zip"] = b"<html>Sign in" if fault == "MD5" else None
     with pytest.raises(DataError, match=fault):
@@ -100,6 +107,37 @@ def test_what_arrives_is_checked_and_the_next_run_mends_it(fault, server, monkey
     assert not list((tmp_path / "data" / "movielens-1m").iterdir())
     server.files, server.missing_bytes = good, 0
     assert (downloads.locate("movielens-1m") / "ratings.dat").exists()
+
+
+def test_a_download_goes_on_where_a_connection_ended(server, monkeypatch):
+    publish("movielens-1m", server, monkeypatch)
+    server.most_bytes, server.statuses = 50, [503, 200, 503]
+
+    assert (downloads.locate("movielens-1m") / "ratings.dat").exists()
+    assert server.sent == len(server.files["ml-1m.zip"])
+
+
+@pytest.mark.parametrize("then", ["resumes", "has no ranges", "has another file"])
+def test_the_next_run_goes_on_from_what_has_arrived(then, server, monkeypatch):
+    publish("movielens-1m", server, monkeypatch)
+    good = server.files["ml-1m.zip"]
+    server.files["ml-1m.zip"] = good[::-1] if then == "has another file" else good
+    server.most_bytes, server.statuses = 50, [200, 503, 503]
+    with pytest.raises(DataError, match="The 50 bytes so far are kept"):
+        downloads.locate("movielens-1m")
+    server.files["ml-1m.zip"], server.most_bytes = good, None
+    server.has_ranges = then != "has no ranges"
+
+    assert (downloads.locate("movielens-1m") / "ratings.dat").exists()
+    assert (server.sent == len(good)) == (then == "resumes")
+
+
+def test_a_rank_fetches_the_set_that_the_launcher_has_on_its_own_disk(server, monkeypatch, tmp_path):
+    publish("movielens-1m", server, monkeypatch)
+    downloads.ensure_on_this_host(str(tmp_path / "mine" / "movielens-1m"))
+    assert not server.requests
+    downloads.ensure_on_this_host(str(tmp_path / "data" / "movielens-1m"))
+    assert (tmp_path / "data" / "movielens-1m" / "ratings.dat").exists()
 
 
 def test_a_file_that_was_put_there_is_checked_and_used(server, monkeypatch, tmp_path):

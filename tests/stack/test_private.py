@@ -1,5 +1,7 @@
 """The private stack's pins, its failures before any download, and its view of the host."""
 
+import errno
+import fcntl
 import json
 import os
 import re
@@ -7,11 +9,14 @@ import shutil
 import socket
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
 
+from gradwire.errors import GradwireWarning
 from gradwire.stack import Stack, onednn
+from gradwire.stack.installation import Installation, Step
 from gradwire.stack.private import read_lock
 from tests.ranks import CHECKOUT, run_cli
 
@@ -21,9 +26,9 @@ def set_up(home, **env):
     return run_cli("setup", python=(sys.executable, "-S"), env={"GRADWIRE_HOME": home, **env})
 
 
-@pytest.mark.parametrize("name", ["conda", "pip", "compiled", "installer", "onednn"])
+@pytest.mark.parametrize("name", ["conda", "pip", "compiled", "installer", "onednn", "cuda"])
 def test_every_package_is_pinned_by_name_and_version(name):
-    pattern = r"[\w.-]+=[\w.]+=\w+" if name in ("conda", "onednn") else r"[\w.-]+==[\w.]+"
+    pattern = r"[\w.-]+=[\w.]+=\w+" if name in ("conda", "onednn", "cuda") else r"[\w.-]+==[\w.]+"
     pins = read_lock(name)
 
     assert pins and [pin for pin in pins if not re.fullmatch(pattern, pin)] == []
@@ -74,6 +79,39 @@ def test_no_network_is_named_as_the_cause(tmp_path):
     assert result.returncode == 1
     assert "the network is out of reach" in result.stderr and str(log) in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_python_without_pip_gets_one_sentence(tmp_path):
+    venv.create(tmp_path / "bare")
+    result = run_cli("setup", python=[tmp_path / "bare/bin/python"], env={"GRADWIRE_HOME": tmp_path})
+
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "python3-pip" in message
+
+
+@pytest.mark.parametrize("system, name", [("Darwin", "macOS"), ("Windows", "Windows")])
+def test_another_system_gets_one_sentence(system, name):
+    code = f"""
+import os, platform, runpy, sys
+platform.system, sys.modules["fcntl"] = lambda: {system!r}, None
+del os.sched_getaffinity
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+    result = run_cli(python=(sys.executable, "-c", code), cwd=CHECKOUT)
+
+    (message,) = result.stderr.splitlines()
+    assert result.returncode == 1 and f"only on Linux, not on {name}" in message
+
+
+def test_a_home_without_locks_is_used_with_a_warning(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    installation = Installation(tmp_path, [Step("only", [["true"]], os.environ)])
+    with pytest.warns(GradwireWarning, match="cannot be locked"):
+        installation.complete("Setting up.")
+    assert installation.is_complete()
 
 
 @pytest.mark.parametrize("home, cause", [("file/home", "Not a directory"), ("my home", "spaces")])

@@ -65,7 +65,7 @@ def test_a_stack_that_cannot_run_a_job_is_passed_over(extra, fault, tmp_path):
         ({VERSION_HEADER: header("2.11.0")}, "is TensorFlow 2.11.0", "gradwire launch"),
         ({VERSION_HEADER: header("1.14.0")}, "is TensorFlow 1.14.0", "gradwire launch"),
         ({"horovod/__init__.py": None}, "has no Horovod", "horovod==0.28.1"),
-        ({"horovod/__init__.py": "__version__ = '0.21.0'"}, "older than 0.28.1", "horovod==0.28.1"),
+        ({"horovod/__init__.py": "__version__ = '0.21.0'"}, "older than 0.27.0", "horovod==0.28.1"),
         ({"horovod/tensorflow/mpi_lib.so": None}, "without TensorFlow", "HOROVOD_WITH_TENSORFLOW"),
         (
             {"horovod/tensorflow/__init__.py": "def allreduce(tensor, grace=None): pass"},

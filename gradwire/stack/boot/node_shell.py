@@ -1,0 +1,34 @@
+"""`python -m node_shell STARTER HOST WORD ...` does what ssh would, by a scheduler's own means.
+
+Sites may forbid ssh between nodes, and what it starts escapes the job's limits and accounting.
+"""
+
+import sys
+
+del sys.path[0]  # The working folder, where a user's file could shadow a standard module.
+
+import os  # noqa: E402
+import re  # noqa: E402
+
+# srun would take these for the shape of the step, which is to have all that the job has on a node.
+_STEP_SHAPE = re.compile(r"SRUN_.*|SLURM_(?!(JOB_ID|CONF|CONF_SERVER|WORKING_CLUSTER)$).*")
+
+
+def main(starter: str, host: str, *words: str) -> None:
+    script = " ".join(words)
+    environ = dict(os.environ)
+    if starter == "srun":
+        environ = {name: value for name, value in environ.items() if not _STEP_SHAPE.match(name)}
+        environ["SLURM_OVERLAP"] = "1"  # Not a flag, which Slurm knows only from 20.11 on.
+        one_task = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--cpu-bind=none", "--mem=0"]
+        quietly = ["--mpi=none", "--input=none", "--quiet", "--export=ALL", "--job-name=gradwire"]
+        command = [starter, *one_task, *quietly, "/bin/sh", "-c", script]
+    elif starter == "pbs_tmrsh":
+        command = [starter, host, "/bin/sh", "-c", script]  # It uses no shell of its own.
+    else:
+        command = [starter, host, script]
+    os.execvpe(starter, command, environ)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
