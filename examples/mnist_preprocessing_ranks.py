@@ -18,8 +18,8 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.compression import Allgather, ResidualMemory, TopKCompressor
-from gradwire.runtime import gpu_for_rank
 from gradwire.pipelines import Pipeline
+from gradwire.runtime import gpu_for_rank
 
 
 def read_idx(folder: Path, name: str) -> np.ndarray:

@@ -18,7 +18,12 @@ from gradwire.launcher.process_state import BUSY, Vitals
 from gradwire.launcher.rendezvous import INVITATION, connect
 from gradwire.runtime.failure import REPORT_PIPE
 from gradwire.runtime.placement import ALONE, find_placement
-from gradwire.runtime.processes import adopt_orphans, has_pending_sigterm, kill_descendants, signal_on_parent_death
+from gradwire.runtime.processes import (
+    adopt_orphans,
+    has_pending_sigterm,
+    kill_descendants,
+    signal_on_parent_death,
+)
 
 _POLL_SECONDS = 0.2
 _LOOK_SECONDS = 0.5

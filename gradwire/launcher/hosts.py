@@ -67,9 +67,7 @@ def expand_ranges(place: str, text: str) -> List[str]:
     names: List[str] = []
     for entry in _COMMA.split(text):
         pieces = _RANGES.split(entry)
-        choices = [
-            _numbers(place, piece) if at % 2 else [piece] for at, piece in enumerate(pieces)
-        ]
+        choices = [_numbers(place, piece) if at % 2 else [piece] for at, piece in enumerate(pieces)]
         combined = map("".join, itertools.product(*choices))
         names += _at_most(place, combined)
     return names

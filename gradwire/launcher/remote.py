@@ -67,7 +67,9 @@ def spread(
         **interface_settings(interface, environ),
     }
     if starter:
-        defaults[_AGENT] = f"{stack.python.name} -m node_shell {starter}"
+        # Open MPI cuts the setting at spaces and colons. PATH leads to the same Python.
+        python = stack.python.name if re.search(r"[\s:]", str(stack.python)) else stack.python
+        defaults[_AGENT] = f"{python} -m node_shell {starter}"
         # A daemon that left its starter would be taken for a task that has ended, and killed.
         defaults["OMPI_MCA_orte_leave_session_attached"] = "1"
         defaults["OMPI_MCA_plm_rsh_num_concurrent"] = str(len(hosts) + 1)
@@ -82,7 +84,9 @@ def spread(
         mpirun += ["--host", ",".join(f"{name}:{slots}" for name, slots in hosts)]
     else:
         for host in hosts:
-            host_file += f"{host.login} slots={host.slots}{f' port={host.port}' * bool(host.port)}\n"
+            host_file += (
+                f"{host.login} slots={host.slots}{f' port={host.port}' * bool(host.port)}\n"
+            )
     return launch._replace(
         mpirun=mpirun,
         host_file=host_file,
@@ -96,7 +100,10 @@ def interface_settings(interface: Optional[str], environ: Mapping[str, str]) -> 
     """Chooses the network of Open MPI's two TCP layers, where the user or the site has not."""
     if not interface:
         bridges = ",".join(HOST_ONLY_INTERFACES)
-        chosen = {"oob_tcp_if_exclude": bridges, "btl_tcp_if_exclude": f"127.0.0.1/8,sppp,{bridges}"}
+        chosen = {
+            "oob_tcp_if_exclude": bridges,
+            "btl_tcp_if_exclude": f"127.0.0.1/8,sppp,{bridges}",
+        }
     else:
         # UCX would choose a network of its own.
         chosen = {"oob_tcp_if_include": interface, "btl_tcp_if_include": interface, "pml": "ob1"}
@@ -138,7 +145,9 @@ def prepare_hosts(
             raise SetupError(f"{said}The ops could not be built on host {host.address}. {set_up}")
 
 
-def install_packages(hosts: Sequence[Host], launch: Launch, stack: Stack, requirements: str) -> None:
+def install_packages(
+    hosts: Sequence[Host], launch: Launch, stack: Stack, requirements: str
+) -> None:
     """Has each host install what `stack` has from `requirements`, or raises SetupError."""
     assert stack.packages is not None
     file = os.path.abspath(user_path(requirements))

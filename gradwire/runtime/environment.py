@@ -83,8 +83,6 @@ def rank_defaults(placement: Optional[Placement]) -> Dict[str, str]:
     if placement is None:
         # A lone process then needs no daemon, and so no ssh.
         defaults["OMPI_MCA_ess_singleton_isolated"] = "1"
-        # Otherwise Open MPI looks for the other tasks of a step of srun, and aborts.
-        defaults["OMPI_MCA_schizo"] = "^slurm"
     return defaults
 
 

@@ -1,10 +1,11 @@
 """What Slurm's variables say about this process, and whether srun's tasks can form one MPI job."""
 
+import contextlib
 import os
 import re
 import shutil
 import subprocess
-from typing import List, Mapping, Optional
+from typing import Iterator, List, Mapping, Optional
 
 from gradwire.errors import UsageError
 
@@ -52,6 +53,18 @@ def check_tasks_can_join(environ: Mapping[str, str], command: str) -> None:
             f"`srun --mpi=pmix`. Leave srun out: inside sbatch or salloc, `{command}` uses all "
             "nodes and tasks by itself."
         )
+
+
+@contextlib.contextmanager
+def hiding_a_lone_step() -> Iterator[None]:
+    """For while MPI starts: on seeing a step, Open MPI asks srun about its tasks, and aborts."""
+    is_alone = tasks_in_step(os.environ) == 1 and "PMIX_NAMESPACE" not in os.environ
+    step = os.environ.pop("SLURM_STEP_ID", None) if is_alone else None
+    try:
+        yield
+    finally:
+        if step is not None:
+            os.environ["SLURM_STEP_ID"] = step
 
 
 def check_size(mpi_size: int, environ: Mapping[str, str] = os.environ) -> None:

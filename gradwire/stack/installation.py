@@ -164,7 +164,8 @@ def _run_at_once(
     """The exit code of the first command that has failed, or 0."""
     with contextlib.ExitStack() as running:
         processes = [running.enter_context(_process(one, environ, folder, log)) for one in commands]
-        return next(filter(None, (_wait_showing_time(one, started) for one in processes)), 0)
+        code = next(filter(None, (_wait_showing_time(one, started) for one in processes)), 0)
+    return code
 
 
 @contextlib.contextmanager

@@ -52,7 +52,9 @@ def private_folder(gpu: Optional[bool] = None) -> Path:
     By default it is the stack that `choose_stack` has chosen.
     """
     gpu = is_gpu_chosen() if gpu is None else gpu
-    pins = [pin for name in ("conda", "pip", "compiled", *["cuda"] * gpu) for pin in read_lock(name)]
+    pins = [
+        pin for name in ("conda", "pip", "compiled", *["cuda"] * gpu) for pin in read_lock(name)
+    ]
     return _stacks() / hashlib.sha256("\n".join(pins).encode()).hexdigest()[:12]
 
 

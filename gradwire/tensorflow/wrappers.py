@@ -25,8 +25,7 @@ from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.scalers import LossScale
 from gradwire.pipelines.transport import distributor
-from gradwire.runtime import prepare_rank
-from gradwire.runtime import slurm
+from gradwire.runtime import prepare_rank, slurm
 from gradwire.sparse import Gradient
 from gradwire.tensorflow.tape import CompressingTape
 
@@ -42,7 +41,8 @@ def init(*args: object, **kwargs: object) -> None:
         slurm.check_tasks_can_join(os.environ, f"gradwire launch {sys.argv[0]} ...")
         # Horovod reads it only now, and what it says later may be a default that came too late.
         Group.is_fusion_off = os.environ.get("HOROVOD_FUSION_THRESHOLD") == "0"
-    _stock.init(*args, **kwargs)
+    with slurm.hiding_a_lone_step():
+        _stock.init(*args, **kwargs)
     roles.reassert()
     # A communicator of the user's own may hold any part of the job.
     if (args[0] if args else kwargs.get("comm")) is None:

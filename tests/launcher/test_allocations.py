@@ -25,7 +25,12 @@ BATCH = {
 }
 ONE_TASK = {"SLURM_STEP_NODELIST": "big", "SLURM_STEP_TASKS_PER_NODE": "1"}
 STEP = {**BATCH, **ONE_TASK, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}
-SHELL = {**STEP, "SLURM_PTY_PORT": "4", "SLURM_STEP_TASKS_PER_NODE": "4", "SLURM_STEP_NUM_TASKS": "4"}
+SHELL = {
+    **STEP,
+    "SLURM_PTY_PORT": "4",
+    "SLURM_STEP_TASKS_PER_NODE": "4",
+    "SLURM_STEP_NUM_TASKS": "4",
+}
 NODES = (("gpu09", 2), ("gpu10", 2), ("big", 1))
 
 
@@ -55,7 +60,8 @@ def test_lists_that_disagree_are_refused():
 
 
 @pytest.mark.parametrize(
-    "ranks, slots", [(1, [1, 1, 1]), (3, [1, 1, 1]), (5, [2, 2, 1]), (6, [3, 2, 1]), (11, [4, 4, 3])]
+    "ranks, slots",
+    [(1, [1, 1, 1]), (3, [1, 1, 1]), (5, [2, 2, 1]), (6, [3, 2, 1]), (11, [4, 4, 3])],
 )
 def test_np_is_dealt_out_to_all_nodes(ranks, slots):
     assert [host.slots for host in find_allocation(BATCH).hosts_for(ranks)] == slots
@@ -71,7 +77,10 @@ def test_np_is_dealt_out_to_all_nodes(ranks, slots):
 )
 def test_host_files_of_schedulers(variable, starter, tmp_path):
     (tmp_path / "nodes").write_text("a\na\nb\n")
-    assert find_allocation({variable: str(tmp_path / "nodes")})[1:] == ((("a", 2), ("b", 1)), starter)
+    assert find_allocation({variable: str(tmp_path / "nodes")})[1:] == (
+        (("a", 2), ("b", 1)),
+        starter,
+    )
 
 
 def with_file(home, text):
@@ -85,7 +94,7 @@ def with_file(home, text):
     [
         ("oob_tcp_if_exclude = docker0\nbtl_tcp_if_exclude=docker0\n", {}, "shared memory"),
         ("# ours\nbtl = self,tcp\nbtl_tcp_if_include = 127.0.0.0/8\n", {}, "TCP"),
-        ("btl = ^vader,openib,uct\n", {}, "TCP"),
+        ("btl = ^vader,sm,smcuda,openib,uct\n", {}, "TCP"),
         ("pml = ob1\n", {"OMPI_MCA_pml": "ucx", "UCX_TLS": "self,posix"}, "UCX"),
     ],
 )
@@ -95,7 +104,9 @@ def test_a_sites_settings_win(text, env, transport, tmp_path):
         with linked_hosts(2) as hosts:
             command = hosts.command(0, sys.executable, RUN_PY, "doctor")
             environ = {**os.environ, **with_file(tmp_path, text), **env}
-            result = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=120)
+            result = subprocess.run(
+                command, env=environ, capture_output=True, text=True, timeout=120
+            )
     except NamespacesUnavailableError as error:
         pytest.skip(str(error))
 

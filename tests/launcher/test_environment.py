@@ -115,7 +115,10 @@ def test_each_rank_gets_one_of_the_visible_gpus(gpu_host, visible, devices, warn
 
 
 def test_a_gpu_that_was_named_and_is_not_there_is_reported(gpu_host):
-    assert "lists none that CUDA_VISIBLE_DEVICES=3" in gpu_host([7.0], "10", CUDA_VISIBLE_DEVICES="3")[1]
+    assert (
+        "lists none that CUDA_VISIBLE_DEVICES=3"
+        in gpu_host([7.0], "10", CUDA_VISIBLE_DEVICES="3")[1]
+    )
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,9 @@ def test_ranks_fill_the_slots_and_get_the_users_settings(hosts, tmp_path):
 
 def recording(hosts, path, code):
     """A program that notes how it was called, and enters a host with no standard input."""
-    path.write_text(f'#!/bin/sh\necho "$*" >> "$0.calls"\n{code}\nexec {hosts.agent} "$@" </dev/null')
+    path.write_text(
+        f'#!/bin/sh\necho "$*" >> "$0.calls"\n{code}\nexec {hosts.agent} "$@" </dev/null'
+    )
     path.chmod(0o755)
     return path.with_name(f"{path.name}.calls")
 
@@ -95,7 +97,9 @@ def ranks_of(hosts, tmp_path, *flags, **env):
 
 def test_kubeflows_host_file_with_a_user_a_port_and_options_for_ssh(hosts, tmp_path):
     (tmp_path / "hosts").write_text("me@host1 max-slots=4 slots=2 port=2222\n")
-    login = """while [ "${1#me@}" = "$1" ]; do shift; done; at=${1#me@}; shift; set -- "$at" "$@" """
+    # Like ssh, it takes options on both sides of the host.
+    login = 'until [ "$1" = me@host1 ]; do shift; done; shift; [ "$1" != -p ] || shift 2\n'
+    login += 'set -- host1 "$@"'
     calls = recording(hosts, tmp_path / "ssh", login)
     env = {
         "OMPI_MCA_orte_default_hostfile": str(tmp_path / "hosts"),
@@ -106,14 +110,18 @@ def test_kubeflows_host_file_with_a_user_a_port_and_options_for_ssh(hosts, tmp_p
     *checks, daemon = calls.read_text().splitlines()
     assert "orted" in daemon and checks
     for call in (*checks, daemon):
-        assert "-o ConnectionAttempts=10" in call and "-p 2222 me@host1 " in call
+        assert "-o ConnectionAttempts=10" in call and "-p 2222" in call
 
 
 @pytest.mark.parametrize(
     "variable, starter, code",
     [
         # It starts its words without a shell, and their output goes to the job's.
-        ("PBS_NODEFILE", "pbs_tmrsh", 'test "$2 $3" = "/bin/sh -c" || exit 9; set -- "$1" "$4"; exec >/dev/null 2>&1'),
+        (
+            "PBS_NODEFILE",
+            "pbs_tmrsh",
+            'test "$2 $3" = "/bin/sh -c" || exit 9; set -- "$1" "$4"; exec >/dev/null 2>&1',
+        ),
         ("LSB_DJOB_HOSTFILE", "blaunch", ""),
     ],
 )

@@ -132,7 +132,9 @@ def test_the_next_run_goes_on_from_what_has_arrived(then, server, monkeypatch):
     assert (server.sent == len(good)) == (then == "resumes")
 
 
-def test_a_rank_fetches_the_set_that_the_launcher_has_on_its_own_disk(server, monkeypatch, tmp_path):
+def test_a_rank_fetches_the_set_that_the_launcher_has_on_its_own_disk(
+    server, monkeypatch, tmp_path
+):
     publish("movielens-1m", server, monkeypatch)
     downloads.ensure_on_this_host(str(tmp_path / "mine" / "movielens-1m"))
     assert not server.requests

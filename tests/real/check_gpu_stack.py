@@ -88,9 +88,9 @@ def test_a_conda_mirror_is_asked_in_place_of_conda_forge(tmp_path):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         mirror = f"http://127.0.0.1:{server.server_port}/mirror"
-        result = run("setup", GRADWIRE_HOME=tmp_path, GRADWIRE_CONDA_MIRROR=mirror, no_proxy="127.0.0.1")
+        result = run(
+            "setup", GRADWIRE_HOME=tmp_path, GRADWIRE_CONDA_MIRROR=mirror, no_proxy="127.0.0.1"
+        )
         server.shutdown()
 
     assert result.returncode == 1 and any(path.startswith("/mirror/linux-64/") for path in asked)
-
-

@@ -105,8 +105,6 @@ def test_srun_without_pmix_is_refused_with_the_command_that_works(cluster):
 
 
 def test_srun_with_pmix(cluster):
-    if "pmix" not in "".join(vars(cluster.run("srun", "--mpi=list"))[key] for key in ("stdout", "stderr")):
-        pytest.skip("this Slurm has no PMIx")
     result = cluster.run("srun", "-N2", "--mpi=pmix", *GRADWIRE, "doctor")
     assert ranks_by_host(result.stdout) == {"host0": 1, "host1": 1}, result.stderr
 

@@ -83,7 +83,9 @@ def test_no_network_is_named_as_the_cause(tmp_path):
 
 def test_a_python_without_pip_gets_one_sentence(tmp_path):
     venv.create(tmp_path / "bare")
-    result = run_cli("setup", python=[tmp_path / "bare/bin/python"], env={"GRADWIRE_HOME": tmp_path})
+    result = run_cli(
+        "setup", python=[tmp_path / "bare/bin/python"], env={"GRADWIRE_HOME": tmp_path}
+    )
 
     (message,) = result.stderr.splitlines()
     assert result.returncode == 1 and "python3-pip" in message
