@@ -15,7 +15,7 @@ from gradwire.compression.engine.traffic import Traffic, bytes_of
 from gradwire.errors import GradwireWarning, UsageError
 from gradwire.estimators.moving_statistics import updates_if
 from gradwire.estimators.sync import rule_in
-from gradwire.graphs import all_finite, per_graph, upstream
+from gradwire.graphs import HOST, all_finite, per_graph, upstream
 from gradwire.optimizers.averaging.rule import Rule, Update
 from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
 from gradwire.optimizers.distributed import CompressingOptimizer
@@ -278,5 +278,6 @@ def _require_finite(
 
 
 def _require(condition: tf.Tensor, template: str, *values: tf.Tensor) -> tf.Operation:
-    message = tf.strings.format(_DIVERGED + template, values)
-    return tf.raw_ops.Assert(condition=condition, data=[message], summarize=1)
+    with tf.device(HOST):
+        message = tf.strings.format(_DIVERGED + template, values)
+        return tf.raw_ops.Assert(condition=condition, data=[message], summarize=1)

@@ -8,6 +8,7 @@ from gradwire.errors import UsageError
 from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.image_inputs import images_of
 from gradwire.estimators.train_op import communicator_in, compressor_rate_factor, train_step
+from gradwire.graphs import HOST
 from gradwire.models.allcnn import allcnn_logits
 from gradwire.models.choices import require_choice
 from gradwire.models.classifiers import inputs_of
@@ -95,7 +96,8 @@ def _training_spec(
     params = {**params, "grace": communicator_in(params)}
     step = train_step(_optimizer(params), weight * loss, params, has_examples=has_examples)
     # Estimator and the training loop add the summary `loss`. Hooks can log both by these names.
-    tf.summary.scalar("train-accuracy", tf.identity(weight * accuracy, "train_accuracy"))
+    with tf.device(HOST):
+        tf.summary.scalar("train-accuracy", tf.identity(weight * accuracy, "train_accuracy"))
     return tf.estimator.EstimatorSpec(
         _Modes.TRAIN,
         loss=tf.identity(step.loss, "train_loss"),

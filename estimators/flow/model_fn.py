@@ -13,7 +13,7 @@ from gradwire.estimators.flow.params import TRAINING_DEFAULTS, check_settings
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.estimators.image_inputs import images_of
 from gradwire.estimators.train_op import communicator_in, compressor_rate_factor, train_step
-from gradwire.graphs import per_graph
+from gradwire.graphs import HOST, per_graph
 from gradwire.models.choices import require_choice
 from gradwire.models.flow import VarConfig
 from gradwire.models.flow.flowpp import bits_per_dim
@@ -86,8 +86,9 @@ def _training_spec(images: tf.Tensor, params: Mapping[str, Any]) -> tf.estimator
         gradient_scale=params["scale_grad"] or 1.0,
     )
     signals.gradient_norm = tf.multiply(step.gradient_norm, nats, "gradient_norm")
-    tf.summary.scalar("gnorm", signals.gradient_norm)
-    tf.summary.scalar("lr", signals.learning_rate)
+    with tf.device(HOST):
+        tf.summary.scalar("gnorm", signals.gradient_norm)
+        tf.summary.scalar("lr", signals.learning_rate)
     train_op = averages.update_after(
         step.op, tf.trainable_variables(), params["ema_decay"], step.applied
     )
@@ -105,7 +106,8 @@ def _training_spec(images: tf.Tensor, params: Mapping[str, Any]) -> tf.estimator
 def _learning_rate(params: Mapping[str, Any]) -> tf.Tensor:
     step, schedule = tf.train.get_or_create_global_step(), params.get("lr_schedule")
     if schedule is not None:
-        rate = tf.py_func(lambda number: np.float32(schedule(int(number))), [step], tf.float32)
+        with tf.device(HOST):
+            rate = tf.py_func(lambda number: np.float32(schedule(int(number))), [step], tf.float32)
         return tf.reshape(rate, [])
     rate = float(params["learning_rate"])
     if params["learning_rate_decay_steps"]:

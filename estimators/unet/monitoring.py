@@ -8,6 +8,7 @@ from typing import Dict, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.graphs import HOST
 from gradwire.models.segmentation_metrics import HALF, THRESHOLDS, confusion, count_in_graph
 
 _CONFUSION_NAMES = {
@@ -20,7 +21,8 @@ _CONFUSION_NAMES = {
 
 def name_scalar(name: str, value: tf.Tensor) -> tf.Tensor:
     """Gives a scalar a summary, and the name `<name>_ref`."""
-    tf.summary.scalar(name, value)
+    with tf.device(HOST):
+        tf.summary.scalar(name, value)
     return _name(name, value)
 
 
@@ -30,7 +32,8 @@ def log_variables(variables: Sequence[tf.Variable], verbosity: int) -> None:
         if verbosity >= 1:
             print(variable.op.name, variable.shape, file=sys.stderr)
         if verbosity >= 2:
-            tf.summary.histogram(f"weights/{variable.op.name}", variable)
+            with tf.device(HOST):
+                tf.summary.histogram(f"weights/{variable.op.name}", variable)
 
 
 def name_outputs(
@@ -50,7 +53,8 @@ def summarize_images(images: tf.Tensor, masks: tf.Tensor, probabilities: tf.Tens
     """Adds image summaries of the first example."""
     shown = {"input": _stretch(images[:1]), "mask": masks[:1], "prediction": probabilities[:1]}
     for name, values in shown.items():
-        tf.summary.image(name, _displayable(values), max_outputs=1)
+        with tf.device(HOST):
+            tf.summary.image(name, _displayable(values), max_outputs=1)
 
 
 class BatchScores:
@@ -125,4 +129,5 @@ def _displayable(values: tf.Tensor) -> tf.Tensor:
 
 
 def _jpeg(values: tf.Tensor) -> tf.Tensor:
-    return tf.image.encode_jpeg(_displayable(values)[0], quality=100)
+    with tf.device(HOST):
+        return tf.image.encode_jpeg(_displayable(values)[0], quality=100)

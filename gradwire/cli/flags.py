@@ -206,7 +206,8 @@ def add_ranks(group: Group) -> None:
     group.add_argument(
         "--hosts",
         metavar="HOSTS",
-        help="where the ranks run: a:2,b:2 or a host file (default: a scheduler's nodes, or else this host)",
+        help="where the ranks run: a:2,b:2 or a host file "
+        "(default: a scheduler's nodes, or else this host)",
     )
     group.add_argument(
         "--interface",

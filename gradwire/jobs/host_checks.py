@@ -42,8 +42,8 @@ def describe_transport(in_use: List[str], infiniband: List[str], has_hosts: bool
     if not (has_hosts and infiniband and set(in_use) <= {"TCP", "shared memory"}):
         return " and ".join(in_use)
     return (
-        f"{' and '.join(in_use)}. Warning: InfiniBand ({', '.join(infiniband)}) is up, but MPI does "
-        "not use it directly. Leave --interface out, and set OMPI_MCA_pml=ucx to see why."
+        f"{' and '.join(in_use)}. Warning: InfiniBand ({', '.join(infiniband)}) is up, but MPI "
+        "does not use it directly. Leave --interface out, and set OMPI_MCA_pml=ucx to see why."
     )
 
 

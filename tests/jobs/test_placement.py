@@ -20,10 +20,10 @@ STAND_IN = "/device:CPU:1"
 
 
 def is_host_only(op):
-    """tensorflow-gpu knows, even without a GPU. For a CPU build, these are the kinds that we use."""
+    """tensorflow-gpu knows, even without a GPU. For a CPU build, these are the usual kinds."""
     if tf.test.is_built_with_cuda():
         devices = {each.device_type for each in kernels.get_registered_kernels_for_op(op).kernel}
-        return "CPU" in devices and "GPU" not in devices
+        return "CPU" in devices and devices.isdisjoint(["GPU", "DEFAULT"])
     return op.startswith(("Gradwire", "Horovod", "PyFunc", "String")) or op.endswith("Summary")
 
 
@@ -45,7 +45,9 @@ def placing_strictly():
 
 def assert_fit_for_a_gpu(placed):
     unfit = {kind for kind in {op.type for op in placed} if is_host_only(kind)}
-    assert placed and {op.type: op.name for op in placed if op.type in unfit} == {}
+    names = {op.type: op.name for op in placed if op.type in unfit}
+    assert len(placed) > 100
+    assert not names, f"only the host can run {names}"
 
 
 @pytest.mark.ranks(2)

@@ -10,7 +10,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
 from gradwire.compression.engine.traffic import Exchanged
 from gradwire.errors import GradwireWarning
-from gradwire.graphs import all_finite
+from gradwire.graphs import HOST, all_finite
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
 from gradwire.sparse import Gradient, densify
@@ -41,7 +41,8 @@ class _Monitor(Rule):
             value, exchanged = self._measure(update, tensors[: len(own)], tensors[len(own) :])
             value = tf.cast(value, tf.float32)
             ops = [rule.assign_if(tf.is_finite(value), [variable], [value])]
-            ops += [tf.print(f"{self._label}:", value)] if self._verbose else []
+            with tf.device(HOST):
+                ops += [tf.print(f"{self._label}:", value)] if self._verbose else []
             return rule.done(ops, exchanged)
 
         is_due = counter.is_multiple_of(self._interval) & finite
