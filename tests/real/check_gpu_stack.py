@@ -55,7 +55,7 @@ library._ZN15stream_executor8internal9DsoLoader26MaybeTryDlopenGPULibrariesEv(st
 def test_the_main_job_trains_with_our_ops(python, tmp_path):
     result = run("--model", "unet", "--compressor", "topk", "--model-dir", tmp_path)
     assert result.returncode == 0 and "libcu" not in result.stderr, result.stderr
-    assert json.loads((tmp_path / "result.json").read_text())["metrics"]["dice"] > 0.5
+    assert json.loads((tmp_path / "result.json").read_text())["metrics"]["dice_defective"] > 0.5
     assert "1.15.5, CUDA build" in run("doctor").stdout
 
 
