@@ -25,6 +25,7 @@ trap 'kill -TERM "$job"' TERM # After scancel, or when the job is preempted.
 while wait "$job"; code=$?; [ -d "/proc/$job" ]; do :; done
 
 if [ -n "$is_time_up" ] && [ "$code" = 143 ]; then
-  scontrol requeue "$SLURM_JOB_ID"
+  # In an array, one task's SLURM_JOB_ID also names all of them.
+  scontrol requeue "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
 fi
 exit "$code"

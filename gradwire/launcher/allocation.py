@@ -5,11 +5,16 @@ from typing import List, Mapping, NamedTuple, Optional, Tuple
 
 from gradwire.errors import UsageError
 from gradwire.launcher.hosts import Host, expand_ranges, read_host_file
-from gradwire.runtime import open_mpi, slurm
-from gradwire.runtime.environment import without_defaults
+from gradwire.launcher.network import is_this_host
+from gradwire.runtime import slurm
 
 # Each scheduler's variable for its host file, and its way into a node (see boot/node_shell.py).
-_HOST_FILES = (("PBS", "PBS_NODEFILE", "pbs_tmrsh"), ("LSF", "LSB_DJOB_HOSTFILE", "blaunch"))
+_HOST_FILES = (
+    ("PBS_NODEFILE", "pbs_tmrsh"),
+    ("LSB_DJOB_HOSTFILE", "blaunch"),
+    ("OMPI_MCA_orte_default_hostfile", None),
+)
+_TASK_COUNTS = ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_NTASKS_PER_GPU")
 
 
 class Allocation(NamedTuple):
@@ -35,9 +40,10 @@ class Allocation(NamedTuple):
 def find_allocation(environ: Mapping[str, str] = os.environ) -> Optional[Allocation]:
     """None outside one, and for a single task on one node, which says nothing about ranks."""
     found = _of_slurm(environ) if "SLURM_JOB_ID" in environ else _of_host_file(environ)
-    if found is None or (found.starter and sum(host.slots for host in found.hosts) < 2):
-        return None
-    return found
+    if found is None or sum(host.slots for host in found.hosts) > 1:
+        return found
+    # Kubeflow's launcher is not one of its workers, and has no room for ranks.
+    return None if found.starter or is_this_host(found.hosts[0].address) else found
 
 
 def _of_slurm(environ: Mapping[str, str]) -> Optional[Allocation]:
@@ -51,7 +57,7 @@ def _of_slurm(environ: Mapping[str, str]) -> Optional[Allocation]:
     names = expand_ranges(nodes, environ[nodes])
     counts = slurm.counts_per_node(environ.get(tasks, ""))
     # Where no tasks were asked for, Slurm lists the cores there, and srun starts one task a node.
-    if not any(name.startswith("SLURM_NTASKS") for name in environ) or not counts:
+    if not any(name in environ for name in _TASK_COUNTS) or not counts:
         counts = [1] * len(names)
     if len(counts) != len(names):
         raise UsageError(
@@ -62,9 +68,13 @@ def _of_slurm(environ: Mapping[str, str]) -> Optional[Allocation]:
 
 
 def _of_host_file(environ: Mapping[str, str]) -> Optional[Allocation]:
-    for scheduler, variable, starter in _HOST_FILES:
-        if environ.get(variable):
-            return Allocation(f"the {scheduler} job", read_host_file(environ[variable]), starter)
-    path = open_mpi.settings(without_defaults(environ)).get("orte_default_hostfile", "none")
-    hosts = () if path in ("", "none") else read_host_file(path, may_be_empty=True)
-    return Allocation(path, hosts) if hosts else None
+    for variable, starter in _HOST_FILES:
+        if environ.get(variable, "none") in ("", "none"):
+            continue
+        try:
+            hosts = read_host_file(environ[variable], may_be_empty=starter is None)
+        except UsageError as error:
+            raise UsageError(f"${variable}: {error}") from None
+        if hosts:
+            return Allocation(f"${variable}", hosts, starter)
+    return None

@@ -1,5 +1,6 @@
 """Starts mpirun, which starts one keeper a rank, and ends it."""
 
+import os
 import signal
 import subprocess
 import tempfile
@@ -95,5 +96,6 @@ class Mpirun:
         self._host_file.close()
 
     def read_log(self) -> str:
-        self._log.seek(0)
-        return self._log.read().decode(errors="replace")
+        # Without moving the offset, which mpirun shares.
+        log = self._log.fileno()
+        return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")

@@ -36,6 +36,8 @@ _ANSWER_SECONDS = 25
 _FORWARDED = re.compile(
     r"(GRADWIRE|HOROVOD|KUNGFU|TF|NCCL|UCX|OMP|MKL|KMP|MALLOC|LC)_.*"
     r"|PYTHON.*|PATH|LD_LIBRARY_PATH|GLIBC_TUNABLES|LANG"
+    r"|SLURM_(?!STEP|PROCID|LOCALID|NODEID|TASK_PID|GTIDS|TOPOLOGY"
+    r"|CPU_BIND|PTY|JWT|.*GPUS|.*_ON_NODE).*"
 )
 
 # What the stack's programs need to find their libraries and gradwire.
@@ -56,7 +58,6 @@ def spread(
     environ = {**launch.environ, "GRADWIRE_HOME": os.path.abspath(gradwire_home())}
     with_paths = ["env", *(f"{name}={environ[name]}" for name in _TO_BOOT if name in environ)]
     defaults = {
-        "OMPI_MCA_plm": "rsh",
         _AGENT: _SSH,
         # Otherwise the hosts would have to log in to each other too.
         "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
@@ -66,15 +67,17 @@ def spread(
         "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
         **interface_settings(interface, environ),
     }
-    if starter:
+    # A site's agent in a file is its way of calling ssh, which its own mpirun skips here too.
+    if starter and _AGENT not in environ:
         # Open MPI cuts the setting at spaces and colons. PATH leads to the same Python.
         python = stack.python.name if re.search(r"[\s:]", str(stack.python)) else stack.python
-        defaults[_AGENT] = f"{python} -m node_shell {starter}"
+        environ[_AGENT] = f"{python} -m node_shell {starter}"
+        environ["OMPI_MCA_plm_rsh_args"] = ""
         # A daemon that left its starter would be taken for a task that has ended, and killed.
         defaults["OMPI_MCA_orte_leave_session_attached"] = "1"
         defaults["OMPI_MCA_plm_rsh_num_concurrent"] = str(len(hosts) + 1)
-        if "plm_rsh_agent" not in open_mpi.settings(environ):
-            environ["OMPI_MCA_plm_rsh_args"] = ""  # They are meant for ssh.
+    # Not a default: Open MPI's other launchers would ignore the hosts that it is given.
+    environ["OMPI_MCA_plm"] = "rsh"
     apply_defaults(environ, defaults)
     # Given a full path or a prefix, mpirun puts its own libraries on LD_LIBRARY_PATH, where the
     # stack's OpenSSL keeps the system's ssh from starting. PATH leads to the same mpirun.

@@ -37,11 +37,12 @@ _MPIRUN_DEFAULTS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     # Bound to one core, a rank would have all of its threads on it.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
-    # mpirun is told the hosts, and must not mix its own reading of an allocation in.
-    "OMPI_MCA_ras": "^slurm,tm,lsf,gridengine",
     # The keepers join output into lines, and a rank that is killed has none left in a buffer.
     "PYTHONUNBUFFERED": "1",
 }
+
+# mpirun is told the hosts, and must not mix its own reading of an allocation in.
+_ONLY_OUR_HOSTS = ("--default-hostfile", "none", "--mca", "ras", "^slurm,tm,lsf,gridengine")
 
 
 def run_ranks(
@@ -153,9 +154,10 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
     if not others:
         # "isolated" does not even look for ssh.
         defaults.update(OMPI_MCA_oob_tcp_if_include="lo", OMPI_MCA_plm="isolated")
+    environ.pop("OMPI_MCA_ras", None)
     apply_defaults(environ, defaults)
     launch = Launch(
-        mpirun=[_open_mpirun(stack), "--default-hostfile", "none"],
+        mpirun=[_open_mpirun(stack), *_ONLY_OUR_HOSTS],
         keeper=[str(stack.python), "-c", _KEEPER],
         command=stack.command(python_args),
         environ=environ,
@@ -165,7 +167,7 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
         stall_check=stall_check,
     )
     if others:
-        launch = remote.spread(launch, stack, hosts, options.interface, _starter(hosts))
+        launch = remote.spread(launch, stack, hosts, options.interface, _starter(others))
         script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
         wants = Wants(source_digest(), os.getcwd(), script, options.interface)
         remote.prepare_hosts(others, launch, stack, wants)
@@ -176,7 +178,10 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
 
 def _starter(hosts: Sequence[Host]) -> Optional[str]:
     """The scheduler's way into the hosts, if they are its own and it is installed."""
-    allocation = find_allocation()
+    try:
+        allocation = find_allocation()
+    except GradwireError:
+        return None  # The hosts are then those of --hosts.
     if allocation is None or not {host.name for host in hosts} <= dict(allocation.hosts).keys():
         return None
     return allocation.starter if allocation.starter and shutil.which(allocation.starter) else None

@@ -32,10 +32,11 @@ def supervise(
         mpirun = Mpirun(launch, ranks, job.invitation, mpirun_log)
         try:
             job.watch(mpirun)
+            early_log = mpirun.read_log()
         finally:
             job.hang_up()
             mpirun.reap(patient=job.is_complete)
-        return job.conclude(mpirun)
+        return job.conclude(mpirun, early_log)
 
 
 class _Job:
@@ -62,6 +63,7 @@ class _Job:
         self._joined: Set[int] = set()
         self._ended: Set[int] = set()
         self._frozen: Set[int] = set()
+        self._reported: Set[int] = set()
         self._verdict = Verdict()
         self._departure = Departure()
         self._freezes = FreezeWatch(
@@ -104,7 +106,8 @@ class _Job:
         self._listener.close()
         self._selector.close()
 
-    def conclude(self, mpirun: Mpirun) -> Outcome:
+    def conclude(self, mpirun: Mpirun, early_log: str) -> Outcome:
+        """`early_log` lacks mpirun's complaints about the way in which we have ended the job."""
         self._output.flush(everything=True)
         blamed = self._verdict.first_cause()
         if self._departure.saved_step is not None:
@@ -118,7 +121,8 @@ class _Job:
         if blamed:
             rank, failure = blamed
             # Only mpirun can say more about a rank that reported nothing itself.
-            return outcome.of_failure(rank, failure, mpirun.read_log() if failure is LOST else "")
+            log = early_log if rank not in self._reported else ""
+            return outcome.of_failure(rank, failure, mpirun.read_log() if failure is LOST else log)
         if self.is_complete and self._stop_deadline is None:
             return outcome.of_normal_end(self._departure, self._launch.most_ranks)
         return outcome.of_mpirun(mpirun.return_code, mpirun.read_log(), self._has_started)
@@ -165,6 +169,8 @@ class _Job:
             self._output.add(rank, stream, text, self._freezes.sift)
         elif kind == "joined":
             self._joined.add(rank)
+        elif kind == "failed":
+            self._reported.add(rank)
         elif kind == "gpus":
             self._output.ranks_with_gpus.add(rank)
         elif kind == "terminated":

@@ -165,6 +165,9 @@ def _receive(url: str, target: Path, most_bytes: int) -> None:
         if start and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return  # All of it is here.
         raise
+    if reply.headers.get_content_type() == "text/html":  # Before it replaces what has arrived.
+        reply.close()
+        raise ValueError("the answer is a web page, such as a proxy's")
     is_resumed = reply.getcode() == http.HTTPStatus.PARTIAL_CONTENT
     with reply, target.open("ab" if is_resumed else "wb") as file:
         length = int(reply.headers.get("Content-Length") or 0)

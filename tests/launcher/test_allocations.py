@@ -40,7 +40,10 @@ NODES = (("gpu09", 2), ("gpu10", 2), ("big", 1))
         ({}, None),
         (BATCH, NODES),
         ({**STEP, "SLURM_STEP_ID": "4294967290"}, NODES),
-        ({**BATCH, "SLURM_NTASKS": None}, (("gpu09", 1), ("gpu10", 1), ("big", 1))),
+        (
+            {**BATCH, "SLURM_NTASKS": None, "SLURM_NTASKS_PER_CORE": "1"},
+            (("gpu09", 1), ("gpu10", 1), ("big", 1)),
+        ),
         ({**BATCH, "SLURM_JOB_NODELIST": "big", "SLURM_TASKS_PER_NODE": "1"}, None),
         (STEP, None),
         (SHELL, (("big", 4),)),
@@ -112,6 +115,22 @@ def test_a_sites_settings_win(text, env, transport, tmp_path):
 
     assert (result.returncode, result.stderr) == (0, "")
     assert f"\ntransport   {transport}\n" in result.stdout
+
+
+def test_open_mpi_explains_a_sites_setting_that_cannot_work(tmp_path):
+    (tmp_path / "job.py").write_text("from mpi4py import MPI")
+    result = run_cli("launch", tmp_path / "job.py", env=with_file(tmp_path, "btl = self,sm\n"))
+
+    assert result.returncode == 1 and '"sm" BTL is no longer available' in result.stderr
+
+
+def test_a_default_host_file_of_one_slot_counts_only_for_another_host(tmp_path):
+    environ = {"OMPI_MCA_orte_default_hostfile": str(tmp_path / "hosts")}
+    with pytest.raises(UsageError, match="OMPI_MCA_orte_default_hostfile: .*No such file"):
+        find_allocation(environ)
+    for name, counts in [("", False), ("localhost", False), ("192.0.2.7", True)]:
+        (tmp_path / "hosts").write_text(name)
+        assert bool(find_allocation(environ)) == counts
 
 
 def test_the_default_host_file_may_name_only_this_host(tmp_path):

@@ -31,6 +31,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(content) - start + self.server.missing_bytes))
+        self.send_header("Content-Type", "text/html" if content[:1] == b"<" else "application/zip")
         self.end_headers()
         self.server.sent += self.wfile.write(content[start:][: self.server.most_bytes])
 
@@ -101,7 +102,7 @@ def test_what_arrives_is_checked_and_the_next_run_mends_it(fault, server, monkey
     good = dict(server.files)
     server.missing_bytes = 10**9 * (fault == "larger than")
     if fault in ("MD5", "Not Found"):
-        server.files["ml-1m.zip"] = b"<html>Sign in" if fault == "MD5" else None
+        server.files["ml-1m.zip"] = b"Sign in" if fault == "MD5" else None
     with pytest.raises(DataError, match=fault):
         downloads.locate("movielens-1m")
     assert not list((tmp_path / "data" / "movielens-1m").iterdir())
@@ -125,11 +126,14 @@ def test_the_next_run_goes_on_from_what_has_arrived(then, server, monkeypatch):
     server.most_bytes, server.statuses = 50, [200, 503, 503]
     with pytest.raises(DataError, match="The 50 bytes so far are kept"):
         downloads.locate("movielens-1m")
+    server.files["ml-1m.zip"], server.has_ranges = b"<html>Sign in", False
+    with pytest.raises(DataError, match="a web page.*The 50 bytes so far are kept"):
+        downloads.locate("movielens-1m")
     server.files["ml-1m.zip"], server.most_bytes = good, None
     server.has_ranges = then != "has no ranges"
 
     assert (downloads.locate("movielens-1m") / "ratings.dat").exists()
-    assert (server.sent == len(good)) == (then == "resumes")
+    assert (server.sent < len(good) + 50) == (then == "resumes")
 
 
 def test_a_rank_fetches_the_set_that_the_launcher_has_on_its_own_disk(

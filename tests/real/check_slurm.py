@@ -17,6 +17,13 @@ GRADWIRE = ("python3", "run.py")
 STEPS = 150
 TRAINING = ("examples/train.sbatch", "--model", "unet", "--compressor", "topk", "--steps", STEPS)
 
+TASK_OF_AN_ARRAY = """
+import os, time
+print("task", os.environ["SLURM_ARRAY_TASK_ID"])
+if os.environ["SLURM_ARRAY_TASK_ID"] == "1" and "SLURM_RESTART_COUNT" not in os.environ:
+    time.sleep(100)
+"""
+
 
 @pytest.fixture(scope="module")
 def cluster():
@@ -90,6 +97,29 @@ def test_salloc(cluster, shape, flags, expected):
     result = cluster.run("salloc", *shape.split(), *GRADWIRE, "doctor", *flags.split(), host=1)
     assert result.returncode == 0, result.stderr
     assert sorted(ranks_by_host(result.stdout).values()) == sorted(expected.values())
+
+
+def test_a_task_of_an_array_is_requeued_alone_and_known_on_both_nodes(cluster, tmp_path):
+    (tmp_path / "task.py").write_text(TASK_OF_AN_ARRAY)
+    script = (TRAINING[0], "launch", tmp_path / "task.py")
+    job = cluster.submit(tmp_path / "%a.log", "--array=0-1", *script)
+    cluster.await_end(f"{job}_0")
+    await_text(tmp_path / "1.log", "(?s)task 1.*task 1")
+    cluster.run("scancel", "--batch", "--signal=USR1", f"{job}_1")
+    await_text(tmp_path / "1.log", "(?s)(task 1.*){4}")
+
+    assert cluster.await_end(f"{job}_1")["Restarts"] == "1"
+    assert (tmp_path / "0.log").read_text().count("task 0") == 2
+
+
+def test_a_sites_own_way_of_launching_does_not_clash(cluster, tmp_path):
+    (tmp_path / "site.conf").write_text("plm_rsh_agent = ssh : rsh\n")
+    (tmp_path / "name.py").write_text("import socket; print(socket.gethostname())")
+    site = ("plm=slurm", "ras=slurm", f"mca_base_param_files={tmp_path}/site.conf")
+    command = ("salloc", "-N2", *GRADWIRE, "launch", tmp_path / "name.py")
+    result = cluster.run("env", *(f"OMPI_MCA_{each}" for each in site), *command)
+
+    assert sorted(result.stdout.split()) == ["host0", "host1"], result.stderr
 
 
 def test_salloc_on_a_host_that_is_not_in_the_allocation(cluster):
