@@ -33,14 +33,9 @@ print(sys.version[:3], numpy.__version__[:4], horovod.__version__, len(names) > 
 
 def from_conda_forge(name, *packages):
     folder = FOLDER / name
-    step = conda_step(name, "onednn", folder, 0)
-    installer, install = step.commands
-    # The real installer, given other packages than a lock file of ours has.
-    lock = FOLDER / f"{name}.txt"
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    lock.write_text("\n".join(packages))
-    install = [str(lock) if word.endswith("onednn.txt") else word for word in install]
-    Installation(folder, [step._replace(commands=[installer, install])]).complete(name)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "lock.txt").write_text("\n".join(packages))
+    Installation(folder, [conda_step(name, str(folder / "lock"), folder, 0)]).complete(name)
     return folder / "env"
 
 
