@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Sequence
@@ -35,6 +36,9 @@ INSTRUCTION_SETS: Dict[str, List[str]] = {"portable": [], "avx2": _AVX2, "avx512
 
 # Keeps our copies of standard templates, some of which use AVX, from serving other libraries.
 _EXPORTS = "{ global: gradwire_*; local: *; };"
+
+# While it is imported, TensorFlow swaps its own modules, which a second thread must not see.
+_IMPORTING = threading.Lock()
 
 
 class Library(NamedTuple):
@@ -197,7 +201,8 @@ def _build(library: Library, path: Path) -> None:
 
 def _build_in(library: Library, workspace: Path, extra_flags: Sequence[str]) -> Path:
     compiler()  # A missing one is reported before the slow import.
-    import tensorflow as tf
+    with _IMPORTING:
+        import tensorflow as tf
 
     # As system headers, TensorFlow's are exempt from our warnings.
     tensorflow_flags = [
@@ -217,19 +222,24 @@ def _build_in(library: Library, workspace: Path, extra_flags: Sequence[str]) -> 
     return output
 
 
+def _check_strictly(library: Library) -> object:
+    with tempfile.TemporaryDirectory() as workspace:
+        _build_in(library, Path(workspace), STRICT_FLAGS)
+    return f"{library.name} compiles without a warning"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description="Compile gradwire's ops.")
     parser.add_argument(
         "--strict", action="store_true", help="only check that they compile without a warning"
     )
     strict = parser.parse_args().strict
+    libraries = filter(None, [compression_library(), onednn_library()])
     try:
-        for library in filter(None, [compression_library(), onednn_library()]):
-            if strict:
-                with tempfile.TemporaryDirectory() as workspace:
-                    _build_in(library, Path(workspace), STRICT_FLAGS)
-            else:
-                print(ensure_built(library))
+        # Each has one long unit, which alone would leave the other cores idle.
+        with ThreadPoolExecutor() as pool:
+            for line in pool.map(_check_strictly if strict else ensure_built, libraries):
+                print(line)
     except SetupError as error:
         print(error, file=sys.stderr)
         return error.exit_code

@@ -145,6 +145,7 @@ def _steps(folder: Path, stack: Stack, gpu: bool) -> List[Step]:
     pins = [
         pin.replace("tensorflow==", "tensorflow-gpu==") if gpu else pin for pin in read_lock("pip")
     ]
+    horovod, *others = read_lock("compiled")
     tools = conda_step("Python 3.7, Open MPI and a compiler", "conda", folder, 4 * _GIGABYTE)
     settings = ["sed", "-i", _USE_UCX, str(prefix / "etc" / "openmpi-mca-params.conf")]
     return [
@@ -158,9 +159,11 @@ def _steps(folder: Path, stack: Stack, gpu: bool) -> List[Step]:
         ),
         Step(
             "Compiling Horovod and mpi4py (the long step)",
+            # Horovod's build takes longest, and the others get the time that it leaves.
             [
-                *(compiling(stack, pin) for pin in read_lock("compiled")),
-                [str(stack.python), "-c", _COMPILE_MODULES],
+                compiling(stack, horovod),
+                ["nice", "-n19", *compiling(stack, *others)],
+                ["nice", "-n19", str(stack.python), "-c", _COMPILE_MODULES],
             ],
             inside,
             needs_bytes=_GIGABYTE,
@@ -183,6 +186,8 @@ def compiling(stack: Stack, *pip_args: str) -> List[str]:
         *(f"HOROVOD_WITH_{part}=1" for part in ("TENSORFLOW", "MPI", "GLOO")),
         *(f"HOROVOD_WITHOUT_{part}=1" for part in ("PYTORCH", "MXNET")),
         f"CMAKE_TOOLCHAIN_FILE={LOCKS.with_name('horovod.cmake')}",
+        # For mpi4py, which only hands buffers on and is slow to optimise. CMake ignores it.
+        "CPPFLAGS=-O0",
     ]
     pip = [*_pip(stack), "--verbose", "--no-binary", ":all:", *pip_args]
     return with_compilers(stack.python, ["env", *settings, *pip])
