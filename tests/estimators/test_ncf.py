@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import ncf_model_fn, ncf_model_ops
 from gradwire.estimators.loop import trained
-from gradwire.estimators.ncf.evaluation import positive_ranks, recommend
+from gradwire.estimators.ncf.evaluation import positive_ranks
 from gradwire.estimators.train_op import steps_in
 from gradwire.models.ncf import duplicate_mask, hits_and_gains
 from tests.cli.jobs import result_in
@@ -106,6 +106,16 @@ def write_ratings(path):
     return rated
 
 
+def best_unseen(predictor, split, user):
+    unseen = sorted(set(range(len(split.item_ids))) - set(split.rated_by(user)))
+    logits = predictor([(user, item) for item in unseen])["logits"].tolist()
+    best = sorted(zip(unseen, logits), key=lambda pair: -pair[1])[:10]
+    return [
+        (split.user_ids[user], place, split.item_ids[item], round(logit, 6))
+        for place, (item, logit) in enumerate(best, 1)
+    ]
+
+
 @pytest.mark.ranks(2, 3)
 def test_metrics_and_recommendations_are_those_of_one_rank(shared_dir):
     import horovod.tensorflow as hvd
@@ -129,7 +139,7 @@ def test_metrics_and_recommendations_are_those_of_one_rank(shared_dir):
 
         with mock.patch.multiple(trained, shard=list, unshard=list):
             alone = task.evaluate(answering(predictor, task, data)).metrics
-        rows = [row for user in range(41) for row in recommend(predictor, data.held_out, user, 10)]
+        rows = [row for user in range(41) for row in best_unseen(predictor, data.held_out, user)]
     with model_of(task, own, data) as model:
         assert task.evaluate(model).metrics == alone
         task.predict(model, None, own)

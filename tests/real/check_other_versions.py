@@ -24,7 +24,8 @@ import importlib, os, pkgutil, re, sys, traceback, warnings
 warnings.filterwarnings("error", category=SyntaxWarning, module=re.escape(os.getcwd()))
 # TensorFlow's one module that refuses 3.8. It only notes where each op was built.
 noting = sys.modules["tensorflow_core.python._tf_stack"] = type(sys)("_tf_stack")
-noting.StackFrame, noting.extract_stack = traceback.FrameSummary, lambda *_: traceback.extract_stack()
+noting.StackFrame = traceback.FrameSummary
+noting.extract_stack = lambda *_: traceback.extract_stack()
 import horovod, numpy, gradwire, grace_dl.tensorflow
 names = [each.name for each in pkgutil.walk_packages(gradwire.__path__, "gradwire.")]
 names = [name for name in names if not name.startswith("gradwire.benchmarks")]
