@@ -101,7 +101,7 @@ def test_a_ratio_without_use_gets_a_warning():
 
 @pytest.mark.parametrize(
     "text, message",
-    [("{", "cannot be read"), ("[]", "cannot be read"), (json.dumps({"version": 4}), "Upgrade")],
+    [("{", "cannot be read"), ("[]", "cannot be read"), (json.dumps({"version": 99}), "Upgrade")],
 )
 def test_a_settings_file_that_cannot_be_used_is_named(text, message, tmp_path):
     (tmp_path / "settings.json").write_text(text)
