@@ -8,6 +8,7 @@ from unittest import mock
 
 from gradwire.cc_ops.kernel_choice import use_kernels
 from gradwire.cli import main, start, training
+from gradwire.collectives import roles
 from gradwire.jobs import __main__ as worker
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import resolve
@@ -20,6 +21,7 @@ def run(*words, output=None):
     def in_these_ranks(program, ranks, options):
         worker.run(*program[2:])
         from_all_ranks(None)
+        roles.release()  # As the end of a real job does.
         return 0
 
     with contextlib.ExitStack() as stack:

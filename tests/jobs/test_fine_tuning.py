@@ -1,7 +1,10 @@
 """`--init-from` with another head or other ids, and a recommender in service."""
 
+import contextlib
 import csv
+import io
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -92,9 +95,11 @@ def test_the_export_recommends_by_id_what_predict_does_without_the_ratings(share
     rated = write_ratings(ratings, USERS)
     run(*NCF, "--data", ratings, "--steps", 5, "--model-dir", job)
     on_first(ratings.unlink)
-    with pytest.warns(GradwireWarning, match="'stranger' is unknown"):
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()) as warned:
+        warnings.simplefilter("always", GradwireWarning)
         said = run("predict", "--model-dir", job, "--user", *USERS, "stranger")
     assert "stranger,1,sku" in said
+    assert "'stranger' is unknown" in "".join(from_all_ranks(warned.getvalue()))
     for _ in range(2):
         run("export", "--model-dir", job, "--serving")
     assert sorted(path.name for path in (job / "serving").iterdir()) == ["1", "2"]
