@@ -12,6 +12,7 @@ from gradwire.collectives import roles
 from gradwire.jobs import __main__ as worker
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import resolve
+from gradwire.pipelines.transport import distributor
 from tests.graph_helpers import from_all_ranks
 
 
@@ -20,8 +21,9 @@ def run(*words, output=None):
 
     def in_these_ranks(program, ranks, options):
         worker.run(*program[2:])
+        distributor.close_all()  # As the end of a real job does.
         from_all_ranks(None)
-        roles.release()  # As the end of a real job does.
+        roles.release()
         return 0
 
     with contextlib.ExitStack() as stack:
