@@ -45,7 +45,7 @@ def assert_like_stock(fetches, feeds, labelled, within=2e-5):
     expected, labels = run(fetches, feeds, "stock")
     assert not labels
     found, labels = run(fetches, feeds)
-    assert set(labels) == labelled
+    assert labelled <= set(labels) if labelled else not labels
     assert_close(found, expected, within)
 
 
@@ -178,15 +178,117 @@ def test_broadcasts_give_the_stock_bits_and_the_stock_errors():
     fetches = [one + other, tf.add(other, one), one - other, other - one, one * other]
     fetches.append(tf.tile(other, counts))
     feeds = []
-    for _ in range(200):
+    for _ in range(400):
         whole = random.choice([0, 1, 2, 3, 11], random.randint(5), p=[0.04, *[0.24] * 4]).tolist()
         part = [[*whole[:-1], 1], whole[-1:], [random.choice([1, each]) for each in whole]]
-        part = part[random.randint(3)]
+        part = [*part, whole, [], [1] * random.randint(5), [1, *whole]][random.randint(7)]
         tiles = [random.choice([1, 1, 1, 2]) for _ in part[1:]] + [random.randint(6)] * bool(part)
         feeds.append({one: random.randn(*whole), other: random.randn(*part), counts: tiles})
     assert_like_stock(fetches, feeds, {"Add", "AddV2", "Sub", "Mul", "Tile"}, 0)
     with pytest.raises(tf.errors.InvalidArgumentError, match="Incompatible shapes"):
         run(one * other, [{one: np.ones([4, 3]), other: np.ones([2, 1])}])
+
+
+def test_cutting_and_joining_give_the_stock_bits_along_any_axis():
+    random, whole = np.random.RandomState(4), tf.placeholder(tf.float32)
+    axis, sizes = tf.placeholder(tf.int32, []), tf.placeholder(tf.int64, [3])
+    start, extent = (tf.placeholder(tf.int32, [None]) for _ in range(2))
+    parts = tf.split(whole, sizes, axis)
+    fetches = [parts, tf.split(whole, 2, axis), tf.concat(parts[::-1], axis)]
+    fetches.append(tf.slice(whole, start, extent))
+    feeds = []
+    for _ in range(300):
+        shape = random.choice([0, 1, 2, 5], random.randint(1, 5), p=[0.04, *[0.32] * 3])
+        along = random.choice([-1, -1, len(shape) - 1, random.randint(len(shape))])
+        shape[along] = length = 2 * random.randint(1, 20)
+        first, last = np.sort(random.randint(length + 1, size=2))
+        widths = [first, last - first, random.choice([length - last] * 3 + [-1])]
+        begin, size = np.zeros_like(shape), shape.copy()
+        begin[along], size[along] = first, random.choice([last - first] * 3 + [-1])
+        feeds.append(
+            {whole: random.randn(*shape), axis: along, sizes: widths, start: begin, extent: size}
+        )
+    assert_like_stock(fetches, feeds, {"Split", "SplitV", "ConcatV2", "Slice"}, 0)
+
+
+@pytest.mark.parametrize(
+    "misfit",
+    [
+        lambda x: tf.split(x, 4, 1),
+        lambda x: tf.split(x, [2, 3], 1),
+        lambda x: tf.slice(x, [0, 4], [2, 3]),
+        lambda x: tf.slice(x, [0, -1], [2, 3]),
+        lambda x: tf.concat([x, x[:1]], 1),
+        lambda x: tf.where(x[:1] > 0, x, x),
+        lambda x: tf.reduce_sum(x, 2),
+        lambda x: tf.raw_ops.EluGrad(gradients=x, outputs=x[:1]),
+        lambda x: tf.raw_ops.ReluGrad(gradients=x, features=x[:1]),
+    ],
+)
+def test_other_misfits_get_the_stock_error(misfit):
+    values, messages = tf.placeholder(tf.float32), []
+    fetches = misfit(values)
+    for kernels in ("stock", "onednn"):
+        with pytest.raises(tf.errors.InvalidArgumentError) as error:
+            run(fetches, [{values: np.ones([2, 6])}], kernels)
+        messages.append(error.value.message.splitlines()[0])
+    assert messages[0] == messages[1]
+
+
+def test_reductions_match_at_every_width_and_keep_a_nan():
+    random, values = np.random.RandomState(5), tf.placeholder(tf.float32)
+    cases = itertools.product([tf.reduce_sum, tf.reduce_mean, tf.reduce_max], [-1, 0, [0, -1]])
+    fetches = [reduce(values, axes, keeps) for reduce, axes in cases for keeps in (False, True)]
+    shapes = [(*random.randint(1, 6, random.randint(1, 4)), width) for width in range(1, 70)]
+    feeds = [{values: 3 + random.randn(*shape)} for shape in shapes]
+    assert_like_stock(fetches, feeds, {"Sum", "Mean", "Max"}, 1e-6)
+    rows = np.where(np.eye(6, 5), np.nan, -np.inf)
+    (found,), _ = run([tf.reduce_max(values, 1), tf.reduce_sum(values, 1)], [{values: rows}])
+    np.testing.assert_equal(found, [[np.nan] * 5 + [-np.inf]] * 2)
+
+
+def test_elu_softplus_and_select_are_right_over_all_of_float32():
+    random, x = np.random.RandomState(6), tf.placeholder(tf.float32)
+    fetches = [tf.nn.elu(x), tf.nn.softplus(x), tf.where(x > 1, x, -x)]
+    fetches += tf.gradients(fetches[0], x)
+    special = [0, np.nan, np.inf, -np.inf, 3e38, -3e38, 88, -88, 89, -89]
+    spread = random.randn(2001) * 10 ** random.uniform(-6, 2, 2001)
+    feeds = [{x: np.float32(each)} for each in (special, spread, *map(random.randn, range(18)))]
+    found, labels = run(fetches, feeds)
+    assert {"Elu", "EluGrad", "Softplus", "Select"} <= set(labels)
+    for (elu, softplus, chosen, slope), feed in zip(found, feeds):
+        exact = feed[x].astype(np.float64)
+        with np.errstate(all="ignore"):
+            is_negative, below = exact < 0, np.minimum(exact, 0)
+            np.testing.assert_allclose(elu, np.where(is_negative, np.expm1(below), exact), 0, 2e-7)
+            np.testing.assert_allclose(slope, np.where(is_negative, np.exp(below), 1), 0, 2e-7)
+            np.testing.assert_allclose(softplus, np.logaddexp(exact, 0), 1e-6, 1e-37)
+            np.testing.assert_equal(chosen, np.where(exact > 1, exact, -exact))
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_centred_rmsprop_gives_the_stock_bits_and_spares_an_earlier_reading(is_read):
+    random = np.random.RandomState(7)
+    shapes = [(), (0,), (7,), (8,), (3, 3, 5, 11), (300, 301)]
+    weights = [
+        tf.Variable(random.randn(*one), dtype="float32", use_resource=True) for one in shapes
+    ]
+    gradients = [tf.placeholder(tf.float32, shape) for shape in shapes]
+    before = [each.read_value() for each in weights] * is_read
+    with tf.control_dependencies(before):
+        optimizer = tf.train.RMSPropOptimizer(0.01, 0.9, 0.8, centered=True)
+        step = optimizer.apply_gradients(zip(gradients, weights))
+    feeds = [{each: random.randn(*each.shape) for each in gradients} for _ in range(5)]
+    options, metadata, found = tf.RunOptions(output_partition_graphs=True), tf.RunMetadata(), []
+    for kernels in ("stock", "onednn"):
+        use_kernels(kernels)
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            seen = [session.run([before, step], feed, options, metadata) for feed in feeds]
+            found.append([seen, session.run(tf.global_variables())])
+    np.testing.assert_equal(*found)
+    updates = [node for node in metadata.partition_graphs[0].node if "RMSProp" in node.op]
+    assert updates and all(node.attr["_kernel"].s == b"gradwire" for node in updates)
 
 
 def test_other_types_stay_with_the_stock_kernels():

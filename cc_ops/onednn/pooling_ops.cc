@@ -1,4 +1,4 @@
-// Kernels for the ops around a convolution whose stock ones use no vector instructions.
+// Kernels for the pooling ops whose stock ones use no vector instructions.
 #include <array>
 #include <vector>
 
@@ -8,28 +8,6 @@
 
 namespace gradwire {
 namespace {
-
-class ReluGradOp : public CatchingOp {
- public:
-  using CatchingOp::CatchingOp;
-  static bool Accepts(const tf::AttrSlice&) { return true; }
-
- protected:
-  void Run(tf::OpKernelContext* context) override {
-    const tf::TensorShape& shape = context->input(0).shape();
-    const tf::TensorShape& other = context->input(1).shape();
-    Require(shape == other, "The gradient and the features differ in shape", shape, other);
-    tf::Tensor* result = nullptr;
-    Require(context->forward_input_or_allocate_output({0, 1}, 0, shape, &result));
-    const float* gradient = DataOf<float>(context->input(0));
-    const float* features = DataOf<float>(context->input(1));
-    float* to = DataOf<float>(*result);
-    Share(context, shape.num_elements(), 1, [=](Index begin, Index end) {
-#pragma GCC ivdep
-      for (Index i = begin; i < end; ++i) to[i] = gradient[i] * (features[i] > 0 ? 1.0f : 0.0f);
-    });
-  }
-};
 
 class PoolingOp : public CatchingOp {
  public:
@@ -180,7 +158,6 @@ class AvgPoolOp : public PoolingOp {
   }
 };
 
-GRADWIRE_OFFER("ReluGrad", kFloat32Label, ReluGradOp);
 GRADWIRE_OFFER("MaxPoolGrad", kFloat32Label, MaxPoolGradOp);
 GRADWIRE_OFFER("AvgPool", kFloat32Label, AvgPoolOp);
 

@@ -1,0 +1,166 @@
+// Kernels for arithmetic and activations. The stock ones divide to find each element of a
+// broadcast, choose between values without vector instructions, and are slow to start.
+#include <immintrin.h>
+
+#include <cstring>
+#include <functional>
+
+#include "onednn/shortcut.h"
+
+namespace gradwire {
+namespace {
+
+// Above this, the threads of the stock arithmetic may gain more.
+constexpr Index kMostElements = 1 << 18;
+
+// Whether `part` has one value for each row of `whole`.
+bool IsColumn(const tf::Tensor& part, const tf::Tensor& whole) {
+  if (part.dims() != whole.dims() || WidthOf(part) != 1) return false;
+  for (int axis = 0; axis + 1 < part.dims(); ++axis) {
+    if (part.dim_size(axis) != whole.dim_size(axis)) return false;
+  }
+  return true;
+}
+
+// Gives the stock bits.
+template <typename Operation>
+class ArithmeticOp : public ShortcutOp {
+ public:
+  using ShortcutOp::ShortcutOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const Index first = context->input(0).NumElements(), second = context->input(1).NumElements();
+    if (std::min(first, second) == 0 || std::max(first, second) > kMostElements) return false;
+    if (first >= second) return Apply(context, 0, Operation());
+    return Apply(context, 1, [](float whole, float part) { return Operation()(part, whole); });
+  }
+
+ private:
+  template <typename Combine>
+  static bool Apply(tf::OpKernelContext* context, int larger, Combine combine) {
+    const tf::Tensor &whole = context->input(larger), &part = context->input(1 - larger);
+    if (part.dims() > whole.dims()) return false;
+    const bool is_alike = part.IsSameSize(whole), is_flat = is_alike || part.NumElements() == 1;
+    const Index size = whole.NumElements(), width = is_flat ? size : WidthOf(whole);
+    const bool is_row = is_alike || (part.dims() == 1 && WidthOf(part) == width);
+    if (!is_flat && !is_row && !IsColumn(part, whole)) return false;
+    float* to = Output(context, 0, whole.shape(), {0, 1});
+    if (to == nullptr) return false;
+    const float *from = DataOf<float>(whole), *other = DataOf<float>(part);
+    for (Index at = 0, row = 0; at < size; at += width, ++row) {
+      const float each = other[is_row ? 0 : row];
+#pragma GCC ivdep
+      for (Index i = 0; i < width; ++i) {
+        to[at + i] = combine(from[at + i], is_row ? other[i] : each);
+      }
+    }
+    return true;
+  }
+};
+
+// For inputs and a result that all have one shape.
+class SameShapeOp : public ShortcutOp {
+ public:
+  using ShortcutOp::ShortcutOp;
+
+ protected:
+  // Null unless all inputs have one shape.
+  static float* Result(tf::OpKernelContext* context, std::initializer_list<int> reusable) {
+    const tf::Tensor& first = context->input(0);
+    for (int input = 1; input < context->num_inputs(); ++input) {
+      if (!context->input(input).IsSameSize(first)) return nullptr;
+    }
+    return first.NumElements() ? Output(context, 0, first.shape(), reusable) : nullptr;
+  }
+
+  template <typename Value>
+  static bool Fill(tf::OpKernelContext* context, float* to, const Value value) {
+    if (to == nullptr) return false;
+    Share(context, context->input(0).NumElements(), 1, [=](Index begin, Index end) {
+#pragma GCC ivdep
+      for (Index i = begin; i < end; ++i) to[i] = value(i);
+    });
+    return true;
+  }
+};
+
+template <float Pass(float gradient, float activation)>
+class ActivationGradOp : public SameShapeOp {
+ public:
+  using SameShapeOp::SameShapeOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const float *gradient = DataOf<float>(context->input(0)), *x = DataOf<float>(context->input(1));
+    return Fill(context, Result(context, {0, 1}), [=](Index i) { return Pass(gradient[i], x[i]); });
+  }
+};
+
+float PassRelu(float gradient, float x) { return gradient * (x > 0 ? 1.0f : 0.0f); }
+float PassElu(float gradient, float y) { return gradient * (y < 0 ? y + 1 : 1.0f); }
+
+class SelectOp : public SameShapeOp {
+ public:
+  using SameShapeOp::SameShapeOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const tf::uint8* is_first = DataOf<tf::uint8>(context->input(0));
+    const float *one = DataOf<float>(context->input(1)), *other = DataOf<float>(context->input(2));
+    return Fill(context, Result(context, {1, 2}), [=](Index i) {
+      const float first = one[i], second = other[i];
+      return is_first[i] ? first : second;
+    });
+  }
+};
+
+template <__m256 Function(__m256)>
+class ActivationOp : public SameShapeOp {
+ public:
+  using SameShapeOp::SameShapeOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const float* from = DataOf<float>(context->input(0));
+    float* to = Result(context, {0});
+    if (to == nullptr) return false;
+    Share(context, context->input(0).NumElements(), 4, [=](Index at, Index end) {
+      for (; at + 8 <= end; at += 8) {
+        _mm256_storeu_ps(to + at, Function(_mm256_loadu_ps(from + at)));
+      }
+      // The rest takes the same path, so that it does not matter where a thread's part ends.
+      const size_t bytes = static_cast<size_t>(end - at) * sizeof(float);
+      __m256 rest{};
+      std::memcpy(&rest, from + at, bytes);
+      rest = Function(rest);
+      std::memcpy(to + at, &rest, bytes);
+    });
+    return true;
+  }
+};
+
+__m256 Elu(__m256 x) {
+  const __m256 is_negative = _mm256_cmp_ps(x, __m256{}, _CMP_LT_OQ);
+  return _mm256_blendv_ps(x, Eigen::internal::pexp(_mm256_and_ps(x, is_negative)) - 1, is_negative);
+}
+
+// max(x, 0) + ln(1 + e^-|x|). The last term makes up for what the sum with 1 has rounded away.
+__m256 Softplus(__m256 x) {
+  const __m256 small = Eigen::internal::pexp(_mm256_or_ps(x, _mm256_set1_ps(-0.0f)));
+  const __m256 sum = 1 + small;
+  return _mm256_max_ps(__m256{}, x) + (Eigen::internal::plog(sum) + (small - (sum - 1)) / sum);
+}
+
+GRADWIRE_OFFER("Add", kFloat32Label, ArithmeticOp<std::plus<float>>);
+GRADWIRE_OFFER("AddV2", kFloat32Label, ArithmeticOp<std::plus<float>>);
+GRADWIRE_OFFER("Sub", kFloat32Label, ArithmeticOp<std::minus<float>>);
+GRADWIRE_OFFER("Mul", kFloat32Label, ArithmeticOp<std::multiplies<float>>);
+GRADWIRE_OFFER("Select", kFloat32Label, SelectOp);
+GRADWIRE_OFFER("Elu", kFloat32Label, ActivationOp<Elu>);
+GRADWIRE_OFFER("Softplus", kFloat32Label, ActivationOp<Softplus>);
+GRADWIRE_OFFER("ReluGrad", kFloat32Label, ActivationGradOp<PassRelu>);
+GRADWIRE_OFFER("EluGrad", kFloat32Label, ActivationGradOp<PassElu>);
+
+}  // namespace
+}  // namespace gradwire

@@ -1,0 +1,238 @@
+// Kernels that cut, join, repeat and reduce along a short last axis, such as an image's channels.
+// The stock ones spend more on starting a row than on its values.
+#include <cstring>
+#include <numeric>
+
+#include "onednn/shortcut.h"
+
+namespace gradwire {
+namespace {
+
+using Indices = tf::gtl::InlinedVector<Index, 8>;
+
+// Wider rows are left to the stock kernels, whose order of summing loses less.
+constexpr Index kWidestRow = 64;
+
+Indices IndicesOf(const tf::Tensor& tensor) {
+  const Index count = tensor.NumElements();
+  if (tensor.dtype() == tf::DT_INT64) return {DataOf<Index>(tensor), DataOf<Index>(tensor) + count};
+  return {DataOf<tf::int32>(tensor), DataOf<tf::int32>(tensor) + count};
+}
+
+bool HasRows(const tf::Tensor& tensor) { return tensor.dims() > 1 && tensor.NumElements() > 0; }
+
+bool IsLastAxis(const tf::Tensor& axes, const tf::Tensor& tensor) {
+  if (!HasRows(tensor) || axes.NumElements() != 1) return false;
+  const Index axis = IndicesOf(axes)[0];
+  return axis == -1 || axis == tensor.dims() - 1;
+}
+
+Index RowsOf(const tf::Tensor& tensor) { return tensor.NumElements() / WidthOf(tensor); }
+
+// Some columns of a matrix.
+struct Columns {
+  float* first;
+  Index stride;
+};
+
+// A last run overlaps the one before, where the width is no multiple of its length.
+template <Index kRun>
+void CopyInRuns(Columns from, Columns to, Index begin, Index end, Index width) {
+  for (Index row = begin; row < end; ++row) {
+    for (Index column = 0; column < width; column += kRun) {
+      const Index at = std::min(column, width - kRun);
+      std::memcpy(to.first + row * to.stride + at, from.first + row * from.stride + at,
+                  kRun * sizeof(float));
+    }
+  }
+}
+
+void Copy(tf::OpKernelContext* context, Columns from, Columns to, Index rows, Index width) {
+  const auto copy = width >= 8 ? CopyInRuns<8> : width >= 4 ? CopyInRuns<4> : CopyInRuns<1>;
+  Share(context, rows, width, [&](Index begin, Index end) { copy(from, to, begin, end, width); });
+}
+
+class ConcatOp : public ShortcutOp {
+ public:
+  using ShortcutOp::ShortcutOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const int parts = context->num_inputs() - 1;
+    const tf::Tensor &first = context->input(0), &axis = context->input(parts);
+    if (axis.dims() != 0 || !IsLastAxis(axis, first)) return false;
+    Index width = 0;
+    for (int index = 0; index < parts; ++index) {
+      const tf::Tensor& part = context->input(index);
+      if (!HasRows(part) || part.shape() != WithWidth(first, WidthOf(part))) return false;
+      width += WidthOf(part);
+    }
+    float* to = Output(context, 0, WithWidth(first, width));
+    if (to == nullptr) return false;
+    for (int index = 0; index < parts; ++index) {
+      const tf::Tensor& part = context->input(index);
+      Copy(context, {DataOf<float>(part), WidthOf(part)}, {to, width}, RowsOf(part), WidthOf(part));
+      to += WidthOf(part);
+    }
+    return true;
+  }
+};
+
+class CuttingOp : public ShortcutOp {
+ public:
+  using ShortcutOp::ShortcutOp;
+
+ protected:
+  // Each output gets the next columns, from `start` on.
+  static bool Cut(tf::OpKernelContext* context, const tf::Tensor& whole, Index start,
+                  const Indices& widths) {
+    const auto is_part = [&](Index width) { return 0 < width && width < WidthOf(whole); };
+    if (!std::all_of(widths.begin(), widths.end(), is_part)) return false;
+    int index = 0;
+    for (const Index width : widths) {
+      float* to = Output(context, index++, WithWidth(whole, width));
+      if (to == nullptr) return false;
+      Copy(context, {DataOf<float>(whole) + start, WidthOf(whole)}, {to, width}, RowsOf(whole),
+           width);
+      start += width;
+    }
+    return true;
+  }
+};
+
+class SplitOp : public CuttingOp {
+ public:
+  using CuttingOp::CuttingOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const tf::Tensor &axis = context->input(0), &whole = context->input(1);
+    const int parts = num_outputs();
+    if (axis.dims() != 0 || !IsLastAxis(axis, whole) || WidthOf(whole) % parts) return false;
+    return Cut(context, whole, 0, Indices(static_cast<size_t>(parts), WidthOf(whole) / parts));
+  }
+};
+
+class UnevenSplitOp : public CuttingOp {
+ public:
+  using CuttingOp::CuttingOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const tf::Tensor &whole = context->input(0), &sizes = context->input(1);
+    if (!IsLastAxis(context->input(2), whole)) return false;
+    if (sizes.shape() != tf::TensorShape{num_outputs()}) return false;
+    const Indices widths = IndicesOf(sizes);
+    if (std::accumulate(widths.begin(), widths.end(), Index{0}) != WidthOf(whole)) return false;
+    return Cut(context, whole, 0, widths);
+  }
+};
+
+// The gradient of a concatenation.
+class SliceOp : public CuttingOp {
+ public:
+  using CuttingOp::CuttingOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const tf::Tensor& whole = context->input(0);
+    const tf::TensorShape axes{whole.dims()};
+    if (!HasRows(whole)) return false;
+    if (context->input(1).shape() != axes || context->input(2).shape() != axes) return false;
+    const Indices starts = IndicesOf(context->input(1)), sizes = IndicesOf(context->input(2));
+    for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) {
+      if (starts[axis] != 0 || sizes[axis] != whole.dim_size(static_cast<int>(axis))) return false;
+    }
+    if (starts.back() < 0 || sizes.back() > WidthOf(whole) - starts.back()) return false;
+    return Cut(context, whole, starts.back(), {sizes.back()});
+  }
+};
+
+// The gradient of a sum.
+class TileOp : public ShortcutOp {
+ public:
+  using ShortcutOp::ShortcutOp;
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const tf::Tensor &input = context->input(0), &multiples = context->input(1);
+    if (!HasRows(input) || WidthOf(input) != 1) return false;
+    if (multiples.shape() != tf::TensorShape{input.dims()}) return false;
+    const Indices counts = IndicesOf(multiples);
+    const Index width = counts.back();
+    if (width < 2 || std::count(counts.begin(), counts.end(), 1) != input.dims() - 1) return false;
+    const float* from = DataOf<float>(input);
+    float* to = Output(context, 0, WithWidth(input, width));
+    if (to == nullptr) return false;
+    Share(context, RowsOf(input), width, [=](Index begin, Index end) {
+      for (Index row = begin; row < end; ++row) std::fill_n(to + row * width, width, from[row]);
+    });
+    return true;
+  }
+};
+
+template <float Reduce(const float* row, Index width)>
+class ReductionOp : public ShortcutOp {
+ public:
+  explicit ReductionOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
+    OP_REQUIRES_OK(context, context->GetAttr("keep_dims", &keeps_axis_));
+  }
+
+ protected:
+  bool TakeShortcut(tf::OpKernelContext* context) override {
+    const tf::Tensor& input = context->input(0);
+    if (!IsLastAxis(context->input(1), input)) return false;
+    const Index width = WidthOf(input);
+    if (width < 2 || width > kWidestRow) return false;
+    tf::TensorShape shape = WithWidth(input, 1);
+    if (!keeps_axis_) shape.RemoveLastDims(1);
+    const float* from = DataOf<float>(input);
+    float* to = Output(context, 0, shape);
+    if (to == nullptr) return false;
+    Share(context, RowsOf(input), width, [=](Index begin, Index end) {
+      for (Index row = begin; row < end; ++row) to[row] = Reduce(from + row * width, width);
+    });
+    return true;
+  }
+
+ private:
+  bool keeps_axis_;
+};
+
+float SumOf(const float* row, Index width) {
+  using Four = float __attribute__((vector_size(16), aligned(4), may_alias));
+  Four sums{};
+  Index at = 0;
+  for (; at + 4 <= width; at += 4) sums += *reinterpret_cast<const Four*>(row + at);
+  float sum = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+#pragma GCC unroll 3
+  for (Index rest = 0; rest < width % 4; ++rest) sum += row[at + rest];
+  return sum;
+}
+
+float MeanOf(const float* row, Index width) {
+  return SumOf(row, width) / static_cast<float>(width);
+}
+
+// A NaN is kept, whatever its place.
+float MaxOf(const float* row, Index width) {
+  float largest = row[0];
+  bool has_nan = false;
+  for (Index at = 0; at < width; ++at) {
+    largest = row[at] > largest ? row[at] : largest;
+    has_nan |= row[at] != row[at];
+  }
+  return has_nan ? __builtin_nanf("") : largest;
+}
+
+GRADWIRE_OFFER("ConcatV2", kFloat32Label, ConcatOp);
+GRADWIRE_OFFER("Split", kFloat32Label, SplitOp);
+GRADWIRE_OFFER("SplitV", kFloat32Label, UnevenSplitOp);
+GRADWIRE_OFFER("Slice", kFloat32Label, SliceOp);
+GRADWIRE_OFFER("Tile", kFloat32Label, TileOp);
+GRADWIRE_OFFER("Sum", kFloat32Label, ReductionOp<SumOf>);
+GRADWIRE_OFFER("Mean", kFloat32Label, ReductionOp<MeanOf>);
+GRADWIRE_OFFER("Max", kFloat32Label, ReductionOp<MaxOf>);
+
+}  // namespace
+}  // namespace gradwire

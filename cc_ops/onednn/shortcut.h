@@ -1,0 +1,54 @@
+// A kernel for an op's common cases. The stock one takes the others, and reports all errors.
+#pragma once
+
+#include <memory>
+
+#include "onednn/labelling.h"
+
+namespace gradwire {
+
+class ShortcutOp : public tf::OpKernel {
+ public:
+  explicit ShortcutOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+    tf::NodeDef unlabelled = context->def();
+    unlabelled.mutable_attr()->erase("_kernel");
+    tf::Status status;
+    stock_ = tf::CreateOpKernel(context->device_type(), context->device(),
+                                context->device()->GetAllocator({}), unlabelled,
+                                context->graph_def_version(), &status);
+    OP_REQUIRES_OK(context, status);
+  }
+
+  static bool Accepts(const tf::AttrSlice&) { return true; }
+
+  void Compute(tf::OpKernelContext* context) final {
+    if (!TakeShortcut(context) && context->status().ok()) stock_->Compute(context);
+  }
+
+ protected:
+  virtual bool TakeShortcut(tf::OpKernelContext* context) = 0;
+
+  // Where an output goes, which may be over one of the `reusable` inputs. Null sets the error.
+  static float* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
+                       std::initializer_list<int> reusable = {}) {
+    tf::Tensor* result = nullptr;
+    const tf::Status status =
+        context->forward_input_or_allocate_output(reusable, index, shape, &result);
+    if (status.ok()) return DataOf<float>(*result);
+    context->SetStatus(status);
+    return nullptr;
+  }
+
+ private:
+  std::unique_ptr<tf::OpKernel> stock_;
+};
+
+inline Index WidthOf(const tf::Tensor& tensor) { return tensor.dim_size(tensor.dims() - 1); }
+
+inline tf::TensorShape WithWidth(const tf::Tensor& tensor, Index width) {
+  tf::TensorShape shape = tensor.shape();
+  shape.set_dim(tensor.dims() - 1, width);
+  return shape;
+}
+
+}  // namespace gradwire
