@@ -16,7 +16,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Dict, List, NamedTuple, Optional, Sequence
+from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.files import atomic_write, file_lock, file_sha256, gradwire_home, write_text
@@ -235,10 +235,11 @@ def main() -> int:
     )
     strict = parser.parse_args().strict
     libraries = filter(None, [compression_library(), onednn_library()])
+    make: Callable[[Library], object] = _check_strictly if strict else ensure_built
     try:
         # Each has one long unit, which alone would leave the other cores idle.
         with ThreadPoolExecutor() as pool:
-            for line in pool.map(_check_strictly if strict else ensure_built, libraries):
+            for line in pool.map(make, libraries):
                 print(line)
     except SetupError as error:
         print(error, file=sys.stderr)
