@@ -16,7 +16,7 @@ import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.files import atomic_write, file_lock, file_sha256, gradwire_home, write_text
@@ -222,7 +222,9 @@ def _build_in(library: Library, workspace: Path, extra_flags: Sequence[str]) -> 
     return output
 
 
-def _check_strictly(library: Library) -> object:
+def _make(library: Library, only_checks: bool) -> str:
+    if not only_checks:
+        return str(ensure_built(library))
     with tempfile.TemporaryDirectory() as workspace:
         _build_in(library, Path(workspace), STRICT_FLAGS)
     return f"{library.name} compiles without a warning"
@@ -235,11 +237,10 @@ def main() -> int:
     )
     strict = parser.parse_args().strict
     libraries = filter(None, [compression_library(), onednn_library()])
-    make: Callable[[Library], object] = _check_strictly if strict else ensure_built
     try:
         # Each has one long unit, which alone would leave the other cores idle.
         with ThreadPoolExecutor() as pool:
-            for line in pool.map(make, libraries):
+            for line in pool.map(lambda each: _make(each, strict), libraries):
                 print(line)
     except SetupError as error:
         print(error, file=sys.stderr)
