@@ -214,15 +214,11 @@ float MeanOf(const float* row, Index width) {
   return SumOf(row, width) / static_cast<float>(width);
 }
 
-// A NaN is kept, whatever its place.
+// Passes over a NaN, as the stock kernel does.
 float MaxOf(const float* row, Index width) {
-  float largest = row[0];
-  bool has_nan = false;
-  for (Index at = 0; at < width; ++at) {
-    largest = row[at] > largest ? row[at] : largest;
-    has_nan |= row[at] != row[at];
-  }
-  return has_nan ? __builtin_nanf("") : largest;
+  float largest = -__builtin_inff();
+  for (Index at = 0; at < width; ++at) largest = row[at] > largest ? row[at] : largest;
+  return largest;
 }
 
 GRADWIRE_OFFER("ConcatV2", kFloat32Label, ConcatOp);

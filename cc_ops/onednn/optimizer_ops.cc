@@ -2,7 +2,9 @@
 #include <immintrin.h>
 
 #include <array>
-#include <cmath>
+#include <mutex>
+#include <set>
+#include <vector>
 
 #include "onednn/shortcut.h"
 #include "tensorflow/core/common_runtime/dma_helper.h"
@@ -23,33 +25,32 @@ bool CanChangeInPlace(tf::Var& variable) {
 class CenteredRmsPropOp : public ShortcutOp {
  public:
   using ShortcutOp::ShortcutOp;
-  static bool Accepts(const tf::AttrSlice& node) { return !AttributeOf<bool>(node, "use_locking"); }
 
  protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
-    const tf::Tensor& gradient = context->input(8);
-    std::array<tf::Tensor, 4> held;
-    std::array<float, 4> scalars;
-    for (int input = 0; input < 4; ++input) {
-      tf::core::RefCountPtr<tf::Var> variable;
-      const tf::Tensor& scalar = context->input(4 + input);
-      if (!tf::LookupResource(context, tf::HandleFromInput(context, input), &variable).ok()) {
+    std::array<tf::core::RefCountPtr<tf::Var>, 4> variables;
+    std::set<tf::mutex*> mutexes;
+    int input = 0;
+    for (auto& variable : variables) {
+      if (!tf::LookupResource(context, tf::HandleFromInput(context, input++), &variable).ok()) {
         return false;
       }
-      if (!CanChangeInPlace(*variable) || !variable->tensor()->IsSameSize(gradient)) return false;
-      if (scalar.dims() != 0) return false;
-      held[static_cast<size_t>(input)] = *variable->tensor();
-      scalars[static_cast<size_t>(input)] = *DataOf<float>(scalar);
+      mutexes.insert(variable->mu());
     }
-    const Update update{DataOf<float>(held[0]),
-                        DataOf<float>(held[1]),
-                        DataOf<float>(held[2]),
-                        DataOf<float>(held[3]),
-                        DataOf<float>(gradient),
-                        scalars[0],
-                        1 - scalars[1],
-                        scalars[2],
-                        scalars[3]};
+    if (mutexes.size() != variables.size()) return false;
+    // In order of address and whatever `use_locking` says, as the stock updates lock them.
+    std::vector<std::unique_lock<tf::mutex>> locks;
+    for (tf::mutex* mutex : mutexes) locks.emplace_back(*mutex);
+
+    const tf::Tensor& gradient = context->input(8);
+    for (auto& variable : variables) {
+      if (!CanChangeInPlace(*variable) || !variable->tensor()->IsSameSize(gradient)) return false;
+      if (context->input(input++).dims() != 0) return false;
+    }
+    const auto values = [&](size_t index) { return DataOf<float>(*variables[index]->tensor()); };
+    const auto scalar = [&](int index) { return *DataOf<float>(context->input(index)); };
+    const Update update{values(0), values(1),     values(2), values(3), DataOf<float>(gradient),
+                        scalar(4), 1 - scalar(5), scalar(6), scalar(7)};
     const Index size = gradient.NumElements();
     Share(context, size / 8, 40, [update](Index begin, Index end) {
       for (Index at = 8 * begin; at < 8 * end; at += 8) update.Apply<__m256>(at);

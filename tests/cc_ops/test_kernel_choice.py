@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -235,16 +236,20 @@ def test_other_misfits_get_the_stock_error(misfit):
     assert messages[0] == messages[1]
 
 
-def test_reductions_match_at_every_width_and_keep_a_nan():
+def test_reductions_match_at_every_width_and_around_a_nan():
     random, values = np.random.RandomState(5), tf.placeholder(tf.float32)
     cases = itertools.product([tf.reduce_sum, tf.reduce_mean, tf.reduce_max], [-1, 0, [0, -1]])
     fetches = [reduce(values, axes, keeps) for reduce, axes in cases for keeps in (False, True)]
     shapes = [(*random.randint(1, 6, random.randint(1, 4)), width) for width in range(1, 70)]
     feeds = [{values: 3 + random.randn(*shape)} for shape in shapes]
     assert_like_stock(fetches, feeds, {"Sum", "Mean", "Max"}, 1e-6)
-    rows = np.where(np.eye(6, 5), np.nan, -np.inf)
-    (found,), _ = run([tf.reduce_max(values, 1), tf.reduce_sum(values, 1)], [{values: rows}])
-    np.testing.assert_equal(found, [[np.nan] * 5 + [-np.inf]] * 2)
+    fetches = [tf.reduce_max(values, 1), tf.reduce_sum(values, 1)]
+    feeds = [
+        {values: np.where(np.eye(width + 1, width), np.nan, others)}
+        for width in (3, 8, 21, 64)
+        for others in (-2, -np.inf, np.nan)
+    ]
+    np.testing.assert_equal(*(run(fetches, feeds, kernels)[0] for kernels in ("stock", "onednn")))
 
 
 def test_elu_softplus_and_select_are_right_over_all_of_float32():
@@ -289,6 +294,21 @@ def test_centred_rmsprop_gives_the_stock_bits_and_spares_an_earlier_reading(is_r
     np.testing.assert_equal(*found)
     updates = [node for node in metadata.partition_graphs[0].node if "RMSProp" in node.op]
     assert updates and all(node.attr["_kernel"].s == b"gradwire" for node in updates)
+
+
+def test_centred_rmsprop_loses_no_update_to_other_threads():
+    weights, *slots = (tf.Variable(tf.zeros([20000]), use_resource=True) for _ in range(4))
+    # With this decay and epsilon, a step adds the gradient's negative exactly.
+    step = tf.raw_ops.ResourceApplyCenteredRMSProp(
+        **dict(zip(["var", "mg", "ms", "mom"], (each.handle for each in (weights, *slots)))),
+        **{"lr": 1.0, "rho": 1.0, "momentum": 0.0, "epsilon": 1.0, "grad": -tf.ones([20000])},
+    )
+    others = weights.assign_add(tf.zeros([20000]), read_value=False), slots[2].initializer
+    use_kernels()
+    with tf.Session() as session, ThreadPoolExecutor(4) as pool:
+        session.run(tf.global_variables_initializer())
+        list(pool.map(session.run, [step, others, step] * 1000))
+        np.testing.assert_allclose(session.run(weights), 2000, atol=0.1)
 
 
 def test_other_types_stay_with_the_stock_kernels():
