@@ -201,9 +201,7 @@ def _notes(folders: List[Path], rows: List[List[Run]], hosts: int) -> List[str]:
     each = "one run from one seed"
     if seeds > 1:
         each = f"the mean of runs from {seeds} seeds, with their standard deviation"
-    notes.append(
-        f"Each row is {each}. Time counts only the training steps, with the slow first ones."
-    )
+    notes.append(f"Each row is {each}. Time counts only the steps, including the slow first.")
     scaled = [run for run, *_ in rows if run.learning_rate_factor != 1]
     if scaled:
         factors = ", ".join(f"{run.learning_rate_factor:.3g} for {run.name}" for run in scaled)
