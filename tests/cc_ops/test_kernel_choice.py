@@ -46,7 +46,7 @@ def assert_like_stock(fetches, feeds, labelled, within=2e-5):
     expected, labels = run(fetches, feeds, "stock")
     assert not labels
     found, labels = run(fetches, feeds)
-    assert labelled <= set(labels) if labelled else not labels
+    assert set(labels) == labelled
     assert_close(found, expected, within)
 
 
