@@ -13,15 +13,6 @@ namespace {
 // Above this, the threads of the stock arithmetic may gain more.
 constexpr Index kMostElements = 1 << 18;
 
-// Whether `part` has one value for each row of `whole`.
-bool IsColumn(const tf::Tensor& part, const tf::Tensor& whole) {
-  if (part.dims() != whole.dims() || WidthOf(part) != 1) return false;
-  for (int axis = 0; axis + 1 < part.dims(); ++axis) {
-    if (part.dim_size(axis) != whole.dim_size(axis)) return false;
-  }
-  return true;
-}
-
 // Gives the stock bits.
 template <typename Operation>
 class ArithmeticOp : public ShortcutOp {
@@ -44,9 +35,8 @@ class ArithmeticOp : public ShortcutOp {
     const bool is_alike = part.IsSameSize(whole), is_flat = is_alike || part.NumElements() == 1;
     const Index size = whole.NumElements(), width = is_flat ? size : WidthOf(whole);
     const bool is_row = is_alike || (part.dims() == 1 && WidthOf(part) == width);
-    if (!is_flat && !is_row && !IsColumn(part, whole)) return false;
+    if (!is_flat && !is_row && part.shape() != WithWidth(whole, 1)) return false;
     float* to = Output(context, 0, whole.shape(), {0, 1});
-    if (to == nullptr) return false;
     const float *from = DataOf<float>(whole), *other = DataOf<float>(part);
     for (Index at = 0, row = 0; at < size; at += width, ++row) {
       const float each = other[is_row ? 0 : row];
@@ -59,56 +49,46 @@ class ArithmeticOp : public ShortcutOp {
   }
 };
 
-// For inputs and a result that all have one shape.
-class SameShapeOp : public ShortcutOp {
+// Sets each element of the result to value(element), if all inputs have one shape.
+template <typename Value>
+bool Fill(tf::OpKernelContext* context, std::initializer_list<int> reusable, const Value value) {
+  const tf::Tensor& first = context->input(0);
+  for (int input = 1; input < context->num_inputs(); ++input) {
+    if (!context->input(input).IsSameSize(first)) return false;
+  }
+  if (first.NumElements() == 0) return false;
+  float* to = Output(context, 0, first.shape(), reusable);
+  Share(context, first.NumElements(), 1, [=](Index begin, Index end) {
+#pragma GCC ivdep
+    for (Index i = begin; i < end; ++i) to[i] = value(i);
+  });
+  return true;
+}
+
+template <float Pass(float gradient, float activation)>
+class ActivationGradOp : public ShortcutOp {
  public:
   using ShortcutOp::ShortcutOp;
 
  protected:
-  // Null unless all inputs have one shape.
-  static float* Result(tf::OpKernelContext* context, std::initializer_list<int> reusable) {
-    const tf::Tensor& first = context->input(0);
-    for (int input = 1; input < context->num_inputs(); ++input) {
-      if (!context->input(input).IsSameSize(first)) return nullptr;
-    }
-    return first.NumElements() ? Output(context, 0, first.shape(), reusable) : nullptr;
-  }
-
-  template <typename Value>
-  static bool Fill(tf::OpKernelContext* context, float* to, const Value value) {
-    if (to == nullptr) return false;
-    Share(context, context->input(0).NumElements(), 1, [=](Index begin, Index end) {
-#pragma GCC ivdep
-      for (Index i = begin; i < end; ++i) to[i] = value(i);
-    });
-    return true;
-  }
-};
-
-template <float Pass(float gradient, float activation)>
-class ActivationGradOp : public SameShapeOp {
- public:
-  using SameShapeOp::SameShapeOp;
-
- protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
     const float *gradient = DataOf<float>(context->input(0)), *x = DataOf<float>(context->input(1));
-    return Fill(context, Result(context, {0, 1}), [=](Index i) { return Pass(gradient[i], x[i]); });
+    return Fill(context, {0, 1}, [=](Index i) { return Pass(gradient[i], x[i]); });
   }
 };
 
 float PassRelu(float gradient, float x) { return gradient * (x > 0 ? 1.0f : 0.0f); }
 float PassElu(float gradient, float y) { return gradient * (y < 0 ? y + 1 : 1.0f); }
 
-class SelectOp : public SameShapeOp {
+class SelectOp : public ShortcutOp {
  public:
-  using SameShapeOp::SameShapeOp;
+  using ShortcutOp::ShortcutOp;
 
  protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
     const tf::uint8* is_first = DataOf<tf::uint8>(context->input(0));
     const float *one = DataOf<float>(context->input(1)), *other = DataOf<float>(context->input(2));
-    return Fill(context, Result(context, {1, 2}), [=](Index i) {
+    return Fill(context, {1, 2}, [=](Index i) {
       const float first = one[i], second = other[i];
       return is_first[i] ? first : second;
     });
@@ -116,16 +96,17 @@ class SelectOp : public SameShapeOp {
 };
 
 template <__m256 Function(__m256)>
-class ActivationOp : public SameShapeOp {
+class ActivationOp : public ShortcutOp {
  public:
-  using SameShapeOp::SameShapeOp;
+  using ShortcutOp::ShortcutOp;
 
  protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
-    const float* from = DataOf<float>(context->input(0));
-    float* to = Result(context, {0});
-    if (to == nullptr) return false;
-    Share(context, context->input(0).NumElements(), 4, [=](Index at, Index end) {
+    const tf::Tensor& input = context->input(0);
+    if (input.NumElements() == 0) return false;
+    const float* from = DataOf<float>(input);
+    float* to = Output(context, 0, input.shape(), {0});
+    Share(context, input.NumElements(), 4, [=](Index at, Index end) {
       for (; at + 8 <= end; at += 8) {
         _mm256_storeu_ps(to + at, Function(_mm256_loadu_ps(from + at)));
       }

@@ -68,7 +68,6 @@ class ConcatOp : public ShortcutOp {
       width += WidthOf(part);
     }
     float* to = Output(context, 0, WithWidth(first, width));
-    if (to == nullptr) return false;
     for (int index = 0; index < parts; ++index) {
       const tf::Tensor& part = context->input(index);
       Copy(context, {DataOf<float>(part), WidthOf(part)}, {to, width}, RowsOf(part), WidthOf(part));
@@ -78,31 +77,24 @@ class ConcatOp : public ShortcutOp {
   }
 };
 
-class CuttingOp : public ShortcutOp {
+// Each output gets the next columns, from `start` on.
+bool Cut(tf::OpKernelContext* context, const tf::Tensor& whole, Index start,
+         const Indices& widths) {
+  const auto is_part = [&](Index width) { return 0 < width && width < WidthOf(whole); };
+  if (!std::all_of(widths.begin(), widths.end(), is_part)) return false;
+  int index = 0;
+  for (const Index width : widths) {
+    float* to = Output(context, index++, WithWidth(whole, width));
+    Copy(context, {DataOf<float>(whole) + start, WidthOf(whole)}, {to, width}, RowsOf(whole),
+         width);
+    start += width;
+  }
+  return true;
+}
+
+class SplitOp : public ShortcutOp {
  public:
   using ShortcutOp::ShortcutOp;
-
- protected:
-  // Each output gets the next columns, from `start` on.
-  static bool Cut(tf::OpKernelContext* context, const tf::Tensor& whole, Index start,
-                  const Indices& widths) {
-    const auto is_part = [&](Index width) { return 0 < width && width < WidthOf(whole); };
-    if (!std::all_of(widths.begin(), widths.end(), is_part)) return false;
-    int index = 0;
-    for (const Index width : widths) {
-      float* to = Output(context, index++, WithWidth(whole, width));
-      if (to == nullptr) return false;
-      Copy(context, {DataOf<float>(whole) + start, WidthOf(whole)}, {to, width}, RowsOf(whole),
-           width);
-      start += width;
-    }
-    return true;
-  }
-};
-
-class SplitOp : public CuttingOp {
- public:
-  using CuttingOp::CuttingOp;
 
  protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
@@ -113,9 +105,9 @@ class SplitOp : public CuttingOp {
   }
 };
 
-class UnevenSplitOp : public CuttingOp {
+class UnevenSplitOp : public ShortcutOp {
  public:
-  using CuttingOp::CuttingOp;
+  using ShortcutOp::ShortcutOp;
 
  protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
@@ -129,9 +121,9 @@ class UnevenSplitOp : public CuttingOp {
 };
 
 // The gradient of a concatenation.
-class SliceOp : public CuttingOp {
+class SliceOp : public ShortcutOp {
  public:
-  using CuttingOp::CuttingOp;
+  using ShortcutOp::ShortcutOp;
 
  protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
@@ -163,7 +155,6 @@ class TileOp : public ShortcutOp {
     if (width < 2 || std::count(counts.begin(), counts.end(), 1) != input.dims() - 1) return false;
     const float* from = DataOf<float>(input);
     float* to = Output(context, 0, WithWidth(input, width));
-    if (to == nullptr) return false;
     Share(context, RowsOf(input), width, [=](Index begin, Index end) {
       for (Index row = begin; row < end; ++row) std::fill_n(to + row * width, width, from[row]);
     });
@@ -188,7 +179,6 @@ class ReductionOp : public ShortcutOp {
     if (!keeps_axis_) shape.RemoveLastDims(1);
     const float* from = DataOf<float>(input);
     float* to = Output(context, 0, shape);
-    if (to == nullptr) return false;
     Share(context, RowsOf(input), width, [=](Index begin, Index end) {
       for (Index row = begin; row < end; ++row) to[row] = Reduce(from + row * width, width);
     });

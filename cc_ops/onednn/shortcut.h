@@ -7,9 +7,9 @@
 
 namespace gradwire {
 
-class ShortcutOp : public tf::OpKernel {
+class ShortcutOp : public CatchingOp {
  public:
-  explicit ShortcutOp(tf::OpKernelConstruction* context) : OpKernel(context) {
+  explicit ShortcutOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
     tf::NodeDef unlabelled = context->def();
     unlabelled.mutable_attr()->erase("_kernel");
     tf::Status status;
@@ -21,27 +21,24 @@ class ShortcutOp : public tf::OpKernel {
 
   static bool Accepts(const tf::AttrSlice&) { return true; }
 
-  void Compute(tf::OpKernelContext* context) final {
-    if (!TakeShortcut(context) && context->status().ok()) stock_->Compute(context);
-  }
-
  protected:
-  virtual bool TakeShortcut(tf::OpKernelContext* context) = 0;
-
-  // Where an output goes, which may be over one of the `reusable` inputs. Null sets the error.
-  static float* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
-                       std::initializer_list<int> reusable = {}) {
-    tf::Tensor* result = nullptr;
-    const tf::Status status =
-        context->forward_input_or_allocate_output(reusable, index, shape, &result);
-    if (status.ok()) return DataOf<float>(*result);
-    context->SetStatus(status);
-    return nullptr;
+  void Run(tf::OpKernelContext* context) final {
+    if (!TakeShortcut(context)) stock_->Compute(context);
   }
+
+  virtual bool TakeShortcut(tf::OpKernelContext* context) = 0;
 
  private:
   std::unique_ptr<tf::OpKernel> stock_;
 };
+
+// Where an output goes, which may be over one of the `reusable` inputs.
+inline float* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
+                     std::initializer_list<int> reusable = {}) {
+  tf::Tensor* result = nullptr;
+  Require(context->forward_input_or_allocate_output(reusable, index, shape, &result));
+  return DataOf<float>(*result);
+}
 
 inline Index WidthOf(const tf::Tensor& tensor) { return tensor.dim_size(tensor.dims() - 1); }
 
