@@ -5,10 +5,10 @@ from typing import List
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.graphs import upstream
+from gradwire.graphs import op_of, upstream
 
 _INCREMENTS = {"AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp"}
-_ASSIGNMENTS = {"Assign", "AssignVariableOp", *_INCREMENTS}
+ASSIGNMENTS = {"Assign", "AssignVariableOp", *_INCREMENTS}
 
 
 def updates_if(condition: tf.Tensor) -> tf.Operation:
@@ -22,33 +22,35 @@ def updates_if(condition: tf.Tensor) -> tf.Operation:
     if not updates.control_inputs:
         return updates
     earlier = upstream([condition.op])
-    assignments = [op for op in upstream([updates]) if op.type in _ASSIGNMENTS]
+    assignments = [op for op in upstream([updates]) if op.type in ASSIGNMENTS]
     with tf.control_dependencies(None), tf.name_scope("gradwire_guard_updates"):
         for op in sorted(assignments, key=lambda op: op.name):
-            _guard(op, tf.constant(True) if op in earlier else condition)
+            guard(op, tf.constant(True) if op in earlier else condition)
     return updates
 
 
 def never_updated(train_op: tf.Operation) -> List[str]:
     """The moving averages that a layer has built updates for, of which `train_op` runs none."""
-    running = upstream([getattr(train_op, "op", train_op)])
+    running = upstream([op_of(train_op)])
     updates = [
         op
         for op in train_op.graph.get_operations()
         if op.type in _INCREMENTS and "AssignMovingAvg" in op.name
     ]
-    updated = {_target_of(op) for op in updates if op in running}
-    return sorted(set(map(_target_of, updates)) - updated)
+    updated = {target_of(op) for op in updates if op in running}
+    return sorted(set(map(target_of, updates)) - updated)
 
 
-def _target_of(assignment: tf.Operation) -> str:
+def target_of(assignment: tf.Operation) -> str:
+    """The name of its variable's op."""
     op = assignment
     while op.inputs:  # Through the switches of a `tf.cond`.
         op = op.inputs[0].op
     return str(op.name)
 
 
-def _guard(assignment: tf.Operation, condition: tf.Tensor) -> None:
+def guard(assignment: tf.Operation, condition: tf.Tensor) -> None:
+    """From now on, `assignment` changes its variable only if `condition` holds."""
     variable, value = assignment.inputs
     if assignment.type in _INCREMENTS:
         harmless = tf.zeros([], value.dtype.base_dtype)

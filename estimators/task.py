@@ -212,6 +212,9 @@ class Task:
     OPTIONS: Collection[str] = ()
     """Which it understands of `--probabilities`, `--overlays` and `--user`."""
 
+    model_dir: Optional[Path] = None
+    """Set by a job that has one, for `config.model_dir`."""
+
     def __init__(self, params: Params) -> None:
         """Refuses `params` that cannot work. They also hold the job's `data`, `seed` and so on."""
         check(self.PARAMS, params)

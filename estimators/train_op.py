@@ -7,17 +7,20 @@ from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Un
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compat import GradsAndVars
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.state import RankState
 from gradwire.compression.engine.traffic import Traffic, bytes_of
 from gradwire.errors import GradwireWarning, UsageError
+from gradwire.estimators import global_step
 from gradwire.estimators.moving_statistics import updates_if
 from gradwire.estimators.sync import rule_in
-from gradwire.graphs import HOST, all_finite, per_graph, upstream
+from gradwire.graphs import HOST, all_finite, op_of, per_graph, recording_ops, upstream
 from gradwire.optimizers.averaging.rule import Rule, Update
 from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
+from gradwire.optimizers.bypass import is_exchange
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
@@ -49,7 +52,11 @@ class Recorded(NamedTuple):
     row_bytes: tf.Tensor
     """The part of `traffic.dense` that is rows of embeddings."""
     scaler: Optional[LossScaleOptimizer]
-    increments_step: bool
+    count: Optional[tf.Operation]
+    """The op that increments the global step, if it has one."""
+    slots: List[tf.Variable]
+    """The variables that the optimizer has made."""
+    own_loss: tf.Tensor
     own_gradients: GradsAndVars
     """Before any exchange, in the units of the compressor's memory."""
 
@@ -59,20 +66,25 @@ class _Records(List[Recorded]):
 
 
 def steps_in(train_op: Union[tf.Operation, tf.Tensor]) -> List[Recorded]:
-    """Those that run when `train_op` does. The first is the one that counts the global step."""
-    ops = upstream([getattr(train_op, "op", train_op)])
+    """Those that run when `train_op` does. The first is the last one built that counts the step."""
+    ops = upstream([op_of(train_op)])
     found = [each for each in per_graph(_Records) if each.step.op in ops]
     if not found:
         raise UsageError(
             "model_fn's train_op exchanges no gradients, so each rank would train alone. Write "
             "train_op=gradwire.estimators.minimize(optimizer, loss, params)."
         )
-    if sum(each.increments_step for each in found) != 1:
-        raise UsageError(
-            f"model_fn's train_op runs minimize {len(found)} time(s), and exactly one must count "
-            "the global step. Pass increments_step=False to the others."
-        )
-    return sorted(found, key=lambda each: not each.increments_step)
+    counting = [each for each in found if each.count is not None][-1:]
+    return counting + [each for each in found if not any(each is one for one in counting)]
+
+
+def counting_once(train_op: tf.Operation, first: Recorded) -> tf.Operation:
+    """The op to run in place of `train_op`, whoever counts the global step in it."""
+    count, counted = first.count, first.step.op
+    if count is None:
+        train_op = counted = count = global_step.count_after(train_op, first.step.applied)
+    global_step.keep_one_count(op_of(train_op), count, counted)
+    return train_op
 
 
 def communicator_in(params: Mapping[str, Any]) -> Communicator:
@@ -120,7 +132,7 @@ def train_step(
             ranks' mean, or under model averaging this rank's own.
         gradient_scale: multiplies the gradients for the exchange alone.
     """
-    _check_optimizer(optimizer)
+    optimizer = given = _GivenOptimizer(optimizer)
     scale, scaler = params.get("loss_scale", "none"), None
     if scale not in (None, "none"):
         optimizer = scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
@@ -158,7 +170,7 @@ def train_step(
         row_bytes = traffic.dense - sum(bytes_of(one) for one in gradients if not is_sparse(one))
         op = apply(gradients, applied)
     else:
-        update = Update(gradients, variables, all_well, apply, lambda: slots_of(optimizer), counted)
+        update = Update(gradients, variables, all_well, apply, given.variables, counted)
         op, applied, traffic, _ = rule.step(update)
         row_bytes = tf.constant(0, tf.int64)
         as_train_op(op)
@@ -172,17 +184,51 @@ def train_step(
         mean_loss = tf.where(tf.is_finite(mean_loss), mean_loss, 0.0)
     built = TrainStep(op, mean_loss, applied, norms[-1] if norms else None)
     per_graph(_Records).append(
-        Recorded(built, traffic, row_bytes, scaler, increments_step, own.pairs)
+        Recorded(built, traffic, row_bytes, scaler, given.count, given.variables(), loss, own.pairs)
     )
     return built
 
 
-def _check_optimizer(optimizer: object) -> None:
-    if not isinstance(optimizer, tf.train.Optimizer):
-        raise UsageError(
-            f"minimize takes a tf.train.Optimizer, such as AdamOptimizer; got {optimizer!r}."
-        )
-    if isinstance(optimizer, CompressingOptimizer) or "horovod" in type(optimizer).__module__:
+class _GivenOptimizer(OptimizerWrapper):
+    """The user's, which must exchange nothing, and may or may not count the global step."""
+
+    def __init__(self, optimizer: tf.train.Optimizer) -> None:
+        if not isinstance(optimizer, tf.train.Optimizer):
+            raise UsageError(
+                f"minimize takes a tf.train.Optimizer, such as AdamOptimizer; got {optimizer!r}."
+            )
+        super().__init__(optimizer, "Given")
+        self.count: Optional[tf.Operation] = None
+        self._made: List[tf.Variable] = []
+
+    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
+        with recording_ops() as built:
+            pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
+        _refuse_exchanges(built)
+        return list(pairs)
+
+    def apply_gradients(
+        self, grads_and_vars: Any, step: Any = None, name: Any = None
+    ) -> tf.Operation:
+        earlier = len(tf.global_variables())
+        with recording_ops() as built:
+            op = self._optimizer.apply_gradients(grads_and_vars, step, name)
+        _refuse_exchanges(built)
+        self._made = tf.global_variables()[earlier:]
+        if step is None:
+            return op
+        counts = global_step.counts_among(built)
+        self.count = counts[-1] if counts else global_step.count_after(op)
+        return op if counts else self.count
+
+    def variables(self) -> List[tf.Variable]:
+        """Also those that it has made without telling its base class."""
+        return list({each.name: each for each in slots_of(self._optimizer) + self._made}.values())
+
+
+def _refuse_exchanges(built: Sequence[tf.Operation]) -> None:
+    """The model may have collectives of its own, as SyncBatchNormalization does."""
+    if any(is_exchange(op) and not compat.is_of_a_gradient(op) for op in built):
         raise UsageError("minimize exchanges the gradients itself. Leave DistributedOptimizer out.")
 
 

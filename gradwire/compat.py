@@ -32,9 +32,10 @@ from tensorflow.python.eager import lift_to_graph, tape
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.keras import backend, optimizers
 from tensorflow.python.ops import control_flow_ops, resource_variable_ops
+from tensorflow.python.saved_model import model_utils
 from tensorflow.python.training import checkpoint_state_pb2
 from tensorflow.python.training.experimental.loss_scale import FixedLossScale
-from tensorflow.python.training.saving import saveable_object
+from tensorflow.python.training.saving import saveable_object, saveable_object_util
 
 GradsAndVars = List[Tuple[Union[None, tf.Tensor, tf.IndexedSlices], tf.Variable]]
 Loss = Union[tf.Tensor, Callable[[], tf.Tensor]]
@@ -49,6 +50,8 @@ ResourceVariable = resource_variable_ops.ResourceVariable
 OldKerasOptimizer = optimizers.Optimizer
 executing_eagerly_outside_functions = ops.executing_eagerly_outside_functions
 stop_recording = tape.stop_recording
+signatures_for = model_utils.build_all_signature_defs
+by_saved_name = saveable_object_util.op_list_to_dict
 keras_graph = backend.get_graph
 track_in_keras = backend.track_variable
 # Unlike those of `tf.raw_ops`, they take reference variables too.
@@ -67,9 +70,11 @@ def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 
 
-def replace_uses(old_tensor: tf.Tensor, new_tensor: tf.Tensor) -> None:
-    """Every op that reads `old_tensor` reads `new_tensor`, but for the op that makes that."""
-    for consumer in old_tensor.consumers():
+def replace_uses(
+    old_tensor: tf.Tensor, new_tensor: tf.Tensor, users: Optional[Sequence[tf.Operation]] = None
+) -> None:
+    """The `users` of `old_tensor`, by default all, read `new_tensor`, unless they make it."""
+    for consumer in old_tensor.consumers() if users is None else users:
         for index, tensor in enumerate(list(consumer.inputs)):
             if tensor is old_tensor and consumer is not new_tensor.op:
                 replace_input(consumer, index, new_tensor)
@@ -104,11 +109,32 @@ def beside(op: tf.Operation) -> Iterator[None]:
             yield
 
 
-def op_types(graph: tf.Graph) -> Iterator[str]:
-    """With those in functions, which `as_graph_def` only lists by copying the whole graph."""
-    yield from (op.type for op in graph.get_operations())
+def function_nodes(graph: tf.Graph) -> Iterator[tf.NodeDef]:
+    """`as_graph_def` only lists them by copying the whole graph."""
     for function in graph._functions.values():
-        yield from (node.op for node in function.definition.node_def)
+        yield from function.definition.node_def
+
+
+def op_types(graph: tf.Graph) -> Iterator[str]:
+    """With those in functions."""
+    yield from (op.type for op in graph.get_operations())
+    yield from (node.op for node in function_nodes(graph))
+
+
+def is_of_a_gradient(op: tf.Operation) -> bool:
+    """Whether `tf.gradients` has built it, as part of another op's gradient."""
+    return op._original_op is not None
+
+
+def names_in(saver: object) -> Dict[str, str]:
+    """For each variable that a `Saver` was given, by its op's name, its name in a checkpoint."""
+    listed = saver._var_list if isinstance(saver, tf.train.Saver) else None
+    names = {}
+    for saveable in saveable_object_util.validate_and_slice_inputs(listed or {}):
+        variable = getattr(saveable, "handle_op", saveable.op)
+        if isinstance(variable, (tf.Tensor, tf.Variable)):
+            names[variable.op.name] = saveable.name
+    return names
 
 
 def partition_of(variable: tf.Variable) -> Optional[tf.Variable.SaveSliceInfo]:
@@ -140,13 +166,18 @@ def copied_into(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
 # The call stack, for callers that pass on no sign of themselves.
 
 
-def callers(method_suffix: str = "") -> Iterator[object]:
-    """The objects whose methods are running, from the innermost outwards."""
+def callers(method_suffix: str = "", argument: str = "self") -> Iterator[object]:
+    """The objects whose methods are running, or an `argument` of each, from the innermost out."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code.co_name.endswith(method_suffix) and "self" in frame.f_locals:
-            yield frame.f_locals["self"]
+        if frame.f_code.co_name.endswith(method_suffix) and argument in frame.f_locals:
+            yield frame.f_locals[argument]
         frame = frame.f_back
+
+
+def calling_scaffold() -> Optional[tf.train.Scaffold]:
+    """That of the session that is calling a hook's `begin`."""
+    return getattr(next(callers("__init__", "session_creator"), None), "_scaffold", None)
 
 
 def saver_directories() -> Iterator[str]:
@@ -155,10 +186,19 @@ def saver_directories() -> Iterator[str]:
     A hook is told nothing of the others, but that session holds the list.
     """
     for caller in callers():
-        for hook in getattr(caller, "_hooks", None) or []:
-            directory = getattr(hook, "_checkpoint_dir", None)
-            if isinstance(hook, tf.train.CheckpointSaverHook) and directory:
-                yield directory
+        yield from filter(None, map(directory_of, getattr(caller, "_hooks", None) or []))
+
+
+def directory_of(hook: tf.train.SessionRunHook) -> Optional[str]:
+    """Where it saves, if it is one of TensorFlow's `CheckpointSaverHook`s."""
+    is_saver = isinstance(hook, tf.train.CheckpointSaverHook)
+    return getattr(hook, "_checkpoint_dir", None) if is_saver else None
+
+
+def saver_and_listeners(
+    hook: tf.train.CheckpointSaverHook,
+) -> Tuple[Optional[tf.train.Saver], List[tf.train.CheckpointSaverListener]]:
+    return hook._saver or (hook._scaffold and hook._scaffold.saver), list(hook._listeners)
 
 
 # Optimizers. Wrappers show neither what they wrap nor their loss scale.
@@ -356,6 +396,23 @@ def patch_estimator_train(
         return original(self, input_fn, hooks, steps, max_steps, saving_listeners)
 
     tf.estimator.Estimator.train = train
+
+
+@contextlib.contextmanager
+def noting_calls(called: Set[str]) -> Iterator[None]:
+    """Adds "rank" or "size" to `called` when any thread asks Horovod for it, by any name."""
+    library = stock_horovod().tensorflow.mpi_ops._basics.MPI_LIB_CTYPES
+    originals = {"rank": library.horovod_rank, "size": library.horovod_size}
+
+    def answer(name: str) -> int:
+        called.add(name)
+        return int(originals[name]())
+
+    library.horovod_rank, library.horovod_size = (functools.partial(answer, n) for n in originals)
+    try:
+        yield
+    finally:
+        library.horovod_rank, library.horovod_size = originals.values()
 
 
 def patch_size(size: Callable[[], int]) -> None:

@@ -28,6 +28,9 @@ from typing import (
 
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 
+_LARGEST_STORED, _DEEPEST = 32 << 20, 32
+_JSON_TOKENS = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)(\s*:)?|([][{}])')
+
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 # Trying again changes none of these.
@@ -172,7 +175,7 @@ def parsing(path: Path) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise MalformedFile(f"{path} cannot be read: {error}.") from None
 
 
@@ -184,20 +187,40 @@ def read_stored(
     `unstated` is the version of a file that has none, where people may write one.
     """
     try:
-        content = path.read_bytes()
+        with path.open("rb") as handle:
+            content = handle.read(_LARGEST_STORED + 1)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         failure = StorageError(f"{path} cannot be read: {error.strerror}.")
         raise (failure if failure.may_pass else DataError(str(failure))) from None
     with parsing(path):
+        if len(content) > _LARGEST_STORED:
+            raise ValueError(f"it is larger than {_LARGEST_STORED >> 20} MiB")
+        if unstated is not None:
+            _refuse_deep_nesting(content.decode(json.detect_encoding(content)))
         fields: Dict[str, Any] = json.loads(content)
         if not isinstance(fields, dict):
             raise ValueError("it is not a JSON object")
-        version = fields.pop("version") if unstated is None else fields.pop("version", unstated)
+        version = fields.pop("version", unstated)
+        if not isinstance(version, int):
+            raise ValueError('its "version" must be a whole number')
         if version > newest:
             raise DataError(
                 f"{path} has format version {version}, and this gradwire reads up to {newest}. "
                 "Upgrade gradwire."
             )
     return fields
+
+
+def _refuse_deep_nesting(text: str) -> None:
+    """Python would run out of stack, and not say where."""
+    depth, key = 0, "it"
+    for token in _JSON_TOKENS.finditer(text):
+        string, colon, bracket = token.groups()
+        if colon and depth <= 2:
+            key = string[:80]
+        elif bracket:
+            depth += 1 if bracket in "[{" else -1
+        if depth > _DEEPEST:
+            raise ValueError(f"{key} is nested more than {_DEEPEST} levels deep")

@@ -81,6 +81,10 @@ def per_graph(make: Callable[[], T]) -> T:
     return instance
 
 
+def op_of(fetch: Union[tf.Operation, tf.Tensor]) -> tf.Operation:
+    return getattr(fetch, "op", fetch)
+
+
 def predecessors(op: tf.Operation) -> List[tf.Operation]:
     return [tensor.op for tensor in op.inputs] + list(op.control_inputs)
 
@@ -114,11 +118,12 @@ def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, ArrayLike]]
     runs: List[Dict[tf.Tensor, Tuple[tf.Operation, ArrayLike]]] = []
     uses: Counter[tf.Tensor] = Counter()
     for variable, value in pairs:
-        initial = variable.initializer.inputs[1]
+        initializer = op_of(variable.initializer)  # A warm start leaves a tensor there.
+        initial = initializer.inputs[1]
         # Variables that start from one tensor cannot be given their values in one run.
         if uses[initial] == len(runs):
             runs.append({})
-        runs[uses[initial]][initial] = variable.initializer, value
+        runs[uses[initial]][initial] = initializer, value
         uses[initial] += 1
     for run in runs:
         feed = {initial: value for initial, (_, value) in run.items()}

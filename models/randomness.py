@@ -27,7 +27,7 @@ _STATELESS: Dict[str, Callable[[Sequence[tf.Tensor], tf.Tensor, tf.DType], tf.Te
         given[0], given[1], seed, dtype
     ),
 }
-_GENERATORS = re.compile("Random.*|Multinomial|.*TruncatedNormal|.*CandidateSampler|SampleDist.*")
+GENERATORS = re.compile("Random.*|Multinomial|.*TruncatedNormal|.*CandidateSampler|SampleDist.*")
 
 
 class RandomKey(NamedTuple):
@@ -77,7 +77,7 @@ def keyed_randomness(key: Optional[RandomKey]) -> Iterator[None]:
 def is_draw(op: tf.Operation) -> bool:
     """Whether it takes numbers from a generator that no checkpoint holds."""
     is_seeded = op.op_def.is_stateful and "seed2" in op.node_def.attr
-    return bool(is_seeded and _GENERATORS.fullmatch(op.type) and "Queue" not in op.type)
+    return bool(is_seeded and GENERATORS.fullmatch(op.type) and "Queue" not in op.type)
 
 
 def follow_key(op: tf.Operation, key: RandomKey) -> bool:

@@ -1,16 +1,18 @@
 """Calls a task's `input_fn`, and says what is wrong with its result."""
 
 import contextlib
+import functools
 import inspect
 import random
-import warnings
-from typing import Any, Dict, Iterator, Tuple
+import tempfile
+from typing import Any, Callable, Dict, Iterator, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2
 
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.collectives.group import Group
+from gradwire.errors import UsageError
 from gradwire.estimators.catalog import call_with
 from gradwire.estimators.task import Task
 from gradwire.graphs import HOST, session_config
@@ -20,6 +22,7 @@ Modes = tf.estimator.ModeKeys
 AnyDataset = tensorflow.compat.v2.data.Dataset
 """The base of both versions' classes."""
 Arrays = Dict[str, tf.Tensor]
+Feeds = Dict[tf.Tensor, np.ndarray]
 
 
 def shards_itself(task: Task) -> bool:
@@ -34,7 +37,7 @@ def dataset_of(task: Task, mode: str, shard: int = 0, shards: int = 1) -> tf.dat
     context = tf.distribute.InputContext(shards, shard, shards)
     seed_everything(task.params["seed"])
     with tf.device(HOST):
-        dataset = call_with(task.input_fn, mode=mode, params=task.params, input_context=context)
+        dataset = _call(task.input_fn, task, mode=mode, input_context=context)
     if not isinstance(dataset, AnyDataset):
         raise UsageError(
             f"input_fn must return a tf.data.Dataset; in {mode} mode, got {dataset!r}."
@@ -114,13 +117,30 @@ def count_examples(features: Any) -> tf.Tensor:
 def build_model(task: Task, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
     """Calls `model_fn` as Estimator would."""
     tf.train.get_or_create_global_step()
-    offered = {"features": features, "labels": labels, "mode": mode, "params": task.params}
-    if "config" in inspect.signature(task.model_fn).parameters:
-        offered["config"] = tf.estimator.RunConfig(tf_random_seed=task.params["seed"])
-    spec = call_with(task.model_fn, **offered)
+    spec = _call(task.model_fn, task, features=features, labels=labels, mode=mode)
     if not isinstance(spec, tf.estimator.EstimatorSpec):
         raise UsageError(f"model_fn must return an EstimatorSpec; in {mode} mode, got {spec!r}.")
-    unused = {Modes.EVAL: "evaluation_hooks", Modes.PREDICT: "prediction_hooks"}.get(mode)
-    if unused and getattr(spec, unused):
-        warnings.warn(f"model_fn's {unused} are not run.", GradwireWarning, stacklevel=2)
     return spec
+
+
+class _RankConfig(tf.estimator.RunConfig):
+    """It describes a lone worker otherwise, since gradwire shares out the input."""
+
+    @property
+    def is_chief(self) -> bool:
+        return Group().rank == 0
+
+
+def _call(function: Callable[..., Any], task: Task, **offered: Any) -> Any:
+    """With a copy of the parameters, so that no call sees what another has done to them."""
+    config = None
+    if "config" in inspect.signature(function).parameters:
+        folder = task.model_dir or _scratch_folder().name
+        config = _RankConfig(model_dir=str(folder), tf_random_seed=task.params["seed"])
+    return call_with(function, **offered, params=dict(task.params), config=config)
+
+
+@functools.lru_cache(maxsize=None)
+def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    """For a command that has no model directory."""
+    return tempfile.TemporaryDirectory(prefix="gradwire-")

@@ -1,34 +1,59 @@
 """A new job's first weights: those of `--init-from`, or what its task has pretrained."""
 
 from pathlib import Path
-from typing import Callable, List, Optional, Sequence
+from typing import Callable, Iterable, List, Optional, Sequence, Set
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.checkpoints.weights import read_weights, weights
+from gradwire.checkpoints.own_variables import is_moving_statistic
+from gradwire.checkpoints.variables import saved_name
+from gradwire.checkpoints.weights import AVERAGE_SUFFIX, read_weights
 from gradwire.errors import UsageError
 from gradwire.estimators.task import Task, TaskData, Weights
-from gradwire.graphs import load_all
+from gradwire.estimators.train_op import Recorded
+from gradwire.graphs import downstream, load_all, op_of, upstream
+from gradwire.models.randomness import is_draw
 
 _LISTED_NAMES = 4
+_READS = ("Identity", "ReadVariableOp", "Cast", "Enter", "Switch")
 
 
 class FirstWeights:
-    """Built in the training graph."""
+    """Built in the training graph. Its `steps` tell the model's variables from the optimizer's."""
 
-    def __init__(self, task: Task, data: Optional[TaskData], say: Callable[[str], None]) -> None:
-        self._task, self._data, self._say, self._variables = task, data, say, weights()
+    def __init__(
+        self,
+        task: Task,
+        data: Optional[TaskData],
+        steps: Sequence[Recorded],
+        say: Callable[[str], None],
+    ) -> None:
+        self._task, self._data, self._say, self._steps = task, data, say, steps
+        self._all = [
+            each
+            for each in tf.global_variables()
+            if each is not tf.train.get_global_step() and not each.name.startswith("gradwire_")
+        ]
+        slots = {slot.op for step in steps for slot in step.slots}
+        self._variables = [each for each in self._all if each.op not in slots]
 
     def load(self, session: tf.Session, source: Optional[Path]) -> None:
         """Into this rank alone."""
+        if source is None and not self._task.defines("pretrained_weights"):
+            return
         drawn = self._whole(session.run(self._variables))
         found = self._from(source, drawn) if source else self._task.pretrained_weights(drawn)
-        for name in [name for name in found if np.shape(found[name]) != np.shape(drawn.get(name))]:
-            raise UsageError(f"The model has no weight {name} of the shape {found[name].shape}.")
-        taken = [each for each in self._variables if _name_of(each) in found]
-        load_all(session, [(each, found[_name_of(each)][_part_of(each)]) for each in taken])
+        for name, value in found.items():
+            if np.shape(value) != np.shape(drawn.get(name)):
+                raise UsageError(f"The model has no weight {name} of the shape {value.shape}.")
+        taken = [each for each in self._variables if saved_name(each) in found]
+        load_all(session, [(each, found[saved_name(each)][_part_of(each)]) for each in taken])
+        # An average that was not taken has started from a drawn weight, and must follow it.
+        changed = downstream(each.op for each in taken)
+        others = [op_of(each.initializer) for each in self._all if saved_name(each) not in found]
+        session.run([op for op in others if op.inputs[1].op in changed])
 
     def _whole(self, values: Sequence[np.ndarray]) -> Weights:
         """As a checkpoint holds them, with the parts of a partitioned variable joined."""
@@ -36,49 +61,83 @@ class FirstWeights:
         for variable, value in zip(self._variables, values):
             partition = compat.partition_of(variable)
             if partition is None:
-                joined[variable.op.name] = value
+                joined[variable.op.name] = np.asarray(value)
             else:
                 empty = np.empty(partition.full_shape, value.dtype)
                 joined.setdefault(partition.full_name, empty)[_part_of(variable)] = value
         return joined
 
     def _from(self, source: Path, drawn: Weights) -> Weights:
-        """A head differs only in its number of outputs. Another layer's would show in the next."""
         prefix, saved = read_weights(source, drawn)
         remark = self._task.match_weights(saved, drawn, self._data, Path(prefix).parent)
-        head: List[str] = []
-        for name, value in drawn.items():
-            if name not in saved:
-                problem = f"it has no variable {name}"
-            elif saved[name].shape == value.shape:
-                continue
-            elif value.ndim == saved[name].ndim and saved[name].shape[:-1] == value.shape[:-1]:
-                head.append(name)
-                continue
-            else:
-                problem = f"its {name} has shape {saved[name].shape}, not {value.shape}"
-            raise UsageError(f"{prefix} is not a checkpoint of this model: {problem}.")
-        described = [
-            f"{name} (there {saved[name].shape}, here {drawn[name].shape})" for name in head
-        ]
-        if head and len(head) == len(drawn):
-            raise UsageError(f"{prefix} has no weight of this model's shape: {described[0]}.")
-        taken = {name: saved[name] for name in drawn if name not in head}
-        numbers = sum(value.size for value in taken.values())
-        self._say(
-            f"Took {len(taken):,} of {len(drawn):,} weights ({numbers:,} numbers) from {prefix}."
-        )
+        taken = {name: saved[name] for name in saved if saved[name].shape == drawn[name].shape}
+        head = self._head(drawn, saved, prefix)
+        numbers, total = sum(value.size for value in taken.values()), len(taken) + len(head)
+        self._say(f"Took {len(taken):,} of {total:,} weights ({numbers:,} numbers) from {prefix}.")
         if head:
-            more = f", and {len(head) - _LISTED_NAMES} more" * (len(head) > _LISTED_NAMES)
-            self._say(f"The head starts anew: {', '.join(described[:_LISTED_NAMES])}{more}.")
+            described = [
+                f"{name} (there {saved[name].shape}, here {drawn[name].shape})"
+                if name in saved
+                else f"{name} (not there)"
+                for name in head[:_LISTED_NAMES]
+            ]
+            if len(head) > _LISTED_NAMES:
+                described.append(f"and {len(head) - _LISTED_NAMES} more")
+            self._say(f"The head starts anew: {', '.join(described)}.")
         if remark:
             self._say(remark)
         return taken
 
+    def _head(self, drawn: Weights, saved: Weights, prefix: str) -> List[str]:
+        """The weights that start anew. Any other that the checkpoint lacks is an error.
 
-def _name_of(variable: tf.Variable) -> str:
-    partition = compat.partition_of(variable)
-    return str(partition.full_name if partition else variable.op.name)
+        A head has another number of outputs, which in any other layer would show in the next. Or it
+        has a new name, and no weight of the checkpoint comes after it.
+        """
+        forward = upstream(step.own_loss.op for step in self._steps)
+        trained = {saved_name(of) for step in self._steps for _, of in step.own_gradients}
+        weights = [each for each in self._variables if _is_weight(each, forward)]
+        names = list(dict.fromkeys(map(saved_name, weights)))
+        new = [name for name in names if name not in saved]
+        head = [name for name in names if name in new or saved[name].shape != drawn[name].shape]
+        after_new = downstream(each.op for each in weights if saved_name(each) in new) & forward
+        old = [each.op for each in weights if saved_name(each) in saved]
+        has_body = len(head) < len(names)
+        is_on_top = has_body and not after_new & _users_of(old)
+        layers = {_layer_of(name) for name in head if name in trained}
+        for name in head:
+            if name in new and not (is_on_top and _layer_of(name) in layers):
+                problem = f"it has no variable {name}"
+            elif name in saved and not (
+                has_body
+                and _layer_of(name) in layers
+                and saved[name].ndim == drawn[name].ndim
+                and saved[name].shape[:-1] == drawn[name].shape[:-1]
+            ):
+                problem = f"its {name} has shape {saved[name].shape}, not {drawn[name].shape}"
+            else:
+                continue
+            raise UsageError(f"{prefix} is not a checkpoint of this model: {problem}.")
+        return head
+
+
+def _is_weight(variable: tf.Variable, forward: Set[tf.Operation]) -> bool:
+    """Any other variable, such as a counter or a fixed table, is taken only if it is there."""
+    is_frozen = variable.op in forward and any(
+        map(is_draw, upstream([op_of(variable.initializer)]))
+    )
+    is_average = is_moving_statistic(variable) or variable.op.name.endswith(AVERAGE_SUFFIX)
+    return bool(variable.trainable or is_frozen or is_average)
+
+
+def _users_of(ops: Iterable[tf.Operation]) -> Set[tf.Operation]:
+    users = {user for op in ops for tensor in op.outputs for user in tensor.consumers()}
+    reads = [user for user in users if user.type in _READS]
+    return users | _users_of(reads) if reads else users
+
+
+def _layer_of(name: str) -> str:
+    return name.replace(AVERAGE_SUFFIX, "").rpartition("/")[0]
 
 
 def _part_of(variable: tf.Variable) -> tuple:

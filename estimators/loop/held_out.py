@@ -1,26 +1,40 @@
 """Runs a model function over held-out batches, with the same result at any rank count."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
 import time
 import warnings
-from typing import Any, Callable, ContextManager, Dict, Iterator, List, Optional, Sequence, Tuple
+from collections import ChainMap
+from typing import (
+    Any,
+    Callable,
+    ContextManager,
+    Dict,
+    Iterable,
+    Iterator,
+    List,
+    Optional,
+    Sequence,
+    Tuple,
+)
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import EXCHANGES, Group
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators.loop import datasets
+from gradwire.estimators.loop.datasets import Feeds
+from gradwire.estimators.loop.input_order import Batch, InputOrder, dealt, read_batches
 from gradwire.estimators.task import Metrics, Task
 from gradwire.gathering import allgather_object
 from gradwire.graphs import load_all, session_config, upstream
 from gradwire.models.randomness import is_draw
 from gradwire.pipelines.source import ExampleSource
 
-Feeds = Dict[tf.Tensor, np.ndarray]
 Restore = Callable[[tf.train.Scaffold], ContextManager[tf.Session]]
 Load = Callable[[Callable[[int], Any], Sequence[int]], List[Any]]
 """Calls a function for each index, and may leave out those that cannot be read."""
@@ -33,6 +47,7 @@ SUSPECT_SECONDS = 120.0
 _INCREMENTS = ("AssignAdd", "AssignAddVariableOp")
 _OTHER_EFFECTS = re.compile(
     "Assign.*|(Resource)?Scatter(Nd)?[A-MO-Z].*|.*PyFunc|LookupTableInsert.*|Stateful.*|If|While"
+    "|Horovod.*"
 )
 
 
@@ -41,9 +56,11 @@ class Batches:
 
     def __init__(self, task: Task, mode: str, source: Optional[ExampleSource], load: Load) -> None:
         self._source, self._load, self._size = source, load, task.params["batch_size"]
+        self._group, self.are_alike = Group.of_compute_ranks(), True
         datasets.seed_everything(task.params["seed"])
         if source is None:
-            dataset = datasets.dataset_of(task, mode)
+            self._order = InputOrder(task, mode)
+            dataset = self._order.dataset
             self._mode, self._is_endless = mode, datasets.is_endless(dataset)
             self._iterator = tf.data.make_initializable_iterator(dataset.prefetch(2))
             element = self._iterator.get_next()
@@ -56,6 +73,12 @@ class Batches:
             self._arrays, finished = datasets.placeholders_for(source)
             self.features, self.labels = task.model_inputs(finished)
 
+    def align(self) -> None:
+        """All ranks call it, before they open a session."""
+        if self._source is None and self._group.size > 1:
+            self._order.join_shards(self._group)
+            self.are_alike = self._order.align(self._group)
+
     def require_an_end(self, session: tf.Session) -> None:
         if self._source is None and session.run(self._is_endless):
             raise UsageError(
@@ -63,29 +86,40 @@ class Batches:
                 "mode == tf.estimator.ModeKeys.TRAIN."
             )
 
-    def feeds(
-        self, session: tf.Session, is_mine: Callable[[int], bool]
-    ) -> Iterator[Tuple[int, Feeds]]:
-        """This rank's batches, with their numbers."""
+    def feeds(self, session: tf.Session, is_shared: bool) -> Iterator[Tuple[int, Feeds]]:
+        """This rank's share of the batches, or else all of them, with their numbers."""
+        size, rank = (self._group.size, self._group.rank) if is_shared else (1, 0)
         if self._source is not None:
-            yield from self._from_source(self._source, is_mine)
+            yield from self._from_source(self._source, lambda at: at % _LANES % size == rank)
             return
         self.require_an_end(session)
         session.run(self._iterator.initializer)
+        batches, is_sharded = self._watched(read_batches(session, self._next)), False
+        if not self.are_alike:
+            is_sharded, batches = self._order.is_sharded(batches, self._group)
+        numbered: Iterable[Tuple[int, Optional[Batch]]]
+        if is_shared and not self.are_alike:
+            mine = batches if is_sharded else dealt(batches, self._group)
+            numbered = zip(itertools.count(rank, size), mine)
+        else:
+            everything = enumerate(_of_all_ranks(batches) if is_sharded else batches)
+            numbered = (pair for pair in everything if pair[0] % _LANES % size == rank)
+        for number, batch in numbered:
+            if batch is not None:
+                yield number, dict(zip(self._fed, batch))
+
+    def _watched(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         suspect_at = time.monotonic() + SUSPECT_SECONDS
-        with contextlib.suppress(tf.errors.OutOfRangeError):
-            for number in itertools.count():
-                values = session.run(self._next)
-                if time.monotonic() >= suspect_at and is_mine(0):
-                    suspect_at = float("inf")
-                    warnings.warn(
-                        f"input_fn has given {number + 1:,} batch(es) in {self._mode} mode, and is "
-                        "read until it ends. If it never does, end it with .take().",
-                        GradwireWarning,
-                        stacklevel=2,
-                    )
-                if is_mine(number):
-                    yield number, dict(zip(self._fed, values))
+        for count, batch in enumerate(batches, 1):
+            if time.monotonic() >= suspect_at and self._group.rank == 0:
+                suspect_at = float("inf")
+                warnings.warn(
+                    f"input_fn has given {count:,} batch(es) in {self._mode} mode, and is read "
+                    "until it ends. If it never does, end it with .take().",
+                    GradwireWarning,
+                    stacklevel=2,
+                )
+            yield batch
 
     def _from_source(
         self, source: ExampleSource, is_mine: Callable[[int], bool]
@@ -111,33 +145,84 @@ def rehearse(task: Task) -> None:
 def eval_metrics(task: Task, batches: Batches, restore: Restore) -> Metrics:
     """The ranks share the batches if the metrics are sums, as those of `tf.metrics` are.
 
-    Otherwise each rank runs them all. `loss` is the mean over batches, as in Estimator.
+    Otherwise, or if a hook must see them, rank 0 runs them all. `loss` is the mean over batches, as
+    in Estimator.
     """
     spec = datasets.build_model(task, batches.features, batches.labels, datasets.Modes.EVAL)
     pairs = dict(spec.eval_metric_ops)
     if "loss" not in pairs:
         pairs["loss"] = tf.metrics.mean(spec.loss)
     update = tf.group([pair[1] for pair in pairs.values()])
-    totals = _running_totals(update)
-    reset = tf.variables_initializer(totals or [])
-    group = Group.of_compute_ranks()
-    ranks, rank = (group.size, group.rank) if totals else (1, 0)
-    with restore(spec.scaffold) as session:
-        zeros = [np.array(value, np.float64) for value in session.run(totals or [])]
-        lanes: Dict[int, List[np.ndarray]] = {}
-        for number, feeds in batches.feeds(session, lambda at: at % _LANES % ranks == rank):
-            session.run(update, feeds)
-            sums = lanes.setdefault(number % _LANES, [np.zeros_like(zero) for zero in zeros])
-            for total, value, zero in zip(sums, session.run(totals or []), zeros):
-                total += value - zero
-            session.run(reset)
-        if totals:
-            lanes = {lane: sums for part in allgather_object(lanes) for lane, sums in part.items()}
-            by_variable = zip(totals, zeros, zip(*(lanes[lane] for lane in sorted(lanes))))
-            load_all(session, [(each, sum(parts, zero)) for each, zero, parts in by_variable])
-        if not lanes:
-            raise DataError("There are no held-out examples: the input gave no batch to evaluate.")
-        return _as_numbers(session.run({name: pair[0] for name, pair in pairs.items()}))
+    values = {name: pair[0] for name, pair in pairs.items()}
+    totals = None if spec.evaluation_hooks else _running_totals(update)
+    if totals:
+        with restore(spec.scaffold) as session:
+            found = session.run(values) if _add_up(session, update, totals, batches) else None
+    else:
+        final = tf.train.FinalOpsHook(values)
+        hooks = [*spec.evaluation_hooks, final]
+        count = sum(1 for _ in _run_all(update, batches, lambda: restore(spec.scaffold), hooks))
+        found = allgather_object(final.final_ops_values if count else None)[0]
+    if found is None:
+        raise DataError("There are no held-out examples: the input gave no batch to evaluate.")
+    return _as_numbers(found)
+
+
+def _add_up(
+    session: tf.Session, update: tf.Operation, totals: List[tf.Variable], batches: Batches
+) -> bool:
+    """Gives `totals` their sums over all ranks' batches. Returns whether there were any."""
+    reset = tf.variables_initializer(totals)
+    zeros = [np.array(value, np.float64) for value in session.run(totals)]
+    mine: Dict[int, List[np.ndarray]] = {}
+    for number, feeds in batches.feeds(session, is_shared=True):
+        session.run(update, feeds)
+        sums = mine.setdefault(number % _LANES, [np.zeros_like(zero) for zero in zeros])
+        for total, value, zero in zip(sums, session.run(totals), zeros):
+            total += value - zero
+        session.run(reset)
+    parts = allgather_object(mine)
+    lanes = [part[lane] for lane in range(_LANES) for part in parts if lane in part]
+    by_variable = zip(totals, zeros, zip(*lanes))
+    load_all(session, [(each, sum(sums, zero)) for each, zero, sums in by_variable])
+    return bool(lanes)
+
+
+def _run_all(
+    fetches: Any,
+    batches: Batches,
+    restore: Callable[[], ContextManager[tf.Session]],
+    hooks: Sequence[tf.train.SessionRunHook],
+) -> Iterator[Tuple[int, Any]]:
+    """Each batch's number and `fetches`, on rank 0. Other ranks run them only for a collective."""
+    ops = tf.get_default_graph().get_operations()
+    is_needed = Group.of_compute_ranks().rank == 0 or any(op.type in EXCHANGES for op in ops)
+    with contextlib.ExitStack() as stack:
+        creator = _LateSession(lambda: stack.enter_context(restore()))
+        with tf.train.MonitoredSession(creator, list(hooks) if is_needed else []) as monitored:
+            if is_needed or not batches.are_alike:  # Rank 0 may need this rank's shard.
+                for number, feeds in batches.feeds(creator.session, is_shared=False):
+                    if is_needed and not monitored.should_stop():
+                        yield number, monitored.run(fetches, feeds)
+
+
+class _LateSession(tf.train.SessionCreator):
+    """Opens the session only after the hooks' `begin`, which may add variables."""
+
+    def __init__(self, open_session: Callable[[], tf.Session]) -> None:
+        self._open_session = open_session
+
+    def create_session(self) -> tf.Session:
+        self.session = self._open_session()
+        return self.session
+
+
+def _of_all_ranks(batches: Iterator[Batch]) -> Iterator[Batch]:
+    while True:
+        found = [each for each in allgather_object(next(batches, None)) if each is not None]
+        if not found:
+            return
+        yield from found
 
 
 def _running_totals(update: tf.Operation) -> Optional[List[tf.Variable]]:
@@ -172,17 +257,28 @@ def prediction_rows(
 ) -> Tuple[List[str], List[List[Any]]]:
     """The names of the predictions, and their values for each example, in the input's order."""
     spec = datasets.build_model(task, batches.features, None, datasets.Modes.PREDICT)
-    outputs, group = named_predictions(spec), Group.of_compute_ranks()
-    mine = {}
-    with restore(spec.scaffold) as session:
-        for number, feeds in batches.feeds(session, lambda at: at % group.size == group.rank):
-            columns = [np.asarray(each) for each in session.run(list(outputs.values()), feeds)]
-            if len({each.shape[:1] for each in columns}) > 1 or not columns[0].ndim:
-                shapes = ", ".join(f"{name} {each.shape}" for name, each in zip(outputs, columns))
-                raise UsageError(f"Each prediction needs one row for each example; got {shapes}.")
-            mine[number] = [list(map(_cell, row)) for row in zip(*columns)]
-    found = {number: rows for part in allgather_object(mine) for number, rows in part.items()}
+    outputs, open_session = named_predictions(spec), functools.partial(restore, spec.scaffold)
+    fetches, mine = list(outputs.values()), {}
+    if spec.prediction_hooks:
+        results = _run_all(fetches, batches, open_session, spec.prediction_hooks)
+    else:
+        results = _run_share(fetches, batches, open_session)
+    for number, values in results:
+        columns = list(map(np.asarray, values))
+        if len({each.shape[:1] for each in columns}) > 1 or not columns[0].ndim:
+            shapes = ", ".join(f"{name} {each.shape}" for name, each in zip(outputs, columns))
+            raise UsageError(f"Each prediction needs one row for each example; got {shapes}.")
+        mine[number] = [list(map(_cell, row)) for row in zip(*columns)]
+    found = dict(ChainMap(*allgather_object(mine)))
     return list(outputs), [row for number in sorted(found) for row in found[number]]
+
+
+def _run_share(
+    fetches: Any, batches: Batches, restore: Callable[[], ContextManager[tf.Session]]
+) -> Iterator[Tuple[int, Any]]:
+    with restore() as session:
+        for number, feeds in batches.feeds(session, is_shared=True):
+            yield number, session.run(fetches, feeds)
 
 
 def named_predictions(spec: tf.estimator.EstimatorSpec) -> Dict[str, tf.Tensor]:

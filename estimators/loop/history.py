@@ -1,14 +1,16 @@
 """The course of a job, kept across restarts for its curves and its figures."""
 
-import contextlib
 import json
 import statistics
 from pathlib import Path
 from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.files import MalformedFile, parsing, read_stored, write_text
+from gradwire.pipelines.io.events import read_scalars
 
 FILE_NAME = "history.json"
+EVENTS_FOLDER = "eval"
+"""TensorBoard's copy of the evaluations."""
 FORMAT_VERSION = 2  # Version 1 has no `rows`.
 
 # Past this many, neighbouring points are merged, so neither memory nor the file grows.
@@ -81,13 +83,17 @@ class History:
         self._path = model_dir / FILE_NAME
         self.points: List[Point] = []
         self.evaluations: List[Scored] = []
-        # Training does not depend on it: without it, the curves start here.
-        with contextlib.suppress(MalformedFile), parsing(self._path):
-            saved = read_stored(self._path, FORMAT_VERSION) or {"points": []}
-            points = [Point(**fields) for fields in saved["points"]]
-            evaluations = [Scored(**fields) for fields in saved.get("evaluations", ())]
-            self.points = [point for point in points if point.step <= up_to_step]
-            self.evaluations = [each for each in evaluations if each.step <= up_to_step]
+        try:
+            with parsing(self._path):
+                saved = read_stored(self._path, FORMAT_VERSION) or {}
+                points = [Point(**fields) for fields in saved["points"]]
+                evaluations = [Scored(**fields) for fields in saved.get("evaluations", ())]
+                self.points = [point for point in points if point.step <= up_to_step]
+                self.evaluations = [each for each in evaluations if each.step <= up_to_step]
+        except MalformedFile:
+            # The curves start here. But without the scores, the best checkpoint would be deleted.
+            scores = sorted(read_scalars(model_dir / EVENTS_FOLDER).items())
+            self.evaluations = [Scored(at, 0, 0, of) for at, of in scores if at <= up_to_step]
 
     def add(self, point: Point) -> None:
         self.points.append(point)

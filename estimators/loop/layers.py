@@ -18,6 +18,7 @@ from gradwire.compression.engine.state import StateAccess
 from gradwire.compression.engine.transaction import Options
 from gradwire.compression.planning.probes import own_threads
 from gradwire.errors import GradwireWarning
+from gradwire.estimators.loop.datasets import Feeds
 from gradwire.estimators.params import Params
 from gradwire.estimators.train_op import Recorded, communicator_in
 from gradwire.graphs import upstream
@@ -66,16 +67,17 @@ class LayerProbe:
         if self._can_measure and self._sync == "updates":
             self._before = {key: np.copy(one) for key, one in session.run(self._weights).items()}
 
-    def measure(self, session: tf.Session) -> List[Layer]:
-        """Empty where it cannot be told. It may use up a batch."""
+    def measure(self, session: tf.Session, feeds: Feeds) -> List[Layer]:
+        """Empty where it cannot be told. Without `feeds`, it may use up a batch."""
         if not self._can_measure or (self._sync == "updates" and self._before is None):
             return []
         with contextlib.suppress(tf.errors.OutOfRangeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", GradwireWarning)
-            return _compressed(self._to_send(session), session.run(self._step), self._params)
+            pending = self._to_send(session, feeds)
+            return _compressed(pending, session.run(self._step), self._params)
         return []
 
-    def _to_send(self, session: tf.Session) -> Dict[str, _Pending]:
+    def _to_send(self, session: tf.Session, feeds: Feeds) -> Dict[str, _Pending]:
         """What is unsent, and one more gradient, or one more change like the last."""
         kept = self._state.get(session)
 
@@ -89,7 +91,7 @@ class LayerProbe:
                 for name, now in weights
             }
         gradients = {}
-        for name, value in session.run(self._gradients).items():
+        for name, value in session.run(self._gradients, feeds).items():
             rows = None
             if not isinstance(value, (np.ndarray, np.generic)):
                 rows = value.values, value.indices

@@ -1,6 +1,5 @@
 """A model function in PREDICT mode behind its serving inputs, and its export as a SavedModel."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -11,6 +10,7 @@ from typing import Any, Callable, Dict, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.checkpoints.aliases import cause_of, directory_alias
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators.loop import datasets
@@ -28,7 +28,10 @@ class ServingGraph:
     def __init__(self, task: Task, build_features: Callable[[], Any]) -> None:
         datasets.seed_everything(task.params["seed"])
         self._alternatives: Dict[str, Dict[str, tf.Tensor]] = {}
-        if task.defines("serving_input_receiver_fn"):
+        self._has_receiver = task.defines("serving_input_receiver_fn")
+        # Such a task has no Estimator to agree with, and gives an output its own inputs.
+        self._pairs_by_name = task.defines("open_data")
+        if self._has_receiver:
             receiver = task.serving_input_receiver_fn()
             self.inputs, features = _received(receiver)
             self._alternatives = receiver.receiver_tensors_alternatives or {}
@@ -78,26 +81,32 @@ class ServingGraph:
         return out
 
     def _write(self, session: tf.Session, folder: Path) -> None:
-        signatures = {}
-        for name, output in self.spec.export_outputs.items():
-            # The classify and regress signatures take nothing but one string.
-            with contextlib.suppress(ValueError):
-                signatures[name] = output.as_signature_def(self._inputs_of(name))
-        signatures.setdefault(
-            tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY,
-            tf.saved_model.predict_signature_def(self.inputs, self.outputs),
-        )
         builder = tf.saved_model.Builder(str(folder))
         builder.add_meta_graph_and_variables(
             session,
             [tf.saved_model.SERVING],
-            signatures,
+            self._signatures(),
             assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS),
             main_op=self._on_loading(),
             clear_devices=True,
             strip_default_attrs=True,
         )
         builder.save()
+
+    def _signatures(self) -> Dict[str, Any]:
+        """Those of Estimator's export, which leaves out an output that cannot take the inputs."""
+        outputs, alternatives = dict(self.spec.export_outputs), dict(self._alternatives)
+        signatures = {}
+        for name in set(outputs) & set(alternatives) if self._pairs_by_name else ():
+            inputs, output = alternatives.pop(name), outputs.pop(name)
+            signatures.update(compat.signatures_for(inputs, {name: output}))
+        signatures.update(compat.signatures_for(self.inputs, outputs, alternatives))
+        if not self._has_receiver:  # A classification takes only one string, and no features.
+            signatures.setdefault(
+                tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY,
+                tf.saved_model.predict_signature_def(self.inputs, self.outputs),
+            )
+        return signatures
 
     def _on_loading(self) -> Optional[tf.Operation]:
         """Sets up what no checkpoint holds, as in Estimator's export."""

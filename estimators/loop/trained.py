@@ -8,8 +8,9 @@ from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Seque
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.checkpoints import variables
-from gradwire.checkpoints.weights import WeightsReader
+from gradwire.checkpoints.store import step_of
+from gradwire.checkpoints.variables import saver_of
+from gradwire.checkpoints.weights import restore_weights
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import prediction_table
@@ -20,6 +21,7 @@ from gradwire.estimators.task import Item, Metrics, Outputs, Result, Task, TaskD
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.gathering import allgather_object, shard, unshard
 from gradwire.graphs import load_all, session_config
+from gradwire.ownership import require_own
 from gradwire.pipelines.source import ExampleSource
 
 CALIBRATION, _CALIBRATION_VERSION = "calibration.json", 1
@@ -51,18 +53,13 @@ def restored(
     unsaved = [
         each for each in tf.global_variables() if each is step or each.name.startswith("gradwire_")
     ]
-    reader = WeightsReader([each for each in tf.global_variables() if each not in unsaved])
-    tables = variables.Saveables(variables.saveable_objects())
-    start = [tf.variables_initializer(unsaved + tf.local_variables()), tf.tables_initializer()]
+    saved = [each for each in tf.global_variables() if each not in unsaved]
     # Not as the default session, since several are open at once and end in any order.
     with contextlib.closing(tf.Session(config=session_config())) as session:
-        saved_step = reader.restore(session, source)
-        tables.restore(session, reader.prefix)
-        session.run(start)
+        saved_step = max(0, step_of(restore_weights(session, source, saved, saver_of(scaffold))))
+        session.run([each.initializer for each in unsaved])
         load_all(session, [] if step is None else [(step, saved_step)])
-        if scaffold and scaffold.saver:  # As for putting moving averages in the weights' place.
-            with variables.reading(reader.prefix) as alias:
-                scaffold.saver.restore(session, alias)
+        session.run(tf.train.Scaffold.default_local_init_op())
         if scaffold and scaffold.local_init_op is not None:
             session.run(scaffold.local_init_op)
         yield session, saved_step
@@ -129,6 +126,7 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
             saved[step] = choose((own and own()) or self.open_data())
             if self.is_first and self._use.is_as_trained:
                 with contextlib.suppress(OSError):  # The folder may be somebody else's.
+                    require_own(self.folder, [CALIBRATION])
                     write_stored(path, _CALIBRATION_VERSION, {"steps": saved})
         return saved[step]
 
@@ -203,7 +201,9 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
         if self._voters:
             raise UsageError(f"{type(self.task).__name__} needs its own method for an ensemble.")
         with tf.Graph().as_default():
-            yield self._build_batches(mode)
+            batches = self._build_batches(mode)
+            batches.align()
+            yield batches
         faults, self._faults = allgather_object(self._faults), []
         self.skipped += sorted(set(itertools.chain(*faults)))
         self.attempted += 0 if self.task.defines("input_fn") else len(self.open_data().held_out)

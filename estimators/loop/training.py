@@ -29,12 +29,13 @@ from gradwire.estimators.loop import datasets
 from gradwire.estimators.loop.first_weights import FirstWeights
 from gradwire.estimators.loop.history import Goal, History, Point, merge
 from gradwire.estimators.loop.layers import FEWEST_STEPS, Layer, LayerProbe
+from gradwire.estimators.loop.model_hooks import ModelHooks, RestoringScaffold
 from gradwire.estimators.loop.step_profile import StepProfile
 from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedInput, TrainingInput
 from gradwire.estimators.moving_statistics import never_updated
 from gradwire.estimators.task import Metrics, Task, TaskData
-from gradwire.estimators.train_op import divergence_in, steps_in
-from gradwire.graphs import per_graph, session_config, upstream
+from gradwire.estimators.train_op import counting_once, divergence_in, steps_in
+from gradwire.graphs import op_of, per_graph, session_config, upstream
 from gradwire.models.randomness import follow_key, is_draw
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
@@ -109,22 +110,29 @@ class Trained(NamedTuple):
 class TrainingGraph:
     """Built in the default graph. Without a `feed`, it reads the task's `input_fn`."""
 
-    def __init__(self, task: Task, feed: Optional[Feed], epochs: Optional[int] = None) -> None:
+    def __init__(
+        self,
+        task: Task,
+        feed: Optional[Feed],
+        epochs: Optional[int] = None,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> None:
         datasets.seed_everything(task.params["seed"])
         self.step = tf.train.get_or_create_global_step()
         self.input: TrainingInput = (
-            FeedInput(task, feed, epochs) if feed else DatasetInput(task, epochs)
+            FeedInput(task, feed, epochs) if feed else DatasetInput(task, epochs, say)
         )
         self.spec = datasets.build_model(
             task, self.input.features, self.input.labels, datasets.Modes.TRAIN
         )
-        recorded = steps_in(self.spec.train_op)
+        self.recorded = recorded = steps_in(self.spec.train_op)
+        train_op = counting_once(self.spec.train_op, recorded[0])
         step, scaler = recorded[0].step, recorded[0].scaler
         traffic = [(*each.traffic, each.row_bytes) for each in recorded]
         sent, *others = (functools.reduce(tf.add, counts) for counts in zip(*traffic))
         self.unsaved_draws: List[tf.Operation] = []
         self.fetches = {
-            "train": self._with_keyed_draws(self.spec.train_op, task.params["seed"]),
+            "train": self._with_keyed_draws(train_op, task.params["seed"]),
             "loss": step.loss,
             "applied": step.applied,
             "traffic": (sent, *others),
@@ -144,7 +152,7 @@ class TrainingGraph:
 
     def _with_keyed_draws(self, train_op: tf.Operation, seed: int) -> tf.Operation:
         """Makes dropout and the like follow the count of batches, which a checkpoint holds."""
-        ops = upstream([getattr(train_op, "op", train_op)])
+        ops = upstream([op_of(train_op)])
         draws = sorted(filter(is_draw, ops), key=lambda op: op.name)
         if not draws:
             return train_op
@@ -171,27 +179,9 @@ def _step_config(may_block: bool) -> Tuple[tf.ConfigProto, tf.RunOptions]:
 def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan) -> Trained:
     """Trains to the end, or until SIGTERM or a pause. `data` and `feed` go with `open_data`."""
     with tf.Graph().as_default():
-        graph = TrainingGraph(task, feed, plan.epochs)
+        graph = TrainingGraph(task, feed, plan.epochs, plan.say)
         _warn_of_idle_statistics(graph.spec.train_op)
-        hooks = [*graph.spec.training_hooks, *graph.spec.training_chief_hooks * (Group().rank == 0)]
-        has_hooks = bool(graph.spec.training_hooks or graph.spec.training_chief_hooks)
-        loop = _Loop(task, graph, plan, may_stop_alone=has_hooks or feed is None)
-        first_weights = FirstWeights(task, data, plan.say)
-        with tf.train.SingularMonitoredSession(
-            hooks, graph.spec.scaffold, config=graph.config
-        ) as monitored:
-            session = monitored.raw_session()
-
-            def start_anew() -> None:
-                if plan.init_from is not None or task.defines("pretrained_weights"):
-                    load = functools.partial(first_weights.load, session, plan.init_from)
-                    loop.checkpointer.take_from_first(session, load)
-                task.start(session, data, has_weights=plan.init_from is not None)
-
-            try:
-                return loop.run(monitored, is_saved=loop.checkpointer.restore(session, start_anew))
-            except tf.errors.OutOfRangeError as error:  # The session would swallow it.
-                raise TrainingError(f"An input ended outside of a step: {error.message}") from error
+        return _Loop(task, data, graph, plan).run()
 
 
 def _warn_of_idle_statistics(train_op: tf.Operation) -> None:
@@ -222,15 +212,23 @@ class _Loop:
     Only where one may leave by itself, since its input ends or a hook says so, do they vote.
     """
 
-    def __init__(self, task: Task, graph: TrainingGraph, plan: Plan, may_stop_alone: bool) -> None:
+    def __init__(
+        self, task: Task, data: Optional[TaskData], graph: TrainingGraph, plan: Plan
+    ) -> None:
+        self._task, self._data = task, data
         self._graph, self._plan, self._input = graph, plan, graph.input
+        self._hooks = ModelHooks(graph.spec, plan.directory)
+        may_stop_alone = self._hooks.has_any or isinstance(graph.input, DatasetInput)
         self._steps, self._goal = int(task.params["steps"]), Goal.of(task.METRICS)
         self._group = Group()
         self._vote = per_graph(StopVote) if may_stop_alone and self._group.size > 1 else None
         is_asynchronous = per_graph(Replicas).is_asynchronous
         pacing = AsynchronousPacing(plan.checkpoint_every) if is_asynchronous else None
-        self.checkpointer = Checkpointer(plan.directory, KEPT_CHECKPOINTS, graph.input)
-        self._pacing = pacing or LockstepPacing(plan.checkpoint_every, self.checkpointer.channel)
+        self._first_weights = FirstWeights(task, data, graph.recorded, plan.say)
+        self._checkpointer = Checkpointer(
+            plan.directory, KEPT_CHECKPOINTS, graph.input, self._hooks.saver
+        )
+        self._pacing = pacing or LockstepPacing(plan.checkpoint_every, self._checkpointer.channel)
         self._waited = self._timed = 0.0
         self._seconds = array.array("f")
         is_every_step = task.params.get("sync", "sgd") == "sgd"
@@ -239,9 +237,40 @@ class _Loop:
         self._recent: List[Point] = []
         self._writer: Optional[EventFile] = None
         self._ending: Optional[Ending] = None
+        self._feeds: datasets.Feeds = {}
+        self._is_told_to_stop = False
 
-    def run(self, monitored: tf.train.SingularMonitoredSession, is_saved: bool) -> Trained:
-        self._monitored, self._session = monitored, monitored.raw_session()
+    def run(self) -> Trained:
+        scaffold = RestoringScaffold(self._graph.spec.scaffold, self._restore)
+        for listener in self._hooks.listeners:
+            listener.begin()
+        with tf.train.SingularMonitoredSession(
+            self._hooks.hooks, scaffold, config=self._graph.config
+        ) as self._monitored:
+            try:
+                self._start()
+                return self._train(self._is_saved)
+            except tf.errors.OutOfRangeError as error:  # The session would swallow it.
+                raise TrainingError(f"An input ended outside of a step: {error.message}") from error
+
+    def _restore(self, session: tf.Session) -> None:
+        self._session, init_fn = session, self._graph.spec.scaffold.init_fn
+        self._is_saved = self._checkpointer.restore(
+            session,
+            lambda: init_fn and init_fn(session),
+            lambda: self._first_weights.load(session, self._plan.init_from),
+        )
+
+    def _start(self) -> None:
+        """After the hooks have seen the session."""
+        if self._hooks.has_any:
+            self._checkpointer.realign(self._session)
+        if not self._is_saved:
+            has_weights = self._plan.init_from is not None
+            self._task.start(self._session, self._data, has_weights=has_weights)
+        per_graph(Replicas).announce(self._session)
+
+    def _train(self, is_saved: bool) -> Trained:
         self._step = first_step = int(self._session.run(self._graph.step))
         self._history = History(self._plan.directory, self._step)
         self._input.start(self._session)
@@ -255,12 +284,14 @@ class _Loop:
         if self._vote:
             self._vote.finish(self._session)
         saved_step = self._pacing.finish(self._step)
+        for listener in self._hooks.listeners:
+            listener.end(self._session, saved_step)
         if self._writer:
             self._writer.close()
         trained = self._conclude(first_step, saved_step)
         is_long = trained.steps - first_step >= FEWEST_STEPS
         if self._group.rank == 0 and is_long and trained.ending is Ending.FINISHED:
-            return trained._replace(layers=self._graph.layers.measure(self._session))
+            return trained._replace(layers=self._graph.layers.measure(self._session, self._feeds))
         return trained
 
     def _take_steps(self, pause_at: Optional[int]) -> None:
@@ -297,12 +328,18 @@ class _Loop:
         # On all ranks, since TensorFlow rewrites, and so rounds, an update by what is fetched.
         if self._step % _SUMMARY_STEPS == 0:
             fetches["summaries"] = graph.summaries
-        if self._monitored.should_stop():
+        if self._monitored.should_stop() or self._is_told_to_stop:
+            self._input.leave()
             self._ending = Ending.HOOK_STOPPED
             return None
+        feeds = self._input.next_feeds()
+        if feeds is None:
+            self._ending, self._input.has_ended = Ending.INPUT_ENDED, True
+            return None
+        self._feeds = feeds
         arguments = self._profile.run_arguments(len(self._seconds), graph.options)
         try:
-            values = self._monitored.run(fetches, **arguments)
+            values = self._monitored.run(fetches, feeds, **arguments)
         except tf.errors.OutOfRangeError:  # On this rank, or by the vote of another.
             self._ending, self._input.has_ended = Ending.INPUT_ENDED, True
             return None
@@ -341,7 +378,7 @@ class _Loop:
             counts.skipped,
             sorted(counts.bad_records),
         )
-        allgather = functools.partial(self.checkpointer.channel.allgather, self._session)
+        allgather = functools.partial(self._checkpointer.channel.allgather, self._session)
         ranks = [_Outcome(*one) for one in allgather(mine)]
         shares = [one.wait_share for one in ranks if one.wait_share is not None]
         return Trained(
@@ -378,7 +415,11 @@ class _Loop:
         self._record()
         self._save_curves()
         best = self._history.best(self._goal)
-        self.checkpointer.save(self._session, step, spared=best.step if best else None)
+        for listener in self._hooks.listeners:
+            listener.before_save(self._session, step)
+        self._checkpointer.save(self._session, step, spared=best.step if best else None)
+        for listener in self._hooks.listeners:
+            self._is_told_to_stop |= bool(listener.after_save(self._session, step))
         self._evaluate_saved(step)
 
     def _is_last(self) -> bool:
@@ -388,17 +429,19 @@ class _Loop:
         if self._plan.evaluate is None:
             return
         last_step = self._last_step()
-        is_new = all(each.step != step for each in self._history.evaluations)
+        # Not the extra checkpoint of a stop, which a job that never stopped would not have.
+        latest = max((each.step for each in self._history.evaluations), default=0)
+        is_due = step // self._plan.checkpoint_every > latest // self._plan.checkpoint_every
         is_early = self._ending is None and (last_step is None or step < last_step)
         with datasets.keeping_random_state():
-            metrics = self._plan.evaluate(step, is_new and is_early)
+            metrics = self._plan.evaluate(step, is_due and is_early)
         if metrics is not None:
             self._history.add_evaluation(step, metrics)
             self._save_curves()
         if self._plan.patience is not None:
             # Only rank 0 is sure to see the history of earlier runs.
             mine = self._history.evaluations_since_best(self._goal)
-            if self.checkpointer.channel.allgather(self._session, mine)[0] >= self._plan.patience:
+            if self._checkpointer.channel.allgather(self._session, mine)[0] >= self._plan.patience:
                 self._ending = Ending.OUT_OF_PATIENCE
 
     def _save_curves(self) -> None:

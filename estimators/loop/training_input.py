@@ -1,17 +1,22 @@
 """The training batches of a rank, from a pipeline or from `input_fn`, and its place in them."""
 
 import abc
+import functools
+import itertools
 import time
 import zlib
-from typing import Any, List, NamedTuple, Optional, Set
+from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Set
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.inputs import SavedInput, reads_csv
 from gradwire.checkpoints.variables import Saveables
 from gradwire.collectives.group import Group
+from gradwire.collectives.replicas import Replicas
 from gradwire.errors import UsageError
 from gradwire.estimators.loop import datasets
+from gradwire.estimators.loop.datasets import Feeds
+from gradwire.estimators.loop.input_order import Batch, InputOrder, dealt, leave, read_batches
 from gradwire.estimators.task import Task
 from gradwire.graphs import HOST, load_all, per_graph
 from gradwire.pipelines.io.bad_records import require_most_readable
@@ -51,6 +56,13 @@ class TrainingInput(SavedInput, abc.ABC):
     @abc.abstractmethod
     def start(self, session: tf.Session) -> None:
         """Once the variables are restored."""
+
+    def next_feeds(self) -> Optional[Feeds]:
+        """Before each step. None if the input has ended."""
+        return {}
+
+    def leave(self) -> None:
+        """In place of `next_feeds`, on a rank that has chosen to stop."""
 
     @abc.abstractmethod
     def took(self, fetched: Any) -> Taken:
@@ -107,25 +119,32 @@ class DatasetInput(TrainingInput):
     another rank count. But it takes time, so a long job saves the iterators too, if TensorFlow can.
     """
 
-    def __init__(self, task: Task, epochs: Optional[int]) -> None:
-        group = Group()
-        self._ranks, self._epochs = group.size, epochs
+    def __init__(self, task: Task, epochs: Optional[int], say: Callable[[str], None]) -> None:
+        self._group = group = Group()
+        self._epochs, self._say_once = epochs, functools.lru_cache()(say)
         self._batch_size = task.params["batch_size"]
+        self._order = InputOrder(task, datasets.Modes.TRAIN, (group.rank, group.size))
+        dataset = self._order.dataset
+        self._is_fed = not datasets.shards_itself(task) and not self._order.align(group)
         # An iterator's state fits only the data set that it was taken from.
-        self._key = zlib.crc32(ascii([task.params["data"], self._batch_size, epochs]).encode())
-        dataset = datasets.dataset_of(task, datasets.Modes.TRAIN, group.rank, group.size)
+        described = ascii([task.params["data"], self._batch_size, epochs])
+        self._key = zlib.crc32(described.encode(), self._is_fed)
         with tf.name_scope("gradwire_input"), tf.device(HOST):
             self._is_endless = datasets.is_endless(dataset)
             self._skipped = tf.placeholder(tf.int64, [])
             dataset = dataset.repeat(epochs) if epochs else dataset
             if datasets.shards_itself(task):
                 dataset = dataset.skip(self._skipped // group.size)
-            else:
+            elif not self._is_fed:
                 dataset = dataset.skip(self._skipped).shard(group.size, group.rank)
             self._iterator = tf.data.make_initializable_iterator(dataset.prefetch(2))
             asked_at = tf.timestamp()
             with tf.control_dependencies([asked_at]):
-                self.features, self.labels = datasets.split_element(self._iterator.get_next())
+                element = self._iterator.get_next()
+            self._next = tf.nest.flatten(element, expand_composites=True)
+            if self._is_fed:  # A control dependency on the iterator's own would use up a batch.
+                element = tf.nest.map_structure(tf.identity, element, expand_composites=True)
+            self.features, self.labels = datasets.split_element(element)
             examples = datasets.count_examples(self.features)
             with tf.control_dependencies([examples]):
                 self.fetches = examples, tf.timestamp() - asked_at
@@ -137,7 +156,8 @@ class DatasetInput(TrainingInput):
             [0] * 4, trainable=False, name="gradwire_input_place", dtype=tf.int64
         )
         self._prefix: Optional[str] = None
-        self._saves_state = False
+        self._saves_state = self._is_dealt = False
+        self._waited = 0.0
 
     def restore(self, session: tf.Session, prefix: str) -> None:
         # Only rank 0 has its variables yet, and these files may be gone when `start` is called.
@@ -159,13 +179,43 @@ class DatasetInput(TrainingInput):
                 "--epochs counts passes over input_fn's data set, which repeats for ever. Leave "
                 ".repeat() out, or give --steps."
             )
-        if self._prefix is None or key != self._key:
+        is_restored = self._prefix is not None and key == self._key
+        if not is_restored:
             session.run(self._iterator.initializer, {self._skipped: self._batches})
+        if self._is_fed:
+            self._mine = self._share(session, 0 if is_restored else self._batches)
+
+    def _share(self, session: tf.Session, skipped: int) -> Iterator[Optional[Batch]]:
+        """This rank's batches, after so many of all ranks'."""
+        group = self._group
+        is_sharded, batches = self._order.is_sharded(read_batches(session, self._next), group)
+        if is_sharded:
+            return itertools.islice(batches, skipped // group.size, None)
+        if per_graph(Replicas).is_asynchronous:  # Its ranks never wait for each other.
+            return itertools.islice(batches, skipped + group.rank, None, group.size)
+        self._is_dealt = True
+        note = (
+            "input_fn gives each rank other batches, so rank 0 sends its own. To spare the link, "
+            'seed it from params["seed"], or let it shard the data by an input_context.'
+        )
+        return dealt(itertools.islice(batches, skipped, None), group, lambda: self._say_once(note))
+
+    def next_feeds(self) -> Optional[Feeds]:
+        if not self._is_fed:
+            return {}
+        started = time.perf_counter()
+        batch = next(self._mine, None)
+        self._waited = time.perf_counter() - started
+        return None if batch is None else dict(zip(self._next, batch))
+
+    def leave(self) -> None:
+        if self._is_dealt:
+            leave(self._group)
 
     def took(self, fetched: Any) -> Taken:
-        self._batches += self._ranks
+        self._batches += self._group.size
         self.counts = self.counts._replace(read=self.counts.read + int(fetched[0]))
-        return Taken(int(fetched[0]), float(fetched[1]))
+        return Taken(int(fetched[0]), float(fetched[1]) + self._waited)
 
     def steps_left(self) -> Optional[int]:
         return None
@@ -174,8 +224,8 @@ class DatasetInput(TrainingInput):
         seconds = time.monotonic() - self._began
         place = [self._batches, self._batch_size, self._key, int(1000 * seconds)]
         load_all(session, [(self._place, place)])
-        # Where the input has ended, some ranks have taken a batch that no step used.
-        self._saves_state = seconds > REPLAY_SECONDS and not self.has_ended
+        # Before the first step, and where the input has ended, a batch was read and not used.
+        self._saves_state = seconds > REPLAY_SECONDS and self.counts.read > 0 and not self.has_ended
 
     def save(self, session: tf.Session, prefix: str) -> None:
         if self._state is None or not self._saves_state:

@@ -18,6 +18,7 @@ from gradwire.checkpoints import lock, own_variables, variables
 from gradwire.checkpoints.aliases import cause_of
 from gradwire.checkpoints.file_transfer import FileTransfer
 from gradwire.checkpoints.inputs import Inputs, SavedInput
+from gradwire.checkpoints.own_variables import Values
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
@@ -32,7 +33,6 @@ from gradwire.runtime.environment import release_freed_memory
 _SHARED_ERRORS = (DamagedCheckpoint, DataError, UsageError, StorageError)
 """A rank's error is raised on all as the first of these that it is."""
 
-Values = Dict[str, np.ndarray]
 T = TypeVar("T")
 
 
@@ -42,30 +42,41 @@ class Checkpointer:
     has_been_used = False
     """In this process."""
 
-    def __init__(self, directory: Path, keep: int, inputs: Optional[SavedInput] = None) -> None:
-        """`inputs` stands in for the graph's saveable iterators."""
+    def __init__(
+        self,
+        directory: Path,
+        keep: int,
+        inputs: Optional[SavedInput] = None,
+        saver: Optional[tf.train.Saver] = None,
+    ) -> None:
+        """`inputs` stands in for the graph's saveable iterators. `saver` is the model's own."""
         Checkpointer.has_been_used = True
         self._store = Store(directory)
         self._keep = keep
         self._group = Group()
         self.channel = HostChannel(self._group)
         self._transfer = FileTransfer(self.channel)
-        self._shared = variables.SharedVariables(self.channel)
+        self._shared = variables.SharedVariables(self.channel, saver)
         self._own = own_variables.OwnVariables(self.channel)
         self._iterators = Inputs()
         self._inputs = inputs or self._iterators
         self._state = StateAccess()
         self._replicas = per_graph(Replicas)
         self._restored = per_graph(DataPositions).hold()
+        self._restored_values: Values = {}
         self._remote_ranks: List[int] = []
         self._lock: Optional[lock.Lock] = None
 
     def restore(
-        self, session: tf.Session, start_anew: Optional[Callable[[], object]] = None
+        self,
+        session: tf.Session,
+        initialize: Callable[[], object] = lambda: None,
+        load_first: Callable[[], object] = lambda: None,
     ) -> bool:
         """Takes the directory, and restores its newest whole checkpoint if there is any.
 
-        If there is none, all ranks get rank 0's variables, and then call `start_anew`.
+        If there is none, all ranks call `initialize`, rank 0 calls `load_first`, and then all get
+        rank 0's variables.
         """
         store = self._store
 
@@ -89,24 +100,25 @@ class Checkpointer:
                 self._warn(f"{plain} holds no per-rank state, so residuals start from zero.")
         elif steps:
             own = self._restore_newest_whole(session, steps, unfinished)
+        else:
+            initialize()
+            self._on_first(session, load_first)
         self._shared.broadcast(session)
         self._own.set(session, own)
+        self._restored_values = own
         self._restored.set()
-        is_restored = bool(steps) or plain is not None
-        if start_anew is not None and not is_restored:
-            start_anew()
         self._replicas.announce(session)
-        return is_restored
+        return bool(steps) or plain is not None
+
+    def realign(self, session: tf.Session) -> None:
+        """Once hooks have seen the session, which may have changed variables on some ranks."""
+        self._shared.broadcast(session, self._restored_values)
+        self._own.set(session, self._restored_values)
 
     def warn_of_inexact_input(self) -> None:
         """For a job that goes on from a checkpoint."""
         for reason in self._iterators.inexact_resume():
             self._warn(reason)
-
-    def take_from_first(self, session: tf.Session, load: Callable[[], object]) -> None:
-        """Gives all ranks the variables that rank 0 has after `load`."""
-        self._on_first(session, load)
-        self._shared.broadcast(session)
 
     def release(self) -> None:
         """Lets another job have the directory."""
@@ -114,23 +126,24 @@ class Checkpointer:
 
     def save(self, session: tf.Session, step: int, spared: Optional[int] = None) -> None:
         """Rank 0's `spared` is an earlier step to keep beside the newest."""
-        drift = self._own.describe_drift(session)
+        self._restored_values = {}
+        differing = self._own.find_differing(session)
+        drift = self._own.describe_drift(differing)
         if drift is not None:
             self._warn(
                 f"The replicas have drifted apart: at step {step}, {drift}. The checkpoint holds "
                 "rank 0's. Does every update go through the distributed optimizer?"
             )
-        self._shared.average_moving_statistics(session)
 
         def publish() -> List[int]:
-            manifest = Manifest(step, digests)
+            manifest = Manifest(step, digests, bool(self._shared.names))
             parts = (self._store.read_part(manifest, rank) for rank in range(len(digests)))
-            with self._own.averaged(session, parts):
+            with self._own.averaged(session, differing, parts):
                 self._shared.save(session, self._store.prefix(step))
             return self._store.publish(manifest, self._keep, spared)
 
         try:
-            digests = self._write_parts(session, step)
+            digests = self._write_parts(session, step, self._own.get(session, differing))
             with self._shared.agreed_on_place(session, step):
                 outdated = self._on_first(session, publish)
         except StorageError as error:
@@ -144,12 +157,12 @@ class Checkpointer:
             self._store.remove(outdated)
         release_freed_memory()
 
-    def _write_parts(self, session: tf.Session, step: int) -> List[str]:
+    def _write_parts(self, session: tf.Session, step: int, own: Values) -> List[str]:
         rank = self._group.rank
         with self._staging_store(self._remote_ranks) as store:
 
             def write() -> str:
-                values = {**self._state.get(session), **self._own.get(session)}
+                values = {**self._state.get(session), **own}
                 digest = store.write_part(step, rank, values)
                 self._inputs.save(session, store.input_prefix(step, rank))
                 return digest
@@ -188,7 +201,8 @@ class Checkpointer:
         """Returns this rank's own variables, which must wait until the others are broadcast."""
         store = self._store
         manifest = Manifest(*self._on_first(session, lambda: store.read_manifest(step)))
-        self._on_first(session, lambda: self._shared.restore(session, store.prefix(step)))
+        prefix = store.prefix(step)
+        self._on_first(session, lambda: self._shared.restore(session, prefix, manifest.is_renamed))
         is_same_size = len(manifest.part_digests) == self._group.size
         values = (self._read_own_part if is_same_size else self._read_mean_part)(session, manifest)
         own = {name: values.pop(name) for name in list(values) if _is_variable(name)}

@@ -18,6 +18,7 @@ from gradwire.checkpoints.session_guards import (
     refuse_second_session,
 )
 from gradwire.checkpoints.store import member_directory
+from gradwire.checkpoints.variables import saver_of
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
@@ -79,7 +80,8 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
             directory = member_directory(directory, Group.of_compute_ranks().rank)
         refuse_second_saver(directory)
         self._vote = per_graph(StopVote)
-        self._checkpointer = Checkpointer(directory, self._keep)
+        saver = saver_of(compat.calling_scaffold())
+        self._checkpointer = Checkpointer(directory, self._keep, saver=saver)
         is_asynchronous = per_graph(Replicas).is_asynchronous
         self._pacing = AsynchronousPacing(self._save_steps) if is_asynchronous else None
         self._notice_step: Optional[int] = None

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.checkpoints.variables import Saveables, is_iterator, saveable_objects
-from gradwire.graphs import upstream
+from gradwire.graphs import op_of, upstream
 from gradwire.pipelines.transport.runners import FeedingRunner
 
 _ITERATORS = ("Iterator", "IteratorV2", "OneShotIterator", "MultiDeviceIterator")
@@ -73,7 +73,7 @@ def _sources_of_training() -> Set[tf.Operation]:
     own = {runner.queue.queue_ref.op for runner in runners if isinstance(runner, FeedingRunner)}
     if not own:  # Queues beside a Pipeline are its further stages.
         sources |= {runner.queue.queue_ref.op for runner in runners}
-    steps = [getattr(op, "op", op) for op in tf.get_collection(tf.GraphKeys.TRAIN_OP)]
+    steps = list(map(op_of, tf.get_collection(tf.GraphKeys.TRAIN_OP)))
     read = upstream(steps)
     return sources & read if own or sources & read else sources
 

@@ -1,4 +1,4 @@
-"""The global variables that differ between ranks by design, and those that should not."""
+"""The global variables whose values differ between ranks, so that each rank saves its own."""
 
 import contextlib
 import zlib
@@ -14,81 +14,90 @@ from gradwire.graphs import load_all, per_graph
 # Before a variable's name in a rank's part of a checkpoint.
 PREFIX = "variable "
 
+MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
+
+Values = Dict[str, np.ndarray]
+
 
 class OwnVariables:
-    """All of them under model averaging; else those registered as local, with their slots."""
+    """Some differ by design: all under model averaging, or else the local ones and their slots.
+
+    Any other may follow its rank's examples, as a moving average does, which only its values tell.
+    """
 
     def __init__(self, channel: HostChannel) -> None:
         self._channel = channel
         replicas, step = per_graph(Replicas), tf.train.get_global_step()
-        local = tuple(f"{name.rpartition(':')[0]}/" for name in replicas.local_variables)
         self._variables = {
             PREFIX + each.op.name: each
-            for each in _by_name(tf.global_variables())
-            if (replicas.may_differ or f"{each.op.name}/".startswith(local))
-            and each is not step
-            and each.dtype.base_dtype != tf.string
+            for each in sorted(tf.global_variables(), key=lambda each: each.name)
+            if each is not step and each.dtype.base_dtype != tf.string
         }
+        local = tuple(f"{PREFIX}{name.rpartition(':')[0]}/" for name in replicas.local_variables)
+        self._by_design = [
+            key for key in self._variables if replicas.may_differ or f"{key}/".startswith(local)
+        ]
         self._averaged = [
-            each
-            for each in self._variables.values()
-            if replicas.may_differ and each.dtype.is_floating
+            key
+            for key, each in self._variables.items()
+            if each.dtype.is_floating and (replicas.may_differ or is_moving_statistic(each))
         ]
-        self._alike = [
-            each
-            for each in _by_name(tf.trainable_variables())
-            if PREFIX + each.op.name not in self._variables
-        ]
+        weights = {PREFIX + each.op.name for each in tf.trainable_variables()}
+        self._alike = sorted(weights.difference(self._by_design))
 
-    def get(self, session: tf.Session) -> Dict[str, np.ndarray]:
-        return {name: np.asarray(value) for name, value in session.run(self._variables).items()}
+    def find_differing(self, session: tf.Session) -> Dict[str, List[int]]:
+        """Those that do not differ by design, each with the ranks whose value is not rank 0's.
 
-    def set(self, session: tf.Session, values: Dict[str, np.ndarray]) -> None:
+        All ranks call it.
+        """
+        keys = sorted(set(self._variables).difference(self._by_design))
+        if self._channel.group.size == 1 or not keys:
+            return {}
+        values = session.run([self._variables[key] for key in keys])
+        mine = [zlib.crc32(np.ascontiguousarray(value).data) for value in values]
+        sums = np.array(self._channel.allgather(session, mine))
+        differs = (sums != sums[0]).T
+        return {key: np.flatnonzero(row).tolist() for key, row in zip(keys, differs) if row.any()}
+
+    def describe_drift(self, differing: Dict[str, List[int]]) -> Optional[str]:
+        """Of the weights that all ranks should hold alike."""
+        weights = [key for key in self._alike if key in differing]
+        if not weights:
+            return None
+        ranks = sorted({rank for key in weights for rank in differing[key]})
+        return (
+            f"rank {', '.join(map(str, ranks))} and rank 0 differ in {len(weights)} of "
+            f"{len(self._alike)} weights, such as {self._variables[weights[0]].op.name}"
+        )
+
+    def get(self, session: tf.Session, differing: Iterable[str]) -> Values:
+        wanted = {key: self._variables[key] for key in [*self._by_design, *differing]}
+        return {key: np.asarray(value) for key, value in session.run(wanted).items()}
+
+    def set(self, session: tf.Session, values: Values) -> None:
         load_all(
             session,
             [(self._variables[key], values[key]) for key in values if key in self._variables],
         )
 
     def averaged(
-        self, session: tf.Session, parts: Iterable[Dict[str, np.ndarray]]
+        self, session: tf.Session, differing: Iterable[str], parts: Iterable[Values]
     ) -> ContextManager[None]:
         """For a while, this rank holds the mean model. `parts` has what `get` gave on each rank.
 
         They have been written anyway, and a sum would cross a slow link once more.
         """
-        names = [PREFIX + each.op.name for each in self._averaged]
-        totals = [np.zeros(each.shape.as_list()) for each in self._averaged]
-        for part in parts if names else ():
-            for total, name in zip(totals, names):
-                total += part[name]
-        means = [total / self._channel.group.size for total in totals]
-        return holding(session, self._averaged, means)
-
-    def describe_drift(self, session: tf.Session) -> Optional[str]:
-        """Compares a checksum of each weight that all ranks should hold alike."""
-        if self._channel.group.size == 1 or not self._alike:
-            return None
-        sums = [zlib.crc32(np.ascontiguousarray(value).data) for value in session.run(self._alike)]
-        differs = np.array(self._channel.allgather(session, sums))
-        differs = differs != differs[0]
-        if not differs.any():
-            return None
-        ranks, weights = np.flatnonzero(differs.any(1)), np.flatnonzero(differs.any(0))
-        return (
-            f"rank {', '.join(map(str, ranks))} and rank 0 differ in {len(weights)} of "
-            f"{len(self._alike)} weights, such as {self._alike[weights[0]].op.name}"
-        )
+        keys = sorted({*self._by_design, *differing}.intersection(self._averaged))
+        totals = dict.fromkeys(keys, np.float64(0))
+        for part in parts if keys else ():
+            totals = {key: totals[key] + part[key].astype(np.float64) for key in keys}
+        means = [totals[key] / self._channel.group.size for key in keys]
+        return holding(session, [self._variables[key] for key in keys], means)
 
 
-def mean_over_ranks(
-    channel: HostChannel, session: tf.Session, variables: Sequence[tf.Variable]
-) -> List[np.ndarray]:
-    if not variables:
-        return []
-    values = session.run(variables)
-    means = channel.mean(session, np.concatenate([value.ravel() for value in values]))
-    ends = np.cumsum([value.size for value in values])
-    return [mean.reshape(value.shape) for value, mean in zip(values, np.split(means, ends[:-1]))]
+def is_moving_statistic(variable: tf.Variable) -> bool:
+    leaf = variable.op.name.rsplit("/", 1)[-1]
+    return bool(variable.dtype.is_floating and leaf.startswith(MOVING_STATISTICS))
 
 
 @contextlib.contextmanager
@@ -104,7 +113,3 @@ def holding(
         yield
     finally:
         load_all(session, zip(changed, before))
-
-
-def _by_name(variables: Sequence[tf.Variable]) -> List[tf.Variable]:
-    return sorted(variables, key=lambda each: each.name)

@@ -54,6 +54,7 @@ class LockstepPacing(Pacing):
     def after_step(self, step: int) -> bool:
         if self._is_due(step):
             self._save(step)
+            self._steps_left = 1  # A stop that has cut this save's work short must not pass it.
         self._steps_left -= 1
         if self._steps_left:
             return False

@@ -30,8 +30,8 @@ from gradwire.files import (
     write_text,
 )
 
-# 2 lets a part hold variables. Version 1 is read as it is.
-FORMAT_VERSION = 2
+# 2 lets a part hold variables, and 3 adds `renamed`. Both earlier ones are read as they are.
+FORMAT_VERSION = 3
 
 DAMAGED_FOLDER = "damaged"
 
@@ -46,6 +46,8 @@ class Manifest(NamedTuple):
     step: int
     part_digests: List[str]
     """One for each rank that wrote the checkpoint."""
+    is_renamed: bool = False
+    """Whether the model's own saver has given variables other names than theirs."""
 
 
 def step_of(prefix: str) -> int:
@@ -82,6 +84,11 @@ class Store:
         files = self._files().items()
         begun = {step for path, step in files if ".rank-" in path.name and path.is_file()}
         return sorted(begun - set(self.steps()))
+
+    def foreign_steps(self) -> List[int]:
+        """Those that have TensorFlow's index, and none of gradwire's files."""
+        indexed = {step for path, step in self._files().items() if path.suffix == ".index"}
+        return sorted(indexed - {*self.steps(), *self.unfinished_steps()})
 
     def files_of(self, step: int, rank: int) -> List[Path]:
         """Those of one rank's own state."""
@@ -121,12 +128,13 @@ class Store:
     def read_manifest(self, step: int) -> Manifest:
         path = self._manifest_path(step)
         try:
-            digests = (read_stored(path, FORMAT_VERSION) or {}).get("parts")
+            fields = read_stored(path, FORMAT_VERSION) or {}
         except MalformedFile as error:
             raise DamagedCheckpoint(str(error).rstrip(".")) from None
+        digests = fields.get("parts")
         if not isinstance(digests, list) or not digests:
             raise DamagedCheckpoint(f"{path} lists no parts")
-        return Manifest(step, digests)
+        return Manifest(step, digests, bool(fields.get("renamed")))
 
     def require_known_version(self) -> None:
         """Of the newest checkpoint."""
@@ -139,7 +147,7 @@ class Store:
 
         The newest `keep` are kept, and the step `spared`.
         """
-        fields = {"step": manifest.step, "parts": manifest.part_digests}
+        fields = dict(zip(("step", "parts", "renamed"), manifest))
         write_stored(self._manifest_path(manifest.step), FORMAT_VERSION, fields)
         steps = [step for step in self.steps() if step <= manifest.step]
         outdated = [step for step in steps[keep:] if step != spared]

@@ -5,7 +5,18 @@ import errno
 import hashlib
 import os
 from pathlib import Path
-from typing import ContextManager, Dict, Iterator, List, Optional, Sequence, Union
+from typing import (
+    Any,
+    Collection,
+    ContextManager,
+    Dict,
+    Iterator,
+    List,
+    Mapping,
+    Optional,
+    Sequence,
+    Union,
+)
 
 import horovod.tensorflow as hvd
 import numpy as np
@@ -13,16 +24,17 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.checkpoints.aliases import cause_of, directory_alias, prefix_alias
-from gradwire.checkpoints.own_variables import holding, mean_over_ranks
+from gradwire.checkpoints.own_variables import PREFIX, holding
 from gradwire.checkpoints.store import DamagedCheckpoint
 from gradwire.collectives.host import HostChannel
 from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
-from gradwire.graphs import load_all, per_graph
+from gradwire.graphs import per_graph
 from gradwire.pipelines.transport.position import DataPositions
 
-MOVING_STATISTICS = ("moving_mean", "moving_variance", "moving_stddev", "renorm_")
+Names = Mapping[str, str]
+"""For the names of some variables' ops, other names that they have in a checkpoint."""
 
 # A failed checksum, a file that is cut short, and an index without its header.
 _DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.InternalError)
@@ -32,8 +44,20 @@ _MISFIT = (tf.errors.NotFoundError, tf.errors.InvalidArgumentError)
 class Saveables:
     """Some variables or saveable objects, of which there may be none."""
 
-    def __init__(self, saveables: Sequence[Union[tf.Variable, SaveableObject]]) -> None:
-        self._saver = tf.train.Saver(list(saveables), max_to_keep=None) if saveables else None
+    def __init__(
+        self, saveables: Sequence[Union[tf.Variable, SaveableObject]], names: Optional[Names] = None
+    ) -> None:
+        by_name: Dict[str, Any] = {}
+        others = []
+        for each in saveables:
+            if not (names and isinstance(each, tf.Variable)):
+                others.append(each)
+            elif compat.partition_of(each):
+                by_name.setdefault(saved_name(each, names), []).append(each)
+            else:
+                by_name[saved_name(each, names)] = each
+        by_name.update(compat.by_saved_name(others))
+        self._saver = tf.train.Saver(by_name, max_to_keep=None) if saveables else None
 
     def save(self, session: tf.Session, prefix: str) -> None:
         if self._saver is None:
@@ -55,8 +79,10 @@ class Saveables:
 class SharedVariables:
     """The variables that all ranks hold alike. Rank 0 saves and restores them."""
 
-    def __init__(self, channel: HostChannel) -> None:
+    def __init__(self, channel: HostChannel, saver: Optional[tf.train.Saver] = None) -> None:
+        """They are saved under the names that the model's own `saver` gives them."""
         self._channel = channel
+        self.names = _renamed_by(saver)
         self._positions = list(per_graph(DataPositions).variables)
         self._step = tf.train.get_global_step()
         variables = tf.global_variables() + self._positions
@@ -64,10 +90,10 @@ class SharedVariables:
         # A checkpoint written without gradwire lacks our own variables, and still restores.
         self._own = [each for each in variables if each.op.name.startswith("gradwire_")]
         self._model = [each for each in variables if not each.op.name.startswith("gradwire_")]
-        self._all_saver = Saveables(variables + saveable_objects())
+        self._all_saver = Saveables(variables + saveable_objects(), self.names)
         self._model_saver = Saveables(self._model + others)
+        self._renaming_saver = Saveables(self._model + others, self.names) if self.names else None
         self._own_savers = [Saveables([variable]) for variable in self._own]
-        self._moving = sorted(filter(is_moving_statistic, variables), key=lambda each: each.name)
         self._variables, self._broadcast = variables, tf.no_op()
         if channel.group.size > 1:
             with tf.name_scope(None), tf.name_scope("gradwire_restore"):
@@ -76,18 +102,23 @@ class SharedVariables:
     def save(self, session: tf.Session, prefix: str) -> None:
         self._all_saver.save(session, prefix)
 
-    def restore(self, session: tf.Session, prefix: str) -> None:
-        shapes = require_variables(prefix, self._model)
-        self._model_saver.restore(session, prefix)
+    def restore(self, session: tf.Session, prefix: str, is_renamed: bool = True) -> None:
+        renaming_saver = self._renaming_saver if is_renamed else None
+        shapes = require_variables(prefix, self._model, self.names if is_renamed else None)
+        (renaming_saver or self._model_saver).restore(session, prefix)
         for variable, saver in zip(self._own, self._own_savers):
             if variable.op.name in shapes:
                 saver.restore(session, prefix)
 
-    def broadcast(self, session: tf.Session) -> None:
-        """Ranks that have drawn from one seed agree already, and spare a slow link the model."""
+    def broadcast(self, session: tf.Session, own: Collection[str] = ()) -> None:
+        """Ranks that have drawn from one seed agree already, and spare a slow link the model.
+
+        The `own` variables may differ, and the caller sets them again.
+        """
         if self._channel.group.size > 1:
             digest = hashlib.sha256()
-            for value in session.run(self._variables):
+            shared = [each for each in self._variables if PREFIX + each.op.name not in own]
+            for value in session.run(shared):
                 digest.update(np.ascontiguousarray(value).tobytes())
             if len(set(self._channel.allgather(session, digest.hexdigest()))) > 1:
                 session.run(self._broadcast)
@@ -108,19 +139,40 @@ class SharedVariables:
             return holding(session, self._positions, places)
         return holding(session, [*self._positions, self._step], [*places, step])
 
-    def average_moving_statistics(self, session: tf.Session) -> None:
-        """Batch normalisation sees only its own rank's examples."""
-        if self._channel.group.size > 1:
-            means = mean_over_ranks(self._channel, session, self._moving)
-            load_all(session, zip(self._moving, means))
+
+def saver_of(scaffold: Optional[tf.train.Scaffold]) -> Optional[tf.train.Saver]:
+    """The model's own, which a monitored session would use."""
+    savers = [scaffold and scaffold.saver, *tf.get_collection(tf.GraphKeys.SAVERS)]
+    return next((each for each in savers if isinstance(each, tf.train.Saver)), None)
 
 
-def require_variables(prefix: str, variables: Sequence[tf.Variable]) -> Dict[str, List[int]]:
+def saved_name(variable: tf.Variable, names: Optional[Names] = None) -> str:
+    """The parts of a partitioned variable share one."""
+    partition = compat.partition_of(variable)
+    usual = str(partition.full_name if partition else variable.op.name)
+    return (names or {}).get(variable.op.name, usual)
+
+
+def _renamed_by(saver: Optional[tf.train.Saver]) -> Names:
+    """A resume also needs the variables that it leaves out, whose names it may have given away."""
+    listed, names = compat.names_in(saver), {}
+    taken = set(listed.values())
+    for variable in tf.global_variables():
+        usual = saved_name(variable)
+        name = listed.get(variable.op.name, f"unlisted/{usual}" if usual in taken else usual)
+        if name != usual:
+            names[variable.op.name] = name
+    return names
+
+
+def require_variables(
+    prefix: str, variables: Sequence[tf.Variable], names: Optional[Names] = None
+) -> Dict[str, List[int]]:
     """The shapes in a checkpoint by name, once it is known to suit `variables`."""
     with reading(prefix) as alias:
         shapes: Dict[str, List[int]] = tf.train.load_checkpoint(alias).get_variable_to_shape_map()
     for variable in variables:
-        problem = _mismatch(variable, shapes)
+        problem = _mismatch(variable, saved_name(variable, names), shapes)
         if problem:
             raise UsageError(f"{prefix} is not a checkpoint of this model: {problem}.")
     return shapes
@@ -162,14 +214,8 @@ def is_iterator(saveable: SaveableObject) -> bool:
     return any(tensor.op.type == "SerializeIterator" for tensor in tensors)
 
 
-def is_moving_statistic(variable: tf.Variable) -> bool:
-    leaf = variable.op.name.rsplit("/", 1)[-1]
-    return bool(variable.dtype.is_floating and leaf.startswith(MOVING_STATISTICS))
-
-
-def _mismatch(variable: tf.Variable, shapes: Dict[str, List[int]]) -> Optional[str]:
+def _mismatch(variable: tf.Variable, name: str, shapes: Dict[str, List[int]]) -> Optional[str]:
     partition = compat.partition_of(variable)
-    name = partition.full_name if partition else variable.op.name
     shape = tf.TensorShape(partition.full_shape if partition else variable.shape)
     if name not in shapes:
         return f"it has no variable {name}"

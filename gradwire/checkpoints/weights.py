@@ -3,12 +3,14 @@
 import re
 import warnings
 from pathlib import Path
-from typing import Callable, Dict, Iterable, List, Sequence, Tuple, TypeVar
+from typing import Callable, Dict, Iterable, List, Optional, Sequence, Tuple, TypeVar
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.checkpoints import variables
+from gradwire.checkpoints.own_variables import MOVING_STATISTICS
 from gradwire.checkpoints.store import DamagedCheckpoint, Store, step_of
 from gradwire.errors import DataError, GradwireWarning
 
@@ -17,33 +19,34 @@ AVERAGE_SUFFIX = "/weight_average"
 T = TypeVar("T")
 
 
-def weights() -> List[tf.Variable]:
-    """The default graph's trainable variables, their averages, and moving statistics."""
-    moving = filter(variables.is_moving_statistic, tf.global_variables())
-    averages = [one for one in tf.global_variables() if one.op.name.endswith(AVERAGE_SUFFIX)]
-    return [*tf.trainable_variables(), *averages, *moving]
+def restore_weights(
+    session: tf.Session,
+    source: Path,
+    wanted: Sequence[tf.Variable],
+    saver: Optional[tf.train.Saver] = None,
+) -> str:
+    """From a checkpoint, or the newest readable one in a directory. Returns its prefix.
 
+    The model's own `saver` decides what must be there, and under which names.
+    """
+    listed = compat.names_in(saver)
 
-class WeightsReader:
-    def __init__(self, wanted: Sequence[tf.Variable]) -> None:
-        self._weights = wanted
-        self.prefix = ""
-        """Of the checkpoint that was restored."""
-        self._saveables = variables.Saveables(wanted)
+    def read(prefix: str) -> None:
+        needed = [each for each in wanted if not listed or each.op.name in listed]
+        shapes = variables.require_variables(prefix, needed, listed)
+        others = [each for each in wanted if each.op.name not in listed]
+        found = [each for each in others if variables.saved_name(each) in shapes]
+        variables.Saveables(found + variables.saveable_objects()).restore(session, prefix)
+        if saver and listed:
+            saver.build()
+            with variables.reading(prefix) as alias:
+                saver.restore(session, alias)
 
-    def restore(self, session: tf.Session, source: Path) -> int:
-        """Takes a checkpoint, or the newest readable one in a directory. Returns its step."""
-
-        def read(prefix: str) -> None:
-            variables.require_variables(prefix, self._weights)
-            self._saveables.restore(session, prefix)
-
-        self.prefix, _ = _from_newest_readable(source, read)
-        return max(0, step_of(self.prefix))
+    return _from_newest_readable(source, read)[0]
 
 
 def read_weights(source: Path, names: Iterable[str]) -> Tuple[str, Dict[str, np.ndarray]]:
-    """The checkpoint that `WeightsReader` would take, and those of `names` that it has."""
+    """The checkpoint that `restore_weights` would take, and those of `names` that it has."""
 
     def read(prefix: str) -> Dict[str, np.ndarray]:
         with variables.reading(prefix) as alias:
@@ -91,7 +94,7 @@ def shapes_in(source: Path) -> Dict[str, Tuple[int, ...]]:
         is_slot = ".OPTIMIZER_SLOT" in parts or any(
             shapes.get(owner) == shapes[name] for owner in owners
         )
-        is_moving = any(part.startswith(variables.MOVING_STATISTICS) for part in parts)
+        is_moving = any(part.startswith(MOVING_STATISTICS) for part in parts)
         return bool(types[name].is_floating and shapes[name] and not is_slot and not is_moving)
 
     return {name: tuple(shapes[name]) for name in sorted(shapes) if is_weight(name)}

@@ -67,9 +67,6 @@ def _refuse_unknown(fields: Dict[str, Any], path: Path) -> None:
         hint = f' It goes within "{homes[0]}".' if homes else did_you_mean(key, known)
         hint = hint or ' A model\'s parameters go within "params".'
         raise UsageError(f"{path}: a job has no setting {key!r}.{hint}")
-    for group in _FLAGS_WITHIN:
-        if not isinstance(fields.get(group, {}), dict):
-            raise UsageError(f'{path}: "{group}" must be an object, with names and values.')
 
 
 def _without_overruled(

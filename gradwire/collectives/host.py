@@ -3,7 +3,7 @@
 import json
 import pickle
 import struct
-from typing import Any, Callable, Dict, List, Tuple, TypeVar
+from typing import Any, Callable, Dict, List, Sequence, Tuple, TypeVar
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -51,6 +51,11 @@ class HostChannel:
         return total.reshape(values.shape) / self.group.size
 
 
+def allgather_numbers(group: Group, numbers: Sequence[int]) -> np.ndarray:
+    """A row for each rank, in one collective. All give equally many."""
+    return _gather_of(group)(np.array(numbers, np.int64)).view(np.int64).reshape(group.size, -1)
+
+
 def allgather_value(group: Group, value: T) -> List[T]:
     """Every rank's value, in rank order, for a caller that has no session of its own at hand.
 
@@ -60,16 +65,13 @@ def allgather_value(group: Group, value: T) -> List[T]:
         content, fault = pickle.dumps(value, pickle.HIGHEST_PROTOCOL), False
     except Exception as error:
         content, fault = repr(error).encode(), True
-    gather = _gather_of(group)
-    sizes, faults = (
-        gather(np.array([len(content), fault], np.int64)).view(np.int64).reshape(-1, 2).T
-    )
+    sizes, faults = allgather_numbers(group, [len(content), fault]).T
     if sizes.sum() > MAX_BYTES:
         raise UsageError(
             f"The ranks' values take {sizes.sum():,} bytes together, and one gather holds "
             f"{MAX_BYTES:,}. Gather them in parts."
         )
-    parts = np.split(gather(np.frombuffer(content, np.uint8)), np.cumsum(sizes)[:-1])
+    parts = np.split(_gather_of(group)(np.frombuffer(content, np.uint8)), np.cumsum(sizes)[:-1])
     for rank in np.flatnonzero(faults):
         raise UsageError(
             f"Rank {rank}'s value cannot be pickled: {parts[rank].tobytes().decode()}."

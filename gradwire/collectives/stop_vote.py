@@ -17,7 +17,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops, compat
 from gradwire.collectives.group import Group, collective_name
 from gradwire.collectives.host import HostChannel
-from gradwire.graphs import BRANCH, HOST, downstream, upstream
+from gradwire.graphs import BRANCH, HOST, downstream, op_of, upstream
 
 Ops = Set[tf.Operation]
 
@@ -88,7 +88,7 @@ class StopVote:
         runners = tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
         left = {op for op in ops if self._group.runs(op) and not compat.is_in_loop(op)}
         left -= upstream(op for runner in runners for op in runner.enqueue_ops)
-        steps = [getattr(op, "op", op) for op in tf.get_collection(tf.GraphKeys.TRAIN_OP)]
+        steps = list(map(op_of, tf.get_collection(tf.GraphKeys.TRAIN_OP)))
         commits = [op for op in ops if op.type == "GradwireCommit"]
         for end in steps + commits + sorted(left, key=lambda op: op.name):
             together = left & upstream([end]) if left else set()

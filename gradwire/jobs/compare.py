@@ -20,6 +20,7 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.job import scored_history
 from gradwire.jobs.request import CompareRequest, JobFlags, TrainRequest, filled
 from gradwire.jobs.spec import JobSpec, is_same_data, resolve, settable
+from gradwire.ownership import require_own
 from gradwire.report import comparison as table
 from gradwire.report.comparison import Run
 
@@ -37,6 +38,7 @@ def check(request: CompareRequest) -> None:
 def take_turn(request: CompareRequest, console: Console) -> None:
     out, everyone = Path(request.model_dir), Group.of_all_ranks()
     stored.refuse_model_directory(out, "compare")
+    require_own(out, [table.TABLE_NAME, table.PAGE_NAME])
     claim = directory.Claim(out)
     mine = Comparison.load(out, request.job) if everyone.rank == 0 else None
     hosts, (saved, *_) = zip(*allgather_value(everyone, [socket.gethostname(), mine]))

@@ -7,18 +7,22 @@ from typing import Iterator, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import ownership
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.file_transfer import FileTransfer
 from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel, allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators.loop.history import History
+from gradwire.estimators.loop import history
 from gradwire.graphs import session_config
 from gradwire.jobs import record, stored
+from gradwire.jobs.console import LOG_NAME
 from gradwire.jobs.ensemble import Ensemble
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import JobSpec
+
+_WRITTEN_FILES = (history.FILE_NAME, record.FILE_NAME, stored.RESULT, stored.REPORT, LOG_NAME)
 
 
 class Claim:
@@ -67,11 +71,19 @@ def read(model_dir: Path, flags: JobFlags) -> Saved:
     members = [model_dir] if ensemble is None else ensemble.directories(model_dir)
     # A later release's files are refused now, before any of them is replaced.
     for directory in {model_dir, *members}:
-        History(directory, 0)
+        history.History(directory, 0)
         record.read(directory)
         stored.read_result(directory)
         Store(directory).require_known_version()
     has_checkpoint = any(store.steps() or store.plain_checkpoint() for store in map(Store, members))
+    names = [*_WRITTEN_FILES, *([] if has_checkpoint else ["checkpoint"])]
+    for directory in {model_dir, *members}:
+        ownership.require_own(directory, names)
+        if not has_checkpoint and Store(directory).foreign_steps():
+            raise UsageError(
+                f"{directory} holds checkpoints that gradwire did not write, and would replace. "
+                "Choose another --model-dir; --init-from takes the weights of one."
+            )
     has_settings = (model_dir / stored.SETTINGS).exists()
     return Saved(has_checkpoint, JobSpec.load(model_dir, flags) if has_settings else None, ensemble)
 

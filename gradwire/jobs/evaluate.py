@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
+from gradwire.estimators.loop.history import EVENTS_FOLDER
 from gradwire.estimators.loop.trained import Model, Use
 from gradwire.estimators.task import Evaluation, Metrics
 from gradwire.gathering import allgather_object
@@ -22,11 +23,10 @@ from gradwire.jobs.job import Job, Member
 from gradwire.jobs.request import UseRequest
 from gradwire.jobs.results import Evaluated
 from gradwire.jobs.spec import JobSpec, differences, is_same_data
+from gradwire.ownership import require_own
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.events import EventFile
 from gradwire.runtime import leaving
-
-EVENTS_FOLDER = "eval"
 
 
 def evaluate(request: UseRequest, console: Console) -> None:
@@ -40,6 +40,7 @@ def evaluate(request: UseRequest, console: Console) -> None:
     notes = [f"it was trained with {', '.join(changes)}"] * bool(changes)
     notes += [f"{earlier.name} is not its last checkpoint"] if earlier else []
     out = _destination(job, data, request.out, changes)
+    require_own(out, [stored.RESULT, stored.REPORT])
     if notes:
         notes = [f"This is not the job's own result: {', and '.join(notes)}."]
         console.say(notes[0])

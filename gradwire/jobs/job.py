@@ -47,7 +47,11 @@ class Job(NamedTuple):
         if ensemble is None:
             return cls(spec, directory, [Member(spec, directory)], False)
         members = [
-            Member(ensemble.spec_of(number, spec), folder, ensemble.name_of(number, spec))
+            Member(
+                dataclasses.replace(ensemble.spec_of(number, spec), directory=folder),
+                folder,
+                ensemble.name_of(number, spec),
+            )
             for number, folder in enumerate(ensemble.directories(directory))
         ]
         return cls(spec, directory, members, True)

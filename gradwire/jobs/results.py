@@ -19,6 +19,7 @@ from gradwire.jobs.job import Job, Member
 from gradwire.jobs.spec import JobSpec
 from gradwire.jobs.stored import Result
 from gradwire.models.devices import has_gpu
+from gradwire.ownership import require_own
 from gradwire.pipelines.layout import Split
 from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
@@ -172,7 +173,7 @@ def publish(
     advice += [shown.advice] if shown.advice else []
     write_page = functools.partial(
         write_report,
-        out / "report.html",
+        out / stored.REPORT,
         title=f"{spec.title} with {job.describe_compression()}"
         + f": the majority vote of {len(job.members)}" * job.is_ensemble,
         notes=[data.description, *notes, *advice, *skipped],
@@ -199,8 +200,10 @@ def publish(
     # After `evaluate`, the ranks and times of training would be taken for its own.
     rows.update(summary if outcome.is_new else scored)
     files = {Path(name).stem.replace("_", " ").capitalize(): out / name for name in shown.tables}
-    files.update(Results=out / stored.RESULT, Report=out / "report.html")
+    files.update(Results=out / stored.RESULT, Report=out / stored.REPORT)
     with console.table_after(rows, **files):
+        # A task's own tables have no mark, but they come with a result.
+        require_own(out, [stored.REPORT, *({} if stored.read_result(out) else shown.tables)])
         for member, own in zip(job.members, result.get("members", ())):
             stored.write_result(out / member.directory.name, {"model": spec.model, **own})
         stored.write_result(out, result)

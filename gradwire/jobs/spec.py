@@ -19,6 +19,7 @@ from gradwire.jobs import stored
 from gradwire.jobs.request import JobFlags
 from gradwire.user_code import Reference, identity, is_reference
 
+_UNSTORED = ("code", "directory")
 _PARTS = ("compressor", "memory", "communicator")
 
 # With the task's own that say so. Any other change would leave a checkpoint meaning something else.
@@ -75,6 +76,8 @@ class JobSpec:
 
     code: Sequence[str] = dataclasses.field(default=(), compare=False)
     """`JobFlags.code`, which is never stored."""
+    directory: Optional[Path] = dataclasses.field(default=None, compare=False)
+    """The model directory, which is never stored either."""
 
     @classmethod
     def load(cls, model_dir: Path, flags: Optional[JobFlags] = None) -> "JobSpec":
@@ -84,14 +87,14 @@ class JobSpec:
         if fields is None:
             raise DataError(f"{model_dir} is not a model directory: it has no {stored.SETTINGS}.")
         with parsing(path):
-            saved = cls(**{"kernels": STOCK, **fields, "code": flags.code})
+            saved = cls(**{"kernels": STOCK, **fields, "code": flags.code, "directory": model_dir})
             model = _moved(saved.model, flags.model, catalog.TASKS)
             compressor = _moved(saved.grace["compressor"], flags.compressor, NAMES)
             grace = {**saved.grace, "compressor": compressor}
             return dataclasses.replace(saved, model=model, params={**saved.params}, grace=grace)
 
     def save(self, model_dir: Path) -> None:
-        fields = {name: value for name, value in vars(self).items() if name != "code"}
+        fields = {name: value for name, value in vars(self).items() if name not in _UNSTORED}
         write_stored(model_dir / stored.SETTINGS, stored.SETTINGS_VERSION, fields)
 
     @property
@@ -118,7 +121,9 @@ class JobSpec:
         precision = "fp32" if self.precision == "bf16" else self.precision
         params.update(precision=precision, loss_scale=self.loss_scale)
         grace = self.grace_params() if trains or self._may_load_compressor() else {}
-        return self.task_class({**params, "grace": {**grace, "compress_seed": self.seed}})
+        task = self.task_class({**params, "grace": {**grace, "compress_seed": self.seed}})
+        task.model_dir = self.directory
+        return task
 
     def use_kernels(self, trains: bool = True) -> str:
         """Returns those that this host runs. Only training rounds, so an export scores the same."""
@@ -151,7 +156,7 @@ class JobSpec:
         flat = {
             name: value
             for name, value in vars(self).items()
-            if name not in (*hidden, "chosen", "code")
+            if name not in (*hidden, "chosen", *_UNSTORED)
         }
         flat.update({**self.grace, **self.sync_params})
         own = {**self.params, **self.derived_params}

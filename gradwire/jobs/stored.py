@@ -1,14 +1,17 @@
 """The files that say what a folder holds. The command line reads them too, without any stack."""
 
+import json
+import re
 from pathlib import Path
-from typing import Any, Dict, Optional
+from typing import Any, Dict, Optional, Tuple
 
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
+from gradwire.ownership import require_own
 
 SETTINGS, ENSEMBLE, COMPARISON = "settings.json", "ensemble.json", "compare.json"
-RESULT, TRACE = "result.json", "trace.json"
+RESULT, REPORT, TRACE = "result.json", "report.html", "trace.json"
 
 # Version 1 has no `sync`, `sync_params` and `auto_reason`. Up to 2, `params` holds the derived
 # parameters too, and there are no `init_from`, `evaluations`, `patience`, `ranks`, `defaults` and
@@ -24,6 +27,20 @@ _ONCE_AMONG_THE_PARAMS = (
     *("num_users", "num_items", "ratings_fingerprint"),
 )
 
+_TYPES: Dict[Tuple[Any, str], Tuple[str, ...]] = {
+    (dict, "an object, with names and values"): (
+        *("params", "grace", "sync_params", "derived_params", "defaults", "chosen"),
+    ),
+    (str, "a string"): (
+        *("model", "preset", "data_path", "on_bad_record", "init_from", "kernels", "precision"),
+        *("sync", "compressor", "memory", "communicator", "data_fingerprint", "auto_reason"),
+    ),
+    ((int, str), "a whole number"): (
+        *("seed", "epochs", "checkpoint_every", "evaluations", "patience", "ranks"),
+    ),
+    ((int, float, str), 'a number or "dynamic"'): ("loss_scale",),
+}
+
 Result = Dict[str, Any]
 
 
@@ -33,6 +50,8 @@ def read_settings(path: Path, is_users: bool = False) -> Optional[Dict[str, Any]
     A user's own file needs no version.
     """
     fields = read_stored(path, SETTINGS_VERSION, SETTINGS_VERSION if is_users else None)
+    if fields is not None:
+        _check_types(fields, path)
     # A user's model may call a parameter of its own `num_classes`.
     if fields is not None and fields.get("model") in TASKS and "derived_params" not in fields:
         with parsing(path):
@@ -46,6 +65,20 @@ def read_settings(path: Path, is_users: bool = False) -> Optional[Dict[str, Any]
     return fields
 
 
+def _check_types(fields: Dict[str, Any], path: Path) -> None:
+    groups = [*(each for each in fields.values() if isinstance(each, dict)), fields]
+    for key, value in (pair for group in groups for pair in group.items()):
+        # No file name or command line can hold these.
+        if re.search("[\0\ud800-\udc7f\udd00-\udfff]", f"{key}{value}"):
+            raise MalformedFile(f"{path}: {key!r} holds a NUL, or half of a character.")
+    parts = fields["grace"] if isinstance(fields.get("grace"), dict) else {}
+    for key, value in {**parts, **fields}.items():
+        kinds, wanted = next((each for each in _TYPES if key in _TYPES[each]), (object, ""))
+        is_unset = value is None and kinds is not dict
+        if not is_unset and not isinstance(value, kinds):
+            raise MalformedFile(f'{path}: "{key}" must be {wanted}; got {json.dumps(value):.60}.')
+
+
 def read_result(model_dir: Path) -> Result:
     """Empty if there is none, or a garbled one, since an evaluation makes it anew."""
     try:
@@ -56,6 +89,7 @@ def read_result(model_dir: Path) -> Result:
 
 def write_result(out: Path, result: Result) -> None:
     read_result(out)  # Refuses to replace a later release's.
+    require_own(out, [RESULT])
     out.mkdir(parents=True, exist_ok=True)
     write_stored(out / RESULT, RESULT_VERSION, result)
 

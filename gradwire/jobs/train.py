@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Callable, List, NamedTuple, Optional, Tuple
 
+from gradwire import ownership
 from gradwire.cc_ops import kernel_choice
 from gradwire.checkpoints.resizing import check_size
 from gradwire.collectives.group import Group
@@ -36,6 +37,8 @@ from gradwire.pipelines.order import Order, steps_per_epoch
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.runtime import leaving
+
+_FILES_OF_MODELS = {"unet": (CALIBRATION, "held_out.csv"), "ncf": ("ids.npz",)}
 
 
 class _Layout(NamedTuple):
@@ -77,6 +80,8 @@ def train(
     _check_schedule(request, lay_out)
     if data.examples is None and not spec.task_class.defines("evaluate"):
         held_out.rehearse(spec.task(trains=False))
+    if everyone.rank == 0:
+        ownership.require_own(model_dir, _files_to_write(request, spec))
     if on_accepted and everyone.rank == 0:
         on_accepted(spec)
     claim.take()
@@ -93,7 +98,8 @@ def train(
         directory.save(model_dir, spec, ensemble)
         with reporting_storage_errors(model_dir):
             spec.task(trains=False).keep(data.examples, model_dir)
-            for stale in [] if saved.has_checkpoint else model_dir.glob(CALIBRATION):
+            stale = model_dir / CALIBRATION
+            if not saved.has_checkpoint and stale.is_file() and ownership.is_own(stale):
                 stale.unlink()
     job = Job.of(spec, model_dir, ensemble)
     notes = _announce(job, split, saved.has_checkpoint, caveats, console)
@@ -108,6 +114,16 @@ def train(
     if trained is not None:
         record.end(trained.ending.name.lower(), steps=[trained.first_step, trained.steps])
         _conclude(job, data, split, trained, request, notes, console)
+
+
+def _files_to_write(request: TrainRequest, spec: JobSpec) -> List[str]:
+    """Beside those that every job has."""
+    names = list(_FILES_OF_MODELS.get(spec.model, ()))
+    if request.profile:
+        names.append(stored.TRACE)
+    if request.layout.preprocessors == AUTO:
+        names += [tune.FILE_NAME, tune.CHART_NAME]
+    return names
 
 
 def _as_recipe(saved: Saved, request: TrainRequest) -> Saved:
@@ -132,7 +148,7 @@ def _resolved(request: TrainRequest, saved: Saved) -> JobSpec:
     spec = resolve(request.job, saved.spec and saved.spec.following_edits())
     if saved.spec and saved.has_checkpoint:
         spec = dataclasses.replace(spec, init_from=saved.spec.init_from)  # It has been used.
-    layout = request.layout
+    spec, layout = dataclasses.replace(spec, directory=Path(request.model_dir)), request.layout
     if layout.preprocessors or layout.also_compute or layout.pipeline not in (None, "local"):
         spec.require("A preprocessing rank", "open_data")
     return spec

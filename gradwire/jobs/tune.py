@@ -29,6 +29,7 @@ from gradwire.jobs.data import Data, open_data, with_params_chosen
 from gradwire.jobs.directory import Saved
 from gradwire.jobs.request import LayoutFlags, Request, TrainRequest, TuneRequest
 from gradwire.jobs.spec import JobSpec, resolve
+from gradwire.ownership import require_own
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Delivered, FeedOptions
@@ -52,6 +53,7 @@ def tune(request: TuneRequest, console: Console) -> None:
     out, everyone = Path(request.model_dir), Group.of_all_ranks()
     stored.refuse_model_directory(out, "tune")
     _require_not_newer(out)
+    require_own(out, [FILE_NAME, CHART_NAME])
     check(request)
     splits = all_splits(request.plan_for or everyone.size, request.layout.delivery or "shard")
     spec = with_params_chosen(resolve(request.job), request.job)

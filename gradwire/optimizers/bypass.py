@@ -11,7 +11,7 @@ from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 
 
-def _is_exchange(op: tf.Operation) -> bool:
+def is_exchange(op: tf.Operation) -> bool:
     return op.type in EXCHANGES or op.type == "GradwireCommit"
 
 
@@ -21,8 +21,8 @@ def find_bypassed(pairs: GradsAndVars, exchanged_variables: Collection[str]) -> 
     for gradient, variable in pairs:
         if not isinstance(gradient, (tf.Tensor, tf.IndexedSlices)):
             continue
-        sources = upstream([gradient.op], stop_at=_is_exchange)
-        if any(map(_is_exchange, sources)):
+        sources = upstream([gradient.op], stop_at=is_exchange)
+        if any(map(is_exchange, sources)):
             continue
         # Exchanged gradients may come back through a feed, or a variable that sums them.
         is_derived_here = any("gradients" in op.name for op in sources if op.inputs)

@@ -1,11 +1,11 @@
-"""Writes TensorBoard's event files."""
+"""Writes and reads TensorBoard's event files."""
 
 import contextlib
 import os
 import socket
 import time
 from pathlib import Path
-from typing import Optional
+from typing import Dict, Optional
 
 import tensorflow.compat.v1 as tf
 
@@ -41,3 +41,14 @@ class EventFile:
         if writer is not None:
             with contextlib.suppress(tf.errors.OpError):
                 writer.close()
+
+
+def read_scalars(directory: Path) -> Dict[int, Dict[str, Optional[float]]]:
+    """The latest for each step, as far as the files are whole."""
+    scalars: Dict[int, Dict[str, Optional[float]]] = {}
+    for path in sorted(directory.glob("events.out.tfevents.*")):
+        with contextlib.suppress(tf.errors.OpError):
+            for event in tf.train.summary_iterator(os.fsencode(path)):
+                if event.summary.value:
+                    scalars[event.step] = {one.tag: one.simple_value for one in event.summary.value}
+    return scalars

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.store import Manifest, Store
-from gradwire.checkpoints.weights import WeightsReader
+from gradwire.checkpoints.weights import restore_weights
 from gradwire.compression import Allgather, TopKCompressor
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from tests import user_parts
@@ -129,7 +129,7 @@ def test_a_damaged_checkpoint_is_kept_but_hides_no_earlier_end(shared_dir, last_
     from_all_ranks(None)
     weights = tf.get_variable("w0", [60])
     with tf.Session() as session:
-        assert WeightsReader([weights]).restore(session, shared_dir) == last_step
+        assert restore_weights(session, shared_dir, [weights]).endswith(f"-{last_step}")
         np.testing.assert_array_equal(session.run(weights), values[0])
     assert tf.train.load_variable(str(shared_dir), "global_step") == last_step
     assert tf.train.load_variable(str(shared_dir / "damaged/model.ckpt-6"), "global_step") == 6

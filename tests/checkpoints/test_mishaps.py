@@ -11,7 +11,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.checkpoints.weights import WeightsReader
+from gradwire.checkpoints.weights import restore_weights
 from gradwire.files import StorageError
 from gradwire.pipelines import Pipeline
 from gradwire.runtime.failure import failure_from
@@ -51,7 +51,8 @@ def test_a_plain_checkpoint_is_found_under_a_name_like_a_pattern(shared_dir):
     folder, weight = shared_dir / "run[lr=0.1]", tf.get_variable("w", initializer=7.0)
     on_first(lambda: tf.train.Saver().save(started_session(), str(folder / "w[1]"), 5))
     with tf.Session() as session:
-        assert WeightsReader([weight]).restore(session, folder) == 5 and session.run(weight) == 7
+        assert restore_weights(session, folder, [weight]).endswith("-5")
+        assert session.run(weight) == 7
 
 
 def test_an_estimator_is_told_of_a_name_that_tensorflow_misreads(shared_dir):

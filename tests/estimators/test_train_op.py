@@ -4,14 +4,16 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+import gradwire.tensorflow as hvd
+from gradwire import kungfu
+from gradwire.errors import UsageError
 from gradwire.estimators.train_op import divergence_in, train_step
-from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, started_session
-
-pytestmark = pytest.mark.ranks(1, 2, 3)
+from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, started_session, topk
 
 SGD = tf.train.GradientDescentOptimizer
 
 
+@pytest.mark.ranks(1, 2, 3)
 def test_without_loss_scaling_one_ranks_nan_ends_all_before_any_update(ranks):
     model = LinearLoss([(10,)])
     step = train_step(SGD(1), model.loss, {"grace": {"compressor": "topk", "compress_ratio": 0.1}})
@@ -24,6 +26,7 @@ def test_without_loss_scaling_one_ranks_nan_ends_all_before_any_update(ranks):
     assert f"the loss of rank {ranks - 1} is nan at step 1" in divergence_in(caught.value)
 
 
+@pytest.mark.ranks(1, 2, 3)
 def test_with_loss_scaling_the_fiftieth_skip_in_a_row_ends_all():
     model = LinearLoss([(10,)])
     step = train_step(SGD(1), model.loss, {"loss_scale": "dynamic"})
@@ -36,6 +39,7 @@ def test_with_loss_scaling_the_fiftieth_skip_in_a_row_ends_all():
             session.run(step[:2], model.feed(60, np.nan))
 
 
+@pytest.mark.ranks(1, 2, 3)
 def test_each_of_two_steps_in_one_graph_has_its_own_guard():
     scaled, plain = LinearLoss([(10,)]), LinearLoss([(10,)])
     first = train_step(SGD(1), scaled.loss, {"loss_scale": 8})
@@ -46,3 +50,32 @@ def test_each_of_two_steps_in_one_graph_has_its_own_guard():
         with pytest.raises(tf.errors.InvalidArgumentError, match="diverged"):
             session.run(second.op, plain.feed(1, np.nan))
         assert np.isfinite(session.run(scaled.variables + plain.variables)).all()
+
+
+class Wrapper(tf.train.Optimizer):
+    def __init__(self, inner):
+        super().__init__(False, "Wrapper")
+        self.compute_gradients = inner.compute_gradients
+        self.apply_gradients = inner.apply_gradients
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["horovod", "grace", "averaging"])
+def test_an_optimizer_that_exchanges_is_refused_within_any_wrapper(kind):
+    inner = {
+        "horovod": hvd.DistributedOptimizer,
+        "grace": lambda optimizer: hvd.DistributedOptimizer(optimizer, grace=topk()),
+        "averaging": kungfu.SynchronousAveragingOptimizer,
+    }[kind](SGD(1))
+    with pytest.raises(UsageError, match="Leave DistributedOptimizer out"):
+        train_step(Wrapper(inner), LinearLoss([(10,)]).loss, {})
+
+
+@pytest.mark.ranks(1, 2, 3)
+def test_neither_a_modules_name_nor_a_collective_in_the_model_is_an_exchange():
+    weight = tf.Variable(1.0)
+    optimizer = type("Descent", (SGD,), {"__module__": "train_with_horovod"})(1)
+    step = train_step(optimizer, hvd.allreduce(3 * weight), {})
+    with started_session() as session:
+        session.run(step.op)
+        assert session.run(weight) == pytest.approx(-2)

@@ -1,9 +1,14 @@
 """The best checkpoint, `--patience`, `--checkpoint`, and held-out metrics in TensorBoard."""
 
+import os
+import signal
+from unittest import mock
+
 import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
+from gradwire.runtime import leaving
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
@@ -59,3 +64,41 @@ def test_without_metrics_the_lowest_loss_is_best(shared_dir):
     flags = write_model(shared_dir, ('METRICS = {"nearness": "max"}', ""))
     run(*flags, "--evaluations", 4)
     assert result_in(shared_dir / "job")["best"]["step"] == 4
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("stopped_at", [4, 5, 7])
+def test_a_stop_changes_neither_the_patience_nor_the_best(shared_dir, stopped_at):
+    signalling = f"""
+    class Signal(tf.train.SessionRunHook):
+        def after_run(self, context, values):
+            import os
+            if context.session.run("global_step:0") == {stopped_at}:
+                os.kill(os.getpid(), 15)
+    """
+    peak = ("weight - 3", "weight - 4.9")
+    hook = ("=train_op)", "=train_op, training_hooks=[Signal()])")
+    flags, job = write_model(shared_dir, peak, hook, more=signalling), shared_dir / "job"
+    length = ("--set", "count=200", "--steps", 40, "--checkpoint-every", 4, "--patience", 2)
+    # In place of the end of the process, which the other tests share.
+    leaves = mock.patch.object(leaving, "exit_after_stop", side_effect=InterruptedError)
+    state = mock.patch.object(leaving._State, "is_asked_to_stop", False)
+    with state, leaves, pytest.raises(InterruptedError):
+        run(*flags, *length)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    assert kept_steps(job)[-1] < 12
+    assert "Stopped at step 12" in run(*flags)
+    assert result_in(job)["best"]["step"] == 4
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("kept_bytes", [200, 1, None])
+def test_the_best_outlives_the_history(shared_dir, kept_bytes):
+    flags, job = write_model(shared_dir), shared_dir / "job"
+    run(*flags, "--set", "count=200", "--steps", 7, "--evaluations", 7)
+    if kept_bytes:
+        os.truncate(job / "history.json", kept_bytes)
+    else:
+        (job / "history.json").unlink()
+    run(*flags, "--steps", 9, "--evaluations", 9)
+    assert kept_steps(job) == [3, 7, 8, 9] and result_in(job)["best"]["step"] == 3

@@ -16,6 +16,7 @@ from gradwire.collectives.group import Group
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from tests.graph_helpers import from_all_ranks
 from tests.jobs.commands import run
+from tests.jobs.plain_models import write_model
 from tests.jobs.served import served
 
 NCF = (
@@ -146,3 +147,44 @@ def test_grown_ratings_keep_each_ids_row(shared_dir):
     assert len(predicted(old)["ann"]) == 4
     run("--model-dir", old)
     assert (old / "ids.npz").exists()
+
+
+LAYERED = """
+def layers(values, params):
+    frozen, head = params["name"] or (False, "head")
+    shift = tf.get_variable("shift", initializer=0.0, trainable=False)
+    body = tf.layers.dense(values[:, None] + shift, 3, name="body", trainable=not frozen)
+    return tf.layers.dense(tf.layers.dense(body, 3, name="neck"), 1, name=head)
+
+def averaged(train_op):
+    with tf.control_dependencies([train_op]):
+        return tf.train.ExponentialMovingAverage(0.5, name="average").apply()
+"""
+WITH_LAYERS = [
+    ("-weight + 0 * tf.reduce_sum(labels)", "1e-3 * tf.reduce_mean(layers(labels, params))"),
+    ('tf.get_variable("weight", initializer=0.0)', "tf.constant(0.0)"),
+]
+
+
+@pytest.mark.ranks(1)
+def test_frozen_layers_are_taken_and_a_new_head_may_have_a_new_name(shared_dir):
+    shifted = ("initializer=0.0, trainable", "initializer=7.0, trainable")
+    first = write_model(shared_dir, *WITH_LAYERS, shifted, more=LAYERED, name="first.py")
+    run(*first, "--seed", 5)
+    averages = ("train_op=train_op", "train_op=averaged(train_op)")
+    model = write_model(shared_dir, *WITH_LAYERS, averages, more=LAYERED)[:2]
+    start = ("--init-from", shared_dir / "job", "--steps", 0, "--set")
+    said = run(*model, *start, 'name=[true, "new_head"]', "--model-dir", shared_dir / "tuned")
+    assert "Took 5 of 7 weights" in said and "starts anew: new_head/kernel (not there)" in said
+    source, tuned = saved_in(shared_dir / "job"), saved_in(shared_dir / "tuned")
+    for name in ("shift", "body/kernel", "body/bias", "neck/kernel"):
+        np.testing.assert_array_equal(tuned[name], source[name])
+    np.testing.assert_array_equal(tuned["neck/kernel/average"], source["neck/kernel"])
+
+    # A new layer below those of the checkpoint is no head, and a frozen one would stay random.
+    for name, frozen, layer in (("body", "false", "other"), ("head", "true", "fixed")):
+        old = 'name="body"' if name == "body" else "name=head"
+        new = f'name="{layer}"' + (", trainable=False" if name == "head" else "")
+        model = write_model(shared_dir, *WITH_LAYERS, (old, new), more=LAYERED, name=f"{layer}.py")
+        with pytest.raises(UsageError, match=f"it has no variable {layer}/kernel"):
+            run(*model[:2], *start, f'name=[{frozen}, "head"]', "--model-dir", shared_dir / layer)

@@ -294,3 +294,43 @@ def test_the_stated_factor_is_the_one_that_the_optimizer_gets(model, compressor,
         rate = session.run(tf.convert_to_tensor(made[0]._lr if adam else made[0]._learning_rate))
     assert task.learning_rate_factor() == pytest.approx(factor)
     assert rate == pytest.approx(factor * job.params["learning_rate"])
+
+
+@pytest.mark.parametrize(
+    "command, name, text",
+    [
+        ("train", "result.json", '{"score": 1}\n{"score": 2}\n'),
+        ("train", "result.json", '{"version": 1, "score": 1}'),
+        ("train", "history.json", '{"loss": [3, 2]}'),
+        ("train", "runs.json", "[]"),
+        ("train", "report.html", "<!DOCTYPE html><p>Mine"),
+        ("train", "train.log", "2020-01-01 10:00:00,123 INFO epoch 1"),
+        ("train", "checkpoint", "PK"),
+        ("train", "model.ckpt-2.index", "x"),
+        ("train --profile", "trace.json", '{"traceEvents": []}'),
+        ("train --model unet", "calibration.json", '{"focal_length": 35}'),
+        ("train --model unet", "held_out.csv", "image,label"),
+        ("compare", "compare.csv", "model,score"),
+        ("tune", "tune.json", '{"best": 1}'),
+        ("pipeline", "result.json", "{}"),
+    ],
+)
+def test_another_tools_file_is_not_replaced(shared_dir, command, name, text):
+    (shared_dir / name).write_text(text)
+    name_of_command, *flags = command.split()
+    model = () if "--model" in flags else TINY
+    with pytest.raises(UsageError, match="not written by gradwire|gradwire did not write"):
+        run(name_of_command, *model, *flags, "--model-dir", shared_dir)
+    assert {path.name for path in shared_dir.iterdir()} <= {name, "lock"}
+    assert (shared_dir / name).read_text() == text
+
+
+def test_another_tools_file_stays_beside_a_job_that_does_not_need_its_name(shared_dir):
+    for folder, name in (("job", "calibration.json"), ("out", "result.json")):
+        (shared_dir / folder).mkdir()
+        (shared_dir / folder / name).write_text('{"mine": 1}')
+    job = trained(shared_dir)
+    with pytest.raises(UsageError, match="result.json was not written by gradwire"):
+        run("evaluate", "--model-dir", job, "--out", shared_dir / "out")
+    for path in (job / "calibration.json", shared_dir / "out/result.json"):
+        assert path.read_text() == '{"mine": 1}'

@@ -70,6 +70,15 @@ def test_a_config_may_be_written_by_hand(shared_dir, encoding):
         ('{"grace": {"compressor": "topq"}}', "Did you mean topk"),
         ('{"seed": 1,}', "line 1 column 12"),
         ("[]", "not a JSON object"),
+        ('{"model": 3}', '"model" must be a string; got 3'),
+        ('{"data_path": ["a"]}', '"data_path" must be a string'),
+        ('{"grace": {"compressor": {}}}', '"compressor" must be a string'),
+        ('{"seed": [1]}', '"seed" must be a whole number'),
+        ('{"params": null}', '"params" must be an object'),
+        ('{"version": "4"}', '"version" must be a whole number'),
+        (r'{"data_path": "a\u0000b"}', "'data_path' holds a NUL"),
+        (r'{"params": {"encoder": "\ud800"}}', "'encoder' holds a NUL, or half of a character"),
+        ('{"params": {"shrink": ' + "[" * 2000, '"shrink" is nested more than 32 levels'),
     ],
 )
 def test_a_fault_in_a_config_is_named_with_its_file(shared_dir, text, message):
@@ -77,6 +86,13 @@ def test_a_fault_in_a_config_is_named_with_its_file(shared_dir, text, message):
     with pytest.raises(UsageError, match=f"my.json.*{message}"):
         run("--config", shared_dir / "my.json", "--model-dir", shared_dir / "job")
     assert not (shared_dir / "job").exists()
+
+
+def test_a_huge_config_is_refused_unread(shared_dir):
+    with (shared_dir / "my.json").open("wb") as file:
+        file.truncate(3 << 30)
+    with pytest.raises(UsageError, match="my.json cannot be read: it is larger than 32 MiB"):
+        run("--config", shared_dir / "my.json", "--model-dir", shared_dir / "job")
 
 
 def test_the_folder_records_each_run_and_keeps_a_log(shared_dir):

@@ -15,6 +15,7 @@ from gradwire.estimators.loop import held_out, training_input
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import PLAIN, RECORDING, write_model
+from tests.jobs.test_fine_tuning import saved_in
 from tests.ranks import run_cli
 
 SHARDS_ITSELF = [
@@ -117,11 +118,10 @@ def test_a_moving_average_that_is_never_updated_is_named(shared_dir, training, f
 
 
 @pytest.mark.ranks(1)
-def test_unused_hooks_and_a_long_evaluation_get_warnings(shared_dir):
-    hooks = ("=metrics)", "=metrics, evaluation_hooks=[tf.train.SessionRunHook()])")
+def test_a_long_evaluation_gets_a_warning(shared_dir):
     with mock.patch.object(held_out, "SUSPECT_SECONDS", 0):
-        text = warnings_of(*write_model(shared_dir, hooks))
-    assert text.count("evaluation_hooks are not run") == text.count("read until it ends") == 1
+        text = warnings_of(*write_model(shared_dir))
+    assert text.count("read until it ends") == 1
 
 
 @pytest.mark.ranks(1)
@@ -282,3 +282,27 @@ def test_the_flags_of_the_exchange_reach_minimize(shared_dir, more):
     settings = json.loads((shared_dir / "job/settings.json").read_text())
     assert any("loss_scale" in name for name, _ in saved) == ("fp16" in more)
     assert bool(settings["auto_reason"]) == ("auto" in more)
+
+
+@pytest.mark.ranks(2)
+def test_variables_that_follow_a_ranks_examples_resume_exactly_whenever_it_saves(shared_dir):
+    centred = """
+    def centred(values):
+        centre = tf.get_variable("centre", initializer=0.0, trainable=False, use_resource=True)
+        before = centre.read_value()
+        tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, centre.assign(before / 2 + values[0]))
+        normalised = tf.layers.batch_normalization(
+            values[:, None], training=True, renorm=True, renorm_momentum=0.5, momentum=0.5
+        )
+        return tf.tanh(values / 9 - before / 9) + tf.sin(normalised[:, 0])
+    """
+    change = ("reduce_mean(labels)", "reduce_mean(centred(labels))")
+    flags = write_model(shared_dir, RECORDING, change, more=centred)
+    run(*flags, "--steps", 3, "--checkpoint-every", 1), run(*flags, "--steps", 6)
+    run(*flags[:2], "--model-dir", shared_dir / "whole", "--steps", 6)
+    resumed, whole = saved_in(shared_dir / "job"), saved_in(shared_dir / "whole")
+    del resumed["gradwire_input_place"], whole["gradwire_input_place"]
+    np.testing.assert_equal(resumed, whole)
+    means = np.arange(24).reshape(6, 4).mean(1)
+    expected = means @ 0.5 ** np.arange(6, 0, -1)
+    assert whole["batch_normalization/moving_mean"] == pytest.approx([expected])

@@ -1,0 +1,60 @@
+"""What a model function asks of its training session: its scaffold, its hooks and its saver."""
+
+import os
+from pathlib import Path
+from typing import Any, Callable, List
+
+import tensorflow.compat.v1 as tf
+
+from gradwire import compat
+from gradwire.checkpoints.session_guards import keep_events_apart
+from gradwire.checkpoints.variables import saver_of
+from gradwire.collectives.group import Group
+
+
+class ModelHooks:
+    """Built in the training graph.
+
+    A `CheckpointSaverHook` for the job's own folder is not run, since its checkpoints would push
+    the job's out. The job takes its saver and its listeners.
+    """
+
+    def __init__(self, spec: tf.estimator.EstimatorSpec, directory: Path) -> None:
+        is_first = Group().rank == 0
+        self.saver = saver_of(spec.scaffold)
+        self.hooks: List[tf.train.SessionRunHook] = []
+        self.listeners: List[tf.train.CheckpointSaverListener] = []
+        self.has_any = bool(spec.training_hooks or spec.training_chief_hooks)
+        """On any rank."""
+        for hook in [*spec.training_hooks, *spec.training_chief_hooks]:
+            folder = compat.directory_of(hook)
+            if folder and os.path.realpath(folder) == os.path.realpath(directory):
+                saver, listeners = compat.saver_and_listeners(hook)
+                self.saver = saver or self.saver
+                self.listeners += listeners if is_first else []
+            elif is_first or hook in spec.training_hooks:
+                self.hooks.append(hook)
+        if self.has_any:
+            keep_events_apart(directory)
+
+
+class RestoringScaffold:
+    """A scaffold whose session calls `restore` where TensorFlow would read a checkpoint.
+
+    That is before the local variables are set and before any hook sees the session. Its `init_fn`
+    is left to `restore`, which needs it only for a new job.
+    """
+
+    def __init__(self, scaffold: tf.train.Scaffold, restore: Callable[[tf.Session], None]) -> None:
+        self._scaffold, self._restore = scaffold, restore
+        self._variables = tf.global_variables() if scaffold.init_op is not None else []
+        self._are_set = [tf.is_variable_initialized(each) for each in self._variables]
+
+    def init_fn(self, session: tf.Session) -> None:
+        # The model's own `init_op` knows nothing of the variables that were built after it.
+        pairs = zip(self._variables, session.run(self._are_set))
+        session.run([each.initializer for each, is_set in pairs if not is_set])
+        self._restore(session)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._scaffold, name)

@@ -1,0 +1,112 @@
+"""However the ranks' `input_fn`s come to differ, each example is used once."""
+
+import csv
+
+import pytest
+
+from tests.cli.jobs import result_in
+from tests.jobs.commands import run
+from tests.jobs.plain_models import write_model
+from tests.jobs.test_fine_tuning import saved_in
+
+HEAD = """
+import os, time
+import horovod.tensorflow as hvd
+import numpy as np
+
+Dataset, fresh = tf.data.Dataset, np.random.RandomState
+interleave = tf.data.experimental.parallel_interleave
+
+def slowly(number):
+    def wait(number):
+        time.sleep(os.urandom(1)[0] / 1e5)
+        return number
+    return tf.reshape(tf.py_func(wait, [number], tf.int64), [])
+
+def files(each=lambda number: number):
+    return lambda file: Dataset.range(6 * file, 6 * file + 6).map(each)
+
+def generated(numbers):
+    return Dataset.from_generator(numbers, tf.int64, [])
+
+def racing(numbers):
+    options = tf.data.Options()
+    options.experimental_deterministic = False
+    return numbers.map(slowly, 4).with_options(options)
+"""
+# Whether rank 0 has to send batches, and the numbers from 0 to 23.
+INPUTS = {
+    "sloppy": (False, "Dataset.range(4).apply(interleave(files(slowly), 4, sloppy=True))"),
+    "not_deterministic": (False, "racing(Dataset.range(24))"),
+    "seeded_by_rank": (False, "Dataset.range(24).shuffle(24, seed=hvd.rank())"),
+    "listed_in_any_order": (
+        False,
+        "Dataset.from_tensor_slices(np.roll(range(4), RANK)).flat_map(files())",
+    ),
+    "unseeded_generator": (True, "generated(lambda: fresh().permutation(24))"),
+    "same_generator": (False, "generated(lambda: np.random.permutation(24))"),
+    "shard": (False, "Dataset.range(24).shard(hvd.size(), hvd.rank())"),
+    "slice": (False, "Dataset.from_tensor_slices(np.arange(24)[RANK::3])"),
+    "filter": (False, "Dataset.range(24).filter(lambda n: tf.equal(n % 3, RANK))"),
+    "mask": (
+        False,
+        "Dataset.from_tensor_slices((np.arange(24), np.arange(24) % hvd.size() == hvd.rank()))"
+        ".filter(lambda n, is_mine: is_mine).map(lambda n, _: n)",
+    ),
+    "sharded_generator": (False, "generated(lambda: range(hvd.rank(), 24, hvd.size()))"),
+    "generator_with_constants": (False, "generated(lambda: range(MY_RANK, 24, 3))"),
+}
+# The gradient counts how often training has met each number, and so does the metric.
+COUNTING = [
+    ("initializer=0.0", "initializer=[0.0] * 24"),
+    ('weight * features["x"]', 'features["x"]'),
+    ("-weight + 0 * tf.reduce_sum(labels)", "-3 * tf.reduce_sum(weight * counts(labels))"),
+    ("tf.metrics.mean(-abs(weight - 3))", "tf.metrics.mean(0.0)"),
+    ("tf.metrics.mean(labels)", "totals(counts(labels))"),
+]
+TAIL = """
+RANK = np.int64(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+
+def counts(numbers):
+    return tf.reduce_sum(tf.one_hot(tf.cast(numbers, tf.int32), 24), 0)
+
+def totals(values):
+    total = tf.Variable(tf.zeros([24]), False, [tf.GraphKeys.LOCAL_VARIABLES])
+    return total.value(), total.assign_add(values)
+"""
+
+
+def write_input(folder, name, *changes):
+    source = ('tf.data.Dataset.range(params["count"])', INPUTS[name][1])
+    constant = "MY_RANK = int(RANK)" if "MY_RANK" in source[1] else ""
+    return write_model(folder, source, *COUNTING, *changes, more=HEAD + TAIL + constant)
+
+
+def evaluated(folder):
+    return [result_in(folder)["metrics"][f"x[{number}]"] for number in range(24)]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", INPUTS)
+def test_training_evaluation_and_prediction_use_each_example_once(name, shared_dir):
+    flags, job = write_input(shared_dir, name), shared_dir / "job"
+    said = run(*flags, "--steps", 100)
+    assert "data ended at step 4 " in said and ("rank 0 sends" in said) == INPUTS[name][0]
+    assert saved_in(job)["weight"] == pytest.approx([1] * 24)
+    assert evaluated(job) == [1] * 24
+    run("predict", *flags)
+    with (job / "predictions/predictions.csv").open() as table:
+        numbers = [float(row["y"]) for row in csv.DictReader(table)]
+    assert (numbers if name == "shard" else sorted(numbers)) == list(range(24))
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", ["same_generator", "sharded_generator"])
+def test_a_resumed_job_goes_on_in_the_data_and_one_rank_can_score_all_of_it(name, shared_dir):
+    no_sum = ("total.assign_add(values)", "total.assign(total + values)")
+    stop = "training_chief_hooks=[tf.train.StopAtStepHook(num_steps=2)]"
+    flags = write_input(shared_dir, name, no_sum, ("=train_op)", f"=train_op, {stop})"))
+    assert "stopped the job at step 2" in run(*flags, "--steps", 100)
+    run(*flags)
+    assert saved_in(shared_dir / "job")["weight"] == pytest.approx([1] * 24)
+    assert evaluated(shared_dir / "job") == [1] * 24
