@@ -52,7 +52,7 @@ class Recorded(NamedTuple):
     row_bytes: tf.Tensor
     """The part of `traffic.dense` that is rows of embeddings."""
     scaler: Optional[LossScaleOptimizer]
-    count: Optional[tf.Operation]
+    increment: Optional[tf.Operation]
     """The op that increments the global step, if it has one."""
     slots: List[tf.Variable]
     """The variables that the optimizer has made."""
@@ -74,13 +74,13 @@ def steps_in(train_op: Union[tf.Operation, tf.Tensor]) -> List[Recorded]:
             "model_fn's train_op exchanges no gradients, so each rank would train alone. Write "
             "train_op=gradwire.estimators.minimize(optimizer, loss, params)."
         )
-    counting = [each for each in found if each.count is not None][-1:]
+    counting = [each for each in found if each.increment is not None][-1:]
     return counting + [each for each in found if not any(each is one for one in counting)]
 
 
 def counting_once(train_op: tf.Operation, first: Recorded) -> tf.Operation:
     """The op to run in place of `train_op`, whoever counts the global step in it."""
-    count, counted = first.count, first.step.op
+    count, counted = first.increment, first.step.op
     if count is None:
         train_op = counted = count = global_step.count_after(train_op, first.step.applied)
     global_step.keep_one_count(op_of(train_op), count, counted)

@@ -132,7 +132,7 @@ def dealt(
         lacking = np.flatnonzero(digests[0] != digests.diagonal()).tolist()
         if lacking:
             on_sending()
-            mine = {rank: window[rank] for rank in lacking} if group.rank == 0 else None
+            mine = {rank: window[rank] for rank in lacking} if group.rank == 0 else {}
             window[group.rank] = allgather_value(group, mine)[0].get(group.rank, window[group.rank])
         yield window[group.rank]
 
