@@ -1,5 +1,6 @@
 """Finds published ResNet-18 weights, and names and orders them as `ResNetUNet` does."""
 
+import os
 import re
 from pathlib import Path
 from typing import Dict
@@ -14,6 +15,7 @@ from gradwire.models.resnet_unet import STAGES
 NONE, PUBLISHED = "none", "timm/resnet18.a1_in1k"
 
 _FILE_NAME = "model.safetensors"
+_PINNED = {PUBLISHED: "491b427b45c94c7fb0e78b5474cc919aff584bbf"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _PURPOSE = "A pretrained encoder"
 _LEAVES = {
@@ -32,11 +34,32 @@ def locate(encoder: str) -> Path:
         if not path.is_file():
             raise DataError(f"encoder={encoder}: there is no file {path}.")
         return path
+    return _from_hub(encoder)
+
+
+def _from_hub(encoder: str) -> Path:
+    """A pinned revision in the cache needs no request. If one fails, the cache's latest serves."""
     hub = import_needed("huggingface_hub", _PURPOSE)
     import_needed("huggingface_hub.utils", _PURPOSE).disable_progress_bars()
+    # The last client for Python 3.7 is older than these two variables.
+    cache = os.path.expanduser(os.path.expandvars(os.environ.get("HF_HUB_CACHE", ""))) or None
+    token = os.environ.get("HF_TOKEN", "").strip() or None
+    if hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN:
+        token = None
+    revision = _PINNED.get(encoder)
+    cached = hub.try_to_load_from_cache(encoder, _FILE_NAME, cache, revision)
+    if revision and isinstance(cached, str):
+        return Path(cached)
     try:
-        return Path(hub.hf_hub_download(encoder, _FILE_NAME))
+        return Path(
+            hub.hf_hub_download(
+                encoder, _FILE_NAME, revision=revision, cache_dir=cache, token=token
+            )
+        )
     except (OSError, ValueError) as error:
+        cached = hub.try_to_load_from_cache(encoder, _FILE_NAME, cache)
+        if isinstance(cached, str):
+            return Path(cached)
         cause = " ".join(str(error).split())[:160].rstrip(".")
         raise SetupError(f"{encoder} is no folder, and cannot be downloaded: {cause}.") from None
 

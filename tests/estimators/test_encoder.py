@@ -1,6 +1,10 @@
+import http.server
+import threading
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from huggingface_hub import constants, file_download
 from safetensors.numpy import save_file
 
 from gradwire.errors import DataError, SetupError
@@ -62,3 +66,49 @@ def test_other_files_are_refused_by_name(tmp_path):
         encoded(file, IMAGE)
     with pytest.raises(DataError, match="there is no file"):
         encoded(tmp_path / "absent", IMAGE)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A Hub on loopback that answers with its `status`, and notes each request's token."""
+
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            server.tokens.append(self.headers["Authorization"])
+            self.send_error(server.status)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        server.tokens, server.status = [], 503
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/{{revision}}/{{filename}}"
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setenv("HF_TOKEN", "made-up")
+        yield server
+        server.shutdown()
+
+
+def cached(cache, name, revision):
+    home = cache / f"models--{name.replace('/', '--')}"
+    file = home / "snapshots" / revision / "model.safetensors"
+    for path, text in ((file, ""), (home / "refs" / "main", revision)):
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    return file
+
+
+@pytest.mark.parametrize("status", [403, 429, 503])
+@pytest.mark.parametrize("name", [encoder.PUBLISHED, "generated/resnet18"])
+def test_the_cache_serves_when_the_hub_refuses(tmp_path, hub, name, status):
+    hub.status = status
+    with pytest.raises(SetupError, match=str(status)):
+        encoder.locate(name)
+    file = cached(tmp_path, name, "0" * 40)
+    assert encoder.locate(name) == file and hub.tokens == ["Bearer made-up"] * 2
+
+
+def test_the_pinned_revision_needs_no_request(tmp_path, hub):
+    file = cached(tmp_path, encoder.PUBLISHED, "491b427b45c94c7fb0e78b5474cc919aff584bbf")
+    assert encoder.locate(encoder.PUBLISHED) == file and not hub.tokens
