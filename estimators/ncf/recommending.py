@@ -1,6 +1,7 @@
 """A user's best unrated items, by id: for `predict`, and in an export's own ops."""
 
-from typing import Callable, Dict, List, Optional, Tuple
+import unicodedata
+from typing import Callable, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -11,6 +12,7 @@ from gradwire.estimators.ncf.evaluation import Predictor, logits_of
 
 SIGNATURE = "recommend"
 COLUMNS = ("user", "rank", "item", "score")
+_DECOMPOSABLE = 0x30000  # No code point from here on has another spelling, or combines.
 
 
 def recommend(
@@ -39,9 +41,7 @@ def recommend_in_graph(
 ) -> Dict[str, tf.Tensor]:
     """`score` gives the logits of users and items. One user at a time bounds the memory."""
     count = len(catalogue.item_ids)
-    top_k, rows = min(top_k, count), tf.range(len(catalogue.user_ids), dtype=tf.int64)
-    numbering = tf.lookup.KeyValueTensorInitializer(tf.constant(list(catalogue.user_ids)), rows)
-    users = tf.lookup.StaticHashTable(numbering, -1).lookup(names)
+    top_k, users = min(top_k, count), _rows_of(names, catalogue.user_ids)
     starts, rated = tf.constant(catalogue.starts), tf.constant(catalogue.rated)
     popular = tf.constant(catalogue.popular(top_k), tf.int32)
 
@@ -62,3 +62,33 @@ def recommend_in_graph(
         "scores": scores,
         "known": users >= 0,
     }
+
+
+def _rows_of(names: tf.Tensor, ids: Sequence[str]) -> tf.Tensor:
+    """-1 for an unknown name. TensorFlow has no op for Unicode's forms, so this builds NFD."""
+    keys = [unicodedata.normalize("NFD", name) for name in ids]
+    used, spellings = set("".join(keys)), {"\xa0": " "}
+    for letter in map(chr, range(_DECOMPOSABLE)):
+        parts = unicodedata.normalize("NFD", letter)
+        if used.issuperset(parts):
+            spellings[letter] = parts
+    spelt = _table(list(spellings), list(spellings.values()), "\0")  # No id has that.
+    alphabet = sorted(used)
+    ranks = _table(alphabet, list(map(unicodedata.combining, alphabet)), 0)
+
+    def decomposed(name: tf.Tensor) -> tf.Tensor:
+        joined = tf.strings.reduce_join(spelt.lookup(tf.strings.unicode_split(name, "UTF-8")))
+        letters = tf.strings.unicode_split(joined, "UTF-8")
+        rank = ranks.lookup(letters)  # The accents of one letter are sorted by it.
+        order = tf.argsort(
+            256 * tf.cumsum(tf.cast(tf.equal(rank, 0), tf.int32)) + rank, stable=True
+        )
+        return tf.strings.reduce_join(tf.gather(letters, order))
+
+    stripped = tf.strings.regex_replace(names, r"^[\s\pZ]+|[\s\pZ]+$", "")
+    rows = _table(keys, np.arange(len(keys)), -1)
+    return rows.lookup(tf.map_fn(decomposed, stripped))
+
+
+def _table(keys: List[str], values: object, default: object) -> tf.lookup.StaticHashTable:
+    return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)

@@ -1,6 +1,5 @@
 """`--model ncf`: recommendations from ratings."""
 
-import unicodedata
 import warnings
 from pathlib import Path
 from typing import Any, Optional, Sequence
@@ -22,6 +21,7 @@ from gradwire.pipelines.ratings.generated import generated_ratings
 from gradwire.pipelines.ratings.negatives import TrainingPairs
 from gradwire.pipelines.ratings.reading import read_ratings
 from gradwire.pipelines.ratings.split import leave_latest_out
+from gradwire.pipelines.ratings.table import one_spelling
 
 _ADDING_IDS = "To add them, run that job's training command once more, with its own ratings."
 _TABLES = {"user": "neumf/user_embeddings", "item": "neumf/item_embeddings"}
@@ -43,7 +43,11 @@ class NCFTask(Task):
         if path is None:
             ratings = generated_ratings(params["generated_users"], params["generated_items"])
         else:
-            ratings = read_ratings(path, skip_bad_records, **{key: params[key] for key in READING})
+            reading, is_known = (
+                {key: params[key] for key in READING},
+                "ratings_fingerprint" in params,
+            )
+            ratings = read_ratings(path, skip_bad_records, **reading, is_known=is_known)
         split = leave_latest_out(ratings, params["min_ratings"])
         fingerprint = split.fingerprint()
         # A row of an embedding means a user or an item only under the numbering it was trained on.
@@ -153,9 +157,7 @@ class NCFTask(Task):
         catalogue = _saved_catalogue(model) or Catalogue.of(model.open_data().held_out)
         top_k = self.params["top_k"]
         rows = rows_by_id(catalogue.user_ids)
-        asked = [
-            unicodedata.normalize("NFC", name.strip()) for name in model.options.get("user", ())
-        ]
+        asked = [one_spelling(name).strip() for name in model.options.get("user", ())]
         for name in [name for name in asked if name not in rows]:
             warnings.warn(
                 f"The user {name!r} is unknown, and gets the popular items.",

@@ -26,8 +26,14 @@ _NAMES = {  # A later pattern counts only if no column fits an earlier one.
     "rating": ["ratings?|rate|score|stars?|overall|value|bookrating"],
     "time": [f"({_TIME})(ms|utc)?"],
 }
+_DATE_PARTS = ("year|yyyy|yy|yr|y", "month|mm|mon|m", "day|dayofmonth|dd|d|date")
+_YEAR = re.compile(r"(19|20)\d\d")
 _LARGEST_RATING, _MOST_WIDE_TITLES = 100, 5
 _REMEDY = "Give each column's role in order: `--set columns=` and user, item, rating, time or -."
+_JOINING = (
+    "Join them into one, such as 2021-03-14 09:30, or do without times: `--set columns=` with "
+    "user, item, rating or - for each column."
+)
 
 
 class Layout(NamedTuple):
@@ -59,6 +65,18 @@ def find_layout(path: Path, lines: List[str], columns: str, separator: str, quot
         names = (f"`--set separator={name}`" for name in SEPARATORS if SEPARATORS[name] in marks)
         raise DataError(f"{path}: can be split in several ways. Choose with {' or '.join(names)}.")
     return _layout(path, marks[0], split[marks[0]], columns)
+
+
+def require_whole_dates(path: Path, header: List[str], roles: Sequence[str] = ()) -> None:
+    """Refuses a year, a month and a day in columns of their own, unless another has the time."""
+    parts = [
+        [name for name in header if re.fullmatch(f"({_TIME}|rating|review)?({part})", _plain(name))]
+        for part in _DATE_PARTS
+    ]
+    times = {name for name, role in zip(header, roles) if role == "time"}
+    if all(parts) and times <= set(parts[2]) and len(parts[2]) == 1:
+        listed = ", ".join(repr(names[0]) for names in parts)
+        raise DataError(f"{path}: the date is spread over the columns {listed}. {_JOINING}")
 
 
 def _possible_separators(path: Path, tables: Dict[str, Rows], columns: str) -> List[str]:
@@ -95,7 +113,7 @@ def _layout(path: Path, separator: str, rows: Rows, given: str) -> Layout:
         if len(roles) < width or header and set(roles[width:]) - {"-"}:
             raise DataError(f"{path}: has {width} columns, but columns={given} names {len(roles)}.")
     elif header:
-        roles = _named_roles(f"{path}, line {first}", header, columns)
+        roles = _named_roles(path, first, header, columns)
     else:
         roles = _guessed_roles(path, columns)
     above = [line for line, row in rows.items() if line < first and len(row) == width]
@@ -147,8 +165,8 @@ def _given_roles(columns: str) -> List[str]:
     return roles
 
 
-def _named_roles(place: str, names: List[str], columns: List[List[str]]) -> List[str]:
-    roles = {}
+def _named_roles(path: Path, line: int, names: List[str], columns: List[List[str]]) -> List[str]:
+    place, roles = f"{path}, line {line}", {}
     for role in ROLES:
         found = _named(role, names)
         if len(found) > 1 or not found and role in ROLES[:2]:
@@ -159,6 +177,7 @@ def _named_roles(place: str, names: List[str], columns: List[List[str]]) -> List
         is_named_so = re.search("time|date(?![a-z])|^date|^day$", name, re.IGNORECASE)
         is_open = at not in roles and "time" not in roles.values()
         if is_open and (is_named_so or _mostly(are_values(columns[at], only_times=True))):
+            require_whole_dates(path, names)
             raise DataError(f"{place}: {name!r} may be the time of the rating. {_REMEDY}")
     return [roles.get(at, "-") for at in range(len(names))]
 
@@ -173,6 +192,8 @@ def _guessed_roles(path: Path, columns: List[List[str]]) -> List[str]:
             roles.append("rating")
         elif follows_rating or "time" not in roles and _mostly(are_values(cells, only_times=True)):
             roles.append("time")
+        elif len(columns) > 4 and any(_mostly([*map(_YEAR.fullmatch, one)]) for one in columns[2:]):
+            raise DataError(f"{path}: the date seems to be spread over several columns. {_JOINING}")
         else:
             raise DataError(f"{path}: has no header, and column {number} is unclear. {_REMEDY}")
     return roles

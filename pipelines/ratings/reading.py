@@ -4,15 +4,14 @@ import csv
 import io
 import itertools
 import re
-import unicodedata
 from pathlib import Path
 from typing import Dict, List, Match, Tuple
 
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.ratings.layout import ROLES, Layout, find_layout
-from gradwire.pipelines.ratings.table import Ratings, import_pandas
+from gradwire.pipelines.ratings.layout import ROLES, Layout, find_layout, require_whole_dates
+from gradwire.pipelines.ratings.table import Ratings, import_pandas, one_spelling
 from gradwire.pipelines.ratings.times import is_rounded, number_in, parse_times
 from gradwire.text import MIB, ONE_CHARACTER, read_text
 
@@ -29,15 +28,19 @@ _UNBALANCED = "has unbalanced quotes. If no cell of the file is quoted, add `--s
 
 def read_ratings(
     path: Path, skip_bad: bool = False, columns: str = "auto", date_order: str = "auto",
-    encoding: str = "auto", separator: str = "auto", quotes: str = "auto",
+    encoding: str = "auto", separator: str = "auto", quotes: str = "auto", is_known: bool = False,
 ) -> Ratings:  # fmt: skip
-    """`path` is the table or its folder. docs/ncf.md describes what is accepted."""
+    """`path` is the table or its folder. docs/ncf.md describes what is accepted.
+
+    A table that a model `is_known` to have been trained on is not questioned again.
+    """
     path = _find_table(path)
     text, encoding = read_text(path, _MOST_BYTES, encoding)
-    # Ids that look alike: accents have two forms, and so do spaces.
-    text = text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " ")
+    text = one_spelling(text)
     head = text[: 4 * MIB].split("\n")[:_HEAD_LINES]
     layout = find_layout(path, head, columns, separator, quotes != "none")
+    if columns == "auto" and not is_known:
+        require_whole_dates(path, layout.header, layout.roles)
     how = f"read as {encoding}, separated by {layout.separator!r}"
     how += (", quotes as text" if quotes == "none" else ", CSV quotes") * ('"' in text)
     content = _one_record_a_line(path, text, layout, quotes != "none" and '"' in text)
@@ -64,6 +67,13 @@ def read_ratings(
         elif values[codes[good]].astype(bool).any():
             times, kind = parse_times(values, codes[good], date_order, path, lines[good])
             is_bad, how = np.isnan(times), f"{how}, times as {kind}"
+        if role in ROLES[2:] and good.any() and is_bad[codes[good]].all():
+            row, at = np.argmax(good), layout.roles.index(role)
+            others = ",".join("-" if one == role else one for one in layout.roles)
+            raise DataError(
+                f"{path}, line {lines[row]}: {_fault(role, str(values[codes[row]]))}, and column "
+                f"{at + 1} has no good {role}. To ignore it, add `--set columns={others}`."
+            )
         for row in np.flatnonzero(is_bad[codes] & good):
             faults[lines[row]], good[row] = _fault(role, str(values[codes[row]])), False
     skipped = _messages(path, faults)

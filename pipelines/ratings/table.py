@@ -1,5 +1,6 @@
 """Ratings as they were read, before anything is dropped."""
 
+import unicodedata
 from typing import Any, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -24,6 +25,11 @@ class Ratings(NamedTuple):
     """What the user should know about how the file was read."""
 
     skipped: Sequence[str] = ()
+
+
+def one_spelling(text: str) -> str:
+    """For ids that look alike: accents have two forms, and so do spaces."""
+    return text if text.isascii() else unicodedata.normalize("NFC", text).replace("\xa0", " ")
 
 
 def import_pandas() -> Any:

@@ -10,7 +10,9 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import ncf_model_fn, ncf_model_ops
 from gradwire.estimators.loop import trained
+from gradwire.estimators.ncf.catalogue import Catalogue
 from gradwire.estimators.ncf.evaluation import positive_ranks
+from gradwire.estimators.ncf.recommending import recommend_in_graph
 from gradwire.estimators.train_op import steps_in
 from gradwire.models.ncf import duplicate_mask, hits_and_gains
 from tests.cli.jobs import result_in
@@ -179,3 +181,18 @@ def test_the_rate_grows_only_where_adam_gets_sparse_gradients(sync, factor):
         # Adam's first step is as long as its learning rate.
         moved = abs(session.run(bias) - before)
     assert moved == pytest.approx(factor * job.params["learning_rate"], rel=0.01)
+
+
+def test_the_export_knows_an_id_however_its_accents_and_spaces_are_stored():
+    ids = ["Jos\xe9", "Vi\u1ec7t", "\ud55c", "\xc5 b"]
+    spellings = ["Jose\u0301", "Vi\xea\u0323t", "\u1112\u1161\u11ab", " \u212b\xa0b\u3000"]
+    # User n has rated all but item n.
+    rated = np.nonzero(1 - np.eye(4))[1].astype(np.int32)
+    catalogue = Catalogue(ids, list("0123"), np.arange(0, 13, 3), rated)
+    with tf.Graph().as_default(), tf.Session() as session:
+        names = tf.constant([*ids, *spellings, "Jose", "Jos\xe9!", "", b"\xff"])
+        found = recommend_in_graph(lambda users, items: tf.zeros([4]), catalogue, names, 1)
+        session.run(tf.tables_initializer())
+        found = session.run(found)
+    assert found["known"].tolist() == [True] * 8 + [False] * 4
+    assert b"".join(found["items"][:8, 0]) == b"01230123"

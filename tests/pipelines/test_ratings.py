@@ -426,3 +426,29 @@ def test_an_epoch_has_each_positive_once_and_negatives_that_follow_the_seeds(rea
     np.testing.assert_array_equal(first["user"], np.repeat(split.users, 5))
     np.testing.assert_array_equal(second["item"][is_positive], split.items)
     assert np.mean(first["item"][~is_positive] == second["item"][~is_positive]) < 0.15
+
+
+@pytest.mark.parametrize(
+    "header, cells, message",
+    [
+        ("user,item,rating,Time", "4,evening", "no good time.*columns=user,item,rating,-`"),
+        ("user,item,rating", "liked", "no good rating.*columns=user,item,-`"),
+        ("user,item,Year,Month,Day", "2021,3,14", "spread over the columns 'Year', 'Month', 'Day'"),
+        ("user,item,year,month,date", "2021,3,14", "spread over the columns"),
+        ("user,item,dd,mm,yyyy", "14,3,2021", "spread over the columns 'yyyy', 'mm', 'dd'"),
+        ("", "4,2021,3,14", "spread over several columns"),
+    ],
+)
+def test_a_column_that_holds_no_whole_value_is_named_with_a_remedy(read, header, cells, message):
+    content = header + "\n" + table("{u},{i}," + cells + "\n")
+    with pytest.raises(DataError, match=message):
+        read(content)
+    read(content, columns="user,item" + ",-" * len(cells.split(",")))
+
+
+def test_parts_of_a_date_beside_a_whole_one_or_in_a_models_own_table_are_ignored(read):
+    expected = read(PLAIN).fingerprint()
+    beside = "user,item,time,year,month,day\n" + table("{u},{i},{t},2021,3,14\n")
+    assert read(beside).fingerprint() == expected
+    alone = "user,item,yyyy,mm,dd\n" + table("{u},{i},2021,3,14\n")
+    assert "yyyy, mm, dd ignored" in read(alone, is_known=True).description
