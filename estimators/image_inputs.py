@@ -7,9 +7,33 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import prediction_table
-from gradwire.estimators.task import TrainedModel
+from gradwire.estimators.task import Task, TrainedModel
+from gradwire.pipelines.classification.deep_images import stretched
 from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import list_files, quiet_decoders
+
+
+class ImageTask(Task):
+    """Its export scales deep images as the data's readers do."""
+
+    _is_exported = False
+
+    @property
+    def conventions(self) -> Conventions:
+        return Conventions.of(self.params)
+
+    def before_export(self, model: TrainedModel) -> None:
+        self._is_exported = True
+
+    def served_images(self, dtype: Any, shape: Sequence[Any]) -> Tuple[tf.Tensor, tf.Tensor]:
+        """The placeholder `images`, and the pixels of `dtype` that the model gets from it."""
+        if not (self._is_exported and self.conventions.value_range):
+            images = tf.placeholder(dtype, shape, "images")
+            return images, images
+        low, high = self.conventions.value_range
+        images = tf.placeholder(tf.float32, shape, "images")
+        return images, tf.saturate_cast(tf.round((images - low) * (255 / (high - low))), tf.uint8)
 
 
 def images_of(features: Any) -> tf.Tensor:
@@ -49,8 +73,8 @@ def predict_files(
     root, files = files_under(require_path(path))
 
     def row(file: Path) -> prediction_table.Row:
-        record = record_of(file)
         with quiet_decoders():
+            record = stretched(record_of(file), Conventions.of(model.params))
             return [file.relative_to(root).as_posix(), *predict(record)]
 
     rows = model.map(row, files)

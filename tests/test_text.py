@@ -6,7 +6,7 @@ import pytest
 
 from gradwire.errors import DataError
 from gradwire.launcher import read_hosts
-from gradwire.pipelines.classification.class_names import read_class_names
+from gradwire.pipelines.io.class_names import read_class_names
 from gradwire.pipelines.ratings.reading import read_ratings
 from gradwire.text import MIB, read_text
 

@@ -1,6 +1,7 @@
 """Evaluation of a classifier on held-out images, and its pictures for the report."""
 
 import math
+import unicodedata
 from typing import Any, Dict, List, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
@@ -116,6 +117,9 @@ def _matched_by_name(of_data: Sequence[str], of_model: Sequence[str]) -> List[in
     """The model's label for each of the data's."""
     if list(of_data) == list(of_model):
         return list(range(len(of_data)))
+    of_data, of_model = (
+        [unicodedata.normalize("NFC", name) for name in names] for names in (of_data, of_model)
+    )
     labels = {name: label for label, name in enumerate(of_model)}
     unknown = [name for name in of_data if name not in labels]
     if unknown:

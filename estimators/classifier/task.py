@@ -11,9 +11,9 @@ from gradwire.estimators import prediction_table
 from gradwire.estimators.classifier.evaluation import HeldOutImages, model_input, preprocessing_for
 from gradwire.estimators.classifier.model_fn import classifier_model_fn, rate_factor
 from gradwire.estimators.classifier.params import declared_for
-from gradwire.estimators.image_inputs import predict_files, served_as
+from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
 from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel
+from gradwire.estimators.task import Evaluation, Outputs, TaskData, TrainedModel
 from gradwire.gathering.members import most_frequent
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.formats import open_images
@@ -22,7 +22,7 @@ from gradwire.pipelines.classification.labelled import Record
 from gradwire.pipelines.classification.source import ImageSource
 
 
-class ClassifierTask(Task):
+class ClassifierTask(ImageTask):
     network: str
     METRICS = {"accuracy": "max"}
 
@@ -30,7 +30,7 @@ class ClassifierTask(Task):
         """The images and their split do not depend on the seed, so jobs can be compared."""
         counts = self.params["generated_examples"], self.params["generated_held_out"]
         if path is not None:
-            images = open_images(path, skip_bad_records)
+            images = open_images(path, skip_bad_records, self.conventions)
         elif self.network == "mnist":
             images = generated_digits(*counts)
         else:
@@ -41,6 +41,7 @@ class ClassifierTask(Task):
             "num_classes": len(images.class_names),
             "class_names": list(images.class_names),
             "input_dtype": np.result_type(images.training.dtype, images.held_out.dtype).name,
+            **images.conventions.derived_params(),
         }
         return TaskData(
             ImageSource(images.training, preprocessing_for(self.params, training=True)),
@@ -65,8 +66,10 @@ class ClassifierTask(Task):
 
     def serving_input_receiver_fn(self) -> Any:
         side, channels = self.params["image_size"], self.params["input_channels"]
-        images = tf.placeholder(self.params["input_dtype"], [None, side, side, channels], "images")
-        return served_as(images, preprocessing_for(self.params, training=False).normalize(images))
+        images, pixels = self.served_images(
+            self.params["input_dtype"], [None, side, side, channels]
+        )
+        return served_as(images, preprocessing_for(self.params, training=False).normalize(pixels))
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         """The most frequent class. The mean probability breaks a tie."""

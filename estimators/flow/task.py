@@ -14,9 +14,9 @@ from gradwire.estimators.flow import evaluation
 from gradwire.estimators.flow.model_fn import FlowSignals, flow_model_fn
 from gradwire.estimators.flow.params import PARAMS, PRESETS, check_settings
 from gradwire.estimators.flow.trained import TrainedFlow
-from gradwire.estimators.image_inputs import predict_files, served_as
+from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
 from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel
+from gradwire.estimators.task import Evaluation, Outputs, TaskData, TrainedModel
 from gradwire.estimators.train_op import compressor_rate_factor
 from gradwire.graphs import per_graph
 from gradwire.pipelines.classification.labelled import Record
@@ -25,7 +25,7 @@ from gradwire.pipelines.unlabelled.patches import photograph_patches
 from gradwire.pipelines.unlabelled.source import PixelSource, fitted, shape_for
 
 
-class FlowTask(Task):
+class FlowTask(ImageTask):
     PARAMS, PRESETS = PARAMS, PRESETS
     METRICS = {"bits_per_dim": "min", "importance_weighted_bits_per_dim": "min"}
 
@@ -46,7 +46,7 @@ class FlowTask(Task):
             )
             own: Sequence[int] = (side, side, channels)
         else:
-            images = open_unlabelled(path, skip_bad_records)
+            images = open_unlabelled(path, skip_bad_records, self.conventions)
             own = shape_for(images.training, side, channels)
         shape = [int(length) for length in params.get("image_shape", own)]
         return TaskData(
@@ -55,7 +55,7 @@ class FlowTask(Task):
             "{}; modelled at {} x {} x {}".format(images.description, *shape),
             images.fingerprint,
             images.skipped,
-            {"image_shape": shape},
+            {"image_shape": shape, **images.conventions.derived_params()},
         )
 
     def learning_rate_factor(self) -> float:
@@ -86,8 +86,7 @@ class FlowTask(Task):
         return batch["image"], None
 
     def serving_input_receiver_fn(self) -> Any:
-        images = tf.placeholder(tf.uint8, [None, *self.params["image_shape"]], "images")
-        return served_as(images, images)
+        return served_as(*self.served_images(tf.uint8, [None, *self.params["image_shape"]]))
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         bits = [one["bits_per_dim"] for one in outputs]

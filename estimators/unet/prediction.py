@@ -10,7 +10,8 @@ from gradwire.estimators.task import TrainedModel
 from gradwire.estimators.unet import pictures
 from gradwire.estimators.unet.operating_point import OperatingPoint
 from gradwire.estimators.unet.tiles import Tiler
-from gradwire.pipelines.io.image_files import quiet_decoders, read_image
+from gradwire.pipelines.io.conventions import Conventions
+from gradwire.pipelines.io.image_files import quiet_decoders
 from gradwire.pipelines.segmentation import predictions
 from gradwire.pipelines.segmentation.classes import palette
 
@@ -30,7 +31,7 @@ def predict_files(
     def row(index: int) -> prediction_table.Row:
         file, target = plan[index]
         with quiet_decoders():
-            image = read_image(file, model.params["input_channels"])
+            image = Conventions.of(model.params).read(file, None, model.params["input_channels"])
         probabilities, classes = tiler.predict(image)
         numbers = classes * point.flagged(probabilities)
         mask = numbers if has_classes else numbers * np.uint8(255)

@@ -13,12 +13,11 @@ from gradwire.models.image_layers import mirror_to_multiple
 from gradwire.models.normalization import moments_of, normalize
 
 
-def receiver(channels: int) -> Any:
-    """A tile comes with the moments of its whole image."""
-    images = tf.placeholder(tf.uint8, [None, None, None, channels], name="images")
-    features = {"images": images, "moments": moments_of(images)}
+def receiver(images: tf.Tensor, pixels: tf.Tensor) -> Any:
+    """A tile comes with the moments of its whole image's `pixels`."""
+    features = {"images": pixels, "moments": moments_of(pixels)}
     return tf.estimator.export.ServingInputReceiver(
-        features, {"images": images}, {TILE_SIGNATURE: features}
+        features, {"images": images}, {TILE_SIGNATURE: {**features, "images": images}}
     )
 
 

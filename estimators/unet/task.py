@@ -8,14 +8,13 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import GradwireWarning
-from gradwire.estimators.image_inputs import require_path
+from gradwire.estimators.image_inputs import ImageTask, require_path
 from gradwire.estimators.params import Params
 from gradwire.estimators.task import (
     Choice,
     Evaluation,
     Given,
     Outputs,
-    Task,
     TaskData,
     TrainedModel,
     Weights,
@@ -27,6 +26,7 @@ from gradwire.estimators.unet.params import PARAMS, PRESETS, check_together
 from gradwire.estimators.unet.prediction import predict_files
 from gradwire.models import resnet_unet
 from gradwire.models.normalization import Z_SCORE, normalize
+from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import open_folder
 from gradwire.pipelines.segmentation.generated import generated_set
@@ -37,7 +37,7 @@ from gradwire.pipelines.segmentation.samples import SegmentationSet
 _POOR_DICE, _POOR_RATE = 0.5, 0.5
 
 
-class UNetTask(Task):
+class UNetTask(ImageTask):
     PARAMS, PRESETS = PARAMS, PRESETS
     METRICS = {"dice_defective": "max", "iou_defective": "max"}
     TITLES = evaluation.TITLES
@@ -70,13 +70,16 @@ class UNetTask(Task):
             params["jitter"],
             params["input_normalization"] == Z_SCORE,
         )
+        derived = images.conventions.derived_params()
+        if images.class_names:
+            derived["class_names"] = list(images.class_names)
         return TaskData(
             CropSource(images.training, params["input_channels"], crops),
             images.held_out,
             images.description,
             images.fingerprint,
             images.skipped,
-            {"class_names": list(images.class_names)} if images.class_names else {},
+            derived,
             images.validation,
         )
 
@@ -95,7 +98,8 @@ class UNetTask(Task):
         return (normalize(name, pixels, batch.get("moments")), masks, *classes), batch["label"]
 
     def serving_input_receiver_fn(self) -> Any:
-        return serving.receiver(self.params["input_channels"])
+        shape = [None, None, None, self.params["input_channels"]]
+        return serving.receiver(*self.served_images(tf.uint8, shape))
 
     def pretrained_weights(self, drawn: Weights) -> Weights:
         source, prefix = self.params["encoder"], "UNet_v1/encoder/"
@@ -129,6 +133,7 @@ class UNetTask(Task):
 
     def before_export(self, model: TrainedModel) -> None:
         self._exported_point = self._operating_point(model)
+        super().before_export(model)
 
     def _network(self, compute_format: str) -> UNet_v1:
         return UNet_v1(
@@ -185,5 +190,6 @@ def _open(path: Optional[Path], skip_bad_records: bool, params: Params) -> Segme
         params["classes"],
         params.get("class_names", ()),
         params["validation_share"],
+        Conventions.of(params),
     )
     return open_folder(path, options)

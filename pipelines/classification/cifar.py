@@ -12,11 +12,11 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
-from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.classification.pickles import load_plain_data
 from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.io.class_names import read_class_names
 
 SIDE, CLASSES = 32, 10
 

@@ -4,7 +4,7 @@ import array
 import hashlib
 import os
 from pathlib import Path
-from typing import Dict, List, Sequence
+from typing import Dict, Iterable, List, Sequence, Tuple
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.io import binary_files, image_files
+from gradwire.pipelines.io.conventions import Conventions
+from gradwire.pipelines.segmentation.holdout import original_of
 from gradwire.pipelines.segmentation.pairing import split_named
 
 MAX_FILE_BYTES = 1 << 30
@@ -66,7 +68,7 @@ class FileImages(LabelledImages):
         return kept.read_bytes()
 
 
-def open_class_folders(root: Path) -> splits.DatasetIndex:
+def open_class_folders(root: Path, conventions: Conventions) -> splits.DatasetIndex:
     """Classes are numbered in the order of their names. No image is decoded."""
     root = root.absolute()
     folders = subfolders(root)
@@ -97,7 +99,11 @@ def open_class_folders(root: Path) -> splits.DatasetIndex:
     if others:
         notes.append(f"folder(s) beside the splits are not used: {', '.join(others)}")
     digest = b"".join(found[split].digest.digest() for split in sorted(found))
-    held = _held_by_name(*found.values()) if len(found) == 1 else None
+    held = None
+    if len(found) == 1:
+        (images,) = found.values()
+        file_names = (os.path.basename(images.name(index)) for index in range(len(images)))
+        held = held_by_name(images.labels, file_names, conventions)
     return splits.DatasetIndex("class folders", found, list(names), digest, held, notes=notes)
 
 
@@ -151,7 +157,15 @@ def _loose_images(folder: Path) -> List[str]:
     ]
 
 
-def _held_by_name(images: FileImages) -> np.ndarray:
-    names = (images.name(index).rpartition(b"/")[2] for index in range(len(images)))
-    ranks = np.fromiter(map(splits.stable_rank, names), np.uint64)
-    return splits.hold_out(np.array(images.labels), ranks)
+def held_by_name(
+    labels: Sequence[int], names: Iterable[bytes], conventions: Conventions
+) -> np.ndarray:
+    """The marks of the share to hold out. Versions of one photograph follow the first of them."""
+    firsts: Dict[Tuple[int, str], int] = {}
+    leaders, ranks = np.arange(len(labels)), np.empty(len(labels), np.uint64)
+    for index, name in enumerate(names):
+        ranks[index], original = splits.stable_rank(name), original_of(os.fsdecode(name))
+        if original and not conventions.is_version_1:
+            leaders[index] = firsts.setdefault((labels[index], original), index)
+    subjects, of_image = np.unique(leaders, return_inverse=True)
+    return splits.hold_out(np.array(labels)[subjects], ranks[subjects])[of_image]

@@ -45,7 +45,7 @@ def convert(
     Each split gets `shards` files, or one for each record if it has fewer records than that.
     """
     _require_empty(out)
-    found = find_images(data, skip_bad_records)
+    found = find_images(data, skip_bad_records).stretched()
     bad = BadRecords(skip_bad_records)
     written = {}
     with _whole_folder(out) as folder, image_files.quiet_decoders():

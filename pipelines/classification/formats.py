@@ -13,6 +13,7 @@ from gradwire.pipelines.classification.records import open_records
 from gradwire.pipelines.classification.splits import DatasetIndex, NoRecordsError
 from gradwire.pipelines.io import binary_files, image_files, record_files
 from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 from gradwire.pipelines.segmentation.pairing import has_masks
 
 # Where a folder has several, the first is read.
@@ -26,15 +27,19 @@ _PASSED_OVER_SUFFIXES = image_files.IMAGE_SUFFIXES | {".partial"}
 _DEEPEST_FOLDER = 3
 
 
-def open_images(path: Path, skip_bad_records: bool = False) -> ImageSet:
+def open_images(
+    path: Path, skip_bad_records: bool = False, conventions: Conventions = NEW_JOB
+) -> ImageSet:
     """`path` is a file, a folder or a glob pattern. Only an index is kept in memory.
 
     Of data without a split of its own, a fixed share is held out.
     """
-    return find_images(path, skip_bad_records).image_set()
+    return find_images(path, skip_bad_records, conventions).image_set(conventions)
 
 
-def find_images(path: Path, skip_bad_records: bool = False) -> DatasetIndex:
+def find_images(
+    path: Path, skip_bad_records: bool = False, conventions: Conventions = NEW_JOB
+) -> DatasetIndex:
     """As `open_images`, but leaves the data in the splits that it has."""
     path = user_path(path)
     if not path.is_dir():
@@ -55,13 +60,15 @@ def find_images(path: Path, skip_bad_records: bool = False) -> DatasetIndex:
                 f"{path}: holds images with masks, not a class for each image. Such data is for "
                 "the U-Net, which reads it as it is."
             )
-        return open_class_folders(path)
+        return open_class_folders(path, conventions)
     folders = [path]
     for _ in range(_DEEPEST_FOLDER):
         if not by_format:
             folders = [inner for folder in folders for inner in subfolders(folder)]
             by_format = _by_format(_files_in(folders))
-    return _open_files(path, by_format, skip_bad_records) if by_format else open_class_folders(path)
+    if by_format:
+        return _open_files(path, by_format, skip_bad_records)
+    return open_class_folders(path, conventions)
 
 
 def formats_among(files: Sequence[Path]) -> Set[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Optional, Sequence, Tuple, Union
 import numpy as np
 
 from gradwire.errors import DataError
+from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 
 
 class Record(NamedTuple):
@@ -62,3 +63,5 @@ class ImageSet(NamedTuple):
 
     skipped: Sequence[str] = ()
     """One message for each fault that was passed over while the index was made."""
+
+    conventions: Conventions = NEW_JOB

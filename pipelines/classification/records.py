@@ -10,11 +10,11 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits, values
-from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.decoding import read_header
 from gradwire.pipelines.classification.labelled import LabelledImages, Record
 from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.io.class_names import read_class_names
 from gradwire.pipelines.io.record_files import Features, Scanned
 
 LABELS_FILE = "labels.txt"

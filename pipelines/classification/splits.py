@@ -8,8 +8,10 @@ from typing import List, Mapping, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
+from gradwire.pipelines.classification.deep_images import Stretched, extents_in
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
 from gradwire.pipelines.io.bad_records import require_most_readable
+from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 from gradwire.pipelines.segmentation.pairing import split_named
 
 HELD_OUT_SHARE = 0.2
@@ -106,7 +108,15 @@ class DatasetIndex(NamedTuple):
             remarks.append(f"{len(self.splits['test']):,} test image(s) are not used")
         return "; ".join([*remarks, *self.notes])
 
-    def image_set(self) -> ImageSet:
+    def stretched(self) -> "DatasetIndex":
+        """For use without a model, which would have a range of its own."""
+        conventions = NEW_JOB.settled(extents_in(self.given_splits()[0]))
+        if not conventions.value_range:
+            return self
+        splits = {name: Stretched(images, conventions) for name, images in self.splits.items()}
+        return self._replace(splits=splits, notes=[*self.notes, *conventions.notes()])
+
+    def image_set(self, conventions: Conventions) -> ImageSet:
         training, held_out = self.given_splits()
         if held_out is None:
             held = np.asarray(self.held)
@@ -117,9 +127,17 @@ class DatasetIndex(NamedTuple):
         for name in self._used_splits():
             whole.update(self.splits[name].content_digest())
         fingerprint = f"{spread.hexdigest()}+{whole.hexdigest()}"
-        description = self.describe(training, held_out)
+        conventions = conventions.settled(extents_in(training))
+        description = "; ".join([self.describe(training, held_out), *conventions.notes()])
+        training, held_out = Stretched(training, conventions), Stretched(held_out, conventions)
         return ImageSet(
-            training, held_out, self.class_names, description, fingerprint, self.skipped
+            training,
+            held_out,
+            self.class_names,
+            description,
+            fingerprint,
+            self.skipped,
+            conventions,
         )
 
 

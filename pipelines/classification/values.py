@@ -5,9 +5,8 @@ from typing import Tuple
 import numpy as np
 
 from gradwire.errors import DataError
+from gradwire.pipelines.io.class_names import MAX_CLASSES
 from gradwire.pipelines.io.image_files import MAX_PIXELS
-
-MAX_CLASSES = 1_000_000
 
 # Twice the error of pixel / 255 or pixel * (1 / 255) in float32, as a distance between levels.
 _ROUNDING = 6e-5

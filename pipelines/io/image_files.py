@@ -31,6 +31,8 @@ _TURNS = {
     2: Image.FLIP_LEFT_RIGHT, 3: Image.ROTATE_180, 4: Image.FLIP_TOP_BOTTOM, 5: Image.TRANSPOSE,
     6: Image.ROTATE_270, 7: Image.TRANSVERSE, 8: Image.ROTATE_90,
 }  # fmt: skip
+# Pillow keeps the high byte of 16-bit colour. Told of the other byte order, it keeps the low one.
+_OTHER_BYTE_ORDER = {"16B": "16L", "16L": "16B", "16N": "16B"}
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error)
 
 # Pillow knows 16-bit min-is-white in one byte order only.
@@ -104,9 +106,13 @@ def orientation(stored: Image.Image) -> int:
     return number if number in _TURNS else 1
 
 
-def open_image(path: Place, content: Optional[bytes] = None) -> Image.Image:
+def open_image(
+    path: Place, content: Optional[bytes] = None, low_bytes: bool = False
+) -> Image.Image:
     """Decodes a whole file as a viewer shows it. The result keeps its `format`."""
     with stored_image(path, content) as stored:
+        if low_bytes:
+            stored.tile = _tiles_of_low_bytes(stored)
         stored.load()
         if stored.format == "TIFF":  # Pillow has turned it while loading.
             image = _deep_tiff(stored) if is_deep(stored) else stored.copy()
@@ -143,6 +149,31 @@ def deep_values(image: Image.Image, path: Place) -> Tuple[np.ndarray, float]:
             f"image must lie between 0 and {white:g}. Scale it, or save it with 8 or 16 bits."
         )
     return values, white
+
+
+def own_values(path: Place, content: Optional[bytes] = None) -> Optional[np.ndarray]:
+    """float32 [height, width, channels] as stored, or None unless it has more than 8 bits."""
+    with stored_image(path, content) as stored:
+        is_deep_colour = bool(_tiles_of_low_bytes(stored))
+        if not (is_deep_colour or is_deep(stored)):
+            return None
+    values = np.atleast_3d(np.asarray(open_image(path, content), np.float32))
+    if is_deep_colour:
+        values = (256 * values + np.asarray(open_image(path, content, low_bytes=True)))[..., :3]
+    if not np.isfinite(values).all():
+        raise DataError(f"{path}: has a NaN or an infinity.")
+    return values
+
+
+def _tiles_of_low_bytes(stored: Image.Image) -> List[tuple]:
+    """Empty unless it is a PNG or a TIFF in 16-bit colour."""
+    tiles = []
+    for *place, arguments in stored.tile if stored.format in ("PNG", "TIFF") else ():
+        raw_mode, *rest = [arguments] if isinstance(arguments, str) else arguments
+        bands, _, depth = raw_mode.partition(";")
+        if bands in ("RGB", "RGBA", "RGBX") and depth in _OTHER_BYTE_ORDER:
+            tiles.append((*place, (f"{bands};{_OTHER_BYTE_ORDER[depth]}", *rest)))
+    return tiles
 
 
 @contextlib.contextmanager

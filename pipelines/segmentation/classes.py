@@ -9,13 +9,14 @@ from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
+from gradwire.pipelines.io.class_names import read_class_names
 from gradwire.pipelines.segmentation.mask_rules import MaskRule
 from gradwire.pipelines.segmentation.masks import VOC_IGNORE_COLOUR, decode_mask, pack_colours
 from gradwire.pipelines.segmentation.samples import IGNORE
 from gradwire.text import read_text
 
 MOST_CLASSES = IGNORE - 1
-NAME_FILES = ("labelmap.txt", "class_names.txt")
+NAME_FILES = ("labelmap.txt", "class_names.txt", "_classes.csv")
 
 _LONGEST_NAME = 200
 _BACKGROUND = re.compile(r"_*(background|bg)_*", re.IGNORECASE)
@@ -71,6 +72,9 @@ class LabelMap(NamedTuple):
     by_colour: Dict[int, int]
     has_own_colours: bool
 
+    is_bare_list: bool
+    """Without numbers, colours or a word for the background, it may not be meant for the masks."""
+
     def read(self, path: Path, size: Tuple[int, int]) -> np.ndarray:
         mask = decode_mask(path)
         is_by_colour = mask.coloured if mask.indices is None else self.has_own_colours
@@ -92,9 +96,53 @@ class LabelMap(NamedTuple):
         return numbers.astype(np.uint8)
 
 
-def read_label_map(path: Path) -> Optional[LabelMap]:
-    """CVAT's `name:r,g,b::` lines, or a name on each line. None if none is the background's."""
-    entries: List[Tuple[str, Optional[int]]] = []
+def read_label_map(path: Path, highest: int, is_version_1: bool) -> Optional[LabelMap]:
+    """Roboflow's table, CVAT's `name:r,g,b::` lines, or a name on each line.
+
+    `highest` is the masks' greatest number. The first entry that is 0 or black is the background.
+    """
+    is_table = path.name.casefold() == NAME_FILES[2]
+    if is_table:
+        table = read_class_names(path)
+        names = {value: clean_name(table[value], f"{path}, {value}") for value in sorted(table)}
+        colours: Dict[int, int] = {}
+    else:
+        entries = _entries(path)
+        # LabelMe counts a first "ignore", above its background, as -1.
+        first, second, *_ = [*(_reserved(name) for name, _ in entries[:2]), None, None]
+        if first == IGNORE and (second == 0 or is_version_1):
+            entries.append(entries.pop(0))
+        names = {value: name for value, (name, _) in enumerate(entries)}
+        colours = {value: own for value, (_, own) in enumerate(entries) if own is not None}
+    is_bare_list = not (is_table or colours or _reserved(names.get(0, "")) == 0)
+    if not names or is_bare_list and is_version_1:
+        return None
+    if is_bare_list and highest == len(names):  # It can only count from 1.
+        names = {value + 1: name for value, name in names.items()}
+    usual = dict(enumerate(pack_colours(palette()).tolist()))
+    shown = {value: colours.get(value, usual.get(value)) for value in names}
+    black = next((value for value in names if shown[value] == 0), None)
+    # Further down, black may be a class that is drawn on a background of another colour.
+    has_background = 0 in map(_reserved, names.values())
+    if black is not None and (black == 0 or not has_background) and not is_version_1:
+        names[black] = "background"
+    classes = Classes(names.values(), path)
+    by_value = {0: 0, IGNORE: IGNORE, 65535: IGNORE}
+    by_colour = {0: 0, int(pack_colours(np.array(VOC_IGNORE_COLOUR))): IGNORE}
+    owners: Dict[int, str] = {}
+    for value, name in names.items():
+        number, colour = classes.number(name), shown[value]
+        if value or is_version_1:
+            by_value[value] = number
+        if colour is not None:
+            if classes.number(owners.setdefault(colour, name)) != number:
+                raise DataError(f"{path}: {owners[colour]} and {name} have the same colour.")
+            by_colour[colour] = number
+    return LabelMap(path, classes.names, by_value, by_colour, bool(colours), is_bare_list)
+
+
+def _entries(path: Path) -> List[Tuple[str, Optional[int]]]:
+    entries = []
     for number, line in enumerate(read_text(path).content.split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
@@ -106,24 +154,11 @@ def read_label_map(path: Path) -> Optional[LabelMap]:
             and (not match or any(int(n or 0) > 255 for n in match.groups()[1:4]))
         ):
             raise DataError(f"{place}: expected name:red,green,blue::, with each up to 255.")
-        colour = pack_colours(np.array(match.groups()[1:4], int)) if match and match[2] else None
+        colour = (
+            int(pack_colours(np.array(match.groups()[1:4], int))) if match and match[2] else None
+        )
         entries.append((clean_name(match[1] if match else line, place), colour))
-    has_colours = any(colour is not None for _, colour in entries)
-    if entries and _reserved(entries[0][0]) == IGNORE:  # LabelMe counts a first one as -1.
-        entries.append(entries.pop(0))
-    if not entries or not (has_colours or _reserved(entries[0][0]) == 0):
-        return None
-    classes = Classes((name for name, _ in entries), path)
-    numbers = [classes.number(name) for name, _ in entries]
-    by_colour = {0: 0, int(pack_colours(np.array(VOC_IGNORE_COLOUR))): IGNORE}
-    owners: Dict[int, str] = {}
-    for (name, own), usual, number in zip(entries, pack_colours(palette()), numbers):
-        colour = int(usual if own is None else own)
-        if classes.number(owners.setdefault(colour, name)) != number:
-            raise DataError(f"{path}: {owners[colour]} and {name} have the same colour.")
-        by_colour[colour] = number
-    by_value = {IGNORE: IGNORE, 65535: IGNORE, **dict(enumerate(numbers))}
-    return LabelMap(path, classes.names, by_value, by_colour, has_colours)
+    return entries
 
 
 def kinds_in(path: Path, rule: MaskRule) -> List[int]:

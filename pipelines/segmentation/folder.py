@@ -3,18 +3,18 @@
 import functools
 import hashlib
 from pathlib import Path
-from typing import List, NamedTuple, Sequence, Tuple
+from typing import List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
-from PIL import Image
 
 from gradwire.errors import DataError
 from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.io.conventions import Conventions, extent_of
 from gradwire.pipelines.segmentation.annotations.folder import Folder
 from gradwire.pipelines.segmentation.cache import PairCache
-from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out
-from gradwire.pipelines.segmentation.layouts import files_of, find_layout
+from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out, original_of
+from gradwire.pipelines.segmentation.layouts import AUTO, files_of, find_layout, layout_of
 from gradwire.pipelines.segmentation.reading import (
     FolderOptions,
     Reading,
@@ -32,7 +32,6 @@ from gradwire.pipelines.segmentation.samples import (
 )
 
 _LISTED_CLASSES = 8
-_NEARLY_BLACK = 16
 
 
 class _Checked(NamedTuple):
@@ -41,27 +40,34 @@ class _Checked(NamedTuple):
     image_digest: str
     mask_digest: str
     loses_colour: bool
-    loses_depth: bool
+    extent: Optional[np.ndarray]
+    """Of a deep image's values."""
 
 
 def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
     """Reads every file, so that training meets no bad one. Keeps none of their pixels."""
-    bad = BadRecords(options.skip_bad_records)
+    bad, is_version_1 = BadRecords(options.skip_bad_records), options.conventions.is_version_1
     with image_files.quiet_decoders():
-        root, listing = files_of(path)
-        folder = Folder(root, listing, bad, options.missing_mask_is_clean, options.fills_boxes)
-        layout = find_layout(folder, options.layout)
+        root, listing = files_of(path, is_version_1)
+        folder = Folder(
+            root, listing, bad, options.missing_mask_is_clean, options.fills_boxes, is_version_1
+        )
+        is_chosen = options.layout != AUTO or is_version_1
+        layout = find_layout(folder, options.layout if is_chosen else layout_of(path))
         reading = choose_reading(folder, layout, options)
-        check = functools.partial(_check, channels=options.channels, reading=reading)
+        check = functools.partial(_check, options=options, reading=reading)
         checked = [one for _, one in read_each(check, reading.records, bad)]
     if not checked:
         first = f" The first: {bad.messages[0]}" if bad.messages else ""
         raise DataError(f"{root}: no record can be read.{first}")
     *parts, split_notes = _split(root, checked, options, reading)
     cache, names = PairCache(), reading.class_names
+    deep = [one for one in checked if one.extent is not None]
+    measured = [one for one in parts[0] if one.extent is not None] or deep
+    conventions = options.conventions.settled(one.extent for one in measured)
 
     def sample(one: _Checked) -> Sample:
-        read = functools.partial(_read_pair, one.record, options.channels, reading)
+        read = functools.partial(_read_pair, one.record, options.channels, reading, conventions)
         load = functools.partial(cache.get, one.record.image, read)
         name = one.record.image.relative_to(root).as_posix()
         return Sample(name, one.defect_share > 0, load, is_numbered=bool(names))
@@ -73,38 +79,38 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
         *filter(None, [reading.description, f"{len(names)} class(es): {listed}" * bool(names)]),
         *split_notes,
         *layout.notes,
+        *conventions.notes(),
         *_content_notes(checked, reading),
     ]
     digests = [[one.image_digest + one.mask_digest for one in part] for part in parts]
     fingerprint = hashlib.sha256(repr(digests if validation else digests[:2]).encode()).hexdigest()
-    description, has_colour = "; ".join(remarks), any(one.loses_colour for one in checked)
-    return SegmentationSet(
-        training, held_out, description, fingerprint, bad.messages, validation, names, has_colour
-    )
+    found = training, held_out, "; ".join(remarks), fingerprint, bad.messages, validation
+    return SegmentationSet(*found, names, any(one.loses_colour for one in checked), conventions)
 
 
-def _open(record: Record) -> Image.Image:
-    return image_files.open_image(record.image, record.embedded() if record.embedded else None)
-
-
-def _read_pair(record: Record, channels: int, reading: Reading) -> Pair:
-    image = image_files.image_pixels(_open(record), channels, record.image)
+def _read_pair(record: Record, channels: int, reading: Reading, conventions: Conventions) -> Pair:
+    image = conventions.read(record.image, record.embedded() if record.embedded else None, channels)
     return image, reading.mask(record, image)
 
 
-def _check(record: Record, channels: int, reading: Reading) -> _Checked:
-    opened = _open(record)
-    image = image_files.image_pixels(opened, channels, record.image)
+def _check(record: Record, options: FolderOptions, reading: Reading) -> _Checked:
+    path, content = record.image, record.embedded() if record.embedded else None
+    values = None if options.conventions.is_version_1 else image_files.own_values(path, content)
+    if values is None:
+        opened = image_files.open_image(path, content)
+        image, extent = image_files.image_pixels(opened, options.channels, path), None
+        may_lose_colour = options.channels == 1 and opened.mode not in ("1", "L", "LA")
+        colours = image_files.image_pixels(opened, 3, path) if may_lose_colour else None
+        loses_colour = colours is not None and bool((colours != image).any())
+    else:  # Its own values, since the range is known only when all have been seen.
+        image, extent = values, extent_of(values)
+        loses_colour = options.channels == 1 and bool(values.ptp(axis=2).any())
     mask = reading.mask(record, image)
     defect = (mask != 0) & (mask != IGNORE) if reading.class_names else mask >= DEFECT_LEVEL
     defect_share = np.count_nonzero(defect) / mask.size
     if record.listed_at and record.mask and not defect_share:
         raise DataError(f"the image is flagged as defective, but {record.mask} is empty.")
-    loses_colour = False
-    if channels == 1 and opened.mode not in ("1", "L", "LA") and not image_files.is_deep(opened):
-        loses_colour = bool((image_files.image_pixels(opened, 3, record.image) != image).any())
-    loses_depth = image_files.is_deep(opened) and image.max() <= _NEARLY_BLACK
-    return _Checked(record, defect_share, _digest(image), _digest(mask), loses_colour, loses_depth)
+    return _Checked(record, defect_share, _digest(image), _digest(mask), loses_colour, extent)
 
 
 def _split(
@@ -131,11 +137,11 @@ def _split(
         if {"train", None} <= present:
             notes.append("images outside the split folders are trained on")
     else:
-        training, held_out = _divided(checked, options.held_out_share)
+        training, held_out = _divided(checked, options.held_out_share, options.conventions)
         notes.append(f"no split is given, so about {options.held_out_share:.0%} is held out")
         if any(one.defect_share for one in training) > any(one.defect_share for one in held_out):
             raise DataError(
-                f"{root}: all defects are on one image, or on copies or exposures of it, so none "
+                f"{root}: all defects are on one image, or on versions or exposures of it, so none "
                 "can be held out. Add another, or make train/ and test/ folders."
             )
     if not any(one.defect_share for one in training):
@@ -145,31 +151,32 @@ def _split(
             f"there is nothing to learn.{rule}"
         )
     if options.validation_share and not validation:
-        kept, validation = _divided(training, options.validation_share)
+        kept, validation = _divided(training, options.validation_share, options.conventions)
         is_possible = any(one.defect_share for one in validation)
         training, validation = (kept, validation) if is_possible else (training, [])
     return training, held_out, validation, notes
 
 
-def _divided(checked: List[_Checked], share: float) -> Tuple[List[_Checked], List[_Checked]]:
-    candidates = [
-        Candidate(one.record.image, one.defect_share > 0, one.image_digest) for one in checked
-    ]
+def _divided(
+    checked: List[_Checked], share: float, conventions: Conventions
+) -> Tuple[List[_Checked], List[_Checked]]:
+    candidates = []
+    for one in checked:
+        original = None if conventions.is_version_1 else original_of(one.record.image.name)
+        candidates.append(
+            Candidate(one.record.image, one.defect_share > 0, one.image_digest, original)
+        )
     chosen = choose_held_out(candidates, share)
     kept = [one for index, one in enumerate(checked) if index not in chosen]
     return kept, [checked[index] for index in sorted(chosen)]
 
 
 def _content_notes(checked: Sequence[_Checked], reading: Reading) -> List[str]:
-    counts = {
-        "colour image(s) are read as grey (--set input_channels=3 keeps colour)": sum(
-            one.loses_colour for one in checked
-        ),
-        "16-bit or float image(s) are nearly black at 8 bits: stretch them to the full range": sum(
-            one.loses_depth for one in checked
-        ),
-    }
-    notes = [f"{count} {remark}" for remark, count in counts.items() if count]
+    notes, coloured = [], sum(one.loses_colour for one in checked)
+    if coloured:
+        notes.append(
+            f"{coloured} colour image(s) are read as grey (--set input_channels=3 keeps colour)"
+        )
     coverage = np.mean([one.defect_share for one in checked])
     if coverage > 0.5 and not reading.class_names:
         remedy = {

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Dict, Iterator, List, NamedTuple, Sequence, Set, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 _EXPOSURE = re.compile(r"exp([0-9]+)_(.*?)([0-9]*)", re.IGNORECASE)
 _LARGEST_SERIAL_GAP = 1000
@@ -16,13 +16,22 @@ class Candidate(NamedTuple):
     pixels_digest: str
     """Equal for copies of one image."""
 
+    original: Optional[str] = None
+    """Equal for augmented versions of one image."""
+
+
+def original_of(name: str) -> Optional[str]:
+    """Roboflow calls each version of part.png part_png.rf.<hash>.jpg."""
+    original, mark, _ = name.rpartition("/")[2].partition(".rf.")
+    return original if mark else None
+
 
 def choose_held_out(candidates: Sequence[Candidate], share: float) -> Set[int]:
     """The indices to hold out: `share` of the defective subjects and of the clean ones.
 
-    A subject is one thing photographed, with all its exposures and copies. Subjects are ranked by
-    a hash of their pixels, so the choice depends on no seed and on no location, and adding images
-    moves few others. With two subjects of a kind or more, both sides get one.
+    A subject is one thing photographed, with all its exposures, copies and versions. Subjects are
+    ranked by a hash of their pixels, so the choice depends on no seed and on no location, and
+    adding images moves few others. With two subjects of a kind or more, both sides get one.
     """
     if share == 1:
         return set(range(len(candidates)))
@@ -51,8 +60,9 @@ def _subjects(candidates: Sequence[Candidate]) -> List[List[int]]:
 
     first_copy: Dict[str, int] = {}
     copies = [
-        (first_copy.setdefault(candidate.pixels_digest, index), index)
+        (first_copy.setdefault(key, index), index)
         for index, candidate in enumerate(candidates)
+        for key in filter(None, [candidate.pixels_digest, candidate.original])
     ]
     for one, other in [*copies, *_exposure_links(candidates)]:
         leaders[leader(other)] = leader(one)

@@ -1,6 +1,7 @@
 """Recognises how a folder is laid out."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any, Callable, Dict, Tuple
 
@@ -8,6 +9,8 @@ from gradwire.errors import DataError
 from gradwire.pipelines.io.image_files import Listing, list_files
 from gradwire.pipelines.segmentation.annotations import coco, labelme, mvtec, voc, yolo
 from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_json
+from gradwire.pipelines.segmentation.annotations.foreign import require_known_form
+from gradwire.pipelines.segmentation.annotations.yolo_splits import folders_outside
 from gradwire.pipelines.segmentation.dagm import dagm_layout
 from gradwire.pipelines.segmentation.pairing import paired_layout, without_masks
 from gradwire.pipelines.segmentation.samples import Layout
@@ -21,17 +24,26 @@ _LEAST_MASK_SHARE = 0.1
 _Readers = Dict[str, Callable[[], Layout]]
 
 
-def files_of(path: Path) -> Tuple[Path, Listing]:
+def files_of(path: Path, is_version_1: bool = False) -> Tuple[Path, Listing]:
     """The data's folder and its files. `path` may be its COCO or YOLO file, among several."""
     if not path.is_file():
         return path, list_files(path)
     rivals = _DESCRIPTIONS.get(path.suffix.casefold())
     if rivals is None:
         raise DataError(f"{path}: is a file. Give the folder that holds the images and masks.")
-    root = path.parent.parent if folded(path.parent.name) == "annotations" else path.parent
-    listing = list_files(root)
-    others = [one for one in listing.others if one == path or one.suffix.casefold() not in rivals]
-    return root, listing._replace(others=others)
+    path = Path(os.path.abspath(path))
+    homes = [path.parent.parent if folded(path.parent.name) == "annotations" else path.parent]
+    if ".yaml" in rivals and not is_version_1:
+        homes += folders_outside(path)
+    listings = [list_files(home) for home in dict.fromkeys(homes)]
+    images, others = (list(dict.fromkeys(sum(lists, []))) for lists in zip(*listings))
+    others = [one for one in others if one == path or one.suffix.casefold() not in rivals]
+    return Path(os.path.commonpath(homes)), Listing(images, others)
+
+
+def layout_of(path: Path) -> str:
+    """The one that --data chooses by naming its file."""
+    return AUTO if path.is_dir() else "coco" if path.suffix.casefold() == ".json" else "yolo"
 
 
 def find_layout(folder: Folder, setting: str) -> Layout:
@@ -59,6 +71,7 @@ def find_layout(folder: Folder, setting: str) -> Layout:
     for message in unreadable.values():
         raise DataError(message)
     if setting != AUTO:
+        require_known_form(folder)
         raise DataError(f"{folder.root}: has no annotations for layout={setting}.")
     return _paired(folder)
 
@@ -76,6 +89,7 @@ def _paired(folder: Folder) -> Layout:
     try:
         return paired_layout(folder.root, folder.images, folder.missing_mask_is_clean, folder.bad)
     except DataError as error:
+        require_known_form(folder)
         if not folder.with_suffix(".xml"):
             raise
         raise DataError(

@@ -10,12 +10,14 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 from gradwire.pipelines.segmentation import classes
 from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.layouts import MASKS
 from gradwire.pipelines.segmentation.mask_rules import AUTO, MaskRule, choose_rule
 from gradwire.pipelines.segmentation.masks import Survey, survey_mask
 from gradwire.pipelines.segmentation.samples import (
+    IGNORE,
     Layout,
     Record,
 )
@@ -53,6 +55,8 @@ class FolderOptions(NamedTuple):
 
     validation_share: float = 0.0
     """Of the training images, unless the data has both `val` and `test`."""
+
+    conventions: Conventions = NEW_JOB
 
 
 class Reading(NamedTuple):
@@ -93,20 +97,18 @@ def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Readi
     records, masks = list(surveys), list(filter(None, surveys.values()))
     is_lossless = not any(mask.lossy for mask in masks)
     is_binary = not any(mask.coloured or mask.edges.inner for mask in masks)
-    files = [path for path in folder.others if folded(path.name) in classes.NAME_FILES]
+    wanted = classes.NAME_FILES[:2] if folder.is_version_1 else classes.NAME_FILES
+    files = [path for path in folder.others if folded(path.name) in wanted]
     unused = ""
     may_name = options.layout != MASKS and options.mask_rule == AUTO
     if files and may_name and is_lossless and not is_binary:
-        label_map = _one_label_map(files)
+        label_map = _one_label_map(files, masks, folder.is_version_1)
         if label_map and _suits(label_map, records):
             description = f"masks: named by {label_map.path.name}"
             return Reading(
                 _painted(records, label_map.read), description, class_names=label_map.names
             )
-        cause = (
-            "it does not fit the masks" if label_map else "it does not start with the background"
-        )
-        unused = f"; {files[0].name} is not used, since {cause}"
+        unused = f"; {files[0].name} is not used, since it does not fit the masks"
     rule = choose_rule(folder.root, masks, options.mask_rule)
     is_hard = rule.kind in ("numbers", "colours") and is_lossless and not rule.soft
     if options.classes == "named" or not is_hard:
@@ -129,20 +131,26 @@ def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Readi
     return Reading(painted, f"masks: {rule.describe(True)}{unused}", rule, names)
 
 
-def _one_label_map(files: Sequence[Path]) -> Optional[classes.LabelMap]:
+def _one_label_map(
+    files: Sequence[Path], masks: Sequence[Survey], is_version_1: bool
+) -> Optional[classes.LabelMap]:
     """CVAT's, which has the colours, wins over plain names."""
     name = min((folded(file.name) for file in files), key=classes.NAME_FILES.index)
     first, *others = [file for file in files if folded(file.name) == name]
-    label_map = classes.read_label_map(first)
+    numbers = np.concatenate([one.values if one.indices is None else one.indices for one in masks])
+    highest = int(numbers[numbers < IGNORE].max(initial=0))
+    label_map = classes.read_label_map(first, highest, is_version_1)
     for other in others:
-        if (classes.read_label_map(other) or ())[1:] != (label_map or ())[1:]:
+        if (classes.read_label_map(other, highest, is_version_1) or ())[1:] != (label_map or ())[
+            1:
+        ]:
             raise DataError(f"{first} and {other}: name other classes. Make them the same.")
     return label_map
 
 
 def _suits(label_map: classes.LabelMap, records: Sequence[Record]) -> bool:
     """With one class there is nothing to confuse, so masks in other colours can follow a rule."""
-    if len(label_map.names) != 1:
+    if not label_map.names or len(label_map.names) > 1 and not label_map.is_bare_list:
         return bool(label_map.names)
     misfits = BadRecords(skip=True)
     list(

@@ -6,6 +6,8 @@ from typing import Callable, List, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 from PIL import Image
 
+from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
+
 DEFECT_LEVEL = 128
 """A mask pixel at or above this level is part of a defect."""
 
@@ -78,6 +80,8 @@ class SegmentationSet(NamedTuple):
 
     loses_colour: bool = False
     """Whether colour images were read as grey."""
+
+    conventions: Conventions = NEW_JOB
 
 
 def histogram(image: np.ndarray) -> np.ndarray:

@@ -117,7 +117,7 @@ def test_a_bad_held_out_record_fails_unless_it_may_be_skipped():
 
 def test_other_classes_are_matched_by_name_or_refused():
     images = ArrayImages(PIXELS[:4], [0, 1, 1, 1])
-    metrics, (right, wrong), *_ = evaluated_on(data_of(images, ["g", "é"]))
+    metrics, (right, wrong), *_ = evaluated_on(data_of(images, ["g", "e\u0301"]))
     assert metrics["accuracy"] == 0.75
     assert len(right.panels) == 3 and list(wrong.panels) == ["#0: g, predicted é (100%)"]
     with pytest.raises(DataError, match="not trained on: 'cat'"):

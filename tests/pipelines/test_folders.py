@@ -143,7 +143,11 @@ def test_the_description_says_what_is_lost_or_suspect(tmp_path):
         save(tmp_path / f"{number}.png", image)
         save(tmp_path / f"{number}_mask.png", 255 - spot(number))
     description = open_folder(tmp_path, FolderOptions()).description
-    for remark in ("1 colour image(s) are read as grey", "1 16-bit", "inverted"):
+    for remark in (
+        "1 colour image(s) are read as grey",
+        "deep images are scaled from 40",
+        "inverted",
+    ):
         assert remark in description
     assert "colour" not in open_folder(tmp_path, FolderOptions(channels=3)).description
 

@@ -9,8 +9,8 @@ import pytest
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.arrays import ArrayImages
-from gradwire.pipelines.classification.class_names import read_class_names
 from gradwire.pipelines.classification.formats import open_images
+from gradwire.pipelines.io.class_names import read_class_names
 from tests.pipelines.labelled_sets import (
     contents,
     encode,

@@ -1,11 +1,12 @@
 """What the readers share: the folder's files, and finding the image that an annotation names."""
 
 import collections
+import itertools
 import json
 import os
 import unicodedata
 from pathlib import Path, PureWindowsPath
-from typing import Any, Dict, Iterable, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterable, List, Optional, Tuple
 
 from gradwire.errors import DataError
 from gradwire.pipelines.io.bad_records import BadRecords
@@ -16,6 +17,8 @@ from gradwire.text import MIB, read_text
 
 LARGEST_JSON = 512 * MIB
 _LISTED_FOLDERS = 5
+
+_Parts = Tuple[str, ...]
 
 
 class Folder:
@@ -28,13 +31,22 @@ class Folder:
         bad: BadRecords,
         missing_mask_is_clean: bool = False,
         fills_boxes: bool = False,
+        is_version_1: bool = False,
     ) -> None:
         self.root, self.images, self.others, self.bad = root, listing.images, listing.others, bad
         self.missing_mask_is_clean, self.fills_boxes = missing_mask_is_clean, fills_boxes
-        self._by_name: Dict[str, List[Path]] = collections.defaultdict(list)
-        self._homes = {folded(os.path.normpath(path.parent)) for path in self.images}
+        self.is_version_1 = is_version_1
+        self.under: Dict[Path, List[Path]] = {}
+        """The images at any depth in each folder that has some."""
+        self._by_end: Dict[_Parts, List[Path]] = {}
+        self._by_place: Dict[_Parts, Dict[Tuple[Optional[str], Path], List[Path]]] = {}
+        self._homes = {_folded_parts(path.parent) for path in self.images}
         for path in self.images:
-            self._by_name[folded(path.name)].append(path)
+            for parent in itertools.islice(path.parents, len(path.parts) - len(root.parts)):
+                self.under.setdefault(parent, []).append(path)
+            parts = _folded_parts(path)
+            for start in range(len(parts)):
+                self._by_end.setdefault(parts[start:], []).append(path)
 
     def with_suffix(self, *suffixes: str) -> List[Path]:
         return [path for path in self.others if path.suffix.casefold() in suffixes]
@@ -47,33 +59,32 @@ class Folder:
     def find_image(self, name: str, near: Path, split: Optional[str] = None) -> Optional[Path]:
         """The image that the file `near` names. Its folders may be those of another machine."""
         parts = PureWindowsPath(name).parts  # Takes either kind of slash.
-        candidates = self._by_name.get(folded(parts[-1]), []) if parts else []
-        exact = os.path.normpath(near.parent.joinpath(*parts))
+        if not parts:
+            return None
+        exact = _folded_parts(near.parent.joinpath(*parts))
         # Where the named folder is here, a namesake elsewhere is another picture.
-        bases = (
-            (near.parent, self.root) if parts[1:] else (near.parent,) * bool(self.split_of(near))
-        )
-        homes = {
-            folded(os.path.normpath(base.joinpath(*parts[:-1]))) for base in bases
-        } & self._homes
-        candidates = [
-            one for one in candidates if not homes or folded(os.path.normpath(one.parent)) in homes
-        ]
-        backwards = [folded(part) for part in reversed(parts)]
+        named = [exact, _folded_parts(self.root.joinpath(*parts))] if parts[1:] else [exact]
+        named = [one for one in dict.fromkeys(named) if one[:-1] in self._homes]
+        found = [path for one in named for path in self._by_end.get(one, ())]
+        if not found and not (named and (parts[1:] or self.split_of(near))):
+            ends = (tuple(map(folded, parts[start:])) for start in range(len(parts)))
+            end = next((end for end in ends if end in self._by_end), None)
+            found = self._nearest(end, near, split) if end else []
+        found = [path for path in found if _folded_parts(path) == exact] or found
+        found = [path for path in found if path.name == parts[-1]] or found
+        if len(found) > 1:
+            raise DataError(f"{name} may be {found[0]} or {found[1]}.")
+        return found[0] if found else None
 
-        def fit(path: Path) -> Tuple[int, ...]:
-            return (
-                os.path.normpath(path) == exact,
-                _shared([folded(part) for part in reversed(path.parts)], backwards),
-                split is not None and self.split_of(path) == split,
-                _shared(path.parts, near.parts),
-                path.name == parts[-1],
-            )
-
-        best = sorted(candidates, key=fit, reverse=True)[:2]
-        if len(best) == 2 and fit(best[0]) == fit(best[1]):
-            raise DataError(f"{name} may be {best[0]} or {best[1]}.")
-        return best[0] if best else None
+    def _nearest(self, end: _Parts, near: Path, split: Optional[str]) -> List[Path]:
+        """Of the images with this end, those of the split, and of them the closest to `near`."""
+        if end not in self._by_place:
+            self._by_place[end] = collections.defaultdict(list)
+            for path in self._by_end[end]:
+                for place in itertools.product({self.split_of(path), None}, path.parents):
+                    self._by_place[end][place].append(path)
+        places = itertools.product([split, None], near.parents)
+        return next(filter(None, map(self._by_place[end].get, places)), [])
 
     def without_annotation(self, images: Iterable[Path], lacking: str) -> List[Record]:
         """Clean images, if the user says that they are."""
@@ -122,5 +133,5 @@ def field(owner: Any, name: str, kinds: Any, place: str) -> Any:
     return value
 
 
-def _shared(one: Sequence[str], other: Sequence[str]) -> int:
-    return len(os.path.commonprefix([list(one), list(other)]))
+def _folded_parts(path: Path) -> _Parts:
+    return tuple(folded(os.path.abspath(path)).split("/"))

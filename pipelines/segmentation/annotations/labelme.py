@@ -11,7 +11,13 @@ import numpy as np
 from gradwire.errors import DataError
 from gradwire.pipelines.io.image_files import open_image
 from gradwire.pipelines.segmentation.annotations.folder import Folder, field, folded, read_json
-from gradwire.pipelines.segmentation.annotations.shapes import Drawing, Shape, Size, shape_of
+from gradwire.pipelines.segmentation.annotations.shapes import (
+    Drawing,
+    Shape,
+    Size,
+    later_on_top,
+    shape_of,
+)
 from gradwire.pipelines.segmentation.classes import Classes, clean_name
 from gradwire.pipelines.segmentation.pairing import is_called_clean
 from gradwire.pipelines.segmentation.samples import Layout, Record
@@ -69,7 +75,7 @@ def labelme_layout(
     for path, (file, image_file, shapes) in found.items():
         stated = str(file), documents[file].get("imageHeight"), documents[file].get("imageWidth")
         embedded = None if image_file else functools.partial(_embedded_image, file)
-        paint = Drawing(shapes, classes.number, stated)
+        paint = Drawing(shapes, later_on_top, classes.number, stated)
         records.append(Record(path, None, folder.split_of(path), None, paint, embedded))
     # An annotated image's namesake in a folder without annotations is an overlay or a copy.
     homes, stems = {path.parent for path in found}, {folded(path.stem) for path in found}

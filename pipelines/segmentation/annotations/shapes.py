@@ -9,6 +9,9 @@ from PIL import Image, ImageDraw
 from gradwire.errors import DataError
 
 MOST_POINTS = 100_000
+SLACK = 0.05
+"""Tools let an outline run over the edge by this share of the image."""
+
 _FARTHEST = 100_000
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # As LabelMe draws them.
 
@@ -37,6 +40,10 @@ class Shape(NamedTuple):
     bitmap: Optional[Callable[[Size], np.ndarray]] = None
 
 
+Numbering = Callable[[str], int]
+Paint = Callable[[Sequence[Shape], Size, Numbering], np.ndarray]
+
+
 def shape_of(place: str, label: str, kind: str, coordinates: Any) -> Shape:
     """`coordinates` is x, y, x, y and so on, or a list of pairs."""
     flat = coordinates
@@ -63,31 +70,38 @@ def require_boxes(place: str, fills_boxes: bool) -> None:
 
 
 class Drawing:
-    """A `Painter`. A later shape covers an earlier one."""
+    """A `Painter`, which checks its shapes against the image and has `paint` draw them."""
 
     def __init__(
         self,
         shapes: Sequence[Shape],
-        number_of: Callable[[str], int],
+        paint: Paint,
+        number_of: Numbering,
         stated: Optional[Tuple[str, Any, Any]] = None,
         is_relative: bool = False,
     ) -> None:
         """`stated` is a place, and the height and width that it gives the image."""
-        self._shapes, self._number_of = shapes, number_of
+        self._shapes, self._paint, self._number_of = shapes, paint, number_of
         self._stated, self._is_relative = stated, is_relative
 
     def __call__(self, size: Size) -> np.ndarray:
         self._require_size(size)
-        canvas, sides = Image.new("L", size[::-1]), np.array(size[::-1])
-        for shape in self._shapes:
-            points = shape.points * sides if self._is_relative else shape.points
-            is_outside = (points.min(0) > sides).any() or (points.max(0) < 0).any()
+        shapes, sides = self._shapes, np.array(size[::-1])
+        outlines = [shape for shape in shapes if not shape.bitmap]
+        if self._is_relative:
+            shapes = [shape._replace(points=shape.points * sides) for shape in shapes]
+        elif outlines and 0 < max(shape.points.max() for shape in outlines) <= 1 + SLACK:
+            raise DataError(
+                f"{outlines[0].place}: its coordinates go from 0 to 1, but this format counts "
+                "pixels. Multiply them by the image's width and height."
+            )
+        for shape in shapes:
+            is_outside = (shape.points.min(0) > sides).any() or (shape.points.max(0) < 0).any()
             if is_outside and shape.kind != "circle":
                 raise DataError(
                     f"{shape.place}: lies outside of its image of {size[1]} x {size[0]} pixels."
                 )
-            _draw(canvas, shape, points, self._number_of(shape.label))
-        return np.asarray(canvas)
+        return self._paint(shapes, size, self._number_of)
 
     def _require_size(self, size: Size) -> None:
         place, height, width = self._stated or ("", None, None)
@@ -100,8 +114,25 @@ class Drawing:
             )
 
 
-def _draw(canvas: Image.Image, shape: Shape, points: np.ndarray, number: int) -> None:
-    pen, flat = ImageDraw.Draw(canvas), points.ravel().tolist()
+def later_on_top(shapes: Sequence[Shape], size: Size, number_of: Numbering) -> np.ndarray:
+    canvas = Image.new("L", size[::-1])
+    for shape in shapes:
+        _draw(canvas, shape, number_of(shape.label))
+    return np.asarray(canvas)
+
+
+def smaller_on_top(shapes: Sequence[Shape], size: Size, number_of: Numbering) -> np.ndarray:
+    def area(shape: Shape) -> int:
+        corner = np.floor(shape.points.min(0)).clip(min=0)
+        width, height = (shape.points.max(0) - corner).astype(int) + 1
+        alone = shape._replace(points=shape.points - corner)
+        return np.count_nonzero(later_on_top([alone], (height, width), lambda label: 1))
+
+    return later_on_top(sorted(shapes, key=area, reverse=True), size, number_of)
+
+
+def _draw(canvas: Image.Image, shape: Shape, number: int) -> None:
+    pen, points, flat = ImageDraw.Draw(canvas), shape.points, shape.points.ravel().tolist()
     if shape.bitmap:
         bitmap = Image.fromarray(shape.bitmap(canvas.size[::-1]).astype(np.uint8) * np.uint8(255))
         canvas.paste(number, (int(flat[0]), int(flat[1])), bitmap)

@@ -1,7 +1,7 @@
 """Pascal VOC, as CVAT and LabelMe export it too: JPEGImages, SegmentationClass and lists."""
 
 from pathlib import Path
-from typing import Dict, Iterator, List, Optional, Set
+from typing import Dict, Iterator, Optional, Set, Tuple
 
 from gradwire.errors import DataError
 from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
@@ -9,30 +9,34 @@ from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import Layout, Record
 from gradwire.text import read_text
 
-_IMAGES, _MASKS = "jpegimages", "segmentationclass"
+_IMAGES = "jpegimages"
+# The first that has images is read. Older LabelMe fills SegmentationClass with NumPy's files.
+_MASKS = ("segmentationclass", "segmentationclasspng", "segmentationclassaug")
 
 
-def voc_homes(folder: Folder) -> List[Path]:
-    """The folders that hold both."""
-    above = {parent for image in folder.images for parent in image.parents}
-    images, masks = (
-        {one.parent for one in above if folded(one.name) == name} for name in (_IMAGES, _MASKS)
-    )
-    return sorted(home for home in images & masks if folder.root in (home, *home.parents))
+def voc_homes(folder: Folder) -> Dict[Path, Tuple[Path, Path]]:
+    """The folders that hold both, each with its folder of images and that of masks."""
+    named = {(one.parent, folded(one.name)): one for one in folder.under if one != folder.root}
+    return {
+        home: (named[home, _IMAGES], named[home, masks])
+        for home in sorted(home for home, name in named if name == _IMAGES)
+        for masks in reversed(_MASKS)
+        if (home, masks) in named
+    }
 
 
 def voc_layout(folder: Folder) -> Layout:
-    records = [record for home in voc_homes(folder) for record in _records(folder, home)]
+    records = [one for parts in voc_homes(folder).values() for one in _records(folder, *parts)]
     used = [path for record in records for path in (record.image, record.mask) if path]
     return Layout("VOC", records, folder.unused(used))
 
 
-def _records(folder: Folder, home: Path) -> Iterator[Record]:
-    images, masks = _by_name(folder, home, _IMAGES), _by_name(folder, home, _MASKS)
+def _records(folder: Folder, of_images: Path, of_masks: Path) -> Iterator[Record]:
+    images, masks = _by_name(folder, of_images), _by_name(folder, of_masks)
     # Some tools call the mask of 7.jpg 7.jpg.png.
     longer = {name + folded(path.suffix): name for name, path in images.items()}
     masks = {name if name in images else longer.get(name, name): masks[name] for name in masks}
-    lists = _lists(folder, home, images, masks)
+    lists = _lists(folder, of_images.parent, images, masks)
     for name in [name for name in masks if name not in images]:
         folder.bad.report(f"{masks[name]}: no image in JPEGImages has its name.")
     for name, image in images.items():
@@ -43,18 +47,16 @@ def _records(folder: Folder, home: Path) -> Iterator[Record]:
         if name in masks:
             yield Record(image, masks[name], split)
         elif name in lists or not lists:  # Most of VOC's images are for its other tasks.
-            clean = folder.without_annotation([image], "mask in SegmentationClass")
+            clean = folder.without_annotation([image], f"mask in {of_masks.name}")
             yield from (record._replace(split=split) for record in clean)
 
 
-def _by_name(folder: Folder, home: Path, part: str) -> Dict[str, Path]:
+def _by_name(folder: Folder, part: Path) -> Dict[str, Path]:
     found: Dict[str, Path] = {}
-    for path in folder.images:
-        first, *rest = path.relative_to(home).parts if home in path.parents else [""]
-        if folded(first) == part and rest:
-            name = folded(Path(*rest).with_suffix(""))
-            if found.setdefault(name, path) != path:
-                raise DataError(f"{found[name]} and {path}: have the same name. Keep one.")
+    for path in folder.under[part]:
+        name = folded(path.relative_to(part).with_suffix(""))
+        if found.setdefault(name, path) != path:
+            raise DataError(f"{found[name]} and {path}: have the same name. Keep one.")
     return found
 
 

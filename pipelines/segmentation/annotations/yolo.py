@@ -1,23 +1,31 @@
 """YOLO: a text file of polygons for each image, and a YAML file of names and splits."""
 
-from pathlib import Path, PureWindowsPath
-from typing import Any, Dict, Iterator, List, Optional, Set, Tuple
+from pathlib import Path
+from typing import Dict, Iterator, List, Optional, Sequence, Tuple
+
+import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.lazy import import_needed
 from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.annotations.shapes import (
+    SLACK,
     Drawing,
     Shape,
+    later_on_top,
     require_boxes,
     shape_of,
+    smaller_on_top,
 )
-from gradwire.pipelines.segmentation.classes import Classes, clean_name
+from gradwire.pipelines.segmentation.annotations.yolo_splits import (
+    Settings,
+    read_settings,
+    splits_of,
+)
+from gradwire.pipelines.segmentation.classes import MOST_CLASSES, Classes, clean_name
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import Layout, Record
-from gradwire.text import MIB, read_text
+from gradwire.text import read_text
 
-_SLACK = 0.05  # Tools let an outline run a little over the edge.
 _NAMES_FILE = "classes.txt"
 
 
@@ -37,13 +45,16 @@ def label_files(folder: Folder) -> Dict[Path, Path]:
 def is_yolo(folder: Folder) -> bool:
     """Text beside an image may be anything, unless a file names the classes."""
     labels = label_files(folder)
-    has_names = folder.with_suffix(".yaml", ".yml") or _names_file(folder)
+    has_names = folder.with_suffix(".yaml", ".yml") or _names_files(folder)
     return any(has_names or text.parent != image.parent for image, text in labels.items())
 
 
 def yolo_layout(folder: Folder) -> Layout:
     labels, (path, settings) = label_files(folder), _settings(folder)
-    names, splits = _names(folder, path, settings), _splits(folder, path, settings)
+    names, splits = (
+        _names(folder, path, settings),
+        splits_of(folder, path, settings) if path else {},
+    )
     if not splits:
         homes = {image.parent for image in labels}
         splits = {
@@ -54,62 +65,80 @@ def yolo_layout(folder: Folder) -> Layout:
     # No label is a clean image, but a split without any has not been labelled.
     labelled = {splits[image] for image in labels if image in splits}
     splits = {image: split for image, split in splits.items() if split in labelled}
+    lacking = [key for key in settings if split_named(key) not in (None, *labelled)]
+    left = [image for image in labels if image not in splits]
+    if (
+        left
+        and None not in labelled
+        and "val" in map(split_named, lacking)
+        and not folder.is_version_1
+    ):
+        raise DataError(
+            f"{path}: `val` leads to no labelled images, and no split has {left[0]}. Correct it, "
+            "or remove it to hold out some of the training images."
+        )
     used = set(labels.values())
     homes = {text.parent for text in used if "labels" in map(folded, text.parts)}
     for text in folder.with_suffix(".txt"):
         if text.parent in homes and text not in used and folded(text.name) != _NAMES_FILE:
             folder.bad.report(f"{text}: no image has the name of these labels.")
     shapes: Dict[Path, List[Shape]] = {}
+    is_pose = "kpt_shape" in settings
     for image in splits:
         try:
-            shapes[image] = list(_shapes(labels[image], names, folder)) if image in labels else []
+            shapes[image] = (
+                [*_shapes(labels[image], names, folder, is_pose)] if image in labels else []
+            )
         except DataError as error:
             folder.bad.report(str(error))
-    seen = sorted(
-        {one.label for each in shapes.values() for one in each}, key=lambda n: (len(n), n)
-    )
+    every = [shape for each in shapes.values() for shape in each]
+    _refuse_keypoints(every)
+    seen = sorted({shape.label for shape in every}, key=lambda name: (len(name), name))
+    paint = later_on_top if folder.is_version_1 else smaller_on_top
     classes = Classes(names.values() if names else seen, path or folder.root)
     records = [
-        Record(image, None, splits[image], None, Drawing(each, classes.number, is_relative=True))
+        Record(
+            image, None, splits[image], None, Drawing(each, paint, classes.number, is_relative=True)
+        )
         for image, each in shapes.items()
     ]
-    named = {key: split_named(key) for key in settings if split_named(key) and settings[key]}
-    notes = [
-        f"`{key}` gives no labelled images of its own"
-        for key in named
-        if named[key] not in labelled
-    ]
+    notes = [f"`{key}` gives no labelled images of its own" for key in lacking]
     return Layout("YOLO", records, notes + folder.unused(splits), classes.names)
 
 
-def _settings(folder: Folder) -> Tuple[Optional[Path], Dict[str, Any]]:
+def _settings(folder: Folder) -> Tuple[Optional[Path], Settings]:
     found = {}
     for path in folder.with_suffix(".yaml", ".yml"):
-        yaml = import_needed("yaml", "Reading a YOLO data set", "PyYAML")
-        try:
-            # Its only types are text, lists and maps, so that a class may be called `no`.
-            document = yaml.load(read_text(path, MIB).content, yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            mark = getattr(error, "problem_mark", None)
-            place = f"{path}, line {mark.line + 1}" if mark else path
-            cause = getattr(error, "problem", None) or "cannot be read"
-            raise DataError(f"{place}: is not valid YAML: {cause}.") from None
-        if isinstance(document, dict) and "names" in document:
-            found[path] = document
+        settings = read_settings(path)
+        # A network's file has `nc` too, but no splits.
+        is_counted = "nc" in settings and any(map(split_named, settings))
+        if "names" in settings or is_counted and not folder.is_version_1:
+            found[path] = settings
     if len(found) > 1:
         first, second, *_ = found
         raise DataError(f"{first} and {second} both name classes. Give --data the one to use.")
     return next(iter(found.items()), (None, {}))
 
 
-def _names_file(folder: Folder) -> Optional[Path]:
-    return next((path for path in folder.others if folded(path.name) == _NAMES_FILE), None)
+def _names_files(folder: Folder) -> List[Path]:
+    return [path for path in folder.others if folded(path.name) == _NAMES_FILE]
 
 
-def _names(folder: Folder, path: Optional[Path], settings: Dict[str, Any]) -> Dict[int, str]:
-    names, source = settings.get("names", []), path or _names_file(folder)
-    if source and not path:
-        names = read_text(source).content.strip("\n").split("\n")
+def _names(folder: Folder, path: Optional[Path], settings: Settings) -> Dict[int, str]:
+    names, source, files = settings.get("names", []), path, _names_files(folder)
+    if "names" not in settings and files:
+        source, (names, *others) = (
+            files[0],
+            [read_text(one).content.strip().splitlines() for one in files],
+        )
+        # A tool that adds a class leaves shorter lists behind, but others give numbers two names.
+        for file, other in zip(files[1:], [] if folder.is_version_1 else others):
+            if any(one.split() != two.split() for one, two in zip(names, other)):
+                raise DataError(f"{source} and {file}: name other classes. Make them the same.")
+    elif "names" not in settings and path:
+        if settings["nc"] not in map(str, range(1, MOST_CLASSES + 1)):
+            raise DataError(f"{path}: `nc` must be a number from 1 to {MOST_CLASSES}.")
+        names = [f"class_{number}" for number in range(int(settings["nc"]))]
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
     if not isinstance(names, dict) or not all(key.isdecimal() for key in names):
@@ -120,65 +149,26 @@ def _names(folder: Folder, path: Optional[Path], settings: Dict[str, Any]) -> Di
     return {int(key): clean_name(names[key], f"{source}, class {key}") for key in ordered}
 
 
-def _splits(
-    folder: Folder, path: Optional[Path], settings: Dict[str, Any]
-) -> Dict[Path, Optional[str]]:
-    listed: Dict[Path, Set[str]] = {}
-    for key, value in settings.items():
-        split = split_named(key)
-        for entry in (value if isinstance(value, list) else [value]) if split and value else ():
-            if not isinstance(entry, str):
-                raise DataError(f"{path}: `{key}` must name folders or lists of images.")
-            images = _images_at(folder, entry, split)
-            if not images and split == "train":
-                raise DataError(f"{path}: `{key}` names {entry}, which holds no image.")
-            for image in images:
-                listed.setdefault(image, set()).add(str(split))
-    # Small sets validate on their training images, which is no split.
-    return {
-        image: None if "train" in each and len(each) > 1 else max(each)
-        for image, each in listed.items()
-    }
+def _refuse_keypoints(shapes: Sequence[Shape]) -> None:
+    """Rows of a pose are equally long, and their points lie in the box that comes first."""
+
+    def is_pose(row: np.ndarray) -> bool:
+        centre, sides, rest = row[:2], row[2:4], row[4:]
+        step = 3 if len(rest) % 3 == 0 and set(rest[2::3]) <= {0, 1} else 2
+        points = rest.reshape(-1, step)[:, :2]
+        is_inside = (np.abs([sides, *points[points.any(axis=1)]] - centre) <= sides / 2).all(axis=1)
+        # Read as a corner, its size is no part of the figure. A small polygon's second corner is.
+        return len(is_inside) > 1 and is_inside[1:].all() and not is_inside[0]
+
+    rows = [shape.points.ravel() for shape in shapes]
+    if len(set(map(len, rows))) == 1 and 2 * sum(map(is_pose, rows)) > len(rows):
+        raise DataError(
+            f"{shapes[0].place}: is a box with keypoints, not an outline. Export the data for "
+            "segmentation or, to use the boxes, give `kpt_shape` in the YAML file."
+        )
 
 
-def _images_at(folder: Folder, entry: str, split: Optional[str]) -> List[Path]:
-    """The entry's first folders may be another machine's, so its longest existing end counts.
-
-    Of several places with that end, the highest is the data, and others are such as runs/train.
-    """
-    parts = [folded(part) for part in PureWindowsPath(entry).parts]
-    is_list = folded(entry).endswith(".txt")
-    above = {parent for image in folder.images for parent in image.parents}
-    places = (
-        folder.with_suffix(".txt")
-        if is_list
-        else [one for one in above if folder.root in one.parents]
-    )
-    for start in range(len(parts)):
-        # `images` alone would be every split's.
-        if start and parts[start:] == ["images"] and any(map(split_named, parts)):
-            break
-        matching = [one for one in places if folded(one).endswith("/".join(["", *parts[start:]]))]
-        if matching:
-            place = min(matching, key=lambda one: (len(one.parts), one))
-            inside = [image for image in folder.images if place in image.parents]
-            return list(_listed(folder, place, split)) if is_list else inside
-    return [] if parts else folder.images
-
-
-def _listed(folder: Folder, text: Path, split: Optional[str]) -> Iterator[Path]:
-    for number, line in enumerate(read_text(text).content.split("\n"), 1):
-        try:
-            image = folder.find_image(line.strip(), text, split)
-            if line.strip() and image is None:
-                raise DataError(f"{line.strip()} is not under {folder.root}.")
-        except DataError as error:
-            folder.bad.report(f"{text}, line {number}: {error}")
-        else:
-            yield from [image] if image else []
-
-
-def _shapes(text: Path, names: Dict[int, str], folder: Folder) -> Iterator[Shape]:
+def _shapes(text: Path, names: Dict[int, str], folder: Folder, is_pose: bool) -> Iterator[Shape]:
     for number, line in enumerate(read_text(text).content.split("\n"), 1):
         place = f"{text}, line {number}"
         try:
@@ -189,11 +179,11 @@ def _shapes(text: Path, names: Dict[int, str], folder: Folder) -> Iterator[Shape
             ) from None
         if not values:
             continue
-        index, coordinates = values[0], values[1:]
+        index, coordinates = values[0], values[1:5] if is_pose else values[1:]
         if not index.is_integer() or index < 0 or (names and index not in names):
             raise DataError(f"{place}: there is no class {index:g}.")
         label = names[int(index)] if names else str(int(index))
-        for value in [one for one in coordinates if not -_SLACK <= one <= 1 + _SLACK][:1]:
+        for value in [one for one in coordinates if not -SLACK <= one <= 1 + SLACK][:1]:
             raise DataError(f"{place}: coordinates go from 0 to 1, and one is {value:g}.")
         if len(coordinates) != 4:
             yield shape_of(place, label, "polygon", coordinates)

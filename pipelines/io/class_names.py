@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Dict, List, Optional, Sequence, Tuple
 
 from gradwire.errors import DataError
-from gradwire.pipelines.classification.values import MAX_CLASSES
 from gradwire.text import MIB, read_text, split_rows
+
+MAX_CLASSES = 1_000_000
 
 _MOST_BYTES = 64 * MIB
 _WHOLE = re.compile(r"[0-9]+(\.0+)?")

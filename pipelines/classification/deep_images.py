@@ -1,0 +1,48 @@
+"""Brings labelled images of more than 8 bits to 8, over their data set's own range."""
+
+import contextlib
+from typing import Iterator
+
+import numpy as np
+
+from gradwire.errors import DataError
+from gradwire.pipelines.classification.decoding import is_jpeg
+from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.io.conventions import Conventions, extent_of
+from gradwire.pipelines.io.image_files import own_values
+
+_MEASURED_RECORDS = 256
+
+
+class Stretched(LabelledImages):
+    def __init__(self, images: LabelledImages, conventions: Conventions) -> None:
+        self._images, self._conventions, self.shape = images, conventions, images.shape
+        self.dtype = np.dtype(np.uint8) if conventions.value_range else images.dtype
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def read(self, index: int) -> Record:
+        return stretched(self._images.read(index), self._conventions)
+
+
+def stretched(record: Record, conventions: Conventions) -> Record:
+    image, levels = record.image, None
+    if isinstance(image, bytes):
+        levels = None if is_jpeg(image) else conventions.levels(record.place, image)
+    elif conventions.value_range and image.dtype != np.uint8:
+        levels = conventions.stretch(image)
+    return record if levels is None else record._replace(image=levels)
+
+
+def extents_in(images: LabelledImages) -> Iterator[np.ndarray]:
+    """Those of the deep ones in an even sample. Arrays are deep by whole numbers above 255."""
+    for index in range(0, len(images), len(images) // _MEASURED_RECORDS + 1):
+        with contextlib.suppress(DataError):  # It is reported, or skipped, in its turn.
+            image, _, place = images.read(index)
+            if isinstance(image, bytes):
+                values = own_values(place, image)
+            else:
+                values = image if image.max() > 255 and not (image % 1).any() else None
+            if values is not None:
+                yield extent_of(values)
