@@ -4,8 +4,6 @@ import os
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional, Sequence, Union
 
-import numpy as np
-
 from gradwire.errors import DataError, UsageError
 from gradwire.files import user_path
 from gradwire.pipelines.classification.arrays import ArrayImages
@@ -99,9 +97,7 @@ def open_source(
 
 
 def _open_files(path: Path, options: _Options) -> OpenedSource:
-    found = find_images(path, options.skip_bad_records)
-    if found.given_splits()[0].dtype == np.uint8:  # A program may scale its own floats.
-        found = found.stretched()
+    found = find_images(path, options.skip_bad_records).stretched()
     training, held_out = found.given_splits()
     images = held_out if options.held_out else training
     if images is None:

@@ -17,6 +17,7 @@ from gradwire.estimators.params import Params
 from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel, Weights
 from gradwire.estimators.train_op import compressor_rate_factor
 from gradwire.gathering import allgather_object
+from gradwire.pipelines.io.conventions import READING_VERSION
 from gradwire.pipelines.ratings.generated import generated_ratings
 from gradwire.pipelines.ratings.negatives import TrainingPairs
 from gradwire.pipelines.ratings.reading import read_ratings
@@ -39,15 +40,12 @@ class NCFTask(Task):
 
     def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
         """The split and the evaluation's negatives do not depend on the seed."""
-        params = self.params
+        params, version = self.params, self.params.get("reading_version", READING_VERSION)
         if path is None:
             ratings = generated_ratings(params["generated_users"], params["generated_items"])
         else:
-            reading, is_known = (
-                {key: params[key] for key in READING},
-                "ratings_fingerprint" in params,
-            )
-            ratings = read_ratings(path, skip_bad_records, **reading, is_known=is_known)
+            reading = {key: params[key] for key in READING}
+            ratings = read_ratings(path, skip_bad_records, **reading, is_version_1=version == 1)
         split = leave_latest_out(ratings, params["min_ratings"])
         fingerprint = split.fingerprint()
         # A row of an embedding means a user or an item only under the numbering it was trained on.
@@ -62,6 +60,8 @@ class NCFTask(Task):
             "num_items": len(split.item_ids),
             "ratings_fingerprint": fingerprint,
         }
+        if path is not None:
+            derived["reading_version"] = version
         training = TrainingPairs(split, params["train_negatives"])
         return TaskData(training, split, split.description, fingerprint, split.skipped, derived)
 

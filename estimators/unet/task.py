@@ -191,5 +191,6 @@ def _open(path: Optional[Path], skip_bad_records: bool, params: Params) -> Segme
         params.get("class_names", ()),
         params["validation_share"],
         Conventions.of(params),
+        keeps_ignore=not Conventions.of(params).is_version_1,
     )
     return open_folder(path, options)

@@ -16,7 +16,7 @@ RESULT, REPORT, TRACE = "result.json", "report.html", "trace.json"
 # Version 1 has no `sync`, `sync_params` and `auto_reason`. Up to 2, `params` holds the derived
 # parameters too, and there are no `init_from`, `evaluations`, `patience`, `ranks`, `defaults` and
 # `kernels`, which are the stock ones. Up to 3, there is no `chosen`, and a U-Net has no `layout`.
-# Up to 4, a model of images has no `reading_version`.
+# Up to 4, a built-in model has no `reading_version`.
 SETTINGS_VERSION = 5
 ENSEMBLE_VERSION = RESULT_VERSION = 1
 # Version 1 may lack `compressors` and the flag `evaluations`, and has no `seeds`, `patience` or
@@ -63,10 +63,10 @@ def read_settings(path: Path, is_users: bool = False) -> Optional[Dict[str, Any]
     if fields and fields.get("model") == "unet" and "data_fingerprint" in fields:
         with parsing(path):
             fields.get("params", {}).setdefault("layout", "masks")
-    if fields and fields.get("model") in TASKS and fields["model"] != "ncf":
+    has_read_files = fields and fields.get("data_path") and fields.get("data_fingerprint")
+    if fields and has_read_files and fields.get("model") in TASKS:
         with parsing(path):
-            if fields.get("data_path") and fields.get("data_fingerprint"):
-                fields["derived_params"].setdefault("reading_version", 1)
+            fields["derived_params"].setdefault("reading_version", 1)
     return fields
 
 

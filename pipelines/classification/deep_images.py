@@ -1,7 +1,7 @@
 """Brings labelled images of more than 8 bits to 8, over their data set's own range."""
 
 import contextlib
-from typing import Iterator
+from typing import List
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from gradwire.pipelines.io.conventions import Conventions, extent_of
 from gradwire.pipelines.io.image_files import own_values
 
 _MEASURED_RECORDS = 256
+_BEYOND_WHITE = 16  # Floats in which 1 is white, or which are standardised, stay below it.
 
 
 class Stretched(LabelledImages):
@@ -35,14 +36,18 @@ def stretched(record: Record, conventions: Conventions) -> Record:
     return record if levels is None else record._replace(image=levels)
 
 
-def extents_in(images: LabelledImages) -> Iterator[np.ndarray]:
-    """Those of the deep ones in an even sample. Arrays are deep by whole numbers above 255."""
+def extents_in(images: LabelledImages) -> List[np.ndarray]:
+    """Those of the deep ones in an even sample."""
+    extents = []
     for index in range(0, len(images), len(images) // _MEASURED_RECORDS + 1):
         with contextlib.suppress(DataError):  # It is reported, or skipped, in its turn.
             image, _, place = images.read(index)
             if isinstance(image, bytes):
                 values = own_values(place, image)
             else:
-                values = image if image.max() > 255 and not (image % 1).any() else None
+                values = None if image.dtype == np.uint8 else image
             if values is not None:
-                yield extent_of(values)
+                extents.append(extent_of(values))
+    if extents and images.dtype != np.uint8 and np.median(extents, axis=0)[2] <= _BEYOND_WHITE:
+        return []
+    return extents

@@ -1,5 +1,6 @@
 """Makes an `ImageSet` of the splits that a format gives, or holds out a share of its only one."""
 
+import functools
 import hashlib
 import re
 from pathlib import Path
@@ -109,8 +110,10 @@ class DatasetIndex(NamedTuple):
         return "; ".join([*remarks, *self.notes])
 
     def stretched(self) -> "DatasetIndex":
-        """For use without a model, which would have a range of its own."""
-        conventions = NEW_JOB.settled(extents_in(self.given_splits()[0]))
+        """For use without a model, which would have a range of its own. Floats stay as they are."""
+        if self.given_splits()[0].dtype != np.uint8:
+            return self
+        conventions = NEW_JOB.settled(lambda: extents_in(self.given_splits()[0]))
         if not conventions.value_range:
             return self
         splits = {name: Stretched(images, conventions) for name, images in self.splits.items()}
@@ -127,7 +130,7 @@ class DatasetIndex(NamedTuple):
         for name in self._used_splits():
             whole.update(self.splits[name].content_digest())
         fingerprint = f"{spread.hexdigest()}+{whole.hexdigest()}"
-        conventions = conventions.settled(extents_in(training))
+        conventions = conventions.settled(functools.partial(extents_in, training))
         description = "; ".join([self.describe(training, held_out), *conventions.notes()])
         training, held_out = Stretched(training, conventions), Stretched(held_out, conventions)
         return ImageSet(

@@ -1,6 +1,6 @@
 """How a job reads its images. It settles that once, and saves it for every later command."""
 
-from typing import Any, Dict, Iterable, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
 from PIL import Image
@@ -29,9 +29,9 @@ class Conventions(NamedTuple):
     def is_version_1(self) -> bool:
         return self.reading_version == 1
 
-    def settled(self, extents: Iterable[np.ndarray]) -> "Conventions":
-        """Only a new job looks at the `extent_of` its deep images."""
-        return self if self.reading_version else Conventions(READING_VERSION, _range([*extents]))
+    def settled(self, extents: Callable[[], Sequence[np.ndarray]]) -> "Conventions":
+        """Only a new job asks for the `extent_of` each deep image."""
+        return self if self.reading_version else Conventions(READING_VERSION, _range(extents()))
 
     def derived_params(self) -> Dict[str, Any]:
         return {name: value for name, value in self._asdict().items() if value}

@@ -20,6 +20,7 @@ _MOVIELENS_NAMES = ("ratings.csv", "ratings.dat", "u.data")
 _SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data", ".tab")
 _NO_RATING = ("", "na", "n/a", "nan", "null")
 _YES_OR_NO = re.compile(r"-?[01](\.0)?|true|false", re.IGNORECASE)
+_ANSWERS = re.compile(r"label|target|y|click(ed)?|liked?|bought|purchased?", re.IGNORECASE)
 _ZERO_OR_LESS = re.compile(r"-.*|[0.,]+(e.*)?|false", re.IGNORECASE)
 # While pandas reads, these stand for a separator or line end in quotes, and for a stray quote.
 _HELD_MARK, _HELD_END, _STRAY = "\x10", "\x11", "\x12"
@@ -28,18 +29,15 @@ _UNBALANCED = "has unbalanced quotes. If no cell of the file is quoted, add `--s
 
 def read_ratings(
     path: Path, skip_bad: bool = False, columns: str = "auto", date_order: str = "auto",
-    encoding: str = "auto", separator: str = "auto", quotes: str = "auto", is_known: bool = False,
+    encoding: str = "auto", separator: str = "auto", quotes: str = "auto", is_version_1: bool = False,
 ) -> Ratings:  # fmt: skip
-    """`path` is the table or its folder. docs/ncf.md describes what is accepted.
-
-    A table that a model `is_known` to have been trained on is not questioned again.
-    """
+    """`path` is the table or its folder. docs/ncf.md describes what is accepted."""
     path = _find_table(path)
     text, encoding = read_text(path, _MOST_BYTES, encoding)
     text = one_spelling(text)
     head = text[: 4 * MIB].split("\n")[:_HEAD_LINES]
     layout = find_layout(path, head, columns, separator, quotes != "none")
-    if columns == "auto" and not is_known:
+    if columns == "auto" and not is_version_1:
         require_whole_dates(path, layout.header, layout.roles)
     how = f"read as {encoding}, separated by {layout.separator!r}"
     how += (", quotes as text" if quotes == "none" else ", CSV quotes") * ('"' in text)
@@ -87,9 +85,16 @@ def read_ratings(
     notes = [how, *layout.notes]
     for at, (values, codes) in cells.items():
         if layout.roles[at] in ("rating", "-"):
-            count = np.array([bool(_ZERO_OR_LESS.fullmatch(v)) for v in values])[codes[good]].sum()
+            is_zero = np.array([bool(_ZERO_OR_LESS.fullmatch(v)) for v in values])[codes] & good
             name = layout.header[at] if layout.header else f"column {at + 1}"
-            notes += [f"{count:,} line(s) with 0 or less in {name} are positives"] * bool(count)
+            count, fate = is_zero.sum(), "positives"
+            answers = layout.roles[at] == "rating" or columns == "auto" and _ANSWERS.fullmatch(name)
+            if answers and not is_version_1 and 0 < count < good.sum():
+                present = values[np.flatnonzero(np.bincount(codes[good]))]
+                if all(map(_YES_OR_NO.fullmatch, filter(None, present))):
+                    good, fate = good & ~is_zero, "left out"
+            if count:
+                notes.append(f"{count:,} line(s) with 0 or less in {name} are {fate}")
     (user_ids, users), (item_ids, items) = used["user"], used["item"]
     kept = users[good], items[good], None if times is None else times[used["time"][1][good]]
     return Ratings(str(path), list(user_ids), list(item_ids), *kept, notes, skipped)

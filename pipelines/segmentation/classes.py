@@ -148,11 +148,10 @@ def _entries(path: Path) -> List[Tuple[str, Optional[int]]]:
             continue
         place, is_cvat = f"{path}, line {number}", path.name.casefold() == NAME_FILES[0]
         match = _LABELMAP_LINE.fullmatch(line.strip()) if is_cvat else None
-        if (
-            is_cvat
-            and ":" in line
-            and (not match or any(int(n or 0) > 255 for n in match.groups()[1:4]))
-        ):
+        is_sound = match and (
+            max(map(int, match.groups()[1:4])) <= 255 if match[2] else ":" not in match[1]
+        )
+        if is_cvat and ":" in line and not is_sound:
             raise DataError(f"{place}: expected name:red,green,blue::, with each up to 255.")
         colour = (
             int(pack_colours(np.array(match.groups()[1:4], int))) if match and match[2] else None

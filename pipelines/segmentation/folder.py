@@ -62,9 +62,10 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
         raise DataError(f"{root}: no record can be read.{first}")
     *parts, split_notes = _split(root, checked, options, reading)
     cache, names = PairCache(), reading.class_names
-    deep = [one for one in checked if one.extent is not None]
-    measured = [one for one in parts[0] if one.extent is not None] or deep
-    conventions = options.conventions.settled(one.extent for one in measured)
+    extents = [
+        [one.extent for one in part if one.extent is not None] for part in (parts[0], checked)
+    ]
+    conventions = options.conventions.settled(lambda: extents[0] or extents[1])
 
     def sample(one: _Checked) -> Sample:
         read = functools.partial(_read_pair, one.record, options.channels, reading, conventions)

@@ -58,6 +58,9 @@ class FolderOptions(NamedTuple):
 
     conventions: Conventions = NEW_JOB
 
+    keeps_ignore: bool = False
+    """Whether masks without names become numbers if they mark "ignore", as levels cannot."""
+
 
 class Reading(NamedTuple):
     """How records become masks: as levels by `rule`, or with `class_names` by their painters."""
@@ -111,7 +114,9 @@ def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Readi
         unused = f"; {files[0].name} is not used, since it does not fit the masks"
     rule = choose_rule(folder.root, masks, options.mask_rule)
     is_hard = rule.kind in ("numbers", "colours") and is_lossless and not rule.soft
-    if options.classes == "named" or not is_hard:
+    is_named = options.classes == "named"
+    has_ignore = options.keeps_ignore and rule.ignored and len(options.known_classes) < 2
+    if not is_hard or is_named and not has_ignore:
         return Reading(records, f"masks: {rule.describe()}{unused}", rule)
     found = dict(
         read_each(
@@ -122,7 +127,8 @@ def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Readi
     names = [classes.name_of_kind(kind, rule) for kind in kinds]
     numbers = {-1: 0, **{kind: number for number, kind in enumerate(kinds, 1)}}
     if (
-        len(kinds) > _MOST_UNNAMED_CLASSES
+        is_named
+        or len(kinds) > _MOST_UNNAMED_CLASSES
         or not kinds
         or max(len(kinds), len(options.known_classes)) == 1
     ):

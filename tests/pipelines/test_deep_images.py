@@ -49,13 +49,7 @@ def is_among_the_levels(image):
 
 @pytest.mark.parametrize(
     "dtype, black, step",
-    [
-        ("uint16", 0, 1),
-        ("uint16", 0, 16),
-        ("uint16", 30_000, 2),
-        ("int32", -900, 9),
-        ("f4", 2, 0.5),
-    ],
+    [("u2", 0, 1), ("u2", 0, 16), ("u2", 30_000, 2), ("i4", -900, 9), ("f4", 2, 0.5)],
 )
 def test_any_range_gives_the_levels_of_the_8_bit_set(tmp_path, dtype, black, step):
     def deep(number):
@@ -71,7 +65,7 @@ def test_any_range_gives_the_levels_of_the_8_bit_set(tmp_path, dtype, black, ste
 def test_a_hot_pixel_does_not_darken_the_rest():
     values = twelve_bits(0).astype(np.float32)
     values[5, 5] = 65535
-    assert NEW_JOB.settled([extent_of(values)]).value_range == [0, 2 * 4080]
+    assert NEW_JOB.settled(lambda: [extent_of(values)]).value_range == [0, 2 * 4080]
 
 
 @pytest.mark.parametrize("kind", ["png", "<", ">", "zlib"])
@@ -95,6 +89,12 @@ def test_labelled_images_are_scaled_in_every_form(tmp_path):
         assert images.dtype == np.uint8 and is_among_the_levels(record_pixels(images.read(0), 1))
     source = open_source(tmp_path / "folders", preprocessing="none", image_size=32).source
     assert is_among_the_levels(source.load(0, 0)["image"])
+
+
+@pytest.mark.parametrize("white, expected", [(200.5, [0, 200.5]), (1.25, None)])
+def test_floats_get_a_range_only_if_1_is_far_from_white(tmp_path, white, expected):
+    np.savez(tmp_path / "a.npz", x=[levels(n) / 255 * white for n in range(6)], y=[0, 1] * 3)
+    assert open_images(tmp_path / "a.npz").conventions.value_range == expected
 
 
 def test_a_model_of_8_bit_images_refuses_one_that_it_would_see_as_black(tmp_path):
@@ -147,7 +147,7 @@ def test_predict_applies_the_saved_range_and_not_the_images_own(tmp_path):
     assert seen == [128, 128]
 
 
-# What the release that wrote settings of version 4 made of `write_set`.
+# As the release with settings of version 4 has it. Those of labelled images hash the files.
 FINGERPRINTS = {"unet": "8bcce30d1f8de2ca"}
 
 

@@ -145,7 +145,7 @@ def test_the_description_says_what_is_lost_or_suspect(tmp_path):
     description = open_folder(tmp_path, FolderOptions()).description
     for remark in (
         "1 colour image(s) are read as grey",
-        "deep images are scaled from 40",
+        "scaled from 40",
         "inverted",
     ):
         assert remark in description

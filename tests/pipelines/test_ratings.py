@@ -219,7 +219,7 @@ def test_each_shape_of_time_is_analysed_once(read, monkeypatch):
 
 def test_zeros_are_counted_and_the_reading_is_stated(read):
     assert "2 line(s) with 0 or less in label are positives" in (
-        read("user,item,label\na,x,0\na,y,1\na,z,0\n").description
+        read("user,item,label\na,x,0\na,y,1\na,z,0\n", is_version_1=True).description
     )
     content = 'user;item;stars;date\né;x;4.5E+00;13.01.2021\né;"y";0,0;01.02.2021\n'
     split = read(content.encode("cp1252"))
@@ -446,9 +446,24 @@ def test_a_column_that_holds_no_whole_value_is_named_with_a_remedy(read, header,
     read(content, columns="user,item" + ",-" * len(cells.split(",")))
 
 
-def test_parts_of_a_date_beside_a_whole_one_or_in_a_models_own_table_are_ignored(read):
+def test_parts_of_a_date_beside_a_whole_one_or_in_version_1_are_ignored(read):
     expected = read(PLAIN).fingerprint()
     beside = "user,item,time,year,month,day\n" + table("{u},{i},{t},2021,3,14\n")
     assert read(beside).fingerprint() == expected
     alone = "user,item,yyyy,mm,dd\n" + table("{u},{i},2021,3,14\n")
-    assert "yyyy, mm, dd ignored" in read(alone, is_known=True).description
+    assert "yyyy, mm, dd ignored" in read(alone, is_version_1=True).description
+
+
+@pytest.mark.parametrize(
+    "name, no, yes, kept",
+    [
+        ("label", "0", "1", "wy"),
+        ("clicked", "False", "True", "wy"),
+        ("rating", "-1", "1", "wy"),
+        ("rating", "0", "5", "wxyz"),
+        ("verified", "0", "1", "wxyz"),
+    ],
+)
+def test_a_line_that_says_no_is_no_positive(read, name, no, yes, kept):
+    split = read(f"user,item,{name}\na,w,{yes}\na,x,{no}\na,y,{yes}\na,z,{no}\n")
+    assert histories(split) == {"a": (list(kept[:-1]), kept[-1])}

@@ -14,6 +14,7 @@ from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import Listing
 from gradwire.pipelines.segmentation.annotations.folder import Folder
 from gradwire.pipelines.unlabelled.folders import open_unlabelled
+from tests.estimators.models import task_of
 from tests.pipelines import annotated_sets as sets
 from tests.pipelines.annotated_sets import write_json, write_lines
 from tests.pipelines.image_sets import save, spot, texture
@@ -130,6 +131,12 @@ def test_an_image_that_is_listed_twice_gets_the_shapes_of_both(tmp_path):
     assert mask_in(tmp_path).sum() == 125
 
 
+def test_images_may_lie_beside_their_file_and_in_images(tmp_path):
+    write_coco(tmp_path / "valid", {"segmentation": [CHIP]}, names=["0.png", "images/1.png"])
+    edit(tmp_path / "valid/coco.json", lambda one: one["images"][1].update(file_name="1.png"))
+    assert numbers_of(opened(tmp_path, held_out_share=1).held_out) == [0, 1]
+
+
 def test_cvats_subsets_may_share_file_names(tmp_path):
     for number, subset in enumerate(["day_shift", "night"], 1):
         save(tmp_path / f"images/{subset}/0.png", texture(number, SIZE))
@@ -200,10 +207,11 @@ def test_another_set_or_split_never_stands_in(two_sets, lines, message):
         opened(two_sets / "b.yaml")
 
 
-def test_a_split_of_a_yaml_file_without_names_is_kept(tmp_path):
+@pytest.mark.parametrize("line", ["nc: 1", "names:"])
+def test_a_split_of_a_yaml_file_without_names_is_kept(tmp_path, line):
     for split, count in (("monday", 3), ("friday", 2)):
         write_yolo(tmp_path, [0, *np.divide(CHIP, 64)], split=split, count=count)
-    write_lines(tmp_path / "data.yaml", ["train: images/monday", "val: images/friday", "nc: 1"])
+    write_lines(tmp_path / "data.yaml", ["train: images/monday", "val: images/friday", line])
     held_out = [one.name for one in opened(tmp_path).held_out]
     assert held_out == ["images/friday/0.png", "images/friday/1.png"]
 
@@ -256,6 +264,22 @@ def test_black_or_0_is_the_background_in_any_label_map(tmp_path, file, lines):
     write_lines(tmp_path / file, lines)
     assert opened(tmp_path, held_out_share=1).class_names == ["rust", "dent", "paint"]
     np.testing.assert_array_equal(mask_in(tmp_path), numbers)
+
+
+def test_a_garbled_colour_is_no_part_of_a_name(tmp_path):
+    sets.write_voc(tmp_path, as_cvat=True)
+    write_lines(tmp_path / "labelmap.txt", ["background:0,0,0::", "dent:250;50;83::"])
+    with pytest.raises(DataError, match="line 2: expected name:red,green,blue"):
+        opened(tmp_path)
+
+
+def test_a_job_leaves_out_the_ignore_of_masks_without_names(tmp_path):
+    numbers = np.pad(np.pad(np.full((30, 30), 15, np.uint8), 2, constant_values=255), 15)
+    save(tmp_path / "0.png", texture(0, SIZE))
+    save(tmp_path / "0_mask.png", numbers)
+    for saved, defect, ignored in (({}, 1, 255), ({"reading_version": 1}, 255, 0)):
+        (sample,) = task_of("unet", held_out_share=1, **saved).open_data(tmp_path, False).held_out
+        assert sample.load()[1][32, [0, 16, 32]].tolist() == [0, ignored, defect]
 
 
 def test_older_labelmes_folder_of_masks_is_read(tmp_path):

@@ -66,6 +66,8 @@ class Folder:
         named = [exact, _folded_parts(self.root.joinpath(*parts))] if parts[1:] else [exact]
         named = [one for one in dict.fromkeys(named) if one[:-1] in self._homes]
         found = [path for one in named for path in self._by_end.get(one, ())]
+        if named and not found and not self.is_version_1:  # Or some were moved into `images`.
+            found = self._by_end.get(_folded_parts(near.parent.joinpath("images", *parts)), [])
         if not found and not (named and (parts[1:] or self.split_of(near))):
             ends = (tuple(map(folded, parts[start:])) for start in range(len(parts)))
             end = next((end for end in ends if end in self._by_end), None)

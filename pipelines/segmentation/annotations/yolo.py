@@ -107,13 +107,12 @@ def yolo_layout(folder: Folder) -> Layout:
 
 
 def _settings(folder: Folder) -> Tuple[Optional[Path], Settings]:
-    found = {}
-    for path in folder.with_suffix(".yaml", ".yml"):
-        settings = read_settings(path)
-        # A network's file has `nc` too, but no splits.
-        is_counted = "nc" in settings and any(map(split_named, settings))
-        if "names" in settings or is_counted and not folder.is_version_1:
-            found[path] = settings
+    every = {path: read_settings(path) for path in folder.with_suffix(".yaml", ".yml")}
+    split = {path: one for path, one in every.items() if isinstance(one.get("train"), (str, list))}
+    found = {path: one for path, one in every.items() if "names" in one}
+    if not folder.is_version_1:  # A network's file has `nc` too, but no splits.
+        found.update({path: one for path, one in split.items() if "nc" in one})
+        found = found or {path: one for path, one in split.items() if "val" in one}
     if len(found) > 1:
         first, second, *_ = found
         raise DataError(f"{first} and {second} both name classes. Give --data the one to use.")
@@ -135,7 +134,7 @@ def _names(folder: Folder, path: Optional[Path], settings: Settings) -> Dict[int
         for file, other in zip(files[1:], [] if folder.is_version_1 else others):
             if any(one.split() != two.split() for one, two in zip(names, other)):
                 raise DataError(f"{source} and {file}: name other classes. Make them the same.")
-    elif "names" not in settings and path:
+    elif "names" not in settings and "nc" in settings:
         if settings["nc"] not in map(str, range(1, MOST_CLASSES + 1)):
             raise DataError(f"{path}: `nc` must be a number from 1 to {MOST_CLASSES}.")
         names = [f"class_{number}" for number in range(int(settings["nc"]))]
