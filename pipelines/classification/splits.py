@@ -133,15 +133,8 @@ class DatasetIndex(NamedTuple):
         conventions = conventions.settled(functools.partial(extents_in, training))
         description = "; ".join([self.describe(training, held_out), *conventions.notes()])
         training, held_out = Stretched(training, conventions), Stretched(held_out, conventions)
-        return ImageSet(
-            training,
-            held_out,
-            self.class_names,
-            description,
-            fingerprint,
-            self.skipped,
-            conventions,
-        )
+        facts = self.class_names, description, fingerprint, self.skipped, conventions
+        return ImageSet(training, held_out, *facts)
 
 
 def found_by_labels(

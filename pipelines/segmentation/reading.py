@@ -147,9 +147,8 @@ def _one_label_map(
     highest = int(numbers[numbers < IGNORE].max(initial=0))
     label_map = classes.read_label_map(first, highest, is_version_1)
     for other in others:
-        if (classes.read_label_map(other, highest, is_version_1) or ())[1:] != (label_map or ())[
-            1:
-        ]:
+        other_map = classes.read_label_map(other, highest, is_version_1)
+        if (other_map or ())[1:] != (label_map or ())[1:]:
             raise DataError(f"{first} and {other}: name other classes. Make them the same.")
     return label_map
 

@@ -1,6 +1,7 @@
 """Where annotation tools differ: which shape lies on top, what a path means, what 0 is."""
 
-import time
+import cProfile
+import pstats
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +114,9 @@ def test_what_would_give_a_nonsense_mask_is_refused(tmp_path, annotation, messag
         mask_in(tmp_path, fills_boxes=True)
 
 
-@pytest.mark.parametrize("keypoints", [[0.5, 0.55, 0.6, 0.45], [0.5, 0.55, 1, 0, 0, 0]])
+@pytest.mark.parametrize(
+    "keypoints", [[0.5, 0.55, 0.6, 0.45], [0.5, 0.55, 1, 0, 0, 0], [0.5, 0.55, 2, 0.6, 0.45, 2]]
+)
 def test_keypoints_are_no_outline(tmp_path, keypoints):
     write_yolo(tmp_path, [0, 0.5, 0.5, 0.25, 0.125, *keypoints])
     with pytest.raises(DataError, match="line 1: is a box with keypoints"):
@@ -154,12 +157,21 @@ def test_cvats_subsets_may_share_file_names(tmp_path):
         ("1.png", "clip{}/notes/1.json"),
     ],
 )
-def test_thousands_of_namesakes_are_found_in_linear_time(name, near):
+def test_namesakes_are_found_with_linear_work(name, near):
     root = Path("/generated")
-    images = [root / f"clip{number}/img/1.png" for number in range(2000)]
-    start, folder = time.process_time(), Folder(root, Listing(images, []), BadRecords(False))
-    found = [folder.find_image(name.format(at), root / near.format(at)) for at in range(2000)]
-    assert found == images and time.process_time() - start < 5
+
+    def find_all(count):
+        images = [root / f"clip{number}/img/1.png" for number in range(count)]
+        folder = Folder(root, Listing(images, []), BadRecords(False))
+        for at, image in enumerate(images):
+            assert folder.find_image(name.format(at), root / near.format(at)) == image
+
+    def calls(count):
+        profile = cProfile.Profile()
+        profile.runcall(find_all, count)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(200) < 4.2 * calls(50)
 
 
 @pytest.fixture

@@ -144,10 +144,8 @@ def _split_of(file: Path, folder: Folder) -> Optional[str]:
 def _shapes(place: str, label: str, annotation: _Document, folder: Folder) -> List[Shape]:
     outlines = field(annotation, "segmentation", (list, dict, type(None)), place)
     if isinstance(outlines, dict):
-        size, counts = (
-            field(outlines, "size", list, place),
-            field(outlines, "counts", (list, str), place),
-        )
+        size = field(outlines, "size", list, place)
+        counts = field(outlines, "counts", (list, str), place)
         corner = shape_of(place, label, "bitmap", [0, 0])
         return [corner._replace(bitmap=functools.partial(_from_runs, place, size, counts))]
     if outlines and outlines != [[]]:

@@ -27,6 +27,10 @@ from gradwire.pipelines.segmentation.samples import Layout, Record
 from gradwire.text import read_text
 
 _NAMES_FILE = "classes.txt"
+_KEYPOINTS = (
+    "is a box with keypoints, not an outline. Export the data for segmentation or, to use the "
+    "boxes, give `kpt_shape` in the YAML file."
+)
 
 
 def label_files(folder: Folder) -> Dict[Path, Path]:
@@ -51,10 +55,8 @@ def is_yolo(folder: Folder) -> bool:
 
 def yolo_layout(folder: Folder) -> Layout:
     labels, (path, settings) = label_files(folder), _settings(folder)
-    names, splits = (
-        _names(folder, path, settings),
-        splits_of(folder, path, settings) if path else {},
-    )
+    names = _names(folder, path, settings)
+    splits = splits_of(folder, path, settings) if path else {}
     if not splits:
         homes = {image.parent for image in labels}
         splits = {
@@ -67,12 +69,8 @@ def yolo_layout(folder: Folder) -> Layout:
     splits = {image: split for image, split in splits.items() if split in labelled}
     lacking = [key for key in settings if split_named(key) not in (None, *labelled)]
     left = [image for image in labels if image not in splits]
-    if (
-        left
-        and None not in labelled
-        and "val" in map(split_named, lacking)
-        and not folder.is_version_1
-    ):
+    is_val_lost = None not in labelled and "val" in map(split_named, lacking)
+    if left and is_val_lost and not folder.is_version_1:
         raise DataError(
             f"{path}: `val` leads to no labelled images, and no split has {left[0]}. Correct it, "
             "or remove it to hold out some of the training images."
@@ -86,9 +84,8 @@ def yolo_layout(folder: Folder) -> Layout:
     is_pose = "kpt_shape" in settings
     for image in splits:
         try:
-            shapes[image] = (
-                [*_shapes(labels[image], names, folder, is_pose)] if image in labels else []
-            )
+            found = _shapes(labels[image], names, folder, is_pose) if image in labels else ()
+            shapes[image] = list(found)
         except DataError as error:
             folder.bad.report(str(error))
     every = [shape for each in shapes.values() for shape in each]
@@ -96,12 +93,10 @@ def yolo_layout(folder: Folder) -> Layout:
     seen = sorted({shape.label for shape in every}, key=lambda name: (len(name), name))
     paint = later_on_top if folder.is_version_1 else smaller_on_top
     classes = Classes(names.values() if names else seen, path or folder.root)
-    records = [
-        Record(
-            image, None, splits[image], None, Drawing(each, paint, classes.number, is_relative=True)
-        )
-        for image, each in shapes.items()
-    ]
+    records = []
+    for image, each in shapes.items():
+        drawing = Drawing(each, paint, classes.number, is_relative=True)
+        records.append(Record(image, None, splits[image], None, drawing))
     notes = [f"`{key}` gives no labelled images of its own" for key in lacking]
     return Layout("YOLO", records, notes + folder.unused(splits), classes.names)
 
@@ -126,10 +121,8 @@ def _names_files(folder: Folder) -> List[Path]:
 def _names(folder: Folder, path: Optional[Path], settings: Settings) -> Dict[int, str]:
     names, source, files = settings.get("names", []), path, _names_files(folder)
     if "names" not in settings and files:
-        source, (names, *others) = (
-            files[0],
-            [read_text(one).content.strip().splitlines() for one in files],
-        )
+        source = files[0]
+        names, *others = [read_text(one).content.strip().splitlines() for one in files]
         # A tool that adds a class leaves shorter lists behind, but others give numbers two names.
         for file, other in zip(files[1:], [] if folder.is_version_1 else others):
             if any(one.split() != two.split() for one, two in zip(names, other)):
@@ -161,10 +154,7 @@ def _refuse_keypoints(shapes: Sequence[Shape]) -> None:
 
     rows = [shape.points.ravel() for shape in shapes]
     if len(set(map(len, rows))) == 1 and 2 * sum(map(is_pose, rows)) > len(rows):
-        raise DataError(
-            f"{shapes[0].place}: is a box with keypoints, not an outline. Export the data for "
-            "segmentation or, to use the boxes, give `kpt_shape` in the YAML file."
-        )
+        raise DataError(f"{shapes[0].place}: {_KEYPOINTS}")
 
 
 def _shapes(text: Path, names: Dict[int, str], folder: Folder, is_pose: bool) -> Iterator[Shape]:
@@ -182,6 +172,9 @@ def _shapes(text: Path, names: Dict[int, str], folder: Folder, is_pose: bool) ->
         if not index.is_integer() or index < 0 or (names and index not in names):
             raise DataError(f"{place}: there is no class {index:g}.")
         label = names[int(index)] if names else str(int(index))
+        visibilities = set(coordinates[6::3])
+        if 2 in visibilities and visibilities <= {0, 1, 2}:
+            raise DataError(f"{place}: {_KEYPOINTS}")
         for value in [one for one in coordinates if not -SLACK <= one <= 1 + SLACK][:1]:
             raise DataError(f"{place}: coordinates go from 0 to 1, and one is {value:g}.")
         if len(coordinates) != 4:

@@ -42,9 +42,7 @@ def splits_of(folder: Folder, file: Path, settings: Settings) -> Dict[Path, Opti
     listed: Dict[Path, Set[str]] = {}
     for key, entry in _entries(file, settings):
         place, split = _place_of(folder, file, settings, entry), split_named(key)
-        images = (
-            [] if place is None else folder.under.get(place) or [*_listed(folder, place, split)]
-        )
+        images = (folder.under.get(place) or [*_listed(folder, place, split)]) if place else []
         if not images and split == "train":
             named = _resolved(file, settings, entry)
             raise DataError(f"{file}: `{key}` names {named}, but {folder.root} has no such images.")
