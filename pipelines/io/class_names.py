@@ -10,11 +10,13 @@ from gradwire.text import MIB, read_text, split_rows
 MAX_CLASSES = 1_000_000
 
 _MOST_BYTES = 64 * MIB
-_WHOLE = re.compile(r"[0-9]+(\.0+)?")
+_WHOLE = re.compile(r"[0-9]+(\.0+)?|[0-9](\.[0-9]+)?E\+[0-9]+")
 _NUMBERED = re.compile(r'"?([0-9]+)"?\s*[:\t,;|]\s*(.*)')
 
 
-def read_class_names(path: Path, notes: Optional[List[str]] = None) -> Dict[int, str]:
+def read_class_names(
+    path: Path, notes: Optional[List[str]] = None, needs_numbers: bool = False
+) -> Dict[int, str]:
     """From lines such as `0:cat`, or from one name a line. Empty if there is no such file.
 
     An encoding other than UTF-8 is added to `notes`.
@@ -28,6 +30,8 @@ def read_class_names(path: Path, notes: Optional[List[str]] = None) -> Dict[int,
     filled = [(number, line) for number, line in lines if not re.match(r"#(\s|$)|[,;]*$", line)]
     filled = _from_table(path, filled) or filled
     if not _are_numbered(path, [line for _, line in filled]):
+        if needs_numbers:
+            raise DataError(f"{path}: needs a number and a name on each line, such as 1, rust.")
         return {label: _unquoted(line) for label, (_, line) in enumerate(filled)}
     names: Dict[int, str] = {}
     for number, line in filled:

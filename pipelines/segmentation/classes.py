@@ -103,7 +103,7 @@ def read_label_map(path: Path, highest: int, is_version_1: bool) -> Optional[Lab
     """
     is_table = path.name.casefold() == NAME_FILES[2]
     if is_table:
-        table = read_class_names(path)
+        table = read_class_names(path, needs_numbers=True)
         names = {value: clean_name(table[value], f"{path}, {value}") for value in sorted(table)}
         colours: Dict[int, int] = {}
     else:

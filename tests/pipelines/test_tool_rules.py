@@ -261,6 +261,7 @@ CVAT = ["rust:200,0,0::", "dent:0,200,0::", "paint:0,0,200::"]
     [
         ("_classes.csv", ["Pixel Value, Class", "0, background", "1, rust", "2, dent", "3, paint"]),
         ("_classes.csv", ["Pixel Value;Class", "3;paint", "0;metal", "1;rust", "2;dent"]),
+        ("_classes.csv", ["Value,Class", "0E+00,bg", "1E+00,rust", "2E+00,dent", "3E+00,paint"]),
         ("class_names.txt", ["unlabeled", "rust", "dent", "paint"]),
         ("class_names.txt", ["ignore", "rust", "dent", "paint"]),
         ("class_names.txt", ["__ignore__", "_background_", "rust", "dent", "paint"]),
@@ -276,6 +277,14 @@ def test_black_or_0_is_the_background_in_any_label_map(tmp_path, file, lines):
     write_lines(tmp_path / file, lines)
     assert opened(tmp_path, held_out_share=1).class_names == ["rust", "dent", "paint"]
     np.testing.assert_array_equal(mask_in(tmp_path), numbers)
+
+
+def test_roboflows_table_is_never_read_as_a_list_of_names(tmp_path):
+    sets.write_voc(tmp_path)
+    (tmp_path / "class_names.txt").unlink()
+    write_lines(tmp_path / "_classes.csv", ["Pixel Value", "0", "1", "2"])
+    with pytest.raises(DataError, match="_classes.csv: needs a number and a name on each line"):
+        opened(tmp_path)
 
 
 def test_a_garbled_colour_is_no_part_of_a_name(tmp_path):
