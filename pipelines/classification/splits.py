@@ -129,8 +129,10 @@ class DatasetIndex(NamedTuple):
         whole = hashlib.sha256(b"" if self.held is None else self.held.tobytes())
         for name in self._used_splits():
             whole.update(self.splits[name].content_digest())
-        fingerprint = f"{spread.hexdigest()}+{whole.hexdigest()}"
         conventions = conventions.settled(functools.partial(extents_in, training))
+        if conventions.value_range:  # Under another range, the same files are other data.
+            whole.update(np.array(conventions.value_range, np.float64).tobytes())
+        fingerprint = f"{spread.hexdigest()}+{whole.hexdigest()}"
         description = "; ".join([self.describe(training, held_out), *conventions.notes()])
         training, held_out = Stretched(training, conventions), Stretched(held_out, conventions)
         facts = self.class_names, description, fingerprint, self.skipped, conventions

@@ -29,7 +29,8 @@ _UNBALANCED = "has unbalanced quotes. If no cell of the file is quoted, add `--s
 
 def read_ratings(
     path: Path, skip_bad: bool = False, columns: str = "auto", date_order: str = "auto",
-    encoding: str = "auto", separator: str = "auto", quotes: str = "auto", is_version_1: bool = False,
+    encoding: str = "auto", separator: str = "auto", quotes: str = "auto",
+    is_version_1: bool = False,
 ) -> Ratings:  # fmt: skip
     """`path` is the table or its folder. docs/ncf.md describes what is accepted."""
     path = _find_table(path)

@@ -147,10 +147,6 @@ def test_predict_applies_the_saved_range_and_not_the_images_own(tmp_path):
     assert seen == [128, 128]
 
 
-# As the release with settings of version 4 has it. Those of labelled images hash the files.
-FINGERPRINTS = {"unet": "8bcce30d1f8de2ca"}
-
-
 @pytest.mark.parametrize("model", ["unet", "mnist", "flow"])
 def test_a_job_with_settings_of_version_4_keeps_the_types_full_range(tmp_path, model):
     stored_job(tmp_path, model)
@@ -161,4 +157,6 @@ def test_a_job_with_settings_of_version_4_keeps_the_types_full_range(tmp_path, m
     data = open_data(spec)
     assert data.examples.training.load(0, 0)["image"].max() <= 16
     assert data.completing(spec).derived_params == spec.derived_params
-    assert data.fingerprint.startswith(FINGERPRINTS.get(model, fields["data_fingerprint"]))
+    assert data.fingerprint != fields["data_fingerprint"]
+    if model == "unet":  # As 0.1.0 has it. Other models hash the files, which depend on zlib.
+        assert data.fingerprint.startswith("8bcce30d1f8de2ca")
