@@ -123,10 +123,8 @@ def _layout(path: Path, separator: str, rows: Rows, given: str) -> Layout:
             "ratings. Move it above them, or remove them if they are none."
         )
     titles = sum(line < first for line in rows)
-    ignored = [name for name, role in zip(header, roles) if name and role == "-"]
     notes = [f"{titles} title line(s) passed over"] * bool(titles)
     notes += [f"no header, so read as {', '.join(roles)}"] * (not header)
-    notes += [f"column(s) {', '.join(ignored)} ignored"] * bool(ignored)
     return Layout(separator, roles, first - (not header), header, columns, notes)
 
 

@@ -19,9 +19,9 @@ _MOST_BYTES, _HEAD_LINES = 4096 * MIB, 200
 _MOVIELENS_NAMES = ("ratings.csv", "ratings.dat", "u.data")
 _SUFFIXES = (".csv", ".tsv", ".txt", ".dat", ".data", ".tab")
 _NO_RATING = ("", "na", "n/a", "nan", "null")
-_YES_OR_NO = re.compile(r"-?[01](\.0)?|true|false", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"-?[01](\.0)?|true|false|yes|no", re.IGNORECASE)
 _ANSWERS = re.compile(r"label|target|y|click(ed)?|liked?|bought|purchased?", re.IGNORECASE)
-_ZERO_OR_LESS = re.compile(r"-.*|[0.,]+(e.*)?|false", re.IGNORECASE)
+_ZERO_OR_LESS = re.compile(r"-.*|[0.,]+(e.*)?|false|no", re.IGNORECASE)
 # While pandas reads, these stand for a separator or line end in quotes, and for a stray quote.
 _HELD_MARK, _HELD_END, _STRAY = "\x10", "\x11", "\x12"
 _UNBALANCED = "has unbalanced quotes. If no cell of the file is quoted, add `--set quotes=none`"
@@ -84,6 +84,7 @@ def read_ratings(
         advice = "`--on-bad-record skip` passes over it."
         raise DataError(f"{skipped[0]} {advice if is_rare else f'Bad lines: {len(skipped):,}.'}")
     notes = [how, *layout.notes]
+    ignored = {at: name for at, name in enumerate(layout.header) if layout.roles[at] == "-"}
     for at, (values, codes) in cells.items():
         if layout.roles[at] in ("rating", "-"):
             is_zero = np.array([bool(_ZERO_OR_LESS.fullmatch(v)) for v in values])[codes] & good
@@ -94,8 +95,11 @@ def read_ratings(
                 present = values[np.flatnonzero(np.bincount(codes[good]))]
                 if all(map(_YES_OR_NO.fullmatch, filter(None, present))):
                     good, fate = good & ~is_zero, "left out"
+                    ignored.pop(at, None)
             if count:
                 notes.append(f"{count:,} line(s) with 0 or less in {name} are {fate}")
+    if any(ignored.values()):
+        notes.append(f"column(s) {', '.join(filter(None, ignored.values()))} ignored")
     (user_ids, users), (item_ids, items) = used["user"], used["item"]
     kept = users[good], items[good], None if times is None else times[used["time"][1][good]]
     return Ratings(str(path), list(user_ids), list(item_ids), *kept, notes, skipped)

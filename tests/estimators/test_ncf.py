@@ -190,7 +190,8 @@ def test_the_export_knows_an_id_however_its_accents_and_spaces_are_stored():
     rated = np.nonzero(1 - np.eye(4))[1].astype(np.int32)
     catalogue = Catalogue(ids, list("0123"), np.arange(0, 13, 3), rated)
     with tf.Graph().as_default(), tf.Session() as session:
-        names = tf.constant([*ids, *spellings, "Jose", "Jos\xe9!", "", b"\xff"])
+        texts = [*ids, *spellings, "Jose", "Jos\xe9!", ""]
+        names = tf.constant([*map(str.encode, texts), b"\xff"])
         found = recommend_in_graph(lambda users, items: tf.zeros([4]), catalogue, names, 1)
         session.run(tf.tables_initializer())
         found = session.run(found)

@@ -459,6 +459,7 @@ def test_parts_of_a_date_beside_a_whole_one_or_in_version_1_are_ignored(read):
     [
         ("label", "0", "1", "wy"),
         ("clicked", "False", "True", "wy"),
+        ("bought", "no", "Yes", "wy"),
         ("rating", "-1", "1", "wy"),
         ("rating", "0", "5", "wxyz"),
         ("verified", "0", "1", "wxyz"),
@@ -467,3 +468,4 @@ def test_parts_of_a_date_beside_a_whole_one_or_in_version_1_are_ignored(read):
 def test_a_line_that_says_no_is_no_positive(read, name, no, yes, kept):
     split = read(f"user,item,{name}\na,w,{yes}\na,x,{no}\na,y,{yes}\na,z,{no}\n")
     assert histories(split) == {"a": (list(kept[:-1]), kept[-1])}
+    assert ("ignored" in split.description) == (name == "verified")
