@@ -4,4 +4,4 @@ This module imports only the standard library, so that the command line can star
 that lacks the stack. The library is in `gradwire.tensorflow` and `gradwire.compression`.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -57,7 +57,7 @@ def restored(
     # Not as the default session, since several are open at once and end in any order.
     with contextlib.closing(tf.Session(config=session_config())) as session:
         saved_step = max(0, step_of(restore_weights(session, source, saved, saver_of(scaffold))))
-        session.run([each.initializer for each in unsaved])
+        session.run(tf.variables_initializer(unsaved))
         load_all(session, [] if step is None else [(step, saved_step)])
         session.run(tf.train.Scaffold.default_local_init_op())
         if scaffold and scaffold.local_init_op is not None:

@@ -13,7 +13,12 @@ from gradwire.estimators.unet import encoder
 from gradwire.models import resnet_unet
 from gradwire.models.unet import SIZE_MULTIPLE
 from gradwire.pipelines.segmentation.crops import outline
-from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample, SegmentationSet
+from gradwire.pipelines.segmentation.samples import (
+    DEFECT_LEVEL,
+    Sample,
+    SegmentationSet,
+    usual_validation_share,
+)
 
 SHRINKS = (1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
 
@@ -22,7 +27,6 @@ _COARSE_SHRINK = 32
 _MOST_LOST_DETAIL, _LEAST_WIDTH = 0.125, 2.0
 _SMALLEST_CROP, _LARGEST_CROP = 64, 128
 _MOST_GRAIN = 1.1
-_VALIDATION_SHARE, _FEWEST_TO_VALIDATE = 0.15, 20
 _STEPS_PER_ROOT, _MOST_STEPS = 110, 2000
 _SMALL_NETWORK_FACTOR = 2.5  # Its steps are that much quicker.
 _AS_BEFORE = "as in the model that it starts from"
@@ -102,12 +106,12 @@ def choose(
         decide("encoder", *(_encoder() if "encoder" not in given.names else (None, "")))
         decide("unet_variant", *_network(choices["encoder"].value))
 
-    if len(defective) >= _FEWEST_TO_VALIDATE:
+    share = usual_validation_share(len(defective))
+    if share:
         reason = "these training images, or the data's own, choose the threshold and smallest area"
-        decide("validation_share", _VALIDATION_SHARE, reason)
     else:
         reason = f"{len(defective)} defective image(s) are too few to spare any for a threshold"
-        decide("validation_share", 0.0, reason)
+    decide("validation_share", share, reason)
     steps = round(_STEPS_PER_ROOT * math.sqrt(len(defective)), -2)
     steps = int(np.clip(steps, params["steps"], _MOST_STEPS))
     if choices.get("unet_variant", (variant,))[0] == resnet_unet.SMALL:
@@ -115,7 +119,7 @@ def choose(
     decide("steps", steps, f"for {len(defective):,} defective training image(s)")
     length = choices["steps"].value
     if given.epochs:
-        kept = len(defective) * (1 - choices["validation_share"].value)
+        kept = len(defective) * (1 - (choices["validation_share"].value or 0))
         crops = given.epochs * kept * max(needed, params["crops_per_image"])
         length = int(crops // (choices["batch_size"].value * given.ranks))
         del choices["steps"]

@@ -18,18 +18,18 @@ from gradwire.pipelines.segmentation.mask_rules import AUTO, check_setting
 from gradwire.pipelines.segmentation.reading import CLASS_SETTINGS
 
 PARAMS = {
-    "steps": 700,
+    "steps": 640,
     "batch_size": Setting(2, at_least=1, at_most=4096),
     "unet_variant": Setting("tinyUNet", one_of=ALL_VARIANTS),
     "encoder": encoder.NONE,
     "activation_fn": Setting("relu", one_of=[*ACTIVATIONS]),
     "weight_init_method": Setting("he_uniform", one_of=[*INITIALIZERS]),
     "compute_format": Setting("NHWC", one_of=DATA_FORMATS),
-    "loss_fn_name": Setting("dice_and_entropy", one_of=[*LOSSES]),
-    "optimizer": Setting(OPTIMIZERS[0], one_of=OPTIMIZERS),
-    "learning_rate": Setting(6e-4, above=0, resumable=True),
+    "loss_fn_name": Setting("per_image", one_of=[*LOSSES]),
+    "optimizer": Setting("adam", one_of=OPTIMIZERS),
+    "learning_rate": Setting(4.5e-3, above=0, resumable=True),
     "learning_rate_decay_factor": Setting(0.8, above=0, at_most=1, resumable=True),
-    "learning_rate_decay_steps": Setting(100, at_least=1, at_most=10**9, resumable=True),
+    "learning_rate_decay_steps": Setting(640, at_least=1, at_most=10**9, resumable=True),
     "learning_rate_minimum": Setting(3e-5, at_least=0, resumable=True),
     "rmsprop_decay": Setting(0.9, above=0, below=1),
     # On top of the delay of error feedback, momentum overshoots.
@@ -44,10 +44,10 @@ PARAMS = {
         64, at_least=SIZE_MULTIPLE, at_most=2048, multiple_of=SIZE_MULTIPLE, of_data=True
     ),
     "crops_per_image": Setting(16, at_least=1, at_most=4096, of_data=True),
-    "defect_crop_share": Setting(0.75, at_least=0, at_most=1, of_data=True),
+    "defect_crop_share": Setting(0.6, at_least=0, at_most=1, of_data=True),
     "augmentation": Setting("flips", one_of=AUGMENTATIONS, of_data=True),
     "jitter": Setting(0.0, at_least=0, at_most=1, of_data=True),
-    "validation_share": Setting(0.0, at_least=0, at_most=0.5, of_data=True),
+    "validation_share": Setting(None, at_least=0, at_most=0.5, of_data=True),
     "held_out_share": Setting(0.2, above=0, at_most=1, of_data=True),
     "held_out_split": Setting("val", one_of=("val", "test"), of_data=True),
     "missing_mask": Setting("fail", one_of=("fail", "clean"), of_data=True),
@@ -72,6 +72,7 @@ PRESETS = {
         "steps": 2500,
         "batch_size": 16,
         "loss_fn_name": "adaptive_loss",
+        "optimizer": "rmsprop",
         "learning_rate": 1e-4,
         "learning_rate_decay_steps": 500,
         "learning_rate_minimum": 0.0,
@@ -81,6 +82,7 @@ PRESETS = {
         "crops_per_image": 1,
         "defect_crop_share": 1.0,
         "augmentation": "reference",
+        "validation_share": 0.0,
     },
     # With what `auto.choose` finds in the data.
     "auto": {

@@ -148,15 +148,17 @@ class UNetTask(ImageTask):
         """What the user gives wins over what validation chooses, and that over 0.5 and no area."""
         values = {name: self.params[name] for name in OperatingPoint._fields}
         given = {name: value for name, value in values.items() if value is not None}
+        share = self.params["validation_share"]
 
         def choose(data: TaskData) -> Params:
             if data.validation:
                 return evaluation.choose_point(model, data.validation)._asdict()
-            message = "Training kept no defective image for validation, so no threshold is chosen."
-            warnings.warn(message, GradwireWarning, stacklevel=2)
+            if share:
+                message = "No defective image was kept for validation, so no threshold is chosen."
+                warnings.warn(message, GradwireWarning, stacklevel=2)
             return {}
 
-        is_open = self.params["validation_share"] and len(given) < len(values)
+        is_open = share != 0 and len(given) < len(values)
         return OperatingPoint(**{**(model.calibrated(choose) if is_open else {}), **given})
 
     def _advice(self, evaluated: Evaluation) -> str:

@@ -31,6 +31,9 @@ from gradwire.user_code import Reference, identity, is_reference
 
 MOST_ROWS, MOST_SEEDS = 32, 20
 
+_RECIPE = 2
+"""Counts the changes of the models' defaults, on which rows rely where no flag is given."""
+
 # Not one within the path of a user's compressor.
 _AT = re.compile(r"@(?![^=]*\.py:)")
 
@@ -168,6 +171,9 @@ class Comparison(NamedTuple):
             )
             found = found._replace(seeds=tuple(map(int, fields.get("seeds", ()))))
             model = saved.model or DEFAULT_MODEL
+            if "recipe" not in fields and model == "unet" and found.has_trained:
+                saved = _with_first_recipe(saved, found.rows)
+                found = found._replace(flags=saved)
             if flags.model and identity(flags.model, TASKS) == identity(model, TASKS):
                 return found._replace(flags=dataclasses.replace(saved, model=flags.model))
         return found if found.has_trained or flags.model is None else None
@@ -175,10 +181,13 @@ class Comparison(NamedTuple):
     def save(self, out: Path) -> None:
         flags = dict(vars(self.flags))
         del flags["code"], flags["set_by"]
-        fields = {"cluster": self.cluster, "flags": flags, "compressors": list(map(str, self.rows))}
-        write_stored(
-            out / stored.COMPARISON, stored.COMPARISON_VERSION, {**fields, "seeds": self.seeds}
-        )
+        fields: Dict[str, Any] = {
+            "cluster": self.cluster,
+            "flags": flags,
+            "compressors": list(map(str, self.rows)),
+        }
+        fields.update(seeds=self.seeds, recipe=_RECIPE)
+        write_stored(out / stored.COMPARISON, stored.COMPARISON_VERSION, fields)
 
     def continued_by(self, wanted: "Comparison", out: Path) -> "Comparison":
         """Fills in the flags that were left out, and refuses those that would make another job."""
@@ -212,6 +221,16 @@ class Comparison(NamedTuple):
             if key != "steps" and value != self.flags.set.get(key):
                 found.append(_describe(f"--set {key}", "=", self.flags.set.get(key)))
         return found
+
+
+def _with_first_recipe(flags: JobFlags, rows: Sequence[Row]) -> JobFlags:
+    """Spells out the defaults that its rows had, so that new rows get them too."""
+    if flags.preset not in (None, "default") or any("preset" in dict(row.settings) for row in rows):
+        return flags
+    recipe = {key: str(value) for key, value in stored.FIRST_UNET_RECIPE.items()}
+    has_length = flags.steps is not None or flags.epochs or "steps" in flags.set
+    steps = flags.steps if has_length else stored.FIRST_UNET_STEPS
+    return dataclasses.replace(flags, steps=steps, set={**recipe, **flags.set})
 
 
 def _names_in_table(out: Path) -> List[str]:

@@ -20,8 +20,19 @@ RESULT, REPORT, TRACE = "result.json", "report.html", "trace.json"
 SETTINGS_VERSION = 5
 ENSEMBLE_VERSION = RESULT_VERSION = 1
 # Version 1 may lack `compressors` and the flag `evaluations`, and has no `seeds`, `patience` or
-# `kernels`.
-COMPARISON_VERSION = 2
+# `kernels`. Up to 2, it has no `recipe`.
+COMPARISON_VERSION = 3
+
+FIRST_UNET_RECIPE = {
+    "loss_fn_name": "dice_and_entropy",
+    "optimizer": "rmsprop",
+    "learning_rate": 6e-4,
+    "learning_rate_decay_steps": 100,
+    "defect_crop_share": 0.75,
+    "validation_share": 0.0,
+}
+FIRST_UNET_STEPS = 700
+"""The defaults up to 0.1.0, which stored jobs and comparisons keep."""
 
 _ONCE_AMONG_THE_PARAMS = (
     *("num_classes", "class_names", "input_dtype", "image_shape"),
@@ -59,10 +70,9 @@ def read_settings(path: Path, is_users: bool = False) -> Optional[Dict[str, Any]
             params = fields.get("params", {})
             derived = {key: params.pop(key) for key in _ONCE_AMONG_THE_PARAMS if key in params}
             fields["derived_params"] = derived
-    # Lists and names beside its masks were not read, and would now give it other data.
     if fields and fields.get("model") == "unet" and "data_fingerprint" in fields:
-        with parsing(path):
-            fields.get("params", {}).setdefault("layout", "masks")
+        # Lists and names beside its masks were not read, and would now give it other data.
+        fields["params"] = {"layout": "masks", **FIRST_UNET_RECIPE, **fields.get("params", {})}
     has_read_files = fields and fields.get("data_path") and fields.get("data_fingerprint")
     if fields and has_read_files and fields.get("model") in TASKS:
         with parsing(path):

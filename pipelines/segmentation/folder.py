@@ -121,7 +121,7 @@ def _split(
     if options.held_out_share == 1:
         return [], checked, [], []
     validation: List[_Checked] = []
-    notes = []
+    notes, share = [], options.validation_share
     present = {one.record.split for one in checked}
     given = [name for name in (options.held_out_split, "val", "test") if name in present]
     training = [one for one in checked if one.record.split in ("train", None)]
@@ -129,7 +129,8 @@ def _split(
         held_out = [one for one in checked if one.record.split == given[0]]
         other = "test" if given[0] == "val" else "val"
         rest = [one for one in checked if one.record.split == other]
-        if options.validation_share and any(one.defect_share for one in rest):
+        is_wanted = other == "val" if share is None else share > 0  # A test set stays unseen.
+        if is_wanted and any(one.defect_share for one in rest):
             validation = rest
         elif rest:
             notes.append(
@@ -151,8 +152,10 @@ def _split(
             f"{root}: none of the {len(training)} training image(s) has a defect in its mask, so "
             f"there is nothing to learn.{rule}"
         )
-    if options.validation_share and not validation:
-        kept, validation = _divided(training, options.validation_share, options.conventions)
+    if share is None:
+        share = usual_validation_share(sum(one.defect_share > 0 for one in training))
+    if share and not validation:
+        kept, validation = _divided(training, share, options.conventions)
         is_possible = any(one.defect_share for one in validation)
         training, validation = (kept, validation) if is_possible else (training, [])
     return training, held_out, validation, notes

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import importlib.util
 from pathlib import Path
-from typing import Callable, List, Tuple
+from typing import Callable, List, Optional, Tuple
 
 import numpy as np
 from numpy.random import RandomState
@@ -17,7 +17,13 @@ from PIL import Image, ImageDraw, ImageFilter
 from gradwire.errors import SetupError
 from gradwire.pipelines.io.image_files import read_image
 from gradwire.pipelines.segmentation.cache import PairCache
-from gradwire.pipelines.segmentation.samples import Pair, Sample, SegmentationSet, describe_split
+from gradwire.pipelines.segmentation.samples import (
+    Pair,
+    Sample,
+    SegmentationSet,
+    describe_split,
+    usual_validation_share,
+)
 
 TEXTURES = ("brick", "grass", "gravel")
 SIDE = 128
@@ -30,7 +36,7 @@ _Defect = Callable[[np.ndarray, RandomState], Tuple[np.ndarray, np.ndarray]]
 """Gives the surface as it looks where it is damaged, and where that is, from 0 to 1."""
 
 
-def generated_set(channels: int, validation_share: float = 0.0) -> SegmentationSet:
+def generated_set(channels: int, validation_share: Optional[float] = 0.0) -> SegmentationSet:
     """The same images in every job, whatever its seed. Each is drawn when it is first used."""
     cache = PairCache()
     photographs = [_photograph(name) for name in TEXTURES]
@@ -48,6 +54,8 @@ def generated_set(channels: int, validation_share: float = 0.0) -> SegmentationS
     numbers = range(_TRAINING_IMAGES + _HELD_OUT_IMAGES)
     training = samples("train", np.s_[:FIRST_HELD_OUT_ROW], numbers[:_TRAINING_IMAGES])
     held_out = samples("test", np.s_[FIRST_HELD_OUT_ROW:], numbers[_TRAINING_IMAGES:])
+    if validation_share is None:
+        validation_share = usual_validation_share(sum(each.defective for each in training))
     kept = max(len(training) - round(validation_share * len(training)), 2 * len(TEXTURES))
     training, validation = training[:kept], training[kept:]
     description = (

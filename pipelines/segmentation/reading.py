@@ -53,8 +53,8 @@ class FolderOptions(NamedTuple):
     known_classes: Sequence[str] = ()
     """A trained model's, which keep their numbers."""
 
-    validation_share: float = 0.0
-    """Of the training images, unless the data has both `val` and `test`."""
+    validation_share: Optional[float] = 0.0
+    """Of the training images, unless the data has both `val` and `test`. None is the usual one."""
 
     conventions: Conventions = NEW_JOB
 

@@ -96,6 +96,11 @@ def moments(counts: np.ndarray, levels: Optional[np.ndarray] = None) -> np.ndarr
     return np.array([mean, np.average((values - mean) ** 2, weights=counts) ** 0.5], np.float32)
 
 
+def usual_validation_share(defective_images: int) -> float:
+    """A threshold that is chosen on one or two defects is worse than none."""
+    return 0.15 if defective_images >= 20 else 0.0
+
+
 def describe_split(
     training: Sequence[Sample], held_out: Sequence[Sample], validation: Sequence[Sample] = ()
 ) -> str:
