@@ -176,6 +176,15 @@ def compressed(name, x, params, got):
     return EXACT[name](x, params) if name in EXACT else CHECKED[name](x, params, got)
 
 
+def nearest_steps(x, levels, got):
+    """What `qsgd` and `terngrad` become as coders of a residual."""
+    largest = np.abs(x).max()
+    step = min(largest / levels, 1.224 * norm(x) / math.sqrt(x.size))
+    # Rounding may break a near tie either way.
+    counts = [np.minimum(np.rint(np.abs(x) / step * f), levels) for f in (1 - 1e-5, 1 + 1e-5)]
+    return one_of(got, *(np.sign(x) * count * step for count in counts))
+
+
 def stacked(sparsifier, coder, x, params, got):
     """The coder's rule on the selected values alone."""
     coder = "efsignsgd" if coder == "sign" else coder
@@ -190,6 +199,10 @@ def stacked(sparsifier, coder, x, params, got):
         selected = (scaled * (got != 0)).astype(np.float32)
         assert sparsifier != "randomk" or np.count_nonzero(got) <= share_of(x.size, params)
     result, places = np.zeros_like(x), np.flatnonzero(selected)
+    if coder in ("qsgd", "terngrad") and places.size:
+        levels = params["quantum_num"] if coder == "qsgd" else 1
+        result[places] = nearest_steps(selected[places], levels, got[places])
+        return result
     result[places] = compressed(
         coder, selected[places], params, None if got is None else got[places]
     )

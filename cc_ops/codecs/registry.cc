@@ -4,6 +4,7 @@
 
 #include "codecs/adapsparse.h"
 #include "codecs/adaq.h"
+#include "codecs/coders.h"
 #include "codecs/dense.h"
 #include "codecs/inceptionn.h"
 #include "codecs/powersgd.h"
@@ -32,11 +33,25 @@ static std::unique_ptr<Sparsifier> MakeSparsifier(const std::string& name,
   return nullptr;
 }
 
+// AdapSparse has no residual, and needs a coder without bias.
+static std::unique_ptr<Codec> MakeCoder(const std::string& sparsifier, const std::string& name,
+                                        const CodecParams& params) {
+  if (name == "fp16") return make_unique<QuantisingCodec<ScaledHalves>>(params);
+  if (sparsifier == "adapsparse") return MakeCodec(name, params);
+  if (name == "terngrad") return make_unique<QuantisingCodec<NearestSteps<false>>>(CodecParams{1});
+  if (name != "qsgd") return MakeCodec(name, params);
+  if (Param(params, "quantum_num", 1, 32767) > 127) {
+    return make_unique<QuantisingCodec<NearestSteps<true>>>(params);
+  }
+  return make_unique<QuantisingCodec<NearestSteps<false>>>(params);
+}
+
 std::unique_ptr<Codec> MakeCodec(const std::string& name, const CodecParams& params) {
   const size_t plus = name.find('+');
-  if (std::unique_ptr<Sparsifier> sparsifier = MakeSparsifier(name.substr(0, plus), params)) {
+  const std::string first = name.substr(0, plus);
+  if (std::unique_ptr<Sparsifier> sparsifier = MakeSparsifier(first, params)) {
     if (plus == std::string::npos) return sparsifier;
-    auto coder = MakeCodec(name.substr(plus + 1), {params.begin() + 1, params.end()});
+    auto coder = MakeCoder(first, name.substr(plus + 1), {params.begin() + 1, params.end()});
     return make_unique<StackedCodec>(std::move(sparsifier), std::move(coder));
   }
   const auto exceeds = [&](double limit) { return !params.empty() && params[0] > limit; };

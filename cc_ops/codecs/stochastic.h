@@ -24,11 +24,18 @@ struct EvenSteps : QuantiserBase<1> {
     random = RandomStream(source.stream);
   }
 
-  GRADWIRE_INLINE Ints Code(Floats values, size_t i, size_t) const {
-    const Floats steps = Min(Abs(values) * per_step, Floats{} + static_cast<float>(levels));
-    const Ints below = Truncate(steps);
-    const Ints level = below - (random.Uniform(i) < steps - ToFloats(below));
+  GRADWIRE_INLINE Floats Steps(Floats values) const {
+    return Min(Abs(values) * per_step, Floats{} + static_cast<float>(levels));
+  }
+
+  GRADWIRE_INLINE Ints CodeOf(Floats values, Ints level) const {
     return levels + (values < 0 ? -level : level);
+  }
+
+  GRADWIRE_INLINE Ints Code(Floats values, size_t i, size_t) const {
+    const Floats steps = Steps(values);
+    const Ints below = Truncate(steps);
+    return CodeOf(values, below - (random.Uniform(i) < steps - ToFloats(below)));
   }
 
   GRADWIRE_INLINE Floats Value(Ints read) const { return ToFloats(read - levels) * scales[0]; }
@@ -48,13 +55,20 @@ struct Qsgd : EvenSteps {
   }
 
   bool Fit(const Source& source, const Workers& workers) {
+    double norm = 0;
+    const bool is_finite = Measure(source, workers, &norm).finite();
+    if (is_finite) Span(norm, source);
+    return is_finite;
+  }
+
+  static Survey<1> Measure(const Source& source, const Workers& workers, double* norm) {
     double unit = 1;
     const auto survey =
         ScaledSurveyOf<1>(source, workers, &unit, [](Floats values, float scale, Floats* addends) {
           addends[0] = (values * scale) * (values * scale);
         });
-    if (survey.finite()) Span(std::sqrt(survey.sums[0]) / unit, source);
-    return survey.finite();
+    *norm = std::sqrt(survey.sums[0]) / unit;
+    return survey;
   }
 };
 

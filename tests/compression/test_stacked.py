@@ -103,3 +103,40 @@ def test_ratios_by_name_reach_their_tensors(name, is_fused, ranks):
 def test_bad_ratios_by_name_are_refused(given, message):
     with pytest.raises(UsageError, match=message):
         Allgather(TopKCompressor(ratio_by_name=given))
+
+
+def residual_norms(params, gradients, steps):
+    """After each step, in units of a gradient's norm. The gradients come round in turn."""
+    fed = tf.placeholder(tf.float32, gradients[0].shape)
+    result, state = grace_from_params(params).step(fed, "w"), StateAccess()
+    norms = []
+    with tf.Session() as session:
+        for step in range(steps):
+            assert np.isfinite(session.run(result, {fed: gradients[step % len(gradients)]})).all()
+            norms.append(np.linalg.norm(state.get(session)["w/residual"].astype(np.float64)))
+    return np.array(norms) / np.linalg.norm(gradients[0].astype(np.float64))
+
+
+@pytest.mark.parametrize("coder", catalog.CODERS)
+@pytest.mark.parametrize("sparsifier", ["topk", "dgc", "randomk", "threshold"])
+def test_a_coder_keeps_the_residual_near_the_sparsifiers_own(sparsifier, coder):
+    # So many values for 3 steps of QSGD are like 16 million for 127. All are of one sign, which
+    # TernGrad's clipping would cut off, and add up to more than float16 holds.
+    gradients = np.float32(3e4 * (1 + np.random.RandomState(0).rand(7, 40_000)))
+    params = {"compress_ratio": 0.25, "threshold": 1e5, "quantum_num": 3}
+    alone = residual_norms({"compressor": sparsifier, **params}, gradients, 20)
+    with tf.Graph().as_default():
+        found = residual_norms({"compressor": f"{sparsifier}+{coder}", **params}, gradients, 60)
+    assert found.max() < 3 * alone.max() and found[45:].max() < 1.1 * found[:45].max()
+
+
+def test_qsgd_leaves_less_than_it_was_given_of_16_million_elements():
+    gradients = np.random.RandomState(0).rand(1, 1 << 24).astype(np.float32)
+    assert residual_norms({"compressor": "topk+qsgd", "compress_ratio": 0.5}, gradients, 1) < 0.36
+
+
+@pytest.mark.parametrize("name", ["topk+fp16", "adapsparse+fp16"])
+def test_fp16_as_a_coder_has_the_range_of_float32(name):
+    values = np.float32([3e37, -1e35, 7e33, 0])
+    result = grace_from_params({"compressor": name, "compress_ratio": 1}).step(values, "w")
+    np.testing.assert_allclose(tf.Session().run(result), values, rtol=2**-11)

@@ -43,7 +43,8 @@ const Settings& SettingsOf(const std::string& codec) {
       {"threshold+sketch", {{{0.5, 8}, {0, 300}}}},
       {"topk+efsignsgd", {ratios, Momentum::kSometimes}},
       {"topk+fp16", {{{0.01}}}},
-      {"topk+qsgd", {{{0.01, 127}, {0.3, 5}}}},
+      {"topk+qsgd", {{{0.01, 127}, {0.3, 5}, {0.3, 1000}}}},
+      {"topk+terngrad", {ratios}},
   };
   Require(kSettings.count(codec) == 1, "the driver has settings for this codec");
   return kSettings.at(codec);
