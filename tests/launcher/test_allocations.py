@@ -157,3 +157,30 @@ def test_infiniband_that_is_up_and_unused_gets_a_warning(tmp_path):
     assert "InfiniBand (mlx5_0) is up" in describe_transport(["TCP"], devices, has_hosts=True)
     assert describe_transport(["UCX"], devices, has_hosts=True) == "UCX"
     assert describe_transport(["shared memory"], devices, has_hosts=False) == "shared memory"
+
+
+# In the form of Slurm 22.05, for the last task of an array.
+JOBS = """\
+JobId=8 ArrayJobId=7 NodeList=other   Nodes=other CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:0) MinCPUsNode=1
+JobId=7 ArrayJobId=7 NumNodes=3 JOB_GRES=gpu:7   Nodes=gpu[09-10] CPU_IDs=0 Mem=0 \
+GRES=gpu:2(IDX:0,2)   Nodes=big CPU_IDs=0-1,4 Mem=9 GRES=gpu:v100:3(IDX:0-2) MinCPUsNode=1
+"""
+
+
+@pytest.mark.parametrize(
+    "variables, node, flags",
+    [
+        ({"SLURM_GPUS": "7"}, "big", ["--gres=gpu:v100:3", "--exclude=gpu09,gpu10"]),
+        ({"SLURM_GPUS_PER_TASK": "1"}, "gpu10", ["--gres=gpu:2", "--exclude=gpu09,big"]),
+        ({}, "big", []),
+    ],
+)
+def test_a_step_asks_for_its_own_nodes_gpus(variables, node, flags, tmp_path):
+    for name, script in {"scontrol": f"printf '{JOBS}'", "srun": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    environ = {"PYTHONPATH": os.environ["PYTHONPATH"], "PATH": str(tmp_path), **BATCH, **variables}
+    command = [sys.executable, "-m", "node_shell", "srun", node, "true"]
+    words = subprocess.check_output(command, env=environ, text=True).split()
+
+    assert [word for word in words if word.startswith(("--gres", "--exclude"))] == flags

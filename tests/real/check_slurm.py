@@ -154,3 +154,23 @@ def test_the_shell_of_srun_pty_starts_a_job_on_all_of_its_tasks(cluster, tmp_pat
 
     said = (tmp_path / "log").read_text()
     assert ranks_by_host(said) == {"host0": 1, "host1": 1}, said
+
+
+@pytest.mark.parametrize(
+    "flags, gpus",
+    [
+        ("--gpus=5", ["0,1", "0,1,2"]),
+        ("--gpus=4", ["0,1"] * 2),
+        ("--gpus-per-task=1 --ntasks-per-node=2", ["0,1"] * 4),
+        ("--gpus-per-node=2 --cpus-per-gpu=2", ["0,1"] * 2),
+        ("--gres=gpu:1", ["0"] * 2),
+    ],
+)
+def test_every_rank_sees_all_of_its_nodes_gpus(flags, gpus, cluster, tmp_path):
+    (tmp_path / "gpus.py").write_text("import os; print('sees', os.getenv('CUDA_VISIBLE_DEVICES'))")
+    script = shlex.quote(str(tmp_path / "gpus.py"))
+    command = " ".join([*GRADWIRE, "launch", script])
+    job = cluster.submit(tmp_path / "log", "-N2", *flags.split(), "--wrap", command)
+    state, log = cluster.await_end(job)["JobState"], (tmp_path / "log").read_text()
+
+    assert state == "COMPLETED" and sorted(re.findall(r"sees (\S+)", log)) == gpus, log

@@ -32,8 +32,17 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
-NodeName=host[0-1] CPUs=4 RealMemory=1000
+GresTypes=gpu
+NodeName=host0 CPUs=4 RealMemory=1000 Gres=gpu:2
+NodeName=host1 CPUs=4 RealMemory=1000 Gres=gpu:3
 PartitionName=all Nodes=ALL Default=YES
+"""
+
+
+# Links to /dev/null stand in for the devices.
+GPUS = """
+NodeName=host0 Name=gpu File={folder}/gpu[0-1]
+NodeName=host1 Name=gpu File={folder}/gpu[0-2]
 """
 
 
@@ -74,6 +83,9 @@ def slurm_cluster():
     with tempfile.TemporaryDirectory() as name, linked_hosts(2) as hosts:
         folder = Path(name)
         (folder / "slurm.conf").write_text(SETTINGS.format(folder=folder))
+        (folder / "gres.conf").write_text(GPUS.format(folder=folder))
+        for number in range(3):
+            (folder / f"gpu{number}").symlink_to(os.devnull)
         (folder / "munge.key").write_bytes(os.urandom(128))
         cluster = Cluster(hosts, folder)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

@@ -10,6 +10,8 @@ del sys.path[0]  # The working folder, where a user's file could shadow a standa
 import os  # noqa: E402
 import re  # noqa: E402
 
+from gradwire.launcher.allocation import slurm_devices  # noqa: E402
+
 # srun would take these for the shape of the step, which is to have all that the job has on a node.
 _STEP_SHAPE = re.compile(r"SRUN_.*|SLURM_(?!(JOB_ID|CONF|CONF_SERVER|WORKING_CLUSTER)$).*")
 
@@ -21,6 +23,12 @@ def main(starter: str, host: str, *words: str) -> None:
         environ = {name: value for name, value in environ.items() if not _STEP_SHAPE.match(name)}
         environ["SLURM_OVERLAP"] = "1"  # Not a flag, which Slurm knows only from 20.11 on.
         one_task = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--cpu-bind=none", "--mem=0"]
+        # A step would inherit `--gpus`, which is for all nodes, or one task's `--gpus-per-task`.
+        if any(re.match("SLURM_.*GPU", name) for name in os.environ):
+            devices = slurm_devices(environ["SLURM_JOB_ID"])
+            one_task.append(f"--gres={devices.pop(host)}")
+            if devices:  # Or Slurm refuses more GPUs than another node has.
+                one_task.append(f"--exclude={','.join(devices)}")
         quietly = ["--mpi=none", "--input=none", "--quiet", "--export=ALL", "--job-name=gradwire"]
         command = [starter, *one_task, *quietly, "/bin/sh", "-c", script]
     elif starter == "pbs_tmrsh":
