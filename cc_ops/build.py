@@ -51,6 +51,7 @@ class Library(NamedTuple):
     units: Sequence[Sequence[str]]
     """The compiler's arguments for each object, in link order."""
     link_flags: Sequence[str] = ()
+    uses_tensorflow: bool = True
 
 
 def compression_library() -> Library:
@@ -79,6 +80,12 @@ def onednn_library() -> Optional[Library]:
         units,
         [str(prefix / "lib" / "libdnnl.so"), f"-Wl,-rpath,{prefix / 'lib'}"],
     )
+
+
+def loopback_library() -> Library:
+    units = [[str(SOURCES / "preload" / "loopback.cc")]]
+    flags = ["-shared", "-Wl,--as-needed"]
+    return Library("gradwire_loopback", "launcher (once)", ["preload/*"], units, flags, False)
 
 
 def _as_one_unit(paths: Sequence[Path]) -> List[str]:
@@ -174,8 +181,9 @@ def _build_id(library: Library) -> str:
     for path in sorted(path for pattern in library.made_of for path in SOURCES.glob(pattern)):
         if path.suffix in (".cc", ".h"):
             digest.update(path.name.encode() + path.read_bytes())
-    tensorflow = _tensorflow_library().resolve()
-    digest.update(os.fsencode(tensorflow) + str(tensorflow.stat().st_size).encode())
+    if library.uses_tensorflow:
+        tensorflow = _tensorflow_library().resolve()
+        digest.update(os.fsencode(tensorflow) + str(tensorflow.stat().st_size).encode())
     return digest.hexdigest()[:16]
 
 
@@ -200,6 +208,10 @@ def _build(library: Library, path: Path) -> None:
 
 
 def _build_in(library: Library, workspace: Path, extra_flags: Sequence[str]) -> Path:
+    output = workspace / f"{library.name}.so"
+    if not library.uses_tensorflow:
+        compile_and_link(library.units, [*FLAGS, *extra_flags], library.link_flags, output)
+        return output
     compiler()  # A missing one is reported before the slow import.
     with _IMPORTING:
         import tensorflow as tf
@@ -211,7 +223,6 @@ def _build_in(library: Library, workspace: Path, extra_flags: Sequence[str]) -> 
     ]
     exports = workspace / "exports.map"
     exports.write_text(_EXPORTS)
-    output = workspace / f"{library.name}.so"
     link_flags = ["-shared", f"-Wl,--version-script={exports}", *tf.sysconfig.get_link_flags()]
     compile_and_link(
         library.units,
@@ -236,7 +247,8 @@ def main() -> int:
         "--strict", action="store_true", help="only check that they compile without a warning"
     )
     strict = parser.parse_args().strict
-    libraries = filter(None, [compression_library(), onednn_library()])
+    # `ensure_stack` reads the last one's path.
+    libraries = filter(None, [compression_library(), onednn_library(), loopback_library()])
     try:
         # Each has one long unit, which alone would leave the other cores idle.
         with ThreadPoolExecutor() as pool:

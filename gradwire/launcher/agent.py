@@ -105,7 +105,7 @@ class Keeper:
         die_with_keeper = signal_on_parent_death(signal.SIGKILL)
 
         def prepare() -> None:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGINT])
             die_with_keeper()
 
         write_ends = {}

@@ -27,6 +27,7 @@ class Launch(NamedTuple):
         most_ranks: 0 if there is no limit.
         addresses: where keepers on other hosts find this one. Empty for a job on one host.
         freeze_seconds, idle_seconds, stall_check: as `FreezeWatch` takes them.
+        is_script: whether the command is a user's program, and not one of gradwire's.
     """
 
     mpirun: List[str]
@@ -39,6 +40,7 @@ class Launch(NamedTuple):
     freeze_seconds: float = 0
     idle_seconds: float = 0
     stall_check: Optional[int] = None
+    is_script: bool = False
 
     def setting(self, variables: Mapping[str, str]) -> "Launch":
         """A copy with these variables, which a job started from inside this one won't inherit."""
@@ -52,8 +54,9 @@ class Mpirun:
         end_with_launcher = signal_on_parent_death(_END)
 
         def prepare() -> None:
-            # A scheduler signals every process, and mpirun would kill ranks that are still saving.
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            # A scheduler or a terminal signals every process, and mpirun would kill ranks that are
+            # still saving.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
             end_with_launcher()
 
         self._log = log

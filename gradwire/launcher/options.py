@@ -25,7 +25,7 @@ class JobOptions(NamedTuple):
             allocation, or else on this host.
         interface: the names or subnets, between commas, of the network between the hosts.
         max_restarts: how often the job is started again after a rank has died or frozen.
-        stop_timeout: the seconds that ranks get to save a checkpoint after SIGTERM.
+        stop_timeout: the seconds that ranks get to save after SIGTERM, and a script's after Ctrl-C.
         freeze_timeout: the seconds after which a frozen rank has failed. 0 is never, and None
             gives the defaults.
         requirements: a pip requirements file, whose packages the ranks get beside the stack's.

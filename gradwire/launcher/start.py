@@ -165,15 +165,26 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
         freeze_seconds=freeze_seconds,
         idle_seconds=idle_seconds,
         stall_check=stall_check,
+        is_script=not is_ours,
     )
-    if others:
-        launch = remote.spread(launch, stack, hosts, options.interface, _starter(others))
-        script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
-        wants = Wants(source_digest(), os.getcwd(), script, options.interface)
-        remote.prepare_hosts(others, launch, stack, wants)
-        if options.requirements is not None:
-            remote.install_packages(others, launch, stack, options.requirements)
+    if not others:
+        return _on_loopback(launch, stack)
+    launch = remote.spread(launch, stack, hosts, options.interface, _starter(others))
+    script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
+    wants = Wants(source_digest(), os.getcwd(), script, options.interface)
+    remote.prepare_hosts(others, launch, stack, wants)
+    if options.requirements is not None:
+        remote.install_packages(others, launch, stack, options.requirements)
     return launch
+
+
+def _on_loopback(launch: Launch, stack: Stack) -> Launch:
+    """Confines mpirun alone. A script's own server listens where the script says."""
+    theirs = launch.environ.get("LD_PRELOAD", "")
+    return launch._replace(
+        mpirun=["env", f"LD_PRELOAD={theirs} {stack.loopback_library}", *launch.mpirun],
+        keeper=["env", f"LD_PRELOAD={theirs}", *launch.keeper],
+    )
 
 
 def _starter(hosts: Sequence[Host]) -> Optional[str]:

@@ -1,9 +1,13 @@
 """What ends a job in good order: a signal to the launcher, or the ranks' own wish to leave."""
 
 import signal
+import time
 from typing import Dict, Optional, Set, Tuple
 
 from gradwire.launcher.channel import Message
+
+# One Ctrl-C may arrive twice: for the process group, and from a parent that passes it on.
+_SAME_SIGNAL_SECONDS = 0.5
 
 
 class Interruption:
@@ -12,11 +16,16 @@ class Interruption:
     def __init__(self) -> None:
         self.number = 0
         self.is_urgent = False
+        self.is_repeated = False
+        self._time = 0.0
 
     def note(self, number: int) -> None:
-        self.number = self.number or number
+        if not self.number:
+            self.number, self._time = number, time.monotonic()
         # A second SIGTERM is no sign of impatience: one often arrives by several paths.
-        self.is_urgent |= number != signal.SIGTERM
+        if number != signal.SIGTERM:
+            self.is_urgent = True
+            self.is_repeated = time.monotonic() - self._time > _SAME_SIGNAL_SECONDS
 
     def describe(self) -> str:
         return f"interrupted by {signal.Signals(self.number).name}"

@@ -73,6 +73,7 @@ class _Job:
         self._echo_deadline: Optional[float] = None
         self._save_deadline: Optional[float] = None
         self._stop_deadline: Optional[float] = None
+        self._notice_time: Optional[float] = None
 
     @property
     def is_complete(self) -> bool:
@@ -93,10 +94,16 @@ class _Job:
                 self._interruption.note(signal.SIGTERM)
             if self._stop_deadline is None:
                 self._steer(mpirun_has_gone)
-            elif time.monotonic() > self._stop_deadline:
+            elif time.monotonic() > self._stop_deadline or self._interruption.is_repeated:
                 return
             elif len(self._ended | self._frozen) == self._size:
                 return  # A frozen rank obeys no signal, so it is left to be killed.
+            elif self._notice_time and time.monotonic() > self._notice_time:
+                self._notice_time = None
+                self._output.conclude(
+                    f"gradwire: the ranks have {self._options.stop_timeout:g} s to end "
+                    "(--stop-timeout). Ctrl-C kills them now.\n"
+                )
             if mpirun_has_gone and not events and not self._keepers:
                 return
 
@@ -231,6 +238,10 @@ class _Job:
 
     def _stop(self) -> None:
         self._stop_deadline = time.monotonic() + _STOP_SECONDS
+        # A script may answer the signal with a save of its own.
+        if self._is_interrupted and self._save_deadline is None and self._launch.is_script:
+            self._notice_time = self._stop_deadline
+            self._stop_deadline = time.monotonic() + self._options.stop_timeout
         for channel, rank in self._keepers.items():
             if self._interruption.number == signal.SIGINT:
                 number = signal.SIGINT

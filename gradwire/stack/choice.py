@@ -1,10 +1,11 @@
 """Chooses between the user's own stack and the private one, and makes it ready to run."""
 
+import os
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Optional, Sequence
+from typing import List, Optional, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.runtime.placement import find_placement
@@ -77,7 +78,7 @@ def ensure_stack(
             print(f"gradwire: using the private stack, because {fault}", file=sys.stderr)
         stack = ensure_private_stack(verify)
         ensure_onednn(tries_again=verify)
-    _ensure_ops(stack)
+    stack = stack._replace(loopback_library=_ensure_ops(stack)[-1])
     return stack._replace(packages=wanted.install(stack)) if wanted else stack
 
 
@@ -108,13 +109,15 @@ def own_stack_fault(library_only: bool = False, dev: bool = False) -> Optional[s
     return None
 
 
-def _ensure_ops(stack: Stack) -> None:
+def _ensure_ops(stack: Stack) -> List[str]:
+    """Returns the files of the compiled libraries."""
     result = subprocess.run(
         stack.command(["-m", "gradwire.cc_ops.build"]),
         env=stack.environment(),
         stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
         preexec_fn=signal_on_parent_death(signal.SIGKILL),
     )
     if result.returncode != 0:
         raise OpsNotBuiltError("the compiled ops could not be built")
+    return os.fsdecode(result.stdout).splitlines()

@@ -20,6 +20,8 @@ class Stack(NamedTuple):
     is_private: bool
     packages: Optional[Path] = None
     """The site-packages folder that `--requirements` adds."""
+    loopback_library: str = ""
+    """Preloaded into mpirun, it keeps that from listening beyond this host."""
 
     def mpirun(self) -> Optional[str]:
         """The mpirun beside the Python, or else the one on PATH."""

@@ -29,7 +29,8 @@ def start_build(home, **env):
 def copied(tmp_path, monkeypatch):
     """A home with a finished build, and no compiler."""
     library = build.ensure_built()
-    for each in {library, build.ensure_built(build.onednn_library())}:
+    others = build.onednn_library(), build.loopback_library()
+    for each in {library, *map(build.ensure_built, others)}:
         shutil.copytree(each.parent, tmp_path / "ops" / each.parent.name)
     monkeypatch.setenv("GRADWIRE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", "no-such-compiler")

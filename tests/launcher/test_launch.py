@@ -202,3 +202,24 @@ def test_doctor_describes_a_working_stack():
     assert facts["TensorFlow"].startswith("1.15.")
     assert facts["job"].endswith("right on 2 rank(s)")
     assert Path(facts["ops"].split(", ", 1)[1]).is_file()
+
+
+LISTENING = """
+import os, socket, psutil
+from mpi4py import MPI
+own = socket.socket()
+own.bind(("", 0))  # Bound, and never listening.
+if MPI.COMM_WORLD.rank == 0:
+    launcher = psutil.Process().parents()[2]
+    family = [launcher, *launcher.children(recursive=True)]
+    sockets = [one for each in family for one in each.connections() if one.status == "LISTEN"]
+    print(*{one.laddr.ip for one in sockets}, own.getsockname()[0], os.environ["LD_PRELOAD"])
+MPI.COMM_WORLD.barrier()
+"""
+
+
+def test_a_job_on_one_host_listens_on_loopback_and_leaves_the_scripts_sockets_alone(tmp_path):
+    (tmp_path / "listening.py").write_text(LISTENING)
+    result = launch(tmp_path / "listening.py", 2, env={"LD_PRELOAD": "libm.so.6"})
+
+    assert result.stdout == "127.0.0.1 0.0.0.0 libm.so.6\n", result.stderr

@@ -75,7 +75,8 @@ def test_an_error_of_ours_on_every_rank_is_one_message(ranks, tmp_path):
 
 
 def start_healthy_job(ranks, folder):
-    job = start_cli("launch", "--np", ranks, JOB, "mpi4py", "none", folder, start_new_session=True)
+    flags = "--np", ranks, "--stop-timeout", 2
+    job = start_cli("launch", *flags, JOB, "mpi4py", "none", folder, start_new_session=True)
     assert job.stdout.readline() == "running\n"
     return job
 
