@@ -9,36 +9,44 @@ from gradwire.cc_ops import build
 from gradwire.errors import UsageError
 from gradwire.stack.onednn import why_no_onednn
 
-ONEDNN, STOCK = KERNELS = ("onednn", "stock")
+STOCK, ONEDNN, WINOGRAD = KERNELS = ("stock", "onednn", "winograd")
+# With the places in KERNELS, `Choice` in onednn/labelling.h.
+_BUILT_IN = len(KERNELS)
 
 
-def use_kernels(kernels: str = ONEDNN, precision: str = "fp32") -> str:
+def use_kernels(
+    kernels: str = ONEDNN, precision: str = "fp32", *, is_built_in: bool = False
+) -> str:
     """Chooses the CPU kernels of this process's sessions, and returns the choice that holds.
 
     Call it before the first `Session.run`. No graph is changed, so that what is saved or exported
     loads anywhere.
 
     Args:
-        kernels: `onednn`, which becomes `stock` where the stack has no oneDNN, or `stock`.
+        kernels: `onednn` changes only the order of sums. `winograd` is faster still, but turns an
+            exact 0 into a small number of either sign, and spreads a NaN over 4 x 4 pixels. Both
+            become `stock` where the stack has no oneDNN.
         precision: with `bf16`, oneDNN's convolutions round their operands to bfloat16. Their sums
             and results stay float32.
+        is_built_in: the graph is one of gradwire's networks, which all the kernels suit.
     """
     if kernels not in KERNELS:
-        raise UsageError(f"kernels is {kernels!r}; use {' or '.join(KERNELS)}.")
+        raise UsageError(f"kernels is {kernels!r}; use one of {', '.join(KERNELS)}.")
     if precision not in ("fp32", "bf16"):
         raise UsageError(f"The kernels' precision is {precision!r}; use fp32 or bf16.")
-    is_needed = kernels == ONEDNN or _library.cache_info().currsize > 0
+    is_needed = kernels != STOCK or _library.cache_info().currsize > 0
     library = _library() if is_needed else None
     if library is None:
         return STOCK
-    library.gradwire_choose_kernels(kernels == ONEDNN, precision == "bf16")
+    choice = _BUILT_IN if is_built_in and kernels != STOCK else KERNELS.index(kernels)
+    library.gradwire_choose_kernels(choice, precision == "bf16")
     return kernels
 
 
 def caveats(kernels: str, precision: str) -> List[str]:
     """Where this host gives less than was asked for."""
     found = []
-    if kernels == ONEDNN and _library() is None:
+    if kernels != STOCK and _library() is None:
         found.append(f"TensorFlow's slower kernels run, because {why_no_onednn()}.")
     if precision == "bf16" and (found or kernels == STOCK):
         found.append("bf16 saves no time: with the stock kernels, everything stays float32.")
@@ -73,7 +81,7 @@ def _library() -> Optional[ctypes.CDLL]:
     path = str(build.ensure_built(sources))
     cc_ops.register(path)
     library = ctypes.CDLL(path)
-    library.gradwire_choose_kernels.argtypes = [ctypes.c_bool, ctypes.c_bool]
+    library.gradwire_choose_kernels.argtypes = [ctypes.c_int, ctypes.c_bool]
     library.gradwire_has_bfloat16.restype = ctypes.c_bool
     library.gradwire_onednn_description.restype = ctypes.c_char_p
     return library

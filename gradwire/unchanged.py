@@ -65,13 +65,14 @@ class _Tally:
 
 
 def with_kernels() -> None:
-    """Takes the precision, and then what would follow `python`."""
-    kernel_choice.use_kernels(kernel_choice.ONEDNN, sys.argv[1])
+    """Takes the kernels, the precision, and then what would follow `python`."""
+    kernels, precision, *program = sys.argv[1:]
+    kernel_choice.use_kernels(kernels, precision)
     placement = find_placement()
     if placement is None or placement.local_rank == 0:  # Hosts may differ.
-        for caveat in kernel_choice.caveats(kernel_choice.ONEDNN, sys.argv[1]):
+        for caveat in kernel_choice.caveats(kernels, precision):
             print(f"gradwire: {caveat}", file=sys.stderr)
-    run_as_main(sys.argv[2:])
+    run_as_main(program)
 
 
 def main() -> None:

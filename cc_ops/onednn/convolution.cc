@@ -51,6 +51,7 @@ void Rectify(float* values, size_t count, float most, ThreadPool& pool) {
   });
 }
 
+// A scratchpad of oneDNN's own would tie a primitive to the thread that made it.
 dnnl::primitive_attr Attributes(Activation activation) {
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
@@ -119,12 +120,45 @@ bool SuitsWinograd(const ConvolutionKind& kind, const Geometry& g) {
     pixels *= axis.output;
   }
   const int64_t fewest = g.input_channels * g.output_channels > 256 * 128 ? 256 : 96;
-  return Has(dnnl_cpu_isa_avx2) && pixels >= fewest && pixels >= 8 * tiles &&
-         g.input_channels % winograd::kLanes == 0 && g.output_channels >= winograd::kLanes &&
+  return kind.allows_winograd && Has(dnnl_cpu_isa_avx2) && pixels >= fewest &&
+         pixels >= 8 * tiles && g.input_channels % winograd::kLanes == 0 &&
+         g.output_channels >= winograd::kLanes &&
          (kind.activation == Activation::kNone || kind.activation == Activation::kRelu);
 }
 
 }  // namespace
+
+// The stock kernels copy the patches into a matrix, and multiply at nearly the processor's peak. So
+// there is only that copy to save, which counts where there are few output channels. oneDNN pays
+// for reordering the filter, and works row by row. The limits are from `bench convolutions`.
+bool BeatsStock(const ConvolutionKind& kind, const Geometry& g) {
+  const int64_t inputs = g.input_channels, outputs = g.output_channels;
+  const int64_t taps = g.rows.filter * g.columns.filter;
+  const int64_t pixels = g.batch * g.rows.output * g.columns.output;
+  const int64_t stride = std::max(g.rows.stride, g.columns.stride);
+  // Rounding was asked for, so only the worst is avoided: a wide filter that fills few lanes.
+  if (kind.is_bfloat16) return kind.unknown != Unknown::kInput || inputs >= 8 || taps <= 49;
+  if (SuitsWinograd(kind, g)) return true;
+  const bool is_small = pixels * taps * inputs * outputs < 1 << 20 || g.columns.output < 4;
+  if (is_small || stride > 2 || !Has(dnnl_cpu_isa_avx2)) return false;
+
+  const bool has_avx512 = Has(dnnl_cpu_isa_avx512_core);
+  if (kind.unknown == Unknown::kOutput) {
+    const bool has_few = has_avx512 ? outputs <= 64 : outputs <= 32 && outputs % 8 == 0;
+    return has_few && taps > 1 && g.columns.output >= 16 && pixels >= 32 * outputs;
+  }
+  if (kind.unknown == Unknown::kFilter) {
+    const bool row_is_cached = g.columns.input * inputs <= 1 << 15;
+    return outputs <= (has_avx512 ? 128 : 32) && pixels >= 2 * outputs && row_is_cached &&
+           (taps > 1 || stride == 1);
+  }
+  // The input's channels fill the lanes, and each of its pixels costs a whole filter.
+  const bool is_dense = stride == 1 && 2 * g.batch * g.rows.input * g.columns.input <= 3 * pixels;
+  if (!is_dense || inputs < 16) return false;
+  if (has_avx512) return outputs <= 4 * inputs;
+  return outputs <= 2 * inputs && taps > 1 && g.columns.filter <= 5 &&
+         (outputs <= 64 || pixels <= 256);
+}
 
 struct Convolution::Plan {
   // One of the three tensors, and how it gets to or from the layout that the primitive wants.
@@ -136,6 +170,7 @@ struct Convolution::Plan {
     size_t rounded_at = 0;
     Layout wanted = {};
     dnnl::reorder reorder = {};
+    Layout scratchpad = {};
     size_t reordered_at = 0;
   };
 
@@ -144,33 +179,45 @@ struct Convolution::Plan {
   void PlanPrimitive(Type operands) {
     description = Describe(kind, geometry, operands);
     primitive = dnnl::primitive(description);
-    Reserve(description.scratchpad_desc().get_size());
+    size_t most = description.scratchpad_desc().get_size();
     for (Argument& each : arguments) {
       each.wanted = description.query_md(dnnl::query::exec_arg_md, each.id);
       if (each.wanted == each.given) continue;
       const Layout& from = each.is_result ? each.wanted : each.given;
       const Layout& to = each.is_result ? each.given : each.wanted;
-      each.reorder = dnnl::reorder(dnnl::reorder::primitive_desc(Engine(), from, Engine(), to));
+      const dnnl::reorder::primitive_desc found(Engine(), from, Engine(), to,
+                                                Attributes(Activation::kNone));
+      each.reorder = dnnl::reorder(found);
       each.reordered_at = Reserve(each.wanted.get_size());
+      each.scratchpad = found.scratchpad_desc();
+      most = std::max(most, each.scratchpad.get_size());
     }
+    // They take turns with it. It comes last, where the fuzzer sees a kernel that overruns it.
+    scratchpad_at = Reserve(most);
   }
 
   void RunPrimitive(const ConvolutionTensors& tensors, char* workspace, ThreadPool& pool) const {
     dnnl::stream stream = dnnl::threadpool_interop::make_stream(Engine(), &pool);
+    char* scratchpad = workspace + scratchpad_at;
+    const auto reorder = [&](const Argument& each, dnnl::memory from, dnnl::memory to) {
+      each.reorder.execute(stream,
+                           {{DNNL_ARG_FROM, from},
+                            {DNNL_ARG_TO, to},
+                            {DNNL_ARG_SCRATCHPAD, {each.scratchpad, Engine(), scratchpad}}});
+    };
     std::unordered_map<int, dnnl::memory> bound{
-        {DNNL_ARG_SCRATCHPAD, {description.scratchpad_desc(), Engine(), workspace}}};
+        {DNNL_ARG_SCRATCHPAD, {description.scratchpad_desc(), Engine(), scratchpad}}};
     if (tensors.bias) bound[DNNL_ARG_BIAS] = {description.weights_desc(1), Engine(), tensors.bias};
     for (const Argument& each : arguments) {
       dnnl::memory given(each.given, Engine(), tensors.*each.tensor);
       bound[each.id] =
           each.reorder ? dnnl::memory(each.wanted, Engine(), workspace + each.reordered_at) : given;
-      if (each.reorder && !each.is_result) each.reorder.execute(stream, given, bound[each.id]);
+      if (each.reorder && !each.is_result) reorder(each, given, bound[each.id]);
     }
     primitive.execute(stream, bound);
     for (const Argument& each : arguments) {
       if (!each.reorder || !each.is_result) continue;
-      dnnl::memory given(each.given, Engine(), tensors.*each.tensor);
-      each.reorder.execute(stream, bound[each.id], given);
+      reorder(each, bound[each.id], {each.given, Engine(), tensors.*each.tensor});
     }
     stream.wait();
     if (kind.activation == Activation::kRelu || kind.activation == Activation::kRelu6) {
@@ -187,7 +234,7 @@ struct Convolution::Plan {
   // Both are empty where Winograd's algorithm runs.
   dnnl::primitive_desc description;
   dnnl::primitive primitive;
-  size_t bytes = 0;
+  size_t scratchpad_at = 0, bytes = 0;
 };
 
 Convolution::Convolution(const ConvolutionKind& kind, const Geometry& geometry, int threads)
@@ -221,6 +268,10 @@ Convolution::Convolution(const ConvolutionKind& kind, const Geometry& geometry, 
 Convolution::~Convolution() = default;
 
 size_t Convolution::workspace_bytes() const { return plan_->bytes; }
+
+bool Convolution::is_reference() const {
+  return plan_->primitive && std::strstr(plan_->description.impl_info_str(), "ref:");
+}
 
 void Convolution::Run(ConvolutionTensors tensors, char* workspace, ThreadPool& pool) const {
   const Plan& plan = *plan_;

@@ -31,6 +31,7 @@ struct ConvolutionKind {
   Unknown unknown;
   // Rounds both operands to bfloat16. Sums and results are float32 either way.
   bool is_bfloat16;
+  bool allows_winograd;
   bool has_bias;
   Activation activation;
 };
@@ -40,6 +41,10 @@ struct ConvolutionTensors {
   float *input, *filter, *output, *bias;
 };
 
+// Whether a Convolution is faster than TensorFlow's kernel. It goes by the shapes and the
+// processor's instructions, and not by a clock, so that a job's results repeat.
+bool BeatsStock(const ConvolutionKind& kind, const Geometry& geometry);
+
 class Convolution {
  public:
   // The order of its sums, and so the last bits of its results, depend on `threads`.
@@ -47,6 +52,9 @@ class Convolution {
   ~Convolution();
 
   size_t workspace_bytes() const;
+
+  // Whether oneDNN has only its plain loops for these shapes, which take a hundred times as long.
+  bool is_reference() const;
 
   // May be called from several threads at once, each with its own workspace, aligned to 64 bytes.
   void Run(ConvolutionTensors tensors, char* workspace, ThreadPool& pool) const;

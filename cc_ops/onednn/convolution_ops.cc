@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "onednn/convolution.h"
-#include "onednn/labelling.h"
+#include "onednn/shortcut.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace gradwire {
@@ -51,9 +51,9 @@ thread_local bool IntraOpPool::is_inside_ = false;
 
 // All four ops take the input, then the filter, with its shape in place of the unknown one.
 template <Unknown kUnknown, bool kIsBfloat16>
-class ConvolutionOp : public CatchingOp {
+class ConvolutionOp : public ShortcutOp {
  public:
-  explicit ConvolutionOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+  explicit ConvolutionOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("strides", &strides_));
     OP_REQUIRES_OK(context, context->GetAttr("dilations", &dilations_));
     OP_REQUIRES_OK(context, context->GetAttr("padding", &padding_));
@@ -68,11 +68,14 @@ class ConvolutionOp : public CatchingOp {
 
   static bool Accepts(const tf::AttrSlice& node) {
     const auto fused = AttributeOf<Names>(node, "fused_ops");
+    // oneDNN's ELU is an approximation.
+    const bool must_be_exact = Chosen() < Choice::kWinograd && !kIsBfloat16;
+    if (must_be_exact && fused == Names{"BiasAdd", "Elu"}) return false;
     return IsSpatial(node, {"strides", "dilations"}) && (fused.empty() || Fusions().count(fused));
   }
 
  protected:
-  void Run(tf::OpKernelContext* context) override {
+  bool TakeShortcut(tf::OpKernelContext* context) override {
     const tf::TensorShape input = ShapeOf(context->input(0), kUnknown == Unknown::kInput);
     const tf::TensorShape filter = ShapeOf(context->input(1), kUnknown == Unknown::kFilter);
     const Geometry geometry = GeometryOf(input, filter);
@@ -88,24 +91,29 @@ class ConvolutionOp : public CatchingOp {
     }
 
     const std::array<tf::TensorShape, 3> shapes{output, input, filter};
-    tf::Tensor* result = nullptr;
-    Require(context->allocate_output(0, shapes[static_cast<size_t>(kUnknown)], &result));
+    const tf::TensorShape& shape = shapes[static_cast<size_t>(kUnknown)];
     if (input.num_elements() == 0 || output.num_elements() == 0) {
-      std::fill_n(DataOf<float>(*result), SizeOf(*result), 0.0f);
-      return;
+      std::fill_n(Output(context, 0, shape), shape.num_elements(), 0.0f);
+      return true;
     }
+    const bool may_decline = choice_ != Choice::kBuiltIn && HasStockKernel();
+    if (may_decline && !BeatsStock(kind_, geometry)) return false;
+    IntraOpPool pool(context);
+    const auto convolution = For(geometry, pool.get_num_threads());
+    if (may_decline && convolution->is_reference()) return false;
+
+    float* result = Output(context, 0, shape);
     const auto data = [&](Unknown tensor, int index) {
-      return DataOf<float>(tensor == kUnknown ? *result : context->input(index));
+      return tensor == kUnknown ? result : DataOf<float>(context->input(index));
     };
     const ConvolutionTensors tensors{data(Unknown::kInput, 0), data(Unknown::kFilter, 1),
                                      data(Unknown::kOutput, 2),
                                      kind_.has_bias ? DataOf<float>(context->input(2)) : nullptr};
-    IntraOpPool pool(context);
-    const auto convolution = For(geometry, pool.get_num_threads());
     tf::Tensor workspace;
     const auto bytes = static_cast<tf::int64>(convolution->workspace_bytes());
     Require(context->allocate_temp(tf::DT_UINT8, {bytes}, &workspace));
     convolution->Run(tensors, DataOf<char>(workspace), pool);
+    return true;
   }
 
  private:
@@ -148,7 +156,9 @@ class ConvolutionOp : public CatchingOp {
     return latest_;
   }
 
-  ConvolutionKind kind_{kUnknown, kIsBfloat16, false, Activation::kNone};
+  const Choice choice_ = Chosen();
+  ConvolutionKind kind_{kUnknown, kIsBfloat16, choice_ >= Choice::kWinograd, false,
+                        Activation::kNone};
   std::vector<tf::int32> strides_, dilations_;
   tf::Padding padding_;
   std::vector<tf::int64> paddings_;

@@ -100,6 +100,9 @@ class ActivationOp : public ShortcutOp {
  public:
   using ShortcutOp::ShortcutOp;
 
+  // A vector's exponential rounds otherwise than the stock kernel's, also to and from 0.
+  static bool Accepts(const tf::AttrSlice&) { return Chosen() >= Choice::kWinograd; }
+
  protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
     const tf::Tensor& input = context->input(0);

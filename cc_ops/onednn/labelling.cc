@@ -10,7 +10,8 @@
 namespace gradwire {
 namespace {
 
-std::atomic<bool> is_chosen{false}, is_bfloat16{false};
+std::atomic<Choice> chosen{Choice::kStock};
+std::atomic<bool> is_bfloat16{false};
 
 // By op and label.
 std::map<std::pair<std::string, std::string>, Accepts*>& Offers() {
@@ -32,7 +33,7 @@ bool IsOffered(const tf::Node& node, const char* label) {
 class LabelKernels : public tf::GraphOptimizationPass {
  public:
   tf::Status Run(const tf::GraphOptimizationPassOptions& options) override {
-    if (!is_chosen || options.graph == nullptr) return tf::Status::OK();
+    if (chosen == Choice::kStock || options.graph == nullptr) return tf::Status::OK();
     for (tf::Node* node : (*options.graph)->op_nodes()) {
       if (is_bfloat16 && IsOffered(*node, kBfloat16Label)) {
         node->AddAttr("_kernel", kBfloat16Label);
@@ -49,14 +50,16 @@ REGISTER_OPTIMIZATION(tf::OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 100, 
 
 }  // namespace
 
+Choice Chosen() { return chosen; }
+
 bool Offer(const char* op, const char* label, Accepts* accepts) {
   return Offers().emplace(std::make_pair(op, label), accepts).second;
 }
 
 }  // namespace gradwire
 
-extern "C" __attribute__((visibility("default"))) void gradwire_choose_kernels(bool is_chosen,
+extern "C" __attribute__((visibility("default"))) void gradwire_choose_kernels(int choice,
                                                                                bool is_bfloat16) {
-  gradwire::is_chosen = is_chosen;
+  gradwire::chosen = static_cast<gradwire::Choice>(choice);
   gradwire::is_bfloat16 = is_bfloat16;
 }

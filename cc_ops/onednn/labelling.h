@@ -13,6 +13,20 @@ namespace gradwire {
 constexpr char kFloat32Label[] = "gradwire";
 constexpr char kBfloat16Label[] = "gradwire_bf16";
 
+// Each allows more than the one before. kernel_choice.py numbers them alike.
+enum class Choice {
+  kStock,
+  // Kernels that differ from the stock ones in the order of their sums, where they are faster.
+  kOneDnn,
+  // Also Winograd's algorithm, and approximate exponentials.
+  kWinograd,
+  // Whatever the shape, for the networks on which that has been measured.
+  kBuiltIn,
+};
+
+// A session makes its kernels just after it has labelled them, so both see the same.
+Choice Chosen();
+
 // Whether a kernel can run a node. Any other is left to the stock kernel, with its errors.
 using Accepts = bool(const tf::AttrSlice& attributes);
 

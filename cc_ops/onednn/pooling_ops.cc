@@ -1,5 +1,6 @@
 // Kernels for the pooling ops whose stock ones use no vector instructions.
 #include <array>
+#include <cmath>
 #include <vector>
 
 #include "onednn/convolution.h"
@@ -51,7 +52,8 @@ class PoolingOp : public CatchingOp {
   tf::Padding padding_;
 };
 
-// The first of a window's largest values gets its gradient.
+// The first of a window's largest values gets its gradient. As in the stock kernel, a NaN counts
+// as the largest in the first pixel, and not at all in another.
 class MaxPoolGradOp : public PoolingOp {
  public:
   using PoolingOp::PoolingOp;
@@ -93,13 +95,14 @@ class MaxPoolGradOp : public PoolingOp {
             }
           }
         };
-        std::fill_n(largest, channels, -__builtin_inff());
+        const Index first = rows.begin * g.columns.input + columns.begin;
+        std::copy_n(image + first * channels, channels, largest);
         std::copy_n(gradient, channels, left);
         for_pixels([=](Index at, Index c) {
           largest[c] = image[at] > largest[c] ? image[at] : largest[c];
         });
         for_pixels([=](Index at, Index c) {
-          const bool is_less = image[at] < largest[c];
+          const bool is_less = (image[at] != largest[c]) & !std::isnan(largest[c]);
           const float share = left[c];
           result[at] += is_less ? 0.0f : share;
           left[c] = is_less ? share : 0.0f;

@@ -12,23 +12,27 @@ class ShortcutOp : public CatchingOp {
   explicit ShortcutOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
     tf::NodeDef unlabelled = context->def();
     unlabelled.mutable_attr()->erase("_kernel");
-    tf::Status status;
     stock_ = tf::CreateOpKernel(context->device_type(), context->device(),
                                 context->device()->GetAllocator({}), unlabelled,
-                                context->graph_def_version(), &status);
-    OP_REQUIRES_OK(context, status);
+                                context->graph_def_version(), &stock_status_);
   }
 
   static bool Accepts(const tf::AttrSlice&) { return true; }
 
  protected:
   void Run(tf::OpKernelContext* context) final {
-    if (!TakeShortcut(context)) stock_->Compute(context);
+    if (TakeShortcut(context)) return;
+    Require(stock_status_);
+    stock_->Compute(context);
   }
+
+  // There is none for the gradients of a dilated convolution.
+  bool HasStockKernel() const { return stock_status_.ok(); }
 
   virtual bool TakeShortcut(tf::OpKernelContext* context) = 0;
 
  private:
+  tf::Status stock_status_;
   std::unique_ptr<tf::OpKernel> stock_;
 };
 

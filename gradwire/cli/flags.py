@@ -52,8 +52,8 @@ def add_kernels(group: Group, default: str) -> None:
     group.add_argument(
         "--kernels",
         type=str.lower,
-        choices=["onednn", "stock"],
-        help=f"the faster CPU kernels, or TensorFlow's own (default: {default})",
+        choices=["onednn", "winograd", "stock"],
+        help=f"the faster CPU kernels, inexact ones too, or TensorFlow's own (default: {default})",
     )
 
 
@@ -225,7 +225,8 @@ def add_ranks(group: Group) -> None:
         "--stop-timeout",
         type=values.seconds,
         metavar="SECONDS",
-        help=f"how long ranks get to save a checkpoint after SIGTERM (default: {STOP_SECONDS:g})",
+        help="how long ranks get to save after SIGTERM, and a script's after Ctrl-C too "
+        f"(default: {STOP_SECONDS:g})",
     )
 
 

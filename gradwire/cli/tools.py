@@ -60,12 +60,12 @@ def launch(args: argparse.Namespace) -> int:
 
 
 def _with_kernels(args: argparse.Namespace) -> List[str]:
-    if args.precision == "bf16" and args.kernels != "onednn":
-        raise UsageError("--precision bf16 goes with --kernels onednn.")
-    if args.kernels != "onednn":
+    if args.kernels in (None, "stock"):
+        if args.precision == "bf16":
+            raise UsageError("--precision bf16 goes with --kernels onednn.")
         return []
     program = "from gradwire.unchanged import with_kernels; with_kernels()"
-    return ["-c", program, args.precision or "fp32"]
+    return ["-c", program, args.kernels, args.precision or "fp32"]
 
 
 def _compressing(args: argparse.Namespace) -> List[str]:

@@ -127,7 +127,8 @@ class JobSpec:
 
     def use_kernels(self, trains: bool = True) -> str:
         """Returns those that this host runs. Only training rounds, so an export scores the same."""
-        return use_kernels(self.kernels, "bf16" if trains and self.precision == "bf16" else "fp32")
+        precision = "bf16" if trains and self.precision == "bf16" else "fp32"
+        return use_kernels(self.kernels, precision, is_built_in=self.model in catalog.TASKS)
 
     def require(self, purpose: str, *methods: str) -> None:
         missing = [method for method in methods if not self.task_class.defines(method)]

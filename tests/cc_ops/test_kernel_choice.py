@@ -26,9 +26,12 @@ def graph():
     use_kernels("stock")
 
 
-def run(fetches, feeds, kernels="onednn", precision="fp32"):
-    """The values under each feed, in one session, and the label of each type of op that had one."""
-    assert use_kernels(kernels, precision) == kernels
+def run(fetches, feeds, kernels="onednn", precision="fp32", is_built_in=True):
+    """The values under each feed, in one session, and the label of each type of op that had one.
+
+    As for a built-in network, our kernels take every shape unless told otherwise.
+    """
+    assert use_kernels(kernels, precision, is_built_in=is_built_in) == kernels
     options, metadata = tf.RunOptions(output_partition_graphs=True), tf.RunMetadata()
     with tf.Session() as session:
         values = [session.run(fetches, feed, options, metadata) for feed in feeds]
@@ -321,7 +324,7 @@ ON_THREADS = """
 import sys, numpy as np, tensorflow.compat.v1 as tf
 from gradwire.cc_ops.kernel_choice import use_kernels
 from tests.cc_ops.test_kernel_choice import oracle, assert_close
-use_kernels()
+use_kernels(is_built_in=True)
 random = np.random.RandomState(0)
 images, kernel, weights = inputs = [tf.placeholder(tf.float32, [None] * 4) for _ in range(3)]
 output = tf.nn.conv2d(images, kernel, 1, "VALID")
