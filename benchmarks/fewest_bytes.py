@@ -55,7 +55,7 @@ def _contender(name: str) -> Contender:
 
 def on_each_rank(out: Path, *names: str) -> None:
     hvd.init()
-    hvd.use_kernels()
+    hvd.use_kernels(is_built_in=True)
     contenders = {name: _contender(name) for name in (ALONE, *names)}
     figures: Dict[str, Dict[str, Any]] = take_turns(contenders, close=list(contenders), rounds=24)
     for name in names:

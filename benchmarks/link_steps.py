@@ -123,7 +123,7 @@ def take_turns(
 
 
 def measure(model: str) -> Dict[str, Dict[str, Any]]:
-    hvd.use_kernels()  # For the peers too, so that only the exchange differs.
+    hvd.use_kernels(is_built_in=True)  # For the peers too, so that only the exchange differs.
     contenders = {name: _contender(MODELS[model], name) for name in (ALONE, *PEERS, *OURS)}
     figures: Dict[str, Dict[str, Any]] = take_turns(contenders, close=(ALONE, TOP_K, AUTO))
     link = probes.measure_link(Group())

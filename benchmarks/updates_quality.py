@@ -23,7 +23,7 @@ CASES = ((500, 0.01, 1.0), (2500, 0.001, 0.7))
 def main(folder: Path) -> None:
     training, test = read_digits(folder, "train"), read_digits(folder, "t10k")
     hvd.init()
-    hvd.use_kernels()
+    hvd.use_kernels(is_built_in=True)
     found: Dict[Tuple[int, Optional[float]], List[Outcome]] = {}
     for steps, ratio in [(case[0], each) for case in CASES for each in (None, case[1])]:
         params = {"compressor": "topk+sign", "compress_ratio": ratio} if ratio else {}

@@ -139,7 +139,9 @@ bool BeatsStock(const ConvolutionKind& kind, const Geometry& g) {
   // Rounding was asked for, so only the worst is avoided: a wide filter that fills few lanes.
   if (kind.is_bfloat16) return kind.unknown != Unknown::kInput || inputs >= 8 || taps <= 49;
   if (SuitsWinograd(kind, g)) return true;
-  const bool is_small = pixels * taps * inputs * outputs < 1 << 20 || g.columns.output < 4;
+  // A sequence may have another length in each step, whose code takes a millisecond to generate.
+  const int64_t fewest_products = g.rows.input == 1 ? 1 << 26 : 1 << 20;
+  const bool is_small = pixels * taps * inputs * outputs < fewest_products || g.columns.output < 4;
   if (is_small || stride > 2 || !Has(dnnl_cpu_isa_avx2)) return false;
 
   const bool has_avx512 = Has(dnnl_cpu_isa_avx512_core);
@@ -149,8 +151,9 @@ bool BeatsStock(const ConvolutionKind& kind, const Geometry& g) {
   }
   if (kind.unknown == Unknown::kFilter) {
     const bool row_is_cached = g.columns.input * inputs <= 1 << 15;
+    // It reorders all of the input, of which a stride may skip most.
     return outputs <= (has_avx512 ? 128 : 32) && pixels >= 2 * outputs && row_is_cached &&
-           (taps > 1 || stride == 1);
+           taps >= stride * stride;
   }
   // The input's channels fill the lanes, and each of its pixels costs a whole filter.
   const bool is_dense = stride == 1 && 2 * g.batch * g.rows.input * g.columns.input <= 3 * pixels;

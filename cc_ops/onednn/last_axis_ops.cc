@@ -10,7 +10,7 @@ namespace {
 
 using Indices = tf::gtl::InlinedVector<Index, 8>;
 
-// Wider rows are left to the stock kernels, whose order of summing loses less.
+// The stock kernels copy wider rows as fast, and sum them with less loss.
 constexpr Index kWidestRow = 64;
 
 Indices IndicesOf(const tf::Tensor& tensor) {
@@ -67,6 +67,7 @@ class ConcatOp : public ShortcutOp {
       if (!HasRows(part) || part.shape() != WithWidth(first, WidthOf(part))) return false;
       width += WidthOf(part);
     }
+    if (width >= kWidestRow * parts) return false;
     float* to = Output(context, 0, WithWidth(first, width));
     for (int index = 0; index < parts; ++index) {
       const tf::Tensor& part = context->input(index);
@@ -80,7 +81,9 @@ class ConcatOp : public ShortcutOp {
 // Each output gets the next columns, from `start` on.
 bool Cut(tf::OpKernelContext* context, const tf::Tensor& whole, Index start,
          const Indices& widths) {
-  const auto is_part = [&](Index width) { return 0 < width && width < WidthOf(whole); };
+  const auto is_part = [&](Index width) {
+    return 0 < width && width < std::min(WidthOf(whole), kWidestRow);
+  };
   if (!std::all_of(widths.begin(), widths.end(), is_part)) return false;
   int index = 0;
   for (const Index width : widths) {
@@ -101,6 +104,7 @@ class SplitOp : public ShortcutOp {
     const tf::Tensor &axis = context->input(0), &whole = context->input(1);
     const int parts = num_outputs();
     if (axis.dims() != 0 || !IsLastAxis(axis, whole) || WidthOf(whole) % parts) return false;
+    if (WidthOf(whole) == parts) return false;  // Single columns, where the stock one is faster.
     return Cut(context, whole, 0, Indices(static_cast<size_t>(parts), WidthOf(whole) / parts));
   }
 };
@@ -162,7 +166,7 @@ class TileOp : public ShortcutOp {
   }
 };
 
-template <float Reduce(const float* row, Index width)>
+template <float Reduce(const float* row, Index width), Index kWidest = kWidestRow>
 class ReductionOp : public ShortcutOp {
  public:
   explicit ReductionOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
@@ -174,7 +178,7 @@ class ReductionOp : public ShortcutOp {
     const tf::Tensor& input = context->input(0);
     if (!IsLastAxis(context->input(1), input)) return false;
     const Index width = WidthOf(input);
-    if (width < 2 || width > kWidestRow) return false;
+    if (width < 2 || width > kWidest) return false;
     tf::TensorShape shape = WithWidth(input, 1);
     if (!keeps_axis_) shape.RemoveLastDims(1);
     const float* from = DataOf<float>(input);
@@ -218,7 +222,7 @@ GRADWIRE_OFFER("Slice", kFloat32Label, SliceOp);
 GRADWIRE_OFFER("Tile", kFloat32Label, TileOp);
 GRADWIRE_OFFER("Sum", kFloat32Label, ReductionOp<SumOf>);
 GRADWIRE_OFFER("Mean", kFloat32Label, ReductionOp<MeanOf>);
-GRADWIRE_OFFER("Max", kFloat32Label, ReductionOp<MaxOf>);
+GRADWIRE_OFFER("Max", kFloat32Label, ReductionOp<MaxOf, 7>);
 
 }  // namespace
 }  // namespace gradwire

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <vector>
 
-#include "onednn/labelling.h"
+#include "onednn/shortcut.h"
 
 namespace gradwire {
 namespace {
@@ -10,9 +10,9 @@ namespace {
 using Floats = std::vector<float>;
 using Sums = std::vector<double>;
 
-class NormalizationOp : public CatchingOp {
+class NormalizationOp : public ShortcutOp {
  public:
-  explicit NormalizationOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+  explicit NormalizationOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("epsilon", &epsilon_));
   }
 
@@ -66,12 +66,6 @@ class NormalizationOp : public CatchingOp {
       Require(shape == wanted, "A vector does not match the channels", shape, wanted);
       return DataOf<float>(context->input(input));
     }
-
-    float* Output(int index, const tf::TensorShape& shape) const {
-      tf::Tensor* result = nullptr;
-      Require(context->allocate_output(index, shape, &result));
-      return DataOf<float>(*result);
-    }
   };
 
   static Rows RowsOf(tf::OpKernelContext* context) {
@@ -93,14 +87,15 @@ class BatchNormOp : public NormalizationOp {
   using NormalizationOp::NormalizationOp;
 
  protected:
-  void Run(tf::OpKernelContext* context) override {
+  bool TakeShortcut(tf::OpKernelContext* context) override {
     const Rows rows = RowsOf(context);
+    if (rows.channels == 1) return false;
     const float *x = DataOf<float>(context->input(0)), *scale = rows.Vector(1),
                 *offset = rows.Vector(2);
     const tf::TensorShape vector{rows.channels};
-    float *seen_mean = rows.Output(1, vector), *seen_variance = rows.Output(2, vector);
-    float *mean = rows.Output(3, vector), *variance = rows.Output(4, vector);
-    *rows.Output(5, {}) = 0;
+    float *seen_mean = Output(context, 1, vector), *seen_variance = Output(context, 2, vector);
+    float *mean = Output(context, 3, vector), *variance = Output(context, 4, vector);
+    *Output(context, 5, {}) = 0;
     const auto count = static_cast<double>(rows.count);
     const Sums sums = rows.Sum([=](Index at, Index) { return x[at]; });
     for (size_t c = 0; c < sums.size(); ++c) {
@@ -114,8 +109,9 @@ class BatchNormOp : public NormalizationOp {
       seen_variance[c] = static_cast<float>(squares[c] / (count > 1 ? count - 1 : count));
       factors[c] = scale[c] * InverseDeviation(variance[c]);
     }
-    float *y = rows.Output(0, context->input(0).shape()), *factor = factors.data();
+    float *y = Output(context, 0, context->input(0).shape()), *factor = factors.data();
     rows.ForEach([=](Index at, Index c) { y[at] = (x[at] - mean[c]) * factor[c] + offset[c]; });
+    return true;
   }
 };
 
@@ -124,14 +120,15 @@ class BatchNormGradOp : public NormalizationOp {
   using NormalizationOp::NormalizationOp;
 
  protected:
-  void Run(tf::OpKernelContext* context) override {
+  bool TakeShortcut(tf::OpKernelContext* context) override {
     const Rows rows = RowsOf(context);
     const tf::TensorShape &shape = context->input(0).shape(), &other = context->input(1).shape();
     Require(shape == other, "The gradient and the features differ in shape", shape, other);
     const float *dy = DataOf<float>(context->input(0)), *x = DataOf<float>(context->input(1));
     const float *scale = rows.Vector(2), *mean = rows.Vector(3), *variance = rows.Vector(4);
-    float *of_scale = rows.Output(1, {rows.channels}), *of_offset = rows.Output(2, {rows.channels});
-    *rows.Output(3, {}) = *rows.Output(4, {}) = 0;
+    float *of_scale = Output(context, 1, {rows.channels}),
+          *of_offset = Output(context, 2, {rows.channels});
+    *Output(context, 3, {}) = *Output(context, 4, {}) = 0;
     const Sums sums = rows.Sum([=](Index at, Index) { return dy[at]; });
     const Sums products = rows.Sum([=](Index at, Index c) { return dy[at] * (x[at] - mean[c]); });
     Floats room(3 * sums.size());
@@ -145,12 +142,11 @@ class BatchNormGradOp : public NormalizationOp {
       level[c] = of_offset[c] / count;
       slope[c] = of_scale[c] * inverse / count;
     }
-    tf::Tensor* result = nullptr;
-    Require(context->forward_input_or_allocate_output({0}, 0, shape, &result));
-    float* dx = DataOf<float>(*result);
+    float* dx = Output(context, 0, shape, {0});
     rows.ForEach([=](Index at, Index c) {
       dx[at] = factor[c] * (dy[at] - level[c] - slope[c] * (x[at] - mean[c]));
     });
+    return true;
   }
 };
 

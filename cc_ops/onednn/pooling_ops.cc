@@ -4,15 +4,15 @@
 #include <vector>
 
 #include "onednn/convolution.h"
-#include "onednn/labelling.h"
+#include "onednn/shortcut.h"
 #include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace gradwire {
 namespace {
 
-class PoolingOp : public CatchingOp {
+class PoolingOp : public ShortcutOp {
  public:
-  explicit PoolingOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+  explicit PoolingOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
     OP_REQUIRES_OK(context, context->GetAttr("ksize", &window_));
     OP_REQUIRES_OK(context, context->GetAttr("strides", &strides_));
     OP_REQUIRES_OK(context, context->GetAttr("padding", &padding_));
@@ -60,22 +60,23 @@ class MaxPoolGradOp : public PoolingOp {
   static bool Accepts(const tf::AttrSlice& node) { return IsSpatial(node, {"ksize", "strides"}); }
 
  protected:
-  void Run(tf::OpKernelContext* context) override {
+  bool TakeShortcut(tf::OpKernelContext* context) override {
     const tf::Tensor &input = context->input(0), &gradient = context->input(2);
     const Geometry g = GeometryOf(input.shape());
     Require(gradient.shape() == OutputShape(g), "The gradient and the output differ in shape",
             gradient.shape(), OutputShape(g));
-    tf::Tensor* result = nullptr;
-    Require(context->allocate_output(0, input.shape(), &result));
+    if (g.input_channels < 4) return false;
+    float* result = Output(context, 0, input.shape());
     const Index size = g.rows.input * g.columns.input * g.input_channels;
     const Index pooled = g.rows.output * g.columns.output * g.input_channels;
     Share(context, g.batch, size, [&](Index begin, Index end) {
       for (Index image = begin; image < end; ++image) {
-        float* to = DataOf<float>(*result) + image * size;
+        float* to = result + image * size;
         std::fill_n(to, size, 0.0f);
         Route(g, DataOf<float>(input) + image * size, DataOf<float>(gradient) + image * pooled, to);
       }
     });
+    return true;
   }
 
  private:
@@ -122,20 +123,20 @@ class AvgPoolOp : public PoolingOp {
   }
 
  protected:
-  void Run(tf::OpKernelContext* context) override {
+  bool TakeShortcut(tf::OpKernelContext* context) override {
     const tf::Tensor& input = context->input(0);
     const Geometry g = GeometryOf(input.shape());
-    tf::Tensor* result = nullptr;
-    Require(context->allocate_output(0, OutputShape(g), &result));
+    float* result = Output(context, 0, OutputShape(g));
     const Index size = g.rows.input * g.columns.input * g.input_channels;
     const Index width = g.columns.output * g.input_channels;
     const Index cycles = width * g.rows.filter * g.columns.filter / 4;
     Share(context, g.batch * g.rows.output, cycles, [&](Index begin, Index end) {
       for (Index row = begin; row < end; ++row) {
         Average(g, DataOf<float>(input) + row / g.rows.output * size,
-                WindowOf(g.rows, row % g.rows.output), DataOf<float>(*result) + row * width);
+                WindowOf(g.rows, row % g.rows.output), result + row * width);
       }
     });
+    return true;
   }
 
  private:
