@@ -141,6 +141,23 @@ class RatioCompressor(CompiledCompressor):
         return [tf.reshape(ratio, [])]
 
 
+class RandomRatioCompressor(RatioCompressor):
+    """One that draws its elements. `seed` must be the same on all ranks."""
+
+    def __init__(
+        self,
+        compress_ratio: Ratio = 0.01,
+        *,
+        ratio_warmup_steps: int = 0,
+        seed: int = 0,
+        ratio_by_name: RatioByName = "",
+    ) -> None:
+        super().__init__(
+            compress_ratio, ratio_warmup_steps=ratio_warmup_steps, ratio_by_name=ratio_by_name
+        )
+        self.seed = arguments.whole("seed", seed, 0)
+
+
 def _ratios_in(given: RatioByName) -> Dict[str, float]:
     try:
         if isinstance(given, str):
