@@ -147,12 +147,14 @@ bool BeatsStock(const ConvolutionKind& kind, const Geometry& g) {
   const bool has_avx512 = Has(dnnl_cpu_isa_avx512_core);
   if (kind.unknown == Unknown::kOutput) {
     const bool has_few = has_avx512 ? outputs <= 64 : outputs <= 32 && outputs % 8 == 0;
-    return has_few && taps > 1 && g.columns.output >= 16 && pixels >= 32 * outputs;
+    const bool suits_rows = g.columns.output >= 16 && g.columns.filter <= 32;
+    return has_few && taps > 1 && suits_rows && pixels >= 32 * outputs;
   }
   if (kind.unknown == Unknown::kFilter) {
-    const bool row_is_cached = g.columns.input * inputs <= 1 << 15;
-    // It reorders all of the input, of which a stride may skip most.
-    return outputs <= (has_avx512 ? 128 : 32) && pixels >= 2 * outputs && row_is_cached &&
+    // It walks an image once for each block of channels, and reorders what a stride skips too.
+    const int64_t row = g.columns.input * inputs;
+    const bool is_cached = row <= 1 << 15 && g.rows.input * row <= 1 << 19;
+    return outputs <= (has_avx512 ? 128 : 32) && pixels >= 2 * outputs && is_cached &&
            taps >= stride * stride;
   }
   // The input's channels fill the lanes, and each of its pixels costs a whole filter.
