@@ -33,6 +33,7 @@ BENCHMARKS = {
     "embeddings": Benchmark("embedding_step", "a step on a large table, beside Horovod's", [2]),
     "links": Benchmark("slow_links", "steps over slow links, beside the peers", choices="models"),
     "kernels": Benchmark("real_jobs", "real jobs' steps, beside PyTorch's", choices="models"),
+    "convolutions": Benchmark("convolutions", "30 networks' layers, beside the stock kernels"),
     "updates": Benchmark("fewest_bytes", "a step and its bytes under --sync updates, at 10 Mb/s"),
     "dice": Benchmark("time_to_dice", "Dice against time at 10 Mb/s", data=_DAGM),
     "sharing": Benchmark(
