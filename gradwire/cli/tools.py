@@ -38,7 +38,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_kernels(exchange, "stock")
     exchange.add_argument(
-        "--precision", choices=["fp32", "bf16"], help="of the convolutions, with --kernels onednn"
+        "--precision", choices=["fp32", "bf16"], help="of the convolutions, with the faster kernels"
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
     parser.add_argument(
