@@ -1,9 +1,7 @@
 """The hosts that a scheduler has given to this job: Slurm, PBS, LSF or Kubeflow's MPI operator."""
 
 import os
-import re
-import subprocess
-from typing import Dict, List, Mapping, NamedTuple, Optional, Tuple
+from typing import List, Mapping, NamedTuple, Optional, Tuple
 
 from gradwire.errors import UsageError
 from gradwire.launcher.hosts import Host, expand_ranges, read_host_file
@@ -67,19 +65,6 @@ def _of_slurm(environ: Mapping[str, str]) -> Optional[Allocation]:
         )
     hosts = tuple(map(Host, names, counts))
     return Allocation(f"Slurm job {environ['SLURM_JOB_ID']}", hosts, "srun")
-
-
-def slurm_devices(job: str) -> Dict[str, str]:
-    """The devices that a job has on each of its nodes, as `srun --gres` takes them."""
-    asking = ["scontrol", "--details", "--oneliner", "show", "job", job]
-    records = subprocess.run(asking, stdout=subprocess.PIPE, text=True, check=True).stdout
-    # The number of an array's last task also stands for the whole array.
-    record = next(line for line in records.splitlines() if line.startswith(f"JobId={job} "))
-    return {
-        node: ",".join(re.findall(r"(\w[\w.:-]*)\(IDX:", gres)) or "none"
-        for nodes, gres in re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES=(\S*)", record)
-        for node in expand_ranges("Nodes", nodes)
-    }
 
 
 def _of_host_file(environ: Mapping[str, str]) -> Optional[Allocation]:

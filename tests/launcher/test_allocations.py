@@ -165,6 +165,13 @@ JobId=8 ArrayJobId=7 NodeList=other   Nodes=other CPU_IDs=0 Mem=0 GRES=gpu:1(IDX
 JobId=7 ArrayJobId=7 NumNodes=3 JOB_GRES=gpu:7   Nodes=gpu[09-10] CPU_IDs=0 Mem=0 \
 GRES=gpu:2(IDX:0,2)   Nodes=big CPU_IDs=0-1,4 Mem=9 GRES=gpu:v100:3(IDX:0-2) MinCPUsNode=1
 """
+SCONTROL = f"""
+case "$4 $5" in
+  "job 7") printf '{JOBS}' ;;
+  "hostnames gpu[09-10]") printf 'gpu09\\ngpu10\\n' ;;
+  hostnames*) echo "$5" ;;
+esac
+"""
 
 
 @pytest.mark.parametrize(
@@ -176,7 +183,7 @@ GRES=gpu:2(IDX:0,2)   Nodes=big CPU_IDs=0-1,4 Mem=9 GRES=gpu:v100:3(IDX:0-2) Min
     ],
 )
 def test_a_step_asks_for_its_own_nodes_gpus(variables, node, flags, tmp_path):
-    for name, script in {"scontrol": f"printf '{JOBS}'", "srun": 'echo "$@"'}.items():
+    for name, script in {"scontrol": SCONTROL, "srun": 'echo "$@"'}.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
     environ = {"PYTHONPATH": os.environ["PYTHONPATH"], "PATH": str(tmp_path), **BATCH, **variables}

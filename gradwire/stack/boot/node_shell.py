@@ -9,11 +9,26 @@ del sys.path[0]  # The working folder, where a user's file could shadow a standa
 
 import os  # noqa: E402
 import re  # noqa: E402
-
-from gradwire.launcher.allocation import slurm_devices  # noqa: E402
+import subprocess  # noqa: E402
+from typing import Dict  # noqa: E402
 
 # srun would take these for the shape of the step, which is to have all that the job has on a node.
 _STEP_SHAPE = re.compile(r"SRUN_.*|SLURM_(?!(JOB_ID|CONF|CONF_SERVER|WORKING_CLUSTER)$).*")
+
+
+def _show(*what: str) -> str:
+    return subprocess.check_output(["scontrol", "--details", "-o", "show", *what], text=True)
+
+
+def _slurm_devices(job: str) -> Dict[str, str]:
+    """The devices that a job has on each of its nodes, as `srun --gres` takes them."""
+    # The number of an array's last task also stands for the whole array.
+    record = next(one for one in _show("job", job).splitlines() if one.startswith(f"JobId={job} "))
+    return {
+        node: ",".join(re.findall(r"(\w[\w.:-]*)\(IDX:", gres)) or "none"
+        for nodes, gres in re.findall(r" Nodes=(\S+) CPU_IDs=\S+ Mem=\S+ GRES=(\S*)", record)
+        for node in _show("hostnames", nodes).split()
+    }
 
 
 def main(starter: str, host: str, *words: str) -> None:
@@ -25,7 +40,7 @@ def main(starter: str, host: str, *words: str) -> None:
         one_task = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", "--cpu-bind=none", "--mem=0"]
         # A step would inherit `--gpus`, which is for all nodes, or one task's `--gpus-per-task`.
         if any(re.match("SLURM_.*GPU", name) for name in os.environ):
-            devices = slurm_devices(environ["SLURM_JOB_ID"])
+            devices = _slurm_devices(environ["SLURM_JOB_ID"])
             one_task.append(f"--gres={devices.pop(host)}")
             if devices:  # Or Slurm refuses more GPUs than another node has.
                 one_task.append(f"--exclude={','.join(devices)}")
