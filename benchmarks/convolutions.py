@@ -17,7 +17,7 @@ _KERAS = ["DenseNet121", "InceptionResNetV2", "InceptionV3", "MobileNet", "Mobil
 _KERAS += ["NASNetMobile", "ResNet50", "ResNet50V2", "VGG16", "Xception"]
 _SLIM = ["alexnet_v2", "inception_v1", "inception_v2", "overfeat", "resnet_v1_50"]
 _IMAGES = 2
-_FEWEST_TURNS, _FEWEST_SECONDS = 5, 0.2
+_FEWEST_TURNS, _FEWEST_SECONDS = 5, 0.15
 
 
 class Layer(NamedTuple):
@@ -54,31 +54,31 @@ def text_and_sound_layers() -> Iterator[Tuple[Layer, str]]:
 def share_of_stock(layer: Layer) -> float:
     """Of CPU time on one thread, for the output and both gradients. The median turn counts."""
     config = tf.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=-1)
-    with tf.Graph().as_default():
-        passes = _passes_of(layer)
-        with tf.Session(config=config) as first, tf.Session(config=config) as second:
-            stock, ours = _ready(first, STOCK, passes), _ready(second, ONEDNN, passes)
-            shares: List[float] = []
-            end = time.process_time() + _FEWEST_SECONDS
-            while len(shares) < _FEWEST_TURNS or time.process_time() < end:
-                shares.append(_seconds(ours) / _seconds(stock))
+    # One session, since where a session's tensors lie in memory changes its times by a tenth.
+    with tf.Graph().as_default(), tf.Session(config=config) as session:
+        results = _results_of(layer)
+        session.run(tf.global_variables_initializer())
+        stock, ours = _ready(session, STOCK, results), _ready(session, ONEDNN, results)
+        shares: List[float] = []
+        end = time.process_time() + _FEWEST_SECONDS
+        while len(shares) < _FEWEST_TURNS or time.process_time() < end:
+            shares.append(_seconds(ours) / _seconds(stock))
     return float(np.median(shares))
 
 
-def _passes_of(layer: Layer) -> List[tf.Operation]:
+def _results_of(layer: Layer) -> List[tf.Tensor]:
     images, kernel = (tf.Variable(tf.fill(shape, 0.5)) for shape in (layer.images, layer.filter))
     convolved = tf.nn.conv2d(images, kernel, [1, *layer.strides, 1], layer.padding)
     output = tf.nn.relu(tf.nn.bias_add(convolved, tf.Variable(tf.ones(layer.filter[-1]))))
     gradients = tf.gradients(convolved, [images, kernel], tf.Variable(tf.fill(output.shape, 0.5)))
-    # Grappler fuses no node that is asked for by name.
-    return [tf.identity(result).op for result in (output, *gradients)]
+    return [output, *gradients]
 
 
-def _ready(session: tf.Session, kernels: str, ops: List[tf.Operation]) -> Callable[[], Any]:
+def _ready(session: tf.Session, kernels: str, results: List[tf.Tensor]) -> Callable[[], Any]:
+    """A session chooses the kernels when it first runs a set of ops, so each choice gets a set."""
     use_kernels(kernels)
-    session.run(tf.global_variables_initializer())
-    run: Callable[[], Any] = session.make_callable(ops)
-    run()  # The first call settles the kernels.
+    run: Callable[[], Any] = session.make_callable([tf.identity(each).op for each in results])
+    run()
     return run
 
 
