@@ -29,6 +29,7 @@ from gradwire.pipelines.segmentation.samples import (
     Sample,
     SegmentationSet,
     describe_split,
+    usual_validation_share,
 )
 
 _LISTED_CLASSES = 8
