@@ -115,6 +115,7 @@ def train_step(
     increments_step: bool = True,
     has_examples: Union[bool, tf.Tensor] = True,
     max_norm: Optional[float] = None,
+    max_own_norm: Optional[float] = None,
     gradient_scale: float = 1.0,
 ) -> TrainStep:
     """Minimises the ranks' mean loss, and increments the global step.
@@ -130,13 +131,15 @@ def train_step(
         has_examples: false where this rank's batch is a blank that must move no statistic.
         max_norm: clips the global norm of the gradient that is applied, in its true units: the
             ranks' mean, or under model averaging this rank's own.
+        max_own_norm: clips this rank's gradient before the exchange, so that a rare large one does
+            not fill the compressor's residual for many steps.
         gradient_scale: multiplies the gradients for the exchange alone.
     """
     optimizer = given = _GivenOptimizer(optimizer)
     scale, scaler = params.get("loss_scale", "none"), None
     if scale not in (None, "none"):
         optimizer = scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
-    optimizer = own = _OwnGradients(optimizer, gradient_scale)
+    optimizer = own = _OwnGradients(optimizer, gradient_scale, max_own_norm)
     grace = communicator_in(params)
     rule = rule_in(params, grace)
     if rule is None:
@@ -157,8 +160,7 @@ def train_step(
         if max_norm is not None:
             norms.append(tf.global_norm([gradient for gradient, _ in pairs]))
         if max_norm is not None and max_norm < math.inf:
-            # Not `clip_by_global_norm`, which makes NaN of finite gradients whose norm overflows.
-            pairs = _times(pairs, tf.minimum(1.0, max_norm / norms[-1]))
+            pairs = _clipped(pairs, norms[-1], max_norm)
         guards = [] if scaler else [_require_finite(losses, finite, step, rule)]
         checks.extend(guards)
         updates = [updates_if(tf.logical_and(finite, has_examples))] if increments_step else []
@@ -281,15 +283,20 @@ def _share_outcomes(
 
 
 class _OwnGradients(OptimizerWrapper):
-    """Multiplies this rank's gradients by a factor, and remembers them."""
+    """Clips this rank's gradients, multiplies them by a factor, and remembers them."""
 
-    def __init__(self, optimizer: tf.train.Optimizer, factor: float) -> None:
+    def __init__(
+        self, optimizer: tf.train.Optimizer, factor: float, max_norm: Optional[float]
+    ) -> None:
         super().__init__(optimizer, "GradientScale")
-        self._factor = factor
+        self._factor, self._max_norm = factor, max_norm
         self.pairs: GradsAndVars = []
 
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
         pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
+        if self._max_norm is not None:
+            norm = tf.global_norm([gradient for gradient, _ in pairs])
+            pairs = _clipped(pairs, norm, self._max_norm)
         pairs = pairs if self._factor == 1 else _times(pairs, self._factor)
         self.pairs = [pair for pair in pairs if pair[0] is not None]
         return pairs
@@ -298,6 +305,11 @@ class _OwnGradients(OptimizerWrapper):
         self, grads_and_vars: Any, global_step: Any = None, name: Any = None
     ) -> tf.Operation:
         return self._optimizer.apply_gradients(grads_and_vars, global_step, name)
+
+
+def _clipped(pairs: GradsAndVars, norm: tf.Tensor, max_norm: float) -> GradsAndVars:
+    """Not `clip_by_global_norm`, which makes NaN of finite gradients whose norm overflows."""
+    return _times(pairs, tf.minimum(1.0, max_norm / norm))
 
 
 def _times(pairs: GradsAndVars, factor: Union[float, tf.Tensor]) -> GradsAndVars:

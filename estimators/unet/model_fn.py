@@ -162,7 +162,8 @@ class UNet_v1:
 
         if params["apply_manual_loss_scaling"] and params.get("loss_scale") is None:
             params = {**params, "loss_scale": "dynamic"}
-        step = train_step(_optimizer(params), loss, params)
+        max_norm = params.get("max_gradient_norm") or None
+        step = train_step(_optimizer(params), loss, params, max_own_norm=max_norm)
         return tf.estimator.EstimatorSpec(mode, loss=step.loss, train_op=step.op)
 
     def _channels_last(self, tensor: tf.Tensor, role: str) -> tf.Tensor:

@@ -18,7 +18,7 @@ from gradwire.pipelines.segmentation.mask_rules import AUTO, check_setting
 from gradwire.pipelines.segmentation.reading import CLASS_SETTINGS
 
 PARAMS = {
-    "steps": 640,
+    "steps": 600,
     "batch_size": Setting(2, at_least=1, at_most=4096),
     "unet_variant": Setting("tinyUNet", one_of=ALL_VARIANTS),
     "encoder": encoder.NONE,
@@ -27,10 +27,11 @@ PARAMS = {
     "compute_format": Setting("NHWC", one_of=DATA_FORMATS),
     "loss_fn_name": Setting("per_image", one_of=[*LOSSES]),
     "optimizer": Setting("adam", one_of=OPTIMIZERS),
-    "learning_rate": Setting(4.5e-3, above=0, resumable=True),
+    "learning_rate": Setting(4e-3, above=0, resumable=True),
     "learning_rate_decay_factor": Setting(0.8, above=0, at_most=1, resumable=True),
-    "learning_rate_decay_steps": Setting(640, at_least=1, at_most=10**9, resumable=True),
+    "learning_rate_decay_steps": Setting(600, at_least=1, at_most=10**9, resumable=True),
     "learning_rate_minimum": Setting(3e-5, at_least=0, resumable=True),
+    "max_gradient_norm": Setting(0.5, at_least=0, resumable=True),
     "rmsprop_decay": Setting(0.9, above=0, below=1),
     # On top of the delay of error feedback, momentum overshoots.
     "rmsprop_momentum": Setting(0.0, at_least=0, below=1),
@@ -44,7 +45,7 @@ PARAMS = {
         64, at_least=SIZE_MULTIPLE, at_most=2048, multiple_of=SIZE_MULTIPLE, of_data=True
     ),
     "crops_per_image": Setting(16, at_least=1, at_most=4096, of_data=True),
-    "defect_crop_share": Setting(0.6, at_least=0, at_most=1, of_data=True),
+    "defect_crop_share": Setting(0.55, at_least=0, at_most=1, of_data=True),
     "augmentation": Setting("flips", one_of=AUGMENTATIONS, of_data=True),
     "jitter": Setting(0.0, at_least=0, at_most=1, of_data=True),
     "validation_share": Setting(None, at_least=0, at_most=0.5, of_data=True),
@@ -76,6 +77,7 @@ PRESETS = {
         "learning_rate": 1e-4,
         "learning_rate_decay_steps": 500,
         "learning_rate_minimum": 0.0,
+        "max_gradient_norm": 0.0,
         "rmsprop_momentum": 0.8,
         "input_normalization": "zero_centered",
         "crop_size": 512,
@@ -93,6 +95,7 @@ PRESETS = {
         "optimizer": "adam",
         "learning_rate": 3e-3,
         "learning_rate_minimum": 1e-5,
+        "max_gradient_norm": 0.0,
         "weight_decay": 0.0,
         "input_normalization": Z_SCORE,
         "crop_size": 128,
