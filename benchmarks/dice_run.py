@@ -1,4 +1,4 @@
-"""Trains the default U-Net job, and scores its Dice on the defective held-out images on the way.
+"""Trains the U-Net by RMSProp, and scores its Dice on the defective held-out images on the way.
 
 Run on all ranks as `-m gradwire.benchmarks.dice_run OUT.json DATA ROW`, with a row of `compare`.
 """
@@ -21,6 +21,7 @@ from gradwire.estimators.unet.tiles import Tiler
 from gradwire.jobs.comparison import Row
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import resolve
+from gradwire.jobs.stored import FIRST_UNET_RECIPE
 from gradwire.models.segmentation_metrics import PixelCounts
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
@@ -33,7 +34,8 @@ EVERY, CLOSELY_UNTIL = 25, 250
 def main(out: Path, path: str, row: Row) -> None:
     """Writes the step, the seconds of training and the Dice of each evaluation."""
     hvd.init()
-    spec = resolve(dataclasses.replace(row.applied_to(JobFlags()), ratio=row.ratio))
+    recipe = JobFlags(set={key: str(value) for key, value in FIRST_UNET_RECIPE.items()})
+    spec = resolve(dataclasses.replace(row.applied_to(recipe), ratio=row.ratio))
     spec.use_kernels()
     task = spec.task()
     model_dir, data = out.parent / "job", task.open_data(Path(path), False)

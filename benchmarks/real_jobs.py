@@ -84,7 +84,7 @@ def main(models: Sequence[str]) -> None:
         raise UsageError(f"This benchmark has no {model!r}. Choose from {', '.join(MODELS)}.")
     found = {model: _measure(model) for model in models or MODELS}
     print_table(
-        f"The default job's step, as the median of {ROUNDS} jobs. "
+        f"The job's step, as the median of {ROUNDS} jobs. "
         f"Kernels: {kernel_choice.describe_kernels()}",
         ["", "ms", "as fast as stock"],
         [

@@ -1,4 +1,4 @@
-"""The default U-Net job's Dice against time at 10 Mb/s, beside dense training without a limit.
+"""The U-Net job's Dice against time at 10 Mb/s, beside dense training without a limit.
 
 Run as `-m gradwire.benchmarks.time_to_dice DATA`. It writes dice.json and dice.svg.
 """

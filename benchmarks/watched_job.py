@@ -12,6 +12,7 @@ from typing import Any, Dict, Iterator, Sequence
 import psutil
 
 from gradwire.errors import TrainingError
+from gradwire.jobs.stored import FIRST_UNET_RECIPE
 from gradwire.runtime.environment import without_defaults
 
 GRADWIRE = (sys.executable, "-m", "gradwire")
@@ -19,7 +20,8 @@ _RANK = "OMPI_COMM_WORLD_RANK"
 
 # About four seconds of steps, and as little as possible to evaluate after them.
 _SHORT = {
-    "unet": ("--steps", 80),
+    # PyTorch's step has this loss and optimizer too.
+    "unet": ("--steps", 80, "--set", *(f"{key}={to}" for key, to in FIRST_UNET_RECIPE.items())),
     "allcnn": ("--steps", 80),
     "flow": ("--steps", 150, "--set", "iw_images=0", "inversion_images=0", "report_samples=0"),
     "ncf": ("--steps", 600),

@@ -52,6 +52,17 @@ def test_each_of_two_steps_in_one_graph_has_its_own_guard():
         assert np.isfinite(session.run(scaled.variables + plain.variables)).all()
 
 
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("loss_scale", ["none", 1024])
+def test_each_ranks_own_gradient_is_clipped_before_the_mean(loss_scale):
+    weights, slope = tf.Variable([0.0, 0.0]), [[30.0, 40.0], [0.2, 0.0]][hvd.rank()]
+    loss = tf.reduce_sum(weights * slope)
+    step = train_step(SGD(1), loss, {"loss_scale": loss_scale}, max_own_norm=1)
+    with started_session() as session:
+        session.run(step.op)
+        assert session.run(weights) == pytest.approx([-0.4, -0.4])
+
+
 class Wrapper(tf.train.Optimizer):
     def __init__(self, inner):
         super().__init__(False, "Wrapper")

@@ -1,6 +1,7 @@
 """What a comparison holds its later runs to, and what each row gets."""
 
 import argparse
+import json
 
 import pytest
 
@@ -8,7 +9,8 @@ from gradwire.cli import flags, training
 from gradwire.errors import DataError, UsageError
 from gradwire.jobs.compare import flags_of_rows, with_change_step
 from gradwire.jobs.comparison import Comparison, Row
-from gradwire.jobs.request import CompareRequest
+from gradwire.jobs.request import CompareRequest, JobFlags
+from gradwire.jobs.spec import JobSpec, resolve
 
 
 def comparison_of(words):
@@ -42,10 +44,27 @@ def test_later_runs_are_held_to_the_flags_of_the_first(tmp_path):
     ]:
         with pytest.raises(UsageError, match=message):
             continued(words)
-    for text, message in [("{", "compare.json cannot be read"), ('{"version": 3}', "Upgrade")]:
+    for text, message in [("{", "compare.json cannot be read"), ('{"version": 4}', "Upgrade")]:
         (tmp_path / "compare.json").write_text(text)
         with pytest.raises(DataError, match=message):
             continued("")
+
+
+def test_a_stored_unet_and_a_new_row_beside_it_keep_the_first_recipe(tmp_path):
+    first = {"steps": 700, "optimizer": "rmsprop", "learning_rate": 6e-4, "validation_share": 0}
+    first.update(loss_fn_name="dice_and_entropy", max_gradient_norm=0, learning_rate_minimum=3e-5)
+    comparison = {"version": 2, "cluster": "", "flags": {"set": {}}, "compressors": ["none"]}
+    (tmp_path / "compare.json").write_text(json.dumps(comparison))
+    (tmp_path / "none").mkdir()
+    (tmp_path / "none" / "checkpoint").touch()
+    for _ in range(2):
+        found = Comparison.load(tmp_path, JobFlags())
+        assert resolve(found.flags).params.items() >= first.items()
+        found.save(tmp_path)
+
+    job = {"version": 2, "model": "unet", "grace": {"compressor": "none"}, "data_fingerprint": ""}
+    (tmp_path / "settings.json").write_text(json.dumps({**job, "params": {"steps": 700}}))
+    assert JobSpec.load(tmp_path).task().params.items() >= first.items()
 
 
 def test_each_compressor_gets_the_parameters_that_it_has():
