@@ -82,7 +82,8 @@ def counting_once(train_op: tf.Operation, first: Recorded) -> tf.Operation:
     """The op to run in place of `train_op`, whoever counts the global step in it."""
     count, counted = first.increment, first.step.op
     if count is None:
-        train_op = counted = count = global_step.count_after(train_op, first.step.applied)
+        updated = tf.group(train_op, updates_if(first.step.applied))
+        train_op = counted = count = global_step.count_after(updated, first.step.applied)
     global_step.keep_one_count(op_of(train_op), count, counted)
     return train_op
 
@@ -127,7 +128,8 @@ def train_step(
             compression. `loss_scale` is "dynamic", a number or None. `sync` is "sgd", "updates",
             "averaging", "pair" or "adaptive", with the parameters in `sync.PARAMETERS`.
         var_list: the variables to train, by default all trainable ones.
-        increments_step: false for all but one of a step's optimizers, such as a GAN's two.
+        increments_step: false leaves the step and `UPDATE_OPS` to another of the step's optimizers,
+            such as a GAN's second, or else to the job.
         has_examples: false where this rank's batch is a blank that must move no statistic.
         max_norm: clips the global norm of the gradient that is applied, in its true units: the
             ranks' mean, or under model averaging this rank's own.
@@ -219,7 +221,7 @@ class _GivenOptimizer(OptimizerWrapper):
         self._made = tf.global_variables()[earlier:]
         if step is None:
             return op
-        counts = global_step.counts_among(built)
+        counts = [one for one in global_step.counts_among(built) if not compat.is_nested(one)]
         self.count = counts[-1] if counts else global_step.count_after(op)
         return op if counts else self.count
 

@@ -98,6 +98,11 @@ def is_in_loop(op: tf.Operation) -> bool:
     return context is not None and context.GetWhileContext() is not None
 
 
+def is_nested(op: tf.Operation) -> bool:
+    """Whether `op` is in another branch or loop than an op that is built now would be."""
+    return op._get_control_flow_context() is not op.graph._get_control_flow_context()
+
+
 @contextlib.contextmanager
 def beside(op: tf.Operation) -> Iterator[None]:
     """New ops are built in the branch or loop of `op` and on its device, and wait for nothing."""
@@ -399,14 +404,14 @@ def patch_estimator_train(
 
 
 @contextlib.contextmanager
-def noting_calls(called: Set[str]) -> Iterator[None]:
+def noting_calls(called: Set[str], as_lone_rank: bool = False) -> Iterator[None]:
     """Adds "rank" or "size" to `called` when any thread asks Horovod for it, by any name."""
     library = stock_horovod().tensorflow.mpi_ops._basics.MPI_LIB_CTYPES
     originals = {"rank": library.horovod_rank, "size": library.horovod_size}
 
     def answer(name: str) -> int:
         called.add(name)
-        return int(originals[name]())
+        return {"rank": 0, "size": 1}[name] if as_lone_rank else int(originals[name]())
 
     library.horovod_rank, library.horovod_size = (functools.partial(answer, n) for n in originals)
     try:

@@ -37,7 +37,10 @@ class FirstWeights:
             if each is not tf.train.get_global_step() and not each.name.startswith("gradwire_")
         ]
         slots = {slot.op for step in steps for slot in step.slots}
-        self._variables = [each for each in self._all if each.op not in slots]
+        self._forward = forward = upstream(step.own_loss.op for step in steps)
+        self._variables = [
+            each for each in self._all if each.op not in slots and _is_of_the_model(each, forward)
+        ]
 
     def load(self, session: tf.Session, source: Optional[Path]) -> None:
         """Into this rank alone."""
@@ -94,7 +97,7 @@ class FirstWeights:
         A head has another number of outputs, which in any other layer would show in the next. Or it
         has a new name, and no weight of the checkpoint comes after it.
         """
-        forward = upstream(step.own_loss.op for step in self._steps)
+        forward = self._forward
         trained = {saved_name(of) for step in self._steps for _, of in step.own_gradients}
         weights = [each for each in self._variables if _is_weight(each, forward)]
         names = list(dict.fromkeys(map(saved_name, weights)))
@@ -109,10 +112,7 @@ class FirstWeights:
             if name in new and not (is_on_top and _layer_of(name) in layers):
                 problem = f"it has no variable {name}"
             elif name in saved and not (
-                has_body
-                and _layer_of(name) in layers
-                and saved[name].ndim == drawn[name].ndim
-                and saved[name].shape[:-1] == drawn[name].shape[:-1]
+                has_body and _layer_of(name) in layers and _differs_in_outputs(name, saved, drawn)
             ):
                 problem = f"its {name} has shape {saved[name].shape}, not {drawn[name].shape}"
             else:
@@ -121,8 +121,23 @@ class FirstWeights:
         return head
 
 
+def _differs_in_outputs(name: str, saved: Weights, drawn: Weights) -> bool:
+    """They are its last axis, or as in BERT its first, which the layer's bias then shows."""
+    old, new = saved[name].shape, drawn[name].shape
+    if len(old) != len(new):
+        return False
+    layer = [other for other in saved if _layer_of(other) == _layer_of(name)]
+    has_bias = any((saved[one].shape, drawn[one].shape) == (old[:1], new[:1]) for one in layer)
+    return old[:-1] == new[:-1] or (old[1:] == new[1:] and has_bias)
+
+
+def _is_of_the_model(variable: tf.Variable, forward: Set[tf.Operation]) -> bool:
+    """A lone number that the loss does not read is a rate or a counter, and starts anew."""
+    return variable.shape.ndims != 0 or variable.op in forward or _is_weight(variable, forward)
+
+
 def _is_weight(variable: tf.Variable, forward: Set[tf.Operation]) -> bool:
-    """Any other variable, such as a counter or a fixed table, is taken only if it is there."""
+    """Any other variable, such as a fixed table, is taken only if it is there."""
     is_frozen = variable.op in forward and any(
         map(is_draw, upstream([op_of(variable.initializer)]))
     )

@@ -8,6 +8,7 @@ a batch only to a rank that has read another.
 
 import contextlib
 import copy
+import inspect
 import itertools
 import re
 import zlib
@@ -40,20 +41,15 @@ class InputOrder:
         self._asked: Set[str] = set()
         with recording_ops() as self._ops, compat.noting_calls(self._asked):
             dataset = datasets.dataset_of(task, mode, *context)
+        if self._asked >= _PLACE and mode != datasets.Modes.TRAIN:
+            # Held-out batches are those of a job on one rank, whatever the function does by rank.
+            self._asked.clear()
+            with recording_ops() as self._ops, compat.noting_calls(set(), as_lone_rank=True):
+                dataset = datasets.dataset_of(task, mode)
         self.dataset = _without_sloppiness(dataset, self._ops)
         self._nodes = list(compat.function_nodes(tf.get_default_graph()))
         self._globals: Dict[str, Any] = getattr(task.input_fn, "__globals__", {})
         self._has_own_data = False
-
-    def join_shards(self, group: Group) -> None:
-        """Undoes `.shard(size, rank)`, so that the batches are those of a job on one rank."""
-        shards = [op.inputs[1:] for op in self._ops if op.type == "ShardDataset"]
-        mine = [tuple(map(tf.get_static_value, pair)) for pair in shards]
-        by_rank = [(group.size, rank) for rank in range(group.size)]
-        for pair, *values in zip(shards, *allgather_value(group, mine)):
-            if values == by_rank and all(each.op.type == "Const" for each in pair):
-                for tensor, value in zip(pair, (1, 0)):
-                    _set_value(tensor.op, tf.make_tensor_proto(value, tf.int64).SerializeToString())
 
     def align(self, group: Group) -> bool:
         """Returns whether all ranks are sure to get the same batches. All call it, before any run.
@@ -73,11 +69,11 @@ class InputOrder:
         if len(set(map(tuple, others))) > 1 or any(set(top) != names for top in tops):
             self._has_own_data = True
         elif differing:
-            lists = [constants[name] for name in differing if "seed" not in name.lower()]
-            contents = [digest([np.sort(_value_of(op), None)]) for op in lists]
+            lists = [_value_of(constants[name]) for name in differing if "seed" not in name.lower()]
+            contents = [digest([np.sort(values, None)]) for values in lists]
             is_reordered = len(set(allgather_value(group, tuple(contents)))) == 1
             # A mask that selects a rank's shard has the same elements on all, too.
-            self._has_own_data = not is_reordered or bool(lists and self._asked >= _PLACE)
+            self._has_own_data = not is_reordered or bool(lists and all(map(_is_mask, lists)))
         if differing and not self._has_own_data:
             ops = [constants[name] for name in differing]
             values = [op.get_attr("value").SerializeToString() for op in ops if group.rank == 0]
@@ -90,7 +86,7 @@ class InputOrder:
         with compat.noting_calls(self._asked):
             first = next(batches, None)
         # Only its questions, or a constant of its module, show that Python code takes a shard.
-        ranks = {name for name, value in self._globals.items() if _is_number(value, group.rank)}
+        ranks = _names_of(group.rank, self._globals)
         has_asked = self._asked >= _PLACE or any(op.type == "HorovodRank" for op in self._ops)
         mine = digest(first), self._has_own_data or has_asked, ranks
         digests, are_own, names = zip(*allgather_value(group, mine))
@@ -179,5 +175,15 @@ def _digest_of(proto: Any) -> int:
     return zlib.crc32(proto.SerializeToString())
 
 
-def _is_number(value: object, number: int) -> bool:
-    return type(value) is int and value == number
+def _is_mask(values: np.ndarray) -> bool:
+    return values.dtype != object and bool(np.isin(values, (0, 1)).all())
+
+
+def _names_of(number: int, module: Dict[str, Any]) -> Set[str]:
+    """Among a module's constants, and the fields of its dicts and objects."""
+    values = dict(module)
+    for name, holder in module.items():
+        if not inspect.ismodule(holder):
+            fields = holder if isinstance(holder, dict) else getattr(holder, "__dict__", {})
+            values.update({f"{name}.{key}": fields[key] for key in fields if isinstance(key, str)})
+    return {name for name, value in values.items() if type(value) is int and value == number}

@@ -180,7 +180,7 @@ def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan
     """Trains to the end, or until SIGTERM or a pause. `data` and `feed` go with `open_data`."""
     with tf.Graph().as_default():
         graph = TrainingGraph(task, feed, plan.epochs, plan.say)
-        _warn_of_idle_statistics(graph.spec.train_op)
+        _warn_of_idle_statistics(graph.fetches["train"])
         return _Loop(task, data, graph, plan).run()
 
 

@@ -195,8 +195,9 @@ class DatasetInput(TrainingInput):
             return itertools.islice(batches, skipped + group.rank, None, group.size)
         self._is_dealt = True
         note = (
-            "input_fn gives each rank other batches, so rank 0 sends its own. To spare the link, "
-            'seed it from params["seed"], or let it shard the data by an input_context.'
+            "input_fn gives each rank other batches, so rank 0 sends its own, and the others' are "
+            'not used. If it shuffles, seed it from params["seed"]. If it takes a shard, let it '
+            "ask hvd.rank() and hvd.size(), or an input_context."
         )
         return dealt(itertools.islice(batches, skipped, None), group, lambda: self._say_once(note))
 

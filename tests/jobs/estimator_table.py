@@ -151,8 +151,24 @@ def own_count(model):
 
 
 @case
-def nobody_counts(model):
+def counted_in_branches(model):
+    class EveryOther(tf.train.GradientDescentOptimizer):
+        def apply_gradients(self, pairs, global_step=None, name=None):
+            apply, pairs = super().apply_gradients, list(pairs)
+            return tf.cond(
+                tf.equal(global_step % 2, 0),
+                lambda: tf.group(apply(pairs, global_step)),
+                lambda: tf.group(global_step.assign_add(1)),
+            )
+
     model.build()
+    return model.spec(lambda: model.minimize(EveryOther(model.rate)))
+
+
+@case
+def nobody_counts(model):
+    hidden = model.dense(model.features["x"], 4, "body")
+    model.build(tf.layers.batch_normalization(hidden, momentum=0.5, training=model.is_training))
     return model.spec(lambda: model.minimize(increments_step=False))
 
 

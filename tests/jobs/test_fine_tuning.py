@@ -188,3 +188,23 @@ def test_frozen_layers_are_taken_and_a_new_head_may_have_a_new_name(shared_dir):
         model = write_model(shared_dir, *WITH_LAYERS, (old, new), more=LAYERED, name=f"{layer}.py")
         with pytest.raises(UsageError, match=f"it has no variable {layer}/kernel"):
             run(*model[:2], *start, f'name=[{frozen}, "head"]', "--model-dir", shared_dir / layer)
+
+
+@pytest.mark.ranks(1)
+def test_a_rate_starts_anew_and_so_does_a_head_that_has_its_outputs_first(shared_dir):
+    head = """
+    def head(outputs):
+        kernel = tf.get_variable("head/kernel", [outputs, 5])
+        return tf.reduce_sum(kernel) + tf.reduce_sum(tf.get_variable("head/bias", [outputs]))
+    """
+    rate = (
+        'Optimizer(params["learning_rate"])',
+        'Optimizer(tf.Variable(params["learning_rate"], False))',
+    )
+    loss = ("0 * tf.reduce_sum(labels)", 'head(params["count"] // 8)')
+    flags = write_model(shared_dir, rate, loss, more=head)
+    run(*flags)
+    start = ("--init-from", shared_dir / "job", "--model-dir", shared_dir / "tuned")
+    said = run(*flags[:2], *start, "--set", "learning_rate=0.25", "count=16")
+    assert "starts anew: head/kernel (there (3, 5), here (2, 5))" in said
+    assert saved_in(shared_dir / "tuned")["weight"] == 4 + 4 * 0.25

@@ -10,7 +10,7 @@ from tests.jobs.plain_models import write_model
 from tests.jobs.test_fine_tuning import saved_in
 
 HEAD = """
-import os, time
+import os, time, types
 import horovod.tensorflow as hvd
 import numpy as np
 
@@ -29,6 +29,11 @@ def files(each=lambda number: number):
 def generated(numbers):
     return Dataset.from_generator(numbers, tf.int64, [])
 
+def noisy(numbers):
+    random = fresh(hvd.rank())
+    noise = lambda: tf.reshape(tf.py_func(random.rand, [], tf.float64), [])
+    return numbers.map(lambda number: tf.cast(number, tf.float64) + noise() / 2)
+
 def racing(numbers):
     options = tf.data.Options()
     options.experimental_deterministic = False
@@ -46,6 +51,15 @@ INPUTS = {
     "unseeded_generator": (True, "generated(lambda: fresh().permutation(24))"),
     "same_generator": (False, "generated(lambda: np.random.permutation(24))"),
     "shard": (False, "Dataset.range(24).shard(hvd.size(), hvd.rank())"),
+    "shard_and_take": (
+        False,
+        "Dataset.range(99).shard(hvd.size(), hvd.rank()).take(24 // hvd.size())",
+    ),
+    "shard_with_noise": (False, "noisy(Dataset.range(24).shard(hvd.size(), hvd.rank()))"),
+    "permuted_by_rank": (
+        False,
+        "Dataset.from_tensor_slices(fresh(hvd.size() + hvd.rank()).permutation(24))",
+    ),
     "slice": (False, "Dataset.from_tensor_slices(np.arange(24)[RANK::3])"),
     "filter": (False, "Dataset.range(24).filter(lambda n: tf.equal(n % 3, RANK))"),
     "mask": (
@@ -55,6 +69,7 @@ INPUTS = {
     ),
     "sharded_generator": (False, "generated(lambda: range(hvd.rank(), 24, hvd.size()))"),
     "generator_with_constants": (False, "generated(lambda: range(MY_RANK, 24, 3))"),
+    "generator_with_flags": (False, "generated(lambda: range(MY_FLAGS.rank, 24, 3))"),
 }
 # The gradient counts how often training has met each number, and so does the metric.
 COUNTING = [
@@ -78,7 +93,8 @@ def totals(values):
 
 def write_input(folder, name, *changes):
     source = ('tf.data.Dataset.range(params["count"])', INPUTS[name][1])
-    constant = "MY_RANK = int(RANK)" if "MY_RANK" in source[1] else ""
+    constants = ["MY_RANK = int(RANK)", "MY_FLAGS = types.SimpleNamespace(rank=int(RANK))"]
+    constant = "".join(line for line in constants if line.split()[0] in source[1])
     return write_model(folder, source, *COUNTING, *changes, more=HEAD + TAIL + constant)
 
 
@@ -96,7 +112,7 @@ def test_training_evaluation_and_prediction_use_each_example_once(name, shared_d
     assert evaluated(job) == [1] * 24
     run("predict", *flags)
     with (job / "predictions/predictions.csv").open() as table:
-        numbers = [float(row["y"]) for row in csv.DictReader(table)]
+        numbers = [int(float(row["y"])) for row in csv.DictReader(table)]
     assert (numbers if name == "shard" else sorted(numbers)) == list(range(24))
 
 
