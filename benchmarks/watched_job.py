@@ -20,7 +20,7 @@ _RANK = "OMPI_COMM_WORLD_RANK"
 
 # About four seconds of steps, and as little as possible to evaluate after them.
 _SHORT = {
-    # PyTorch's step has this loss and optimizer too.
+    # PyTorch's step has this loss too, and clips nothing.
     "unet": ("--steps", 80, "--set", *(f"{key}={to}" for key, to in FIRST_UNET_RECIPE.items())),
     "allcnn": ("--steps", 80),
     "flow": ("--steps", 150, "--set", "iw_images=0", "inversion_images=0", "report_samples=0"),

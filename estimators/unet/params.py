@@ -18,7 +18,7 @@ from gradwire.pipelines.segmentation.mask_rules import AUTO, check_setting
 from gradwire.pipelines.segmentation.reading import CLASS_SETTINGS
 
 PARAMS = {
-    "steps": 600,
+    "steps": 640,
     "batch_size": Setting(2, at_least=1, at_most=4096),
     "unet_variant": Setting("tinyUNet", one_of=ALL_VARIANTS),
     "encoder": encoder.NONE,
@@ -26,10 +26,10 @@ PARAMS = {
     "weight_init_method": Setting("he_uniform", one_of=[*INITIALIZERS]),
     "compute_format": Setting("NHWC", one_of=DATA_FORMATS),
     "loss_fn_name": Setting("per_image", one_of=[*LOSSES]),
-    "optimizer": Setting("adam", one_of=OPTIMIZERS),
-    "learning_rate": Setting(4e-3, above=0, resumable=True),
+    "optimizer": Setting(OPTIMIZERS[0], one_of=OPTIMIZERS),
+    "learning_rate": Setting(1.2e-3, above=0, resumable=True),
     "learning_rate_decay_factor": Setting(0.8, above=0, at_most=1, resumable=True),
-    "learning_rate_decay_steps": Setting(600, at_least=1, at_most=10**9, resumable=True),
+    "learning_rate_decay_steps": Setting(100, at_least=1, at_most=10**9, resumable=True),
     "learning_rate_minimum": Setting(3e-5, at_least=0, resumable=True),
     "max_gradient_norm": Setting(0.5, at_least=0, resumable=True),
     "rmsprop_decay": Setting(0.9, above=0, below=1),
@@ -73,7 +73,6 @@ PRESETS = {
         "steps": 2500,
         "batch_size": 16,
         "loss_fn_name": "adaptive_loss",
-        "optimizer": "rmsprop",
         "learning_rate": 1e-4,
         "learning_rate_decay_steps": 500,
         "learning_rate_minimum": 0.0,

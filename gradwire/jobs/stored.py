@@ -25,10 +25,7 @@ COMPARISON_VERSION = 3
 
 FIRST_UNET_RECIPE = {
     "loss_fn_name": "dice_and_entropy",
-    "optimizer": "rmsprop",
     "learning_rate": 6e-4,
-    "learning_rate_decay_steps": 100,
-    "learning_rate_minimum": 3e-5,
     "max_gradient_norm": 0.0,
     "defect_crop_share": 0.75,
     "validation_share": 0.0,
