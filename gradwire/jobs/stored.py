@@ -27,6 +27,7 @@ FIRST_UNET_RECIPE = {
     "loss_fn_name": "dice_and_entropy",
     "learning_rate": 6e-4,
     "max_gradient_norm": 0.0,
+    "weight_decay": 1e-5,
     "defect_crop_share": 0.75,
     "validation_share": 0.0,
 }

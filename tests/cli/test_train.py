@@ -62,11 +62,12 @@ def test_a_finished_job_trains_nothing_and_then_the_remainder_on_other_ranks(cal
     assert len({*result["weights_sha256"], *calm["weights_sha256"]}) == 2
 
 
-def test_the_main_job_learns(tmp_path):
-    """With a third of its steps, on crops of half the side."""
-    flags = ("--steps", 250, "--set", "crop_size=32", "--model-dir", tmp_path)
-    succeed("--model", "unet", "--compressor", "topk", *flags)
-    assert result_in(tmp_path)["metrics"]["dice_defective"] > 0.4
+def test_the_main_job_finds_the_defects_and_passes_clean_images(tmp_path):
+    """The bounds leave room for other processors, on which one seed takes another course."""
+    succeed("--model", "unet", "--compressor", "topk", "--model-dir", tmp_path, timeout=600)
+    metrics = result_in(tmp_path)["metrics"]
+    assert metrics["dice_defective"] > 0.7
+    assert metrics["Confusion_Matrix_FP"] <= 4 and metrics["Confusion_Matrix_FN"] <= 8
 
 
 def test_a_job_that_diverges_ends_with_one_message(tmp_path):
