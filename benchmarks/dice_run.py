@@ -1,4 +1,4 @@
-"""Trains the U-Net without clipping, and scores its Dice on the defective held-out images on the way.
+"""Trains the U-Net without clipping, and scores its Dice on defective held-out images on the way.
 
 Run on all ranks as `-m gradwire.benchmarks.dice_run OUT.json DATA ROW`, with a row of `compare`.
 """
