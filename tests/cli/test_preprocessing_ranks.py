@@ -103,7 +103,7 @@ def test_auto_keeps_its_choice_on_resume(tmp_path):
     saved = {"ranks": 2, "arrangement": "single_bcast", "preprocessors": 1}
     flags = (*CLASSIFIER, "generated_held_out=4", "--model-dir", tmp_path)
     succeed(*flags, "--steps", 1, "--np", 1)
-    (tmp_path / "tune.json").write_text(json.dumps({"version": 1, "best": saved}))
+    (tmp_path / "tune.json").write_text(json.dumps({"version": 1, "best": saved, "splits": []}))
     job = succeed(*flags, "--steps", 2, "--preprocessors", "auto")
     assert "Measuring" not in job.stdout and result_in(tmp_path)["pipeline"] == "single_bcast"
 
