@@ -40,7 +40,8 @@ def evaluate(request: UseRequest, console: Console) -> None:
     notes = [f"it was trained with {', '.join(changes)}"] * bool(changes)
     notes += [f"{earlier.name} is not its last checkpoint"] if earlier else []
     out = _destination(job, data, request.out, changes)
-    require_own(out, [stored.RESULT, stored.REPORT])
+    stored.require_replaceable_result(out)
+    require_own(out, [stored.REPORT])
     if notes:
         notes = [f"This is not the job's own result: {', and '.join(notes)}."]
         console.say(notes[0])

@@ -19,7 +19,6 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.data import open_data, with_params_chosen
 from gradwire.jobs.request import JobFlags, Request
 from gradwire.jobs.spec import resolve
-from gradwire.ownership import require_own
 from gradwire.pipelines.factory import OpenedSource, open_source
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.order import Order, Schedule
@@ -46,7 +45,7 @@ def check(request: Request) -> None:
 def run_input(request: Request, console: Console) -> None:
     out, everyone, flags = Path(request.model_dir), Group.of_all_ranks(), request.job
     stored.refuse_model_directory(out, "pipeline")
-    require_own(out, [stored.RESULT])
+    stored.require_replaceable_result(out)
     check(request)
     split = request.layout.split(everyone.size)
     opened, batch_size = _open(flags, console)

@@ -102,9 +102,14 @@ def read_result(model_dir: Path) -> Result:
         return {}
 
 
-def write_result(out: Path, result: Result) -> None:
-    read_result(out)  # Refuses to replace a later release's.
+def require_replaceable_result(out: Path) -> None:
+    """Refuses a later release's, and another tool's."""
+    read_result(out)
     require_own(out, [RESULT])
+
+
+def write_result(out: Path, result: Result) -> None:
+    require_replaceable_result(out)
     out.mkdir(parents=True, exist_ok=True)
     write_stored(out / RESULT, RESULT_VERSION, result)
 
