@@ -22,7 +22,8 @@ from tests.pipelines.image_sets import save, spot, texture, write_dagm
 
 
 def task_with(preset="default", **changes):
-    return task_of("unet", preset, **changes)
+    """At the plain operating point, since these tests' models have no folder to keep another in."""
+    return task_of("unet", preset, **{"validation_share": 0, **changes})
 
 
 def brightness(inputs, signature=None):
@@ -145,7 +146,7 @@ def test_ignored_pixels_give_no_loss_and_no_gradient(loss):
 def test_a_poor_score_on_real_data_suggests_the_preset(tmp_path):
     write_dagm(tmp_path)
     assert evaluated(None).advice == ""
-    task = spec_of(model="unet", data_path=str(tmp_path)).task()
+    task = spec_of(model="unet", data_path=str(tmp_path), set={"validation_share": "0"}).task()
     advice = task.evaluate(answering(brightness, task, task.open_data(tmp_path, False))).advice
     assert "finds the defects poorly" in advice and "--preset auto" in advice
 
@@ -219,3 +220,16 @@ def test_every_parameter_is_checked(key):
 def test_a_crop_must_fit_the_pooling_grid():
     with pytest.raises(UsageError, match="crop_size must be a multiple of 16 .* got 50"):
         task_with(crop_size=50)
+
+
+@pytest.mark.parametrize("defective, spared", [(19, 0), (20, 3)])
+def test_by_default_validation_needs_enough_defects_and_leaves_the_test_set(
+    tmp_path, defective, spared
+):
+    splits = {"train": range(defective), "val": range(30, 32), "test": range(40, 42)}
+    for split, numbers in splits.items():
+        for number in numbers:
+            save(tmp_path / f"{split}/images/{number}.png", texture(number, (16, 16)))
+            save(tmp_path / f"{split}/masks/{number}.png", np.eye(16, dtype=np.uint8) * 255)
+    validation = task_of("unet").open_data(tmp_path, False).validation
+    assert ["train/" in sample.name for sample in validation] == [True] * spared

@@ -107,7 +107,8 @@ def test_a_model_of_8_bit_images_refuses_one_that_it_would_see_as_black(tmp_path
 
 def stored_job(root, model):
     write_set(root / "data", model)
-    sizes = {} if model == "unet" else {"image_size": "32", "input_channels": "1"}
+    sizes = {"image_size": "32", "input_channels": "1"}
+    sizes = {"validation_share": "0"} if model == "unet" else sizes
     spec = dataclasses.replace(spec_of(model=model, set=sizes), data_path=str(root / "data"))
     open_data(spec).completing(spec).save(root)
     return JobSpec.load(root)
@@ -140,7 +141,7 @@ def test_predict_applies_the_saved_range_and_not_the_images_own(tmp_path):
         seen.append(record_pixels(record, 1).max())
         return []
 
-    task = task_of("unet", **saved)
+    task = task_of("unet", validation_share=0, **saved)
     task.predict(answering(network, task), tmp_path / "in", tmp_path / "masks")
     model = answering(None, task_of("mnist", **saved))
     predict_files(model, tmp_path / "in", tmp_path / "classes", [], classify)
