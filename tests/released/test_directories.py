@@ -52,7 +52,13 @@ def served(export, highest):
 
 def resumed(model):
     reader = tf.train.NewCheckpointReader(str(model / "model.ckpt-12"))
-    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+    found = {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+    if json.loads((model / "model.ckpt-12.ranks.json").read_text())["renamed"]:
+        # Its swapping saver now gives each average the weight's name, as under Estimator.
+        for average in [name for name in found if name.endswith("/ExponentialMovingAverage")]:
+            weight = average.rpartition("/")[0]
+            found[weight], found[average] = found[average], found[weight]
+    return found
 
 
 def use(stored, work):
