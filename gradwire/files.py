@@ -28,7 +28,7 @@ from typing import (
 
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 
-_LARGEST_STORED, _DEEPEST = 32 << 20, 32
+LARGEST_STORED, _DEEPEST = 32 << 20, 32
 _JSON_TOKENS = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)(\s*:)?|([][{}])')
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -188,15 +188,15 @@ def read_stored(
     """
     try:
         with path.open("rb") as handle:
-            content = handle.read(_LARGEST_STORED + 1)
+            content = handle.read(LARGEST_STORED + 1)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         failure = StorageError(f"{path} cannot be read: {error.strerror}.")
         raise (failure if failure.may_pass else DataError(str(failure))) from None
     with parsing(path):
-        if len(content) > _LARGEST_STORED:
-            raise ValueError(f"it is larger than {_LARGEST_STORED >> 20} MiB")
+        if len(content) > LARGEST_STORED:
+            raise ValueError(f"it is larger than {LARGEST_STORED >> 20} MiB")
         if unstated is not None:
             _refuse_deep_nesting(content.decode(json.detect_encoding(content)))
         fields: Dict[str, Any] = json.loads(content)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Iterable
 
 from gradwire.errors import UsageError
+from gradwire.files import LARGEST_STORED
 
 # Beside its version, each of these has one of its keys.
 _KEYS = {
@@ -28,7 +29,6 @@ _OPENINGS = {
 }
 
 _JSON_OPENING = b'{"version":'
-_READ_BYTES = 32 << 20
 
 
 def require_own(folder: Path, names: Iterable[str]) -> None:
@@ -44,7 +44,7 @@ def require_own(folder: Path, names: Iterable[str]) -> None:
 def is_own(path: Path) -> bool:
     """Also one that a crash has cut short, or has left as zeros."""
     with path.open("rb") as handle:
-        content = handle.read(_READ_BYTES).rstrip(b"\0")
+        content = handle.read(LARGEST_STORED).rstrip(b"\0")
     if path.name not in _KEYS:
         opening = _OPENINGS.get(path.name)
         return not content or bool(opening and re.match(opening, content, re.DOTALL))

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import compat
 from gradwire.checkpoints.own_variables import is_moving_statistic
 from gradwire.checkpoints.variables import saved_name
-from gradwire.checkpoints.weights import AVERAGE_SUFFIX, read_weights
+from gradwire.checkpoints.weights import AVERAGE_SUFFIX, model_variables, read_weights
 from gradwire.errors import UsageError
 from gradwire.estimators.task import Task, TaskData, Weights
 from gradwire.estimators.train_op import Recorded
@@ -31,11 +31,7 @@ class FirstWeights:
         say: Callable[[str], None],
     ) -> None:
         self._task, self._data, self._say, self._steps = task, data, say, steps
-        self._all = [
-            each
-            for each in tf.global_variables()
-            if each is not tf.train.get_global_step() and not each.name.startswith("gradwire_")
-        ]
+        self._all = model_variables()
         slots = {slot.op for step in steps for slot in step.slots}
         self._forward = forward = upstream(step.own_loss.op for step in steps)
         self._variables = [

@@ -75,7 +75,7 @@ class Batches:
 
     def align(self) -> None:
         """All ranks call it, before they open a session."""
-        if self._source is None and self._group.size > 1:
+        if self._source is None:
             self.are_alike = self._order.align(self._group)
 
     def require_an_end(self, session: tf.Session) -> None:

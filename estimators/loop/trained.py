@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.store import step_of
 from gradwire.checkpoints.variables import saver_of
-from gradwire.checkpoints.weights import restore_weights
+from gradwire.checkpoints.weights import model_variables, restore_weights
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import prediction_table
@@ -50,10 +50,8 @@ def restored(
 ) -> Iterator[Tuple[tf.Session, int]]:
     """A session on the default graph, and the step of the checkpoint that it has read."""
     step = tf.train.get_global_step()
-    unsaved = [
-        each for each in tf.global_variables() if each is step or each.name.startswith("gradwire_")
-    ]
-    saved = [each for each in tf.global_variables() if each not in unsaved]
+    saved = model_variables()
+    unsaved = [each for each in tf.global_variables() if each not in saved]
     # Not as the default session, since several are open at once and end in any order.
     with contextlib.closing(tf.Session(config=session_config())) as session:
         saved_step = max(0, step_of(restore_weights(session, source, saved, saver_of(scaffold))))

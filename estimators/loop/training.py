@@ -249,7 +249,7 @@ class _Loop:
         ) as self._monitored:
             try:
                 self._start()
-                return self._train(self._is_saved)
+                return self._train()
             except tf.errors.OutOfRangeError as error:  # The session would swallow it.
                 raise TrainingError(f"An input ended outside of a step: {error.message}") from error
 
@@ -270,14 +270,14 @@ class _Loop:
             self._task.start(self._session, self._data, has_weights=has_weights)
         per_graph(Replicas).announce(self._session)
 
-    def _train(self, is_saved: bool) -> Trained:
+    def _train(self) -> Trained:
         self._step = first_step = int(self._session.run(self._graph.step))
         self._history = History(self._plan.directory, self._step)
         self._input.start(self._session)
-        self._pacing.start(self._session, self._step, is_saved, self._save)
+        self._pacing.start(self._session, self._step, self._is_saved, self._save)
         if self._vote:
             self._vote.start(self._session)
-        if is_saved:
+        if self._is_saved:
             self._warn_of_unsaved_draws()
             self._evaluate_saved(self._step)  # The last run may have ended before it could.
         self._take_steps(self._plan.pause_after(first_step))

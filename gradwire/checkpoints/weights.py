@@ -19,6 +19,16 @@ AVERAGE_SUFFIX = "/weight_average"
 T = TypeVar("T")
 
 
+def model_variables() -> List[tf.Variable]:
+    """The default graph's global ones, but for the global step and gradwire's own."""
+    step = tf.train.get_global_step()
+    return [
+        each
+        for each in tf.global_variables()
+        if each is not step and not each.name.startswith("gradwire_")
+    ]
+
+
 def restore_weights(
     session: tf.Session,
     source: Path,

@@ -181,12 +181,13 @@ class Comparison(NamedTuple):
     def save(self, out: Path) -> None:
         flags = dict(vars(self.flags))
         del flags["code"], flags["set_by"]
-        fields: Dict[str, Any] = {
+        fields = {
             "cluster": self.cluster,
             "flags": flags,
             "compressors": list(map(str, self.rows)),
+            "seeds": self.seeds,
+            "recipe": _RECIPE,
         }
-        fields.update(seeds=self.seeds, recipe=_RECIPE)
         write_stored(out / stored.COMPARISON, stored.COMPARISON_VERSION, fields)
 
     def continued_by(self, wanted: "Comparison", out: Path) -> "Comparison":
