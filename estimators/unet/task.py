@@ -69,6 +69,7 @@ class UNetTask(ImageTask):
             params["shrink"],
             params["jitter"],
             params["input_normalization"] == Z_SCORE,
+            params["defect_crop_tries"],
         )
         derived = images.conventions.derived_params()
         if images.class_names:

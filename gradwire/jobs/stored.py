@@ -29,6 +29,7 @@ FIRST_UNET_RECIPE = {
     "max_gradient_norm": 0.0,
     "weight_decay": 1e-5,
     "defect_crop_share": 0.75,
+    "defect_crop_tries": 1,
     "validation_share": 0.0,
 }
 FIRST_UNET_STEPS = 700

@@ -36,6 +36,9 @@ class CropOptions(NamedTuple):
 
     has_moments: bool = False
 
+    defect_tries: int = 1
+    """A defect's crop is the one that shows most of its outline, of this many random ones."""
+
 
 class CropSource(ExampleSource):
     """Gives a uint8 `image` and `mask`, and a `label` that is 1 if the crop shows a defect.
@@ -71,8 +74,7 @@ class CropSource(ExampleSource):
             number = index // options.per_image
             sample = self._defective[number]
             image, mask = sample.load()
-            pixel = self._outline_pixel(number, mask, random)
-            wanted = [place - random.randint(extent) for place, extent in zip(pixel, extents)]
+            wanted = self._around_defect(number, mask, extents, random)
         else:
             sample = self._samples[random.randint(len(self._samples))]
             image, mask = sample.load()
@@ -111,6 +113,24 @@ class CropSource(ExampleSource):
             return [round(side)] * 2
         side *= _factor(_ZOOM, jitter, random)
         return [round(side * _factor(_STRETCH, jitter, random)) for _ in range(2)]
+
+    def _around_defect(
+        self, number: int, mask: np.ndarray, extents: List[int], random: np.random.RandomState
+    ) -> List[int]:
+        """The top left corner of a crop. Half a defect cannot teach how large the whole one is."""
+        pixel = self._outline_pixel(number, mask, random)
+        corners = [
+            [place - random.randint(extent) for place, extent in zip(pixel, extents)]
+            for _ in range(self._options.defect_tries)
+        ]
+        if len(corners) == 1:
+            return corners[0]
+
+        def outline_length(corner: List[int]) -> int:
+            rows, columns = (slice(max(at, 0), at + extent) for at, extent in zip(corner, extents))
+            return int(outline(self._defective[number].levels(mask[rows, columns])).sum())
+
+        return max(corners, key=outline_length)
 
     def _outline_pixel(
         self, number: int, mask: np.ndarray, random: np.random.RandomState

@@ -39,6 +39,18 @@ def test_crops_of_a_large_defect_lie_on_its_outline():
     assert np.mean([source.load(0, seed)["mask"].all() for seed in range(100)]) < 0.1
 
 
+def test_more_tries_show_a_defect_whole():
+    mask = np.zeros((200, 200), np.uint8)
+    mask[90:106, 90:106] = 255
+    square = Sample("part", True, lambda: (mask[..., None], mask))
+
+    def whole_share(tries):
+        source = CropSource([square], 1, CropOptions(32, 1, 1.0, "none", defect_tries=tries))
+        return np.mean([source.load(0, seed)["mask"].sum() == mask.sum() for seed in range(100)])
+
+    assert whole_share(1) < 0.4 and whole_share(16) > 0.9
+
+
 def cached_source(cache, loaded, shape=(600, 800)):
     def decode(number):
         loaded.append(number)
