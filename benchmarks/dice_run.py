@@ -13,9 +13,6 @@ from pathlib import Path
 from typing import List, Optional, Tuple
 
 import gradwire.tensorflow as hvd
-from gradwire.estimators.loop import training
-from gradwire.estimators.loop.history import Point
-from gradwire.estimators.loop.trained import Model, Use
 from gradwire.estimators.unet.operating_point import OperatingPoint
 from gradwire.estimators.unet.tiles import Tiler
 from gradwire.jobs.comparison import Row
@@ -27,6 +24,9 @@ from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.training import loop
+from gradwire.training.history import Point
+from gradwire.training.trained import Model, Use
 
 EVERY, CLOSELY_UNTIL = 25, 250
 
@@ -58,10 +58,10 @@ def main(out: Path, path: str, row: Row) -> None:
                 scores = model.map(functools.partial(dice_of, model), defective)
             curve.append((step, sum(seconds), statistics.mean(scores)))
 
-    plan = training.Plan(model_dir, checkpoint_every=EVERY, on_step=on_step, evaluate=evaluate)
+    plan = loop.Plan(model_dir, checkpoint_every=EVERY, on_step=on_step, evaluate=evaluate)
     order = Order(task.params["seed"], task.params["batch_size"])
     with contextlib.closing(Feed(data.training, order, Split(hvd.size()), FeedOptions())) as feed:
-        training.train(task, data, feed, plan)
+        loop.train(task, data, feed, plan)
     if hvd.rank() == 0:
         print(f"{row}: Dice {curve[-1][2]:.3f} after {sum(seconds):.1f} s", flush=True)
         out.write_text(json.dumps(curve))

@@ -1,4 +1,4 @@
-"""Estimator model functions, the interface of a task, and the loop that trains any of them."""
+"""The built-in models, and the names that a user's own model imports."""
 
 from gradwire.lazy import exports
 
@@ -8,9 +8,17 @@ __all__, __getattr__ = exports(
         ".classifier.model_fn": ["classifier_model_fn"],
         ".flow.model_fn": ["flow_model_fn"],
         ".ncf.model_fn": ["ncf_model_fn", "ncf_model_ops"],
-        ".params": ["Setting"],
-        ".task": ["Chart", "Choice", "Evaluation", "Picture", "Task", "TaskData", "TrainedModel"],
-        ".train_op": ["TrainStep", "minimize", "train_step"],
+        "..training.params": ["Setting"],
+        "..training.task": [
+            "Chart",
+            "Choice",
+            "Evaluation",
+            "Picture",
+            "Task",
+            "TaskData",
+            "TrainedModel",
+        ],
+        "..training.train_op": ["TrainStep", "minimize", "train_step"],
         ".unet.model_fn": ["UNet_v1"],
     },
 )

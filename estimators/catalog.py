@@ -1,16 +1,15 @@
 """What `--model` names: a built-in task, or a user's. Reading the list imports none of them."""
 
 import functools
-import inspect
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Type
+from typing import TYPE_CHECKING, Any, Dict, Mapping, Type
 
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.models.classifiers import CLASSIFIERS
-from gradwire.user_code import Reference, is_importable, is_reference
+from gradwire.user_code import Reference, call_with, is_importable, is_reference
 
 if TYPE_CHECKING:
-    from gradwire.estimators.task import Task
+    from gradwire.training.task import Task
 
 TASKS = {
     "unet": "gradwire.estimators.unet.task:UNetTask",
@@ -44,7 +43,7 @@ def title(model: str) -> str:
 
 @functools.lru_cache(maxsize=None)
 def task_class(model: str) -> Type["Task"]:
-    from gradwire.estimators.task import Task
+    from gradwire.training.task import Task
 
     reference = Reference.parse(TASKS.get(model, model))
     if reference.name:
@@ -76,19 +75,6 @@ def _members_of(module: ModuleType, model: str, base: type) -> Dict[str, Any]:
         serve = names["serving_input_receiver_fn"]
         members["serving_input_receiver_fn"] = lambda task: call_with(serve, params=task.params)
     return members
-
-
-def call_with(function: Callable[..., Any], **offered: Any) -> Any:
-    """Passes those arguments that it has by name, as Estimator does."""
-    wanted = inspect.signature(function).parameters
-    for name, each in wanted.items():
-        is_named = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-        if is_named and each.default is each.empty and name not in offered:
-            raise UsageError(
-                f"{getattr(function, '__name__', function)} takes an argument {name}, and can be "
-                f"given only {', '.join(offered)}."
-            )
-    return function(**{name: value for name, value in offered.items() if name in wanted})
 
 
 def _check(task: Type["Task"], model: str) -> None:

@@ -6,12 +6,12 @@ from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import prediction_table
-from gradwire.estimators.task import Task, TrainedModel
 from gradwire.pipelines.classification.deep_images import stretched
 from gradwire.pipelines.classification.labelled import Record
 from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import list_files, quiet_decoders
+from gradwire.training import prediction_table
+from gradwire.training.task import Task, TrainedModel
 
 
 class ImageTask(Task):

@@ -4,12 +4,13 @@ import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
+import inspect
 import os
 import re
 import sys
 from pathlib import Path
 from types import ModuleType
-from typing import Container, NamedTuple, Optional, Tuple, Type, TypeVar
+from typing import Any, Callable, Container, NamedTuple, Optional, Tuple, Type, TypeVar
 
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.files import user_path
@@ -123,3 +124,16 @@ def _load_file(path: str) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def call_with(function: Callable[..., Any], **offered: Any) -> Any:
+    """Passes those arguments that it has by name, as Estimator does."""
+    wanted = inspect.signature(function).parameters
+    for name, each in wanted.items():
+        is_named = each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        if is_named and each.default is each.empty and name not in offered:
+            raise UsageError(
+                f"{getattr(function, '__name__', function)} takes an argument {name}, and can be "
+                f"given only {', '.join(offered)}."
+            )
+    return function(**{name: value for name, value in offered.items() if name in wanted})

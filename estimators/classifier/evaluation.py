@@ -8,9 +8,9 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.estimators.classifier.model_fn import TOP
-from gradwire.estimators.task import Evaluation, Metrics, Picture, TrainedModel
 from gradwire.pipelines.classification.labelled import ImageSet, Record
 from gradwire.pipelines.classification.preprocessing import Preprocessing
+from gradwire.training.task import Evaluation, Metrics, Picture, TrainedModel
 
 _PIXELS_PER_CHUNK = 2**18
 _LARGEST_CHUNK = 100

@@ -5,9 +5,7 @@ from typing import Any, Callable, Dict, Mapping, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
-from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.image_inputs import images_of
-from gradwire.estimators.train_op import communicator_in, compressor_rate_factor, train_step
 from gradwire.graphs import HOST
 from gradwire.models.allcnn import allcnn_logits
 from gradwire.models.choices import require_choice
@@ -16,6 +14,8 @@ from gradwire.models.mnist import mnist_logits
 from gradwire.models.network_options import NetworkOptions
 from gradwire.models.precision import precision_named
 from gradwire.models.randomness import RandomKey
+from gradwire.training.batch_count import BatchCount
+from gradwire.training.train_op import communicator_in, compressor_rate_factor, train_step
 
 TOP = 5
 

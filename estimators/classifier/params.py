@@ -4,9 +4,9 @@ import dataclasses
 from typing import Dict, Tuple
 
 from gradwire.estimators.classifier.model_fn import LOSSES, OPTIMIZERS
-from gradwire.estimators.params import Params, Setting
 from gradwire.models.classifiers import RESNETS, inputs_of
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
+from gradwire.training.params import Params, Setting
 
 _SHARED = {
     "steps": Setting(0, at_least=0, at_most=10**9),

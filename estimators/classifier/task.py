@@ -7,19 +7,19 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError
-from gradwire.estimators import prediction_table
 from gradwire.estimators.classifier.evaluation import HeldOutImages, model_input, preprocessing_for
 from gradwire.estimators.classifier.model_fn import classifier_model_fn, rate_factor
 from gradwire.estimators.classifier.params import declared_for
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation, Outputs, TaskData, TrainedModel
 from gradwire.gathering.members import most_frequent
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
 from gradwire.pipelines.classification.labelled import Record
 from gradwire.pipelines.classification.source import ImageSource
+from gradwire.training import prediction_table
+from gradwire.training.params import Params
+from gradwire.training.task import Evaluation, Outputs, TaskData, TrainedModel
 
 
 class ClassifierTask(ImageTask):

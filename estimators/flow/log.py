@@ -12,10 +12,10 @@ from gradwire.collectives.group import Group
 from gradwire.estimators.flow.model_fn import FlowSignals
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.image_grid import write_png
-from gradwire.estimators.loop.history import Point
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation
 from gradwire.graphs import per_graph
+from gradwire.training.history import Point
+from gradwire.training.params import Params
+from gradwire.training.task import Evaluation
 
 FILE_NAME = "log.jsonl"
 

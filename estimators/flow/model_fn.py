@@ -6,18 +6,18 @@ from typing import Any, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.flow.initialization import Initialization
 from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of, with_a_row
 from gradwire.estimators.flow.params import TRAINING_DEFAULTS, check_settings
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.estimators.image_inputs import images_of
-from gradwire.estimators.train_op import communicator_in, compressor_rate_factor, train_step
 from gradwire.graphs import HOST, per_graph
 from gradwire.models.choices import require_choice
 from gradwire.models.flow import VarConfig
 from gradwire.models.flow.flowpp import bits_per_dim
 from gradwire.models.randomness import keyed_randomness
+from gradwire.training.batch_count import BatchCount
+from gradwire.training.train_op import communicator_in, compressor_rate_factor, train_step
 
 _Modes = tf.estimator.ModeKeys
 _ADAM_EPSILON = 1e-8

@@ -3,7 +3,7 @@
 from typing import Any, Dict, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.estimators.params import Params, Setting, check
+from gradwire.training.params import Params, Setting, check
 
 
 def _depth(default: int) -> Setting:

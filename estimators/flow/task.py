@@ -9,20 +9,20 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError
-from gradwire.estimators import prediction_table
 from gradwire.estimators.flow import evaluation
 from gradwire.estimators.flow.model_fn import FlowSignals, flow_model_fn
 from gradwire.estimators.flow.params import PARAMS, PRESETS, check_settings
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation, Outputs, TaskData, TrainedModel
-from gradwire.estimators.train_op import compressor_rate_factor
 from gradwire.graphs import per_graph
 from gradwire.pipelines.classification.labelled import Record
 from gradwire.pipelines.unlabelled.folders import open_unlabelled
 from gradwire.pipelines.unlabelled.patches import photograph_patches
 from gradwire.pipelines.unlabelled.source import PixelSource, fitted, shape_for
+from gradwire.training import prediction_table
+from gradwire.training.params import Params
+from gradwire.training.task import Evaluation, Outputs, TaskData, TrainedModel
+from gradwire.training.train_op import compressor_rate_factor
 
 
 class FlowTask(ImageTask):

@@ -4,9 +4,9 @@ from typing import Callable, List, Optional, Tuple
 
 import numpy as np
 
-from gradwire.estimators.task import Metrics, Outputs, TrainedModel
 from gradwire.pipelines.ratings.negatives import evaluation_candidates
 from gradwire.pipelines.ratings.split import RatingSplit
+from gradwire.training.task import Metrics, Outputs, TrainedModel
 
 Predictor = Callable[[np.ndarray], Outputs]
 

@@ -5,17 +5,17 @@ from typing import Any, Dict, Mapping, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
-from gradwire.estimators.batch_count import BatchCount
 from gradwire.estimators.ncf.params import MODEL_DEFAULTS, check_model, layer_sizes_in
-from gradwire.estimators.train_op import (
+from gradwire.models.choices import require_choice
+from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains
+from gradwire.models.precision import precision_named
+from gradwire.training.batch_count import BatchCount
+from gradwire.training.train_op import (
     TrainStep,
     communicator_in,
     compressor_rate_factor,
     train_step,
 )
-from gradwire.models.choices import require_choice
-from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains
-from gradwire.models.precision import precision_named
 
 _Modes = tf.estimator.ModeKeys
 _Params = Mapping[str, Any]

@@ -3,10 +3,10 @@
 from typing import Any, Dict, List, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.estimators.params import Setting, check
 from gradwire.models.precision import PRECISIONS
 from gradwire.pipelines.ratings.layout import SEPARATORS
 from gradwire.pipelines.ratings.times import DATE_ORDERS
+from gradwire.training.params import Setting, check
 
 # The data's fingerprint guards those that may change.
 READING = {

@@ -6,9 +6,9 @@ from typing import Callable, Dict, List, Optional, Sequence, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.estimators import prediction_table
 from gradwire.estimators.ncf.catalogue import Catalogue
 from gradwire.estimators.ncf.evaluation import Predictor, logits_of
+from gradwire.training import prediction_table
 
 SIGNATURE = "recommend"
 COLUMNS = ("user", "rank", "item", "score")

@@ -8,14 +8,10 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, GradwireWarning, UsageError
-from gradwire.estimators import prediction_table
 from gradwire.estimators.ncf import evaluation, recommending
 from gradwire.estimators.ncf.catalogue import Catalogue, rows_by_id
 from gradwire.estimators.ncf.model_fn import ncf_model_fn
 from gradwire.estimators.ncf.params import PARAMS, PRESETS, READING, check_model
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import Evaluation, Outputs, Task, TaskData, TrainedModel, Weights
-from gradwire.estimators.train_op import compressor_rate_factor
 from gradwire.gathering import allgather_object
 from gradwire.pipelines.io.conventions import READING_VERSION
 from gradwire.pipelines.ratings.generated import generated_ratings
@@ -23,6 +19,10 @@ from gradwire.pipelines.ratings.negatives import TrainingPairs
 from gradwire.pipelines.ratings.reading import read_ratings
 from gradwire.pipelines.ratings.split import leave_latest_out
 from gradwire.pipelines.ratings.table import one_spelling
+from gradwire.training import prediction_table
+from gradwire.training.params import Params
+from gradwire.training.task import Evaluation, Outputs, Task, TaskData, TrainedModel, Weights
+from gradwire.training.train_op import compressor_rate_factor
 
 _ADDING_IDS = "To add them, run that job's training command once more, with its own ratings."
 _TABLES = {"user": "neumf/user_embeddings", "item": "neumf/item_embeddings"}

@@ -7,8 +7,6 @@ import numpy as np
 from PIL import Image
 
 from gradwire.errors import SetupError
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import Choice, Given
 from gradwire.estimators.unet import encoder
 from gradwire.models import resnet_unet
 from gradwire.models.unet import SIZE_MULTIPLE
@@ -19,6 +17,8 @@ from gradwire.pipelines.segmentation.samples import (
     SegmentationSet,
     usual_validation_share,
 )
+from gradwire.training.params import Params
+from gradwire.training.task import Choice, Given
 
 SHRINKS = (1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
 

@@ -5,13 +5,13 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.estimators.task import Chart, Evaluation, Metrics, TrainedModel
 from gradwire.estimators.unet import pictures
 from gradwire.estimators.unet.operating_point import OperatingPoint, best_point, score_points
 from gradwire.estimators.unet.tiles import Prediction, Tiler
 from gradwire.models.segmentation_metrics import THRESHOLDS, PixelCounts, confusion
 from gradwire.pipelines.segmentation import predictions
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, IGNORE, Sample
+from gradwire.training.task import Chart, Evaluation, Metrics, TrainedModel
 
 TABLE_NAME = "held_out.csv"
 TITLES = {

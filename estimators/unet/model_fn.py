@@ -5,7 +5,6 @@ from typing import Any, Mapping, Optional, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
-from gradwire.estimators.train_op import train_step
 from gradwire.estimators.unet import monitoring
 from gradwire.models import resnet_unet
 from gradwire.models.activations import ACTIVATIONS
@@ -21,6 +20,7 @@ from gradwire.models.segmentation_losses import LOSSES, class_entropy
 from gradwire.models.unet import SIZE_MULTIPLE, VARIANTS, unet_logits
 from gradwire.models.weights import INITIALIZERS
 from gradwire.pipelines.segmentation.samples import IGNORE
+from gradwire.training.train_op import train_step
 
 ALL_VARIANTS = (*VARIANTS, *resnet_unet.VARIANTS)
 OPTIMIZERS = ("rmsprop", "adam")

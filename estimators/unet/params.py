@@ -1,7 +1,6 @@
 """The U-Net job's parameters and presets."""
 
 from gradwire.errors import UsageError
-from gradwire.estimators.params import Params, Setting
 from gradwire.estimators.unet import encoder
 from gradwire.estimators.unet.model_fn import ALL_VARIANTS, OPTIMIZERS
 from gradwire.estimators.unet.tiles import MARGIN
@@ -16,6 +15,7 @@ from gradwire.pipelines.segmentation.crops import AUGMENTATIONS
 from gradwire.pipelines.segmentation.layouts import LAYOUTS
 from gradwire.pipelines.segmentation.mask_rules import AUTO, check_setting
 from gradwire.pipelines.segmentation.reading import CLASS_SETTINGS
+from gradwire.training.params import Params, Setting
 
 PARAMS = {
     "steps": 640,

@@ -4,12 +4,12 @@ from typing import Dict, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.estimators.task import Picture
 from gradwire.estimators.unet.operating_point import OperatingPoint
 from gradwire.estimators.unet.tiles import Tiler
 from gradwire.pipelines.segmentation.classes import palette
 from gradwire.pipelines.segmentation.crops import outline
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, IGNORE, Sample
+from gradwire.training.task import Picture
 
 _PICTURED_RANKS = {
     "Best": 1.0,

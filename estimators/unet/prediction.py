@@ -5,8 +5,6 @@ from typing import Sequence
 
 import numpy as np
 
-from gradwire.estimators import prediction_table
-from gradwire.estimators.task import TrainedModel
 from gradwire.estimators.unet import pictures
 from gradwire.estimators.unet.operating_point import OperatingPoint
 from gradwire.estimators.unet.tiles import Tiler
@@ -14,6 +12,8 @@ from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import quiet_decoders
 from gradwire.pipelines.segmentation import predictions
 from gradwire.pipelines.segmentation.classes import palette
+from gradwire.training import prediction_table
+from gradwire.training.task import TrainedModel
 
 _COLUMNS = ("file", "verdict", "flagged_pixels", "highest_probability", "classes", "mask")
 

@@ -5,12 +5,12 @@ from typing import Any, Dict
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2
 
-from gradwire.estimators.params import Params
 from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.estimators.unet.operating_point import OperatingPoint
 from gradwire.estimators.unet.tiles import TILE_SIGNATURE, grid_of
 from gradwire.models.image_layers import mirror_to_multiple
 from gradwire.models.normalization import moments_of, normalize
+from gradwire.training.params import Params
 
 
 def receiver(images: tf.Tensor, pixels: tf.Tensor) -> Any:

@@ -9,16 +9,6 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import GradwireWarning
 from gradwire.estimators.image_inputs import ImageTask, require_path
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import (
-    Choice,
-    Evaluation,
-    Given,
-    Outputs,
-    TaskData,
-    TrainedModel,
-    Weights,
-)
 from gradwire.estimators.unet import auto, encoder, evaluation, serving
 from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.estimators.unet.operating_point import OperatingPoint
@@ -33,6 +23,16 @@ from gradwire.pipelines.segmentation.generated import generated_set
 from gradwire.pipelines.segmentation.predictions import EXTRAS
 from gradwire.pipelines.segmentation.reading import FolderOptions
 from gradwire.pipelines.segmentation.samples import SegmentationSet
+from gradwire.training.params import Params
+from gradwire.training.task import (
+    Choice,
+    Evaluation,
+    Given,
+    Outputs,
+    TaskData,
+    TrainedModel,
+    Weights,
+)
 
 _POOR_DICE, _POOR_RATE = 0.5, 0.5
 

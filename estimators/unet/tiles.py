@@ -5,12 +5,12 @@ from typing import Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import TrainedModel
 from gradwire.models import resnet_unet
 from gradwire.models.normalization import REACH
 from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE
 from gradwire.pipelines.segmentation.samples import histogram, moments
+from gradwire.training.params import Params
+from gradwire.training.task import TrainedModel
 
 TILE_SIGNATURE = "tile"
 

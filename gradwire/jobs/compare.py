@@ -12,8 +12,6 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.catalog import AUTO
 from gradwire.errors import GradwireWarning, UsageError
-from gradwire.estimators import sync
-from gradwire.estimators.loop.history import Goal
 from gradwire.jobs import directory, stored, train
 from gradwire.jobs.comparison import Comparison, Row, runs_of
 from gradwire.jobs.console import Console
@@ -23,6 +21,8 @@ from gradwire.jobs.spec import JobSpec, is_same_data, resolve, settable
 from gradwire.ownership import require_own
 from gradwire.report import comparison as table
 from gradwire.report.comparison import Run
+from gradwire.training import sync
+from gradwire.training.history import Goal
 
 _EVALUATIONS = 5
 _CHANGE_STEP = "sync_change_step"

@@ -10,8 +10,8 @@ from typing import Any, Iterator, List, Mapping, Optional, Sequence
 
 from gradwire.compression.engine.traffic import ring_share
 from gradwire.errors import GradwireWarning
-from gradwire.estimators.loop.history import Point, merge
 from gradwire.report.numbers import format_bytes
+from gradwire.training.history import Point, merge
 
 LOG_NAME = "train.log"
 

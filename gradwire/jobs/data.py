@@ -10,14 +10,14 @@ from typing import Dict, Iterator, NamedTuple, Optional, Sequence
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators import sync
-from gradwire.estimators.params import Params, storable
-from gradwire.estimators.task import Given, TaskData
 from gradwire.files import is_address, names_something, paths_matching
 from gradwire.jobs import stored
 from gradwire.jobs.console import Console
 from gradwire.jobs.request import AUTO, JobFlags
 from gradwire.jobs.spec import JobSpec, preset_values
+from gradwire.training import sync
+from gradwire.training.params import Params, storable
+from gradwire.training.task import Given, TaskData
 
 # Bounds on the time that a fingerprint of files takes.
 _LISTED_FILES, _READ_FILES, _READ_BYTES = 10_000, 100, 1 << 18

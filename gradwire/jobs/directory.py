@@ -14,13 +14,13 @@ from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel, allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import history
 from gradwire.graphs import session_config
 from gradwire.jobs import record, stored
 from gradwire.jobs.console import LOG_NAME
 from gradwire.jobs.ensemble import Ensemble
 from gradwire.jobs.request import JobFlags
 from gradwire.jobs.spec import JobSpec
+from gradwire.training import history
 
 _WRITTEN_FILES = (history.FILE_NAME, record.FILE_NAME, stored.RESULT, stored.REPORT, LOG_NAME)
 

@@ -6,11 +6,11 @@ from typing import List, NamedTuple, Optional
 
 from gradwire.checkpoints.store import member_directory
 from gradwire.errors import UsageError
-from gradwire.estimators.params import settings_in
 from gradwire.files import parsing, read_stored, write_stored
 from gradwire.jobs import stored
 from gradwire.jobs.request import JobFlags, filled
 from gradwire.jobs.spec import JobSpec, resolve
+from gradwire.training.params import settings_in
 from gradwire.user_code import is_reference
 
 _SWEPT_FLAGS = ("compressor", "memory", "communicator")

@@ -12,7 +12,6 @@ from gradwire.compression import registry
 from gradwire.compression.planning import probes, ranking
 from gradwire.compression.planning.costs import Link, describe_rate
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators.params import parse_value
 from gradwire.files import user_path
 from gradwire.jobs import stored, weight_shapes
 from gradwire.jobs.comparison import Row
@@ -23,6 +22,7 @@ from gradwire.jobs.weight_shapes import Shapes
 from gradwire.optimizers.averaging.updates import Updates
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
 from gradwire.runtime import threads_per_rank
+from gradwire.training.params import parse_value
 
 _HEADER = ("", "by", "step", "speed-up", "codec", "received", "beats dense below")
 _USUAL = (*registry.COMPRESSORS, "topk+sign", "topk+qsgd", "topk+fp16", "randomk+u8bit")

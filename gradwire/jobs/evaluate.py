@@ -12,9 +12,6 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.estimators.loop.history import EVENTS_FOLDER
-from gradwire.estimators.loop.trained import Model, Use
-from gradwire.estimators.task import Evaluation, Metrics
 from gradwire.gathering import allgather_object
 from gradwire.jobs import directory, results, stored
 from gradwire.jobs.console import Console
@@ -27,6 +24,9 @@ from gradwire.ownership import require_own
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.events import EventFile
 from gradwire.runtime import leaving
+from gradwire.training.history import EVENTS_FOLDER
+from gradwire.training.task import Evaluation, Metrics
+from gradwire.training.trained import Model, Use
 
 
 def evaluate(request: UseRequest, console: Console) -> None:

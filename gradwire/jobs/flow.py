@@ -24,10 +24,6 @@ from gradwire.estimators.flow.params import PARAMS, PRESETS
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled, write_png
-from gradwire.estimators.loop import training
-from gradwire.estimators.loop.trained import Model, Use, restored
-from gradwire.estimators.params import Params, defaults_in
-from gradwire.estimators.task import TaskData
 from gradwire.files import user_path
 from gradwire.gathering import allgather_object
 from gradwire.jobs.spec import JobSpec
@@ -36,6 +32,10 @@ from gradwire.pipelines.io.downloads import locate
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, steps_per_epoch
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.training import loop
+from gradwire.training.params import Params, defaults_in
+from gradwire.training.task import TaskData
+from gradwire.training.trained import Model, Use, restored
 
 __all__ = ["decode", "encode", "evaluate", "flow_model_fn", "train"]
 
@@ -139,7 +139,7 @@ def train(
     directory.mkdir(parents=True, exist_ok=True)
     first_weights = user_path(restore_checkpoint) if restore_checkpoint else None
     log = TrainingLog(directory, steps_per_log, epoch, total_bs)
-    plan = training.Plan(directory, init_from=first_weights, on_step=log.on_step)
+    plan = loop.Plan(directory, init_from=first_weights, on_step=log.on_step)
 
     step = allgather_object(max(Store(directory).steps(), default=0))[0]
     while step < last:
@@ -147,7 +147,7 @@ def train(
         pause = int(min(last, *((step // period + 1) * period for period in periods)))
         task = LoggedFlowTask({**params, "steps": pause}, log)
         feed = Feed(data.training, Order(seed, batch_size), Split(group.size), FeedOptions())
-        step = training.train(task, data, feed, plan).steps
+        step = loop.train(task, data, feed, plan).steps
         with Model(task, directory, Use(lambda: data)) as model:
             if step % periods[0] == 0 or step >= last:
                 log.validated(step, task.evaluate(model))

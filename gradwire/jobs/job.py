@@ -7,14 +7,14 @@ from typing import Iterator, List, NamedTuple, Optional, Sequence, Union
 
 from gradwire.checkpoints.store import Store
 from gradwire.errors import UsageError
-from gradwire.estimators.loop.history import Goal, History
-from gradwire.estimators.loop.trained import Model, Use
-from gradwire.estimators.task import TaskData
 from gradwire.jobs import stored
 from gradwire.jobs.data import open_data
 from gradwire.jobs.ensemble import Ensemble
 from gradwire.jobs.request import JobFlags, UseRequest
 from gradwire.jobs.spec import JobSpec, differences, resolve
+from gradwire.training.history import Goal, History
+from gradwire.training.task import TaskData
+from gradwire.training.trained import Model, Use
 
 
 class Member(NamedTuple):

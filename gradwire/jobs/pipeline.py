@@ -12,7 +12,6 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators.params import parse_value
 from gradwire.graphs import session_config
 from gradwire.jobs import results, stored
 from gradwire.jobs.console import Console
@@ -24,6 +23,7 @@ from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.training.params import parse_value
 
 _BATCH_SIZE = 32
 _SETTABLE = {"preprocessing": "", "image_size": 0, "channels": 0, "fast_mode": False}

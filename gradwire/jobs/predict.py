@@ -6,12 +6,13 @@ from pathlib import Path
 
 from gradwire.checkpoints.aliases import is_misread
 from gradwire.errors import DataError
-from gradwire.estimators import image_grid, prediction_table
-from gradwire.estimators.loop.trained import Use
+from gradwire.estimators import image_grid
 from gradwire.jobs.console import Console
 from gradwire.jobs.data import open_data
 from gradwire.jobs.job import Job
 from gradwire.jobs.request import SampleRequest, UseRequest
+from gradwire.training import prediction_table
+from gradwire.training.trained import Use
 
 
 def predict(request: UseRequest, console: Console) -> None:

@@ -8,9 +8,6 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.cc_ops import kernel_choice
 from gradwire.errors import GradwireWarning
-from gradwire.estimators.loop.history import Goal, History, merge
-from gradwire.estimators.loop.training import Ending, Trained
-from gradwire.estimators.task import Evaluation, Metrics
 from gradwire.files import write_csv
 from gradwire.jobs import stored
 from gradwire.jobs.console import Console, bytes_saved
@@ -24,6 +21,9 @@ from gradwire.pipelines.layout import Split
 from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
 from gradwire.stack.onednn import onednn_prefix
+from gradwire.training.history import Goal, History, merge
+from gradwire.training.loop import Ending, Trained
+from gradwire.training.task import Evaluation, Metrics
 from gradwire.tune.advice import Settings, input_advice, step_advice
 
 _MOST_LEADING = 6

@@ -11,12 +11,13 @@ from gradwire.compression import Compressor, grace_from_params, registry
 from gradwire.compression.catalog import AUTO, NAMES
 from gradwire.compression.planning.choosing import Choice
 from gradwire.errors import DataError, GradwireWarning, UsageError, did_you_mean
-from gradwire.estimators import catalog, sync
-from gradwire.estimators.params import Params, defaults_in, parse_value, settings_in, storable
-from gradwire.estimators.task import Task
+from gradwire.estimators import catalog
 from gradwire.files import as_argument, parsing, write_stored
 from gradwire.jobs import stored
 from gradwire.jobs.request import JobFlags
+from gradwire.training import sync
+from gradwire.training.params import Params, defaults_in, parse_value, settings_in, storable
+from gradwire.training.task import Task
 from gradwire.user_code import Reference, identity, is_reference
 
 _UNSTORED = ("code", "directory")

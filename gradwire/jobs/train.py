@@ -12,9 +12,6 @@ from gradwire.checkpoints.resizing import check_size
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import datasets, held_out, training
-from gradwire.estimators.loop.trained import CALIBRATION
-from gradwire.estimators.loop.training import Ending, Trained
 from gradwire.files import reporting_storage_errors
 from gradwire.jobs import directory, evaluate, results, size_schedule, stored, tune
 from gradwire.jobs.console import Console
@@ -37,6 +34,9 @@ from gradwire.pipelines.order import Order, steps_per_epoch
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.runtime import leaving
+from gradwire.training import datasets, held_out, loop
+from gradwire.training.loop import Ending, Trained
+from gradwire.training.trained import CALIBRATION
 
 _FILES_OF_MODELS = {"unet": (CALIBRATION, "held_out.csv"), "ncf": ("ids.npz",)}
 
@@ -281,7 +281,7 @@ def _run(
         member.spec.task(trains=False).keep(data.examples, member.directory)
     console.ranks = split.shards
     score = functools.partial(evaluate.during_training, member, data, console)
-    plan = training.Plan(
+    plan = loop.Plan(
         member.directory,
         spec.epochs,
         spec.checkpoint_every,
@@ -294,7 +294,7 @@ def _run(
         console.say,
     )
     with leaving.noting_sigterm():
-        return training.train(member.spec.task(), data.examples, feed, plan)
+        return loop.train(member.spec.task(), data.examples, feed, plan)
 
 
 def _conclude(

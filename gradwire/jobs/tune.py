@@ -19,8 +19,6 @@ from gradwire.compression.planning.choosing import (
     measure_and_choose,
 )
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators.loop import datasets
-from gradwire.estimators.loop.training import TrainingGraph
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.graphs import session_config
 from gradwire.jobs import stored, weight_shapes
@@ -33,6 +31,8 @@ from gradwire.ownership import require_own
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Delivered, FeedOptions
+from gradwire.training import datasets
+from gradwire.training.loop import TrainingGraph
 from gradwire.tune import Tuning
 from gradwire.tune.costs import all_splits
 from gradwire.tune.probes import measure_step_alone

@@ -6,13 +6,13 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.compression.planning.probes import Shape, Table
-from gradwire.estimators.loop import datasets
-from gradwire.estimators.loop.serving import ServingGraph
-from gradwire.estimators.loop.training import TrainingGraph
-from gradwire.estimators.task import Task
 from gradwire.graphs import session_config, upstream
 from gradwire.jobs.data import Data, open_data
 from gradwire.jobs.spec import JobSpec
+from gradwire.training import datasets
+from gradwire.training.loop import TrainingGraph
+from gradwire.training.serving import ServingGraph
+from gradwire.training.task import Task
 
 Shapes = Dict[str, Shape]
 

@@ -4,11 +4,11 @@ import statistics
 from pathlib import Path
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from gradwire.estimators.loop.history import Scored
 from gradwire.files import write_csv
 from gradwire.report.charts import chart_of_several
 from gradwire.report.layout import section, table, write_page
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
+from gradwire.training.history import Scored
 
 TABLE_NAME, PAGE_NAME = "compare.csv", "report.html"
 

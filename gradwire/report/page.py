@@ -13,7 +13,7 @@ from gradwire.report.layout import definitions, section, table, text, write_page
 from gradwire.report.numbers import format_bytes, format_number
 
 if TYPE_CHECKING:  # Importing it would load TensorFlow.
-    from gradwire.estimators.task import Chart, Picture
+    from gradwire.training.task import Chart, Picture
 
 _LARGEST_PANEL = 512
 _SMALL_PANEL = 96

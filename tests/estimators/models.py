@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gradwire.estimators.loop.trained import Model, Use
+from gradwire.training.trained import Model, Use
 from tests.jobs.commands import spec_of
 
 

@@ -12,12 +12,12 @@ from PIL import Image
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators.classifier.evaluation import HeldOutImages
-from gradwire.estimators.loop import trained
-from gradwire.estimators.task import TaskData
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
 from gradwire.pipelines.classification.labelled import ImageSet
+from gradwire.training import trained
+from gradwire.training.task import TaskData
 from tests.estimators.models import answering, model_of, task_of
 from tests.graph_helpers import from_all_ranks, started_session
 from tests.jobs.commands import spec_of

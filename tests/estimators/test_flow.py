@@ -11,14 +11,14 @@ from gradwire.estimators import flow, flow_model_fn
 from gradwire.estimators.flow.params import PARAMS as DECLARED
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
-from gradwire.estimators.loop import training
-from gradwire.estimators.params import defaults_in
-from gradwire.estimators.train_op import train_step
 from gradwire.gathering import allgather_object
 from gradwire.models import flow as layers
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.training import loop
+from gradwire.training.params import defaults_in
+from gradwire.training.train_op import train_step
 from tests.estimators.models import model_of
 from tests.graph_helpers import assert_same_on_all_ranks, started_session
 
@@ -52,7 +52,7 @@ def train_to(steps, directory, data, init_from=None):
     opened = task.open_data(data, False)
     feed = Feed(opened.training, Order(0, 2), Split(Group().size), FeedOptions())
     directory.mkdir(exist_ok=True)
-    trained = training.train(task, opened, feed, training.Plan(directory, init_from=init_from))
+    trained = loop.train(task, opened, feed, loop.Plan(directory, init_from=init_from))
     assert len(set(trained.weights_sha256)) == 1
     saved = tf.train.load_checkpoint(str(directory))
     return saved.get_tensor(GAIN), saved.get_tensor(f"{GAIN}/weight_average")

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 import tf_slim as slim
 
 import gradwire.tensorflow as hvd
-from gradwire.estimators.train_op import train_step
+from gradwire.training.train_op import train_step
 from tests.graph_helpers import LinearLoss, started_session
 
 LAYERS = {

@@ -9,12 +9,12 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import ncf_model_fn, ncf_model_ops
-from gradwire.estimators.loop import trained
 from gradwire.estimators.ncf.catalogue import Catalogue
 from gradwire.estimators.ncf.evaluation import positive_ranks
 from gradwire.estimators.ncf.recommending import recommend_in_graph
-from gradwire.estimators.train_op import steps_in
 from gradwire.models.ncf import duplicate_mask, hits_and_gains
+from gradwire.training import trained
+from gradwire.training.train_op import steps_in
 from tests.cli.jobs import result_in
 from tests.estimators.models import answering, model_of, task_of
 from tests.jobs.commands import run, spec_of

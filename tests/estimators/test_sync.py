@@ -6,8 +6,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.collectives.replicas import Replicas
-from gradwire.estimators.train_op import divergence_in, steps_in, train_step
 from gradwire.graphs import per_graph
+from gradwire.training.train_op import divergence_in, steps_in, train_step
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session
 from tests.kungfu import simulation as sim
 from tests.kungfu.simulation import Problem, Simulation, assert_close, momentum

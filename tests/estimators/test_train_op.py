@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire import kungfu
 from gradwire.errors import UsageError
-from gradwire.estimators.train_op import divergence_in, train_step
+from gradwire.training.train_op import divergence_in, train_step
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, started_session, topk
 
 SGD = tf.train.GradientDescentOptimizer

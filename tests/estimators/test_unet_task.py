@@ -10,10 +10,10 @@ from PIL import Image
 
 from gradwire.errors import DataError, UsageError
 from gradwire.estimators import UNet_v1
-from gradwire.estimators.loop.serving import ServingGraph
 from gradwire.estimators.unet.task import UNetTask
 from gradwire.estimators.unet.tiles import Tiler
 from gradwire.models.segmentation_losses import LOSSES
+from gradwire.training.serving import ServingGraph
 from tests.estimators.models import answering, task_of
 from tests.jobs.commands import spec_of
 from tests.models import oracles

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from gradwire.errors import UsageError
-from gradwire.estimators.task import Given
+from gradwire.training.task import Given
 from tests.cli.jobs import result_in
 from tests.estimators.encoders import write_encoder
 from tests.estimators.models import task_of

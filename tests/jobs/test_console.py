@@ -4,8 +4,8 @@ import warnings
 
 import pytest
 
-from gradwire.estimators.loop.history import Point
 from gradwire.jobs.console import Console, bytes_saved
+from gradwire.training.history import Point
 
 
 def point(step, received=100.0):

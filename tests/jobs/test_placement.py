@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow.python.client.session import BaseSession
 from tensorflow.python.framework import kernels
 
-from gradwire.estimators.loop import datasets
+from gradwire.training import datasets
 from tests.jobs.commands import run
 from tests.jobs.test_conformance import TASKS, flags_for
 

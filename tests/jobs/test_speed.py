@@ -8,7 +8,7 @@ import pytest
 
 from gradwire.cc_ops import build, kernel_choice
 from gradwire.collectives.group import Group
-from gradwire.estimators.loop.step_profile import Span, breakdown, seconds_by_phase
+from gradwire.training.step_profile import Span, breakdown, seconds_by_phase
 from gradwire.tune.advice import Settings, step_advice
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run

@@ -11,7 +11,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import GradwireWarning, UsageError
-from gradwire.estimators.loop import held_out, training_input
+from gradwire.training import held_out, training_input
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import PLAIN, RECORDING, write_model

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from gradwire.estimators.task import Picture
 from gradwire.report import write_report
+from gradwire.training.task import Picture
 
 EMPTY = {
     "title": "Job",

@@ -13,16 +13,15 @@ from gradwire.checkpoints.variables import saver_of
 from gradwire.checkpoints.weights import model_variables, restore_weights
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
-from gradwire.estimators import prediction_table
-from gradwire.estimators.loop import datasets, held_out
-from gradwire.estimators.loop.serving import ServingGraph
-from gradwire.estimators.params import Params
-from gradwire.estimators.task import Item, Metrics, Outputs, Result, Task, TaskData, TrainedModel
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.gathering import allgather_object, shard, unshard
 from gradwire.graphs import load_all, session_config
 from gradwire.ownership import require_own
 from gradwire.pipelines.source import ExampleSource
+from gradwire.training import datasets, held_out, prediction_table
+from gradwire.training.params import Params
+from gradwire.training.serving import ServingGraph
+from gradwire.training.task import Item, Metrics, Outputs, Result, Task, TaskData, TrainedModel
 
 CALIBRATION, _CALIBRATION_VERSION = "calibration.json", 1
 

@@ -13,10 +13,10 @@ import tensorflow.compat.v2
 
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.estimators.catalog import call_with
-from gradwire.estimators.task import Task
 from gradwire.graphs import HOST, session_config
 from gradwire.pipelines.source import ExampleSource
+from gradwire.training.task import Task
+from gradwire.user_code import call_with
 
 Modes = tf.estimator.ModeKeys
 AnyDataset = tensorflow.compat.v2.data.Dataset

@@ -14,9 +14,6 @@ from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.state import RankState
 from gradwire.compression.engine.traffic import Traffic, bytes_of
 from gradwire.errors import GradwireWarning, UsageError
-from gradwire.estimators import global_step
-from gradwire.estimators.moving_statistics import updates_if
-from gradwire.estimators.sync import rule_in
 from gradwire.graphs import HOST, all_finite, op_of, per_graph, recording_ops, upstream
 from gradwire.optimizers.averaging.rule import Rule, Update
 from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
@@ -26,6 +23,9 @@ from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
 from gradwire.sparse import Gradient, is_sparse, values_of
+from gradwire.training import global_step
+from gradwire.training.moving_statistics import updates_if
+from gradwire.training.sync import rule_in
 
 MAX_SKIPS_IN_A_ROW = 50
 INITIAL_LOSS_SCALE = 2.0**32

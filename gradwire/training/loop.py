@@ -24,17 +24,6 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.errors import GradwireWarning, TrainingError
-from gradwire.estimators.batch_count import BatchCount
-from gradwire.estimators.loop import datasets
-from gradwire.estimators.loop.first_weights import FirstWeights
-from gradwire.estimators.loop.history import Goal, History, Point, merge
-from gradwire.estimators.loop.layers import FEWEST_STEPS, Layer, LayerProbe
-from gradwire.estimators.loop.model_hooks import ModelHooks, RestoringScaffold
-from gradwire.estimators.loop.step_profile import StepProfile
-from gradwire.estimators.loop.training_input import Counts, DatasetInput, FeedInput, TrainingInput
-from gradwire.estimators.moving_statistics import never_updated
-from gradwire.estimators.task import Metrics, Task, TaskData
-from gradwire.estimators.train_op import counting_once, divergence_in, steps_in
 from gradwire.graphs import op_of, per_graph, session_config, upstream
 from gradwire.models.randomness import follow_key, is_draw
 from gradwire.pipelines.io.events import EventFile
@@ -42,6 +31,17 @@ from gradwire.pipelines.transport.feed import Feed
 from gradwire.runtime.cores import threads_per_rank
 from gradwire.runtime.environment import without_defaults
 from gradwire.runtime.gpus import gpu_for_rank
+from gradwire.training import datasets
+from gradwire.training.batch_count import BatchCount
+from gradwire.training.first_weights import FirstWeights
+from gradwire.training.history import Goal, History, Point, merge
+from gradwire.training.layers import FEWEST_STEPS, Layer, LayerProbe
+from gradwire.training.model_hooks import ModelHooks, RestoringScaffold
+from gradwire.training.moving_statistics import never_updated
+from gradwire.training.step_profile import StepProfile
+from gradwire.training.task import Metrics, Task, TaskData
+from gradwire.training.train_op import counting_once, divergence_in, steps_in
+from gradwire.training.training_input import Counts, DatasetInput, FeedInput, TrainingInput
 
 KEPT_CHECKPOINTS = 3
 _POINTS_PER_JOB = 200

@@ -26,14 +26,14 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import EXCHANGES, Group
 from gradwire.errors import DataError, GradwireWarning, UsageError
-from gradwire.estimators.loop import datasets
-from gradwire.estimators.loop.datasets import Feeds
-from gradwire.estimators.loop.input_order import Batch, InputOrder, dealt, read_batches
-from gradwire.estimators.task import Metrics, Task
 from gradwire.gathering import allgather_object
 from gradwire.graphs import load_all, session_config, upstream
 from gradwire.models.randomness import is_draw
 from gradwire.pipelines.source import ExampleSource
+from gradwire.training import datasets
+from gradwire.training.datasets import Feeds
+from gradwire.training.input_order import Batch, InputOrder, dealt, read_batches
+from gradwire.training.task import Metrics, Task
 
 Restore = Callable[[tf.train.Scaffold], ContextManager[tf.Session]]
 Load = Callable[[Callable[[int], Any], Sequence[int]], List[Any]]

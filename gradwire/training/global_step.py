@@ -9,8 +9,8 @@ from typing import Iterable, List, Optional
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.estimators.moving_statistics import ASSIGNMENTS, guard, target_of
 from gradwire.graphs import upstream
+from gradwire.training.moving_statistics import ASSIGNMENTS, guard, target_of
 
 _READS = ("Identity", "ReadVariableOp")
 

@@ -14,14 +14,14 @@ from gradwire.checkpoints.variables import Saveables
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import Replicas
 from gradwire.errors import UsageError
-from gradwire.estimators.loop import datasets
-from gradwire.estimators.loop.datasets import Feeds
-from gradwire.estimators.loop.input_order import Batch, InputOrder, dealt, leave, read_batches
-from gradwire.estimators.task import Task
 from gradwire.graphs import HOST, load_all, per_graph
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.transport.feed import Feed
 from gradwire.pipelines.transport.position import DataPositions
+from gradwire.training import datasets
+from gradwire.training.datasets import Feeds
+from gradwire.training.input_order import Batch, InputOrder, dealt, leave, read_batches
+from gradwire.training.task import Task
 
 REPLAY_SECONDS = 120.0
 """A job that has trained for longer also saves its iterators, in place of reading again."""

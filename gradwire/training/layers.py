@@ -18,11 +18,11 @@ from gradwire.compression.engine.state import StateAccess
 from gradwire.compression.engine.transaction import Options
 from gradwire.compression.planning.probes import own_threads
 from gradwire.errors import GradwireWarning
-from gradwire.estimators.loop.datasets import Feeds
-from gradwire.estimators.params import Params
-from gradwire.estimators.train_op import Recorded, communicator_in
 from gradwire.graphs import upstream
 from gradwire.sparse import densify, parts_of
+from gradwire.training.datasets import Feeds
+from gradwire.training.params import Params
+from gradwire.training.train_op import Recorded, communicator_in
 
 FEWEST_STEPS = 50
 """In a shorter run, what is unsent is far from its usual size."""

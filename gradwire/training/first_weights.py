@@ -11,10 +11,10 @@ from gradwire.checkpoints.own_variables import is_moving_statistic
 from gradwire.checkpoints.variables import saved_name
 from gradwire.checkpoints.weights import AVERAGE_SUFFIX, model_variables, read_weights
 from gradwire.errors import UsageError
-from gradwire.estimators.task import Task, TaskData, Weights
-from gradwire.estimators.train_op import Recorded
 from gradwire.graphs import downstream, load_all, op_of, upstream
 from gradwire.models.randomness import is_draw
+from gradwire.training.task import Task, TaskData, Weights
+from gradwire.training.train_op import Recorded
 
 _LISTED_NAMES = 4
 _READS = ("Identity", "ReadVariableOp", "Cast", "Enter", "Switch")

@@ -13,11 +13,11 @@ import tensorflow.compat.v1 as tf
 from gradwire import compat
 from gradwire.checkpoints.aliases import cause_of, directory_alias
 from gradwire.errors import DataError, GradwireWarning, UsageError
-from gradwire.estimators.loop import datasets
-from gradwire.estimators.loop.held_out import named_predictions
-from gradwire.estimators.task import Task
 from gradwire.files import StorageError
 from gradwire.graphs import upstream
+from gradwire.training import datasets
+from gradwire.training.held_out import named_predictions
+from gradwire.training.task import Task
 
 _PARTS = ("saved_model.pb", "variables", "assets")
 

@@ -21,8 +21,8 @@ from typing import (
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.estimators.params import Params, check
 from gradwire.pipelines.source import ExampleSource
+from gradwire.training.params import Params, check
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -20,10 +20,10 @@ import tensorflow.compat.v1 as tf
 from gradwire import compat
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_numbers, allgather_value
-from gradwire.estimators.loop import datasets
-from gradwire.estimators.task import Task
 from gradwire.graphs import downstream, recording_ops
 from gradwire.models.randomness import GENERATORS
+from gradwire.training import datasets
+from gradwire.training.task import Task
 
 Batch = List[np.ndarray]
 """The values of its tensors, flattened."""

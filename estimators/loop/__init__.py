@@ -1,1 +1,0 @@
-"""Trains, evaluates and exports any task. Nothing here knows one model from another."""
