@@ -26,7 +26,7 @@ from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.training import loop
 from gradwire.training.history import Point
-from gradwire.training.trained import Model, Use
+from gradwire.training.trained import Model, ModelOptions
 
 EVERY, CLOSELY_UNTIL = 25, 250
 
@@ -54,7 +54,7 @@ def main(out: Path, path: str, row: Row) -> None:
 
     def evaluate(step: int, is_wanted: bool) -> None:
         if step <= CLOSELY_UNTIL or step == task.params["steps"]:
-            with Model(task, model_dir, Use(lambda: data)) as model:
+            with Model(task, model_dir, ModelOptions(lambda: data)) as model:
                 scores = model.map(functools.partial(dice_of, model), defective)
             curve.append((step, sum(seconds), statistics.mean(scores)))
 

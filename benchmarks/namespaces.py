@@ -1,5 +1,5 @@
 """The path by which users know the emulated hosts, which `--link` uses too."""
 
-from gradwire.launcher.namespaces import Hosts, NamespacesUnavailableError, linked_hosts
+from gradwire.launcher.namespaces import EmulatedHosts, NamespacesUnavailableError, linked_hosts
 
-__all__ = ["Hosts", "NamespacesUnavailableError", "linked_hosts"]
+__all__ = ["EmulatedHosts", "NamespacesUnavailableError", "linked_hosts"]

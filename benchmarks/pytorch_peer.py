@@ -13,8 +13,8 @@ from typing import Dict, Optional, Sequence
 
 from gradwire.errors import GradwireError, SetupError
 from gradwire.files import gradwire_home
-from gradwire.launcher.namespaces import INTERFACE, Hosts
-from gradwire.stack.installation import Installation, Step
+from gradwire.launcher.namespaces import INTERFACE, EmulatedHosts
+from gradwire.stack.installation import Installation, InstallStage
 
 VERSION = "2.13.0"
 HOOKS = ("dense", "fp16", "PowerSGD")
@@ -32,7 +32,9 @@ def ensure_pytorch() -> None:
         print(f"{error}\nSo PyTorch is not measured.", file=sys.stderr)
 
 
-def step_seconds(hooks: Sequence[str], hosts: Optional[Hosts], ranks: int) -> Dict[str, float]:
+def step_seconds(
+    hooks: Sequence[str], hosts: Optional[EmulatedHosts], ranks: int
+) -> Dict[str, float]:
     """By hook, with one rank on each host, or else all on this one. Empty without PyTorch."""
     if not _installation().is_complete():
         return {}
@@ -64,5 +66,5 @@ def _installation() -> Installation:
         [str(_python()), "-m", "pip", "install", f"torch=={VERSION}", "numpy"],
     ]
     # PyPI's build brings CUDA along.
-    step = Step("PyTorch", commands, os.environ, clears=[prefix], needs_bytes=8 * 10**9)
+    step = InstallStage("PyTorch", commands, os.environ, clears=[prefix], needs_bytes=8 * 10**9)
     return Installation(prefix.parent, [step])

@@ -11,11 +11,11 @@ from gradwire.benchmarks import pytorch_peer
 from gradwire.benchmarks.watched_job import GRADWIRE, step_of_short_job
 from gradwire.errors import GradwireError
 from gradwire.launcher import run_ranks
-from gradwire.launcher.namespaces import Hosts, NamespacesUnavailableError, linked_hosts
+from gradwire.launcher.namespaces import EmulatedHosts, NamespacesUnavailableError, linked_hosts
 
 
 class TwoHosts:
-    def __init__(self, hosts: Optional[Hosts]) -> None:
+    def __init__(self, hosts: Optional[EmulatedHosts]) -> None:
         self._hosts = hosts
         self.are_real = hosts is not None
 

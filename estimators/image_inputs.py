@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.classification.deep_images import stretched
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import list_files, quiet_decoders
 from gradwire.training import prediction_table
@@ -66,7 +66,7 @@ def predict_files(
     path: Optional[Path],
     out: Path,
     columns: Sequence[str],
-    predict: Callable[[Record], prediction_table.Row],
+    predict: Callable[[StoredExample], prediction_table.Row],
 ) -> int:
     """Writes predictions.csv, with a row for each image file: its name, and then `columns`."""
     prediction_table.require_replaceable(out, ["file", *columns])
@@ -92,8 +92,8 @@ def files_under(path: Path) -> Tuple[Path, List[Path]]:
     return path if path.is_dir() else path.parent, files
 
 
-def record_of(file: Path) -> Record:
+def record_of(file: Path) -> StoredExample:
     try:
-        return Record(file.read_bytes(), 0, str(file))
+        return StoredExample(file.read_bytes(), 0, str(file))
     except OSError as error:
         raise DataError(f"{file}: {error.strerror}.") from None

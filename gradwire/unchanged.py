@@ -11,7 +11,7 @@ from gradwire import drop_in
 from gradwire.cc_ops import kernel_choice
 from gradwire.compression import Communicator, Compressor, grace_from_params, registry
 from gradwire.compression.engine import state
-from gradwire.compression.engine.traffic import Exchanged, Traffic
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
 from gradwire.optimizers.averaging import updates
@@ -21,7 +21,7 @@ from gradwire.runtime.program import run_as_main
 from gradwire.user_code import Reference, is_reference
 
 
-class _Tally:
+class _ByteCount:
     """This rank's bytes, in all exchanges so far."""
 
     def __init__(self) -> None:
@@ -37,9 +37,11 @@ class _Tally:
         return True
 
     def watching(self, kind: Type[Communicator]) -> type:
-        def exchange_items(grc: Communicator, *args: Any, **kwargs: Any) -> Exchanged:
+        def exchange_items(grc: Communicator, *args: Any, **kwargs: Any) -> ExchangeResult:
             results, finite, traffic = kind.exchange_items(grc, *args, **kwargs)
-            return Exchanged(*state.commit([], [finite, self.watch(traffic)], results), traffic)
+            return ExchangeResult(
+                *state.commit([], [finite, self.watch(traffic)], results), traffic
+            )
 
         return type(kind.__name__, (kind,), {"exchange_items": exchange_items})
 
@@ -77,7 +79,7 @@ def with_kernels() -> None:
 
 def main() -> None:
     """Takes the settings as JSON, and then what would follow `python`."""
-    settings, tally = json.loads(sys.argv[1]), _Tally()
+    settings, tally = json.loads(sys.argv[1]), _ByteCount()
     options: Dict[str, Any] = settings.pop("optimizer")
     if is_reference(settings["compressor"]):
         settings["compressor"] = Reference.parse(settings["compressor"]).load_class(Compressor)

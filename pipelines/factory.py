@@ -38,7 +38,7 @@ class OpenedSource(NamedTuple):
     class_names: Sequence[str]
 
 
-class _Options(NamedTuple):
+class _SourceOptions(NamedTuple):
     held_out: bool
     training: bool
     preprocessing: Union[None, str, Callable[..., object]]
@@ -76,7 +76,7 @@ def open_source(
         image_size = checked_size(image_size)
     if channels is not None:
         check_channels(channels)
-    options = _Options(
+    options = _SourceOptions(
         held_out, training, preprocessing, image_size, channels, fast_mode, skip_bad_records
     )
     if isinstance(data, (str, os.PathLike)):
@@ -96,7 +96,7 @@ def open_source(
     return opened
 
 
-def _open_files(path: Path, options: _Options) -> OpenedSource:
+def _open_files(path: Path, options: _SourceOptions) -> OpenedSource:
     found = find_images(path, options.skip_bad_records).stretched()
     training, held_out = found.given_splits()
     images = held_out if options.held_out else training
@@ -106,7 +106,7 @@ def _open_files(path: Path, options: _Options) -> OpenedSource:
     return OpenedSource(_source(images, options), description, found.skipped, found.class_names)
 
 
-def _open_object(data: object, options: _Options) -> OpenedSource:
+def _open_object(data: object, options: _SourceOptions) -> OpenedSource:
     if options.held_out:
         raise UsageError("Only files have a held-out split. Give the held-out images themselves.")
     skipped: Sequence[str] = ()
@@ -129,7 +129,7 @@ def _open_object(data: object, options: _Options) -> OpenedSource:
     return OpenedSource(_source(images, options), f"{kind}: {len(images):,} images", skipped, names)
 
 
-def _source(images: LabelledImages, options: _Options) -> ExampleSource:
+def _source(images: LabelledImages, options: _SourceOptions) -> ExampleSource:
     channels = options.channels or (images.shape[2] if images.shape else 3)
     if callable(options.preprocessing):
         return FunctionImageSource(images, options.preprocessing, channels)
@@ -146,7 +146,7 @@ def _source(images: LabelledImages, options: _Options) -> ExampleSource:
     )
 
 
-def _open_masks(path: Path, options: _Options) -> OpenedSource:
+def _open_masks(path: Path, options: _SourceOptions) -> OpenedSource:
     preprocessing, channels = options.preprocessing, options.channels or 1
     if not callable(preprocessing) and preprocessing not in (None, "none"):
         raise UsageError(

@@ -36,7 +36,7 @@ class Order(NamedTuple):
     shuffle: bool = True
 
 
-class Step(NamedTuple):
+class BatchSpan(NamedTuple):
     position: int
     next_position: int
     dropped: int
@@ -69,7 +69,7 @@ class Schedule:
     def slots(self) -> Optional[int]:
         return None if self.steps is None else self.steps * self._stride
 
-    def step(self, number: int) -> Step:
+    def step(self, number: int) -> BatchSpan:
         if number < self._first_steps:
             epoch, start = self._first_epoch, self._offset + number * self._stride
         else:
@@ -80,7 +80,7 @@ class Schedule:
         end += dropped
         if number == 0 and not self._first_steps:  # Resumed with a larger step than is left.
             dropped += self._length - self._offset
-        return Step(epoch * self._length + start, epoch * self._length + end, dropped)
+        return BatchSpan(epoch * self._length + start, epoch * self._length + end, dropped)
 
     def places(self, slots: np.ndarray) -> Places:
         in_shard, shards = np.divmod(slots, self.shards)

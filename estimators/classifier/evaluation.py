@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.estimators.classifier.model_fn import TOP
-from gradwire.pipelines.classification.labelled import ImageSet, Record
+from gradwire.pipelines.classification.labelled import ImageSet, StoredExample
 from gradwire.pipelines.classification.preprocessing import Preprocessing
 from gradwire.training.task import Evaluation, Metrics, Picture, TrainedModel
 
@@ -24,7 +24,7 @@ def preprocessing_for(params: Mapping[str, Any], training: bool) -> Preprocessin
     )
 
 
-def model_input(record: Record, params: Mapping[str, Any]) -> np.ndarray:
+def model_input(record: StoredExample, params: Mapping[str, Any]) -> np.ndarray:
     """The pixels that the trained model takes for one record."""
     pixels = preprocessing_for(params, training=False).apply(record, 0)
     if pixels.dtype == np.uint8 and params["input_dtype"] != "uint8":

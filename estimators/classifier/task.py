@@ -15,7 +15,7 @@ from gradwire.gathering.members import most_frequent
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.classification.source import ImageSource
 from gradwire.training import prediction_table
 from gradwire.training.params import Params
@@ -83,7 +83,7 @@ class ClassifierTask(ImageTask):
         return held_out.evaluate(model)
 
     def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
-        def classify(record: Record) -> prediction_table.Row:
+        def classify(record: StoredExample) -> prediction_table.Row:
             outputs = model(model_input(record, self.params)[None])
             label = outputs["classes"][0]
             probability = round(float(outputs["probabilities"][0, label]), 6)

@@ -15,7 +15,7 @@ from gradwire.estimators.flow.params import PARAMS, PRESETS, check_settings
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
 from gradwire.graphs import per_graph
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.unlabelled.folders import open_unlabelled
 from gradwire.pipelines.unlabelled.patches import photograph_patches
 from gradwire.pipelines.unlabelled.source import PixelSource, fitted, shape_for
@@ -96,7 +96,7 @@ class FlowTask(ImageTask):
         return evaluation.evaluate(model, model.open_data().held_out)
 
     def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
-        def score(record: Record) -> prediction_table.Row:
+        def score(record: StoredExample) -> prediction_table.Row:
             outputs = model(fitted(record, self.params["image_shape"])[None])
             return [round(float(outputs["bits_per_dim"][0]), 6)]
 

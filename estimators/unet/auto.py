@@ -18,7 +18,7 @@ from gradwire.pipelines.segmentation.samples import (
     usual_validation_share,
 )
 from gradwire.training.params import Params
-from gradwire.training.task import Choice, Given
+from gradwire.training.task import Choice, Constraints
 
 SHRINKS = (1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
 
@@ -49,7 +49,7 @@ class Measures(NamedTuple):
 
 
 def choose(
-    images: Callable[[int, float], SegmentationSet], params: Params, given: Given
+    images: Callable[[int, float], SegmentationSet], params: Params, given: Constraints
 ) -> Dict[str, Choice]:
     """`images` opens the data with a number of channels. Held-out images are not measured."""
     choices: Dict[str, Choice] = {}

@@ -26,8 +26,8 @@ from gradwire.pipelines.segmentation.samples import SegmentationSet
 from gradwire.training.params import Params
 from gradwire.training.task import (
     Choice,
+    Constraints,
     Evaluation,
-    Given,
     Outputs,
     TaskData,
     TrainedModel,
@@ -50,7 +50,7 @@ class UNetTask(ImageTask):
         self._exported_point = OperatingPoint()
 
     def choose_params(
-        self, path: Optional[Path], skip_bad_records: bool, given: Given
+        self, path: Optional[Path], skip_bad_records: bool, given: Constraints
     ) -> Mapping[str, Choice]:
         def images(channels: int, validation_share: float) -> SegmentationSet:
             changes = {"input_channels": channels, "validation_share": validation_share}

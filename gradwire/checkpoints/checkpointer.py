@@ -17,7 +17,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints import lock, own_variables, variables
 from gradwire.checkpoints.aliases import cause_of
 from gradwire.checkpoints.file_transfer import FileTransfer
-from gradwire.checkpoints.inputs import Inputs, SavedInput
+from gradwire.checkpoints.inputs import SaveableIterators, SavedInput
 from gradwire.checkpoints.own_variables import Values
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
@@ -58,7 +58,7 @@ class Checkpointer:
         self._transfer = FileTransfer(self.channel)
         self._shared = variables.SharedVariables(self.channel, saver)
         self._own = own_variables.OwnVariables(self.channel)
-        self._iterators = Inputs()
+        self._iterators = SaveableIterators()
         self._inputs = inputs or self._iterators
         self._state = StateAccess()
         self._replicas = per_graph(Replicas)

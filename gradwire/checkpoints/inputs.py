@@ -22,7 +22,7 @@ class SavedInput:
         """Called only if `save` wrote files, in a job of as many ranks."""
 
 
-class Inputs(SavedInput):
+class SaveableIterators(SavedInput):
     """Of the default graph. Each rank reads its own data, so every rank saves its iterators."""
 
     def __init__(self) -> None:

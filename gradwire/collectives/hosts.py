@@ -12,7 +12,7 @@ from gradwire.errors import UsageError
 _wanted: Set[Optional[int]] = set()
 
 
-class Hosts(Group):
+class HostGroup(Group):
     """Each host is one member. Its ranks all hold the same tensor, and its first one sends it."""
 
     def __init__(self, hosts: List[List[int]], rank: int) -> None:
@@ -43,7 +43,7 @@ class Hosts(Group):
 
 
 class Levels(NamedTuple):
-    hosts: Hosts
+    hosts: HostGroup
     weight: float
     """This host's ranks over the mean number on a host."""
 
@@ -69,7 +69,7 @@ def levels(group: Group, ranks_per_host: Optional[int]) -> Optional[Levels]:
             "With preprocessing ranks, make the Hierarchical communicator on every rank, and "
             "before the first pipeline."
         )
-    across = Hosts(hosts, group.rank)
+    across = HostGroup(hosts, group.rank)
     return Levels(across, across.neighbours.size * len(hosts) / group.size)
 
 

@@ -25,7 +25,7 @@ class Roles(NamedTuple):
     """Each compute rank then trains a model of its own, and exchanges no gradients."""
 
 
-class _State:
+class _ProcessRoles:
     roles: Optional[Roles] = None
     hosts: List[str] = []  # noqa: RUF012 - it is replaced, and never changed.
     """That of each compute rank, if other ranks preprocess."""
@@ -37,11 +37,11 @@ before_preprocessing: List[Callable[[], None]] = []
 
 
 def current() -> Optional[Roles]:
-    return _State.roles
+    return _ProcessRoles.roles
 
 
 def is_ensemble() -> bool:
-    return _State.roles is not None and _State.roles.is_ensemble
+    return _ProcessRoles.roles is not None and _ProcessRoles.roles.is_ensemble
 
 
 def refuse_in_ensemble(name: str) -> None:
@@ -63,71 +63,77 @@ def world_local_size() -> int:
 
 def size() -> int:
     """The number of compute ranks: all ranks, unless a pipeline has dedicated preprocessors."""
-    return int(_horovod.size()) if _State.roles is None else _State.roles.compute_ranks
+    return (
+        int(_horovod.size()) if _ProcessRoles.roles is None else _ProcessRoles.roles.compute_ranks
+    )
 
 
 def hosts() -> List[str]:
     """That of each compute rank. Without dedicated preprocessors, all ranks must call it."""
-    return _State.hosts or _hosts_of_all_ranks()
+    return _ProcessRoles.hosts or _hosts_of_all_ranks()
 
 
 def local_size() -> int:
     """The number of compute ranks on this host."""
-    return _State.hosts.count(socket.gethostname()) if _State.hosts else int(_horovod.local_size())
+    return (
+        _ProcessRoles.hosts.count(socket.gethostname())
+        if _ProcessRoles.hosts
+        else int(_horovod.local_size())
+    )
 
 
 def cross_size() -> int:
     """The number of hosts that have a compute rank with this one's local rank."""
-    if not _State.hosts:
+    if not _ProcessRoles.hosts:
         return int(_horovod.cross_size())
-    return sum(count > _horovod.local_rank() for count in Counter(_State.hosts).values())
+    return sum(count > _horovod.local_rank() for count in Counter(_ProcessRoles.hosts).values())
 
 
 def is_homogeneous() -> bool:
     """Whether the hosts with compute ranks all have equally many."""
-    if not _State.hosts:
+    if not _ProcessRoles.hosts:
         return bool(_horovod.is_homogeneous())
-    return len(set(Counter(_State.hosts).values())) == 1
+    return len(set(Counter(_ProcessRoles.hosts).values())) == 1
 
 
 def members_of(process_set: hvd.ProcessSet) -> List[int]:
     """Horovod's own `init`, called again, would list all ranks in the global set."""
-    if _State.hosts and process_set.process_set_id == hvd.global_process_set.process_set_id:
+    if _ProcessRoles.hosts and process_set.process_set_id == hvd.global_process_set.process_set_id:
         return list(range(size()))
     return list(process_set.ranks)
 
 
 def assign(roles: Roles) -> None:
     """Every rank calls it, with the same roles."""
-    if _State.roles is not None:
-        if _State.roles != roles:
+    if _ProcessRoles.roles is not None:
+        if _ProcessRoles.roles != roles:
             raise UsageError(
-                f"An earlier pipeline gave this job {_describe(_State.roles)}, and this one asks "
-                f"for {_describe(roles)}. All pipelines of a job must agree."
+                f"An earlier pipeline gave this job {_describe(_ProcessRoles.roles)}, and this "
+                f"one asks for {_describe(roles)}. All pipelines of a job must agree."
             )
         return
     if roles.compute_ranks < world_size():
-        _State.hosts = _hosts_of_all_ranks()[: roles.compute_ranks]
+        _ProcessRoles.hosts = _hosts_of_all_ranks()[: roles.compute_ranks]
         _make_default(range(roles.compute_ranks))
         compat.patch_size(size)
-    _State.roles = roles
-    for action in before_preprocessing if _State.hosts else ():
+    _ProcessRoles.roles = roles
+    for action in before_preprocessing if _ProcessRoles.hosts else ():
         action()
 
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
     """What is built within exchanges nothing, as if each rank trained a model of its own."""
-    before, _State.roles = _State.roles, Roles(size(), is_ensemble=True)
+    before, _ProcessRoles.roles = _ProcessRoles.roles, Roles(size(), is_ensemble=True)
     try:
         yield
     finally:
-        _State.roles = before
+        _ProcessRoles.roles = before
 
 
 def reassert() -> None:
     """After Horovod's `init`, which may have been a second one."""
-    if _State.hosts:
+    if _ProcessRoles.hosts:
         default = hvd.global_process_set
         compat.patch_global_process_set(default.process_set_id, members_of(default))
 
@@ -136,15 +142,15 @@ def release() -> None:
     """Every rank calls it, and is then a compute rank again."""
     if hvd.is_initialized():
         _make_default(range(world_size()))
-    while _State.added:
-        hvd.remove_process_set(_State.added.popitem()[1])
+    while _ProcessRoles.added:
+        hvd.remove_process_set(_ProcessRoles.added.popitem()[1])
     forget()
 
 
 def forget() -> None:
     """For when Horovod has no process sets any more."""
     compat.patch_global_process_set(0, hvd.global_process_set.ranks)
-    _State.roles, _State.hosts, _State.added = None, [], {}
+    _ProcessRoles.roles, _ProcessRoles.hosts, _ProcessRoles.added = None, [], {}
 
 
 def has_process_set(ranks: List[int]) -> bool:
@@ -165,7 +171,7 @@ def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:
             wanted.process_set_id = number
             return wanted
     try:
-        _State.added[tuple(wanted.ranks)] = hvd.add_process_set(wanted)
+        _ProcessRoles.added[tuple(wanted.ranks)] = hvd.add_process_set(wanted)
     except ValueError as error:
         raise UsageError(
             "Preprocessing ranks need Horovod's dynamic process sets. Call gradwire's hvd.init(), "

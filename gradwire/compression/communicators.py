@@ -13,9 +13,21 @@ from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine import eager, exchange, transports
 from gradwire.compression.engine.codecs import ByteCodec
 from gradwire.compression.engine.per_tensor import call_with_name, divide
-from gradwire.compression.engine.plan import DenseRule, Fused, Plan, Step, fusable, is_fusable
-from gradwire.compression.engine.traffic import Exchanged, ring_share
-from gradwire.compression.engine.transaction import Item, Options, Transaction, current_or_own
+from gradwire.compression.engine.plan import (
+    DenseRule,
+    ExchangePlan,
+    Fused,
+    Step,
+    fusable,
+    is_fusable,
+)
+from gradwire.compression.engine.traffic import ExchangeResult, ring_share
+from gradwire.compression.engine.transaction import (
+    ExchangeOptions,
+    Item,
+    Transaction,
+    current_or_own,
+)
 from gradwire.compression.memory import Memory, NoneMemory, check_pair, usual_memory
 from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import all_finite
@@ -85,15 +97,15 @@ class Communicator:
         if Transaction.current() is not None:
             return self._step_in_turn(tensor, name or "")
         self.refuse_single_tensors()
-        return reduce_tensors(self, [tensor], name, Options(Group()), self._step_in_turn)[0]
+        return reduce_tensors(self, [tensor], name, ExchangeOptions(Group()), self._step_in_turn)[0]
 
     def exchange_items(
         self,
         items: Sequence[Item],
-        options: Options,
+        options: ExchangeOptions,
         local: Sequence[Gradient] = (),
         step: Optional[Step] = None,
-    ) -> Exchanged:
+    ) -> ExchangeResult:
         """Reduces `items` over the group. The results are theirs, in order, and then `local`.
 
         Args:
@@ -128,16 +140,16 @@ class Communicator:
 
     def _exchange(
         self,
-        plan: Plan,
+        plan: ExchangePlan,
         dense: DenseRule,
         items: Sequence[Item],
-        options: Options,
+        options: ExchangeOptions,
         local: Sequence[Gradient],
-    ) -> Exchanged:
+    ) -> ExchangeResult:
         return exchange.exchange(plan, dense, items, options, local)
 
-    def _plan(self, step: Optional[Step] = None) -> Plan:
-        return Plan(
+    def _plan(self, step: Optional[Step] = None) -> ExchangePlan:
+        return ExchangePlan(
             f"{type(self).__name__} with {type(self.compressor).__name__}",
             self.fused_plan(),
             step or self.step,
@@ -273,12 +285,12 @@ def reduce_tensors(
     grc: Communicator,
     tensors: Sequence[Gradient],
     name: Optional[str],
-    options: Options,
+    options: ExchangeOptions,
     step: Optional[Step] = None,
 ) -> List[Gradient]:
     """One exchange of tensors that are not an optimizer's, in any execution mode."""
 
-    def build(items: Sequence[Item], options: Options) -> List[Gradient]:
+    def build(items: Sequence[Item], options: ExchangeOptions) -> List[Gradient]:
         return grc.exchange_items(items, options, step=step).results
 
     tensors = [checked(each) if is_sparse(each) else tf.convert_to_tensor(each) for each in tensors]
@@ -309,7 +321,7 @@ def _name_by_shapes(tensors: Sequence[Gradient], memory: Memory) -> str:
     return name
 
 
-def _with_gradient(item: Item, result: Gradient, options: Options) -> Gradient:
+def _with_gradient(item: Item, result: Gradient, options: ExchangeOptions) -> Gradient:
     """As in Horovod, the gradient is reduced as the tensor was. It is not compressed."""
     if is_sparse(result) or not result.dtype.is_floating:
         return result

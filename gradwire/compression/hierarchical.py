@@ -10,9 +10,9 @@ from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.communicators import Allgather, Allreduce, Communicator, uncompressed
 from gradwire.compression.compressor import Compressor, Context, is_summable
 from gradwire.compression.engine import exchange
-from gradwire.compression.engine.plan import DenseRule, Plan, fusable
-from gradwire.compression.engine.traffic import Exchanged
-from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.engine.plan import DenseRule, ExchangePlan, fusable
+from gradwire.compression.engine.traffic import ExchangeResult
+from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.memory import Memory
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite
@@ -73,12 +73,12 @@ class Hierarchical(Communicator):
 
     def _exchange(
         self,
-        plan: Plan,
+        plan: ExchangePlan,
         dense: DenseRule,
         items: Sequence[Item],
-        options: Options,
+        options: ExchangeOptions,
         local: Sequence[Gradient],
-    ) -> Exchanged:
+    ) -> ExchangeResult:
         levels = hosts.levels(options.group, self.ranks_per_host) if items else None
         if levels is None:
             return super()._exchange(plan, dense, items, options, local)

@@ -25,7 +25,7 @@ _LIBRARIES = (
 )
 
 
-class Command(NamedTuple):
+class RankProgram(NamedTuple):
     request: Type[request.Request]
     run: Callable[[Any, Console], None]
     check: Callable[[Any], object] = lambda request: None
@@ -33,15 +33,15 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "train": Command(request.TrainRequest, train.train, train.check),
-    "evaluate": Command(request.UseRequest, evaluate.evaluate, Job.trained),
-    "predict": Command(request.UseRequest, predict.predict, Job.trained),
-    "sample": Command(request.SampleRequest, predict.sample, Job.trained),
-    "export": Command(request.UseRequest, predict.export, Job.trained),
-    "pipeline": Command(request.Request, pipeline.run_input, pipeline.check),
-    "tune": Command(request.TuneRequest, tune.tune, tune.check),
-    "compare": Command(request.CompareRequest, compare.take_turn, compare.check),
-    "estimate": Command(request.EstimateRequest, estimate.estimate),
+    "train": RankProgram(request.TrainRequest, train.train, train.check),
+    "evaluate": RankProgram(request.UseRequest, evaluate.evaluate, Job.trained),
+    "predict": RankProgram(request.UseRequest, predict.predict, Job.trained),
+    "sample": RankProgram(request.SampleRequest, predict.sample, Job.trained),
+    "export": RankProgram(request.UseRequest, predict.export, Job.trained),
+    "pipeline": RankProgram(request.Request, pipeline.run_input, pipeline.check),
+    "tune": RankProgram(request.TuneRequest, tune.tune, tune.check),
+    "compare": RankProgram(request.CompareRequest, compare.take_turn, compare.check),
+    "estimate": RankProgram(request.EstimateRequest, estimate.estimate),
 }
 
 

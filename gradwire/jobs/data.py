@@ -17,7 +17,7 @@ from gradwire.jobs.request import AUTO, JobFlags
 from gradwire.jobs.spec import JobSpec, preset_values
 from gradwire.training import sync
 from gradwire.training.params import Params, storable
-from gradwire.training.task import Given, TaskData
+from gradwire.training.task import Constraints, TaskData
 
 # Bounds on the time that a fingerprint of files takes.
 _LISTED_FILES, _READ_FILES, _READ_BYTES = 10_000, 100, 1 << 18
@@ -58,7 +58,7 @@ def with_params_chosen(spec: JobSpec, flags: JobFlags) -> JobSpec:
     spec = dataclasses.replace(spec, params=params)
     names = typed | {name for name in preset if params[name] != preset[name]}
     everyone = Group.of_all_ranks()
-    given = Given(names, everyone.size, spec.epochs, _params_at(spec.init_from))
+    given = Constraints(names, everyone.size, spec.epochs, _params_at(spec.init_from))
     task, skips = spec.task(trains=False), spec.on_bad_record == "skip"
     found = task.choose_params(_path_of(spec), skips, given)
     mine = {name: tuple(choice) for name, choice in found.items() if name not in names}

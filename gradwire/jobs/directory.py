@@ -48,7 +48,7 @@ class Claim:
                 )
 
 
-class Saved(NamedTuple):
+class FolderContents(NamedTuple):
     """What a job finds in its folder. Without a checkpoint, the settings are only defaults."""
 
     has_checkpoint: bool
@@ -56,13 +56,13 @@ class Saved(NamedTuple):
     ensemble: Optional[Ensemble]
 
 
-def read_on_all_ranks(model_dir: Path, flags: JobFlags) -> Saved:
+def read_on_all_ranks(model_dir: Path, flags: JobFlags) -> FolderContents:
     everyone = Group.of_all_ranks()
-    mine = read(model_dir, flags) if everyone.rank == 0 else Saved(False, None, None)
+    mine = read(model_dir, flags) if everyone.rank == 0 else FolderContents(False, None, None)
     return allgather_value(everyone, mine)[0]
 
 
-def read(model_dir: Path, flags: JobFlags) -> Saved:
+def read(model_dir: Path, flags: JobFlags) -> FolderContents:
     if (model_dir / stored.COMPARISON).exists():
         raise UsageError(
             f"{model_dir} holds a comparison. Each compressor's job is a folder in it."
@@ -85,7 +85,9 @@ def read(model_dir: Path, flags: JobFlags) -> Saved:
                 "Choose another --model-dir; --init-from takes the weights of one."
             )
     has_settings = (model_dir / stored.SETTINGS).exists()
-    return Saved(has_checkpoint, JobSpec.load(model_dir, flags) if has_settings else None, ensemble)
+    return FolderContents(
+        has_checkpoint, JobSpec.load(model_dir, flags) if has_settings else None, ensemble
+    )
 
 
 def save(model_dir: Path, spec: JobSpec, ensemble: Optional[Ensemble]) -> None:

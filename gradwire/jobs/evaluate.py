@@ -18,7 +18,7 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.data import Data, open_data
 from gradwire.jobs.job import Job, Member
 from gradwire.jobs.request import UseRequest
-from gradwire.jobs.results import Evaluated
+from gradwire.jobs.results import EvaluationResult
 from gradwire.jobs.spec import JobSpec, differences, is_same_data
 from gradwire.ownership import require_own
 from gradwire.pipelines.io.bad_records import require_most_readable
@@ -26,7 +26,7 @@ from gradwire.pipelines.io.events import EventFile
 from gradwire.runtime import leaving
 from gradwire.training.history import EVENTS_FOLDER
 from gradwire.training.task import Evaluation, Metrics
-from gradwire.training.trained import Model, Use
+from gradwire.training.trained import Model, ModelOptions
 
 
 def evaluate(request: UseRequest, console: Console) -> None:
@@ -73,10 +73,10 @@ def publish(
     """`trainings` has each member's figures. None takes those that were saved.
 
     `is_own` says that the data, the settings and the step are those that training ended with.
-    `of_command` goes into the models' `Use`.
+    `of_command` goes into the models' `ModelOptions`.
     """
     progress = functools.partial(console.on_progress, "evaluating")
-    use = Use(
+    use = ModelOptions(
         lambda: data.examples,
         job.spec.on_bad_record == "skip",
         trainings is None,
@@ -98,7 +98,7 @@ def publish(
     ]
     figures = trainings or saved
     training = results.of_ensemble(job, figures, members) if job.is_ensemble else figures[0]
-    outcome = results.Outcome(training, evaluated, is_own, is_new=trainings is not None)
+    outcome = results.MemberResult(training, evaluated, is_own, is_new=trainings is not None)
     results.publish(outcome, job, data, out, notes, console)
 
 
@@ -108,7 +108,7 @@ def during_training(
     """The leading metrics of a checkpoint. After SIGTERM there is no time for them."""
     if not all(allgather_object(is_wanted and not leaving.is_asked_to_stop())):
         return None
-    use = Use(lambda: data.examples, member.spec.on_bad_record == "skip")
+    use = ModelOptions(lambda: data.examples, member.spec.on_bad_record == "skip")
     with directory.with_weights(member.directory, step) as readable:
         saved = member._replace(weights=readable)
         with saved.model(use) as model:
@@ -122,7 +122,7 @@ def during_training(
     return leading
 
 
-def _score(model: Model) -> Evaluated:
+def _score(model: Model) -> EvaluationResult:
     model.skipped, model.attempted = [], 0
     evaluation = model.task.evaluate(model)
     if not isinstance(evaluation, Evaluation):
@@ -134,7 +134,7 @@ def _score(model: Model) -> Evaluated:
         name: value.item() if hasattr(value, "item") else value  # type: ignore[union-attr]
         for name, value in evaluation.metrics.items()
     }
-    return Evaluated(model.step, metrics, evaluation, skipped)
+    return EvaluationResult(model.step, metrics, evaluation, skipped)
 
 
 def _write_events(model_dir: Path, step: int, metrics: Metrics) -> None:

@@ -35,7 +35,7 @@ from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.training import loop
 from gradwire.training.params import Params, defaults_in
 from gradwire.training.task import TaskData
-from gradwire.training.trained import Model, Use, restored
+from gradwire.training.trained import Model, ModelOptions, restored
 
 __all__ = ["decode", "encode", "evaluate", "flow_model_fn", "train"]
 
@@ -148,7 +148,7 @@ def train(
         task = LoggedFlowTask({**params, "steps": pause}, log)
         feed = Feed(data.training, Order(seed, batch_size), Split(group.size), FeedOptions())
         step = loop.train(task, data, feed, plan).steps
-        with Model(task, directory, Use(lambda: data)) as model:
+        with Model(task, directory, ModelOptions(lambda: data)) as model:
             if step % periods[0] == 0 or step >= last:
                 log.validated(step, task.evaluate(model))
             elif report_samples:
@@ -192,7 +192,9 @@ def evaluate(
         report_samples=_SAMPLES if samples_filename else 0,
     )
     task = FlowTask({**params, "iw_images": len(data.held_out) if iw_images is None else iw_images})
-    with Model(task, user_path(restore_checkpoint), Use(lambda: data, is_thorough=True)) as model:
+    with Model(
+        task, user_path(restore_checkpoint), ModelOptions(lambda: data, is_thorough=True)
+    ) as model:
         evaluated = task.evaluate(model)
     if Group().rank == 0:
         if samples_filename:

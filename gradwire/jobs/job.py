@@ -14,7 +14,7 @@ from gradwire.jobs.request import JobFlags, UseRequest
 from gradwire.jobs.spec import JobSpec, differences, resolve
 from gradwire.training.history import Goal, History
 from gradwire.training.task import TaskData
-from gradwire.training.trained import Model, Use
+from gradwire.training.trained import Model, ModelOptions
 
 
 class Member(NamedTuple):
@@ -27,7 +27,9 @@ class Member(NamedTuple):
 
     is_as_trained: bool = True
 
-    def model(self, use: Use, voters: Sequence[Model] = (), folder: Optional[Path] = None) -> Model:
+    def model(
+        self, use: ModelOptions, voters: Sequence[Model] = (), folder: Optional[Path] = None
+    ) -> Model:
         self.spec.use_kernels(trains=False)
         task, source = self.spec.task(trains=False), self.weights or self.directory
         use = dataclasses.replace(use, is_as_trained=self.is_as_trained)
@@ -77,7 +79,7 @@ class Job(NamedTuple):
         return job._replace(members=members)
 
     @contextlib.contextmanager
-    def model(self, use: Use) -> Iterator[Model]:
+    def model(self, use: ModelOptions) -> Iterator[Model]:
         """For an ensemble, the vote of its members."""
         with contextlib.ExitStack() as stack:
             plain = dataclasses.replace(use, options={})

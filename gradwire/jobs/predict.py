@@ -12,7 +12,7 @@ from gradwire.jobs.data import open_data
 from gradwire.jobs.job import Job
 from gradwire.jobs.request import SampleRequest, UseRequest
 from gradwire.training import prediction_table
-from gradwire.training.trained import Use
+from gradwire.training.trained import ModelOptions
 
 
 def predict(request: UseRequest, console: Console) -> None:
@@ -59,10 +59,12 @@ def export(request: UseRequest, console: Console) -> None:
             console.say("TensorFlow's loader misreads that name. Move or link the folder first.")
 
 
-def _use(job: Job, request: UseRequest, console: Console, verb: str) -> Use:
+def _use(job: Job, request: UseRequest, console: Console, verb: str) -> ModelOptions:
     """Most models need no data for these commands, so it is opened only when one asks."""
     data = functools.lru_cache()(lambda: open_data(job.spec, console).examples)
     progress = functools.partial(console.on_progress, verb)
     own = functools.partial(job.open_own_data, request.job)
     skips = request.job.on_bad_record == "skip"
-    return Use(data, skips, on_progress=progress, options=request.options(), open_own_data=own)
+    return ModelOptions(
+        data, skips, on_progress=progress, options=request.options(), open_own_data=own
+    )

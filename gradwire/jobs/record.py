@@ -34,7 +34,7 @@ def read(model_dir: Path) -> List[Dict[str, Any]]:
     return []
 
 
-class Record:
+class RunRecord:
     """Of the present run. All ranks make one, and rank 0 writes it."""
 
     def __init__(

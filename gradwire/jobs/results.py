@@ -22,14 +22,14 @@ from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
 from gradwire.stack.onednn import onednn_prefix
 from gradwire.training.history import Goal, History, merge
-from gradwire.training.loop import Ending, Trained
+from gradwire.training.loop import Ending, TrainingSummary
 from gradwire.training.task import Evaluation, Metrics
 from gradwire.tune.advice import Settings, input_advice, step_advice
 
 _MOST_LEADING = 6
 
 
-class Evaluated(NamedTuple):
+class EvaluationResult(NamedTuple):
     step: int
     metrics: Metrics
     shown: Evaluation
@@ -37,9 +37,9 @@ class Evaluated(NamedTuple):
     """One message for each bad held-out record that was left out."""
 
 
-class Outcome(NamedTuple):
+class MemberResult(NamedTuple):
     training: Result
-    evaluated: Evaluated
+    evaluated: EvaluationResult
     is_own: bool
     """Whether the data, the settings and the step are those that training ended with."""
     is_new: bool
@@ -70,7 +70,9 @@ def of_split(split: Split) -> Result:
     }
 
 
-def of_training(trained: Trained, member: Member, split: Split, link: Optional[float]) -> Result:
+def of_training(
+    trained: TrainingSummary, member: Member, split: Split, link: Optional[float]
+) -> Result:
     ranks, model_dir = split.compute_ranks, member.directory
     result: Result = {
         "steps": trained.steps,
@@ -131,7 +133,9 @@ def of_earlier_training(model_dir: Path, step: int) -> Result:
     return result if result.get("steps") == step else {"steps": step}
 
 
-def of_ensemble(job: Job, trainings: Sequence[Result], evaluated: Sequence[Evaluated]) -> Result:
+def of_ensemble(
+    job: Job, trainings: Sequence[Result], evaluated: Sequence[EvaluationResult]
+) -> Result:
     """The figures of the first member's training, and a list of all the members."""
     members = [
         {"name": member.name, **training, "metrics": scores.metrics}
@@ -143,7 +147,7 @@ def of_ensemble(job: Job, trainings: Sequence[Result], evaluated: Sequence[Evalu
 
 
 def publish(
-    outcome: Outcome, job: Job, data: Data, out: Path, notes: List[str], console: Console
+    outcome: MemberResult, job: Job, data: Data, out: Path, notes: List[str], console: Console
 ) -> None:
     spec, (training, evaluated, _, _) = job.spec, outcome
     goal, headline = Goal.of(spec.task_class.METRICS), leading(spec, evaluated.metrics)

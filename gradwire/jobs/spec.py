@@ -9,7 +9,7 @@ from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tup
 from gradwire.cc_ops.kernel_choice import ONEDNN, STOCK, use_kernels
 from gradwire.compression import Compressor, grace_from_params, registry
 from gradwire.compression.catalog import AUTO, NAMES
-from gradwire.compression.planning.choosing import Choice
+from gradwire.compression.planning.choosing import Recommendation
 from gradwire.errors import DataError, GradwireWarning, UsageError, did_you_mean
 from gradwire.estimators import catalog
 from gradwire.files import as_argument, parsing, write_stored
@@ -164,7 +164,7 @@ class JobSpec:
         own = {**self.params, **self.derived_params}
         return {**flat, **{f"params.{key}" if key in flat else key: own[key] for key in own}}
 
-    def with_choice(self, choice: Choice) -> "JobSpec":
+    def with_choice(self, choice: Recommendation) -> "JobSpec":
         """Puts what `--compressor auto` has chosen in its place."""
         dense = {key: value for key, value in self.grace.items() if key not in _PARTS}
         grace = registry.complete({**dense, **choice.params})

@@ -22,10 +22,10 @@ from gradwire.jobs.data import (
     require_the_same_everywhere,
     with_params_chosen,
 )
-from gradwire.jobs.directory import Saved
+from gradwire.jobs.directory import FolderContents
 from gradwire.jobs.ensemble import Ensemble
 from gradwire.jobs.job import Job
-from gradwire.jobs.record import Record
+from gradwire.jobs.record import RunRecord
 from gradwire.jobs.request import AUTO, TrainRequest
 from gradwire.jobs.spec import JobSpec, is_same_data, refuse_contradictions, resolve
 from gradwire.models.devices import has_gpu
@@ -35,13 +35,13 @@ from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.runtime import leaving
 from gradwire.training import datasets, held_out, loop
-from gradwire.training.loop import Ending, Trained
+from gradwire.training.loop import Ending, TrainingSummary
 from gradwire.training.trained import CALIBRATION
 
 _FILES_OF_MODELS = {"unet": (CALIBRATION, "held_out.csv"), "ncf": ("ids.npz",)}
 
 
-class _Layout(NamedTuple):
+class _RankRoles(NamedTuple):
     split: Split
     ensemble: Optional[Ensemble]
 
@@ -63,7 +63,7 @@ def train(
     claim = directory.Claim(model_dir)
     saved = directory.read_on_all_ranks(model_dir, request.job)
     if not saved.has_checkpoint:
-        saved = Saved(False, None, None) if on_accepted else _as_recipe(saved, request)
+        saved = FolderContents(False, None, None) if on_accepted else _as_recipe(saved, request)
         if saved.spec:
             console.say(f"Settings: those in {model_dir / stored.SETTINGS}, and the flags")
     request = _continuing_ensemble(request, saved.ensemble)
@@ -105,7 +105,7 @@ def train(
     notes = _announce(job, split, saved.has_checkpoint, caveats, console)
 
     before = saved.spec if saved.has_checkpoint else None
-    record = Record(model_dir, request.command_line, before, spec, console)
+    record = RunRecord(model_dir, request.command_line, before, spec, console)
     try:
         trained = _run(job, data, split, request, console)
     except Exception as error:
@@ -126,9 +126,9 @@ def _files_to_write(request: TrainRequest, spec: JobSpec) -> List[str]:
     return names
 
 
-def _as_recipe(saved: Saved, request: TrainRequest) -> Saved:
+def _as_recipe(saved: FolderContents, request: TrainRequest) -> FolderContents:
     spec = saved.spec and saved.spec.as_recipe(request.job)
-    return Saved(
+    return FolderContents(
         False, spec, saved.ensemble if spec and request.layout.delivery != "shard" else None
     )
 
@@ -144,7 +144,7 @@ def _continuing_ensemble(request: TrainRequest, ensemble: Optional[Ensemble]) ->
     )
 
 
-def _resolved(request: TrainRequest, saved: Saved) -> JobSpec:
+def _resolved(request: TrainRequest, saved: FolderContents) -> JobSpec:
     spec = resolve(request.job, saved.spec and saved.spec.following_edits())
     if saved.spec and saved.has_checkpoint:
         spec = dataclasses.replace(spec, init_from=saved.spec.init_from)  # It has been used.
@@ -155,7 +155,7 @@ def _resolved(request: TrainRequest, saved: Saved) -> JobSpec:
 
 
 def _with_data(
-    spec: JobSpec, saved: Saved, model_dir: Path, console: Console
+    spec: JobSpec, saved: FolderContents, model_dir: Path, console: Console
 ) -> Tuple[JobSpec, Data]:
     spec.task()  # Refuses a compressor that may not be loaded.
     data = open_data(spec, console)
@@ -182,8 +182,8 @@ def _with_shared_kernels(spec: JobSpec) -> Tuple[JobSpec, List[str]]:
 
 
 def _layout_for(
-    request: TrainRequest, spec: JobSpec, data: Data, saved: Saved, split: Split
-) -> _Layout:
+    request: TrainRequest, spec: JobSpec, data: Data, saved: FolderContents, split: Split
+) -> _RankRoles:
     if data.examples:
         steps_per_epoch(len(data.examples.training), spec.params["batch_size"], split.shards)
     ensemble = None
@@ -196,10 +196,10 @@ def _layout_for(
         raise UsageError(
             f"{request.model_dir} holds {held}, not {wanted}. Choose another --model-dir."
         )
-    return _Layout(split, ensemble)
+    return _RankRoles(split, ensemble)
 
 
-def _check_schedule(request: TrainRequest, lay_out: Callable[[Split], _Layout]) -> None:
+def _check_schedule(request: TrainRequest, lay_out: Callable[[Split], _RankRoles]) -> None:
     for step, ranks in request.schedule:
         asker = f"--schedule {ranks}@step{step}"
         check_size(ranks, asker)
@@ -261,7 +261,7 @@ def _announce(
 
 def _run(
     job: Job, data: Data, split: Split, request: TrainRequest, console: Console
-) -> Optional[Trained]:
+) -> Optional[TrainingSummary]:
     """None on a rank that only preprocesses."""
     spec, rank, feed = job.spec, Group.of_all_ranks().rank, None
     if data.examples:
@@ -301,7 +301,7 @@ def _conclude(
     job: Job,
     data: Data,
     split: Split,
-    trained: Trained,
+    trained: TrainingSummary,
     request: TrainRequest,
     notes: List[str],
     console: Console,
@@ -327,7 +327,7 @@ def _conclude(
         evaluate.publish(job, by_rank[: len(job.members)], data, job.directory, notes, console)
 
 
-def _describe_ending(job: Job, trained: Trained) -> Optional[str]:
+def _describe_ending(job: Job, trained: TrainingSummary) -> Optional[str]:
     spec, step = job.spec, trained.steps
     if trained.ending is Ending.OUT_OF_PATIENCE:
         return (

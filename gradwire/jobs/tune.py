@@ -15,7 +15,7 @@ from gradwire.compression.catalog import AUTO
 from gradwire.compression.planning.choosing import (
     LADDER,
     UPDATES_LADDER,
-    Choice,
+    Recommendation,
     measure_and_choose,
 )
 from gradwire.errors import DataError, UsageError
@@ -24,7 +24,7 @@ from gradwire.graphs import session_config
 from gradwire.jobs import stored, weight_shapes
 from gradwire.jobs.console import Console
 from gradwire.jobs.data import Data, open_data, with_params_chosen
-from gradwire.jobs.directory import Saved
+from gradwire.jobs.directory import FolderContents
 from gradwire.jobs.request import LayoutFlags, Request, TrainRequest, TuneRequest
 from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.ownership import require_own
@@ -82,7 +82,9 @@ def with_compressor_chosen(spec: JobSpec, data: Data, split: Split, console: Con
     """Resolves `--compressor auto`. All ranks call it."""
     if spec.grace["compressor"] != AUTO:
         return spec
-    choice = Choice(0, {"compressor": "none"}, "auto chose none, as no gradients are exchanged.")
+    choice = Recommendation(
+        0, {"compressor": "none"}, "auto chose none, as no gradients are exchanged."
+    )
     if split.shards > 1:
         console.say("Timing a step, the link and the codecs")
         if data.examples:
@@ -104,7 +106,7 @@ def with_compressor_chosen(spec: JobSpec, data: Data, split: Split, console: Con
 
 
 def split_for_training(
-    request: TrainRequest, spec: JobSpec, data: Data, saved: Saved, console: Console
+    request: TrainRequest, spec: JobSpec, data: Data, saved: FolderContents, console: Console
 ) -> Split:
     """A resumed job keeps its split, since another number of compute ranks gives other weights."""
     model_dir, everyone = Path(request.model_dir), Group.of_all_ranks()

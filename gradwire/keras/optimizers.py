@@ -72,7 +72,7 @@ def create_distributed_optimizer(
     )
 
 
-class _Loader:
+class _OptimizerFactory:
     """Takes the place of an optimizer's class while Keras reads a model."""
 
     def __init__(
@@ -113,7 +113,9 @@ def load_model(
     for custom in custom_optimizers or ():
         name = custom.__name__
         classes[name.lower() if name.lower() in classes else name] = custom
-    table: Dict[str, object] = {name: _Loader(each, distribute) for name, each in classes.items()}
+    table: Dict[str, object] = {
+        name: _OptimizerFactory(each, distribute) for name, each in classes.items()
+    }
     table.update(custom_objects or {})
     # The reader of SavedModels sees only the scope, and not the argument.
     with tf.keras.utils.custom_object_scope(table):

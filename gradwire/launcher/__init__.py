@@ -1,9 +1,9 @@
 """Starts the ranks of a job and watches over them, using only the standard library.
 
-    launcher -> mpirun (-> its daemon on another host) -> one keeper a rank -> the rank
+    launcher -> mpirun (-> its daemon on another host) -> one agent a rank -> the rank
 
-Each keeper sends its rank's output, and how the rank ended, straight to the launcher. So the
-launcher knows the first cause of a failure, and a keeper knows when the launcher has died.
+Each agent sends its rank's output, and how the rank ended, straight to the launcher. So the
+launcher knows the first cause of a failure, and an agent knows when the launcher has died.
 """
 
 from gradwire.launcher.hosts import read_hosts

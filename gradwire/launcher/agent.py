@@ -14,7 +14,7 @@ from typing import Dict, List, Optional
 
 from gradwire.errors import SetupError
 from gradwire.launcher.channel import Channel, Message, MessageReader
-from gradwire.launcher.process_state import BUSY, Vitals
+from gradwire.launcher.process_state import BUSY, ProcessWatch
 from gradwire.launcher.rendezvous import INVITATION, connect
 from gradwire.runtime.failure import REPORT_PIPE
 from gradwire.runtime.placement import ALONE, find_placement
@@ -33,7 +33,7 @@ _REPORTS = 0  # Beside streams 1 and 2.
 _MPI_STARTED = re.compile(rb"/mca_pml_|/(vader|sm)_segment\.")
 
 
-class Keeper:
+class Agent:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._rank: Optional["subprocess.Popen[bytes]"] = None
@@ -45,7 +45,7 @@ class Keeper:
         self._has_told = False
         self._joined = False
         self._next_look = 0.0
-        self._vitals: Optional[Vitals] = None
+        self._watch: Optional[ProcessWatch] = None
         self._beat_seconds = 0.0
         self._next_beat = 0.0
 
@@ -102,11 +102,11 @@ class Keeper:
                 self._rank.send_signal(message["number"])
 
     def _start(self, command: List[str], variables: Dict[str, str]) -> None:
-        die_with_keeper = signal_on_parent_death(signal.SIGKILL)
+        die_with_agent = signal_on_parent_death(signal.SIGKILL)
 
         def prepare() -> None:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGINT])
-            die_with_keeper()
+            die_with_agent()
 
         write_ends = {}
         for stream in (_REPORTS, 1, 2):
@@ -120,7 +120,7 @@ class Keeper:
             pass_fds=[write_ends[_REPORTS]],
             preexec_fn=prepare,
         )
-        self._vitals = Vitals(self._rank.pid)
+        self._watch = ProcessWatch(self._rank.pid)
         for write_end in write_ends.values():
             os.close(write_end)
 
@@ -162,7 +162,7 @@ class Keeper:
         """Goes on after the rank has ended: only a link that carries something is seen to die."""
         if self._beat_seconds and time.monotonic() >= self._next_beat:
             self._next_beat = time.monotonic() + self._beat_seconds
-            state = self._vitals.look() if self._vitals and self._rank else BUSY
+            state = self._watch.look() if self._watch and self._rank else BUSY
             self._channel.send(kind="beat", state=state)
 
     def _look_for_mpi(self, process: int) -> None:
@@ -182,6 +182,6 @@ def main() -> None:
     except SetupError as error:
         sys.exit(f"gradwire: {error}")  # The launcher shows it with mpirun's log.
     try:
-        Keeper(Channel(connection)).serve()
+        Agent(Channel(connection)).serve()
     finally:
         kill_descendants()

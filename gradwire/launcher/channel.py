@@ -1,20 +1,20 @@
-"""Messages between the launcher and a keeper: JSON objects, one a line, each with a `kind`.
+"""Messages between the launcher and an agent: JSON objects, one a line, each with a `kind`.
 
 From the launcher:
     start     `command` and `variables` for the rank; `beat_seconds`; `patience` with a dead link
     signal    `number`: to be sent to the rank
-From a keeper:
+From an agent:
     hello     `rank`
     output    `stream` (1 or 2) and `text`: bytes, as Latin-1
-    beat      `state`: what the rank is doing, as `Vitals` sees it
+    beat      `state`: what the rank is doing, as `ProcessWatch` sees it
     joined    the rank has started MPI
     finished  the rank's program has returned, though its process may still be waiting for MPI
     failed    `failure`: the fields of a `Failure`
-    terminated  the keeper was sent SIGTERM, and not by mpirun
+    terminated  the agent was sent SIGTERM, and not by mpirun
     ended     `return_code`, as `Popen` gives it; `evicted` if mpirun ended the rank
 and what gradwire.runtime.leaving reports.
 
-A closed connection tells a keeper to kill whatever is left of its rank, and to exit.
+A closed connection tells an agent to kill whatever is left of its rank, and to exit.
 """
 
 import contextlib

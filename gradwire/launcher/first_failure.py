@@ -1,4 +1,4 @@
-"""Works out the first cause of a failed job from what the keepers report, in order of arrival."""
+"""Works out the first cause of a failed job from what the agents report, in order of arrival."""
 
 import contextlib
 import signal
@@ -47,7 +47,7 @@ class Verdict:
                 self.fail(rank, _failure_from_exit(message["return_code"]))
 
     def lose(self, rank: int) -> None:
-        """Notes that a rank was ended together with its keeper, which is what mpirun does."""
+        """Notes that a rank was ended together with its agent, which is what mpirun does."""
         self.fail(rank, LOST)
 
     def first_cause(self) -> Optional[Tuple[int, Failure]]:

@@ -1,9 +1,9 @@
-"""Tells a frozen rank from a slow one, by the keepers' beats and Horovod's stall warnings."""
+"""Tells a frozen rank from a slow one, by the agents' beats and Horovod's stall warnings."""
 
 import time
 from typing import Dict, Optional, Set, Tuple
 
-from gradwire.launcher import process_state as vitals
+from gradwire.launcher import process_state
 from gradwire.launcher.stalls import StallLog
 from gradwire.runtime.failure import Failure
 
@@ -14,13 +14,15 @@ _FRESH_SECONDS = 1.0
 _LONGEST_TICK_SECONDS = 0.3
 
 _CAUSES = {
-    vitals.STOPPED: "its process has been stopped by a signal, such as SIGSTOP,",
-    vitals.STUCK: "its process has been stuck in the kernel, as on a dead disk or file server,",
+    process_state.STOPPED: "its process has been stopped by a signal, such as SIGSTOP,",
+    process_state.STUCK: (
+        "its process has been stuck in the kernel, as on a dead disk or file server,"
+    ),
 }
 
 
 def beat_seconds(timeout: float) -> float:
-    """How often keepers report. 0 is never."""
+    """How often agents report. 0 is never."""
     return min(1.0, max(0.2, timeout / 4)) if timeout else 0
 
 
@@ -28,7 +30,7 @@ class FreezeWatch:
     """Counts only the time for which the launcher was awake, so a suspended job is not frozen.
 
     Args:
-        timeout: for a rank that cannot run, or whose keeper is silent. 0 turns the watch off.
+        timeout: for a rank that cannot run, or whose agent is silent. 0 turns the watch off.
         idle_timeout: for a job in which no rank works, while some wait for another.
         stall_check: the seconds between Horovod's warnings if we have set them, or else None.
     """
@@ -46,9 +48,9 @@ class FreezeWatch:
         self._states: Dict[int, Tuple[str, float]] = {}
 
     def hear(self, rank: int, state: Optional[str]) -> None:
-        """Any message is a sign of the keeper's life. A beat also has the rank's state."""
+        """Any message is a sign of the agent's life. A beat also has the rank's state."""
         self._heard[rank] = self._awake
-        if state == vitals.BUSY and rank in self._live:
+        if state == process_state.BUSY and rank in self._live:
             self._stalls.forget()
         if state and state != self._states.get(rank, ("", 0))[0]:
             self._states[rank] = (state, self._awake)
@@ -77,7 +79,7 @@ class FreezeWatch:
             cause = "mpirun, which first waits for every host, has not started it"
             return _frozen(cause, limit) if self._awake > limit else None
         if self._awake - self._heard[rank] > self._timeout + beat_seconds(self._timeout):
-            return _frozen("its keeper or its host has been silent", self._timeout)
+            return _frozen("its agent or its host has been silent", self._timeout)
         for state, cause in _CAUSES.items():
             if self._has_been(rank, state, self._timeout):
                 return _frozen(cause, self._timeout)
@@ -90,7 +92,7 @@ class FreezeWatch:
     def _find_hung(self) -> Optional[Tuple[int, Failure]]:
         seconds = self._idle_timeout
         # While any rank works, the others may be waiting for it, directly or through a third.
-        if not all(self._has_been(rank, vitals.IDLE, seconds) for rank in self._live):
+        if not all(self._has_been(rank, process_state.IDLE, seconds) for rank in self._live):
             return None
         absence = self._stalls.most_missed()
         # Horovod repeats its warning for as long as the wait lasts, and an old one proves nothing.

@@ -1,4 +1,4 @@
-"""Starts mpirun, which starts one keeper a rank, and ends it."""
+"""Starts mpirun, which starts one agent a rank, and ends it."""
 
 import os
 import signal
@@ -22,16 +22,16 @@ class Launch(NamedTuple):
     """What stays the same when a job is started again.
 
     Attributes:
-        mpirun, keeper, command: the command lines of mpirun, of each keeper and of each rank.
+        mpirun, agent, command: the command lines of mpirun, of each agent and of each rank.
         host_file: the text of one, for hosts that mpirun's command line cannot describe.
         most_ranks: 0 if there is no limit.
-        addresses: where keepers on other hosts find this one. Empty for a job on one host.
+        addresses: where agents on other hosts find this one. Empty for a job on one host.
         freeze_seconds, idle_seconds, stall_check: as `FreezeWatch` takes them.
         is_script: whether the command is a user's program, and not one of gradwire's.
     """
 
     mpirun: List[str]
-    keeper: List[str]
+    agent: List[str]
     command: List[str]
     environ: Dict[str, str]
     host_file: str = ""
@@ -65,7 +65,7 @@ class Mpirun:
         self._host_file.write(launch.host_file)
         hosts = ["--hostfile", self._host_file.name] if launch.host_file else []
         self._process = subprocess.Popen(
-            [*launch.mpirun, *hosts, "-np", str(ranks), *launch.keeper],
+            [*launch.mpirun, *hosts, "-np", str(ranks), *launch.agent],
             env={**launch.environ, INVITATION: invitation},
             stdout=log,
             stderr=log,

@@ -61,7 +61,7 @@ class Counters(NamedTuple):
     received: int
 
 
-class Hosts:
+class EmulatedHosts:
     """Made by `linked_hosts`. A host is given by its number, from 0."""
 
     def __init__(self, count: int, folder: Path, as_user: bool, cores_each: int) -> None:
@@ -213,7 +213,7 @@ def linked_hosts(
     as_user: Optional[bool] = None,
     one_core_each: bool = False,
     shares_cores: bool = False,
-) -> Iterator[Hosts]:
+) -> Iterator[EmulatedHosts]:
     """Makes hosts named host0, host1, ..., and at the end kills what still runs on them.
 
     Args:
@@ -234,7 +234,9 @@ def linked_hosts(
     cores_each = (
         max(1, len(os.sched_getaffinity(0)) // count) if shares_cores else int(one_core_each)
     )
-    hosts = Hosts(count, folder, os.geteuid() != 0 if as_user is None else as_user, cores_each)
+    hosts = EmulatedHosts(
+        count, folder, os.geteuid() != 0 if as_user is None else as_user, cores_each
+    )
     try:
         hosts._build(private)
         if mbits is not None:

@@ -12,7 +12,7 @@ from gradwire.runtime.processes import shell_exit_code
 _FINAL_CODES = (UsageError.exit_code, 128 + signal.SIGINT)
 
 
-class Outcome(NamedTuple):
+class ExitReport(NamedTuple):
     """`summary` is the last line, and `details` go before it."""
 
     exit_code: int
@@ -22,18 +22,18 @@ class Outcome(NamedTuple):
     resize: Optional[Tuple[int, str]] = None
 
 
-def of_saved(step: int) -> Outcome:
-    return Outcome(STOPPED_EXIT_CODE, f"stopped by SIGTERM; step {step} is saved.")
+def of_saved(step: int) -> ExitReport:
+    return ExitReport(STOPPED_EXIT_CODE, f"stopped by SIGTERM; step {step} is saved.")
 
 
-def of_interruption(interruption: Interruption, why_unsaved: Optional[str]) -> Outcome:
+def of_interruption(interruption: Interruption, why_unsaved: Optional[str]) -> ExitReport:
     """`why_unsaved` is None unless the ranks were given time to save."""
     ending = f"nothing was saved, as {why_unsaved}" if why_unsaved else "all ranks have ended."
-    return Outcome(128 + interruption.number, f"{interruption.describe()}; {ending}")
+    return ExitReport(128 + interruption.number, f"{interruption.describe()}; {ending}")
 
 
-def of_failure(rank: int, failure: Failure, mpirun_log: str) -> Outcome:
-    return Outcome(
+def of_failure(rank: int, failure: Failure, mpirun_log: str) -> ExitReport:
+    return ExitReport(
         failure.exit_code,
         f"error on rank {rank}: {failure.cause}",
         mpirun_log + failure.traceback,
@@ -41,15 +41,15 @@ def of_failure(rank: int, failure: Failure, mpirun_log: str) -> Outcome:
     )
 
 
-def of_mpirun(return_code: int, log: str, had_started: bool) -> Outcome:
+def of_mpirun(return_code: int, log: str, had_started: bool) -> ExitReport:
     """An mpirun that gives up before it has started a rank would only do so again."""
     code = shell_exit_code(return_code) or 1
     summary = f"error: mpirun ended with code {code}."
-    return Outcome(code, summary, log, may_restart=had_started or return_code < 0)
+    return ExitReport(code, summary, log, may_restart=had_started or return_code < 0)
 
 
-def of_normal_end(departure: Departure, most_ranks: int) -> Outcome:
+def of_normal_end(departure: Departure, most_ranks: int) -> ExitReport:
     if departure.has_stopped:
-        return Outcome(STOPPED_EXIT_CODE, "stopped by SIGTERM; no rank named a saved step.")
+        return ExitReport(STOPPED_EXIT_CODE, "stopped by SIGTERM; no rank named a saved step.")
     fault = departure.resize_fault(most_ranks)
-    return Outcome(1, f"error: {fault}") if fault else Outcome(0, resize=departure.resize())
+    return ExitReport(1, f"error: {fault}") if fault else ExitReport(0, resize=departure.resize())

@@ -17,7 +17,7 @@ _HALTED = {b"T": STOPPED, b"D": STUCK}
 _Times = Dict[Tuple[int, int], float]
 
 
-class Vitals:
+class ProcessWatch:
     def __init__(self, process: int) -> None:
         self._process = process
         self._times: _Times = {}

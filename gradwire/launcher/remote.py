@@ -93,7 +93,7 @@ def spread(
     return launch._replace(
         mpirun=mpirun,
         host_file=host_file,
-        keeper=[*with_paths, *launch.keeper],
+        agent=[*with_paths, *launch.agent],
         environ=environ,
         addresses=addresses_on(interface),
     )

@@ -1,11 +1,11 @@
-"""How keepers find their launcher, and how each side knows that the other belongs to the job.
+"""How agents find their launcher, and how each side knows that the other belongs to the job.
 
 On one host they meet at an abstract socket, which leaves no file behind. Across hosts they meet
 over TCP, and prove to each other that they know the job's secret, without sending it:
 
-    launcher -> keeper   a nonce
-    keeper -> launcher   a nonce, and the keeper's proof over both
-    launcher -> keeper   the launcher's proof over both
+    launcher -> agent   a nonce
+    agent -> launcher   a nonce, and the agent's proof over both
+    launcher -> agent   the launcher's proof over both
 """
 
 import hmac
@@ -31,7 +31,7 @@ class Listener:
     """The launcher's end. Its sockets are in `selector` with this object as their data.
 
     Args:
-        addresses: this host's, for keepers to try in turn. Empty if all are on this host.
+        addresses: this host's, for agents to try in turn. Empty if all are on this host.
     """
 
     def __init__(self, selector: selectors.BaseSelector, addresses: Sequence[str]) -> None:
@@ -51,7 +51,7 @@ class Listener:
         selector.register(self._socket, selectors.EVENT_READ, self)
 
     def admit(self, ready: object) -> Optional[socket.socket]:
-        """Serves a socket that is ready. Returns a connection once it is known to be a keeper's."""
+        """Serves a socket that is ready. Returns a connection once it is known to be an agent's."""
         if ready is self._socket:
             return self._accept()
         if isinstance(ready, socket.socket) and ready in self._strangers:
@@ -92,7 +92,7 @@ class Listener:
                 self._strangers[connection] = (nonce, answer)
                 return None
             nonces, proof = nonce + answer[:_TOKEN_BYTES], answer[_TOKEN_BYTES:]
-            if hmac.compare_digest(proof, _proof(self._secret, b"keeper", nonces)):
+            if hmac.compare_digest(proof, _proof(self._secret, b"agent", nonces)):
                 connection.sendall(_proof(self._secret, b"launcher", nonces))
                 return self._forget(connection)
         except OSError:
@@ -107,7 +107,7 @@ class Listener:
 
 
 def connect(invitation: str) -> socket.socket:
-    """The keeper's end."""
+    """The agent's end."""
     place = json.loads(invitation)
     if "name" in place:
         connection = socket.socket(socket.AF_UNIX)
@@ -131,7 +131,7 @@ def _introduce(address: Tuple[str, int], secret: bytes) -> socket.socket:
         connection.settimeout(_ANSWER_SECONDS)
         own = os.urandom(_TOKEN_BYTES)
         nonces = _read_token(connection) + own
-        connection.sendall(own + _proof(secret, b"keeper", nonces))
+        connection.sendall(own + _proof(secret, b"agent", nonces))
         if not hmac.compare_digest(_read_token(connection), _proof(secret, b"launcher", nonces)):
             raise ConnectionError("another program answers")
         connection.settimeout(None)

@@ -28,7 +28,7 @@ from gradwire.stack import Stack, ensure_stack
 from gradwire.stack.choice import is_our_program
 
 # Without the working folder on its path, where a user's file could shadow a standard module.
-_KEEPER = "import sys; del sys.path[0]; from gradwire.launcher.agent import main; main()"
+_AGENT = "import sys; del sys.path[0]; from gradwire.launcher.agent import main; main()"
 
 # Given as variables, not as flags of mpirun, so that the user's own can win.
 _MPIRUN_DEFAULTS = {
@@ -37,7 +37,7 @@ _MPIRUN_DEFAULTS = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     # Bound to one core, a rank would have all of its threads on it.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
-    # The keepers join output into lines, and a rank that is killed has none left in a buffer.
+    # The agents join output into lines, and a rank that is killed has none left in a buffer.
     "PYTHONUNBUFFERED": "1",
 }
 
@@ -158,7 +158,7 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
     apply_defaults(environ, defaults)
     launch = Launch(
         mpirun=[_open_mpirun(stack), *_ONLY_OUR_HOSTS],
-        keeper=[str(stack.python), "-c", _KEEPER],
+        agent=[str(stack.python), "-c", _AGENT],
         command=stack.command(python_args),
         environ=environ,
         most_ranks=options.slots,
@@ -183,7 +183,7 @@ def _on_loopback(launch: Launch, stack: Stack) -> Launch:
     theirs = launch.environ.get("LD_PRELOAD", "")
     return launch._replace(
         mpirun=["env", f"LD_PRELOAD={theirs} {stack.loopback_library}", *launch.mpirun],
-        keeper=["env", f"LD_PRELOAD={theirs}", *launch.keeper],
+        agent=["env", f"LD_PRELOAD={theirs}", *launch.agent],
     )
 
 

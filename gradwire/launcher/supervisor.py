@@ -1,4 +1,4 @@
-"""Starts a job once, listens to the keepers, and ends the whole job when one rank fails."""
+"""Starts a job once, listens to the agents, and ends the whole job when one rank fails."""
 
 import selectors
 import signal
@@ -12,7 +12,7 @@ from gradwire.launcher.first_failure import LOST, Verdict
 from gradwire.launcher.freezing import FreezeWatch, beat_seconds
 from gradwire.launcher.mpirun import Launch, Mpirun
 from gradwire.launcher.options import JobOptions
-from gradwire.launcher.outcome import Outcome
+from gradwire.launcher.outcome import ExitReport
 from gradwire.launcher.output import Output
 from gradwire.launcher.remote import forwarded
 from gradwire.launcher.rendezvous import Listener
@@ -25,9 +25,9 @@ _STOP_SECONDS = 3.0  # For ranks to obey a signal before they are killed.
 
 def supervise(
     launch: Launch, ranks: int, options: JobOptions, output: Output, interruption: Interruption
-) -> Outcome:
-    """Runs mpirun, which starts keepers, and has each of them run the command."""
-    job = _Job(launch, ranks, options, output, interruption)
+) -> ExitReport:
+    """Runs mpirun, which starts agents, and has each of them run the command."""
+    job = _Supervisor(launch, ranks, options, output, interruption)
     with tempfile.TemporaryFile() as mpirun_log:
         mpirun = Mpirun(launch, ranks, job.invitation, mpirun_log)
         try:
@@ -39,7 +39,7 @@ def supervise(
         return job.conclude(mpirun, early_log)
 
 
-class _Job:
+class _Supervisor:
     """A job runs, may then be saving after SIGTERM, and may then be ending by force."""
 
     def __init__(
@@ -58,7 +58,7 @@ class _Job:
         self._selector = selectors.DefaultSelector()
         self._listener = Listener(self._selector, launch.addresses)
         self.invitation = self._listener.invitation
-        self._keepers: Dict[Channel, int] = {}
+        self._agents: Dict[Channel, int] = {}
         self._has_started = False
         self._joined: Set[int] = set()
         self._ended: Set[int] = set()
@@ -104,16 +104,16 @@ class _Job:
                     f"gradwire: the ranks have {self._options.stop_timeout:g} s to end "
                     "(--stop-timeout). Ctrl-C kills them now.\n"
                 )
-            if mpirun_has_gone and not events and not self._keepers:
+            if mpirun_has_gone and not events and not self._agents:
                 return
 
     def hang_up(self) -> None:
-        for channel in list(self._keepers):
+        for channel in list(self._agents):
             self._close(channel)
         self._listener.close()
         self._selector.close()
 
-    def conclude(self, mpirun: Mpirun, early_log: str) -> Outcome:
+    def conclude(self, mpirun: Mpirun, early_log: str) -> ExitReport:
         """`early_log` lacks mpirun's complaints about the way in which we have ended the job."""
         self._output.flush(everything=True)
         blamed = self._verdict.first_cause()
@@ -124,7 +124,7 @@ class _Job:
         if self._is_interrupted or (self._interruption.number and not is_own_failure):
             return outcome.of_interruption(self._interruption, self._why_unsaved())
         if self._output.is_broken:
-            return Outcome(128 + signal.SIGPIPE, "error: the job's output could not be written.")
+            return ExitReport(128 + signal.SIGPIPE, "error: the job's output could not be written.")
         if blamed:
             rank, failure = blamed
             # Only mpirun can say more about a rank that reported nothing itself.
@@ -151,12 +151,12 @@ class _Job:
         if connection:
             channel = Channel(connection)
             self._selector.register(channel, selectors.EVENT_READ, channel)
-            self._keepers[channel] = -1
+            self._agents[channel] = -1
 
     def _receive(self, channel: Channel) -> None:
         messages = channel.receive()
         if messages is None:
-            rank = self._keepers[channel]
+            rank = self._agents[channel]
             if rank >= 0 and rank not in self._ended:
                 self._ended.add(rank)
                 if self._stop_deadline is None:
@@ -167,7 +167,7 @@ class _Job:
             self._handle(channel, message)
 
     def _handle(self, channel: Channel, message: Message) -> None:
-        kind, rank = message["kind"], self._keepers[channel]
+        kind, rank = message["kind"], self._agents[channel]
         if kind == "hello":
             rank = message["rank"]
             self._welcome(channel, rank)
@@ -191,7 +191,7 @@ class _Job:
             self._verdict.record(rank, message)
 
     def _welcome(self, channel: Channel, rank: int) -> None:
-        self._keepers[channel] = rank
+        self._agents[channel] = rank
         self._has_started = True
         if self._stop_deadline is None and not self._is_interrupted:
             channel.send(
@@ -209,7 +209,7 @@ class _Job:
             self._is_interrupted = True
             if self._departure.stoppable - self._ended and not self._interruption.is_urgent:
                 self._save_deadline = time.monotonic() + self._options.stop_timeout
-                for channel in self._keepers:
+                for channel in self._agents:
                     channel.send(kind="signal", number=int(signal.SIGTERM))
         if self.is_complete:
             return
@@ -242,7 +242,7 @@ class _Job:
         if self._is_interrupted and self._save_deadline is None and self._launch.is_script:
             self._notice_time = self._stop_deadline
             self._stop_deadline = time.monotonic() + self._options.stop_timeout
-        for channel, rank in self._keepers.items():
+        for channel, rank in self._agents.items():
             if self._interruption.number == signal.SIGINT:
                 number = signal.SIGINT
             elif rank in self._departure.stoppable:
@@ -258,11 +258,11 @@ class _Job:
         another rank has started MPI by then. Told sooner, it lets the others wait for ever.
         """
         if self._joined - self._ended and not self._verdict.has_echo:
-            for channel, rank in list(self._keepers.items()):
+            for channel, rank in list(self._agents.items()):
                 if rank in self._ended:
                     self._close(channel)
 
     def _close(self, channel: Channel) -> None:
         self._selector.unregister(channel)
-        del self._keepers[channel]
+        del self._agents[channel]
         channel.close()

@@ -12,23 +12,23 @@ from gradwire.collectives.group import collective_name
 from gradwire.compression.engine import state
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.exchange import all_ranks_agree, rerouted
-from gradwire.compression.engine.traffic import Exchanged, Traffic
-from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic
+from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.graphs import all_finite, per_graph
 from gradwire.sparse import Gradient, densify, is_sparse, rows_of
 
-Exchange = Callable[[Sequence[Item], Options], Exchanged]
+Exchange = Callable[[Sequence[Item], ExchangeOptions], ExchangeResult]
 
 
 class Accumulated(NamedTuple):
-    exchanged: Exchanged
+    exchanged: ExchangeResult
     """Zeros on a pass that only adds to the sums."""
     is_due: tf.Tensor
     """Whether the wrapped optimizer must see this pass: to apply it, or to learn of an overflow."""
 
 
 def accumulate(
-    exchange: Exchange, items: Sequence[Item], options: Options, passes: int, average: bool
+    exchange: Exchange, items: Sequence[Item], options: ExchangeOptions, passes: int, average: bool
 ) -> Accumulated:
     keys = sorted(item.key for item in items)
     registry, owner = per_graph(state.RankState), object()
@@ -54,15 +54,15 @@ def accumulate(
             for item, total in zip(items, totals)
         ]
 
-    def exchange_sums(totals: List[tf.Tensor]) -> Exchanged:
+    def exchange_sums(totals: List[tf.Tensor]) -> ExchangeResult:
         typed = rerouted(items, as_given(totals))
         # Dividing first keeps the residuals in the units of the gradient that is applied.
         return exchange(typed, options._replace(prescale=1 / passes if average else 1.0))
 
-    def wait(totals: List[tf.Tensor]) -> Exchanged:
+    def wait(totals: List[tf.Tensor]) -> ExchangeResult:
         with tf.control_dependencies([tf.identity(totals[0])]):
             zeros, nothing = list(map(_zeros_like, items, totals)), tf.constant(0, tf.int64)
-            return Exchanged(zeros, tf.constant(True), Traffic(nothing, nothing, nothing))
+            return ExchangeResult(zeros, tf.constant(True), Traffic(nothing, nothing, nothing))
 
     totals = [tf.cast(total, item.tensor.dtype) for item, total in zip(items, sums)]
     values, arrived, counted = either(is_last, totals, exchange_sums, wait)
@@ -75,7 +75,7 @@ def accumulate(
     with tf.control_dependencies(staged):
         _, committed = state.commit([*slots, count_slot], [finite])
     values, all_well = state.commit([], [committed, arrived], values)
-    return Accumulated(Exchanged(values, all_well, counted), is_last | ~all_well)
+    return Accumulated(ExchangeResult(values, all_well, counted), is_last | ~all_well)
 
 
 def _lookups_of_each_row(slices: tf.IndexedSlices) -> tf.Tensor:

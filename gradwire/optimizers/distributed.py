@@ -10,7 +10,7 @@ from gradwire.collectives.replicas import note_local
 from gradwire.compat import GradsAndVars, Loss
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.traffic import Traffic
-from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph, upstream
@@ -27,7 +27,7 @@ class _Built:
 
     def __init__(self) -> None:
         self.variable_names: Set[str] = set()
-        self.latest: Optional[exchange.Exchanged] = None
+        self.latest: Optional[exchange.ExchangeResult] = None
         self.is_due: Dict[tf.Operation, tf.Tensor] = {}
 
 
@@ -127,7 +127,9 @@ class CompressingOptimizer(OptimizerWrapper):
         apply = self._apply_later(pairs, global_step)
         return as_train_op(tf.group(tf.cond(tf.reduce_any(is_due), apply, count_pass), name=name))
 
-    def _options(self, loss: Loss, args: Sequence[object], kwargs: Dict[str, object]) -> Options:
+    def _options(
+        self, loss: Loss, args: Sequence[object], kwargs: Dict[str, object]
+    ) -> ExchangeOptions:
         scale = self._reduction.loss_scale
         if scale is None:
             scale = scalers.enclosing_scale(self)
@@ -139,7 +141,7 @@ class CompressingOptimizer(OptimizerWrapper):
             scalers.warn_if_loss_is_scaled(loss, grad_loss)
         return self._reduction.options(scale)
 
-    def _exchange(self, items: Sequence[Item], options: Options) -> exchange.Exchanged:
+    def _exchange(self, items: Sequence[Item], options: ExchangeOptions) -> exchange.ExchangeResult:
         local = {item.key for item in items if item.name in self._local_variables}
         return exchange_shared(
             self._reduction.grace, items, options, local, self._reduction.scale_local_gradients
@@ -148,7 +150,7 @@ class CompressingOptimizer(OptimizerWrapper):
     def _built(self) -> _Built:
         return per_graph(_BuiltByOptimizer).setdefault(self, _Built())
 
-    def _latest(self) -> exchange.Exchanged:
+    def _latest(self) -> exchange.ExchangeResult:
         latest = self._built().latest
         if latest is None:
             raise UsageError("Call compute_gradients or minimize in this graph first.")

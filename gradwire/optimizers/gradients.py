@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import eager, exchange
-from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.graphs import per_graph
 from gradwire.optimizers import scalers
 from gradwire.optimizers.accumulation import accumulate
@@ -38,11 +38,11 @@ class Reduction(NamedTuple):
             gradient = densify(gradient, source.shape)
         return exchange.make_item(owner, gradient, name, source.shape)
 
-    def options(self, loss_scale: scalers.LossScale) -> Options:
+    def options(self, loss_scale: scalers.LossScale) -> ExchangeOptions:
         # Predividing protects a sum of payloads. Gathered ones have none, and may not be linear.
         transport = self.grace.fused_transport
         predivide = 1.0 if transport and transport.gathers else self.predivide
-        options = Options(
+        options = ExchangeOptions(
             Group(self.process_set),
             self.average,
             1 / predivide,
@@ -53,7 +53,7 @@ class Reduction(NamedTuple):
         return scalers.in_unscaled_units(options, loss_scale)
 
 
-class Reduced(NamedTuple):
+class ReducedGradients(NamedTuple):
     gradients: List[Optional[Gradient]]
     is_due: Optional[tf.Tensor]
     """With several passes, whether this one must be applied."""
@@ -75,7 +75,7 @@ def reduce_gradients(
     gradients: Sequence[Optional[Gradient]],
     sources: Sequence[Source],
     local_ids: Collection[int] = (),
-) -> Reduced:
+) -> ReducedGradients:
     """One exchange of all gradients. None stays None.
 
     `local_ids` holds the `id` of each source whose gradient stays on its rank.
@@ -90,13 +90,13 @@ def reduce_gradients(
             items[id(source)] = item._replace(name=item.key) if item.name in names else item
             names.add(item.name)
     if not items:
-        return Reduced(list(gradients), None)
+        return ReducedGradients(list(gradients), None)
     local_keys = frozenset(item.key for source, item in items.items() if source in local_ids)
 
-    def exchange_all(items: Sequence[Item], options: Options) -> exchange.Exchanged:
+    def exchange_all(items: Sequence[Item], options: ExchangeOptions) -> exchange.ExchangeResult:
         return exchange_shared(grc, items, options, local_keys, reduction.scale_local_gradients)
 
-    def build(items: Sequence[Item], options: Options) -> List[Gradient]:
+    def build(items: Sequence[Item], options: ExchangeOptions) -> List[Gradient]:
         if reduction.passes == 1:
             return exchange_all(items, options).results
         passes, average = reduction.passes, reduction.average_passes
@@ -108,16 +108,16 @@ def reduce_gradients(
     results = eager.run(grc, build, list(items.values()), options, (variant, local_keys))
     by_source = dict(zip(items, results))
     is_due = None if reduction.passes == 1 else results[-1]
-    return Reduced([by_source.get(id(source)) for source in sources], is_due)
+    return ReducedGradients([by_source.get(id(source)) for source in sources], is_due)
 
 
 def exchange_shared(
     grc: Communicator,
     items: Sequence[Item],
-    options: Options,
+    options: ExchangeOptions,
     local_keys: Collection[str],
     scale_local: bool,
-) -> exchange.Exchanged:
+) -> exchange.ExchangeResult:
     """Exchanges `items`, but for the local ones. The results are those of all, in order."""
     shared = [item for item in items if item.key not in local_keys]
     local = [item for item in items if item.key in local_keys]

@@ -13,7 +13,7 @@ from gradwire.sparse import Gradient, values_of, with_values
 _LARGEST_SCALE = 2.0**64
 
 
-class _State(NamedTuple):
+class _ScaleVariables(NamedTuple):
     scale: tf.Tensor
     scale_variable: Optional[tf.Variable]
     finite_in_a_row: tf.Variable
@@ -21,7 +21,7 @@ class _State(NamedTuple):
     skipped_in_a_row: tf.Variable
 
 
-class _States(Dict["LossScaleOptimizer", _State]):
+class _States(Dict["LossScaleOptimizer", _ScaleVariables]):
     """One graph's loss scales."""
 
 
@@ -95,7 +95,7 @@ class LossScaleOptimizer(OptimizerWrapper):
             applied = tf.cond(finite, apply, tf.no_op)
             return as_train_op(tf.group(applied, self._update(state, finite)))
 
-    def _update(self, state: _State, finite: tf.Tensor) -> tf.Operation:
+    def _update(self, state: _ScaleVariables, finite: tf.Tensor) -> tf.Operation:
         went, skipped = tf.cast(finite, tf.int64), tf.cast(~finite, tf.int64)
         streak = (state.finite_in_a_row + 1) * went
         grows = streak >= self._growth_interval
@@ -110,16 +110,16 @@ class LossScaleOptimizer(OptimizerWrapper):
             updates.append(state.scale_variable.assign(tf.where(finite, kept, halved)))
         return tf.group(updates)
 
-    def _state(self) -> _State:
+    def _state(self) -> _ScaleVariables:
         states = per_graph(_States)
         if self not in states:
             # At the root, so that a checkpoint's names do not depend on the caller's scope.
             with tf.init_scope(), tf.name_scope(None), tf.name_scope("gradwire_loss_scale"):
                 variable = _variable("scale", self._initial_scale) if self._is_dynamic else None
-                states[self] = _State(
+                states[self] = _ScaleVariables(
                     tf.constant(self._initial_scale) if variable is None else variable.read_value(),
                     variable,
-                    *(_variable(name, 0) for name in _State._fields[2:]),
+                    *(_variable(name, 0) for name in _ScaleVariables._fields[2:]),
                 )
         return states[self]
 

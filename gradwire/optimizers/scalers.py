@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments, compat
 from gradwire.compat import Optimizer
-from gradwire.compression.engine.transaction import Options
+from gradwire.compression.engine.transaction import ExchangeOptions
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
@@ -26,7 +26,7 @@ _READS = ("Identity", "Cast", "ReadVariableOp")
 _SMALLEST_FIXED_SCALE = 128
 
 
-def in_unscaled_units(options: Options, scale: LossScale) -> Options:
+def in_unscaled_units(options: ExchangeOptions, scale: LossScale) -> ExchangeOptions:
     if scale is None:
         return options
     scale = scale() if callable(scale) else scale

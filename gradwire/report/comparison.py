@@ -8,7 +8,7 @@ from gradwire.files import write_csv
 from gradwire.report.charts import chart_of_several
 from gradwire.report.layout import section, table, write_page
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
-from gradwire.training.history import Scored
+from gradwire.training.history import StepScore
 
 TABLE_NAME, PAGE_NAME = "compare.csv", "report.html"
 
@@ -24,7 +24,7 @@ class Run(NamedTuple):
     name: str
     state: str
     """finished, unfinished or failed."""
-    evaluations: Sequence[Scored]
+    evaluations: Sequence[StepScore]
     step_seconds: Optional[float] = None
     received_bytes_per_step: Optional[float] = None
     learning_rate_factor: float = 1.0
@@ -48,7 +48,7 @@ def as_text(metric: str, rows: Sequence[Row]) -> str:
 
 
 def write(out: Path, title: str, notes: Sequence[str], metric: str, rows: Sequence[Row]) -> None:
-    def curves(cost: Callable[[Scored], float]) -> Dict[str, List[Tuple[Any, Any]]]:
+    def curves(cost: Callable[[StepScore], float]) -> Dict[str, List[Tuple[Any, Any]]]:
         return {
             row[0].name: [
                 (

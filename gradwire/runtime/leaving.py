@@ -26,17 +26,17 @@ INIT_CHECKPOINT = "KUNGFU_INIT_CKPT"
 MOST_RANKS = "GRADWIRE_MOST_RANKS"
 
 
-class _State:
+class _StopRequest:
     is_asked_to_stop = False
     next_size: Optional[int] = None
 
 
 def is_asked_to_stop() -> bool:
-    return _State.is_asked_to_stop
+    return _StopRequest.is_asked_to_stop
 
 
 def next_size() -> Optional[int]:
-    return _State.next_size
+    return _StopRequest.next_size
 
 
 @contextlib.contextmanager
@@ -47,7 +47,7 @@ def noting_sigterm() -> Iterator[None]:
         return
 
     def note(number: int, frame: Optional[FrameType]) -> None:
-        _State.is_asked_to_stop = True
+        _StopRequest.is_asked_to_stop = True
         if callable(previous):
             previous(number, frame)
 
@@ -57,7 +57,7 @@ def noting_sigterm() -> Iterator[None]:
     try:
         yield
     finally:
-        if not _State.is_asked_to_stop:
+        if not _StopRequest.is_asked_to_stop:
             report(kind="stoppable", is_stoppable=False)
             signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
 
@@ -80,5 +80,5 @@ def most_ranks() -> Optional[int]:
 
 
 def ask_for_size(ranks: int, checkpoint: str) -> None:
-    _State.next_size = ranks
+    _StopRequest.next_size = ranks
     report(kind="resize", ranks=ranks, checkpoint=checkpoint)

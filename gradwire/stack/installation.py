@@ -40,7 +40,7 @@ _CAUSES = (
 )
 
 
-class Step(NamedTuple):
+class InstallStage(NamedTuple):
     """Commands that may be run again after any failure, once `clears` is deleted."""
 
     title: str
@@ -59,7 +59,7 @@ class Step(NamedTuple):
 class Installation:
     """A folder that steps fill in order. It records how many are done, and holds their log."""
 
-    def __init__(self, folder: Path, steps: Sequence[Step]) -> None:
+    def __init__(self, folder: Path, steps: Sequence[InstallStage]) -> None:
         self._folder = folder
         self._steps = steps
         self._progress = folder / "progress"
@@ -111,7 +111,7 @@ class Installation:
                 "Set GRADWIRE_HOME to a folder that you can write to."
             ) from None
 
-    def _run(self, step: Step, label: str) -> None:
+    def _run(self, step: InstallStage, label: str) -> None:
         for folder in step.clears:
             shutil.rmtree(folder, ignore_errors=True)
         free = shutil.disk_usage(self._folder).free
@@ -137,7 +137,7 @@ class Installation:
                     raise SetupError(self._explain(step, code, offset))
         shutil.rmtree(temporary, ignore_errors=True)
 
-    def _explain(self, step: Step, code: int, offset: int) -> str:
+    def _explain(self, step: InstallStage, code: int, offset: int) -> str:
         output = self._log.read_bytes()[offset:].decode(errors="replace")
         if step.on_failure:
             step.on_failure(output)

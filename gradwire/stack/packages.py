@@ -14,7 +14,7 @@ from typing import Dict, List
 
 from gradwire.errors import UsageError
 from gradwire.files import gradwire_home, user_path
-from gradwire.stack.installation import Installation, Step
+from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.interpreter import Stack
 from gradwire.stack.private import is_in_private_stack, with_compilers
 from gradwire.stack.requirements_file import digest_of
@@ -64,7 +64,7 @@ class Requirements:
         (packages,) = folder.glob("env/lib/*/site-packages")
         return packages
 
-    def _step(self, stack: Stack, folder: Path) -> Step:
+    def _step(self, stack: Stack, folder: Path) -> InstallStage:
         prefix, pins = folder / "env", folder / "stack.txt"
         python = [str(prefix / "bin" / "python"), "-I"]
         pip = [*python, "-m", "pip", "install", "--prefix", str(prefix), "--no-warn-conflicts"]
@@ -74,7 +74,7 @@ class Requirements:
             [*python, "-c", _SHOW_THE_STACK, str(pins), *map(str, _site_folders(stack))],
             with_compilers(stack.python, pip) if is_in_private_stack(stack.python) else pip,
         ]
-        return Step(
+        return InstallStage(
             f"pip install -r {self._file}",
             commands,
             _pip_environment(stack),

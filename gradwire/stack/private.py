@@ -13,7 +13,7 @@ from gradwire.errors import SetupError
 from gradwire.files import gradwire_home, write_text
 from gradwire.runtime.cores import cores_per_rank
 from gradwire.runtime.placement import ALONE
-from gradwire.stack.installation import Installation, Step
+from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.interpreter import Stack
 
 LOCKS = Path(__file__).absolute().with_name("locks")
@@ -140,7 +140,7 @@ def _check_host(folder: Path) -> None:
         )
 
 
-def _steps(folder: Path, stack: Stack, gpu: bool) -> List[Step]:
+def _steps(folder: Path, stack: Stack, gpu: bool) -> List[InstallStage]:
     prefix, inside = folder / "env", _inside(stack)
     pins = [
         pin.replace("tensorflow==", "tensorflow-gpu==") if gpu else pin for pin in read_lock("pip")
@@ -151,13 +151,13 @@ def _steps(folder: Path, stack: Stack, gpu: bool) -> List[Step]:
     return [
         tools._replace(commands=[*tools.commands, settings]),
         *([_cuda_step(folder)] if gpu else []),
-        Step(
+        InstallStage(
             "TensorFlow and the other Python packages",
             [[*_pip(stack), "--no-compile", *pins]],
             inside,
             needs_bytes=(4 if gpu else 2) * _GIGABYTE,
         ),
-        Step(
+        InstallStage(
             "Compiling Horovod and mpi4py (the long step)",
             # Horovod's build takes longest, and the others get the time that it leaves.
             [
@@ -169,11 +169,13 @@ def _steps(folder: Path, stack: Stack, gpu: bool) -> List[Step]:
             needs_bytes=_GIGABYTE,
             side_by_side=True,
         ),
-        Step("Checking", [[str(stack.python), "-m", "pip", "check"], _trial(stack)], inside),
+        InstallStage(
+            "Checking", [[str(stack.python), "-m", "pip", "check"], _trial(stack)], inside
+        ),
     ]
 
 
-def _cuda_step(folder: Path) -> Step:
+def _cuda_step(folder: Path) -> InstallStage:
     step = conda_step("CUDA 10.0 and cuDNN 7", "cuda", folder, 4 * _GIGABYTE, "cuda")
     # Python's own folder of libraries is searched without LD_LIBRARY_PATH, under any starter.
     link = ["sh", "-c", 'ln -sf "$0"/cuda/lib/libcu*.so* "$0"/env/lib', str(folder)]
@@ -211,7 +213,9 @@ def _inside(stack: Stack) -> Dict[str, str]:
     }
 
 
-def conda_step(title: str, lock: str, folder: Path, needs_bytes: int, into: str = "env") -> Step:
+def conda_step(
+    title: str, lock: str, folder: Path, needs_bytes: int, into: str = "env"
+) -> InstallStage:
     """Installs a lock file's packages in a prefix inside an installation's folder."""
     prefix, downloads = folder / into, folder / "tmp"
     installer = str(downloads / "installer")
@@ -225,7 +229,9 @@ def conda_step(title: str, lock: str, folder: Path, needs_bytes: int, into: str 
         [*pip, "--target", installer, *read_lock("installer")],
         [sys.executable, "-I", script, *arguments],
     ]
-    return Step(title, commands, _build_environment(), clears=[prefix], needs_bytes=needs_bytes)
+    return InstallStage(
+        title, commands, _build_environment(), clears=[prefix], needs_bytes=needs_bytes
+    )
 
 
 def _build_environment() -> Dict[str, str]:

@@ -14,7 +14,7 @@ from gradwire.collectives.replicas import note_local
 from gradwire.compat import GradsAndVars, Optimizer
 from gradwire.compression.communicators import Communicator, reduce_tensors
 from gradwire.compression.engine import eager
-from gradwire.compression.engine.transaction import Options
+from gradwire.compression.engine.transaction import ExchangeOptions
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.optimizers import keras, scalers
@@ -167,7 +167,7 @@ def grouped_allreduce(
         return tensors
     if average is not None and op is not None:
         raise UsageError("Pass op or average, not both.")
-    options = Options(
+    options = ExchangeOptions(
         Group(process_set),
         _is_average(op) if average is None else bool(average),
         float(prescale_factor),

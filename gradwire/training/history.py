@@ -34,7 +34,7 @@ class Point(NamedTuple):
     """The part of `dense` that is rows of embeddings."""
 
 
-class Scored(NamedTuple):
+class StepScore(NamedTuple):
     """The metrics at one step, and what one rank had spent on training until then."""
 
     step: int
@@ -82,18 +82,18 @@ class History:
         """Forgets what came after `up_to_step`, which a resumed job goes through again."""
         self._path = model_dir / FILE_NAME
         self.points: List[Point] = []
-        self.evaluations: List[Scored] = []
+        self.evaluations: List[StepScore] = []
         try:
             with parsing(self._path):
                 saved = read_stored(self._path, FORMAT_VERSION) or {}
                 points = [Point(**fields) for fields in saved["points"]]
-                evaluations = [Scored(**fields) for fields in saved.get("evaluations", ())]
+                evaluations = [StepScore(**fields) for fields in saved.get("evaluations", ())]
                 self.points = [point for point in points if point.step <= up_to_step]
                 self.evaluations = [each for each in evaluations if each.step <= up_to_step]
         except MalformedFile:
             # The curves start here. But without the scores, the best checkpoint would be deleted.
             scores = sorted(read_scalars(model_dir / EVENTS_FOLDER).items())
-            self.evaluations = [Scored(at, 0, 0, of) for at, of in scores if at <= up_to_step]
+            self.evaluations = [StepScore(at, 0, 0, of) for at, of in scores if at <= up_to_step]
 
     def add(self, point: Point) -> None:
         self.points.append(point)
@@ -106,9 +106,9 @@ class History:
         total = merge(self.points) if self.points else None
         spent = (total.seconds, total.received * total.steps) if total else (0.0, 0.0)
         earlier = [each for each in self.evaluations if each.step < step]
-        self.evaluations = [*earlier, Scored(step, *spent, metrics)]
+        self.evaluations = [*earlier, StepScore(step, *spent, metrics)]
 
-    def best(self, goal: Goal) -> Optional[Scored]:
+    def best(self, goal: Goal) -> Optional[StepScore]:
         """The earliest of the best. None if no evaluation has a value for the metric."""
         sign = 1 if goal.direction == "max" else -1
         scored = [each for each in self.evaluations if each.metrics.get(goal.metric) is not None]

@@ -15,7 +15,7 @@ from gradwire.collectives.group import Group
 from gradwire.compression import NoneCompressor
 from gradwire.compression.engine.exchange import make_item
 from gradwire.compression.engine.state import StateAccess
-from gradwire.compression.engine.transaction import Options
+from gradwire.compression.engine.transaction import ExchangeOptions
 from gradwire.compression.planning.probes import own_threads
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
@@ -106,7 +106,7 @@ def _compressed(pending: Dict[str, _Pending], step: int, params: Params) -> List
     grace = copy.copy(communicator_in(params))
     grace.dense_steps, grace.world_size = 0, None
     with tf.Graph().as_default(), tf.Session(config=own_threads()) as session:
-        options = Options(Group.alone(), step=tf.constant(step, tf.int64))
+        options = ExchangeOptions(Group.alone(), step=tf.constant(step, tf.int64))
         fetches, feed, residuals = {}, {}, {}
         for name, (whole, rows, residual) in {**pending, "": _Pending(np.zeros(0))}.items():
             values = whole if rows is None else rows[0]

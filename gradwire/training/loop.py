@@ -85,7 +85,7 @@ class Ending(enum.Enum):
     """By SIGTERM, or at a pause."""
 
 
-class Trained(NamedTuple):
+class TrainingSummary(NamedTuple):
     first_step: int
     steps: int
     ending: Ending
@@ -176,7 +176,9 @@ def _step_config(may_block: bool) -> Tuple[tf.ConfigProto, tf.RunOptions]:
     return config, options
 
 
-def train(task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan) -> Trained:
+def train(
+    task: Task, data: Optional[TaskData], feed: Optional[Feed], plan: Plan
+) -> TrainingSummary:
     """Trains to the end, or until SIGTERM or a pause. `data` and `feed` go with `open_data`."""
     with tf.Graph().as_default():
         graph = TrainingGraph(task, feed, plan.epochs, plan.say)
@@ -195,7 +197,7 @@ def _warn_of_idle_statistics(train_op: tf.Operation) -> None:
         )
 
 
-class _Outcome(NamedTuple):
+class _RankSummary(NamedTuple):
     """One rank's."""
 
     weights_sha256: str
@@ -240,7 +242,7 @@ class _Loop:
         self._feeds: datasets.Feeds = {}
         self._is_told_to_stop = False
 
-    def run(self) -> Trained:
+    def run(self) -> TrainingSummary:
         scaffold = RestoringScaffold(self._graph.spec.scaffold, self._restore)
         for listener in self._hooks.listeners:
             listener.begin()
@@ -270,7 +272,7 @@ class _Loop:
             self._task.start(self._session, self._data, has_weights=has_weights)
         per_graph(Replicas).announce(self._session)
 
-    def _train(self) -> Trained:
+    def _train(self) -> TrainingSummary:
         self._step = first_step = int(self._session.run(self._graph.step))
         self._history = History(self._plan.directory, self._step)
         self._input.start(self._session)
@@ -364,13 +366,13 @@ class _Loop:
         loss = float(values["loss"])
         return Point(self._step, 1, loss, seconds, rate, sent, dense, received, seconds, rows)
 
-    def _conclude(self, first_step: int, saved_step: int) -> Trained:
+    def _conclude(self, first_step: int, saved_step: int) -> TrainingSummary:
         digest = hashlib.sha256()
         for value in self._session.run(self._graph.weights):
             digest.update(value.tobytes())
         ending = Ending.FINISHED if self._is_past(self._last_step()) else self._ending
         counts: Counts = self._input.counts
-        mine = _Outcome(
+        mine = _RankSummary(
             digest.hexdigest(),
             self._waited / self._timed if self._timed else None,
             (ending or Ending.INTERRUPTED).value,
@@ -379,9 +381,9 @@ class _Loop:
             sorted(counts.bad_records),
         )
         allgather = functools.partial(self._checkpointer.channel.allgather, self._session)
-        ranks = [_Outcome(*one) for one in allgather(mine)]
+        ranks = [_RankSummary(*one) for one in allgather(mine)]
         shares = [one.wait_share for one in ranks if one.wait_share is not None]
-        return Trained(
+        return TrainingSummary(
             first_step,
             saved_step,
             Ending(max(one.ending for one in ranks)),

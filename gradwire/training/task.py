@@ -64,7 +64,7 @@ class Evaluation(NamedTuple):
     advice: str = ""
 
 
-class Given(NamedTuple):
+class Constraints(NamedTuple):
     """What `choose_params` must work around."""
 
     names: Collection[str]
@@ -239,7 +239,7 @@ class Task:
         raise NotImplementedError
 
     def choose_params(
-        self, path: Optional[Path], skip_bad_records: bool, given: Given
+        self, path: Optional[Path], skip_bad_records: bool, given: Constraints
     ) -> Mapping[str, Choice]:
         """Under the preset `auto`, looks at a new job's data. The job saves what it finds."""
         return {}

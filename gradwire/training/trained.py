@@ -27,7 +27,7 @@ CALIBRATION, _CALIBRATION_VERSION = "calibration.json", 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Use:
+class ModelOptions:
     """How a command uses its models."""
 
     open_data: Callable[[], Optional[TaskData]]
@@ -69,7 +69,7 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
         self,
         task: Task,
         source: Path,
-        use: Use,
+        use: ModelOptions,
         voters: Sequence["Model"] = (),
         folder: Optional[Path] = None,
     ) -> None:

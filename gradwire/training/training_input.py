@@ -37,7 +37,7 @@ class Counts(NamedTuple):
     bad_records: Set[int] = set()  # noqa: RUF012 - never changed.
 
 
-class Taken(NamedTuple):
+class BatchReceipt(NamedTuple):
     examples: int
     waited_seconds: float
 
@@ -65,7 +65,7 @@ class TrainingInput(SavedInput, abc.ABC):
         """In place of `next_feeds`, on a rank that has chosen to stop."""
 
     @abc.abstractmethod
-    def took(self, fetched: Any) -> Taken:
+    def took(self, fetched: Any) -> BatchReceipt:
         """After each step, whether it was applied or not."""
 
     @abc.abstractmethod
@@ -92,7 +92,7 @@ class FeedInput(TrainingInput):
         self._position = self._feed.start_position(session, self._variable)
         self.counts = Counts(int(session.run(self._dropped)), bad_records=set())
 
-    def took(self, fetched: Any) -> Taken:
+    def took(self, fetched: Any) -> BatchReceipt:
         position, dropped, holes, waited = fetched
         self._position, counts = int(position), self.counts
         counts.bad_records.update(holes.tolist())
@@ -101,7 +101,7 @@ class FeedInput(TrainingInput):
             read=counts.read + self._batch_size,
             skipped=counts.skipped + len(holes),
         )
-        return Taken(self._batch_size, float(waited))
+        return BatchReceipt(self._batch_size, float(waited))
 
     def steps_left(self) -> Optional[int]:
         return self._epochs and self._feed.steps_left(self._position, self._epochs)
@@ -213,10 +213,10 @@ class DatasetInput(TrainingInput):
         if self._is_dealt:
             leave(self._group)
 
-    def took(self, fetched: Any) -> Taken:
+    def took(self, fetched: Any) -> BatchReceipt:
         self._batches += self._group.size
         self.counts = self.counts._replace(read=self.counts.read + int(fetched[0]))
-        return Taken(int(fetched[0]), float(fetched[1]) + self._waited)
+        return BatchReceipt(int(fetched[0]), float(fetched[1]) + self._waited)
 
     def steps_left(self) -> Optional[int]:
         return None

@@ -59,7 +59,7 @@ class Costs(NamedTuple):
     block_bytes: int
 
 
-class Prediction(NamedTuple):
+class Throughput(NamedTuple):
     examples_per_second: float
     limit: str
 
@@ -77,7 +77,7 @@ def all_splits(ranks: int, delivery: str) -> List[Split]:
     ]
 
 
-def predict(costs: Costs, split: Split) -> Prediction:
+def predict(costs: Costs, split: Split) -> Throughput:
     """Counts the examples that all compute ranks together train on."""
     computes = np.arange(split.ranks) < split.compute_ranks
     loaded = _examples_loaded(costs, split)
@@ -107,7 +107,7 @@ def predict(costs: Costs, split: Split) -> Prediction:
         name = "preprocessing" if is_input else "compute"
     else:
         name = limit
-    return Prediction(split.compute_ranks * costs.batch_size / float(seconds[limit]), name)
+    return Throughput(split.compute_ranks * costs.batch_size / float(seconds[limit]), name)
 
 
 def planned_for(costs: Costs, ranks: int, link_bytes_per_second: Optional[float]) -> Costs:

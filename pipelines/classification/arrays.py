@@ -6,7 +6,7 @@ from typing import Iterator, Tuple, Union
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.values import PixelSurvey, check_image_shape, class_numbers
 from gradwire.pipelines.io.binary_files import FileArray
 
@@ -46,11 +46,11 @@ class ArrayImages(LabelledImages):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         image = self._images[index].reshape(self.shape)
         if self._survey:
             image = self._survey.convert(image)
-        return Record(image, int(self.labels[index]), f"{self._place}, record {index}")
+        return StoredExample(image, int(self.labels[index]), f"{self._place}, record {index}")
 
     def content_digest(self) -> bytes:
         digest = hashlib.sha256()

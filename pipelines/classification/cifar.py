@@ -12,7 +12,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.pickles import load_plain_data
 from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.io.bad_records import BadRecords
@@ -59,12 +59,12 @@ class CifarImages(LabelledImages):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         (path, binary), number = self._files[self._file_numbers[index]], self._numbers[index]
         place = f"{path}, record {number}"
         content = binary_files.read_at(binary, number * _RECORD_BYTES + 1, _PIXEL_BYTES, place)
         planes = np.frombuffer(content, np.uint8).reshape(3, SIDE, SIDE)
-        return Record(planes.transpose(1, 2, 0), self.labels[index], place)
+        return StoredExample(planes.transpose(1, 2, 0), self.labels[index], place)
 
     def content_digest(self) -> bytes:
         digest = hashlib.sha256()

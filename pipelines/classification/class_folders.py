@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.io import binary_files, image_files
 from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.segmentation.holdout import original_of
@@ -49,13 +49,13 @@ class FileImages(LabelledImages):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         path = self._root + os.fsdecode(self.name(index))
         try:
             with open(path, "rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
                     raise DataError(f"{path}: is larger than 1 GiB, the limit for one image.")
-                return Record(file.read(), self.labels[index], path)
+                return StoredExample(file.read(), self.labels[index], path)
         except OSError as error:
             raise DataError(f"{path}: cannot be read: {error.strerror}.") from None
 

@@ -17,7 +17,7 @@ from gradwire.files import write_text
 from gradwire.pipelines.classification import records
 from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
 from gradwire.pipelines.classification.formats import find_images
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.splits import DatasetIndex
 from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.bad_records import BadRecords
@@ -116,7 +116,7 @@ def _examples(
         yield serialize(features)
 
 
-def _image(record: Record) -> _Features:
+def _image(record: StoredExample) -> _Features:
     content = record.image
     if isinstance(content, bytes):
         header = read_header(content)
@@ -139,7 +139,7 @@ def _png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _floats(record: Record, classes: int) -> _Features:
+def _floats(record: StoredExample, classes: int) -> _Features:
     pixels = np.asarray(record.image)
     # A one-hot row of one class would be read as the number 1.
     label = np.arange(classes) == record.label if classes > 1 else np.zeros(1)

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from gradwire.errors import DataError
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.io import image_files
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -18,7 +18,7 @@ _PNG_TURN_CHUNKS = (b"eXIf", b"Xtexif", b"Raw profile type exif", b"XML:com.adob
 _UPRIGHT, _SIDEWAYS = 1, range(5, 9)
 
 
-def record_pixels(record: Record, channels: int) -> np.ndarray:
+def record_pixels(record: StoredExample, channels: int) -> np.ndarray:
     """The whole upright image, [height, width, channels]. It may be the source's own array."""
     image = record.image
     if isinstance(image, bytes):

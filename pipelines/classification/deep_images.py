@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.decoding import is_jpeg
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.io.conventions import Conventions, extent_of
 from gradwire.pipelines.io.image_files import own_values
 
@@ -23,11 +23,11 @@ class Stretched(LabelledImages):
     def __len__(self) -> int:
         return len(self._images)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         return stretched(self._images.read(index), self._conventions)
 
 
-def stretched(record: Record, conventions: Conventions) -> Record:
+def stretched(record: StoredExample, conventions: Conventions) -> StoredExample:
     image, levels = record.image, None
     if isinstance(image, bytes):
         levels = None if is_jpeg(image) else conventions.levels(record.place, image)

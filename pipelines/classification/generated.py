@@ -5,7 +5,7 @@ from typing import Callable, Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
 
 # Part of the fingerprint: raise it with any change to the pictures.
 _VERSION = 1
@@ -54,10 +54,12 @@ class _Generated(LabelledImages):
     def __len__(self) -> int:
         return self._length
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         label = index % self._classes
         pixels = self._draw(label, self._side, np.random.RandomState(2 * index + self._split))
-        return Record(np.clip(pixels, 0, 255).astype(np.uint8), label, f"generated image {index}")
+        return StoredExample(
+            np.clip(pixels, 0, 255).astype(np.uint8), label, f"generated image {index}"
+        )
 
 
 def _image_set(

@@ -11,7 +11,7 @@ from gradwire.errors import DataError
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 
 
-class Record(NamedTuple):
+class StoredExample(NamedTuple):
     """One example as it is stored."""
 
     image: Union[bytes, np.ndarray]
@@ -37,7 +37,7 @@ class LabelledImages(abc.ABC):
         """The number of records."""
 
     @abc.abstractmethod
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         """Raises `DataError`, naming the file and the record, if it cannot be read."""
 
     def content_digest(self) -> bytes:

@@ -12,7 +12,7 @@ from gradwire.errors import UsageError
 from gradwire.models.devices import has_gpu
 from gradwire.pipelines.classification import colours, windows
 from gradwire.pipelines.classification.decoding import LUMA, record_pixels
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.classification.resampling import resample
 
 PREPROCESSINGS = ("inception", "vgg", "cifar", "none")
@@ -58,7 +58,7 @@ class Preprocessing:
         self.training = training
         self.fast_mode = fast_mode
 
-    def apply(self, record: Record, seed: int) -> np.ndarray:
+    def apply(self, record: StoredExample, seed: int) -> np.ndarray:
         """[size, size, channels], uint8 unless the record is float32. Pure, and thread-safe."""
         if self.training and self.name != "none":
             return self._augmented(record, Random(int(seed)))
@@ -98,7 +98,7 @@ class Preprocessing:
     def _vgg_means(self) -> np.ndarray:
         return _VGG_MEANS if self.channels == 3 else _VGG_MEANS @ LUMA
 
-    def _augmented(self, record: Record, random: Random) -> np.ndarray:
+    def _augmented(self, record: StoredExample, random: Random) -> np.ndarray:
         flip = random.random() < 0.5
         if self.name == "vgg":
             return self._resample(record, functools.partial(windows.vgg_training, random), flip)
@@ -116,14 +116,14 @@ class Preprocessing:
 
     def _resample(
         self,
-        record: Record,
+        record: StoredExample,
         choose: Callable[[int, int], windows.Window],
         flip: bool = False,
         tint: Optional[colours.Tint] = None,
     ) -> np.ndarray:
         return resample(record, choose, self.size, self.channels, flip, tint)
 
-    def _whole(self, record: Record) -> np.ndarray:
+    def _whole(self, record: StoredExample) -> np.ndarray:
         pixels = record_pixels(record, self.channels)
         if pixels.shape[:2] == (self.size, self.size):
             return pixels

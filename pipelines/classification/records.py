@@ -11,7 +11,7 @@ import numpy as np
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits, values
 from gradwire.pipelines.classification.decoding import read_header
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.class_names import read_class_names
@@ -26,7 +26,7 @@ SHAPE_IS_FREE, IS_HELD_OUT = "gradwire/shape_is_free", "gradwire/is_held_out"
 _Shape = Tuple[int, int, int]
 
 
-class _Survey:
+class _RecordSurvey:
     """What all the records of all the splits have in common."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class _Survey:
 class RecordImages(LabelledImages):
     """One split. Its index points at the image within each record, which is parsed only once."""
 
-    def __init__(self, survey: _Survey) -> None:
+    def __init__(self, survey: _RecordSurvey) -> None:
         self._survey = survey
         self.index = record_files.RecordIndex()
         self.labels = array.array("i")
@@ -75,16 +75,16 @@ class RecordImages(LabelledImages):
     def __len__(self) -> int:
         return len(self.labels)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         content, place = self.index.read(index)
         shape = self._raw_shapes[3 * index : 3 * index + 3]
         if not shape[0]:
-            return Record(content, self.labels[index], place)
+            return StoredExample(content, self.labels[index], place)
         if self._survey.is_float:
             pixels = self._survey.pixels.convert(np.frombuffer(content, "<f4"))
         else:
             pixels = np.frombuffer(content, np.uint8)
-        return Record(pixels.reshape(shape), self.labels[index], place)
+        return StoredExample(pixels.reshape(shape), self.labels[index], place)
 
     def content_digest(self) -> bytes:
         return self.index.checksums.tobytes() + self._raw_shapes.tobytes()
@@ -122,7 +122,7 @@ def open_records(
     """Reads every record once, to check it and to learn its label. Decodes no image."""
     if is_whole_folder:
         _check_shards(files, bad)
-    survey = _Survey()
+    survey = _RecordSurvey()
     found: Dict[str, RecordImages] = collections.defaultdict(lambda: RecordImages(survey))
     for path in files:
         images = found[splits.split_of_file(path)]

@@ -12,7 +12,7 @@ from gradwire.compat import as_function
 from gradwire.graphs import private_session
 from gradwire.pipelines.classification.colours import Tint
 from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.classification.windows import Window
 
 # A JPEG decoder can shrink by these factors, and does less work for it.
@@ -21,7 +21,7 @@ _UINT8 = np.dtype(np.uint8)
 
 
 def resample(
-    record: Record,
+    record: StoredExample,
     choose_window: Callable[[int, int], Window],
     size: int,
     channels: int,

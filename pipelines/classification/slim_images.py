@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.compat import as_function
 from gradwire.errors import DataError, UsageError
 from gradwire.graphs import private_session
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.values import check_image_shape
 from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.bad_records import BadRecords
@@ -37,14 +37,16 @@ class SlimImages(LabelledImages):
     def __len__(self) -> int:
         return len(self._index)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         content, place = self._index.read(index)
         try:
             image, label = self._decode(np.array(content, object))
         except tf.errors.OpError as error:
             cause = error.message.strip().splitlines()[0].rstrip(".")
             raise DataError(f"{place}: the Dataset's decoder cannot read it: {cause}.") from None
-        return Record(image.reshape(check_image_shape(image.shape, place)), int(label), place)
+        return StoredExample(
+            image.reshape(check_image_shape(image.shape, place)), int(label), place
+        )
 
     def _build(self, decoder: Any) -> None:
         if not set(_ITEMS) <= set(decoder.list_items()):

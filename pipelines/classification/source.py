@@ -5,7 +5,7 @@ from typing import Dict
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.preprocessing import Preprocessing
 from gradwire.pipelines.source import ExampleSource
 
@@ -30,7 +30,7 @@ class ImageSource(ExampleSource):
         image = self.preprocessing.apply(record, seed)
         return {"image": image, "label": np.array(record.label, np.int64)}
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         return self.images.read(index)
 
     def finish(self, batch: Dict[str, tf.Tensor]) -> Dict[str, tf.Tensor]:

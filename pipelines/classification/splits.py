@@ -10,7 +10,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.deep_images import Stretched, extents_in
-from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 from gradwire.pipelines.segmentation.pairing import split_named
@@ -37,7 +37,7 @@ class Subset(LabelledImages):
     def __len__(self) -> int:
         return len(self._indices)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         return self._images.read(int(self._indices[index]))
 
 

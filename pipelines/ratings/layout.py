@@ -36,7 +36,7 @@ _JOINING = (
 )
 
 
-class Layout(NamedTuple):
+class TableFormat(NamedTuple):
     separator: str
     roles: List[str]
     lines_above: int
@@ -45,7 +45,9 @@ class Layout(NamedTuple):
     notes: List[str]
 
 
-def find_layout(path: Path, lines: List[str], columns: str, separator: str, quoted: bool) -> Layout:
+def find_layout(
+    path: Path, lines: List[str], columns: str, separator: str, quoted: bool
+) -> TableFormat:
     """`columns` is "auto", or the role of each column."""
     declared = re.fullmatch(r'"?sep=([\t -~])"?[,;\s]*', lines[0], re.IGNORECASE)
     marks = [declared[1]] if declared else list(SEPARATORS.values())
@@ -93,7 +95,7 @@ def _possible_separators(path: Path, tables: Dict[str, Rows], columns: str) -> L
     return [mark for mark in telling if mark != " "] or rivals
 
 
-def _layout(path: Path, separator: str, rows: Rows, given: str) -> Layout:
+def _layout(path: Path, separator: str, rows: Rows, given: str) -> TableFormat:
     is_title = {n: len(row) == 1 and any(map(str.isalpha, row[0])) for n, row in rows.items()}
     headers = [line for line, row in rows.items() if _is_header(row)]
     first = headers[0] if headers else next(line for line in rows if not is_title[line])
@@ -125,7 +127,7 @@ def _layout(path: Path, separator: str, rows: Rows, given: str) -> Layout:
     titles = sum(line < first for line in rows)
     notes = [f"{titles} title line(s) passed over"] * bool(titles)
     notes += [f"no header, so read as {', '.join(roles)}"] * (not header)
-    return Layout(separator, roles, first - (not header), header, columns, notes)
+    return TableFormat(separator, roles, first - (not header), header, columns, notes)
 
 
 def _mostly(truths: Sequence) -> bool:

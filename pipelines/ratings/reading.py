@@ -10,7 +10,7 @@ from typing import Dict, List, Match, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.ratings.layout import ROLES, Layout, find_layout, require_whole_dates
+from gradwire.pipelines.ratings.layout import ROLES, TableFormat, find_layout, require_whole_dates
 from gradwire.pipelines.ratings.table import Ratings, import_pandas, one_spelling
 from gradwire.pipelines.ratings.times import is_rounded, number_in, parse_times
 from gradwire.text import MIB, ONE_CHARACTER, read_text
@@ -135,7 +135,7 @@ def _find_table(path: Path) -> Path:
     return found[0]
 
 
-def _one_record_a_line(path: Path, text: str, layout: Layout, has_quotes: bool) -> bytes:
+def _one_record_a_line(path: Path, text: str, layout: TableFormat, has_quotes: bool) -> bytes:
     def hold(cell: Match[str]) -> str:
         if cell["end"] is not None:
             return cell[0].replace(mark, _HELD_MARK).replace("\n", _HELD_END)
@@ -155,7 +155,7 @@ def _one_record_a_line(path: Path, text: str, layout: Layout, has_quotes: bool) 
 
 
 def _even_records(
-    path: Path, content: bytes, layout: Layout, quotes: str
+    path: Path, content: bytes, layout: TableFormat, quotes: str
 ) -> Tuple[bytes, np.ndarray, Dict[int, str]]:
     """Those of the table's width, their lines, and the others' faults, which pandas would hide."""
     width, mark = len(layout.roles), layout.separator.replace("::", ONE_CHARACTER).encode()
@@ -188,7 +188,9 @@ def _even_records(
     return even.getvalue(), lines[is_even], faults
 
 
-def _parse(content: bytes, layout: Layout, quotes: str) -> Dict[int, Tuple[np.ndarray, np.ndarray]]:
+def _parse(
+    content: bytes, layout: TableFormat, quotes: str
+) -> Dict[int, Tuple[np.ndarray, np.ndarray]]:
     """The values, and each row's position among them, of the columns with a role or with flags."""
     pandas, kinds, cells = import_pandas(), {}, {}
     for at, (role, head) in enumerate(itertools.zip_longest(layout.roles, layout.columns)):

@@ -8,7 +8,7 @@ from gradwire.errors import DataError
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import IMAGE_SUFFIXES, Listing
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.pipelines.segmentation.samples import Layout, Record
+from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
 from gradwire.text import read_text, split_rows
 
 _CSV_SPLITS = {"train_list.csv": "train", "test_list.csv": "test"}
@@ -17,7 +17,7 @@ _FLAG_WORDS = {"false": False, "no": False, "true": True, "yes": True}
 _NO_MASK = frozenset({"", "0", "0.0", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
 
 
-class Row(NamedTuple):
+class ListLine(NamedTuple):
     line: int
     cells: List[str]
 
@@ -41,13 +41,13 @@ class _List(NamedTuple):
     columns: _Columns
 
 
-def dagm_layout(listing: Listing, bad: BadRecords) -> Optional[Layout]:
+def dagm_layout(listing: Listing, bad: BadRecords) -> Optional[FolderLayout]:
     """Reads every class that has lists among these files. None means that this is not DAGM."""
     lists = list(_find_lists(listing))
     if not lists:
         return None
     files = {_folded(path): path for path in listing.images}
-    records: List[Record] = []
+    records: List[ImageFiles] = []
     named: Set[Path] = set()
     notes: List[str] = []
     for one in lists:
@@ -60,7 +60,7 @@ def dagm_layout(listing: Listing, bad: BadRecords) -> Optional[Layout]:
     unlisted = [path for path in listing.images if path not in named]
     if unlisted:
         notes.append(f"{len(unlisted)} image file(s) in no list are not used, as {unlisted[0]}")
-    return Layout(name, records, notes)
+    return FolderLayout(name, records, notes)
 
 
 def _find_lists(listing: Listing) -> Iterator[_List]:
@@ -87,18 +87,18 @@ def _folder_of_csv(path: Path, split: str, folders: Sequence[Path]) -> Optional[
     return next(iter(beside + same_class), None)
 
 
-def _rows(path: Path, text: str) -> List[Row]:
+def _rows(path: Path, text: str) -> List[ListLine]:
     """By the separator that most lines have, and without `#` comments."""
     lines = ["" if re.match(r"#(\s|$)", line) else line for line in text.split("\n")]
     separator = max("\t,;|", key=lambda mark: sum(mark in line for line in lines))
     # Editors turn the tabs of a line into spaces. Each field is checked against the files.
     lines = [line if separator in line else separator.join(line.split()) for line in lines]
-    return [Row(*row) for row in split_rows(path, lines, separator).items()]
+    return [ListLine(*row) for row in split_rows(path, lines, separator).items()]
 
 
 def _read_list(
-    source: _List, rows: List[Row], files: Dict[str, Path], named: Set[Path], bad: BadRecords
-) -> Iterator[Record]:
+    source: _List, rows: List[ListLine], files: Dict[str, Path], named: Set[Path], bad: BadRecords
+) -> Iterator[ImageFiles]:
     start = next((place for place, row in enumerate(rows) if _names_an_image(row)), None)
     if start is None:
         raise DataError(f"{source.path}: lists no image file.")
@@ -123,8 +123,8 @@ def _read_list(
 
 
 def _read_row(
-    row: Row, columns: _Columns, source: _List, files: Dict[str, Path], named: Set[Path]
-) -> Record:
+    row: ListLine, columns: _Columns, source: _List, files: Dict[str, Path], named: Set[Path]
+) -> ImageFiles:
     def find(folder: Path, cell: str) -> Path:
         path = folder / PureWindowsPath(cell).name  # Takes either kind of slash.
         found = path if path.is_file() else files.get(_folded(path))
@@ -147,13 +147,13 @@ def _read_row(
     if defective and not has_mask:
         raise DataError(f"{image.name} is flagged as defective, but no mask is named.")
     if defective:
-        return Record(image, find(source.folder / "Label", mask_name), source.split)
+        return ImageFiles(image, find(source.folder / "Label", mask_name), source.split)
     on_disk = files.get(_folded(source.folder / "Label" / f"{image.stem}_label{image.suffix}"))
     if has_mask or on_disk:
         raise DataError(
             f"{image.name} is flagged as clean, but has the mask {on_disk or mask_name}."
         )
-    return Record(image, None, source.split)
+    return ImageFiles(image, None, source.split)
 
 
 def _flag(cell: str) -> Optional[bool]:
@@ -163,17 +163,17 @@ def _flag(cell: str) -> Optional[bool]:
         return _FLAG_WORDS.get(cell.lower())
 
 
-def _header_columns(row: Row) -> Optional[_Columns]:
+def _header_columns(row: ListLine) -> Optional[_Columns]:
     names = [re.sub(r"[^a-z]", "", cell.lower()) for cell in row.cells]
     wanted = [name.replace("_", "") for name in _CSV_HEADER]
     return _Columns(*map(names.index, wanted)) if set(wanted) <= set(names) else None
 
 
-def _has_record_shape(row: Row, columns: _Columns) -> bool:
+def _has_record_shape(row: ListLine, columns: _Columns) -> bool:
     return len(row.cells) > columns.flag and _flag(row.cells[columns.flag]) is not None
 
 
-def _names_an_image(row: Row) -> bool:
+def _names_an_image(row: ListLine) -> bool:
     return any(PureWindowsPath(cell).suffix.lower() in IMAGE_SUFFIXES for cell in row.cells)
 
 

@@ -13,7 +13,7 @@ from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.conventions import Conventions, extent_of
 from gradwire.pipelines.segmentation.annotations.folder import Folder
 from gradwire.pipelines.segmentation.cache import PairCache
-from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out, original_of
+from gradwire.pipelines.segmentation.holdout import Photograph, choose_held_out, original_of
 from gradwire.pipelines.segmentation.layouts import AUTO, files_of, find_layout, layout_of
 from gradwire.pipelines.segmentation.reading import (
     FolderOptions,
@@ -24,8 +24,8 @@ from gradwire.pipelines.segmentation.reading import (
 from gradwire.pipelines.segmentation.samples import (
     DEFECT_LEVEL,
     IGNORE,
+    ImageFiles,
     Pair,
-    Record,
     Sample,
     SegmentationSet,
     describe_split,
@@ -36,7 +36,7 @@ _LISTED_CLASSES = 8
 
 
 class _Checked(NamedTuple):
-    record: Record
+    record: ImageFiles
     defect_share: float
     image_digest: str
     mask_digest: str
@@ -90,12 +90,14 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
     return SegmentationSet(*found, names, any(one.loses_colour for one in checked), conventions)
 
 
-def _read_pair(record: Record, channels: int, reading: Reading, conventions: Conventions) -> Pair:
+def _read_pair(
+    record: ImageFiles, channels: int, reading: Reading, conventions: Conventions
+) -> Pair:
     image = conventions.read(record.image, record.embedded() if record.embedded else None, channels)
     return image, reading.mask(record, image)
 
 
-def _check(record: Record, options: FolderOptions, reading: Reading) -> _Checked:
+def _check(record: ImageFiles, options: FolderOptions, reading: Reading) -> _Checked:
     path, content = record.image, record.embedded() if record.embedded else None
     values = None if options.conventions.is_version_1 else image_files.own_values(path, content)
     if values is None:
@@ -169,7 +171,7 @@ def _divided(
     for one in checked:
         original = None if conventions.is_version_1 else original_of(one.record.image.name)
         candidates.append(
-            Candidate(one.record.image, one.defect_share > 0, one.image_digest, original)
+            Photograph(one.record.image, one.defect_share > 0, one.image_digest, original)
         )
     chosen = choose_held_out(candidates, share)
     kept = [one for index, one in enumerate(checked) if index not in chosen]

@@ -9,7 +9,7 @@ _EXPOSURE = re.compile(r"exp([0-9]+)_(.*?)([0-9]*)", re.IGNORECASE)
 _LARGEST_SERIAL_GAP = 1000
 
 
-class Candidate(NamedTuple):
+class Photograph(NamedTuple):
     path: Path
     defective: bool
 
@@ -26,7 +26,7 @@ def original_of(name: str) -> Optional[str]:
     return original if mark else None
 
 
-def choose_held_out(candidates: Sequence[Candidate], share: float) -> Set[int]:
+def choose_held_out(candidates: Sequence[Photograph], share: float) -> Set[int]:
     """The indices to hold out: `share` of the defective subjects and of the clean ones.
 
     A subject is one thing photographed, with all its exposures, copies and versions. Subjects are
@@ -49,7 +49,7 @@ def choose_held_out(candidates: Sequence[Candidate], share: float) -> Set[int]:
     return chosen
 
 
-def _subjects(candidates: Sequence[Candidate]) -> List[List[int]]:
+def _subjects(candidates: Sequence[Photograph]) -> List[List[int]]:
     leaders = list(range(len(candidates)))
 
     def leader(index: int) -> int:
@@ -72,7 +72,7 @@ def _subjects(candidates: Sequence[Candidate]) -> List[List[int]]:
     return list(subjects.values())
 
 
-def _exposure_links(candidates: Sequence[Candidate]) -> Iterator[Tuple[int, int]]:
+def _exposure_links(candidates: Sequence[Photograph]) -> Iterator[Tuple[int, int]]:
     """Pairs of images named `expN_<name><serial>` that show the same subject.
 
     They share a serial number or, as in the magnetic-tile set, were shot in one burst: their

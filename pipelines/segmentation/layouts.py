@@ -13,7 +13,7 @@ from gradwire.pipelines.segmentation.annotations.foreign import require_known_fo
 from gradwire.pipelines.segmentation.annotations.yolo_splits import folders_outside
 from gradwire.pipelines.segmentation.dagm import dagm_layout
 from gradwire.pipelines.segmentation.pairing import paired_layout, without_masks
-from gradwire.pipelines.segmentation.samples import Layout
+from gradwire.pipelines.segmentation.samples import FolderLayout
 
 AUTO, MASKS = "auto", "masks"
 LAYOUTS = (AUTO, MASKS, "voc", "labelme", "coco", "yolo", "mvtec")
@@ -21,7 +21,7 @@ LAYOUTS = (AUTO, MASKS, "voc", "labelme", "coco", "yolo", "mvtec")
 _DESCRIPTIONS = {".json": (".json",), ".yaml": (".yaml", ".yml"), ".yml": (".yaml", ".yml")}
 _LEAST_MASK_SHARE = 0.1
 
-_Readers = Dict[str, Callable[[], Layout]]
+_Readers = Dict[str, Callable[[], FolderLayout]]
 
 
 def files_of(path: Path, is_version_1: bool = False) -> Tuple[Path, Listing]:
@@ -46,7 +46,7 @@ def layout_of(path: Path) -> str:
     return AUTO if path.is_dir() else "coco" if path.suffix.casefold() == ".json" else "yolo"
 
 
-def find_layout(folder: Folder, setting: str) -> Layout:
+def find_layout(folder: Folder, setting: str) -> FolderLayout:
     """Where masks lie beside other annotations, they were made from those, and are used."""
     if setting in (AUTO, MASKS):
         layout = dagm_layout(Listing(folder.images, folder.others), folder.bad)
@@ -83,7 +83,7 @@ def _has_masks(folder: Folder) -> bool:
     return len(images) - len(without_masks(folder.root, images)) > _LEAST_MASK_SHARE * len(images)
 
 
-def _paired(folder: Folder) -> Layout:
+def _paired(folder: Folder) -> FolderLayout:
     if not folder.images:
         raise DataError(f"{folder.root}: has no image files.")
     try:
@@ -117,7 +117,7 @@ def _readers_of_shapes(
     of_labelme = {path: one for path, one in documents.items() if labelme.is_labelme(one)}
     of_coco = {path: one for path, one in documents.items() if coco.is_coco(one)}
 
-    def read_coco() -> Layout:
+    def read_coco() -> FolderLayout:
         for message in unreadable.values():  # It may be a whole split's.
             raise DataError(message)
         return coco.coco_layout(folder, of_coco)

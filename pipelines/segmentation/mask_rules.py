@@ -18,7 +18,7 @@ from gradwire.pipelines.segmentation.masks import (
     VOC_IGNORE,
     Edges,
     Mask,
-    Survey,
+    MaskSurvey,
     decode_mask,
 )
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL
@@ -129,7 +129,7 @@ def check_setting(setting: str) -> None:
         _ranges(setting)
 
 
-def choose_rule(root: Path, masks: Sequence[Survey], setting: str = AUTO) -> MaskRule:
+def choose_rule(root: Path, masks: Sequence[MaskSurvey], setting: str = AUTO) -> MaskRule:
     """The rule that `setting` names or, for `auto`, the only one that fits all the masks."""
     deep = [mask for mask in masks if mask.dtype == np.uint16]
     rule = MaskRule(
@@ -159,7 +159,7 @@ def choose_rule(root: Path, masks: Sequence[Survey], setting: str = AUTO) -> Mas
     return _grey_rule(root, masks, rule)
 
 
-def _grey_rule(root: Path, masks: Sequence[Survey], rule: MaskRule) -> MaskRule:
+def _grey_rule(root: Path, masks: Sequence[MaskSurvey], rule: MaskRule) -> MaskRule:
     values = _union([mask.values for mask in masks])
     mark, edges = _mark(masks)
     has_two_whites = {255, 65535} <= {mask.values[-1] for mask in masks if mask.dtype == np.uint16}
@@ -208,14 +208,14 @@ def _grey_rule(root: Path, masks: Sequence[Survey], rule: MaskRule) -> MaskRule:
     )
 
 
-def _are_dark_and_light(masks: Sequence[Survey], values: Sequence[int]) -> bool:
+def _are_dark_and_light(masks: Sequence[MaskSurvey], values: Sequence[int]) -> bool:
     """Whether there are just two greys, such as video's 16 and 235, and the dark one prevails."""
     is_pair = len(values) == 2 and 0 < values[0] <= JPEG_NOISE and _OFF_WHITE[0] <= values[1] <= 255
     is_pair = is_pair and all(mask.dtype == np.uint8 for mask in masks)
     return is_pair and 2 * sum(mask.bright for mask in masks) < sum(mask.pixels for mask in masks)
 
 
-def _background(root: Path, masks: Sequence[Survey]) -> str:
+def _background(root: Path, masks: Sequence[MaskSurvey]) -> str:
     """`colours` if the background is black, and `numbers` if it is the palette's first entry."""
     black = _black_share(masks)
     firsts = {mask.first_colour for mask in masks} - {None}
@@ -239,7 +239,7 @@ def _background(root: Path, masks: Sequence[Survey]) -> str:
     return "colours"
 
 
-def _colour_rule(root: Path, masks: Sequence[Survey], rule: MaskRule) -> MaskRule:
+def _colour_rule(root: Path, masks: Sequence[MaskSurvey], rule: MaskRule) -> MaskRule:
     rule = rule._replace(soft=rule.soft and rule.kind == "colours")
     odd = _with_dim_regions([mask for mask in masks if rule.soft or mask.lossy])
     if odd:
@@ -263,12 +263,12 @@ def _colour_rule(root: Path, masks: Sequence[Survey], rule: MaskRule) -> MaskRul
     return rule
 
 
-def _are_soft(masks: Sequence[Survey]) -> bool:
+def _are_soft(masks: Sequence[MaskSurvey]) -> bool:
     shades = _union([mask.values for mask in masks])
     return len(shades) > _MOST_HARD_LEVELS and _total(masks).are_soft
 
 
-def _with_dim_regions(masks: Sequence[Survey]) -> Optional[Survey]:
+def _with_dim_regions(masks: Sequence[MaskSurvey]) -> Optional[MaskSurvey]:
     """A mask whose objects would be lost if only its bright pixels counted."""
     for mask in masks:
         is_outlined = mask.edges.are_outlined and not mask.edges.are_soft and not mask.lossy
@@ -277,22 +277,22 @@ def _with_dim_regions(masks: Sequence[Survey]) -> Optional[Survey]:
     return None
 
 
-def _mark(masks: Sequence[Survey]) -> Tuple[Optional[str], Edges]:
+def _mark(masks: Sequence[MaskSurvey]) -> Tuple[Optional[str], Edges]:
     """What may stand for "ignore", and how it lies among the objects."""
     present = {mask.mark for mask in masks}
     mark = next((mark for mark in MARKS if mark in present), None)
     return mark, _total([mask for mask in masks if mask.mark == mark and mask.edges.inner])
 
 
-def _total(masks: Sequence[Survey]) -> Edges:
+def _total(masks: Sequence[MaskSurvey]) -> Edges:
     return Edges(*map(sum, zip(*(mask.edges for mask in masks))))
 
 
-def _black_share(masks: Sequence[Survey]) -> float:
+def _black_share(masks: Sequence[MaskSurvey]) -> float:
     return sum(mask.black for mask in masks) / sum(mask.pixels for mask in masks)
 
 
-def _first_with(masks: Sequence[Survey], mark: str) -> Path:
+def _first_with(masks: Sequence[MaskSurvey], mark: str) -> Path:
     return next(mask.path for mask in masks if mask.mark == mark)
 
 

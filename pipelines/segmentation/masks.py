@@ -97,7 +97,7 @@ class Edges(NamedTuple):
         return surrounds and self.marked <= _WIDEST_OUTLINE * self.inner_by_mark
 
 
-class Survey(NamedTuple):
+class MaskSurvey(NamedTuple):
     """What one mask tells of its data set's convention."""
 
     path: Path
@@ -149,7 +149,7 @@ def decode_mask(path: Path) -> Mask:
     return Mask(levels, lossy, coloured, rgba[..., :3], alpha if has_alpha else None, indices)
 
 
-def survey_mask(path: Path) -> Survey:
+def survey_mask(path: Path) -> MaskSurvey:
     mask = decode_mask(path)
     has_ink, transparent = bool(mask.levels.any()), mask.transparent
     is_paint = transparent and (mask.coloured or not has_ink)
@@ -171,7 +171,7 @@ def survey_mask(path: Path) -> Survey:
     first_colour = None
     if mask.indices is not None and mask.colours is not None and not mask.indices.all():
         first_colour = tuple(mask.colours[divmod(mask.indices.argmin(), plane.shape[1])].tolist())
-    return Survey(
+    return MaskSurvey(
         path=path,
         dtype=mask.levels.dtype,
         lossy=mask.lossy,

@@ -21,7 +21,7 @@ from gradwire.pipelines.io.image_files import (
     visible_entries,
 )
 from gradwire.pipelines.segmentation.masks import flat_share, is_drawing
-from gradwire.pipelines.segmentation.samples import Layout, Record
+from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
 
 _MOST_FOLDERS, _FILES_PER_FOLDER = 64, 64
 _LEAST_MASK_SHARE = 0.1
@@ -54,7 +54,7 @@ class _Name(NamedTuple):
     split: Optional[str]
 
 
-class _Group(NamedTuple):
+class _Namesakes(NamedTuple):
     """Files with one key. `masks` are those whose paths have more mask words than `images`."""
 
     images: List[Path]
@@ -75,7 +75,7 @@ def is_called_clean(folder: str) -> bool:
 
 def paired_layout(
     root: Path, files: Sequence[Path], missing_mask_is_clean: bool, bad: BadRecords
-) -> Layout:
+) -> FolderLayout:
     """Pairs all the image files under `root`."""
     files, extras = _without_voc_extras(root, files)
     groups = _group(root, files)
@@ -93,10 +93,10 @@ def paired_layout(
         except DataError as error:
             bad.report(str(error))
         else:
-            records.append(Record(image, mask, group.name.split))
+            records.append(ImageFiles(image, mask, group.name.split))
     beside = all(record.image.parent == record.mask.parent for record in records if record.mask)
     name = "images beside their masks" if beside else "image and mask folders"
-    return Layout(name, records, [f"not used: {', '.join(extras)}"] if extras else [])
+    return FolderLayout(name, records, [f"not used: {', '.join(extras)}"] if extras else [])
 
 
 def without_masks(root: Path, files: Sequence[Path]) -> List[Path]:
@@ -129,7 +129,7 @@ def _without_voc_extras(root: Path, files: Sequence[Path]) -> Tuple[List[Path], 
     return kept, sorted(f"{one}/" for one in extras)
 
 
-def _doubts(groups: Sequence[_Group]) -> Callable[[Path], Optional[str]]:
+def _doubts(groups: Sequence[_Namesakes]) -> Callable[[Path], Optional[str]]:
     """Says why a file without a mask may be no clean photograph, if there is a reason."""
     paired = [group for group in groups if len(group.images) + len(group.masks) > 1]
     alone = [group for group in groups if len(group.images) + len(group.masks) == 1]
@@ -147,13 +147,13 @@ def _doubts(groups: Sequence[_Group]) -> Callable[[Path], Optional[str]]:
     labelled_words = {word for group in paired for words in group.name.key for word in words}
     branches = {folder[:end] for folder in labelled_folders for end in range(len(folder) + 1)}
 
-    def branch(group: _Group) -> Tuple[str, ...]:
+    def branch(group: _Namesakes) -> Tuple[str, ...]:
         """The highest folder above the file that has no masks at all, or ()."""
         folder = group.name.key[0]
         above = (folder[:end] for end in range(len(folder) + 1))
         return next((one for one in above if one not in branches), ())
 
-    def doubt(group: _Group) -> Optional[str]:
+    def doubt(group: _Namesakes) -> Optional[str]:
         name, (folder, stem) = group.images[0].name, group.name.key
         is_clean_by_name = not _CLEAN_WORDS.isdisjoint(folder + stem[:1])
         # 7_overlay is made from 7, whereas 7_2 and ok_7 are other photographs.
@@ -204,7 +204,7 @@ def _parts(words: Tuple[str, ...]) -> Iterator[Tuple[Tuple[str, ...], Tuple[str,
 
 
 def _resolve(
-    group: _Group, missing_mask_is_clean: bool, doubts: Callable[[Path], Optional[str]]
+    group: _Namesakes, missing_mask_is_clean: bool, doubts: Callable[[Path], Optional[str]]
 ) -> Tuple[Path, Optional[Path]]:
     files = group.images + group.masks
     if len(files) > 2:
@@ -241,7 +241,7 @@ def _likelier_mask(first: Path, second: Path) -> Path:
     return lossless[0] if len(lossless) == 1 else max(first, second, key=flat_share)
 
 
-def _group(root: Path, files: Sequence[Path]) -> List[_Group]:
+def _group(root: Path, files: Sequence[Path]) -> List[_Namesakes]:
     names = {path: _parse(path.relative_to(root)) for path in files}
     by_key: Dict[_Key, List[Path]] = collections.defaultdict(list)
     for path, name in names.items():
@@ -250,7 +250,7 @@ def _group(root: Path, files: Sequence[Path]) -> List[_Group]:
     for paths in by_key.values():
         plainest = min((names[path] for path in paths), key=lambda name: name.mask_words)
         masks = [path for path in paths if names[path].mask_words > plainest.mask_words]
-        groups.append(_Group([path for path in paths if path not in masks], masks, plainest))
+        groups.append(_Namesakes([path for path in paths if path not in masks], masks, plainest))
     return groups
 
 

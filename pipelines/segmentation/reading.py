@@ -15,11 +15,11 @@ from gradwire.pipelines.segmentation import classes
 from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.layouts import MASKS
 from gradwire.pipelines.segmentation.mask_rules import AUTO, MaskRule, choose_rule
-from gradwire.pipelines.segmentation.masks import Survey, survey_mask
+from gradwire.pipelines.segmentation.masks import MaskSurvey, survey_mask
 from gradwire.pipelines.segmentation.samples import (
     IGNORE,
-    Layout,
-    Record,
+    FolderLayout,
+    ImageFiles,
 )
 
 CLASS_SETTINGS = ("named", "all", "merged")
@@ -65,13 +65,13 @@ class FolderOptions(NamedTuple):
 class Reading(NamedTuple):
     """How records become masks: as levels by `rule`, or with `class_names` by their painters."""
 
-    records: List[Record]
+    records: List[ImageFiles]
     description: str
     rule: MaskRule = MaskRule("levels")
     class_names: Sequence[str] = ()
     renumbering: Optional[np.ndarray] = None
 
-    def mask(self, record: Record, image: np.ndarray) -> np.ndarray:
+    def mask(self, record: ImageFiles, image: np.ndarray) -> np.ndarray:
         height, width = image.shape[:2]
         if record.paint:
             mask = record.paint((height, width))
@@ -89,11 +89,11 @@ class Reading(NamedTuple):
         return mask if self.renumbering is None else self.renumbering[mask]
 
 
-def choose_reading(folder: Folder, layout: Layout, options: FolderOptions) -> Reading:
+def choose_reading(folder: Folder, layout: FolderLayout, options: FolderOptions) -> Reading:
     return _renumbered(_reading_of(folder, layout, options), options, folder.root)
 
 
-def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Reading:
+def _reading_of(folder: Folder, layout: FolderLayout, options: FolderOptions) -> Reading:
     if any(record.paint for record in layout.records):
         return Reading(layout.records, "", class_names=layout.class_names or [_ONE_CLASS])
     surveys = dict(read_each(_survey, layout.records, folder.bad))
@@ -138,7 +138,7 @@ def _reading_of(folder: Folder, layout: Layout, options: FolderOptions) -> Readi
 
 
 def _one_label_map(
-    files: Sequence[Path], masks: Sequence[Survey], is_version_1: bool
+    files: Sequence[Path], masks: Sequence[MaskSurvey], is_version_1: bool
 ) -> Optional[classes.LabelMap]:
     """CVAT's, which has the colours, wins over plain names."""
     name = min((folded(file.name) for file in files), key=classes.NAME_FILES.index)
@@ -153,7 +153,7 @@ def _one_label_map(
     return label_map
 
 
-def _suits(label_map: classes.LabelMap, records: Sequence[Record]) -> bool:
+def _suits(label_map: classes.LabelMap, records: Sequence[ImageFiles]) -> bool:
     """With one class there is nothing to confuse, so masks in other colours can follow a rule."""
     if not label_map.names or len(label_map.names) > 1 and not label_map.is_bare_list:
         return bool(label_map.names)
@@ -164,7 +164,7 @@ def _suits(label_map: classes.LabelMap, records: Sequence[Record]) -> bool:
     return not misfits.messages
 
 
-def _painted(records: Sequence[Record], read: Callable[..., np.ndarray]) -> List[Record]:
+def _painted(records: Sequence[ImageFiles], read: Callable[..., np.ndarray]) -> List[ImageFiles]:
     return [
         one._replace(paint=functools.partial(read, one.mask)) if one.mask else one
         for one in records
@@ -183,13 +183,13 @@ def _renumbered(reading: Reading, options: FolderOptions, root: Path) -> Reading
     return reading._replace(class_names=wanted, renumbering=classes.renumbering(names, wanted))
 
 
-def _survey(record: Record) -> Optional[Survey]:
+def _survey(record: ImageFiles) -> Optional[MaskSurvey]:
     return survey_mask(record.mask) if record.mask else None
 
 
 def read_each(
-    read: Callable[[Record], _Result], records: Sequence[Record], bad: BadRecords
-) -> Iterator[Tuple[Record, _Result]]:
+    read: Callable[[ImageFiles], _Result], records: Sequence[ImageFiles], bad: BadRecords
+) -> Iterator[Tuple[ImageFiles, _Result]]:
     """Reads the records in threads, and reports those that are bad."""
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_CHECKING_THREADS)) as pool:
         # In rounds, so that an error or Ctrl-C does not wait for all the remaining files.

@@ -22,7 +22,7 @@ Painter = Callable[[Tuple[int, int]], np.ndarray]
 """Makes a mask of class numbers for an image of this height and width."""
 
 
-class Record(NamedTuple):
+class ImageFiles(NamedTuple):
     """Files that a layout has paired, before they are read."""
 
     image: Path
@@ -40,9 +40,9 @@ class Record(NamedTuple):
     """Reads an image that is stored inside the file `image`."""
 
 
-class Layout(NamedTuple):
+class FolderLayout(NamedTuple):
     name: str
-    records: List[Record]
+    records: List[ImageFiles]
 
     notes: List[str]
     """What the user should know about files that are not used."""

@@ -24,7 +24,7 @@ _LONGEST_RUN = {True: 32, False: 200}
 _RUNS_BEFORE_A_SHARE = 4
 
 
-class _Tally:
+class _HoleCount:
     """Counts one stream's holes in their order, so where it ends a job depends on no thread."""
 
     def __init__(self, is_shuffled: bool) -> None:
@@ -66,7 +66,7 @@ class Loader:
         self, schedule: Schedule, slots: Iterable[np.ndarray], stopped: Stopped
     ) -> Iterator[np.ndarray]:
         """One block for each array of slots. It ends early, between examples, once stopped."""
-        tally = _Tally(schedule.order.shuffle)
+        tally = _HoleCount(schedule.order.shuffle)
         with contextlib.closing(self._blocks(schedule, slots, stopped)) as blocks:
             for rows in blocks:
                 tally.add(rows, self._faults)

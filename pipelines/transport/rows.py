@@ -8,7 +8,7 @@ from typing import Dict, Iterator, List, NamedTuple, Sequence
 import numpy as np
 
 from gradwire.errors import TrainingError
-from gradwire.pipelines.order import Schedule, Step
+from gradwire.pipelines.order import BatchSpan, Schedule
 from gradwire.pipelines.source import Signature
 
 LOADED, HOLE, PADDING = 0, 1, 2
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
     positions: np.ndarray
     holes: np.ndarray
     """A number for each skipped example, which is the same for those of one bad record."""
-    step: Step
+    step: BatchSpan
 
 
 def row_type(signature: Signature) -> np.dtype:
@@ -68,7 +68,7 @@ class Assembler:
                     yield _join(parts, schedule.step(self._taken // size - 1))
 
 
-def _join(parts: List[np.ndarray], step: Step) -> Batch:
+def _join(parts: List[np.ndarray], step: BatchSpan) -> Batch:
     header = {name: np.concatenate([part[name] for part in parts]) for name in _HEADER}
     loaded = header["state"] == LOADED
     arrays = {}

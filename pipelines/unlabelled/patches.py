@@ -12,7 +12,7 @@ from typing import Sequence
 import numpy as np
 
 from gradwire.errors import DataError, UsageError
-from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, Record
+from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
 from gradwire.pipelines.io.image_files import read_image
 
 _PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
@@ -28,10 +28,10 @@ class _Patches(LabelledImages):
     def __len__(self) -> int:
         return len(self._corners)
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         region, side = self._regions[index % len(self._regions)], self._side
         top, left = (self._corners[index] * (np.array(region.shape[:2]) - side + 1)).astype(int)
-        return Record(region[top : top + side, left : left + side], 0, f"patch {index}")
+        return StoredExample(region[top : top + side, left : left + side], 0, f"patch {index}")
 
 
 def photograph_patches(side: int, training: int, held_out: int) -> ImageSet:

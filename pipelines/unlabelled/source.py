@@ -6,7 +6,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.decoding import record_pixels
-from gradwire.pipelines.classification.labelled import LabelledImages, Record
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.resampling import resample
 from gradwire.pipelines.classification.windows import Window
 from gradwire.pipelines.source import ExampleSource
@@ -28,7 +28,7 @@ class PixelSource(ExampleSource):
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
         return {"image": fitted(self._images.read(index), self._shape)}
 
-    def read(self, index: int) -> Record:
+    def read(self, index: int) -> StoredExample:
         return self._images.read(index)
 
 
@@ -42,7 +42,7 @@ def shape_for(images: LabelledImages, size: int, channels: int) -> Tuple[int, in
     return height - height % SIDE_MULTIPLE, width - width % SIDE_MULTIPLE, channels
 
 
-def fitted(record: Record, shape: Sequence[int]) -> np.ndarray:
+def fitted(record: StoredExample, shape: Sequence[int]) -> np.ndarray:
     """The middle of the image. It is resized only if need be, as that changes its likelihood."""
     height, width, channels = shape
     pixels = record_pixels(record, channels)

@@ -10,14 +10,14 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire.compression import grace_from_params
 from gradwire.compression.planning import auto, choosing, probes
-from gradwire.compression.planning.costs import Codec, Link, break_even, cost_of
+from gradwire.compression.planning.costs import CodecCost, Link, break_even, cost_of
 from gradwire.errors import UsageError
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, from_all_ranks
 
 MEGABYTE = 1e6
 # A model of 100 MB: each rung's payload and seconds.
 CODECS = [
-    Codec(dict(params), size * MEGABYTE, seconds, 0.001)
+    CodecCost(dict(params), size * MEGABYTE, seconds, 0.001)
     for params, size, seconds in zip(
         choosing.LADDER,
         [100, 50, 25, 6, 1.25, 0.25, 0.08],
@@ -101,7 +101,7 @@ def job(folder, last_step, grace):
 def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, rung):
     """A slow link cannot be had here, so all but one case overrule the measured choice."""
     choose, grace = choosing.measure_and_choose, grace_from_params({"compressor": "auto"})
-    told = rung and choosing.Choice(rung, choosing.params_of(rung, 3), "As told.")
+    told = rung and choosing.Recommendation(rung, choosing.params_of(rung, 3), "As told.")
     with mock.patch.object(choosing, "measure_and_choose", lambda *given: told or choose(*given)):
         sent, _ = job(shared_dir / "auto", 7, grace)
     assert all(choice == grace.choice for choice in from_all_ranks(grace.choice))

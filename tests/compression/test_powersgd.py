@@ -11,7 +11,7 @@ from gradwire.collectives.group import Group
 from gradwire.compression import Allreduce, PowerSGDCompressor, PowerSGDMemory, grace_from_params
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.state import StateAccess
-from gradwire.compression.engine.transaction import Options
+from gradwire.compression.engine.transaction import ExchangeOptions
 from gradwire.errors import GradwireWarning, UsageError
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, gradient
 from tests.powersgd_oracle import PowerSGDExchange
@@ -39,7 +39,7 @@ class Job:
     def __init__(self, grc, shapes, dtype=tf.float32, **options):
         self.inputs = [tf.placeholder(dtype, shape) for shape in shapes]
         items = [exchange.make_item(grc.memory, x, f"w{n}") for n, x in enumerate(self.inputs)]
-        self.exchanged = grc.exchange_items(items, Options(Group(), **options))
+        self.exchanged = grc.exchange_items(items, ExchangeOptions(Group(), **options))
         self.access, self.session = StateAccess(), tf.Session()
 
     def step(self, values):

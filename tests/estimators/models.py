@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from gradwire.training.trained import Model, Use
+from gradwire.training.trained import Model, ModelOptions
 from tests.jobs.commands import spec_of
 
 
@@ -12,10 +12,10 @@ def task_of(model, preset="default", **params):
 
 
 def model_of(task, folder, data=None, skip=False):
-    return Model(task, folder, Use(lambda: data, skip))
+    return Model(task, folder, ModelOptions(lambda: data, skip))
 
 
 def answering(function, task, data=None, skip=False):
     """A model that has `function` in place of a network."""
     kind = type("Known", (Model,), {"__call__": staticmethod(function)})
-    return kind(task, None, Use(lambda: data, skip))
+    return kind(task, None, ModelOptions(lambda: data, skip))

@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from gradwire.errors import UsageError
-from gradwire.training.task import Given
+from gradwire.training.task import Constraints
 from tests.cli.jobs import result_in
 from tests.estimators.encoders import write_encoder
 from tests.estimators.models import task_of
@@ -153,7 +153,7 @@ def chosen_for(root, draw, side=512, count=24, names=("encoder",), **params):
         save(root / f"{number}.png", image.clip(0, 255).astype(np.uint8), compress_level=0)
         save(root / f"{number}_mask.png", mask)
     choices = task_of("unet", "auto", **params).choose_params(
-        root, False, Given(names, 2, None, None)
+        root, False, Constraints(names, 2, None, None)
     )
     return {name: choice.value for name, choice in choices.items()}, choices
 

@@ -82,7 +82,7 @@ def test_a_stop_changes_neither_the_patience_nor_the_best(shared_dir, stopped_at
     length = ("--set", "count=200", "--steps", 40, "--checkpoint-every", 4, "--patience", 2)
     # In place of the end of the process, which the other tests share.
     leaves = mock.patch.object(leaving, "exit_after_stop", side_effect=InterruptedError)
-    state = mock.patch.object(leaving._State, "is_asked_to_stop", False)
+    state = mock.patch.object(leaving._StopRequest, "is_asked_to_stop", False)
     with state, leaves, pytest.raises(InterruptedError):
         run(*flags, *length)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

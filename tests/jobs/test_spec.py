@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gradwire.compression.planning.choosing import Choice, params_of
+from gradwire.compression.planning.choosing import Recommendation, params_of
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.jobs.spec import JobSpec, refuse_contradictions
 from tests.jobs.commands import spec_of
@@ -110,7 +110,7 @@ def test_a_settings_file_that_cannot_be_used_is_named(text, message, tmp_path):
 
 
 def test_auto_takes_the_same_flags_before_and_after_its_choice():
-    chosen = spec_of(compressor="auto").with_choice(Choice(4, params_of(4, 2), "why"))
+    chosen = spec_of(compressor="auto").with_choice(Recommendation(4, params_of(4, 2), "why"))
     for saved in (None, chosen):
         with pytest.raises(UsageError, match="chooses the communicator too"):
             spec_of(saved, compressor="auto", communicator="alltoall")

@@ -52,7 +52,7 @@ FAULTS = {
     "raise_beside_thread": lambda: beside_live_thread(raise_error),
     "exit_3": lambda: beside_live_thread(lambda: sys.exit(3)),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "kill_keeper": lambda: os.kill(os.getppid(), signal.SIGKILL),
+    "kill_agent": lambda: os.kill(os.getppid(), signal.SIGKILL),
     "segfault": lambda: ctypes.string_at(1),
     "leave": sys.exit,
     "vanish": lambda: os._exit(0),
@@ -60,7 +60,7 @@ FAULTS = {
 }
 
 processes = [psutil.Process(), *psutil.Process().parents()[:2]]
-if fault != "kill_keeper":
+if fault != "kill_agent":
     processes.append(subprocess.Popen(["sleep", "600"], start_new_session=True))
 Path(folder, f"{rank}.pids").write_text(" ".join(str(process.pid) for process in processes))
 

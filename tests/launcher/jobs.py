@@ -16,12 +16,12 @@ def start_plan(folder, plan, *flags, **options):
 
 
 def await_start(job):
-    """Returns the job's processes once its ranks are ready: mpirun first, then the keepers."""
+    """Returns the job's processes once its ranks are ready: mpirun first, then the agents."""
     line = job.stdout.readline()
     assert line.startswith("start"), job.stderr.read()
     (mpirun,) = psutil.Process(job.pid).children()
-    keepers = mpirun.children()
-    return [mpirun, *keepers, *(rank for keeper in keepers for rank in keeper.children())]
+    agents = mpirun.children()
+    return [mpirun, *agents, *(rank for agent in agents for rank in agent.children())]
 
 
 def assert_gone(processes):

@@ -38,19 +38,19 @@ session.run(total)
 """
 
 
-def test_a_stopped_or_stuck_rank_and_a_silent_keeper_are_named(tmp_path):
+def test_a_stopped_or_stuck_rank_and_a_silent_agent_are_named(tmp_path):
     job = start_plan(tmp_path, "SIGSTOP stuck wait", "--freeze-timeout", 1, "--max-restarts", 2)
     job.stdout.readline()
     job.stdout.readline()
     family = await_start(job)
-    (keeper,) = [each for each in family[1:3] if each.environ()["OMPI_COMM_WORLD_RANK"] == "0"]
-    keeper.suspend()
+    (agent,) = [each for each in family[1:3] if each.environ()["OMPI_COMM_WORLD_RANK"] == "0"]
+    agent.suspend()
     result = finish(job, LIMIT_SECONDS)
 
     first, second, last = result.stderr.splitlines()
     assert "restart 1 of 2, after an error on rank 1: frozen: its process has been stopped" in first
     assert "rank 1: frozen: its process has been stuck in the kernel" in second
-    assert "rank 0: frozen: its keeper or its host has been silent for 1 s" in last
+    assert "rank 0: frozen: its agent or its host has been silent for 1 s" in last
     assert result.returncode == 1
     assert_gone(family)
 

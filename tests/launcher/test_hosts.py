@@ -176,7 +176,7 @@ def test_a_host_that_is_cut_off_is_named_and_ends_its_own_ranks(hosts, tmp_path)
     result = finish(job, LIMIT_SECONDS)
 
     assert result.returncode == 1
-    assert "rank 1: frozen: its keeper or its host has been silent" in result.stderr
+    assert "rank 1: frozen: its agent or its host has been silent" in result.stderr
     assert len(pythons) == 2
     wait_until(lambda: not hosts.processes(0) and not any(map(is_running, pythons)))
 

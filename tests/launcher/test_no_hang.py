@@ -19,7 +19,7 @@ OUTCOMES = {
     "raise_beside_thread": (1, "ValueError: the first cause"),
     "exit_3": (3, "exited with code 3"),
     "kill": (137, "killed by SIGKILL"),
-    "kill_keeper": (1, "from outside the job"),
+    "kill_agent": (1, "from outside the job"),
     "segfault": (139, "killed by SIGSEGV"),
     "leave": (1, "left early"),
     "vanish": (1, "left early"),
@@ -33,7 +33,7 @@ CASES = [
         for fault in ("raise_beside_thread", "exit_3", "kill", "segfault")
         for ranks in (1, 2, 3)
     ],
-    ("mpi4py", "kill_keeper", 2),
+    ("mpi4py", "kill_agent", 2),
     ("mpi4py", "vanish", 3),
     ("mpi4py", "leave_before_init", 2),
     ("horovod", "raise", 2),

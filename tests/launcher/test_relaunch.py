@@ -24,7 +24,7 @@ def test_restarts_keep_the_size_and_resizes_use_none_up(tmp_path):
     assert last.startswith("gradwire: error on rank 0: killed by SIGKILL")
 
 
-def test_a_killed_mpirun_or_keeper_is_a_reason_to_restart(tmp_path):
+def test_a_killed_mpirun_or_agent_is_a_reason_to_restart(tmp_path):
     job = start_plan(tmp_path, "wait wait end", "--max-restarts", 2)
     processes = []
     for victim in (0, 1):

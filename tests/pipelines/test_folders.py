@@ -6,7 +6,7 @@ import pytest
 
 from gradwire.errors import DataError
 from gradwire.pipelines.segmentation.folder import open_folder
-from gradwire.pipelines.segmentation.holdout import Candidate, choose_held_out
+from gradwire.pipelines.segmentation.holdout import Photograph, choose_held_out
 from gradwire.pipelines.segmentation.predictions import plan_predictions
 from gradwire.pipelines.segmentation.reading import FolderOptions
 from tests.pipelines.image_sets import save, spot, texture, write_pairs
@@ -78,14 +78,14 @@ def test_split_and_fingerprint_follow_the_content_and_not_the_place(tmp_path):
 )
 def test_exposures_of_one_tile_stay_together(name_of):
     shots = [(tile, shot) for tile in range(10) for shot in range(4)]
-    candidates = [Candidate(Path(f"{name_of(*one)}.jpg"), True, str(one)) for one in shots]
+    candidates = [Photograph(Path(f"{name_of(*one)}.jpg"), True, str(one)) for one in shots]
     held_out = [shots[index] for index in choose_held_out(candidates, 0.2)]
     assert (len({tile for tile, _ in held_out}), len(held_out)) == (2, 8)
 
 
 def test_copies_stay_together_and_new_images_move_few_others():
     def held_out(count):
-        candidates = [Candidate(Path(f"{n}.png"), True, str(n // 2)) for n in range(count)]
+        candidates = [Photograph(Path(f"{n}.png"), True, str(n // 2)) for n in range(count)]
         return choose_held_out(candidates, 0.2)
 
     assert len(held_out(200)) == 40

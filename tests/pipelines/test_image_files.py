@@ -9,7 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.decoding import read_header, record_pixels
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.image_files import list_files, read_image
 from tests.pipelines.image_sets import paletted, save, spot, texture
@@ -99,7 +99,7 @@ ORIENTED = {
 
 def assert_every_reader_shows(path, expected, atol=0):
     content = path.read_bytes()
-    for pixels in (read_image(path, 1), record_pixels(Record(content, 0, "a"), 1)):
+    for pixels in (read_image(path, 1), record_pixels(StoredExample(content, 0, "a"), 1)):
         np.testing.assert_allclose(pixels[..., 0].astype(int), expected, atol=atol)
     assert read_header(content).shape == (*expected.shape, 1)
 

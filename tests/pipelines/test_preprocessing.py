@@ -10,7 +10,7 @@ from PIL import Image
 from gradwire.benchmarks.tf_data_baseline import photo_batches
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import colours, windows
-from gradwire.pipelines.classification.labelled import Record
+from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS, Preprocessing
 from tests.pipelines.labelled_sets import encode, noise, ramps, turned
 
@@ -20,7 +20,7 @@ JPEG = encode(PHOTO, "JPEG", quality=95)
 
 def apply(name, image, size=32, channels=3, training=False, seed=0, **options):
     preprocessing = Preprocessing(name, size, channels, training, **options)
-    return preprocessing.apply(Record(image, 0, "photo.jpg"), seed)
+    return preprocessing.apply(StoredExample(image, 0, "photo.jpg"), seed)
 
 
 def distance(one, other):

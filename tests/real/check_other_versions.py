@@ -12,7 +12,7 @@ import pytest
 
 from gradwire.files import gradwire_home
 from gradwire.stack import Stack
-from gradwire.stack.installation import Installation, Step
+from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.private import compiling, conda_step
 from tests.ranks import CHECKOUT, run_cli
 
@@ -48,7 +48,9 @@ def old_horovod():
     folder = FOLDER / "horovod"
     stack = Stack(Path(sys.executable), is_private=True)
     command = compiling(stack, "--target", str(folder / "site"), "horovod==0.27.0")
-    step = Step("Horovod 0.27.0", [command], {**os.environ, "MAKEFLAGS": "-j2"}, [folder / "site"])
+    step = InstallStage(
+        "Horovod 0.27.0", [command], {**os.environ, "MAKEFLAGS": "-j2"}, [folder / "site"]
+    )
     Installation(folder, [step]).complete("Compiling")
     return folder / "site"
 

@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 
 from gradwire.errors import SetupError
-from gradwire.stack.installation import Installation, Step
+from gradwire.stack.installation import Installation, InstallStage
 
 folder, command = Path(sys.argv[1]), sys.argv[2]
 
 
 def step(title, then="true", **options):
     script = f"echo {title} >> ../runs; {then}"
-    return Step(title, [["sh", "-c", script]], os.environ, **options)
+    return InstallStage(title, [["sh", "-c", script]], os.environ, **options)
 
 
 steps = [

@@ -16,7 +16,7 @@ import pytest
 
 from gradwire.errors import GradwireWarning
 from gradwire.stack import Stack, onednn
-from gradwire.stack.installation import Installation, Step
+from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.private import read_lock
 from tests.ranks import CHECKOUT, run_cli
 
@@ -110,7 +110,7 @@ def test_a_home_without_locks_is_used_with_a_warning(tmp_path, monkeypatch):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
 
     monkeypatch.setattr(fcntl, "flock", refuse)
-    installation = Installation(tmp_path, [Step("only", [["true"]], os.environ)])
+    installation = Installation(tmp_path, [InstallStage("only", [["true"]], os.environ)])
     with pytest.warns(GradwireWarning, match="cannot be locked"):
         installation.complete("Setting up.")
     assert installation.is_complete()

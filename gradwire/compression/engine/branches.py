@@ -9,16 +9,16 @@ from typing import Callable, List, Sequence
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.compression.engine.traffic import Exchanged, Traffic
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.graphs import BRANCH
 from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 
-Branch = Callable[[List[Gradient]], Exchanged]
+Branch = Callable[[List[Gradient]], ExchangeResult]
 
 
 def one_of(
     conditions: Sequence[tf.Tensor], tensors: Sequence[Gradient], branches: Sequence[Branch]
-) -> Exchanged:
+) -> ExchangeResult:
     """Exactly one condition must hold, and the same on every rank.
 
     Each branch's `finite` must use its tensors.
@@ -33,10 +33,10 @@ def one_of(
     finite, *merged = [compat.merge(list(values), name=BRANCH)[0] for values in zip(*outputs)]
     fields = len(Traffic._fields)
     results = from_parts(list(map(is_sparse, exchanged.results)), merged[fields:])
-    return Exchanged(results, finite, Traffic(*merged[:fields]))
+    return ExchangeResult(results, finite, Traffic(*merged[:fields]))
 
 
 def either(
     condition: tf.Tensor, tensors: Sequence[Gradient], if_true: Branch, if_false: Branch
-) -> Exchanged:
+) -> ExchangeResult:
     return one_of([~condition, condition], tensors, [if_false, if_true])

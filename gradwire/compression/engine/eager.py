@@ -13,12 +13,12 @@ import tensorflow.compat.v2 as tf2
 
 from gradwire import compat
 from gradwire.collectives.group import Group
-from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.engine.user_variables import same_on_all_ranks
 from gradwire.graphs import per_graph
 from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 
-Build = Callable[[Sequence[Item], Options], List[Gradient]]
+Build = Callable[[Sequence[Item], ExchangeOptions], List[Gradient]]
 _Function = Callable[..., Sequence[tf.Tensor]]
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -42,7 +42,11 @@ def is_active() -> bool:
 
 
 def run(
-    owner: object, build: Build, items: Sequence[Item], options: Options, variant: Hashable = None
+    owner: object,
+    build: Build,
+    items: Sequence[Item],
+    options: ExchangeOptions,
+    variant: Hashable = None,
 ) -> List[Gradient]:
     """The results of `build(items, options)`, in any mode.
 

@@ -17,9 +17,9 @@ from gradwire.collectives import joining
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine import fused, per_tensor, rows, state, traffic
 from gradwire.compression.engine.branches import either
-from gradwire.compression.engine.plan import DenseRule, Fused, Plan
-from gradwire.compression.engine.traffic import Exchanged
-from gradwire.compression.engine.transaction import Item, Options, Transaction
+from gradwire.compression.engine.plan import DenseRule, ExchangePlan, Fused
+from gradwire.compression.engine.traffic import ExchangeResult
+from gradwire.compression.engine.transaction import ExchangeOptions, Item, Transaction
 from gradwire.compression.engine.user_variables import UserVariables
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, per_graph, recording_ops
@@ -60,8 +60,12 @@ def rerouted(items: Sequence[Item], tensors: Sequence[Gradient], suffix: str = "
 
 
 def exchange(
-    plan: Plan, dense: DenseRule, items: Sequence[Item], options: Options, local: Sequence[Gradient]
-) -> Exchanged:
+    plan: ExchangePlan,
+    dense: DenseRule,
+    items: Sequence[Item],
+    options: ExchangeOptions,
+    local: Sequence[Gradient],
+) -> ExchangeResult:
     """Reduces `items` over the group. The results are theirs, in order, and then `local`.
 
     `local` are tensors that stay on this rank, but whose overflow counts too.
@@ -74,7 +78,9 @@ def exchange(
     step = clock.step(first.key, first.tensor)
     options = options._replace(step=step)
 
-    def branch(plan: Plan, dense: DenseRule, suffix: str, tensors: List[Gradient]) -> Exchanged:
+    def branch(
+        plan: ExchangePlan, dense: DenseRule, suffix: str, tensors: List[Gradient]
+    ) -> ExchangeResult:
         routed = rerouted(items, tensors, suffix)
         return _exchange(plan, dense, routed, options, tensors[len(items) :])
 
@@ -85,12 +91,16 @@ def exchange(
         functools.partial(branch, plan, dense, ""),
     )
     results, finite = state.commit(clock.slots, [exchanged.finite], exchanged.results)
-    return Exchanged(results, finite, exchanged.traffic)
+    return ExchangeResult(results, finite, exchanged.traffic)
 
 
 def _exchange(
-    plan: Plan, dense: DenseRule, items: Sequence[Item], options: Options, local: Sequence[Gradient]
-) -> Exchanged:
+    plan: ExchangePlan,
+    dense: DenseRule,
+    items: Sequence[Item],
+    options: ExchangeOptions,
+    local: Sequence[Gradient],
+) -> ExchangeResult:
     transaction = Transaction(options)
     ordered = sorted(items, key=last_layer_first, reverse=True)
     kept_dense, compressed = _partition(ordered, dense.covers)
@@ -123,7 +133,7 @@ def _exchange(
         counted = traffic.measure(
             given, transaction.payloads, crossing, options.group.size, transaction.repeated_sums
         )
-    return Exchanged(values, finite, counted)
+    return ExchangeResult(values, finite, counted)
 
 
 def all_ranks_agree(group: Group, flags: Sequence[tf.Tensor], name: str) -> tf.Tensor:
@@ -138,7 +148,7 @@ def _partition(
 
 
 def _exchange_fused(
-    plan: Plan, items: List[Item], transaction: Transaction
+    plan: ExchangePlan, items: List[Item], transaction: Transaction
 ) -> Tuple[Dict[str, Gradient], List[Item]]:
     """The results of those that the kernels take, and the other items."""
     if plan.fused is None:
@@ -163,7 +173,9 @@ def _by_codec(plan: Fused, items: List[Item]) -> List[Tuple[Fused, List[Item]]]:
     return list(groups.values())
 
 
-def _exchange_dense(plan: Plan, items: List[Item], transaction: Transaction) -> Dict[str, Gradient]:
+def _exchange_dense(
+    plan: ExchangePlan, items: List[Item], transaction: Transaction
+) -> Dict[str, Gradient]:
     results, rest = _exchange_fused(plan, items, transaction)
     floats, integers = _partition(rest, lambda item: item.tensor.dtype.is_floating)
     results.update(per_tensor.exchange(plan, floats, transaction))

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives.group import collective_name
 from gradwire.compression.engine import traffic
-from gradwire.compression.engine.plan import Plan
+from gradwire.compression.engine.plan import ExchangePlan
 from gradwire.compression.engine.transaction import Factor, Item, Transaction
 from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import HOST, all_finite
@@ -29,7 +29,9 @@ def call_with_name(method: Callable[..., T], tensor: tf.Tensor, name: str) -> T:
     return method(tensor, name)
 
 
-def exchange(plan: Plan, items: Sequence[Item], transaction: Transaction) -> Dict[str, tf.Tensor]:
+def exchange(
+    plan: ExchangePlan, items: Sequence[Item], transaction: Transaction
+) -> Dict[str, tf.Tensor]:
     """Returns each item's result by key. That of `IndexedSlices` is the whole table."""
     first_payload = len(transaction.payloads)
     results = {}
@@ -52,7 +54,7 @@ def exchange(plan: Plan, items: Sequence[Item], transaction: Transaction) -> Dic
     return results
 
 
-def _exchange_item(plan: Plan, item: Item, transaction: Transaction) -> tf.Tensor:
+def _exchange_item(plan: ExchangePlan, item: Item, transaction: Transaction) -> tf.Tensor:
     options, dtype = transaction.options, item.tensor.dtype.base_dtype
     tensor = scale(item.tensor, options.prescale)
     finite = all_finite([tensor])
@@ -102,7 +104,7 @@ def divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
 
 
 def _check_traffic(
-    plan: Plan, items: Sequence[Item], payloads: Sequence[tf.Tensor], ranks: int
+    plan: ExchangePlan, items: Sequence[Item], payloads: Sequence[tf.Tensor], ranks: int
 ) -> None:
     def known_bytes(tensors: Sequence[tf.Tensor]) -> int:
         return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in tensors)

@@ -23,7 +23,7 @@ class Fused(NamedTuple):
     transport: Transport
 
 
-class Plan(NamedTuple):
+class ExchangePlan(NamedTuple):
     label: str
     """Names the parts in messages."""
     fused: Optional[Fused]
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 class DenseRule(NamedTuple):
     """What is left uncompressed, and how that is exchanged. `Communicator` describes the rule."""
 
-    plan: Plan
+    plan: ExchangePlan
     steps: int = 0
     below: int = 0
     names: Sequence[str] = ()

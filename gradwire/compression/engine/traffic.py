@@ -25,7 +25,7 @@ class Traffic(NamedTuple):
     """What reaches it from the other ranks. An allreduce counts as a ring."""
 
 
-class Exchanged(NamedTuple):
+class ExchangeResult(NamedTuple):
     results: List[Gradient]
     finite: tf.Tensor
     """The same on every rank."""

@@ -37,7 +37,7 @@ Finish = Callable[[tf.Tensor, float], Finished]
 _building = threading.local()
 
 
-class Options(NamedTuple):
+class ExchangeOptions(NamedTuple):
     """How one call wants its tensors reduced."""
 
     group: Group
@@ -66,7 +66,7 @@ class Item(NamedTuple):
 
 
 class Transaction:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: ExchangeOptions) -> None:
         self.options = options
         self.group = options.group
         self.slots: Dict[str, None] = {}
@@ -194,7 +194,7 @@ def current_or_own(purpose: str) -> Iterator[Tuple[Transaction, bool]]:
         yield transaction, False
         return
     key = per_graph(state.RankState).tensor_names.claim(object(), purpose)
-    transaction = Transaction(Options(Group()))
+    transaction = Transaction(ExchangeOptions(Group()))
     with transaction.handling(Item(None, key, key, tf.TensorShape(None))):
         yield transaction, True
 

@@ -19,8 +19,8 @@ from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine import exchange, state
 from gradwire.compression.engine.branches import one_of
 from gradwire.compression.engine.plan import Step
-from gradwire.compression.engine.traffic import Exchanged
-from gradwire.compression.engine.transaction import Item, Options, slot_of
+from gradwire.compression.engine.traffic import ExchangeResult
+from gradwire.compression.engine.transaction import ExchangeOptions, Item, slot_of
 from gradwire.compression.memory import ResidualMemory
 from gradwire.compression.params import build
 from gradwire.compression.planning import choosing
@@ -38,7 +38,7 @@ class Auto(Communicator):
     def __init__(self, world_size: Optional[int] = None, **dense: Any) -> None:
         # The memory stands for those of the branches, which need to know of a loss scale.
         super().__init__(NoneCompressor(), ResidualMemory(), world_size, **dense)
-        self.choice: Optional[choosing.Choice] = None
+        self.choice: Optional[choosing.Recommendation] = None
 
     def refuse_single_tensors(self) -> None:
         raise UsageError(
@@ -49,10 +49,10 @@ class Auto(Communicator):
     def exchange_items(
         self,
         items: Sequence[Item],
-        options: Options,
+        options: ExchangeOptions,
         local: Sequence[Gradient] = (),
         step: Optional[Step] = None,
-    ) -> Exchanged:
+    ) -> ExchangeResult:
         self._check_use(options.group)
         ranks = options.group.size
         if ranks == 1 or not items:
@@ -62,7 +62,7 @@ class Auto(Communicator):
             started = tf.timestamp()
             rung = tf.cast(state.read(slot, 0.0), tf.int32) - 1
 
-        def branch(rungs: List[int], tensors: List[Gradient]) -> Exchanged:
+        def branch(rungs: List[int], tensors: List[Gradient]) -> ExchangeResult:
             ratios = [choosing.LADDER[each].get("compress_ratio", 1) for each in rungs]
             place = tf.clip_by_value(rung - rungs[0], 0, len(rungs) - 1)
             grc = self._setting(rungs[0], ranks, tf.constant(ratios, tf.float64)[place])
@@ -77,7 +77,7 @@ class Auto(Communicator):
             tensors,
             [functools.partial(branch, rungs) for rungs in groups],
         )
-        trial = _Trial(self, items, options.group, slot)
+        trial = _DenseTrial(self, items, options.group, slot)
         with tf.device(HOST):
             with tf.control_dependencies(parts_of(tensors)):
                 ready = tf.timestamp()
@@ -85,14 +85,14 @@ class Auto(Communicator):
                 rung < 0, lambda: trial.time(started, ready, exchanged.finite), lambda: True
             )
         results, finite = state.commit([], [exchanged.finite, timed], exchanged.results)
-        return Exchanged(results, finite, exchanged.traffic)
+        return ExchangeResult(results, finite, exchanged.traffic)
 
     def _setting(self, rung: int, ranks: int, ratio: Optional[tf.Tensor] = None) -> Communicator:
         kept = {name: getattr(self, name) for name in ("dense_steps", "dense_below", "dense_names")}
         return build({**choosing.params_of(rung, ranks), **kept, "compress_ratio": ratio})
 
 
-class _Trial:
+class _DenseTrial:
     """Times the dense steps of one exchange, and then fills its slot."""
 
     def __init__(self, auto: Auto, items: Sequence[Item], group: Group, slot: str) -> None:

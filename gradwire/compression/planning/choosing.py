@@ -8,7 +8,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.params import Params
 from gradwire.compression.planning import probes
-from gradwire.compression.planning.costs import Codec, Link, cost_of, describe_rate
+from gradwire.compression.planning.costs import CodecCost, Link, cost_of, describe_rate
 
 # Mildest first. Checkpoints hold a place in this list, so it may only grow at its end.
 LADDER: Sequence[Params] = (
@@ -36,7 +36,7 @@ AS_GOOD_AS_THE_BEST = 1.05
 _MOST_RANKS_TO_GATHER = {"u8bit": 2, "topk": 8, "topk+sign": 32}
 
 
-class Choice(NamedTuple):
+class Recommendation(NamedTuple):
     rung: int
     params: Params
     """For `grace_from_params`."""
@@ -56,7 +56,7 @@ def measure_and_choose(
     ranks: int,
     name: str,
     ladder: Sequence[Params] = LADDER,
-) -> Choice:
+) -> Recommendation:
     """All of the group call it, and get the same choice for an exchange among `ranks`."""
     link = probes.measure_link(group, name)
     codecs = [
@@ -65,17 +65,17 @@ def measure_and_choose(
     mine = [step_seconds, [codec[1:] for codec in codecs]]
     steps, figures = zip(*allgather_value(group, mine))
     slowest = np.max(figures, axis=0).tolist()
-    codecs = [Codec(codec.params, *agreed) for codec, agreed in zip(codecs, slowest)]
+    codecs = [CodecCost(codec.params, *agreed) for codec, agreed in zip(codecs, slowest)]
     return choose(codecs, max(steps), link, ranks, ladder)
 
 
 def choose(
-    codecs: Sequence[Codec],
+    codecs: Sequence[CodecCost],
     step_seconds: float,
     link: Link,
     ranks: int,
     ladder: Sequence[Params] = LADDER,
-) -> Choice:
+) -> Recommendation:
     """`codecs` are those of the ladder, and `step_seconds` is without an exchange."""
     added: List[float] = [
         cost_of(codec, params_of(rung, ranks, ladder)["communicator"], link, ranks).seconds
@@ -99,4 +99,4 @@ def choose(
         f"{1000 * step_seconds:,.1f} ms without an exchange, and each of {ranks} ranks receives "
         f"{describe_rate(link.bytes_per_second)}. Predicted ms on top: {predictions}."
     )
-    return Choice(rung, params, reason)
+    return Recommendation(rung, params, reason)

@@ -20,7 +20,7 @@ class Link(NamedTuple):
     """The seconds of an empty collective between two ranks."""
 
 
-class Codec(NamedTuple):
+class CodecCost(NamedTuple):
     """One compressor's figures for all gradients of one model."""
 
     params: Dict[str, Any]
@@ -62,7 +62,7 @@ def _transport(communicator: str) -> Transport:
     return transport
 
 
-def cost_of(codec: Codec, communicator: str, link: Link, ranks: int) -> Cost:
+def cost_of(codec: CodecCost, communicator: str, link: Link, ranks: int) -> Cost:
     transport = _transport(communicator)
     rounds = 2 if codec.params["compressor"] == "powersgd" else transport.rounds(ranks)
     received = received_bytes(communicator, codec.payload_bytes, ranks)

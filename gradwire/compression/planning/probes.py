@@ -16,9 +16,9 @@ from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.codecs import Bucket, ByteCodec
 from gradwire.compression.engine.fused import BUCKET_ELEMENTS
-from gradwire.compression.engine.transaction import Options, Transaction
+from gradwire.compression.engine.transaction import ExchangeOptions, Transaction
 from gradwire.compression.params import Params, build, complete
-from gradwire.compression.planning.costs import Codec, Link
+from gradwire.compression.planning.costs import CodecCost, Link
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import host_only
 from gradwire.runtime import threads_per_rank
@@ -68,7 +68,7 @@ def measure_link(group: Group, name: str = "gradwire_link") -> Link:
     return Link(received / max(seconds - latency, seconds / 4), latency / math.log2(group.size))
 
 
-def measure_codec(params: Params, shapes: Sequence[Shape]) -> Codec:
+def measure_codec(params: Params, shapes: Sequence[Shape]) -> CodecCost:
     """On this rank alone, with generated gradients: Student's t, with 4 degrees, times 0.003."""
     choice = complete(params)
     tables = [shape for shape in shapes if isinstance(shape, Table)]
@@ -83,7 +83,7 @@ def measure_codec(params: Params, shapes: Sequence[Shape]) -> Codec:
         decoded = _elements([*dense, *([table.lookups, *table[1:]] for table in tables)])
         further = _seconds_per_decoded_element(session, grc.compressor) * decoded
     payload, seconds = cost.tolist()
-    return Codec(choice, payload, seconds, further)
+    return CodecCost(choice, payload, seconds, further)
 
 
 def _cost(session: tf.Session, grc: Communicator, gradients: Sequence[Gradient]) -> np.ndarray:
@@ -91,7 +91,7 @@ def _cost(session: tf.Session, grc: Communicator, gradients: Sequence[Gradient])
     if not gradients:
         return np.zeros(2)
     items = [exchange.make_item(grc, each, None) for each in gradients]
-    exchanged = grc.exchange_items(items, Options(Group.alone()))
+    exchanged = grc.exchange_items(items, ExchangeOptions(Group.alone()))
     seconds = _usual_seconds(lambda: session.run(exchanged.finite))
     return np.array([session.run([exchanged.finite, exchanged.traffic.sent])[1], seconds])
 
@@ -101,7 +101,7 @@ def _seconds_per_decoded_element(session: tf.Session, compressor: Compressor) ->
     if not isinstance(codec, ByteCodec):
         return 0.0
     like = [_generated(session, [_DECODED_ELEMENTS])]
-    transaction = Transaction(Options(Group.alone()))
+    transaction = Transaction(ExchangeOptions(Group.alone()))
     payload, encoding = codec.encode(Bucket(like, ["decoded"], 1.0, {}), tf.uint8, transaction)
     values = session.run(payload)
     seconds = []

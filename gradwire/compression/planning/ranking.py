@@ -4,12 +4,12 @@ import math
 from typing import List, NamedTuple, Optional, Sequence
 
 from gradwire.compression.params import build
-from gradwire.compression.planning.costs import Codec, Cost, Link, break_even, cost_of
+from gradwire.compression.planning.costs import CodecCost, Cost, Link, break_even, cost_of
 from gradwire.errors import UsageError
 
 
 class Ranked(NamedTuple):
-    codec: Codec
+    codec: CodecCost
     communicator: str
     cost: Cost
     break_even: Optional[float]
@@ -17,7 +17,7 @@ class Ranked(NamedTuple):
 
 
 def rank(
-    codecs: Sequence[Codec], link: Link, ranks: int, ranks_per_host: int = 1, every: int = 1
+    codecs: Sequence[CodecCost], link: Link, ranks: int, ranks_per_host: int = 1, every: int = 1
 ) -> List[Ranked]:
     """Fastest first. The first of `codecs` is the dense one, which is exchanged in each step.
 
@@ -40,7 +40,7 @@ def rank(
     return sorted(ranked, key=lambda each: each.cost.seconds)
 
 
-def _communicators(codec: Codec) -> List[str]:
+def _communicators(codec: CodecCost) -> List[str]:
     if codec.params["communicator"] == "allreduce":
         return ["allreduce"]
     try:

@@ -15,7 +15,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine.branches import either
-from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.memories.dgc import DgcMemory
 from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
 from gradwire.compression.memory import NoneMemory, ResidualMemory, usual_memory
@@ -54,7 +54,7 @@ def for_changes(grace: Optional[Communicator]) -> Optional[Communicator]:
 
 def average_models(
     update: Update, is_due: tf.Tensor, alpha: float, grace: Optional[Communicator] = None
-) -> Exchanged:
+) -> ExchangeResult:
     """Its `finite` is known once the weights are written. If it is false, none has changed."""
     averaging = _Plain(update, alpha) if grace is None else _Compressed(update, alpha, grace)
     return rule.once_voted_on(update, is_due & update.finite, averaging.run)
@@ -64,17 +64,17 @@ class _Plain:
     def __init__(self, update: Update, alpha: float) -> None:
         self._update, self._alpha = update, alpha
 
-    def run(self, weights: List[tf.Tensor]) -> Exchanged:
+    def run(self, weights: List[tf.Tensor]) -> ExchangeResult:
         exchanged = rule.mean_over_ranks(self._update, weights, "weights")
         return self._adopt(exchanged, exchanged.results, weights, exchanged.results)
 
     def _adopt(
         self,
-        exchanged: Exchanged,
+        exchanged: ExchangeResult,
         agreed: List[tf.Tensor],
         weights: List[tf.Tensor],
         origins: List[tf.Tensor],
-    ) -> Exchanged:
+    ) -> ExchangeResult:
         """Each rank keeps 1 - alpha of its distance from `origins`."""
         moved = [
             shared if self._alpha == 1 else shared + (1 - self._alpha) * (weight - origin)
@@ -100,10 +100,10 @@ class _Compressed(_Plain):
             for each in update.variables
         ]
 
-    def run(self, weights: List[tf.Tensor]) -> Exchanged:
+    def run(self, weights: List[tf.Tensor]) -> ExchangeResult:
         return either(self._has_anchor.read_value() > 0, weights, self._send_change, super().run)
 
-    def _send_change(self, weights: List[tf.Tensor]) -> Exchanged:
+    def _send_change(self, weights: List[tf.Tensor]) -> ExchangeResult:
         anchors = rule.read(self._anchors)
         changes = [self._alpha * (weight - anchor) for weight, anchor in zip(weights, anchors)]
         exchanged = rule.mean_over_ranks(self._update, changes, "change", self._grace)

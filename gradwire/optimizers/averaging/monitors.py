@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.collectives.replicas import note_local
-from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import HOST, all_finite
 from gradwire.optimizers.averaging import rule
@@ -18,7 +18,7 @@ from gradwire.sparse import Gradient, densify
 
 class _Measurement(NamedTuple):
     value: tf.Tensor
-    exchanged: Exchanged
+    exchanged: ExchangeResult
 
 
 class _Monitor(Rule):
@@ -35,7 +35,7 @@ class _Monitor(Rule):
         means, finite, counted = rule.mean_over_ranks(update, own, "")
         variable = _rank_variable("kungfu_" + self._label.lower().replace(" ", "_"), tf.float32)
 
-        def measure(gradients: List[Gradient]) -> Exchanged:
+        def measure(gradients: List[Gradient]) -> ExchangeResult:
             shapes = [each.shape for each in update.variables] * 2
             tensors = list(map(densify, gradients, shapes))
             value, exchanged = self._measure(update, tensors[: len(own)], tensors[len(own) :])

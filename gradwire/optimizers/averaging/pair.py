@@ -10,7 +10,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.peers import Peers, choose_peer
 from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.serving import MAX_BYTES
-from gradwire.compression.engine.traffic import Exchanged, Traffic
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite, per_graph
 from gradwire.optimizers.averaging import rule
@@ -46,7 +46,7 @@ class PairAveraging(Rule):
         if Group().size == 1:
             applied = apply_after_averaging(update, update.gradients, finite)
         else:
-            link = _Link(update.variables, self._name, self._seed)
+            link = _PeerOps(update.variables, self._name, self._seed)
             # Asked before the gradients are known, so that the answer travels meanwhile.
             paired = link.average(link.ask(counter.value, is_pair), finite)
             applied = apply_after_averaging(update, update.gradients, finite & paired)
@@ -57,7 +57,7 @@ class PairAveraging(Rule):
         )
 
 
-class _Link:
+class _PeerOps:
     """The ops between some variables and the other ranks' copies. A model travels as bytes."""
 
     def __init__(self, variables: Sequence[tf.Variable], name: str, seed: int) -> None:
@@ -99,7 +99,7 @@ class _Link:
             parts = zip(np.split(flat, self._ends[:-1]), self._types)
             return [model is not None, *(part.view(kind.as_numpy_dtype) for part, kind in parts)]
 
-        def halve(parts: List[tf.Tensor]) -> Exchanged:
+        def halve(parts: List[tf.Tensor]) -> ExchangeResult:
             means = [
                 0.5 * variable.read_value() + 0.5 * tf.reshape(part, variable.shape)
                 for variable, part in zip(self._variables, parts)

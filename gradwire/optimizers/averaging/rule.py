@@ -13,8 +13,8 @@ from gradwire.collectives.group import Group
 from gradwire.compression.communicators import Communicator, uncompressed
 from gradwire.compression.engine.branches import Branch, either
 from gradwire.compression.engine.exchange import make_item
-from gradwire.compression.engine.traffic import Exchanged, Traffic, bytes_of
-from gradwire.compression.engine.transaction import Item, Options
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic, bytes_of
+from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.graphs import BRANCH
 from gradwire.optimizers.wrapper import tracked
 from gradwire.sparse import Gradient, checked, is_sparse, map_values, values_of
@@ -82,7 +82,7 @@ def own_variable(
 
 def mean_over_ranks(
     update: Update, tensors: Sequence[Gradient], role: str, grace: Optional[Communicator] = None
-) -> Exchanged:
+) -> ExchangeResult:
     """Exchanges one tensor for each variable. `role` tells a step's exchanges apart."""
     return exchange(update, items_of(update, tensors, role), grace)
 
@@ -100,9 +100,11 @@ def exchange(
     items: Sequence[Item],
     grace: Optional[Communicator],
     step: Optional[tf.Tensor] = None,
-) -> Exchanged:
+) -> ExchangeResult:
     """`step` is what schedules follow, for an exchange that comes after the update."""
-    options = Options(Group(), step=step, follows_global_step=update.global_step is not None)
+    options = ExchangeOptions(
+        Group(), step=step, follows_global_step=update.global_step is not None
+    )
     return (grace or uncompressed()).exchange_items(items, options)
 
 
@@ -112,14 +114,14 @@ def gradients_of(update: Update) -> List[Gradient]:
     return [checked(each, variable.shape) if is_sparse(each) else each for each, variable in pairs]
 
 
-def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) -> Exchanged:
+def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) -> ExchangeResult:
     """Runs `branch`, which has no results, or else nothing. Either way `finite` tells the end."""
     return either(
         condition, tensors, branch, lambda passed: done([tf.identity(values_of(passed[0]))])
     )
 
 
-def once_voted_on(update: Update, condition: tf.Tensor, branch: Branch) -> Exchanged:
+def once_voted_on(update: Update, condition: tf.Tensor, branch: Branch) -> ExchangeResult:
     """As `only_if`, for a branch on the weights that has a collective.
 
     Taken or not, its `finite` waits for the gradients, and for the vote on whether to stop.
@@ -127,7 +129,7 @@ def once_voted_on(update: Update, condition: tf.Tensor, branch: Branch) -> Excha
     weights = read(update.variables)
     ends: List[tf.Tensor] = []
 
-    def run(weights: List[tf.Tensor]) -> Exchanged:
+    def run(weights: List[tf.Tensor]) -> ExchangeResult:
         exchanged = branch(weights)
         ends.append(exchanged.finite)
         return exchanged
@@ -141,11 +143,11 @@ def once_voted_on(update: Update, condition: tf.Tensor, branch: Branch) -> Excha
         return ran._replace(finite=tf.raw_ops.Merge(inputs=[ran.finite], name=BRANCH)[0])
 
 
-def done(ops: Sequence[Awaited], exchanged: Optional[Exchanged] = None) -> Exchanged:
+def done(ops: Sequence[Awaited], exchanged: Optional[ExchangeResult] = None) -> ExchangeResult:
     """What a branch returns once `ops` have run: the flag and the traffic of its exchange."""
     finite, traffic = (True, no_traffic()) if exchanged is None else exchanged[1:]
     with tf.control_dependencies(ops):
-        return Exchanged([], tf.identity(finite), traffic)
+        return ExchangeResult([], tf.identity(finite), traffic)
 
 
 def assign_if(
@@ -153,7 +155,7 @@ def assign_if(
 ) -> tf.Tensor:
     """Returns a tensor to wait for."""
 
-    def assign(passed: List[tf.Tensor]) -> Exchanged:
+    def assign(passed: List[tf.Tensor]) -> ExchangeResult:
         pairs = zip(variables, passed)
         return done([variable.assign(value, read_value=False) for variable, value in pairs])
 

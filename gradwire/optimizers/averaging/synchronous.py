@@ -10,7 +10,7 @@ from gradwire.collectives.replicas import Replicas
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import traffic
 from gradwire.compression.engine.branches import either
-from gradwire.compression.engine.traffic import Exchanged
+from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.graphs import per_graph, recording_ops
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import average_models, for_changes
@@ -49,7 +49,7 @@ class SynchronousAveraging(Rule):
         counted = rule.total_traffic(update, averaged.traffic)
         return StepResult(counter.advance(finite, applied), finite, counted)
 
-    def _average(self, update: Update, is_due: tf.Tensor) -> Exchanged:
+    def _average(self, update: Update, is_due: tf.Tensor) -> ExchangeResult:
         per_graph(Replicas).may_differ = True
         return average_models(update, is_due, self._alpha, self._grace)
 
@@ -93,11 +93,11 @@ def apply_after_averaging(
         return update.apply(nan_unless(finite, gradients), finite)
 
 
-def _join_once(update: Update, is_due: tf.Tensor, applied: tf.Operation) -> Exchanged:
+def _join_once(update: Update, is_due: tf.Tensor, applied: tf.Operation) -> ExchangeResult:
     group, has_joined = Group(), rule.own_variable("gradwire_has_joined", tf.int64)
     variables = list({each.name: each for each in [*update.variables, *update.slots()]}.values())
 
-    def join(values: List[tf.Tensor]) -> Exchanged:
+    def join(values: List[tf.Tensor]) -> ExchangeResult:
         with recording_ops() as ops:
             copied = copy_from(0, variables, values)
         with tf.control_dependencies([copied]):

@@ -22,7 +22,7 @@ from gradwire.compression.engine import state
 from gradwire.compression.engine.branches import one_of
 from gradwire.compression.engine.codecs import ByteCodec, Feedback
 from gradwire.compression.engine.plan import fusable, is_fusable
-from gradwire.compression.engine.traffic import Exchanged, Traffic
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.compression.engine.transaction import Item, Transaction, key_of, slot_of
 from gradwire.compression.memory import Memory, NoneMemory
 from gradwire.compression.planning.auto import Auto
@@ -115,28 +115,28 @@ class _Anchors(Memory):
     def ensure(self) -> tf.Tensor:
         """The first step takes the weights for anchors. Returns whether all ranks' are the same."""
 
-        def start(weights: List[tf.Tensor]) -> Exchanged:
+        def start(weights: List[tf.Tensor]) -> ExchangeResult:
             wide, name = _as_float32(weights), collective_name(self._are_set)
             bits = [tf.cast(tf.bitcast(each, tf.int32), tf.int64) for each in wide]
             sums = Group().allgather(tf.add_n(list(map(tf.reduce_sum, bits)))[None], name)
             are_same = tf.reduce_all(tf.equal(sums, sums[0]))
             stored = [*map(_store, wide, self._slots()), _store(are_same, self._are_set)]
             with tf.control_dependencies(stored):
-                return Exchanged([], tf.identity(are_same), rule.no_traffic())
+                return ExchangeResult([], tf.identity(are_same), rule.no_traffic())
 
         is_first = state.read(self._are_set, 0.0) < 1
         return rule.once_voted_on(self._update, is_first, start).finite
 
-    def exchange_whole(self, weights: List[tf.Tensor]) -> Exchanged:
+    def exchange_whole(self, weights: List[tf.Tensor]) -> ExchangeResult:
         """For ranks that have started from different weights."""
         moved = self._adopt(rule.mean_over_ranks(self._update, _as_float32(weights), "weights"))
         return rule.done([_store(moved.finite, self._are_set)], moved)
 
-    def exchange_change(self, weights: List[tf.Tensor], step: tf.Tensor) -> Exchanged:
+    def exchange_change(self, weights: List[tf.Tensor], step: tf.Tensor) -> ExchangeResult:
         items = [item._replace(tensor=new) for item, new in zip(self._items, _as_float32(weights))]
         return self._adopt(rule.exchange(self._update, items, self._grace, step))
 
-    def _adopt(self, exchanged: Exchanged) -> Exchanged:
+    def _adopt(self, exchanged: ExchangeResult) -> ExchangeResult:
         """After an Inf or NaN, all ranks' weights are NaN, as their gradients would have been."""
         weights, finite, _ = exchanged
         if self._grace is not None:

@@ -22,7 +22,7 @@ from gradwire.pipelines.segmentation.annotations.shapes import (
 )
 from gradwire.pipelines.segmentation.classes import Classes, clean_name
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.pipelines.segmentation.samples import Layout, Record
+from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
 
 _Document = Dict[str, Any]
 # Digits of five bits, lowest first, from the character 0 on. 32 more says that one follows.
@@ -35,12 +35,12 @@ def is_coco(document: Any) -> bool:
     return isinstance(document, dict) and {"images", "annotations", "categories"} <= set(document)
 
 
-def coco_layout(folder: Folder, documents: Mapping[Path, _Document]) -> Layout:
+def coco_layout(folder: Folder, documents: Mapping[Path, _Document]) -> FolderLayout:
     # The published set repeats its people in files of their own.
     files = [file for file in documents if "keypoints" not in file.name] or list(documents)
     categories = {file: _categories(file, documents[file]) for file in files}
     classes = Classes((name for each in categories.values() for name in each.values()), files[0])
-    records: Dict[Path, Record] = {}
+    records: Dict[Path, ImageFiles] = {}
     listed_in: Dict[Path, Path] = {}
     for file in files:
         for record in _records(folder, file, documents[file], categories[file], classes):
@@ -50,7 +50,7 @@ def coco_layout(folder: Folder, documents: Mapping[Path, _Document]) -> Layout:
                     "List it once, or give --data the one file to use."
                 )
             records[record.image], listed_in[record.image] = record, file
-    return Layout("COCO", list(records.values()), folder.unused(records), classes.names)
+    return FolderLayout("COCO", list(records.values()), folder.unused(records), classes.names)
 
 
 def _id(owner: Any, name: str, place: str) -> str:
@@ -82,7 +82,7 @@ def _categories(file: Path, document: _Document) -> Dict[str, str]:
 
 def _records(
     folder: Folder, file: Path, document: _Document, names: Dict[str, str], classes: Classes
-) -> Iterator[Record]:
+) -> Iterator[ImageFiles]:
     images: Dict[str, int] = {}
     for index, image in enumerate(field(document, "images", list, str(file))):
         key = _id(image, "id", f"{file}, images[{index}]")
@@ -120,7 +120,7 @@ def _records(
             stated = f"{file}, images[{images[keys[0]]}]", image.get("height"), image.get("width")
             own = [shape for key in keys for shape in shapes[key]]
             drawing = Drawing(own, paint, classes.number, stated)
-            yield Record(path, None, split or folder.split_of(path), None, drawing)
+            yield ImageFiles(path, None, split or folder.split_of(path), None, drawing)
 
 
 def _image_file(folder: Folder, place: str, name: str, file: Path, split: Optional[str]) -> Path:

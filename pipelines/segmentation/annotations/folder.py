@@ -12,7 +12,7 @@ from gradwire.errors import DataError
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import Listing
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.pipelines.segmentation.samples import Record
+from gradwire.pipelines.segmentation.samples import ImageFiles
 from gradwire.text import MIB, read_text
 
 LARGEST_JSON = 512 * MIB
@@ -88,9 +88,9 @@ class Folder:
         places = itertools.product([split, None], near.parents)
         return next(filter(None, map(self._by_place[end].get, places)), [])
 
-    def without_annotation(self, images: Iterable[Path], lacking: str) -> List[Record]:
+    def without_annotation(self, images: Iterable[Path], lacking: str) -> List[ImageFiles]:
         """Clean images, if the user says that they are."""
-        records = [Record(image, None, self.split_of(image)) for image in images]
+        records = [ImageFiles(image, None, self.split_of(image)) for image in images]
         for record in [] if self.missing_mask_is_clean else records:
             self.bad.report(
                 f"{record.image}: has no {lacking}. If every image without one was inspected and "

@@ -20,7 +20,7 @@ from gradwire.pipelines.segmentation.annotations.shapes import (
 )
 from gradwire.pipelines.segmentation.classes import Classes, clean_name
 from gradwire.pipelines.segmentation.pairing import is_called_clean
-from gradwire.pipelines.segmentation.samples import Layout, Record
+from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
 
 _KINDS = {
     **{kind: kind for kind in ("polygon", "rectangle", "circle", "line", "point")},
@@ -47,7 +47,7 @@ def without_exports(folder: Folder) -> List[Path]:
 
 def labelme_layout(
     folder: Folder, documents: Mapping[Path, Dict[str, Any]], unreadable: Mapping[Path, str]
-) -> Layout:
+) -> FolderLayout:
     """The image of a bad file is left out, and never taken for a clean one."""
     by_stem: Dict[str, List[Path]] = {}
     for image in folder.images:
@@ -76,7 +76,7 @@ def labelme_layout(
         stated = str(file), documents[file].get("imageHeight"), documents[file].get("imageWidth")
         embedded = None if image_file else functools.partial(_embedded_image, file)
         paint = Drawing(shapes, later_on_top, classes.number, stated)
-        records.append(Record(path, None, folder.split_of(path), None, paint, embedded))
+        records.append(ImageFiles(path, None, folder.split_of(path), None, paint, embedded))
     # An annotated image's namesake in a folder without annotations is an overlay or a copy.
     homes, stems = {path.parent for path in found}, {folded(path.stem) for path in found}
     bare = [
@@ -88,7 +88,9 @@ def labelme_layout(
         or is_called_clean(image.parent.name)
     ]
     records += folder.without_annotation(bare, "LabelMe file")
-    return Layout("LabelMe", records, folder.unused(one.image for one in records), classes.names)
+    return FolderLayout(
+        "LabelMe", records, folder.unused(one.image for one in records), classes.names
+    )
 
 
 def _image_of(

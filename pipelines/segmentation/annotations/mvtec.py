@@ -11,7 +11,7 @@ from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.annotations.shapes import Size
 from gradwire.pipelines.segmentation.classes import Classes, clean_name
 from gradwire.pipelines.segmentation.mask_rules import MaskRule
-from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Layout, Record
+from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, FolderLayout, ImageFiles
 
 _TRUTH, _CLEAN = "ground_truth", "good"
 _PHOTOGRAPHS = ("train", "test", "validation")
@@ -33,7 +33,7 @@ def is_mvtec_mask(path: Path) -> bool:
     return folded(path.parent.parent.name) == _TRUTH
 
 
-def mvtec_layout(folder: Folder) -> Layout:
+def mvtec_layout(folder: Folder) -> FolderLayout:
     """Its splits are dropped, since they leave no defect to train on."""
     homes, photographs = mvtec_homes(folder), []
     masks: Dict[str, Path] = {}
@@ -46,10 +46,10 @@ def mvtec_layout(folder: Folder) -> Layout:
     kinds = {path.parent.name for path in photographs if folded(path.parent.name) != _CLEAN}
     names = {kind: clean_name(kind, str(folder.root)) for kind in sorted(kinds)}
     classes, used = Classes(names.values(), folder.root), [*photographs, *masks.values()]
-    records: List[Record] = []
+    records: List[ImageFiles] = []
     for image in photographs:
         if image.parent.name not in kinds:
-            records.append(Record(image, None, None))
+            records.append(ImageFiles(image, None, None))
             continue
         plain = image.parents[2] / _TRUTH / image.parent.name / image.stem
         mask = masks.pop(folded(f"{plain}_mask"), None) or masks.pop(folded(plain), None)
@@ -57,11 +57,11 @@ def mvtec_layout(folder: Folder) -> Layout:
             folder.bad.report(f"{image}: is not among the good ones, but has no {plain}_mask.png.")
             continue
         paint = functools.partial(_painted, mask, classes.number(names[image.parent.name]))
-        records.append(Record(image, mask, None, None, paint))
+        records.append(ImageFiles(image, mask, None, None, paint))
     for mask in masks.values():
         folder.bad.report(f"{mask}: no image under test has its name.")
     notes = ["its own split has no defect to train on", *folder.unused(used)]
-    return Layout("MVTec AD", records, notes, classes.names)
+    return FolderLayout("MVTec AD", records, notes, classes.names)
 
 
 def _painted(mask: Path, number: int, size: Size) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Dict, Iterator, Optional, Set, Tuple
 from gradwire.errors import DataError
 from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.pipelines.segmentation.samples import Layout, Record
+from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
 from gradwire.text import read_text
 
 _IMAGES = "jpegimages"
@@ -25,13 +25,13 @@ def voc_homes(folder: Folder) -> Dict[Path, Tuple[Path, Path]]:
     }
 
 
-def voc_layout(folder: Folder) -> Layout:
+def voc_layout(folder: Folder) -> FolderLayout:
     records = [one for parts in voc_homes(folder).values() for one in _records(folder, *parts)]
     used = [path for record in records for path in (record.image, record.mask) if path]
-    return Layout("VOC", records, folder.unused(used))
+    return FolderLayout("VOC", records, folder.unused(used))
 
 
-def _records(folder: Folder, of_images: Path, of_masks: Path) -> Iterator[Record]:
+def _records(folder: Folder, of_images: Path, of_masks: Path) -> Iterator[ImageFiles]:
     images, masks = _by_name(folder, of_images), _by_name(folder, of_masks)
     # Some tools call the mask of 7.jpg 7.jpg.png.
     longer = {name + folded(path.suffix): name for name, path in images.items()}
@@ -45,7 +45,7 @@ def _records(folder: Folder, of_images: Path, of_masks: Path) -> Iterator[Record
             raise DataError(f"{image}: is listed for {' and for '.join(sorted(map(str, splits)))}.")
         split = splits.pop() if splits else folder.split_of(image)
         if name in masks:
-            yield Record(image, masks[name], split)
+            yield ImageFiles(image, masks[name], split)
         elif name in lists or not lists:  # Most of VOC's images are for its other tasks.
             clean = folder.without_annotation([image], f"mask in {of_masks.name}")
             yield from (record._replace(split=split) for record in clean)

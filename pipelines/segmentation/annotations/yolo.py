@@ -23,7 +23,7 @@ from gradwire.pipelines.segmentation.annotations.yolo_splits import (
 )
 from gradwire.pipelines.segmentation.classes import MOST_CLASSES, Classes, clean_name
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.pipelines.segmentation.samples import Layout, Record
+from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
 from gradwire.text import read_text
 
 _NAMES_FILE = "classes.txt"
@@ -53,7 +53,7 @@ def is_yolo(folder: Folder) -> bool:
     return any(has_names or text.parent != image.parent for image, text in labels.items())
 
 
-def yolo_layout(folder: Folder) -> Layout:
+def yolo_layout(folder: Folder) -> FolderLayout:
     labels, (path, settings) = label_files(folder), _settings(folder)
     names = _names(folder, path, settings)
     splits = splits_of(folder, path, settings) if path else {}
@@ -96,9 +96,9 @@ def yolo_layout(folder: Folder) -> Layout:
     records = []
     for image, each in shapes.items():
         drawing = Drawing(each, paint, classes.number, is_relative=True)
-        records.append(Record(image, None, splits[image], None, drawing))
+        records.append(ImageFiles(image, None, splits[image], None, drawing))
     notes = [f"`{key}` gives no labelled images of its own" for key in lacking]
-    return Layout("YOLO", records, notes + folder.unused(splits), classes.names)
+    return FolderLayout("YOLO", records, notes + folder.unused(splits), classes.names)
 
 
 def _settings(folder: Folder) -> Tuple[Optional[Path], Settings]:
