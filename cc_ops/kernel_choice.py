@@ -1,8 +1,9 @@
 """Chooses between TensorFlow's own kernels and the faster ones in cc_ops/onednn."""
 
+import contextlib
 import ctypes
 import functools
-from typing import List, Optional
+from typing import Iterator, List, NamedTuple, Optional
 
 from gradwire import cc_ops
 from gradwire.cc_ops import build
@@ -12,6 +13,31 @@ from gradwire.stack.onednn import why_no_onednn
 STOCK, ONEDNN, WINOGRAD = KERNELS = ("stock", "onednn", "winograd")
 # With the places in KERNELS, `Choice` in onednn/labelling.h.
 _BUILT_IN = len(KERNELS)
+
+
+class Kernels(NamedTuple):
+    """The arguments of `use_kernels`."""
+
+    name: str = STOCK
+    precision: str = "fp32"
+    is_built_in: bool = False
+
+    def use(self) -> str:
+        return use_kernels(self.name, self.precision, is_built_in=self.is_built_in)
+
+
+_chosen = Kernels()
+
+
+@contextlib.contextmanager
+def using(kernels: Optional[Kernels]) -> Iterator[None]:
+    """Within the block, sessions run these kernels. None leaves the process's choice."""
+    before = _chosen
+    (kernels or before).use()
+    try:
+        yield
+    finally:
+        before.use()
 
 
 def use_kernels(
@@ -34,6 +60,8 @@ def use_kernels(
         raise UsageError(f"kernels is {kernels!r}; use one of {', '.join(KERNELS)}.")
     if precision not in ("fp32", "bf16"):
         raise UsageError(f"The kernels' precision is {precision!r}; use fp32 or bf16.")
+    global _chosen
+    _chosen = Kernels(kernels, precision, is_built_in)
     is_needed = kernels != STOCK or _library.cache_info().currsize > 0
     library = _library() if is_needed else None
     if library is None:

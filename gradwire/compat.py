@@ -11,6 +11,7 @@ import os
 import sys
 from types import ModuleType, SimpleNamespace
 from typing import (
+    Any,
     Callable,
     Collection,
     Dict,
@@ -36,6 +37,7 @@ from tensorflow.python.saved_model import model_utils
 from tensorflow.python.training import checkpoint_state_pb2
 from tensorflow.python.training.experimental.loss_scale import FixedLossScale
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
+from tensorflow_estimator.python.estimator import estimator
 
 GradsAndVars = List[Tuple[Union[None, tf.Tensor, tf.IndexedSlices], tf.Variable]]
 Loss = Union[tf.Tensor, Callable[[], tf.Tensor]]
@@ -171,7 +173,7 @@ def copied_into(graph: tf.Graph, tensor: tf.Tensor) -> tf.Tensor:
 # The call stack, for callers that pass on no sign of themselves.
 
 
-def callers(method_suffix: str = "", argument: str = "self") -> Iterator[object]:
+def callers(method_suffix: str = "", argument: str = "self") -> Iterator[Any]:
     """The objects whose methods are running, or an `argument` of each, from the innermost out."""
     frame = inspect.currentframe()
     while frame is not None:
@@ -183,6 +185,11 @@ def callers(method_suffix: str = "", argument: str = "self") -> Iterator[object]
 def calling_scaffold() -> Optional[tf.train.Scaffold]:
     """That of the session that is calling a hook's `begin`."""
     return getattr(next(callers("__init__", "session_creator"), None), "_scaffold", None)
+
+
+def calling_estimator() -> Optional[tf.estimator.Estimator]:
+    """The one that is training, and so calling a hook."""
+    return next(callers("_train_with_estimator_spec"), None)
 
 
 def saver_directories() -> Iterator[str]:
@@ -377,30 +384,18 @@ def patch_summary_writers(redirect: Callable[[str], str]) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def patch_estimator_train(
-    skips: Callable[[tf.estimator.Estimator, List[tf.train.SessionRunHook], Optional[int]], bool],
-) -> None:
-    """Has `Estimator.train` first ask `skips(estimator, hooks, max_steps)` whether to return.
+def patch_estimator_start(start_step: Callable[[str, int, Sequence[object]], int]) -> None:
+    """`Estimator.train` holds `start_step(model_dir, its own step, hooks)` against `max_steps`.
 
-    It decides by its own `model_dir` whether the job is finished, before it calls any hook.
+    It decides whether the job is finished before it calls any hook. `train` itself cannot be
+    replaced: in `estimator.train(hooks=[Hook()])`, it is looked up before the hook is made.
     """
-    original = tf.estimator.Estimator.train
+    original = estimator._load_global_step_from_checkpoint_dir
 
-    @functools.wraps(original)
-    def train(
-        self: tf.estimator.Estimator,
-        input_fn: Callable[..., object],
-        hooks: Optional[Sequence[tf.train.SessionRunHook]] = None,
-        steps: Optional[int] = None,
-        max_steps: Optional[int] = None,
-        saving_listeners: Optional[Sequence[tf.train.CheckpointSaverListener]] = None,
-    ) -> tf.estimator.Estimator:
-        hooks = list(hooks or [])
-        if skips(self, hooks, max_steps if steps is None else None):
-            return self
-        return original(self, input_fn, hooks, steps, max_steps, saving_listeners)
+    def load_step(model_dir: str) -> int:
+        return start_step(model_dir, original(model_dir), next(callers("train", "hooks"), ()) or ())
 
-    tf.estimator.Estimator.train = train
+    estimator._load_global_step_from_checkpoint_dir = load_step
 
 
 @contextlib.contextmanager

@@ -64,17 +64,27 @@ def private_session(graph: tf.Graph) -> tf.Session:
     return tf.Session(graph=graph, config=host_only())
 
 
-def per_graph(make: Callable[[], T]) -> T:
-    """The default graph's own instance of a class. It lives as long as the graph does.
+def home_graph() -> Optional[tf.Graph]:
+    """The graph whose session holds the state of what is built now. None in eager mode.
 
-    A function shares the instance of the graph that it is in, whose session holds its state. Eager
-    mode has one for the process.
+    That is the default graph, or for a function the graph that it is in.
     """
+    if compat.executing_eagerly_outside_functions():
+        return None
     graph = tf.get_default_graph()
     while isinstance(graph, compat.FuncGraph):
         graph = graph.outer_graph
-    is_eager = compat.executing_eagerly_outside_functions()
-    instances = _EAGER_INSTANCES if is_eager else vars(graph).setdefault("_gradwire", {})
+    return graph
+
+
+def per_graph(make: Callable[[], T]) -> T:
+    """The home graph's own instance of a class. Eager mode has one for the process.
+
+    It is for parts that a user's code builds apart, and passes nothing between. There are three:
+    `RankState`, `StopVote`, and the calls of `minimize`. Anything else is passed as an argument.
+    """
+    graph = home_graph()
+    instances = _EAGER_INSTANCES if graph is None else vars(graph).setdefault("_gradwire", {})
     if make not in instances:
         instances[make] = make()
     instance: T = instances[make]

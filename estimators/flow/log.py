@@ -9,18 +9,18 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.estimators.flow.model_fn import FlowSignals
+from gradwire.estimators.flow.model_fn import GRADIENT_NORM, LEARNING_RATE
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.image_grid import write_png
-from gradwire.graphs import per_graph
 from gradwire.training.history import Point
+from gradwire.training.hooks import LoopHook
 from gradwire.training.params import Params
 from gradwire.training.task import Evaluation
 
 FILE_NAME = "log.jsonl"
 
 
-class TrainingLog(tf.train.SessionRunHook):
+class TrainingLog(tf.train.SessionRunHook, LoopHook):
     """A record of training holds the means over the applied steps since the one before."""
 
     def __init__(self, directory: Path, every: int, steps_per_epoch: int, total_bs: int) -> None:
@@ -31,8 +31,7 @@ class TrainingLog(tf.train.SessionRunHook):
         self._norm = self._rate = math.nan
 
     def begin(self) -> None:
-        signals = per_graph(FlowSignals)
-        self._fetches = tf.train.SessionRunArgs([signals.gradient_norm, signals.learning_rate])
+        self._fetches = tf.train.SessionRunArgs([f"{GRADIENT_NORM}:0", f"{LEARNING_RATE}:0"])
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
         return self._fetches
@@ -40,7 +39,7 @@ class TrainingLog(tf.train.SessionRunHook):
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         self._norm, self._rate = map(float, run_values.results)
 
-    def on_step(self, point: Point, last_step: Optional[int]) -> None:
+    def after_step(self, point: Point, last_step: Optional[int]) -> None:
         self._recent.append([point.loss, self._norm, point.step_seconds])
         if point.step % self._every == 0:
             bits, norm, seconds = np.mean(self._recent, 0).tolist()

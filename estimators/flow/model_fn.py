@@ -11,7 +11,7 @@ from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of, 
 from gradwire.estimators.flow.params import TRAINING_DEFAULTS, check_settings
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.estimators.image_inputs import images_of
-from gradwire.graphs import HOST, per_graph
+from gradwire.graphs import HOST
 from gradwire.models.choices import require_choice
 from gradwire.models.flow import VarConfig
 from gradwire.models.flow.flowpp import bits_per_dim
@@ -19,16 +19,11 @@ from gradwire.models.randomness import keyed_randomness
 from gradwire.training.batch_count import BatchCount
 from gradwire.training.train_op import communicator_in, compressor_rate_factor, train_step
 
+GRADIENT_NORM, LEARNING_RATE = "gradient_norm", "scheduled_learning_rate"
+"""The names of two ops of a training step."""
+
 _Modes = tf.estimator.ModeKeys
 _ADAM_EPSILON = 1e-8
-
-
-class FlowSignals:
-    """What the default graph's training step offers its loop. Get it with `per_graph`."""
-
-    initialization: Initialization
-    gradient_norm: tf.Tensor
-    learning_rate: tf.Tensor
 
 
 def flow_model_fn(
@@ -72,9 +67,8 @@ def _training_spec(images: tf.Tensor, params: Mapping[str, Any]) -> tf.estimator
     loss = bits_per_dim(tf.reduce_mean(bound.log_likelihood), dimensions)
 
     params = {**params, "grace": communicator_in(params)}
-    signals = per_graph(FlowSignals)
-    signals.learning_rate = _learning_rate(params)
-    rate = signals.learning_rate * compressor_rate_factor(params)
+    scheduled_rate = tf.identity(_learning_rate(params), LEARNING_RATE)
+    rate = scheduled_rate * compressor_rate_factor(params)
     # Flow++ minimises nats per image, whose gradients overflow float16 at any usual loss scale.
     # With Adam's epsilon and the clipping norm converted, bits per dimension give the same steps.
     nats = dimensions * math.log(2)
@@ -85,21 +79,21 @@ def _training_spec(images: tf.Tensor, params: Mapping[str, Any]) -> tf.estimator
         max_norm=params["max_grad_norm"] / nats or math.inf,
         gradient_scale=params["scale_grad"] or 1.0,
     )
-    signals.gradient_norm = tf.multiply(step.gradient_norm, nats, "gradient_norm")
+    gradient_norm = tf.multiply(step.gradient_norm, nats, GRADIENT_NORM)
     with tf.device(HOST):
-        tf.summary.scalar("gnorm", signals.gradient_norm)
-        tf.summary.scalar("lr", signals.learning_rate)
+        tf.summary.scalar("gnorm", gradient_norm)
+        tf.summary.scalar("lr", scheduled_rate)
     train_op = averages.update_after(
         step.op, tf.trainable_variables(), params["ema_decay"], step.applied
     )
-    signals.initialization = Initialization(
+    initialization = Initialization(
         model, averages, images, params["init_batch_size"], params["seed"]
     )
     return tf.estimator.EstimatorSpec(
         _Modes.TRAIN,
         loss=tf.identity(step.loss, "train_loss"),
         train_op=batches.advance_after(train_op),
-        training_hooks=[signals.initialization],
+        training_hooks=[initialization],
     )
 
 

@@ -10,11 +10,10 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError
 from gradwire.estimators.flow import evaluation
-from gradwire.estimators.flow.model_fn import FlowSignals, flow_model_fn
+from gradwire.estimators.flow.model_fn import flow_model_fn
 from gradwire.estimators.flow.params import PARAMS, PRESETS, check_settings
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
-from gradwire.graphs import per_graph
 from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.unlabelled.folders import open_unlabelled
 from gradwire.pipelines.unlabelled.patches import photograph_patches
@@ -64,11 +63,14 @@ class FlowTask(ImageTask):
     def model_fn(
         self, features: Any, labels: Any, mode: str, params: Params
     ) -> tf.estimator.EstimatorSpec:
-        # `start` does the hook's work, once the loop knows that there is nothing to resume.
-        return flow_model_fn(features, labels, mode, params)._replace(training_hooks=())
+        spec = flow_model_fn(features, labels, mode, params)
+        if mode == tf.estimator.ModeKeys.TRAIN:
+            # `start` does the hook's work, once the loop knows that there is nothing to resume.
+            (self._initialization,) = spec.training_hooks
+        return spec._replace(training_hooks=())
 
     def start(self, session: tf.Session, data: Optional[TaskData], has_weights: bool) -> None:
-        initialization = per_graph(FlowSignals).initialization
+        initialization = self._initialization
         if has_weights or data is None:
             initialization.mark_done(session)
             return

@@ -9,7 +9,7 @@ import functools
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Callable, Dict, Iterator, List, Optional, Tuple, TypeVar, cast
+from typing import Callable, Dict, Iterator, List, Optional, Sequence, Tuple, TypeVar, cast
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -22,12 +22,10 @@ from gradwire.checkpoints.own_variables import Values
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
-from gradwire.collectives.replicas import Replicas
 from gradwire.compression.engine.state import StateAccess
 from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.files import StorageError
-from gradwire.graphs import per_graph
-from gradwire.pipelines.transport.position import DataPositions
+from gradwire.rank_state import RankState
 from gradwire.runtime.environment import release_freed_memory
 
 _SHARED_ERRORS = (DamagedCheckpoint, DataError, UsageError, StorageError)
@@ -45,27 +43,38 @@ class Checkpointer:
     def __init__(
         self,
         directory: Path,
-        keep: int,
+        state: RankState,
+        group: Group,
+        keep: int = 3,
         inputs: Optional[SavedInput] = None,
         saver: Optional[tf.train.Saver] = None,
+        listeners: Sequence[tf.train.CheckpointSaverListener] = (),
     ) -> None:
-        """`inputs` stands in for the graph's saveable iterators. `saver` is the model's own."""
+        """
+        Args:
+            inputs: stands in for the graph's saveable iterators.
+            saver: the model's own, which names the variables.
+            listeners: they run on rank 0.
+        """
         Checkpointer.has_been_used = True
-        self._store = Store(directory)
-        self._keep = keep
-        self._group = Group()
-        self.channel = HostChannel(self._group)
+        self.state = state
+        self.channel = HostChannel(group)
+        self.is_told_to_stop = False
+        """By a listener. All ranks know it once `save` returns."""
+        self._store, self._group, self._keep = Store(directory), group, keep
         self._transfer = FileTransfer(self.channel)
-        self._shared = variables.SharedVariables(self.channel, saver)
-        self._own = own_variables.OwnVariables(self.channel)
+        self._shared = variables.SharedVariables(self.channel, state.positions, saver)
+        self._own = own_variables.OwnVariables(self.channel, state)
         self._iterators = SaveableIterators()
         self._inputs = inputs or self._iterators
-        self._state = StateAccess()
-        self._replicas = per_graph(Replicas)
-        self._restored = per_graph(DataPositions).hold()
+        self._slots = StateAccess(state)
+        self._restored = state.hold_input()
         self._restored_values: Values = {}
         self._remote_ranks: List[int] = []
         self._lock: Optional[lock.Lock] = None
+        self._listeners = list(listeners) if group.rank == 0 else []
+        for listener in self._listeners:
+            listener.begin()
 
     def restore(
         self,
@@ -96,7 +105,7 @@ class Checkpointer:
         own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
             self._on_first(session, functools.partial(self._shared.restore, session, plain))
-            if self._state.names:
+            if self._slots.names:
                 self._warn(f"{plain} holds no per-rank state, so residuals start from zero.")
         elif steps:
             own = self._restore_newest_whole(session, steps, unfinished)
@@ -107,7 +116,7 @@ class Checkpointer:
         self._own.set(session, own)
         self._restored_values = own
         self._restored.set()
-        self._replicas.announce(session)
+        self.state.announce_restore(session)
         return bool(steps) or plain is not None
 
     def realign(self, session: tf.Session) -> None:
@@ -126,6 +135,18 @@ class Checkpointer:
 
     def save(self, session: tf.Session, step: int, spared: Optional[int] = None) -> None:
         """Rank 0's `spared` is an earlier step to keep beside the newest."""
+        for listener in self._listeners:
+            listener.before_save(session, step)
+        self._write(session, step, spared)
+        answers = [bool(listener.after_save(session, step)) for listener in self._listeners]
+        self.is_told_to_stop |= any(self.channel.allgather(session, any(answers)))
+
+    def end(self, session: tf.Session, step: int) -> None:
+        """After the last checkpoint."""
+        for listener in self._listeners:
+            listener.end(session, step)
+
+    def _write(self, session: tf.Session, step: int, spared: Optional[int]) -> None:
         self._restored_values = {}
         differing = self._own.find_differing(session)
         drift = self._own.describe_drift(differing)
@@ -162,7 +183,7 @@ class Checkpointer:
         with self._staging_store(self._remote_ranks) as store:
 
             def write() -> str:
-                values = {**self._state.get(session), **own}
+                values = {**self._slots.get(session), **own}
                 digest = store.write_part(step, rank, values)
                 self._inputs.save(session, store.input_prefix(step, rank))
                 return digest
@@ -206,8 +227,8 @@ class Checkpointer:
         is_same_size = len(manifest.part_digests) == self._group.size
         values = (self._read_own_part if is_same_size else self._read_mean_part)(session, manifest)
         own = {name: values.pop(name) for name in list(values) if _is_variable(name)}
-        self._on_all(session, lambda: self._state.set(session, values))
-        unused = sorted(set(values) - set(self._state.names))
+        self._on_all(session, lambda: self._slots.set(session, values))
+        unused = sorted(set(values) - set(self._slots.names))
         if unused:
             self._warn(
                 f"{store.prefix(step)} holds per-rank state that this graph has no use for "

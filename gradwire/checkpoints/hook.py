@@ -10,21 +10,22 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments, compat
 from gradwire.checkpoints.checkpointer import Checkpointer
-from gradwire.checkpoints.pacing import AsynchronousPacing
 from gradwire.checkpoints.session_guards import (
     AllRanksHook,
     keep_events_apart,
     refuse_second_saver,
     refuse_second_session,
+    warn_of_misread_model_dir,
 )
+from gradwire.checkpoints.stopper import stopper_for
 from gradwire.checkpoints.store import member_directory
 from gradwire.checkpoints.variables import saver_of
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
-from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
+from gradwire.rank_state import rank_state
 from gradwire.runtime import leaving
 
 
@@ -62,6 +63,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
                 "RankCheckpointHook needs checkpoint_dir on every rank, not only on 0."
             )
         self._directory = Path(checkpoint_dir)
+        super().__init__()
         keep_events_apart(self._directory)
         self._save_steps = arguments.count("save_steps", save_steps)
         self._keep = arguments.count("keep", keep)
@@ -79,22 +81,22 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         if roles.is_ensemble():
             directory = member_directory(directory, Group.of_compute_ranks().rank)
         refuse_second_saver(directory)
+        warn_of_misread_model_dir()
         self._vote = per_graph(StopVote)
-        saver = saver_of(compat.calling_scaffold())
-        self._checkpointer = Checkpointer(directory, self._keep, saver=saver)
-        is_asynchronous = per_graph(Replicas).is_asynchronous
-        self._pacing = AsynchronousPacing(self._save_steps) if is_asynchronous else None
-        self._notice_step: Optional[int] = None
-        self._listener_stops = False
-        self._own_listeners = self._listeners if Group().rank == 0 else []
+        self._checkpointer = Checkpointer(
+            directory,
+            rank_state(),
+            Group(),
+            self._keep,
+            saver=saver_of(compat.calling_scaffold()),
+            listeners=self._listeners,
+        )
+        self._stopper = stopper_for(self._checkpointer, self._save_steps, self._vote)
         self._has_session = False
-        for listener in self._own_listeners:
-            listener.begin()
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         refuse_second_session(self._has_session)
         self._has_session = True
-        self._vote.start(session)
         with contextlib.ExitStack() as held:
             held.callback(self._checkpointer.release)
             self._start(session, coord)
@@ -103,15 +105,13 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         compat.on_close(session, self._held.close)
 
     def _start(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        restored = self._checkpointer.restore(session)
-        self._previous_step = self._step(session)
-        self._saved_step = self._previous_step if restored else None
-        if self._pacing is not None:
-            save = functools.partial(self._save, session)
-            self._pacing.start(session, self._previous_step, restored, save)
-        if self._is_finished(self._previous_step):
+        is_restored = self._checkpointer.restore(session)
+        step = int(session.run(self._global_step))
+        save = functools.partial(self._checkpointer.save, session)
+        self._stopper.start(session, step, is_restored, save)
+        if self._is_finished(step):
             coord.request_stop()
-        elif restored and self._previous_step:
+        elif is_restored and step:
             self._checkpointer.warn_of_inexact_input()
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> None:
@@ -120,53 +120,19 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
     def after_run(
         self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
     ) -> None:
-        session = run_context.session
         # Read afresh: a value fetched with the step may be from before its increment.
-        step, has_heard_notice = session.run([self._global_step, self._vote.has_heard_notice])
-        step = int(step)
-        if self._pacing is not None:
-            stops = self._pacing.after_step(step)
-        else:
-            if step // self._save_steps > self._previous_step // self._save_steps:
-                self._save(session, step)
-            stops = has_heard_notice or self._stops_alone(session, step)
-        self._previous_step = step
-        if stops or self._listener_stops or self._is_finished(step) or leaving.next_size():
+        fetches = [self._global_step, self._vote.has_heard_notice]
+        step, has_heard_notice = run_context.session.run(fetches)
+        stops = self._stopper.after_step(int(step), has_heard_notice)
+        if stops or self._is_finished(step) or leaving.next_size():
             run_context.request_stop()
 
     def end(self, session: tf.Session) -> None:
         with self._held:
-            self._vote.finish(session)
-            step = self._step(session)
-            if self._pacing is not None:
-                step = self._pacing.finish(step)
-            elif step != self._saved_step:
-                self._save(session, step)
-            for listener in self._own_listeners:
-                listener.end(session, step)
+            step = self._stopper.finish(int(session.run(self._global_step)))
             self._checkpointer.release()
             if any(self._checkpointer.channel.allgather(session, leaving.is_asked_to_stop())):
                 leaving.exit_after_stop(step, speaks=Group().rank == 0)
 
-    def _stops_alone(self, session: tf.Session, step: int) -> bool:
-        """Passes SIGTERM on. A rank whose steps cast no vote has nobody to tell."""
-        if not leaving.is_asked_to_stop():
-            return False
-        if self._notice_step is None:
-            self._notice_step = step
-            return not self._vote.give_notice(session)
-        return step > self._notice_step
-
-    def _step(self, session: tf.Session) -> int:
-        return int(session.run(self._global_step))
-
     def _is_finished(self, step: int) -> bool:
         return self._last_step is not None and step >= self._last_step
-
-    def _save(self, session: tf.Session, step: int) -> None:
-        for listener in self._own_listeners:
-            listener.before_save(session, step)
-        self._checkpointer.save(session, step)
-        self._saved_step = step
-        answers = [listener.after_save(session, step) for listener in self._own_listeners]
-        self._listener_stops |= any(answers)

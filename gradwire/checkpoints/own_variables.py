@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.host import HostChannel
-from gradwire.collectives.replicas import Replicas
-from gradwire.graphs import load_all, per_graph
+from gradwire.graphs import load_all
+from gradwire.rank_state import RankState
 
 # Before a variable's name in a rank's part of a checkpoint.
 PREFIX = "variable "
@@ -25,22 +25,22 @@ class OwnVariables:
     Any other may follow its rank's examples, as a moving average does, which only its values tell.
     """
 
-    def __init__(self, channel: HostChannel) -> None:
+    def __init__(self, channel: HostChannel, state: RankState) -> None:
         self._channel = channel
-        replicas, step = per_graph(Replicas), tf.train.get_global_step()
+        step = tf.train.get_global_step()
         self._variables = {
             PREFIX + each.op.name: each
             for each in sorted(tf.global_variables(), key=lambda each: each.name)
             if each is not step and each.dtype.base_dtype != tf.string
         }
-        local = tuple(f"{PREFIX}{name.rpartition(':')[0]}/" for name in replicas.local_variables)
+        local = tuple(f"{PREFIX}{name.rpartition(':')[0]}/" for name in state.local_variables)
         self._by_design = [
-            key for key in self._variables if replicas.may_differ or f"{key}/".startswith(local)
+            key for key in self._variables if state.may_differ or f"{key}/".startswith(local)
         ]
         self._averaged = [
             key
             for key, each in self._variables.items()
-            if each.dtype.is_floating and (replicas.may_differ or is_moving_statistic(each))
+            if each.dtype.is_floating and (state.may_differ or is_moving_statistic(each))
         ]
         weights = {PREFIX + each.op.name for each in tf.trainable_variables()}
         self._alike = sorted(weights.difference(self._by_design))

@@ -3,9 +3,7 @@
 import os
 import warnings
 from pathlib import Path
-from typing import List, Optional, Set
-
-import tensorflow.compat.v1 as tf
+from typing import Sequence, Set
 
 from gradwire import compat
 from gradwire.checkpoints.aliases import is_misread
@@ -20,6 +18,9 @@ _job_directories: Set[Path] = set()
 
 class AllRanksHook:
     """Marks a hook that every rank passes to its training loop."""
+
+    def __init__(self) -> None:
+        compat.patch_estimator_start(_start_step)
 
 
 def refuse_second_session(has_session: bool) -> None:
@@ -56,38 +57,27 @@ def refuse_second_saver(directory: Path) -> None:
         )
 
 
-def _skips_training(
-    estimator: tf.estimator.Estimator,
-    hooks: List[tf.train.SessionRunHook],
-    max_steps: Optional[int],
-) -> bool:
-    """With one of our hooks, all ranks skip a finished job if rank 0 does.
-
-    Where only rank 0 has the `model_dir`, the others would wait for ever.
-    """
-    if not any(isinstance(hook, AllRanksHook) for hook in hooks):
-        return False
-    if is_misread(estimator.model_dir):
+def warn_of_misread_model_dir() -> None:
+    """For a hook's `begin`, which may be running under an Estimator."""
+    estimator = compat.calling_estimator()
+    if estimator is not None and is_misread(estimator.model_dir):
         warnings.warn(
             f"TensorFlow takes {estimator.model_dir} for a pattern. RankCheckpointHook saves and "
             "resumes there, but the Estimator's own evaluate, predict and export find no "
             "checkpoint. Give it a model_dir without [ and \\, such as a link to this one.",
             GradwireWarning,
-            stacklevel=3,
+            stacklevel=2,
         )
-    return _is_finished(estimator, max_steps) if max_steps else False
 
 
-def _is_finished(estimator: tf.estimator.Estimator, max_steps: int) -> bool:
-    group, step = Group(), 0
-    if group.size == 1 and not is_misread(estimator.model_dir):
-        return False
-    if group.rank == 0 and is_misread(estimator.model_dir):
-        step = max(Store(Path(estimator.model_dir)).steps(), default=0)
-    elif group.rank == 0 and estimator.latest_checkpoint():
-        step = int(estimator.get_variable_value(tf.GraphKeys.GLOBAL_STEP))
-    return bool(allgather_value(group, step)[0] >= max_steps)
+def _start_step(model_dir: str, own_step: int, hooks: Sequence[object]) -> int:
+    """With one of our hooks it is rank 0's, so that all ranks skip a finished job together.
 
-
-# Not when a hook is made: `estimator.train(..., hooks=[Hook()])` has found the method by then.
-compat.patch_estimator_train(_skips_training)
+    Where only rank 0 has the `model_dir`, the others would wait for ever.
+    """
+    if not any(isinstance(hook, AllRanksHook) for hook in hooks):
+        return own_step
+    group = Group()
+    if group.rank == 0 and is_misread(model_dir):
+        own_step = max(Store(Path(model_dir)).steps(), default=0)
+    return allgather_value(group, int(own_step))[0]

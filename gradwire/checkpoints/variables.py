@@ -30,8 +30,6 @@ from gradwire.collectives.host import HostChannel
 from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
-from gradwire.graphs import per_graph
-from gradwire.pipelines.transport.position import DataPositions
 
 Names = Mapping[str, str]
 """For the names of some variables' ops, other names that they have in a checkpoint."""
@@ -79,11 +77,16 @@ class Saveables:
 class SharedVariables:
     """The variables that all ranks hold alike. Rank 0 saves and restores them."""
 
-    def __init__(self, channel: HostChannel, saver: Optional[tf.train.Saver] = None) -> None:
+    def __init__(
+        self,
+        channel: HostChannel,
+        positions: Sequence[tf.Variable],
+        saver: Optional[tf.train.Saver] = None,
+    ) -> None:
         """They are saved under the names that the model's own `saver` gives them."""
         self._channel = channel
         self.names = _renamed_by(saver)
-        self._positions = list(per_graph(DataPositions).variables)
+        self._positions = list(positions)
         self._step = tf.train.get_global_step()
         variables = tf.global_variables() + self._positions
         others = [each for each in saveable_objects() if not is_iterator(each)]

@@ -13,6 +13,7 @@ from gradwire import cc_ops, compat
 from gradwire.collectives import roles
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
+from gradwire.rank_state import rank_state
 
 ALLREDUCES = frozenset({"HorovodAllreduce", "HorovodGroupedAllreduce"})
 ALLGATHERS = frozenset({"HorovodAllgather", "HorovodGroupedAllgather"})
@@ -31,6 +32,14 @@ def collective_name(*contents: str) -> str:
     """A name that is the same on every rank that sends the same things."""
     digest = hashlib.sha256("\0".join(contents).encode()).hexdigest()[:12]
     return f"gradwire_{re.sub('[^A-Za-z0-9]+', '_', contents[0])[-60:]}_{digest}"
+
+
+def call_name(*contents: str) -> str:
+    """As `collective_name`, and another for each call with the same contents in one graph."""
+    name = collective_name(*contents)
+    if tf.executing_eagerly():  # Each call ends before the next starts, so one name serves all.
+        return name
+    return collective_name(rank_state().call_names.claim(object(), name))
 
 
 class Group:

@@ -9,21 +9,14 @@ from gradwire import compat
 from gradwire.collectives import roles
 from gradwire.collectives.group import ALLREDUCES
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph
-
-
-class _Uses:
-    """What one graph has. Either may be built first."""
-
-    joins = False
-    gathers = False
+from gradwire.rank_state import rank_state
 
 
 def join() -> tf.Tensor:
     """Horovod's `join`. It is refused where it would fail or wait for ever."""
     if hvd.is_initialized() and roles.size() < roles.world_size():
         raise _refusal("beside preprocessing ranks, which never join")
-    per_graph(_Uses).joins = not tf.executing_eagerly()
+    rank_state().has_join = not tf.executing_eagerly()
     _check(is_joining=True)
     return compat.join_op()
 
@@ -31,12 +24,12 @@ def join() -> tf.Tensor:
 def note_collectives(ops: Iterable[tf.Operation]) -> None:
     """`ops` are those of an exchange."""
     if any(op.type.startswith("Horovod") and op.type not in ALLREDUCES for op in ops):
-        per_graph(_Uses).gathers = True
-        _check(per_graph(_Uses).joins)
+        rank_state().has_gathers = True
+        _check(rank_state().has_join)
 
 
 def _check(is_joining: bool) -> None:
-    if is_joining and per_graph(_Uses).gathers:
+    if is_joining and rank_state().has_gathers:
         raise _refusal("with gathered payloads, such as those of top-k or of an embedding")
 
 

@@ -5,8 +5,9 @@ input. A rank that has left its loop, because its data ran out or because it cho
 vote with 1 in place of 0. The others then get `OutOfRangeError` before they exchange anything,
 which `MonitoredSession` and `Estimator` take for a normal end.
 
-A rank can also give notice, which travels in the vote's upper bits. That step is then taken in
-full, so that no rank has read input that it does not use.
+A rank can also give notice, which travels in the vote's upper bits, and beside the losses that
+`minimize` gathers. That step is then taken in full, so that no rank has read input that it does not
+use.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,18 @@ _NOTICE = 1 << 24
 _NOTICE_GIVEN, _NOTICE_HEARD = "stop notice given", "stop notice heard"
 
 
+def give_notice() -> tf.Operation:
+    # Slots need no initialiser, and a vote may be cast before any has run.
+    with tf.device(HOST):
+        return cc_ops.load().gradwire_import([1.0], _NOTICE_GIVEN)
+
+
+def own_notice() -> tf.Tensor:
+    """1.0 once this rank has run `give_notice`, and 0.0 until then."""
+    with tf.device(HOST):
+        return cc_ops.load().gradwire_read(0.0, _NOTICE_GIVEN)
+
+
 class StopVote:
     """One for each graph (`per_graph`), made once its training ops are built."""
 
@@ -49,11 +62,8 @@ class StopVote:
         ends = [op for op in graph.get_operations() if op.name.split("/")[-1].startswith(BRANCH)]
         self._in_branch = downstream(ends) - downstream(op for op in ends if op.type == "Merge")
         with tf.name_scope("gradwire_stop"), tf.device(HOST):
-            # Slots need no initialiser, and a vote may be cast before any has run.
-            ops = cc_ops.load()
-            self._give_notice = ops.gradwire_import([1.0], _NOTICE_GIVEN)
-            self._notice = tf.cast(ops.gradwire_read(0.0, _NOTICE_GIVEN), tf.int64) * _NOTICE
-            self.has_heard_notice = ops.gradwire_read(0.0, _NOTICE_HEARD) > 0
+            self._notice = tf.cast(own_notice(), tf.int64) * _NOTICE
+            self.has_heard_notice = cc_ops.load().gradwire_read(0.0, _NOTICE_HEARD) > 0
             for collectives in list(self._collectives_by_run()):
                 self._add_vote(collectives)
         self._channel = HostChannel(self._group)
@@ -64,11 +74,6 @@ class StopVote:
             self._session = session
             names = self._channel.allgather(session, list(self._answers))
             self._shared = sorted(set(self._answers).intersection(*names))
-
-    def give_notice(self, session: tf.Session) -> bool:
-        """After the next vote, `has_heard_notice` is true on all ranks. False if there is none."""
-        session.run(self._give_notice)
-        return bool(self._shared)
 
     def finish(self, session: tf.Session) -> None:
         """Tells the others that this rank has left its loop, and waits until they all have."""

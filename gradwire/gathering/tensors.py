@@ -1,18 +1,11 @@
 """Gathers tensors along any axis."""
 
-import itertools
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.group import Group
+from gradwire.collectives.group import Group, call_name
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph
-
-
-class _Calls:
-    def __init__(self) -> None:
-        self.numbers = itertools.count()
 
 
 def all_gather(tensors: Any, axis: int = 0, comm_options: object = None) -> Any:
@@ -46,9 +39,7 @@ def _gather(tensor: tf.Tensor, axis: int) -> tf.Tensor:
         raise UsageError(f"all_gather: a tensor of shape {tensor.shape} has no axis {axis}.")
     if tensor.dtype == tf.string:
         raise UsageError("Horovod moves no string tensors. Fetch them, and use allgather_strings.")
-    # Eager calls end before the next starts, so one name serves them all.
-    number = 0 if tf.executing_eagerly() else next(per_graph(_Calls).numbers)
-    name, group = f"gradwire_all_gather_{number}", Group.of_compute_ranks()
+    name, group = call_name("all_gather"), Group.of_compute_ranks()
     if tensor.dtype.is_floating:
         tensor = _with_gradient_times(tensor, group.size)  # Horovod's gradient is the mean.
     if not axes or axis % axes == 0:

@@ -24,7 +24,8 @@ from gradwire.ownership import require_own
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.events import EventFile
 from gradwire.runtime import leaving
-from gradwire.training.history import EVENTS_FOLDER
+from gradwire.training.history import EVENTS_FOLDER, Goal, History
+from gradwire.training.hooks import Ending, LoopHook
 from gradwire.training.task import Evaluation, Metrics
 from gradwire.training.trained import Model, ModelOptions
 
@@ -102,24 +103,44 @@ def publish(
     results.publish(outcome, job, data, out, notes, console)
 
 
-def during_training(
-    member: Member, data: Data, console: Console, step: int, is_wanted: bool
-) -> Optional[Metrics]:
-    """The leading metrics of a checkpoint. After SIGTERM there is no time for them."""
-    if not all(allgather_object(is_wanted and not leaving.is_asked_to_stop())):
-        return None
-    use = ModelOptions(lambda: data.examples, member.spec.on_bad_record == "skip")
-    with directory.with_weights(member.directory, step) as readable:
-        saved = member._replace(weights=readable)
-        with saved.model(use) as model:
-            metrics = _score(model).metrics
-    member.spec.use_kernels()
-    if Group.of_compute_ranks().rank == 0:
-        _write_events(member.directory, step, metrics)
-    leading = results.leading(member.spec, metrics)
-    scores = [f"{name} {results.format_metric(value)}" for name, value in leading.items()]
-    console.say("  ".join([f"step {step}", *scores]))
-    return leading
+class ScoringHook(LoopHook):
+    """Scores the checkpoints of a job that is training, and ends it when `--patience` runs out."""
+
+    def __init__(self, member: Member, data: Data, console: Console) -> None:
+        self._member, self._data, self._console = member, data, console
+        self._is_out_of_patience = False
+
+    def after_save(self, step: int, history: History, is_last: bool) -> None:
+        spec = self._member.spec
+        # Not the extra checkpoint of a stop, which a job that never stopped would not have.
+        latest = max((each.step for each in history.evaluations), default=0)
+        is_due = step // spec.checkpoint_every > latest // spec.checkpoint_every
+        # The last one is scored once training has ended, and after SIGTERM there is no time.
+        if all(allgather_object(is_due and not is_last and not leaving.is_asked_to_stop())):
+            history.add_evaluation(step, self._leading_metrics(step))
+            if Group.of_compute_ranks().rank == 0:
+                history.save_if_possible()
+        if spec.patience is not None:
+            # Only rank 0 is sure to see the history of earlier runs.
+            mine = history.evaluations_since_best(Goal.of(spec.task_class.METRICS))
+            self._is_out_of_patience |= allgather_object(mine)[0] >= spec.patience
+
+    def ending_at(self, step: int) -> Optional[Ending]:
+        return Ending.OUT_OF_PATIENCE if self._is_out_of_patience else None
+
+    def _leading_metrics(self, step: int) -> Metrics:
+        member = self._member
+        use = ModelOptions(lambda: self._data.examples, member.spec.on_bad_record == "skip")
+        with directory.with_weights(member.directory, step) as readable:
+            saved = member._replace(weights=readable)
+            with saved.model(use) as model:
+                metrics = _score(model).metrics
+        if Group.of_compute_ranks().rank == 0:
+            _write_events(member.directory, step, metrics)
+        leading = results.leading(member.spec, metrics)
+        scores = [f"{name} {results.format_metric(value)}" for name, value in leading.items()]
+        self._console.say("  ".join([f"step {step}", *scores]))
+        return leading
 
 
 def _score(model: Model) -> EvaluationResult:

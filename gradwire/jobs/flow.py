@@ -139,7 +139,7 @@ def train(
     directory.mkdir(parents=True, exist_ok=True)
     first_weights = user_path(restore_checkpoint) if restore_checkpoint else None
     log = TrainingLog(directory, steps_per_log, epoch, total_bs)
-    plan = loop.Plan(directory, init_from=first_weights, on_step=log.on_step)
+    plan = loop.TrainingPlan(directory, init_from=first_weights)
 
     step = allgather_object(max(Store(directory).steps(), default=0))[0]
     while step < last:
@@ -147,7 +147,7 @@ def train(
         pause = int(min(last, *((step // period + 1) * period for period in periods)))
         task = LoggedFlowTask({**params, "steps": pause}, log)
         feed = Feed(data.training, Order(seed, batch_size), Split(group.size), FeedOptions())
-        step = loop.train(task, data, feed, plan).steps
+        step = loop.train(task, data, feed, loop.Context(group), plan, [log]).steps
         with Model(task, directory, ModelOptions(lambda: data)) as model:
             if step % periods[0] == 0 or step >= last:
                 log.validated(step, task.evaluate(model))

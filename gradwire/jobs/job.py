@@ -30,9 +30,9 @@ class Member(NamedTuple):
     def model(
         self, use: ModelOptions, voters: Sequence[Model] = (), folder: Optional[Path] = None
     ) -> Model:
-        self.spec.use_kernels(trains=False)
         task, source = self.spec.task(trains=False), self.weights or self.directory
-        use = dataclasses.replace(use, is_as_trained=self.is_as_trained)
+        kernels = self.spec.chosen_kernels(trains=False)
+        use = dataclasses.replace(use, is_as_trained=self.is_as_trained, kernels=kernels)
         return Model(task, source, use, voters, folder or self.directory)
 
 

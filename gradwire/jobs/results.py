@@ -22,7 +22,8 @@ from gradwire.report import write_report
 from gradwire.report.numbers import format_bytes, format_seconds
 from gradwire.stack.onednn import onednn_prefix
 from gradwire.training.history import Goal, History, merge
-from gradwire.training.loop import Ending, TrainingSummary
+from gradwire.training.hooks import Ending
+from gradwire.training.loop import TrainingSummary
 from gradwire.training.task import Evaluation, Metrics
 from gradwire.tune.advice import Settings, input_advice, step_advice
 

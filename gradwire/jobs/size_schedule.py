@@ -36,12 +36,6 @@ def size_at(stages: Stages, step: int) -> Optional[int]:
     return next((ranks for start, ranks in reversed(stages) if start <= step), None)
 
 
-def end_of_size(stages: Stages, step: int, ranks: int) -> Optional[int]:
-    """The first step from `step` on that needs another number of ranks, if there is one."""
-    starts = [step, *(start for start, _ in stages if start > step)]
-    return next((start for start in starts if size_at(stages, start) not in (None, ranks)), None)
-
-
 def _refuse_kungfu_syntax(parts: Sequence[str]) -> None:
     matches = [_KUNGFU_STAGE.fullmatch(part) for part in parts]
     pairs = [[int(number) for number in match.groups()] for match in matches if match]

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple, Type, Union
 
-from gradwire.cc_ops.kernel_choice import ONEDNN, STOCK, use_kernels
+from gradwire.cc_ops.kernel_choice import ONEDNN, STOCK, Kernels
 from gradwire.compression import Compressor, grace_from_params, registry
 from gradwire.compression.catalog import AUTO, NAMES
 from gradwire.compression.planning.choosing import Recommendation
@@ -126,10 +126,10 @@ class JobSpec:
         task.model_dir = self.directory
         return task
 
-    def use_kernels(self, trains: bool = True) -> str:
-        """Returns those that this host runs. Only training rounds, so an export scores the same."""
+    def chosen_kernels(self, trains: bool = True) -> Kernels:
+        """Only training rounds to bfloat16, so that an export scores the same."""
         precision = "bf16" if trains and self.precision == "bf16" else "fp32"
-        return use_kernels(self.kernels, precision, is_built_in=self.model in catalog.TASKS)
+        return Kernels(self.kernels, precision, is_built_in=self.model in catalog.TASKS)
 
     def require(self, purpose: str, *methods: str) -> None:
         missing = [method for method in methods if not self.task_class.defines(method)]

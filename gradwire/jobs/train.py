@@ -35,7 +35,9 @@ from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.runtime import leaving
 from gradwire.training import datasets, held_out, loop
-from gradwire.training.loop import Ending, TrainingSummary
+from gradwire.training.history import Point
+from gradwire.training.hooks import Ending, LoopHook
+from gradwire.training.loop import TrainingSummary
 from gradwire.training.trained import CALIBRATION
 
 _FILES_OF_MODELS = {"unet": (CALIBRATION, "held_out.csv"), "ncf": ("ids.npz",)}
@@ -173,11 +175,11 @@ def _with_data(
 
 def _with_shared_kernels(spec: JobSpec) -> Tuple[JobSpec, List[str]]:
     """The stock ones unless every host has oneDNN, and what the user should know."""
-    mine = spec.use_kernels(), kernel_choice.caveats(spec.kernels, spec.precision)
+    mine = spec.chosen_kernels().use(), kernel_choice.caveats(spec.kernels, spec.precision)
     kernels, caveats = zip(*allgather_value(Group.of_all_ranks(), mine))
     if kernel_choice.STOCK in kernels:
         spec = dataclasses.replace(spec, kernels=kernel_choice.STOCK)
-        spec.use_kernels()
+        spec.chosen_kernels().use()
     return spec, list(dict.fromkeys(text for each in caveats for text in each))
 
 
@@ -280,21 +282,42 @@ def _run(
         member.spec.save(member.directory)
         member.spec.task(trains=False).keep(data.examples, member.directory)
     console.ranks = split.shards
-    score = functools.partial(evaluate.during_training, member, data, console)
-    plan = loop.Plan(
+    hooks: List[LoopHook] = [_ProgressHook(console)]
+    if spec.evaluations or spec.patience:
+        hooks.append(evaluate.ScoringHook(member, data, console))
+    hooks.append(_ResizingHook(request.schedule, split.ranks))
+    plan = loop.TrainingPlan(
         member.directory,
-        spec.epochs,
-        spec.checkpoint_every,
-        Path(spec.init_from) if spec.init_from else None,
-        console.on_step,
-        functools.partial(size_schedule.end_of_size, request.schedule, ranks=split.ranks),
-        score if spec.evaluations or spec.patience else None,
-        spec.patience,
-        member.directory / stored.TRACE if request.profile else None,
-        console.say,
+        epochs=spec.epochs,
+        checkpoint_every=spec.checkpoint_every,
+        init_from=Path(spec.init_from) if spec.init_from else None,
+        trace_file=member.directory / stored.TRACE if request.profile else None,
     )
+    context = loop.Context(Group(), member.spec.chosen_kernels())
     with leaving.noting_sigterm():
-        return loop.train(member.spec.task(), data.examples, feed, plan)
+        return loop.train(member.spec.task(), data.examples, feed, context, plan, hooks)
+
+
+class _ProgressHook(LoopHook):
+    def __init__(self, console: Console) -> None:
+        self._console = console
+
+    def on_message(self, text: str) -> None:
+        self._console.say(text)
+
+    def after_step(self, point: Point, last_step: Optional[int]) -> None:
+        self._console.on_step(point, last_step)
+
+
+class _ResizingHook(LoopHook):
+    """Interrupts the job at the step from which `--schedule` wants another number of ranks."""
+
+    def __init__(self, stages: size_schedule.Stages, ranks: int) -> None:
+        self._stages, self._ranks = stages, ranks
+
+    def ending_at(self, step: int) -> Optional[Ending]:
+        wanted = size_schedule.size_at(self._stages, step)
+        return None if wanted in (None, self._ranks) else Ending.INTERRUPTED
 
 
 def _conclude(

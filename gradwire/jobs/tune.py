@@ -32,7 +32,7 @@ from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Delivered, FeedOptions
 from gradwire.training import datasets
-from gradwire.training.loop import TrainingGraph
+from gradwire.training.graph import TrainingGraph
 from gradwire.tune import Tuning
 from gradwire.tune.costs import all_splits
 from gradwire.tune.probes import measure_step_alone
@@ -57,7 +57,7 @@ def tune(request: TuneRequest, console: Console) -> None:
     check(request)
     splits = all_splits(request.plan_for or everyone.size, request.layout.delivery or "shard")
     spec = with_params_chosen(resolve(request.job), request.job)
-    spec.use_kernels()
+    spec.chosen_kernels().use()
     data = open_data(spec, console)
     spec = with_compressor_chosen(data.completing(spec), data, Split(everyone.size), console)
     tuning = search(
@@ -156,7 +156,7 @@ def _workload(spec: JobSpec, data: Data) -> Workload:
 def _step_alone_on_input_fn(spec: JobSpec) -> float:
     seconds: List[float] = []
     with roles.alone(), tf.Graph().as_default():
-        graph = TrainingGraph(spec.task(), None)
+        graph = TrainingGraph(spec.task(), None, Group())
         scaffold, config = graph.spec.scaffold, session_config()
         with tf.train.SingularMonitoredSession(scaffold=scaffold, config=config) as session:
             graph.input.start(session.raw_session())

@@ -5,12 +5,13 @@ from typing import Dict, Iterable, List, Optional
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
+from gradwire.collectives.group import Group
 from gradwire.compression.planning.probes import Shape, Table
 from gradwire.graphs import session_config, upstream
 from gradwire.jobs.data import Data, open_data
 from gradwire.jobs.spec import JobSpec
 from gradwire.training import datasets
-from gradwire.training.loop import TrainingGraph
+from gradwire.training.graph import TrainingGraph
 from gradwire.training.serving import ServingGraph
 from gradwire.training.task import Task
 
@@ -46,7 +47,7 @@ def of(spec: JobSpec, data: Optional[Data] = None) -> Shapes:
 def _from_a_batch(task: Task) -> Shapes:
     """Only the data says how many rows a step looks up."""
     with roles.alone(), tf.Graph().as_default():
-        graph = TrainingGraph(task, None)
+        graph = TrainingGraph(task, None, Group())
         looked_up = _looked_up(upstream([graph.spec.loss.op]))
         sizes = {name: tf.add_n(list(map(tf.size, ids))) for name, ids in looked_up.items()}
         scaffold, config, counts = graph.spec.scaffold, session_config(), {}

@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import collective_name
 from gradwire.compression.communicators import Communicator
-from gradwire.graphs import TensorLike, host_only, per_graph
+from gradwire.graphs import TensorLike, host_only
 from gradwire.tensorflow import wrappers
 
 
@@ -90,26 +90,30 @@ def broadcast(value: TensorLike, root_rank: int, name: Optional[str] = None) -> 
     return _runner().run(("broadcast", root_rank), build, _as_array(value))
 
 
-class _Broadcasts(Dict[Hashable, tf.Operation]):
-    pass
-
-
 def broadcast_variables(variables: Sequence[tf.Variable], root_rank: int) -> None:
     """Gives the variables the root rank's values. They are matched between ranks by position."""
     if tf.executing_eagerly():
         for variable in variables:
             variable.assign(broadcast(variable, root_rank))
         return
-    built, key = per_graph(_Broadcasts), (root_rank, *(variable.name for variable in variables))
-    if key not in built:
-        assignments = []
-        for place, variable in enumerate(variables):
-            with tf.name_scope("gradwire_broadcast"):
-                name = collective_name(f"variable {place}")
-                value = horovod.broadcast(variable, root_rank, name, ignore_name_scope=True)
-                assignments.append(variable.assign(value))
-        built[key] = tf.group(assignments)
-    tf.keras.backend.get_session().run(built[key])
+    # Named after what it sends, so that a second call finds it and the graph does not grow.
+    name = collective_name(f"broadcast from {root_rank}", *(each.name for each in variables))
+    try:
+        op = tf.get_default_graph().get_operation_by_name(name)
+    except KeyError:
+        op = _broadcast_op(variables, root_rank, name)
+    tf.keras.backend.get_session().run(op)
+
+
+def _broadcast_op(variables: Sequence[tf.Variable], root_rank: int, name: str) -> tf.Operation:
+    assignments = []
+    for place, variable in enumerate(variables):
+        with tf.name_scope("gradwire_broadcast"):
+            key = collective_name(f"variable {place}")
+            value = horovod.broadcast(variable, root_rank, key, ignore_name_scope=True)
+            assignments.append(variable.assign(value))
+    with tf.name_scope(None):
+        return tf.group(assignments, name=name)
 
 
 def broadcast_global_variables(root_rank: int) -> None:

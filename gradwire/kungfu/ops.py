@@ -6,19 +6,14 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.collectives.buckets import in_buckets
-from gradwire.collectives.group import Group, collective_name
-from gradwire.compression.engine.state import Names
+from gradwire.collectives.group import Group, call_name
 from gradwire.errors import UsageError
-from gradwire.graphs import TensorLike, per_graph
+from gradwire.graphs import TensorLike
 from gradwire.kungfu.cluster import start
 from gradwire.optimizers.averaging.monitors import noise_scale
 from gradwire.sparse import densify
 
 _GATHERED = {"min": tf.reduce_min, "max": tf.reduce_max, "prod": tf.reduce_prod}
-
-
-class _Calls(Names):
-    """Tells apart one graph's calls that carry the same."""
 
 
 def all_reduce(t: TensorLike, op: str = "sum") -> tf.Tensor:
@@ -71,7 +66,4 @@ def global_noise_scale(
 
 
 def _name(kind: str, tensors: Sequence[tf.Tensor]) -> str:
-    name = collective_name(kind, *(f"{each.dtype.base_dtype} {each.shape}" for each in tensors))
-    return (
-        name if tf.executing_eagerly() else collective_name(per_graph(_Calls).claim(object(), name))
-    )
+    return call_name(kind, *(f"{each.dtype.base_dtype} {each.shape}" for each in tensors))

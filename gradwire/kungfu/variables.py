@@ -11,11 +11,11 @@ from gradwire.checkpoints.own_variables import holding
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import HostChannel
-from gradwire.collectives.replicas import Replicas
-from gradwire.graphs import host_only, per_graph
+from gradwire.graphs import host_only
 from gradwire.keras import callbacks
 from gradwire.kungfu.cluster import start
 from gradwire.optimizers.averaging.starting import broadcast_and_start
+from gradwire.rank_state import rank_state
 from gradwire.tensorflow import hooks
 
 
@@ -62,7 +62,7 @@ class BroadcastGlobalVariablesCallback(callbacks.BroadcastGlobalVariablesCallbac
     def on_batch_end(self, batch: int, logs: Optional[Dict[str, float]] = None) -> None:
         if not self.broadcast_done:
             super().on_batch_end(batch, logs)
-            per_graph(Replicas).announce(tf.keras.backend.get_session())
+            rank_state().announce_restore(tf.keras.backend.get_session())
 
 
 class AdaSGDHook(tf.train.SessionRunHook):

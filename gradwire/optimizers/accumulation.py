@@ -14,7 +14,8 @@ from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.exchange import all_ranks_agree, rerouted
 from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
-from gradwire.graphs import all_finite, per_graph
+from gradwire.graphs import all_finite
+from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, densify, is_sparse, rows_of
 
 Exchange = Callable[[Sequence[Item], ExchangeOptions], ExchangeResult]
@@ -31,7 +32,7 @@ def accumulate(
     exchange: Exchange, items: Sequence[Item], options: ExchangeOptions, passes: int, average: bool
 ) -> Accumulated:
     keys = sorted(item.key for item in items)
-    registry, owner = per_graph(state.RankState), object()
+    registry, owner = rank_state(), object()
     tables = [item for item in items if is_sparse(item.tensor)]
     slots = [registry.slot(owner, f"{item.key}/accumulated") for item in items]
     slots += [registry.slot(owner, f"{item.key}/touched") for item in tables]

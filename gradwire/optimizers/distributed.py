@@ -6,33 +6,29 @@ from typing import Dict, Iterable, Optional, Sequence, Set, Tuple
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.replicas import note_local
 from gradwire.compat import GradsAndVars, Loss
 from gradwire.compression.engine import exchange
 from gradwire.compression.engine.traffic import Traffic
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph, upstream
+from gradwire.graphs import home_graph, upstream
 from gradwire.optimizers import scalers
 from gradwire.optimizers.accumulation import accumulate
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.gradients import Reduction, exchange_shared
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
+from gradwire.rank_state import note_local
 from gradwire.sparse import Gradient
 
 
-class _Built:
-    """What one optimizer has built in one graph."""
+class _GraphExchanges:
+    """Those that one optimizer has built in one graph."""
 
     def __init__(self) -> None:
         self.variable_names: Set[str] = set()
         self.latest: Optional[exchange.ExchangeResult] = None
         self.is_due: Dict[tf.Operation, tf.Tensor] = {}
-
-
-class _BuiltByOptimizer(Dict["CompressingOptimizer", _Built]):
-    pass
 
 
 class CompressingOptimizer(OptimizerWrapper):
@@ -48,6 +44,7 @@ class CompressingOptimizer(OptimizerWrapper):
         super().__init__(optimizer, name or f"Distributed{type(optimizer).__name__}", use_locking)
         self._reduction = reduction
         self._local_variables: Set[str] = set()
+        self._by_graph: Dict[Optional[tf.Graph], _GraphExchanges] = {}
 
     @property
     def process_set(self) -> horovod.ProcessSet:
@@ -147,8 +144,8 @@ class CompressingOptimizer(OptimizerWrapper):
             self._reduction.grace, items, options, local, self._reduction.scale_local_gradients
         )
 
-    def _built(self) -> _Built:
-        return per_graph(_BuiltByOptimizer).setdefault(self, _Built())
+    def _built(self) -> _GraphExchanges:
+        return self._by_graph.setdefault(home_graph(), _GraphExchanges())
 
     def _latest(self) -> exchange.ExchangeResult:
         latest = self._built().latest

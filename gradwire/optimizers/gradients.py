@@ -10,7 +10,6 @@ from gradwire.collectives.group import Group
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import eager, exchange
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
-from gradwire.graphs import per_graph
 from gradwire.optimizers import scalers
 from gradwire.optimizers.accumulation import accumulate
 from gradwire.sparse import Gradient, densify, map_values
@@ -59,15 +58,16 @@ class ReducedGradients(NamedTuple):
     """With several passes, whether this one must be applied."""
 
 
-class _Owners(Dict[Tuple[int, int], object]):
-    """Tells variables apart, which in eager mode may share a name, without keeping them alive."""
+_owners: Dict[Tuple[int, int], object] = {}
 
-    def of(self, memory: object, variable: tf.Variable) -> object:
-        key = id(memory), id(variable)
-        if key not in self:
-            self[key] = [memory]
-            weakref.finalize(variable, self.pop, key)
-        return self[key]
+
+def _owner_of(memory: object, variable: tf.Variable) -> object:
+    """Tells variables apart, which in eager mode may share a name, without keeping them alive."""
+    key = id(memory), id(variable)
+    if key not in _owners:
+        _owners[key] = [memory]
+        weakref.finalize(variable, _owners.pop, key)
+    return _owners[key]
 
 
 def reduce_gradients(
@@ -136,7 +136,7 @@ def _item(
     grc = reduction.grace
     if isinstance(source, tf.Variable):
         name = source.name
-        owner = per_graph(_Owners).of(grc.memory, source) if eager.is_active() else this_call
+        owner = _owner_of(grc.memory, source) if eager.is_active() else this_call
     else:
         name = f"source {place} {source.dtype.name} {source.shape}"
         owner = grc.memory if eager.is_active() else this_call

@@ -5,13 +5,13 @@ from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.collectives.replicas import note_local
 from gradwire.compat import GradsAndVars, Optimizer
 from gradwire.compression.engine.eager import is_active, not_converted
 from gradwire.errors import UsageError
 from gradwire.optimizers.bypass import find_bypassed
 from gradwire.optimizers.gradients import Reduction, reduce_gradients
 from gradwire.optimizers.scalers import enclosing_scale, scalers_calling
+from gradwire.rank_state import note_local
 from gradwire.sparse import Gradient
 
 

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.compat import GradsAndVars, Loss
-from gradwire.graphs import all_finite, per_graph
+from gradwire.graphs import all_finite, home_graph
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op, tracked
 from gradwire.sparse import Gradient, values_of, with_values
 
@@ -19,10 +19,6 @@ class _ScaleVariables(NamedTuple):
     finite_in_a_row: tf.Variable
     skipped: tf.Variable
     skipped_in_a_row: tf.Variable
-
-
-class _States(Dict["LossScaleOptimizer", _ScaleVariables]):
-    """One graph's loss scales."""
 
 
 class LossScaleOptimizer(OptimizerWrapper):
@@ -54,6 +50,7 @@ class LossScaleOptimizer(OptimizerWrapper):
             lambda scale: 1 / _LARGEST_SCALE <= scale <= _LARGEST_SCALE,
         )
         self._growth_interval = arguments.count("growth_interval", growth_interval)
+        self._by_graph: Dict[Optional[tf.Graph], _ScaleVariables] = {}
 
     @property
     def loss_scale(self) -> tf.Tensor:
@@ -111,17 +108,17 @@ class LossScaleOptimizer(OptimizerWrapper):
         return tf.group(updates)
 
     def _state(self) -> _ScaleVariables:
-        states = per_graph(_States)
-        if self not in states:
+        graph = home_graph()
+        if graph not in self._by_graph:
             # At the root, so that a checkpoint's names do not depend on the caller's scope.
             with tf.init_scope(), tf.name_scope(None), tf.name_scope("gradwire_loss_scale"):
                 variable = _variable("scale", self._initial_scale) if self._is_dynamic else None
-                states[self] = _ScaleVariables(
+                self._by_graph[graph] = _ScaleVariables(
                     tf.constant(self._initial_scale) if variable is None else variable.read_value(),
                     variable,
                     *(_variable(name, 0) for name in _ScaleVariables._fields[2:]),
                 )
-        return states[self]
+        return self._by_graph[graph]
 
 
 def _variable(name: str, value: Union[int, float]) -> tf.Variable:

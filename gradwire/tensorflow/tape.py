@@ -4,9 +4,9 @@ from typing import Any, List, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.replicas import note_local
 from gradwire.compression.engine.eager import not_converted
 from gradwire.optimizers.gradients import Reduction, Source, reduce_gradients
+from gradwire.rank_state import note_local
 from gradwire.sparse import Gradient
 
 Pairs = List[Tuple[Source, Optional[Gradient]]]

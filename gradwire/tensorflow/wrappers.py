@@ -10,7 +10,6 @@ import tensorflow.compat.v1 as tf
 from gradwire import arguments, compat
 from gradwire.collectives import roles, serving
 from gradwire.collectives.group import Group
-from gradwire.collectives.replicas import note_local
 from gradwire.compat import GradsAndVars, Optimizer
 from gradwire.compression.communicators import Communicator, reduce_tensors
 from gradwire.compression.engine import eager
@@ -25,6 +24,7 @@ from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.scalers import LossScale
 from gradwire.pipelines.transport import distributor
+from gradwire.rank_state import note_local
 from gradwire.runtime import prepare_rank, slurm
 from gradwire.sparse import Gradient
 from gradwire.tensorflow.tape import CompressingTape

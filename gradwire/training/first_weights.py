@@ -14,7 +14,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import downstream, load_all, op_of, upstream
 from gradwire.models.randomness import is_draw
 from gradwire.training.task import Task, TaskData, Weights
-from gradwire.training.train_op import Recorded
+from gradwire.training.train_op import Minimization
 
 _LISTED_NAMES = 4
 _READS = ("Identity", "ReadVariableOp", "Cast", "Enter", "Switch")
@@ -27,7 +27,7 @@ class FirstWeights:
         self,
         task: Task,
         data: Optional[TaskData],
-        steps: Sequence[Recorded],
+        steps: Sequence[Minimization],
         say: Callable[[str], None],
     ) -> None:
         self._task, self._data, self._say, self._steps = task, data, say, steps

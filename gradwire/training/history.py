@@ -1,5 +1,6 @@
 """The course of a job, kept across restarts for its curves and its figures."""
 
+import contextlib
 import json
 import statistics
 from pathlib import Path
@@ -126,3 +127,8 @@ class History:
             "evaluations": [each._asdict() for each in self.evaluations],
         }
         write_text(self._path, json.dumps(fields) + "\n")
+
+    def save_if_possible(self) -> None:
+        """Training does not need it, and on a full disk the checkpoint says what is wrong."""
+        with contextlib.suppress(OSError):
+            self.save()

@@ -22,7 +22,7 @@ from gradwire.graphs import upstream
 from gradwire.sparse import densify, parts_of
 from gradwire.training.datasets import Feeds
 from gradwire.training.params import Params
-from gradwire.training.train_op import Recorded, communicator_in
+from gradwire.training.train_op import Minimization, communicator_in
 
 FEWEST_STEPS = 50
 """In a shorter run, what is unsent is far from its usual size."""
@@ -49,7 +49,7 @@ class _Pending(NamedTuple):
 class LayerProbe:
     """Built in the training graph."""
 
-    def __init__(self, recorded: Sequence[Recorded], params: Params) -> None:
+    def __init__(self, recorded: Sequence[Minimization], params: Params) -> None:
         self._params, self._sync = params, params.get("sync") or "sgd"
         self._gradients = {of.name: own for each in recorded for own, of in each.own_gradients}
         self._weights = {of.name: of for each in recorded for _, of in each.own_gradients}

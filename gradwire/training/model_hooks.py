@@ -9,7 +9,6 @@ import tensorflow.compat.v1 as tf
 from gradwire import compat
 from gradwire.checkpoints.session_guards import keep_events_apart
 from gradwire.checkpoints.variables import saver_of
-from gradwire.collectives.group import Group
 
 
 class ModelHooks:
@@ -19,8 +18,7 @@ class ModelHooks:
     the job's out. The job takes its saver and its listeners.
     """
 
-    def __init__(self, spec: tf.estimator.EstimatorSpec, directory: Path) -> None:
-        is_first = Group().rank == 0
+    def __init__(self, spec: tf.estimator.EstimatorSpec, directory: Path, is_first: bool) -> None:
         self.saver = saver_of(spec.scaffold)
         self.hooks: List[tf.train.SessionRunHook] = []
         self.listeners: List[tf.train.CheckpointSaverListener] = []
@@ -31,7 +29,7 @@ class ModelHooks:
             if folder and os.path.realpath(folder) == os.path.realpath(directory):
                 saver, listeners = compat.saver_and_listeners(hook)
                 self.saver = saver or self.saver
-                self.listeners += listeners if is_first else []
+                self.listeners += listeners
             elif is_first or hook in spec.training_hooks:
                 self.hooks.append(hook)
         if self.has_any:

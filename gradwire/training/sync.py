@@ -8,7 +8,11 @@ from gradwire.errors import UsageError
 from gradwire.models.choices import require_choice
 from gradwire.optimizers.averaging.pair import PairAveraging
 from gradwire.optimizers.averaging.rule import Rule
-from gradwire.optimizers.averaging.synchronous import AveragingThenSGD, SynchronousAveraging
+from gradwire.optimizers.averaging.synchronous import (
+    AveragingThenSGD,
+    SynchronousAveraging,
+    SynchronousSGD,
+)
 from gradwire.optimizers.averaging.updates import Updates
 
 _AVERAGING = {"sync_alpha": 0.1, "sync_every": 1}
@@ -31,12 +35,12 @@ def defaults(sync: str, steps: Optional[int] = None) -> Dict[str, Any]:
     return values
 
 
-def rule_in(params: Mapping[str, Any], grace: Communicator) -> Optional[Rule]:
-    """The rule that `params["sync"]` names. None stands for synchronous SGD, the default."""
+def rule_in(params: Mapping[str, Any], grace: Communicator) -> Rule:
+    """The rule that `params["sync"]` names, by default synchronous SGD."""
     sync = params.get("sync") or "sgd"
     given = {**defaults(sync), **params}
     if sync == "sgd":
-        return None
+        return SynchronousSGD(grace)
     if sync == "pair":
         if type(grace.compressor) is not NoneCompressor:
             raise UsageError(

@@ -3,25 +3,24 @@
 import math
 import re
 import warnings
-from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
+from gradwire.collectives import stop_vote
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compat import GradsAndVars
 from gradwire.compression import Communicator, grace_from_params
-from gradwire.compression.engine.state import RankState
-from gradwire.compression.engine.traffic import Traffic, bytes_of
+from gradwire.compression.engine.traffic import bytes_of
 from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import HOST, all_finite, op_of, per_graph, recording_ops, upstream
-from gradwire.optimizers.averaging.rule import Rule, Update
+from gradwire.optimizers.averaging.rule import Rule, Step, Update
 from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
 from gradwire.optimizers.bypass import is_exchange
-from gradwire.optimizers.distributed import CompressingOptimizer
-from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
+from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, is_sparse, values_of
 from gradwire.training import global_step
 from gradwire.training.moving_statistics import updates_if
@@ -44,13 +43,17 @@ class TrainStep(NamedTuple):
     """Of the gradient that is applied, before it is clipped. Only with `max_norm`."""
 
 
-class Recorded(NamedTuple):
-    """What the training loop reports about a step."""
+class Minimization(NamedTuple):
+    """One call of `minimize`: the step that its rule has built, and what a loop needs beside it."""
 
-    step: TrainStep
-    traffic: Traffic
+    step: Step
+    rule: Rule
+    loss: tf.Tensor
+    """As in `TrainStep`."""
+    has_heard_notice: tf.Tensor
+    """Whether a rank that takes this step had given notice to stop."""
     row_bytes: tf.Tensor
-    """The part of `traffic.dense` that is rows of embeddings."""
+    """The part of `step.traffic.dense` that is rows of embeddings."""
     scaler: Optional[LossScaleOptimizer]
     increment: Optional[tf.Operation]
     """The op that increments the global step, if it has one."""
@@ -61,14 +64,14 @@ class Recorded(NamedTuple):
     """Before any exchange, in the units of the compressor's memory."""
 
 
-class _Records(List[Recorded]):
-    """One graph's."""
+class _Minimizations(List[Minimization]):
+    """One graph's. An `EstimatorSpec` has room for an op alone, so the rest is looked up here."""
 
 
-def steps_in(train_op: Union[tf.Operation, tf.Tensor]) -> List[Recorded]:
+def minimizations_in(train_op: Union[tf.Operation, tf.Tensor]) -> List[Minimization]:
     """Those that run when `train_op` does. The first is the last one built that counts the step."""
     ops = upstream([op_of(train_op)])
-    found = [each for each in per_graph(_Records) if each.step.op in ops]
+    found = [each for each in per_graph(_Minimizations) if each.step.op in ops]
     if not found:
         raise UsageError(
             "model_fn's train_op exchanges no gradients, so each rank would train alone. Write "
@@ -76,16 +79,6 @@ def steps_in(train_op: Union[tf.Operation, tf.Tensor]) -> List[Recorded]:
         )
     counting = [each for each in found if each.increment is not None][-1:]
     return counting + [each for each in found if not any(each is one for one in counting)]
-
-
-def counting_once(train_op: tf.Operation, first: Recorded) -> tf.Operation:
-    """The op to run in place of `train_op`, whoever counts the global step in it."""
-    count, counted = first.increment, first.step.op
-    if count is None:
-        updated = tf.group(train_op, updates_if(first.step.applied))
-        train_op = counted = count = global_step.count_after(updated, first.step.applied)
-    global_step.keep_one_count(op_of(train_op), count, counted)
-    return train_op
 
 
 def communicator_in(params: Mapping[str, Any]) -> Communicator:
@@ -144,14 +137,12 @@ def train_step(
     optimizer = own = _OwnGradients(optimizer, gradient_scale, max_own_norm)
     grace = communicator_in(params)
     rule = rule_in(params, grace)
-    if rule is None:
-        optimizer = distributed = CompressingOptimizer(optimizer, Reduction(grace))
     gradients, variables = with_gradients(optimizer.compute_gradients(loss, var_list))
     _warn_of_unused_patterns(grace)
-    step = tf.train.get_or_create_global_step()
-    counted = step if increments_step else None
+    step_count = tf.train.get_or_create_global_step()
+    counted = step_count if increments_step else None
     first_variable = min(variable.name for variable in variables)
-    losses, all_well = _share_outcomes(loss, gradients, first_variable, rule)
+    outcomes = _share_outcomes(loss, gradients, first_variable, rule)
     checks: List[tf.Operation] = []
     norms: List[tf.Tensor] = []
 
@@ -163,34 +154,47 @@ def train_step(
             norms.append(tf.global_norm([gradient for gradient, _ in pairs]))
         if max_norm is not None and max_norm < math.inf:
             pairs = _clipped(pairs, norms[-1], max_norm)
-        guards = [] if scaler else [_require_finite(losses, finite, step, rule)]
+        guards = [] if scaler else [_require_finite(outcomes.losses, finite, step_count, rule)]
         checks.extend(guards)
         updates = [updates_if(tf.logical_and(finite, has_examples))] if increments_step else []
         with tf.control_dependencies(guards):
             return tf.group(optimizer.apply_gradients(pairs, counted), *updates)
 
-    if rule is None:
-        traffic, applied = distributed.traffic, distributed._latest().finite
-        row_bytes = traffic.dense - sum(bytes_of(one) for one in gradients if not is_sparse(one))
-        op = apply(gradients, applied)
-    else:
-        update = Update(gradients, variables, all_well, apply, given.variables, counted)
-        op, applied, traffic, _ = rule.step(update)
-        row_bytes = tf.constant(0, tf.int64)
-        as_train_op(op)
+    update = Update(
+        gradients,
+        variables,
+        outcomes.are_finite,
+        apply,
+        slots=given.variables,
+        global_step=counted,
+        follows_global_step=increments_step or rule.exchanges_gradients,
+    )
+    step = rule.step(update)
+    as_train_op(step.op)
 
-    mean_loss = tf.reduce_mean(losses)
+    mean_loss = tf.reduce_mean(outcomes.losses)
     if scaler is None:
         with tf.control_dependencies(checks):
             mean_loss = tf.identity(mean_loss)
     else:
-        op = _require_progress(op, scaler, step)
+        step = step._replace(op=_require_progress(step.op, scaler, step_count))
         mean_loss = tf.where(tf.is_finite(mean_loss), mean_loss, 0.0)
-    built = TrainStep(op, mean_loss, applied, norms[-1] if norms else None)
-    per_graph(_Records).append(
-        Recorded(built, traffic, row_bytes, scaler, given.count, given.variables(), loss, own.pairs)
+    rows = [bytes_of(each) for each in gradients if is_sparse(each) and rule.exchanges_gradients]
+    per_graph(_Minimizations).append(
+        Minimization(
+            step=step,
+            rule=rule,
+            loss=mean_loss,
+            has_heard_notice=outcomes.has_notice,
+            row_bytes=sum(rows, tf.constant(0, tf.int64)),
+            scaler=scaler,
+            increment=given.count,
+            slots=given.variables(),
+            own_loss=loss,
+            own_gradients=own.pairs,
+        )
     )
-    return built
+    return TrainStep(step.op, mean_loss, step.applied, norms[-1] if norms else None)
 
 
 class _GivenOptimizer(OptimizerWrapper):
@@ -253,7 +257,7 @@ def _require_progress(
     op: tf.Operation, scaler: LossScaleOptimizer, step: tf.Variable
 ) -> tf.Operation:
     with tf.control_dependencies([op]):
-        skips = scaler._state().skipped_in_a_row.read_value()
+        skips = scaler.skipped_in_a_row.read_value()
     return _require(
         skips < MAX_SKIPS_IN_A_ROW,
         f"{MAX_SKIPS_IN_A_ROW} steps in a row overflowed at step {{}}, the last at a loss scale of "
@@ -269,19 +273,27 @@ def divergence_in(error: tf.errors.OpError) -> Optional[str]:
     return match.group(1) if match else None
 
 
+class _Outcomes(NamedTuple):
+    """Of the ranks that take a step together."""
+
+    losses: tf.Tensor
+    are_finite: tf.Tensor
+    """Whether all their gradients are. True where the exchange of the gradients will tell."""
+    has_notice: tf.Tensor
+
+
 def _share_outcomes(
-    loss: tf.Tensor, gradients: List[Gradient], first_variable: str, rule: Optional[Rule]
-) -> Tuple[tf.Tensor, tf.Tensor]:
-    """The losses of the ranks that step together, and whether all their gradients are finite."""
-    # Without a rule the gradients have been exchanged, which has settled the second.
-    finite = tf.constant(True) if rule is None else all_finite(map(values_of, gradients))
-    outcomes = tf.stack([tf.reshape(tf.cast(loss, tf.float32), []), tf.cast(finite, tf.float32)])
-    outcomes = outcomes[None]
-    if rule is None or not rule.is_asynchronous:
-        key = per_graph(RankState).tensor_names.claim(object(), f"losses of {first_variable}")
+    loss: tf.Tensor, gradients: List[Gradient], first_variable: str, rule: Rule
+) -> _Outcomes:
+    finite = True if rule.exchanges_gradients else all_finite(map(values_of, gradients))
+    loss = tf.reshape(tf.cast(loss, tf.float32), [])
+    rows = tf.stack([loss, tf.cast(finite, tf.float32), stop_vote.own_notice()])[None]
+    if not rule.is_asynchronous:
+        key = rank_state().tensor_names.claim(object(), f"losses of {first_variable}")
         # Gathered, not summed: Horovod could fuse a sum with the gradients', and reorder theirs.
-        outcomes = Group().allgather(outcomes, collective_name(key))
-    return outcomes[:, 0], tf.reduce_all(outcomes[:, 1] > 0)
+        rows = Group().allgather(rows, collective_name(key))
+    losses, are_finite, notices = tf.unstack(rows, 3, axis=1)
+    return _Outcomes(losses, tf.reduce_all(are_finite > 0), tf.reduce_any(notices > 0))
 
 
 class _OwnGradients(OptimizerWrapper):
@@ -322,14 +334,14 @@ def _times(pairs: GradsAndVars, factor: Union[float, tf.Tensor]) -> GradsAndVars
 
 
 def _require_finite(
-    losses: tf.Tensor, gradients_finite: tf.Tensor, step: tf.Tensor, rule: Optional[Rule]
+    losses: tf.Tensor, gradients_finite: tf.Tensor, step: tf.Tensor, rule: Rule
 ) -> tf.Operation:
     remedy = "Lower the learning rate, or use loss scaling, which skips such steps."
     rank = tf.argmin(tf.cast(tf.is_finite(losses), tf.int32))
     finite_losses = _require(
         tf.is_finite(losses[rank]),
         f"the loss of rank {{}} is {{}} at step {{}}. {remedy}",
-        rank + (Group().rank if rule and rule.is_asynchronous else 0),
+        rank + (Group().rank if rule.is_asynchronous else 0),
         losses[rank],
         step,
     )

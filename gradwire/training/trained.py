@@ -8,6 +8,7 @@ from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Seque
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.cc_ops.kernel_choice import Kernels, using
 from gradwire.checkpoints.store import step_of
 from gradwire.checkpoints.variables import saver_of
 from gradwire.checkpoints.weights import model_variables, restore_weights
@@ -41,6 +42,8 @@ class ModelOptions:
     """The data that the model was trained on. Training gives none, and so calibrates anew."""
     is_as_trained: bool = True
     """False under other settings, whose calibration is not the checkpoint's to keep."""
+    kernels: Optional[Kernels] = None
+    """They hold while the model is open. None leaves those that the process has chosen."""
 
 
 @contextlib.contextmanager
@@ -85,6 +88,10 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
         """A message for each item that any rank has left out."""
         self.attempted = 0
         """How many items the ranks have tried to load."""
+
+    def __enter__(self) -> "Model":
+        self._sessions.enter_context(using(self._use.kernels))
+        return self
 
     def __exit__(self, *error: Any) -> None:
         self._sessions.close()

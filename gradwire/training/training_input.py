@@ -12,12 +12,11 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints.inputs import SavedInput, reads_csv
 from gradwire.checkpoints.variables import Saveables
 from gradwire.collectives.group import Group
-from gradwire.collectives.replicas import Replicas
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, load_all, per_graph
+from gradwire.graphs import HOST, load_all
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.transport.feed import Feed
-from gradwire.pipelines.transport.position import DataPositions
+from gradwire.rank_state import rank_state
 from gradwire.training import datasets
 from gradwire.training.datasets import Feeds
 from gradwire.training.input_order import Batch, InputOrder, dealt, leave, read_batches
@@ -81,7 +80,7 @@ class FeedInput(TrainingInput):
     def __init__(self, task: Task, feed: Feed, epochs: Optional[int]) -> None:
         self._feed, self._epochs, self._batch_size = feed, epochs, task.params["batch_size"]
         batch = feed.dequeue()
-        (self._variable,) = per_graph(DataPositions).variables
+        (self._variable,) = rank_state().positions
         self.features, self.labels = task.model_inputs(batch.arrays)
         self.fetches = batch.next_position, batch.dropped, batch.holes, batch.waited_seconds
         self._dropped = tf.Variable(
@@ -119,8 +118,10 @@ class DatasetInput(TrainingInput):
     another rank count. But it takes time, so a long job saves the iterators too, if TensorFlow can.
     """
 
-    def __init__(self, task: Task, epochs: Optional[int], say: Callable[[str], None]) -> None:
-        self._group = group = Group()
+    def __init__(
+        self, task: Task, group: Group, epochs: Optional[int], say: Callable[[str], None]
+    ) -> None:
+        self._group = group
         self._epochs, self._say_once = epochs, functools.lru_cache()(say)
         self._batch_size = task.params["batch_size"]
         self._order = InputOrder(task, datasets.Modes.TRAIN, (group.rank, group.size))
@@ -191,7 +192,7 @@ class DatasetInput(TrainingInput):
         is_sharded, batches = self._order.is_sharded(read_batches(session, self._next), group)
         if is_sharded:
             return itertools.islice(batches, skipped // group.size, None)
-        if per_graph(Replicas).is_asynchronous:  # Its ranks never wait for each other.
+        if rank_state().is_asynchronous:  # Its ranks never wait for each other.
             return itertools.islice(batches, skipped + group.rank, None, group.size)
         self._is_dealt = True
         note = (

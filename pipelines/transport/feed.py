@@ -12,17 +12,17 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, ArrayLike, DTypeLike, per_graph
+from gradwire.graphs import HOST, ArrayLike, DTypeLike
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.transport.arrangements import Arrangement
 from gradwire.pipelines.transport.distributor import Distributor
 from gradwire.pipelines.transport.loading import Loader, OnSkip
-from gradwire.pipelines.transport.position import UNKNOWN, DataPositions
 from gradwire.pipelines.transport.queues import summarize_fullness
 from gradwire.pipelines.transport.rows import Assembler, Batch
 from gradwire.pipelines.transport.runners import FeedingRunner, Items
+from gradwire.rank_state import rank_state
 from gradwire.runtime import threads_per_rank
 
 # Horovod makes one transfer at a time, so a gradient can wait for a whole round of blocks. These
@@ -31,6 +31,7 @@ SHARED_MEMORY_BLOCK_BYTES = 4 << 20
 NETWORK_BLOCK_BYTES = 512 << 10
 
 _FEWEST_ROWS_WORTH_A_ROUND = 16
+_UNKNOWN_POSITION = -1
 _POLL_SECONDS = 0.005
 
 
@@ -134,8 +135,8 @@ class Feed:
             f"array {name}": spec[0] for name, spec in signature.items()
         }
         dtypes.update(dict.fromkeys(("positions", "holes", "next_position", "dropped"), np.int64))
-        variable = per_graph(DataPositions).add() if resume == "position" else None
-        holds = per_graph(DataPositions).holds
+        variable = _position_variable() if resume == "position" else None
+        holds = rank_state().input_holds
 
         def open_items(session: tf.Session, stopped: Callable[[], bool]) -> Items:
             # Without a hook to wait for, the first read shows that the variables are restored.
@@ -163,7 +164,7 @@ class Feed:
 
     def start_position(self, session: tf.Session, variable: Optional[tf.Variable]) -> int:
         saved = _value_or_none(session, variable)
-        if saved not in (None, UNKNOWN):
+        if saved not in (None, _UNKNOWN_POSITION):
             return int(saved or 0)
         steps = _value_or_none(session, tf.train.get_global_step(session.graph))
         return self._schedule(0).step(steps - 1).next_position if steps else 0
@@ -216,6 +217,21 @@ def _shaped(element: Dict[str, tf.Tensor], key: str, *shape: Optional[int]) -> t
     tensor = tf.identity(element[key])
     tensor.set_shape(shape)
     return tensor
+
+
+def _position_variable() -> tf.Variable:
+    """It is in no collection, so a checkpoint from before the pipeline still restores."""
+    with tf.name_scope(None), tf.device(HOST), tf.control_dependencies(None):
+        variable = tf.Variable(
+            _UNKNOWN_POSITION,
+            trainable=False,
+            collections=[],
+            name="gradwire_data_position",
+            dtype=tf.int64,
+            use_resource=True,
+        )
+    rank_state().positions.append(variable)
+    return variable
 
 
 def _value_or_none(session: tf.Session, variable: Optional[tf.Variable]) -> Optional[int]:

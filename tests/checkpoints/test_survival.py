@@ -16,9 +16,8 @@ import gradwire.tensorflow as hvd
 from gradwire.checkpoints import file_transfer as transfer
 from gradwire.checkpoints import lock
 from gradwire.checkpoints.store import Manifest, Store
-from gradwire.collectives.replicas import Replicas
 from gradwire.errors import TrainingError, UsageError
-from gradwire.graphs import per_graph
+from gradwire.rank_state import rank_state
 from tests.checkpoints.test_hook import SGD, Killed, job, on_first, warnings_of
 from tests.graph_helpers import LinearLoss, from_all_ranks, gradient, started_session, topk
 
@@ -81,7 +80,7 @@ def independent_job(folder, last_step, mark=lambda replicas: None, before_step=l
         model = LinearLoss([(5,)])
         step = tf.train.get_or_create_global_step()
         train = tf.train.MomentumOptimizer(1, 0.5).minimize(model.loss, step)
-        mark(per_graph(Replicas))
+        mark(rank_state())
         hook = hvd.RankCheckpointHook(folder, save_steps=4, last_step=last_step, keep=99)
         with tf.train.SingularMonitoredSession([hook]) as session:
             read = session.raw_session().run

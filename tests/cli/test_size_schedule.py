@@ -16,8 +16,6 @@ def test_a_schedule_gives_each_step_its_size():
     stages = size_schedule.parse(" 4@step100, 4 @ Step 150,1@step200,")
     sizes = [size_schedule.size_at(stages, step) for step in (0, 99, 100, 199, 200, 10**6)]
     assert sizes == [None, None, 4, 4, 1, 1]
-    starts = [(0, 2), (0, 4), (120, 4), (120, 2), (200, 1)]
-    assert [size_schedule.end_of_size(stages, *at) for at in starts] == [100, 200, 200, 120, None]
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,9 @@ def train_to(steps, directory, data, init_from=None):
     opened = task.open_data(data, False)
     feed = Feed(opened.training, Order(0, 2), Split(Group().size), FeedOptions())
     directory.mkdir(exist_ok=True)
-    trained = loop.train(task, opened, feed, loop.Plan(directory, init_from=init_from))
+    trained = loop.train(
+        task, opened, feed, loop.Context(Group()), loop.TrainingPlan(directory, init_from=init_from)
+    )
     assert len(set(trained.weights_sha256)) == 1
     saved = tf.train.load_checkpoint(str(directory))
     return saved.get_tensor(GAIN), saved.get_tensor(f"{GAIN}/weight_average")

@@ -14,7 +14,7 @@ from gradwire.estimators.ncf.evaluation import positive_ranks
 from gradwire.estimators.ncf.recommending import recommend_in_graph
 from gradwire.models.ncf import duplicate_mask, hits_and_gains
 from gradwire.training import trained
-from gradwire.training.train_op import steps_in
+from gradwire.training.train_op import minimizations_in
 from tests.cli.jobs import result_in
 from tests.estimators.models import answering, model_of, task_of
 from tests.jobs.commands import run, spec_of
@@ -69,7 +69,7 @@ def test_the_ops_learn_and_compress_the_embeddings(more):
         assert {one.dtype.base_dtype for one in tf.trainable_variables()} == {tf.float32}
         start(session)
         for _ in range(80):
-            _, traffic = session.run([train, steps_in(train)[0].traffic])
+            _, traffic = session.run([train, minimizations_in(train)[0].step.traffic])
         assert traffic.sent < traffic.dense < 4 * 500 * 8 / 10
         session.run(evaluate)
         assert session.run([hit_rate, ndcg]) == pytest.approx([1, 1])

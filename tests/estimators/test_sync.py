@@ -5,9 +5,9 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
-from gradwire.collectives.replicas import Replicas
-from gradwire.graphs import per_graph
-from gradwire.training.train_op import divergence_in, steps_in, train_step
+from gradwire.collectives.group import Group
+from gradwire.rank_state import rank_state
+from gradwire.training.train_op import divergence_in, minimizations_in, train_step
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session
 from tests.kungfu import simulation as sim
 from tests.kungfu.simulation import Problem, Simulation, assert_close, momentum
@@ -32,12 +32,12 @@ def test_ranks_skip_together_and_clip_what_they_apply(name, ranks):
     tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, statistic.assign_add(1))
     params = {**PARAMS[name], "loss_scale": 4.0}
     train = train_step(momentum(), problem.loss, params, max_norm=5, gradient_scale=8)
-    (recorded,) = steps_in(train.op)
+    (recorded,) = minimizations_in(train.op)
     with started_session() as session:
         for step in range(5):
             for overflows in (True, False):
                 feed = problem.feed(step, overflows and problem.rank == 1)
-                (_, loss, applied), traffic = session.run([train[:3], recorded.traffic], feed)
+                (_, loss, applied), traffic = session.run([train[:3], recorded.step.traffic], feed)
                 assert applied != overflows
                 assert_same_on_all_ranks([loss])
             sim.simulate(name, expected, step)
@@ -50,8 +50,8 @@ def test_ranks_skip_together_and_clip_what_they_apply(name, ranks):
 def test_without_loss_scaling_a_nan_ends_the_step_before_any_update(sync):
     problem = Problem()
     train = train_step(momentum(), problem.loss, {"sync": sync})
-    is_pair = per_graph(Replicas).is_asynchronous
-    assert is_pair == (sync == "pair") and per_graph(Replicas).may_differ
+    is_pair = rank_state().is_asynchronous
+    assert is_pair == (sync == "pair") and rank_state().may_differ
     assert is_pair != any(op.type.startswith("Horovod") for op in train.op.graph.get_operations())
     with started_session() as session:
         if problem.rank == 2 or not is_pair:
@@ -66,7 +66,10 @@ def test_resuming_compressed_averaging_is_exact(name, shared_dir):
     problem = Problem()
     grace = {"compressor": "topk", "compress_ratio": 0.1, "dense_below": 10}
     params = {**PARAMS[name], "sync_every": 2, "sync_change_step": 6, "grace": grace}
-    train, checkpointer = train_step(momentum(), problem.loss, params), Checkpointer(shared_dir, 1)
+    train, checkpointer = (
+        train_step(momentum(), problem.loss, params),
+        Checkpointer(shared_dir, rank_state(), Group()),
+    )
     ends = []
     for first in (0, 3):
         with started_session() as session:

@@ -8,8 +8,10 @@ import gradwire.keras
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.collectives import roles
+from gradwire.collectives.group import Group
 from gradwire.compression import Allgather, ResidualMemory, TopKCompressor, grace_from_params
 from gradwire.errors import UsageError
+from gradwire.rank_state import rank_state
 from tests import codec_oracles
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session
 from tests.kungfu.simulation import SIZE, Problem, Simulation, assert_close, first_weights, momentum
@@ -163,7 +165,7 @@ def test_without_loss_scaling_a_nan_reaches_all_ranks():
 def test_it_resumes_exactly_and_saves_the_mean_model(shared_dir):
     problem = Problem()
     _, train = trained_by(momentum(), problem, grace("topk+qsgd"), sync_every=2)
-    checkpointer, ends = Checkpointer(shared_dir, 1), []
+    checkpointer, ends = Checkpointer(shared_dir, rank_state(), Group()), []
     for first in (0, 3):
         with started_session() as session:
             checkpointer.restore(session)

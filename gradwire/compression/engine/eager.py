@@ -5,7 +5,6 @@ graph gets no automatic control dependencies, which would chain the buckets and 
 switches of a dense warm-up. State is in named slots, so it outlives a call, a tape and a trace.
 """
 
-import weakref
 from typing import Any, Callable, Dict, Hashable, List, Sequence, TypeVar, cast
 
 import tensorflow.compat.v1 as tf
@@ -15,20 +14,12 @@ from gradwire import compat
 from gradwire.collectives.group import Group
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.engine.user_variables import same_on_all_ranks
-from gradwire.graphs import per_graph
+from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, from_parts, is_sparse, parts_of
 
 Build = Callable[[Sequence[Item], ExchangeOptions], List[Gradient]]
 _Function = Callable[..., Sequence[tf.Tensor]]
 F = TypeVar("F", bound=Callable[..., object])
-
-
-class _Functions:
-    """The exchanges that have been built, for as long as their communicator lives."""
-
-    def __init__(self) -> None:
-        self.by_owner: "weakref.WeakKeyDictionary[object, Dict[Hashable, _Function]]"
-        self.by_owner = weakref.WeakKeyDictionary()
 
 
 def not_converted(function: F) -> F:
@@ -68,7 +59,7 @@ def run(
         options._replace(**fixed),
         variant,
     )
-    functions = per_graph(_Functions).by_owner.setdefault(owner, {})
+    functions: Dict[Hashable, _Function] = rank_state().functions.setdefault(owner, {})
     # An exchange has no gradient, and a tape that is still recording would ask for one.
     with compat.stop_recording():
         if key not in functions:

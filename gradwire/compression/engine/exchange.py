@@ -22,7 +22,8 @@ from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.engine.transaction import ExchangeOptions, Item, Transaction
 from gradwire.compression.engine.user_variables import UserVariables
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite, per_graph, recording_ops
+from gradwire.graphs import all_finite, recording_ops
+from gradwire.rank_state import rank_state
 from gradwire.sparse import (
     Gradient,
     checked,
@@ -46,7 +47,7 @@ def make_item(
             f"{name or tensor.name} has {shape.num_elements():,} elements; the limit is "
             f"{cc_ops.MAX_ELEMENTS:,}. Partition the variable."
         )
-    names = per_graph(state.RankState).tensor_names
+    names = rank_state().tensor_names
     if name is not None:
         return Item(tensor, name, names.claim(owner, name), shape)
     # A tensor's own name changes with any op that only some ranks build; its shape does not.

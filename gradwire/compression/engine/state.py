@@ -1,59 +1,19 @@
 """State that belongs to one rank, such as residuals.
 
 It lives in named slots inside the session (cc_ops/kernels/state.h), not in variables. So it needs
-no initialiser, and no broadcast or `Saver` touches it. The checkpoint hook finds it here.
+no initialiser, and no broadcast or `Saver` touches it. The graph's `RankState` lists the slots.
 """
 
-import collections
-from typing import DefaultDict, Dict, Iterable, List, NamedTuple, Sequence, Tuple
+from typing import Dict, Iterable, List, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, load_all, per_graph
+from gradwire.graphs import HOST, load_all
+from gradwire.rank_state import RankState, rank_state
 from gradwire.sparse import Gradient, values_of, with_values
-
-
-class Names:
-    """Keeps apart the things that different owners give one name."""
-
-    def __init__(self) -> None:
-        self._owners: DefaultDict[str, List[object]] = collections.defaultdict(list)
-
-    def __len__(self) -> int:
-        return len(self._owners)
-
-    def claim(self, owner: object, name: str) -> str:
-        """`name` for its first owner, `name#2` for the second, and so on."""
-        owners = self._owners[name]
-        if not any(known is owner for known in owners):
-            owners.append(owner)
-        place = [known is owner for known in owners].index(True)
-        return f"{name}#{place + 1}" if place else name
-
-
-class AdoptedVariable(NamedTuple):
-    """A variable that a user's subclass keeps its state in."""
-
-    variable: tf.Variable
-    initialise_once: tf.Operation
-
-
-class RankState:
-    """Lists one graph's state. Get it with `per_graph`."""
-
-    def __init__(self) -> None:
-        self.tensor_names = Names()
-        self.slots: Dict[str, None] = {}
-        self.variables: Dict[str, AdoptedVariable] = {}
-        self._slot_names = Names()
-
-    def slot(self, owner: object, name: str) -> str:
-        slot = self._slot_names.claim(owner, name)
-        self.slots[slot] = None
-        return slot
 
 
 def read(slot: str, like: tf.Tensor) -> tf.Tensor:
@@ -99,10 +59,10 @@ def _refuse_gradient(op: tf.Operation, *gradients: tf.Tensor) -> None:
 class StateAccess:
     """Copies the default graph's state out of a session, and into one, as flat arrays by name."""
 
-    def __init__(self) -> None:
-        state = per_graph(RankState)
+    def __init__(self, state: Optional[RankState] = None) -> None:
+        state = state or rank_state()
         self._slots = list(state.slots)
-        self._variables = dict(state.variables)
+        self._variables = dict(state.adopted_variables)
         self.names = [*self._slots, *self._variables]
         with tf.name_scope("gradwire_state"), tf.device(HOST):
             self._slot = tf.placeholder(tf.string, [])

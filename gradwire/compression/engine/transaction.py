@@ -26,7 +26,8 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine import state, traffic
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite, per_graph
+from gradwire.graphs import all_finite
+from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient
 
 Factor = Union[float, tf.Tensor]
@@ -177,7 +178,7 @@ def headroom(ranks: int) -> float:
 
 
 def slot_of(owner: object, key: str, kind: str) -> str:
-    return per_graph(state.RankState).slot(owner, f"{key}/{kind}")
+    return rank_state().slot(owner, f"{key}/{kind}")
 
 
 def key_of(name: str) -> str:
@@ -193,7 +194,7 @@ def current_or_own(purpose: str) -> Iterator[Tuple[Transaction, bool]]:
     if transaction is not None:
         yield transaction, False
         return
-    key = per_graph(state.RankState).tensor_names.claim(object(), purpose)
+    key = rank_state().tensor_names.claim(object(), purpose)
     transaction = Transaction(ExchangeOptions(Group()))
     with transaction.handling(Item(None, key, key, tf.TensorShape(None))):
         yield transaction, True

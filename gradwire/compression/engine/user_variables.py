@@ -11,8 +11,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.collectives.group import Group, collective_name
-from gradwire.compression.engine.state import AdoptedVariable, RankState
-from gradwire.graphs import all_finite, per_graph, upstream
+from gradwire.graphs import all_finite, upstream
+from gradwire.rank_state import AdoptedVariable, rank_state
 
 _WRITERS = ("Assign", "Scatter", "ResourceScatter", "StridedSliceAssign", "ResourceStridedSlice")
 _FORWARDERS = ("RefSwitch", "Switch", "RefEnter", "Enter", "RefIdentity", "Identity", "Assign")
@@ -66,7 +66,7 @@ def _known_variables() -> Dict[tf.Operation, tf.Variable]:
     if isinstance(graph, compat.FuncGraph):
         used = compat.variables_used_by(graph)
         return {graph.capture(each.handle).op: each for each in used}
-    adopted = [each.variable for each in per_graph(RankState).variables.values()]
+    adopted = [each.variable for each in rank_state().adopted_variables.values()]
     return {each.op: each for each in tf.global_variables() + tf.local_variables() + adopted}
 
 
@@ -97,7 +97,7 @@ def _users_of(variable: tf.Variable) -> Set[tf.Operation]:
 
 def _adopt(variable: tf.Variable, group: Group) -> tf.Operation:
     """Makes the variable the rank's own. Returns the op that initialises it if nothing has."""
-    adopted = per_graph(RankState).variables
+    adopted = rank_state().adopted_variables
     if variable.name in adopted:
         return adopted[variable.name].initialise_once
     # Not local either, since scripts reset their metrics by initialising all local variables.

@@ -1,7 +1,7 @@
 """The momentum correction of Deep Gradient Compression (Lin et al. 2018)."""
 
 import math
-from typing import Dict, List, Optional, Sequence, Tuple, Union
+from typing import Dict, List, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -19,11 +19,6 @@ from gradwire.compression.engine.transaction import (
     store,
 )
 from gradwire.compression.memory import Memory
-from gradwire.graphs import per_graph
-
-
-class _Momenta(Dict[Tuple["DgcMemory", str], tf.Tensor]):
-    """What `compensate` has computed in one graph, for `update`."""
 
 
 class DgcMemory(Memory):
@@ -51,6 +46,8 @@ class DgcMemory(Memory):
         if gradient_clipping and gradient_clipping is not True:
             self.gradient_clipping = arguments.positive("gradient_clipping", gradient_clipping)
         self.world_size = world_size
+        self._momenta: Dict[str, tf.Tensor] = {}
+        """Each on its way from `compensate` to `update`."""
 
     @fusable
     def compensate(self, tensor: tf.Tensor, name: str) -> tf.Tensor:
@@ -59,7 +56,7 @@ class DgcMemory(Memory):
             with current_or_own("clip") as (transaction, _):
                 (gradient,) = self._clip([gradient], [key], transaction)
         momentum = self.momentum * state.read(slot_of(self, key, "momentum"), tensor) + gradient
-        per_graph(_Momenta)[self, key] = momentum
+        self._momenta[key] = momentum
         total = state.read(slot_of(self, key, "residual"), tensor) + momentum
         return tf.cast(total, tensor.dtype.base_dtype)
 
@@ -78,7 +75,7 @@ class DgcMemory(Memory):
         residual = is_unsent * tf.cast(tensor, tf.float32)
         if getattr(compressor, "rounds_its_selection", False):
             residual = tf.cast(tensor - sent, tf.float32)
-        kept = {"momentum": is_unsent * per_graph(_Momenta)[self, key], "residual": residual}
+        kept = {"momentum": is_unsent * self._momenta.pop(key), "residual": residual}
         return [store({slot_of(self, key, kind): value for kind, value in kept.items()})]
 
     def fused_feedback(self) -> Feedback:

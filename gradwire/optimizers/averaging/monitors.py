@@ -7,12 +7,12 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.collectives.group import Group
-from gradwire.collectives.replicas import note_local
 from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import HOST, all_finite
 from gradwire.optimizers.averaging import rule
-from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
+from gradwire.optimizers.averaging.rule import Counter, Rule, Step, Update
+from gradwire.rank_state import note_local
 from gradwire.sparse import Gradient, densify
 
 
@@ -30,7 +30,7 @@ class _Monitor(Rule):
     def __init__(self, interval: int, verbose: bool) -> None:
         self._interval, self._verbose = arguments.count("monitor_interval", interval), verbose
 
-    def step(self, update: Update) -> StepResult:
+    def step(self, update: Update) -> Step:
         own, counter = rule.gradients_of(update), Counter()
         means, finite, counted = rule.mean_over_ranks(update, own, "")
         variable = _rank_variable("kungfu_" + self._label.lower().replace(" ", "_"), tf.float32)
@@ -51,7 +51,7 @@ class _Monitor(Rule):
         with tf.control_dependencies([measured.finite]):
             applied = update.apply(means, finite)
         total = rule.total_traffic(update, counted, measured.traffic)
-        return StepResult(counter.advance(finite, applied), finite, total, variable)
+        return Step(counter.advance(finite, applied), finite, total, variable)
 
     def _measure(
         self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]

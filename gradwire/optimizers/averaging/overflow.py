@@ -5,22 +5,21 @@ alone would fall a step behind, or leave the others waiting in a collective. So 
 an overflow first, and it then shows as NaN on all of them.
 """
 
-from typing import List, Sequence, Set
+from typing import List, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine.exchange import all_ranks_agree
-from gradwire.compression.engine.state import RankState
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite, per_graph, upstream
+from gradwire.graphs import all_finite, upstream
 from gradwire.optimizers.averaging.rule import Rule
+from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, values_of
 
-
-class _Agreements(Set[tf.Operation]):
-    """Those that were made in `compute_gradients`, for a scaler outside."""
+_AGREEMENT = "gradwire_overflow_agreed"
+"""Names an agreement that was made in `compute_gradients`, for a scaler outside."""
 
 
 def finite_for(
@@ -31,7 +30,7 @@ def finite_for(
     if rule.is_asynchronous:
         return finite
     names = sorted(variable.name for variable in variables)
-    key = per_graph(RankState).tensor_names.claim(object(), f"overflow of {names[0]}")
+    key = rank_state().tensor_names.claim(object(), f"overflow of {names[0]}")
     return all_ranks_agree(Group(), [finite], collective_name(key, *names))
 
 
@@ -44,14 +43,14 @@ def shown_to_all(
         return list(gradients)
     own = [gradients[place] for place in present]
     finite = finite_for(rule, own, [variables[place] for place in present])
-    per_graph(_Agreements).add(finite.op)
+    finite = tf.identity(finite, _AGREEMENT)
     shown = dict(zip(present, nan_unless(finite, own)))
     return [shown.get(place) for place in range(len(gradients))]
 
 
 def require_shown_to_all(rule: Rule, gradients: Sequence[Gradient]) -> None:
     sources = upstream(values_of(gradient).op for gradient in gradients)
-    if not rule.is_asynchronous and not sources & per_graph(_Agreements):
+    if not rule.is_asynchronous and not any(_AGREEMENT in op.name for op in sources):
         raise UsageError(
             "The loss-scale optimizer has judged gradients that it did not compute, so one rank "
             "could skip a step alone. Use its minimize, or put it inside: "

@@ -8,16 +8,15 @@ import tensorflow.compat.v1 as tf
 from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.collectives.peers import Peers, choose_peer
-from gradwire.collectives.replicas import Replicas
 from gradwire.collectives.serving import MAX_BYTES
 from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, all_finite, per_graph
+from gradwire.graphs import HOST, all_finite
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import average_models
-from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
-from gradwire.optimizers.averaging.starting import Starts
+from gradwire.optimizers.averaging.rule import Counter, Rule, Step, Update
 from gradwire.optimizers.averaging.synchronous import apply_after_averaging
+from gradwire.rank_state import rank_state
 
 _NOBODY = -1
 
@@ -33,10 +32,9 @@ class PairAveraging(Rule):
         self._interval = None if interval is None else arguments.count("interval", interval)
         self.is_asynchronous = interval is None
 
-    def step(self, update: Update) -> StepResult:
-        replicas = per_graph(Replicas)
-        replicas.may_differ = True
-        replicas.is_asynchronous |= self.is_asynchronous
+    def step(self, update: Update) -> Step:
+        rank_state().may_differ = True
+        rank_state().is_asynchronous |= self.is_asynchronous
         update, counter = rule.with_settled_gradients(update), Counter()
         is_pair, averaged = tf.constant(True), rule.done([])
         if self._interval is not None:
@@ -52,9 +50,7 @@ class PairAveraging(Rule):
             applied = apply_after_averaging(update, update.gradients, finite & paired)
             parts.append(link.publish(applied))
             applied = tf.group(parts[-1].sent)
-        return StepResult(
-            counter.advance(finite, applied), finite, rule.total_traffic(update, *parts)
-        )
+        return Step(counter.advance(finite, applied), finite, rule.total_traffic(update, *parts))
 
 
 class _PeerOps:
@@ -75,8 +71,8 @@ class _PeerOps:
         self._peers = Peers(self._group, " ".join([name, *layout]), int(self._ends[-1]))
         with tf.init_scope():
             start = self._start()
-        per_graph(Starts).append(self._start)
-        per_graph(Replicas).after_restore.append(lambda session: session.run(start))
+        rank_state().publishers.append(self._start)
+        rank_state().after_restore.append(lambda session: session.run(start))
 
     def ask(self, count: tf.Tensor, is_wanted: tf.Tensor) -> tf.Tensor:
         """Returns the peer."""

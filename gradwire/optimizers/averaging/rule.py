@@ -36,11 +36,16 @@ class Update(NamedTuple):
     """The wrapped optimizer's variables, once `apply` has been called."""
     global_step: Optional[tf.Variable]
     """None unless `apply` increments it."""
+    follows_global_step: bool
+    """Whether the compressor's schedules do. Otherwise an exchange counts its own steps."""
 
 
-class StepResult(NamedTuple):
+class Step(NamedTuple):
+    """One training step, as every rule returns it."""
+
     op: tf.Operation
-    finite: tf.Tensor
+    applied: tf.Tensor
+    """False in a step that an overflow has called off."""
     traffic: Traffic
     """`dense` is the size of the gradients in every step, as synchronous SGD would send them."""
     measured: Optional[tf.Variable] = None
@@ -48,11 +53,13 @@ class StepResult(NamedTuple):
 
 
 class Rule:
+    every = 1
+    """The number of steps from one exchange to the next."""
     is_asynchronous = False
     exchanges_gradients = False
     """Whether it does in every step, and so tells all ranks of an overflow by itself."""
 
-    def step(self, update: Update) -> StepResult:
+    def step(self, update: Update) -> Step:
         raise NotImplementedError
 
 
@@ -84,7 +91,11 @@ def mean_over_ranks(
     update: Update, tensors: Sequence[Gradient], role: str, grace: Optional[Communicator] = None
 ) -> ExchangeResult:
     """Exchanges one tensor for each variable. `role` tells a step's exchanges apart."""
-    return exchange(update, items_of(update, tensors, role), grace)
+    items = items_of(update, tensors, role)
+    distinct = {item.key: item for item in items}  # A variable may be listed twice.
+    exchanged = exchange(update, list(distinct.values()), grace)
+    means = dict(zip(distinct, exchanged.results))
+    return exchanged._replace(results=[means[item.key] for item in items])
 
 
 def items_of(update: Update, tensors: Sequence[Gradient], role: str) -> List[Item]:
@@ -102,9 +113,7 @@ def exchange(
     step: Optional[tf.Tensor] = None,
 ) -> ExchangeResult:
     """`step` is what schedules follow, for an exchange that comes after the update."""
-    options = ExchangeOptions(
-        Group(), step=step, follows_global_step=update.global_step is not None
-    )
+    options = ExchangeOptions(Group(), step=step, follows_global_step=update.follows_global_step)
     return (grace or uncompressed()).exchange_items(items, options)
 
 

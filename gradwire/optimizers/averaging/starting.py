@@ -1,17 +1,13 @@
 """Gives all ranks one model to start from."""
 
-from typing import Callable, List, Sequence
+from typing import Sequence
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.collectives.buckets import in_buckets
 from gradwire.collectives.group import Group
-from gradwire.graphs import per_graph
-
-
-class Starts(List[Callable[[], tf.Operation]]):
-    """One graph's builders of the ops that publish a model and then wait for all ranks."""
+from gradwire.rank_state import rank_state
 
 
 def copy_from(
@@ -31,7 +27,7 @@ def broadcast_and_start(root: int) -> tf.Operation:
     variables = tf.global_variables()
     with tf.name_scope("gradwire_start"):
         op = copy_from(root, variables, [variable.read_value() for variable in variables])
-        for start in per_graph(Starts):
+        for publish in rank_state().publishers:
             with tf.control_dependencies([op]):
-                op = start()
+                op = publish()
     return op

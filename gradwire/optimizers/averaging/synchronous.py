@@ -6,17 +6,17 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.collectives.group import Group
-from gradwire.collectives.replicas import Replicas
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import traffic
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.traffic import ExchangeResult
-from gradwire.graphs import per_graph, recording_ops
+from gradwire.graphs import recording_ops
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import average_models, for_changes
 from gradwire.optimizers.averaging.overflow import nan_unless
-from gradwire.optimizers.averaging.rule import Counter, Rule, StepResult, Update
+from gradwire.optimizers.averaging.rule import Counter, Rule, Step, Update
 from gradwire.optimizers.averaging.starting import copy_from
+from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, values_of
 
 
@@ -28,9 +28,9 @@ class SynchronousSGD(Rule):
     def __init__(self, grace: Optional[Communicator] = None) -> None:
         self._grace = grace
 
-    def step(self, update: Update) -> StepResult:
+    def step(self, update: Update) -> Step:
         means, finite, counted = rule.mean_over_ranks(update, update.gradients, "", self._grace)
-        return StepResult(update.apply(means, finite), finite, counted)
+        return Step(update.apply(means, finite), finite, counted)
 
 
 class SynchronousAveraging(Rule):
@@ -38,19 +38,19 @@ class SynchronousAveraging(Rule):
 
     def __init__(self, alpha: float, every: int = 1, grace: Optional[Communicator] = None) -> None:
         self._alpha = arguments.ratio("alpha", alpha)
-        self._every = arguments.count("every", every)
+        self.every = arguments.count("every", every)
         self._grace = for_changes(grace)
 
-    def step(self, update: Update) -> StepResult:
+    def step(self, update: Update) -> Step:
         update, counter = rule.with_settled_gradients(update), Counter()
-        averaged = self._average(update, counter.is_multiple_of(self._every))
+        averaged = self._average(update, counter.is_multiple_of(self.every))
         finite = update.finite & averaged.finite
         applied = apply_after_averaging(update, update.gradients, finite)
         counted = rule.total_traffic(update, averaged.traffic)
-        return StepResult(counter.advance(finite, applied), finite, counted)
+        return Step(counter.advance(finite, applied), finite, counted)
 
     def _average(self, update: Update, is_due: tf.Tensor) -> ExchangeResult:
-        per_graph(Replicas).may_differ = True
+        rank_state().may_differ = True
         return average_models(update, is_due, self._alpha, self._grace)
 
 
@@ -67,11 +67,11 @@ class AveragingThenSGD(SynchronousAveraging):
         super().__init__(alpha, every, grace)
         self._change_step = arguments.whole("change_step", change_step, 0)
 
-    def step(self, update: Update) -> StepResult:
+    def step(self, update: Update) -> Step:
         update, counter = rule.with_settled_gradients(update), Counter()
         step = counter.value if update.global_step is None else update.global_step.read_value()
         steps_left = self._change_step - tf.cast(step, tf.int64)
-        averaged = self._average(update, counter.is_multiple_of(self._every) & (steps_left > 0))
+        averaged = self._average(update, counter.is_multiple_of(self.every) & (steps_left > 0))
         exchanged = either(
             steps_left > 0,
             rule.gradients_of(update),
@@ -82,7 +82,7 @@ class AveragingThenSGD(SynchronousAveraging):
         applied = apply_after_averaging(update, exchanged.results, finite)
         joined = _join_once(update, finite & (steps_left <= 1), applied)
         counted = rule.total_traffic(update, averaged.traffic, exchanged.traffic, joined.traffic)
-        return StepResult(counter.advance(finite, joined.finite), finite, counted)
+        return Step(counter.advance(finite, joined.finite), finite, counted)
 
 
 def apply_after_averaging(

@@ -15,7 +15,6 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments, cc_ops
 from gradwire.collectives.group import Group, collective_name
-from gradwire.collectives.replicas import Replicas
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.compressor import Compressor, Context, codec_of
 from gradwire.compression.engine import state
@@ -27,11 +26,12 @@ from gradwire.compression.engine.transaction import Item, Transaction, key_of, s
 from gradwire.compression.memory import Memory, NoneMemory
 from gradwire.compression.planning.auto import Auto
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, all_finite, per_graph
+from gradwire.graphs import HOST, all_finite
 from gradwire.optimizers.averaging import rule
 from gradwire.optimizers.averaging.models import for_changes
-from gradwire.optimizers.averaging.rule import Rule, StepResult, Update
+from gradwire.optimizers.averaging.rule import Rule, Step, Update
 from gradwire.optimizers.averaging.synchronous import apply_after_averaging
+from gradwire.rank_state import rank_state
 from gradwire.sparse import densify
 
 watchers: List[Callable[[Traffic], tf.Tensor]] = []
@@ -44,12 +44,12 @@ class Updates(Rule):
     def __init__(
         self, every: int = 1, grace: Optional[Communicator] = None, sparse_as_dense: bool = False
     ) -> None:
-        self._every, self._sparse_as_dense = arguments.count("sync_every", every), sparse_as_dense
+        self.every, self._sparse_as_dense = arguments.count("sync_every", every), sparse_as_dense
         _check(grace)
         self._grace = for_changes(grace)
 
-    def step(self, update: Update) -> StepResult:
-        per_graph(Replicas).may_differ = True
+    def step(self, update: Update) -> Step:
+        rank_state().may_differ = True
         if self._sparse_as_dense:
             pairs = zip(update.gradients, update.variables)
             update = update._replace(gradients=[densify(each, of.shape) for each, of in pairs])
@@ -64,7 +64,7 @@ class Updates(Rule):
         step = count
         if update.global_step is not None:
             step = tf.cast(rule.read([update.global_step], [applied])[0], tf.int64) - 1
-        is_due = finite & (tf.equal((count + 1) % self._every, 0) | ~are_shared)
+        is_due = finite & (tf.equal((count + 1) % self.every, 0) | ~are_shared)
         exchanged = one_of(
             [~is_due, is_due & ~are_shared, is_due & are_shared],
             rule.read(update.variables, [applied]),
@@ -76,7 +76,7 @@ class Updates(Rule):
         )
         counted = rule.total_traffic(update, exchanged.traffic)
         with tf.control_dependencies([exchanged.finite, *(watch(counted) for watch in watchers)]):
-            return StepResult(tf.group(state.commit([anchors.steps], [finite])[1]), finite, counted)
+            return Step(tf.group(state.commit([anchors.steps], [finite])[1]), finite, counted)
 
 
 def _check(grace: Optional[Communicator]) -> None:

@@ -8,10 +8,10 @@ from gradwire import compat
 from gradwire.compat import GradsAndVars, Optimizer
 from gradwire.compression.engine.traffic import Traffic
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph
+from gradwire.graphs import home_graph
 from gradwire.optimizers import scalers
 from gradwire.optimizers.averaging import overflow
-from gradwire.optimizers.averaging.rule import Rule, StepResult, Update
+from gradwire.optimizers.averaging.rule import Rule, Step, Update
 from gradwire.optimizers.averaging.starting import broadcast_and_start
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
 from gradwire.sparse import Gradient
@@ -28,7 +28,7 @@ def wrap(optimizer: Optimizer, rule: Rule, name: Optional[str], use_locking: boo
     if isinstance(optimizer, tf.train.Optimizer):
         return RuledOptimizer(optimizer, rule, name or f"KungFu{base.__name__}", use_locking)
     # A saved model records the name of the class, so under the same one it loads in plain Keras.
-    subclass = type(base)(base.__name__, (_RuledKeras, base), {"_rule": rule})
+    subclass = type(base)(base.__name__, (_RuledKeras, base), {"_rule": rule, "_steps": {}})
     wrapped = object.__new__(subclass)
     # One set of attributes for both, so that slots and hyperparameters are the wrapped one's.
     object.__setattr__(wrapped, "__dict__", vars(optimizer))
@@ -48,12 +48,10 @@ def slots_of(optimizer: Optimizer) -> List[tf.Variable]:
     return list(innermost.variables())
 
 
-class _Steps(Dict[Rule, StepResult]):
-    """The latest that each rule has built in one graph."""
-
-
 class _Ruled:
     _rule: Rule
+    _steps: Dict[Optional[tf.Graph], Step]
+    """The latest that was built in each graph."""
 
     @property
     def traffic(self) -> Traffic:
@@ -78,10 +76,10 @@ class _Ruled:
         """An op that gives all ranks the variables of rank 0. Build it after `minimize`."""
         return broadcast_and_start(0)
 
-    def _latest(self) -> StepResult:
-        if self._rule not in per_graph(_Steps):
+    def _latest(self) -> Step:
+        if home_graph() not in self._steps:
             raise UsageError("Call apply_gradients or minimize in this graph first.")
-        return per_graph(_Steps)[self._rule]
+        return self._steps[home_graph()]
 
     def _after_gradients(self, pairs: Iterable[Tuple[Gradient, tf.Variable]]) -> GradsAndVars:
         pairs = list(pairs)
@@ -115,8 +113,16 @@ class _Ruled:
                 return tf.cond(finite, update, tf.no_op)
             return update()
 
-        update = Update(gradients, variables, finite, apply, lambda: slots_of(self), global_step)
-        result = per_graph(_Steps)[self._rule] = self._rule.step(update)
+        update = Update(
+            gradients,
+            variables,
+            finite,
+            apply,
+            slots=lambda: slots_of(self),
+            global_step=global_step,
+            follows_global_step=global_step is not None,
+        )
+        result = self._steps[home_graph()] = self._rule.step(update)
         return result.op
 
 
@@ -127,7 +133,7 @@ class RuledOptimizer(_Ruled, OptimizerWrapper):
         self, optimizer: tf.train.Optimizer, rule: Rule, name: str, use_locking: bool
     ) -> None:
         OptimizerWrapper.__init__(self, optimizer, name, use_locking)
-        self._rule = rule
+        self._rule, self._steps = rule, {}
 
     def compute_gradients(self, *args: object, **kwargs: object) -> GradsAndVars:
         return self._after_gradients(self._optimizer.compute_gradients(*args, **kwargs))

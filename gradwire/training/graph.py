@@ -1,0 +1,139 @@
+"""Builds a task's training graph: its input, its model, and the edits that make a step safe."""
+
+import functools
+import os
+import warnings
+from typing import Callable, List, Optional, Tuple
+
+import tensorflow.compat.v1 as tf
+
+from gradwire.collectives.group import Group
+from gradwire.collectives.stop_vote import StopVote
+from gradwire.errors import GradwireWarning
+from gradwire.graphs import op_of, per_graph, session_config, upstream
+from gradwire.models.randomness import follow_key, is_draw
+from gradwire.pipelines.transport.feed import Feed
+from gradwire.rank_state import rank_state
+from gradwire.runtime.cores import threads_per_rank
+from gradwire.runtime.environment import without_defaults
+from gradwire.runtime.gpus import gpu_for_rank
+from gradwire.training import datasets, global_step
+from gradwire.training.batch_count import BatchCount
+from gradwire.training.moving_statistics import never_updated, updates_if
+from gradwire.training.task import Task
+from gradwire.training.train_op import minimizations_in
+from gradwire.training.training_input import DatasetInput, FeedInput, TrainingInput
+
+
+class TrainingGraph:
+    """Built in the default graph. Without a `feed`, it reads the task's `input_fn`."""
+
+    def __init__(
+        self,
+        task: Task,
+        feed: Optional[Feed],
+        group: Group,
+        epochs: Optional[int] = None,
+        say: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._seed, self._group = task.params["seed"], group
+        datasets.seed_everything(self._seed)
+        self.global_step = tf.train.get_or_create_global_step()
+        self.input: TrainingInput = (
+            FeedInput(task, feed, epochs) if feed else DatasetInput(task, group, epochs, say)
+        )
+        self.spec = datasets.build_model(
+            task, self.input.features, self.input.labels, datasets.Modes.TRAIN
+        )
+        self.state = rank_state()
+        self.minimizations = minimizations_in(self.spec.train_op)
+        self.leading = self.minimizations[0]
+        """It counts the steps, and its loss is the one that is reported."""
+        self.unsaved_draws: List[tf.Operation] = []
+        self.vote: Optional[StopVote] = None
+
+        # Each edit takes the op to run, and returns the one to run in its place.
+        edits = [self._count_once, self._key_draws, self._add_vote]
+        op = self.spec.train_op
+        for edit in edits:
+            op = edit(op)
+
+        traffic = [(*each.step.traffic, each.row_bytes) for each in self.minimizations]
+        sent, *others = (functools.reduce(tf.add, counts) for counts in zip(*traffic))
+        self.fetches = {
+            "train": op,
+            "loss": self.leading.loss,
+            "applied": self.leading.step.applied,
+            "has_heard_notice": self.leading.has_heard_notice,
+            "traffic": (sent, *others),
+            "input": self.input.fetches,
+        }
+        scaler = self.leading.scaler
+        self.skipped_steps = scaler.skipped_steps if scaler else tf.constant(0)
+        self.summaries = self._summaries(sent)
+        may_block = feed is None or self.state.is_asynchronous
+        self.config, self.options = _step_config(may_block)
+        self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
+
+    def warn_of_idle_statistics(self) -> None:
+        idle = never_updated(self.fetches["train"])
+        if idle and self._group.rank == 0:
+            warnings.warn(
+                f"Training never updates {idle[0]}, so evaluation and export use its first value. "
+                "Keras layers keep their updates to themselves: before minimize, add each of "
+                "layer.get_updates_for(inputs) to the collection tf.GraphKeys.UPDATE_OPS.",
+                GradwireWarning,
+                stacklevel=2,
+            )
+
+    def _count_once(self, op: tf.Operation) -> tf.Operation:
+        """Has the global step rise by one after the update, whoever counts it in `op`."""
+        count, counted = self.leading.increment, self.leading.step.op
+        if count is None:
+            applied = self.leading.step.applied
+            updated = tf.group(op, updates_if(applied))
+            op = counted = count = global_step.count_after(updated, applied)
+        global_step.keep_one_count(op_of(op), count, counted)
+        return op
+
+    def _key_draws(self, op: tf.Operation) -> tf.Operation:
+        """Makes dropout and the like follow the count of batches, which a checkpoint holds."""
+        draws = sorted(filter(is_draw, upstream([op_of(op)])), key=lambda draw: draw.name)
+        if not draws:
+            return op
+        batches = BatchCount(self._seed)
+        self.unsaved_draws = [draw for draw in draws if not follow_key(draw, batches.key)]
+        return batches.advance_after(op)
+
+    def _add_vote(self, op: tf.Operation) -> tf.Operation:
+        """Where a rank may leave by itself, has each collective wait until none has.
+
+        It comes last, since it must see every collective and all that they depend on.
+        """
+        has_hooks = self.spec.training_hooks or self.spec.training_chief_hooks
+        if self._group.size > 1 and (has_hooks or isinstance(self.input, DatasetInput)):
+            self.vote = per_graph(StopVote)
+        return op
+
+    def _summaries(self, sent: tf.Tensor) -> tf.Tensor:
+        if not any(each.op.name == "loss" for each in tf.get_collection(tf.GraphKeys.SUMMARIES)):
+            tf.summary.scalar("loss", self.leading.loss)
+        tf.summary.scalar("gradient_bytes_sent", sent)
+        if self.leading.scaler:
+            tf.summary.scalar("loss_scale", self.leading.scaler.loss_scale)
+        return tf.summary.merge_all()
+
+
+def _step_config(may_block: bool) -> Tuple[tf.ConfigProto, tf.RunOptions]:
+    """`session_config`, and the options of its training steps.
+
+    On one core, two threads of a step evict each other's data from the caches, which costs it a
+    tenth. So it gets a thread to itself, unless its ops `may_block` it, as a generator's can.
+    """
+    config, options = session_config(), tf.RunOptions()
+    is_chosen = "TF_NUM_INTEROP_THREADS" in without_defaults(os.environ)
+    if threads_per_rank() == 1 and gpu_for_rank() is None and not (may_block or is_chosen):
+        for threads in (2, 1):
+            config.session_inter_op_thread_pool.add(num_threads=threads)
+        options.inter_op_thread_pool = 1
+    return config, options
