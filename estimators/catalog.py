@@ -1,10 +1,12 @@
 """What `--model` names: a built-in task, or a user's. Reading the list imports none of them."""
 
 import functools
+import importlib
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Dict, Mapping, Type
+from typing import TYPE_CHECKING, Any, Dict, Mapping, Tuple, Type
 
 from gradwire.errors import UsageError, did_you_mean
+from gradwire.estimators.classifier.params import declared_for
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.user_code import Reference, call_with, is_importable, is_reference
 
@@ -39,6 +41,14 @@ def require_known(model: str) -> None:
 
 def title(model: str) -> str:
     return Reference.parse(model).title
+
+
+def declared_by(model: str) -> Tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """A built-in task's `PARAMS` and `PRESETS`, without TensorFlow."""
+    if model in CLASSIFIERS:
+        return declared_for(model)
+    module = importlib.import_module(f"gradwire.estimators.{model}.params")
+    return module.PARAMS, module.PRESETS
 
 
 @functools.lru_cache(maxsize=None)

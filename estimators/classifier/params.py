@@ -3,16 +3,15 @@
 import dataclasses
 from typing import Dict, Tuple
 
-from gradwire.estimators.classifier.model_fn import LOSSES, OPTIMIZERS
 from gradwire.models.classifiers import RESNETS, inputs_of
-from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 from gradwire.training.params import Params, Setting
 
+_PREPROCESSINGS = ("inception", "vgg", "cifar", "none")
 _SHARED = {
     "steps": Setting(0, at_least=0, at_most=10**9),
     "batch_size": Setting(1, at_least=1, at_most=4096),
-    "optimizer": Setting("adam", one_of=[*OPTIMIZERS]),
-    "loss": Setting("cross_entropy", one_of=[*LOSSES]),
+    "optimizer": Setting("adam", one_of=("adam", "momentum", "rmsprop")),
+    "loss": Setting("cross_entropy", one_of=("cross_entropy", "squared_error")),
     "learning_rate": Setting(1e-3, above=0, resumable=True),
     "learning_rate_decay_steps": Setting(0, at_least=0, at_most=10**9, resumable=True),
     "learning_rate_final_share": Setting(0.05, above=0, at_most=1, resumable=True),
@@ -38,7 +37,7 @@ def declared_for(network: str) -> Tuple[Dict[str, Setting], Dict[str, Params]]:
             inputs.image_size, at_least=inputs.smallest_size, at_most=2048, of_data=True
         ),
         "input_channels": Setting(inputs.channels, one_of=(1, 3), of_data=True),
-        "preprocessing": Setting(inputs.preprocessing, one_of=PREPROCESSINGS, of_data=True),
+        "preprocessing": Setting(inputs.preprocessing, one_of=_PREPROCESSINGS, of_data=True),
         **{name: _OF_SOME[name] for name in _OF_SOME if name in presets["reference"]},
     }
     reference = {name: presets["reference"].get(name, settings[name].default) for name in settings}

@@ -3,17 +3,17 @@
 from typing import Any, Dict, List, Mapping
 
 from gradwire.errors import UsageError
-from gradwire.models.precision import PRECISIONS
-from gradwire.pipelines.ratings.layout import SEPARATORS
-from gradwire.pipelines.ratings.times import DATE_ORDERS
 from gradwire.training.params import Setting, check
+
+_DATE_ORDERS = ("auto", "dmy", "mdy", "ymd", "number")
+_SEPARATORS = ("auto", "colons", "tab", "semicolon", "bar", "comma", "space")
 
 # The data's fingerprint guards those that may change.
 READING = {
     "columns": Setting("auto", of_data=True),
-    "date_order": Setting("auto", one_of=("auto", *DATE_ORDERS), resumable=True, of_data=True),
+    "date_order": Setting("auto", one_of=_DATE_ORDERS, resumable=True, of_data=True),
     "encoding": Setting("auto", resumable=True, of_data=True),
-    "separator": Setting("auto", one_of=("auto", *SEPARATORS), resumable=True, of_data=True),
+    "separator": Setting("auto", one_of=_SEPARATORS, resumable=True, of_data=True),
     "quotes": Setting("auto", one_of=("auto", "csv", "none"), resumable=True, of_data=True),
 }
 """The parameters of `read_ratings`."""
@@ -67,7 +67,7 @@ _OF_THE_MODEL_FUNCTION = {
     "num_users": Setting(1, at_least=1, at_most=2**31 - 1),
     "num_items": Setting(1, at_least=1, at_most=2**31 - 1),
     "val_batch_size": Setting(101, at_least=2, at_most=10**6),
-    "precision": Setting("fp32", one_of=[*PRECISIONS]),
+    "precision": Setting("fp32", one_of=("fp32", "fp16")),
 }
 
 

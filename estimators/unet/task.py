@@ -7,12 +7,12 @@ from typing import Any, Dict, Mapping, Optional, Sequence, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import GradwireWarning
+from gradwire.errors import GradwireWarning, UsageError
 from gradwire.estimators.image_inputs import ImageTask, require_path
 from gradwire.estimators.unet import auto, encoder, evaluation, serving
 from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.estimators.unet.operating_point import OperatingPoint
-from gradwire.estimators.unet.params import PARAMS, PRESETS, check_together
+from gradwire.estimators.unet.params import PARAMS, PRESETS
 from gradwire.estimators.unet.prediction import predict_files
 from gradwire.models import resnet_unet
 from gradwire.models.normalization import Z_SCORE, normalize
@@ -20,6 +20,7 @@ from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import open_folder
 from gradwire.pipelines.segmentation.generated import generated_set
+from gradwire.pipelines.segmentation.mask_rules import check_setting
 from gradwire.pipelines.segmentation.predictions import EXTRAS
 from gradwire.pipelines.segmentation.reading import FolderOptions
 from gradwire.pipelines.segmentation.samples import SegmentationSet
@@ -45,7 +46,7 @@ class UNetTask(ImageTask):
 
     def __init__(self, params: Params) -> None:
         super().__init__(params)
-        check_together(params)
+        _check_together(params)
         self._class_names: Sequence[str] = params.get("class_names", ())
         self._exported_point = OperatingPoint()
 
@@ -175,6 +176,18 @@ class UNetTask(ImageTask):
         return (
             f"This model {' and '.join(faults)}. Try --preset auto in a new --model-dir: it fits "
             "the recipe to your images, starts from a pretrained encoder, and chooses a threshold."
+        )
+
+
+def _check_together(params: Params) -> None:
+    """What no `Setting` can say."""
+    check_setting(params["mask_rule"])
+    if params["shrink"] * 4 % 1:
+        raise UsageError(f"shrink must be a multiple of 0.25; got {params['shrink']!r}.")
+    if params["encoder"] != encoder.NONE and params["unet_variant"] != resnet_unet.PRETRAINED:
+        raise UsageError(
+            f"encoder must be none unless unet_variant is {resnet_unet.PRETRAINED}; got "
+            f"{params['encoder']!r}."
         )
 
 

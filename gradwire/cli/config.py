@@ -11,22 +11,14 @@ from gradwire.errors import UsageError, did_you_mean
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
 from gradwire.files import parsing, read_stored, user_path
 from gradwire.jobs import stored
-from gradwire.jobs.request import spelling
+from gradwire.jobs.settings import FLAGS, spelling
 from gradwire.runtime.placement import find_placement
 from gradwire.user_code import identity
 
-_FLAGS = (
-    *("model", "preset", "data_path", "on_bad_record", "seed", "epochs", "init_from"),
-    "kernels",
-    *("precision", "loss_scale", "checkpoint_every", "evaluations", "patience", "sync"),
-)
+_FLAGS = [name for name, flag in FLAGS.items() if flag.within is None]
 _FLAGS_WITHIN = {
-    "params": ("steps", "batch_size"),
-    "grace": ("compressor", "memory", "communicator"),
-    "sync_params": (),
+    group: [name for name, flag in FLAGS.items() if flag.within == group] for group in stored.GROUPS
 }
-# These describe the run that wrote the file.
-_FACTS = ("ranks", "data_fingerprint", "derived_params", "defaults", "auto_reason", "chosen")
 
 
 def fill_in(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
@@ -61,7 +53,7 @@ def fill_in(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
 
 
 def _refuse_unknown(fields: Dict[str, Any], path: Path) -> None:
-    known = [*_FLAGS, *_FLAGS_WITHIN, *_FACTS]
+    known = [*_FLAGS, *stored.GROUPS, *stored.FACTS]
     for key in [key for key in fields if key not in known]:
         homes = [group for group, flags in _FLAGS_WITHIN.items() if key in flags]
         hint = f' It goes within "{homes[0]}".' if homes else did_you_mean(key, known)

@@ -4,14 +4,14 @@ import argparse
 import glob
 from typing import Any, Optional, Type, TypeVar, Union
 
-from gradwire.cli import values
-from gradwire.cli.values import whole_number
-from gradwire.compression.catalog import COMMUNICATORS, COMPRESSORS, MEMORIES
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS, require_known
 from gradwire.files import is_address, names_something, user_path
+from gradwire.jobs import values
 from gradwire.jobs.comparison import Row
 from gradwire.jobs.request import AUTO, JobFlags, LayoutFlags, Request, filled
+from gradwire.jobs.settings import FLAGS, spelling
+from gradwire.jobs.values import whole_number
 from gradwire.launcher import JobOptions, read_hosts
 from gradwire.launcher.options import FREEZE_SECONDS, STOP_SECONDS
 from gradwire.pipelines.io.downloads import locate
@@ -25,14 +25,26 @@ Group = Any
 R = TypeVar("R", bound=Request)
 
 
+def add_setting(group: Group, name: str, **changes: Any) -> None:
+    """The flag of one of a job's settings. `changes` are arguments of `add_argument`."""
+    flag = FLAGS[name]
+    usual = {
+        "help": flag.help,
+        "type": flag.parse,
+        "choices": flag.choices,
+        "metavar": flag.metavar,
+    }
+    group.add_argument(spelling(name), **{**usual, **changes})
+
+
+def add_section(group: Group, section: str) -> None:
+    for name, flag in FLAGS.items():
+        if flag.section == section:
+            add_setting(group, name)
+
+
 def add_model(group: Group, model_dir_default: str = "the job in runs/ trained last") -> None:
-    group.add_argument(
-        "--model",
-        type=values.model,
-        metavar="NAME",
-        help="your own file.py, module or file.py:Class; or unet (the default), ncf, flow, allcnn, "
-        "mnist, or a tf-slim network such as resnet_v1_50; a wrong name lists them all",
-    )
+    add_section(group, "model")
     group.add_argument(
         "--model-dir", metavar="DIR", help=f"the job's folder (default: {model_dir_default})"
     )
@@ -44,17 +56,7 @@ def add_model(group: Group, model_dir_default: str = "the job in runs/ trained l
         metavar="KEY=VALUE",
         help="any parameter of the model or the compression; a wrong key lists them all",
     )
-    add_kernels(group, "onednn")
     add_requirements(group)
-
-
-def add_kernels(group: Group, default: str) -> None:
-    group.add_argument(
-        "--kernels",
-        type=str.lower,
-        choices=["onednn", "winograd", "stock"],
-        help=f"the faster CPU kernels, inexact ones too, or TensorFlow's own (default: {default})",
-    )
 
 
 def add_requirements(group: Group) -> None:
@@ -66,18 +68,8 @@ def add_requirements(group: Group) -> None:
 
 
 def add_data(group: Group, description: str, required: bool = False) -> None:
-    group.add_argument("--data", metavar="PATH", required=required, help=description)
-    group.add_argument(
-        "--on-bad-record",
-        choices=["fail", "skip"],
-        help="what to do about a file that cannot be read (default: fail)",
-    )
-
-
-def add_batches(group: Group) -> None:
-    group.add_argument("--preset", help="default, for a CPU; or reference, the published recipe")
-    group.add_argument("--batch-size", type=whole_number(1), metavar="N", help="examples per rank")
-    group.add_argument("--seed", type=whole_number(0), metavar="N", help="(default: 0)")
+    add_setting(group, "data_path", required=required, help=description)
+    add_setting(group, "on_bad_record")
 
 
 def add_job(parser: argparse.ArgumentParser, model_dir_default: str) -> Group:
@@ -91,72 +83,22 @@ def add_job(parser: argparse.ArgumentParser, model_dir_default: str) -> Group:
     job.add_argument(
         "--config", metavar="FILE", help="a job's settings.json or its folder; other flags win"
     )
-    add_batches(job)
+    add_section(job, "batches")
     return job
 
 
 def add_training(job: Group) -> None:
-    length = job.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=whole_number(0), metavar="N", help="the step to end at")
-    length.add_argument("--epochs", type=whole_number(1), metavar="N", help="passes over the data")
-    job.add_argument(
-        "--init-from", metavar="PATH", help="a model directory or checkpoint to take weights from"
-    )
-    job.add_argument(
-        "--patience",
-        type=whole_number(0),
-        metavar="N",
-        help="scores each checkpoint, and stops after N in a row that do not beat the best; "
-        "0 never stops (the default)",
-    )
+    add_section(job.add_mutually_exclusive_group(), "length")
+    add_section(job, "training")
 
 
 def add_exchange(parser: argparse.ArgumentParser, has_one_compressor: bool = True) -> Group:
     exchange = parser.add_argument_group("the gradients")
-    exchange.add_argument(
-        "--sync",
-        type=str.lower,
-        choices=["sgd", "updates", "averaging", "pair", "adaptive"],
-        help="sgd averages the gradients (the default); updates, the change of the weights, which "
-        "suits strong compression; averaging, the models; pair, with one random peer and without "
-        "waiting; adaptive is averaging at first, and then sgd",
-    )
     if has_one_compressor:
-        exchange.add_argument(
-            "--compressor",
-            type=values.compressor,
-            help=f"{', '.join(COMPRESSORS)}; a sparsifier with a value coder, such as topk+sign; "
-            "auto, which measures and picks one; or your own file.py:Class (default: none)",
-        )
-    add_compression(exchange)
-    exchange.add_argument(
-        "--precision",
-        choices=["fp32", "bf16", "fp16"],
-        help="bf16 speeds convolutions up on processors that have it (default: fp32)",
-    )
-    exchange.add_argument(
-        "--loss-scale",
-        type=values.loss_scale,
-        metavar="SCALE",
-        help="dynamic, none or a number (default: dynamic with fp16, else none)",
-    )
+        add_section(exchange, "compressor")
+    add_section(exchange, "compression")
+    add_section(exchange, "exchange")
     return exchange
-
-
-def add_compression(exchange: Group) -> None:
-    exchange.add_argument(
-        "--memory",
-        type=values.name_among(MEMORIES),
-        help="none, residual, or the compressor's own (default: what suits it)",
-    )
-    exchange.add_argument(
-        "--communicator",
-        type=values.name_among(COMMUNICATORS),
-        help=f"{', '.join(COMMUNICATORS)} (default: what suits it)",
-    )
-    exchange.add_argument(
-        "--ratio", type=float, help="the share of elements that a sparsifier sends (default: 0.01)"
-    )
 
 
 def add_split(parser: argparse.ArgumentParser, auto: bool) -> Group:

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 from typing import List
 
-from gradwire.cli import flags, values
+from gradwire.cli import flags
 from gradwire.errors import UsageError
+from gradwire.jobs import values
 from gradwire.launcher import run_ranks
 from gradwire.runtime.placement import find_placement
 from gradwire.stack import ensure_stack, run_in_stack
@@ -26,7 +27,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     exchange.add_argument(
         "--compressor", type=values.compressor, metavar="NAME", help="such as topk or topk+sign"
     )
-    flags.add_compression(exchange)
+    flags.add_section(exchange, "compression")
     exchange.add_argument(
         "--sync",
         type=str.lower,
@@ -36,7 +37,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     exchange.add_argument(
         "--sync-every", type=values.whole_number(1), metavar="STEPS", help="for --sync updates"
     )
-    flags.add_kernels(exchange, "stock")
+    flags.add_setting(exchange, "kernels", help="the faster CPU kernels (default: stock)")
     exchange.add_argument(
         "--precision", choices=["fp32", "bf16"], help="of the convolutions, with the faster kernels"
     )

@@ -4,10 +4,11 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from gradwire.cli import flags, values
+from gradwire.cli import flags
 from gradwire.cli.start import RUNS, start
 from gradwire.errors import UsageError
 from gradwire.files import user_path
+from gradwire.jobs import values
 from gradwire.jobs.request import SampleRequest, UseRequest
 from gradwire.runtime.placement import find_placement
 

@@ -8,17 +8,16 @@ import os
 import re
 import shlex
 from pathlib import Path
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Union
 
-from gradwire.cli import flags, values
+from gradwire.cli import flags
 from gradwire.cli.start import RUNS, start
-from gradwire.cli.values import positive_number, whole_number
 from gradwire.compression.catalog import NAMES
 from gradwire.errors import TrainingError, UsageError
 from gradwire.estimators import catalog
 from gradwire.files import as_argument
-from gradwire.jobs import size_schedule
-from gradwire.jobs.comparison import Comparison, Row, runs_of
+from gradwire.jobs import size_schedule, values
+from gradwire.jobs.comparison import MOST_ROWS, MOST_SEEDS, Comparison, Row, runs_of
 from gradwire.jobs.request import (
     AUTO,
     DEFINING,
@@ -27,8 +26,9 @@ from gradwire.jobs.request import (
     Request,
     TrainRequest,
     TuneRequest,
-    spelling,
 )
+from gradwire.jobs.settings import spelling
+from gradwire.jobs.values import positive_number, whole_number
 from gradwire.runtime.placement import find_placement
 from gradwire.user_code import Reference
 
@@ -39,17 +39,7 @@ _FEWEST_RANKS, _MOST_RANKS = 2, 1024
 def add_train(parser: argparse.ArgumentParser) -> None:
     job = flags.add_job(parser, "one in runs/, named after the flags")
     flags.add_training(job)
-    saving = job.add_mutually_exclusive_group()
-    saving.add_argument(
-        "--checkpoint-every", type=whole_number(1), metavar="STEPS", help="(default: 200)"
-    )
-    saving.add_argument(
-        "--evaluations",
-        type=whole_number(1),
-        metavar="N",
-        help="saves and scores the model N times, evenly spaced, and keeps the best "
-        "(default: scores it at the end)",
-    )
+    flags.add_section(job.add_mutually_exclusive_group(), "saving")
     job.add_argument(
         "--profile",
         action="store_true",
@@ -120,15 +110,10 @@ def default_model_dir(request: Request, kind: str) -> str:
 def add_compare(parser: argparse.ArgumentParser) -> None:
     job = flags.add_job(parser, "one in runs/; it gets a model directory for each compressor")
     flags.add_training(job)
-    job.add_argument(
-        "--evaluations",
-        type=whole_number(1),
-        metavar="N",
-        help="how many points each curve has (default: 5)",
-    )
+    flags.add_setting(job, "evaluations", help="how many points each curve has (default: 5)")
     job.add_argument(
         "--seeds",
-        type=values.seeds,
+        type=_seeds,
         metavar="N",
         help="trains each row from N seeds, or from those listed, as in 1,5,7; the table then has "
         "means and spreads",
@@ -138,7 +123,7 @@ def add_compare(parser: argparse.ArgumentParser) -> None:
     flags.add_link(ranks)
     flags.add_exchange(parser, has_one_compressor=False).add_argument(
         "--compressors",
-        type=values.compressors,
+        type=_rows,
         metavar="A,B,...",
         help="names, or your own file.py:Class; topk+sign@0.001@sync=updates has a ratio and a "
         f"setting of its own (default: the folder's, or {_DEFAULT_ROWS})",
@@ -164,13 +149,13 @@ def compare(args: argparse.Namespace) -> int:
     )
     code = 0
     for turn, run in enumerate(runs_of(list(map(Row.parse, rows)), seeds, first)):
-        code = start("compare", dataclasses.replace(request, turn=turn), args, turn == 0)
+        code = start("compare", dataclasses.replace(request, turn=turn), args)
         if code == TrainingError.exit_code:  # That it diverges is a finding, too.
             request.failed.append(run.name)
         elif code != 0:
             return code
     if code != 0:
-        code = start("compare", request, args, checks_names=False)
+        code = start("compare", request, args)
     return code or (TrainingError.exit_code if request.failed else 0)
 
 
@@ -235,9 +220,9 @@ def add_pipeline(parser: argparse.ArgumentParser) -> None:
         "preprocessing, image_size and fast_mode (default: the model's generated data)",
     )
     length = data.add_mutually_exclusive_group()
-    length.add_argument("--steps", type=whole_number(1), metavar="N", help="batches per rank")
-    length.add_argument("--epochs", type=whole_number(1), metavar="N", help="(default: 1)")
-    flags.add_batches(data)
+    flags.add_setting(length, "steps", type=whole_number(1), help="batches per rank")
+    flags.add_setting(length, "epochs", help="(default: 1)")
+    flags.add_section(data, "batches")
     flags.add_split(parser, auto=False)
 
 
@@ -252,7 +237,7 @@ def add_estimate(parser: argparse.ArgumentParser) -> None:
     model = parser.add_argument_group("the model, from --model-dir or else --model")
     flags.add_model(model, "none; any TensorFlow checkpoint will do too")
     flags.add_data(model, "where the model's size follows from its data")
-    model.add_argument("--preset", help="default, or reference")
+    flags.add_setting(model, "preset")
     model.add_argument(
         "--step-ms",
         type=positive_number,
@@ -284,15 +269,15 @@ def add_estimate(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="so many ranks share a link, and a hierarchical exchange is weighed too (default: 1)",
     )
-    parser.add_argument(
-        "--sync",
-        type=str.lower,
+    flags.add_setting(
+        parser,
+        "sync",
         choices=["sgd", "updates"],
         help="updates leaves out the compressors that cannot carry them, and takes sync_every",
     )
     parser.add_argument(
         "--compressors",
-        type=values.compressors,
+        type=_rows,
         metavar="A,B,...",
         help="topk@0.001 has a ratio of its own (default: all, with a ratio of 0.01)",
     )
@@ -307,8 +292,34 @@ def estimate(args: argparse.Namespace) -> int:
     # A checkpoint may be named by its index, which is a file.
     request = flags.request_from(args, EstimateRequest, model_dir=args.model_dir)
     args.np = None if find_placement() else 1
-    return start("estimate", request, args, checks_names=False)
+    return start("estimate", request, args)
 
 
 def _rank_counts(text: str) -> List[int]:
     return list(dict.fromkeys(map(whole_number(_FEWEST_RANKS, _MOST_RANKS), text.split(","))))
+
+
+def _rows(text: str) -> List[str]:
+    """Each a name, with a ratio of its own if need be."""
+    rows: Dict[str, Row] = {}
+    for word in filter(None, map(str.strip, text.split(","))):
+        try:
+            row = Row.parse(word)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+        row = row._replace(compressor=values.compressor(row.compressor))
+        if rows.setdefault(row.name.lower(), row) != row:
+            raise argparse.ArgumentTypeError(f"two would be called {row.name}. Rename a class")
+    if not 0 < len(rows) <= MOST_ROWS:
+        raise argparse.ArgumentTypeError(f"name 1 to {MOST_ROWS}, as in none,topk,topk@0.001")
+    return list(map(str, rows.values()))
+
+
+def _seeds(text: str) -> Union[int, List[int]]:
+    """How many; or with a comma, which."""
+    if "," not in text:
+        return whole_number(1, MOST_SEEDS)(text)
+    listed = list(dict.fromkeys(map(whole_number(0), filter(str.strip, text.split(",")))))
+    if not 0 < len(listed) <= MOST_SEEDS:
+        raise argparse.ArgumentTypeError(f"list 1 to {MOST_SEEDS} seeds, as in 1,5,7")
+    return listed

@@ -4,7 +4,7 @@ The command line reads it under a Python that has no TensorFlow.
 """
 
 import importlib
-from typing import NamedTuple
+from typing import Iterable, NamedTuple, Optional, Set, Tuple
 
 from gradwire.errors import did_you_mean
 
@@ -13,31 +13,38 @@ class Entry(NamedTuple):
     module: str
     """Within `gradwire.compression`."""
     class_name: str
+    settings: Tuple[str, ...] = ()
+    """The keys of its constructor's arguments."""
 
     def load(self) -> type:
         part: type = getattr(importlib.import_module(self.module, __package__), self.class_name)
         return part
 
 
+_RATIOS = ("compress_ratio", "ratio_warmup_steps", "ratio_by_name")
+_DENSE = ("dense_steps", "dense_below", "dense_names")
+RESUMABLE_SETTINGS = (*_RATIOS, "dense_steps", "ranks_per_host")
+"""With another value of any other setting, a checkpoint's state would mean something else."""
+
 COMPRESSORS = {
-    "adapsparse": Entry(".compressors.adapsparse", "AdapSparseCompressor"),
-    "adaq": Entry(".compressors.adaq", "AdaqCompressor"),
-    "dgc": Entry(".compressors.dgc", "DgcCompressor"),
-    "efsignsgd": Entry(".compressors.efsignsgd", "EFSignSGDCompressor"),
+    "adapsparse": Entry(".compressors.adapsparse", "AdapSparseCompressor", _RATIOS),
+    "adaq": Entry(".compressors.adaq", "AdaqCompressor", _RATIOS),
+    "dgc": Entry(".compressors.dgc", "DgcCompressor", _RATIOS),
+    "efsignsgd": Entry(".compressors.efsignsgd", "EFSignSGDCompressor", ("lr",)),
     "fp16": Entry(".compressors.fp16", "FP16Compressor"),
-    "inceptionn": Entry(".compressors.inceptionn", "INCEPTIONNCompressor"),
+    "inceptionn": Entry(".compressors.inceptionn", "INCEPTIONNCompressor", ("error_bound",)),
     "natural": Entry(".compressors.natural", "NaturalCompressor"),
     "none": Entry(".compressors.none", "NoneCompressor"),
     "onebit": Entry(".compressors.onebit", "OneBitCompressor"),
-    "powersgd": Entry(".compressors.powersgd", "PowerSGDCompressor"),
-    "qsgd": Entry(".compressors.qsgd", "QSGDCompressor"),
-    "randomk": Entry(".compressors.randomk", "RandomKCompressor"),
+    "powersgd": Entry(".compressors.powersgd", "PowerSGDCompressor", ("momentum_factor",)),
+    "qsgd": Entry(".compressors.qsgd", "QSGDCompressor", ("quantum_num",)),
+    "randomk": Entry(".compressors.randomk", "RandomKCompressor", _RATIOS),
     "signsgd": Entry(".compressors.signsgd", "SignSGDCompressor"),
-    "signum": Entry(".compressors.signum", "SignumCompressor"),
-    "sketch": Entry(".compressors.sketch", "SketchCompressor"),
+    "signum": Entry(".compressors.signum", "SignumCompressor", ("momentum",)),
+    "sketch": Entry(".compressors.sketch", "SketchCompressor", ("quantiles",)),
     "terngrad": Entry(".compressors.terngrad", "TernGradCompressor"),
-    "threshold": Entry(".compressors.threshold", "ThresholdCompressor"),
-    "topk": Entry(".compressors.topk", "TopKCompressor"),
+    "threshold": Entry(".compressors.threshold", "ThresholdCompressor", ("threshold",)),
+    "topk": Entry(".compressors.topk", "TopKCompressor", _RATIOS),
     "u8bit": Entry(".compressors.u8bit", "U8bitCompressor"),
 }
 SPARSIFIERS = ("adapsparse", "dgc", "randomk", "threshold", "topk")
@@ -52,23 +59,32 @@ STACKED = {
 
 MEMORIES = {
     "none": Entry(".memory", "NoneMemory"),
-    "residual": Entry(".memory", "ResidualMemory"),
-    "dgc": Entry(".memories.dgc", "DgcMemory"),
-    "efsignsgd": Entry(".memories.efsignsgd", "EFSignSGDMemory"),
-    "powersgd": Entry(".memories.powersgd", "PowerSGDMemory"),
+    "residual": Entry(".memory", "ResidualMemory", ("memory_beta", "memory_gamma")),
+    "dgc": Entry(".memories.dgc", "DgcMemory", ("momentum", "gradient_clipping")),
+    "efsignsgd": Entry(".memories.efsignsgd", "EFSignSGDMemory", ("lr",)),
+    "powersgd": Entry(".memories.powersgd", "PowerSGDMemory", ("compress_rank",)),
 }
 COMMUNICATORS = {
-    "allreduce": Entry(".communicators", "Allreduce"),
-    "allgather": Entry(".communicators", "Allgather"),
-    "alltoall": Entry(".alltoall", "Alltoall"),
-    "broadcast": Entry(".communicators", "Broadcast"),
-    "hierarchical": Entry(".hierarchical", "Hierarchical"),
+    "allreduce": Entry(".communicators", "Allreduce", _DENSE),
+    "allgather": Entry(".communicators", "Allgather", _DENSE),
+    "alltoall": Entry(".alltoall", "Alltoall", _DENSE),
+    "broadcast": Entry(".communicators", "Broadcast", _DENSE),
+    "hierarchical": Entry(".hierarchical", "Hierarchical", ("ranks_per_host", *_DENSE)),
 }
 
 AUTO = "auto"
 """In place of a compressor's name: measure the job, and then choose all three parts."""
 
 NAMES = (*COMPRESSORS, *STACKED, AUTO)
+
+
+def setting_names(compressor: Optional[str]) -> Set[str]:
+    """Those of a compressor, or without one of all, and those of any memory and communicator."""
+    names: Iterable[str] = COMPRESSORS
+    if compressor and compressor != AUTO:
+        names = STACKED.get(compressor, [compressor])
+    entries = [*(COMPRESSORS[name] for name in names), *MEMORIES.values(), *COMMUNICATORS.values()]
+    return {key for entry in entries for key in entry.settings}
 
 
 def describe_names(misspelt: str = "") -> str:

@@ -1,19 +1,17 @@
-"""What each rank of a command runs: `-m gradwire.jobs.__main__ [--check] COMMAND REQUEST`."""
+"""What each rank of a command runs: `-m gradwire.jobs.__main__ COMMAND REQUEST`."""
 
 import os
 import sys
 import traceback
-import warnings
 from typing import Any, Callable, NamedTuple, Optional, Type
 
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.errors import GradwireError, GradwireWarning
+from gradwire.errors import GradwireError
 from gradwire.files import reporting_storage_errors
 from gradwire.jobs import compare, estimate, evaluate, pipeline, predict, request, train, tune
 from gradwire.jobs.console import Console
-from gradwire.jobs.job import Job
 from gradwire.pipelines.io.downloads import ensure_on_this_host
 from gradwire.runtime.failure import end_rank
 
@@ -28,19 +26,17 @@ _LIBRARIES = (
 class RankProgram(NamedTuple):
     request: Type[request.Request]
     run: Callable[[Any, Console], None]
-    check: Callable[[Any], object] = lambda request: None
-    """Refuses misspelt names and impossible values, without any ranks."""
 
 
 COMMANDS = {
-    "train": RankProgram(request.TrainRequest, train.train, train.check),
-    "evaluate": RankProgram(request.UseRequest, evaluate.evaluate, Job.trained),
-    "predict": RankProgram(request.UseRequest, predict.predict, Job.trained),
-    "sample": RankProgram(request.SampleRequest, predict.sample, Job.trained),
-    "export": RankProgram(request.UseRequest, predict.export, Job.trained),
-    "pipeline": RankProgram(request.Request, pipeline.run_input, pipeline.check),
-    "tune": RankProgram(request.TuneRequest, tune.tune, tune.check),
-    "compare": RankProgram(request.CompareRequest, compare.take_turn, compare.check),
+    "train": RankProgram(request.TrainRequest, train.train),
+    "evaluate": RankProgram(request.UseRequest, evaluate.evaluate),
+    "predict": RankProgram(request.UseRequest, predict.predict),
+    "sample": RankProgram(request.SampleRequest, predict.sample),
+    "export": RankProgram(request.UseRequest, predict.export),
+    "pipeline": RankProgram(request.Request, pipeline.run_input),
+    "tune": RankProgram(request.TuneRequest, tune.tune),
+    "compare": RankProgram(request.CompareRequest, compare.take_turn),
     "estimate": RankProgram(request.EstimateRequest, estimate.estimate),
 }
 
@@ -55,13 +51,6 @@ def run(name: str, text: str) -> None:
     except Exception as error:
         console.log(f"error: {error}")
         raise
-
-
-def check(name: str, text: str) -> None:
-    given = COMMANDS[name].request.from_json(text)
-    with reporting_storage_errors(given.model_dir), warnings.catch_warnings():
-        warnings.simplefilter("ignore", GradwireWarning)  # The ranks give them.
-        COMMANDS[name].check(given)
 
 
 def _users_traceback(error: Exception) -> Optional[str]:
@@ -80,17 +69,14 @@ def _users_traceback(error: Exception) -> Optional[str]:
 
 
 def _main() -> None:
-    *options, name, text = sys.argv[1:]
+    name, text = sys.argv[1:]
     # A user's file may parse its own flags as it is imported, and then gets their defaults.
     del sys.argv[1:]
     tf.flags.FLAGS(sys.argv)
     tf.logging.set_verbosity(tf.logging.WARN)
     try:
-        if "--check" in options:
-            check(name, text)
-        else:
-            hvd.init()
-            run(name, text)
+        hvd.init()
+        run(name, text)
     except Exception as error:
         has_code = COMMANDS[name].request.from_json(text).job.code
         if isinstance(error, GradwireError) or not has_code or os.environ.get(_WHOLE_TRACEBACK):

@@ -28,13 +28,6 @@ _EVALUATIONS = 5
 _CHANGE_STEP = "sync_change_step"
 
 
-def check(request: CompareRequest) -> None:
-    saved = Comparison.load(Path(request.model_dir), request.job)
-    wanted = _wanted(request, saved, saved.cluster if saved else "")
-    for flags in flags_of_rows(wanted.flags, _rows(request), saved.flags.set if saved else ()):
-        resolve(flags).task()
-
-
 def take_turn(request: CompareRequest, console: Console) -> None:
     out, everyone = Path(request.model_dir), Group.of_all_ranks()
     stored.refuse_model_directory(out, "compare")
@@ -107,7 +100,7 @@ def flags_of_rows(
         )
         flags = row.applied_to(flags)
         with _naming(row):
-            resolve(flags)
+            resolve(flags).task()
         by_row.append(flags)
     return by_row
 

@@ -3,6 +3,7 @@
 The command line reads it too, without any stack.
 """
 
+import argparse
 import contextlib
 import csv
 import dataclasses
@@ -10,7 +11,6 @@ import re
 from pathlib import Path
 from typing import (
     Any,
-    Callable,
     Container,
     Dict,
     List,
@@ -18,7 +18,6 @@ from typing import (
     Optional,
     Sequence,
     Tuple,
-    Union,
 )
 
 from gradwire.compression.catalog import NAMES, describe_names
@@ -26,7 +25,9 @@ from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
 from gradwire.files import parsing, read_stored, write_stored
 from gradwire.jobs import stored
-from gradwire.jobs.request import DEFINING, JobFlags, filled, spelling
+from gradwire.jobs.request import DEFINING, JobFlags, filled
+from gradwire.jobs.settings import FLAGS, JobSettings, spelling
+from gradwire.jobs.values import name_among
 from gradwire.user_code import Reference, identity, is_reference
 
 MOST_ROWS, MOST_SEEDS = 32, 20
@@ -38,30 +39,9 @@ _RECIPE = 2
 _AT = re.compile(r"@(?![^=]*\.py:)")
 
 
-def _whole(text: str) -> int:
-    if not 0 <= int(text) < 2**31:
-        raise ValueError(text)
-    return int(text)
-
-
-def _loss_scale(text: str) -> Union[str, float]:
-    with contextlib.suppress(ValueError):
-        return float(text)
-    return text.lower()
-
-
-# The flags in which a row may differ. Any other name is one for `--set`.
-_FLAGS: Dict[str, Callable[[str], object]] = {
-    **dict.fromkeys(["sync", "memory", "communicator", "preset"], str.lower),
-    **dict.fromkeys(["kernels", "precision"], str.lower),
-    **dict.fromkeys(["steps", "epochs", "batch_size", "seed", "patience"], _whole),
-    "init_from": str,
-    "loss_scale": _loss_scale,
-}
-
 # The data may move, and the rows' own settings say whether it is still the same.
 _FIXED = tuple(flag for flag in DEFINING if flag not in ("compressor", "set", "data_path"))
-_DEFAULTS = {"model": DEFAULT_MODEL, "seed": 0, "kernels": "onednn"}
+_DEFAULTS = {"model": DEFAULT_MODEL, "seed": JobSettings.seed, "kernels": JobSettings.kernels}
 
 
 class Row(NamedTuple):
@@ -108,17 +88,21 @@ class Row(NamedTuple):
         for key, value in self.settings:
             if key in ("model", "data", "compressor"):
                 raise UsageError(f"In {self}: the rows of a comparison cannot differ in {key}.")
-            try:
-                if key in _FLAGS:
-                    flags[key] = _FLAGS[key](value)
-                else:
-                    flags["set"][key] = value
-            except ValueError:
-                raise UsageError(f"In {self}: {key} must be a whole number, 0 or more.") from None
+            if key in FLAGS and FLAGS[key].per_row:
+                flags[key] = self._flag_value(key, value)
+            else:
+                flags["set"][key] = value
         if "steps" in flags or "epochs" in flags:
             flags = {"steps": None, "epochs": None, **flags}
             flags["set"].pop("steps", None)
         return dataclasses.replace(shared, **flags)
+
+    def _flag_value(self, key: str, text: str) -> Any:
+        flag = FLAGS[key]
+        try:
+            return (name_among(flag.choices) if flag.choices else flag.parse)(text)
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"In {self}: for {key}, {str(error).rstrip('.')}.") from None
 
     def from_seed(self, seed: int) -> "Row":
         return self._replace(

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from typing import Any, Dict, List, Mapping, Optional, Sequence, Type, TypeVar, Union
 
+from gradwire.jobs.settings import FLAGS
 from gradwire.pipelines.layout import Split, choose_split
 
 AUTO = "auto"
@@ -12,36 +13,18 @@ AUTO = "auto"
 T = TypeVar("T")
 
 
-def _defining() -> Any:
-    return dataclasses.field(default=None, metadata={"defines": True})
+_OneFieldForEachFlag: Any = dataclasses.make_dataclass(
+    "_OneFieldForEachFlag",
+    [(name, object, dataclasses.field(default=None)) for name in FLAGS],
+    frozen=True,
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class JobFlags:
-    """What the command line says about a job. None stands for a flag that was not given."""
+class JobFlags(_OneFieldForEachFlag):
+    """What the command line says about a job. Each of `settings.FLAGS` is None unless given."""
 
-    model: Optional[str] = _defining()
-    data_path: Optional[str] = _defining()
-    preset: Optional[str] = _defining()
-    batch_size: Optional[int] = _defining()
-    seed: Optional[int] = _defining()
-    init_from: Optional[str] = _defining()
-    sync: Optional[str] = _defining()
-    compressor: Optional[str] = _defining()
-    memory: Optional[str] = _defining()
-    communicator: Optional[str] = _defining()
-    ratio: Optional[float] = _defining()
-    kernels: Optional[str] = _defining()
-    precision: Optional[str] = _defining()
-    loss_scale: Union[None, str, float] = _defining()
-    set: Mapping[str, str] = dataclasses.field(default_factory=dict, metadata={"defines": True})
-
-    steps: Optional[int] = None
-    epochs: Optional[int] = None
-    on_bad_record: Optional[str] = None
-    checkpoint_every: Optional[int] = None
-    evaluations: Optional[int] = None
-    patience: Optional[int] = None
+    set: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     code: Sequence[str] = ()
     """The user's files and modules that the command line names. No others are ever run."""
@@ -53,13 +36,8 @@ class JobFlags:
         return {flag: value for flag, value in vars(self).items() if value is not None}
 
 
-DEFINING = tuple(each.name for each in dataclasses.fields(JobFlags) if each.metadata)
-"""The flags that make a job another job, and not a longer run of the same one."""
-
-
-def spelling(flag: str) -> str:
-    """As a field of `JobFlags` is typed."""
-    return "--data" if flag == "data_path" else f"--{flag.replace('_', '-')}"
+DEFINING = (*(name for name, flag in FLAGS.items() if flag.names_job), "set")
+"""The flags that make a job another experiment, and not a longer run of the same one."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,38 +4,41 @@ import dataclasses
 import os
 import warnings
 from pathlib import Path
-from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple, Type, Union
+from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple, Type
 
-from gradwire.cc_ops.kernel_choice import ONEDNN, STOCK, Kernels
+from gradwire.cc_ops.kernel_choice import STOCK, Kernels
 from gradwire.compression import Compressor, grace_from_params, registry
-from gradwire.compression.catalog import AUTO, NAMES
+from gradwire.compression.catalog import AUTO, NAMES, RESUMABLE_SETTINGS
 from gradwire.compression.planning.choosing import Recommendation
-from gradwire.errors import DataError, GradwireWarning, UsageError, did_you_mean
+from gradwire.errors import DataError, GradwireWarning, UsageError
 from gradwire.estimators import catalog
 from gradwire.files import as_argument, parsing, write_stored
 from gradwire.jobs import stored
+from gradwire.jobs.misspellings import require_preset, unknown_parameter
 from gradwire.jobs.request import JobFlags
+from gradwire.jobs.settings import FLAGS, JobSettings
 from gradwire.training import sync
-from gradwire.training.params import Params, defaults_in, parse_value, settings_in, storable
+from gradwire.training.params import (
+    SYNC_PARAMS,
+    Params,
+    defaults_in,
+    parse_value,
+    settings_in,
+    storable,
+)
 from gradwire.training.task import Task
 from gradwire.user_code import Reference, identity, is_reference
 
 _UNSTORED = ("code", "directory")
 _PARTS = ("compressor", "memory", "communicator")
+_PLAIN_FLAGS = [field.name for field in dataclasses.fields(JobSettings)]
 
 # With the task's own that say so. Any other change would leave a checkpoint meaning something else.
 _RESUMABLE = {
-    *("preset", "data_path", "on_bad_record", "epochs", "init_from", "ranks"),
-    *("checkpoint_every", "evaluations", "patience", "precision", "loss_scale", "kernels"),
-    *(
-        "communicator",
-        "compress_ratio",
-        "ratio_warmup_steps",
-        "ratio_by_name",
-        "ranks_per_host",
-        "dense_steps",
-    ),
-    *("sync_alpha", "sync_every"),
+    "ranks",
+    *(name for name, flag in FLAGS.items() if flag.resumable),
+    *(name for rule in SYNC_PARAMS.values() for name in rule if rule[name].resumable),
+    *RESUMABLE_SETTINGS,
 }
 
 # `PARAMS` may give the defaults of these two flags.
@@ -43,29 +46,17 @@ _FLAGS_IN_PARAMS = {"seed": "seed", "data": "data_path"}
 
 
 @dataclasses.dataclass(frozen=True)
-class JobSpec:
-    """What settings.json holds."""
+class JobSpec(JobSettings):
+    """What settings.json holds: the settings, three groups of parameters, and facts of the run."""
 
-    model: str
-    preset: str = "default"
     params: Params = dataclasses.field(default_factory=dict)
+    """The model's."""
     grace: Dict[str, Any] = dataclasses.field(default_factory=dict)
-    data_path: Optional[str] = None
-    on_bad_record: str = "fail"
-    seed: int = 0
-    epochs: Optional[int] = None
-    init_from: Optional[str] = None
-    kernels: str = ONEDNN
-    precision: str = "fp32"
-    loss_scale: Union[None, str, float] = None
-    checkpoint_every: int = 200
-    evaluations: Optional[int] = None
-    patience: Optional[int] = None
-    sync: str = "sgd"
+    """The compression's, as `grace_from_params` takes them."""
     sync_params: Dict[str, Any] = dataclasses.field(default_factory=dict)
 
     ranks: Optional[int] = None
-    """That computed in the latest run."""
+    """How many ranks computed in the latest run."""
     data_fingerprint: str = ""
     derived_params: Params = dataclasses.field(default_factory=dict)
     defaults: Params = dataclasses.field(default_factory=dict)
@@ -154,12 +145,8 @@ class JobSpec:
 
     def flat(self) -> Dict[str, Any]:
         """Each setting by name. One of the task's that shares a name is `params.<name>`."""
-        hidden = ("params", "grace", "sync_params", "derived_params", "defaults", "auto_reason")
-        flat = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in (*hidden, "chosen", *_UNSTORED)
-        }
+        names = [field.name for field in dataclasses.fields(JobSettings)]
+        flat = {name: getattr(self, name) for name in [*names, "ranks", "data_fingerprint"]}
         flat.update({**self.grace, **self.sync_params})
         own = {**self.params, **self.derived_params}
         return {**flat, **{f"params.{key}" if key in flat else key: own[key] for key in own}}
@@ -242,9 +229,9 @@ def differences(saved: JobSpec, wanted: JobSpec, for_scores: bool = False) -> Li
     own -= {name for name in own if for_scores and settings[name].of_scores}
     free = {*_RESUMABLE, *own, *(f"params.{name}" for name in own)}
     free -= {name for name in settings if name not in own and f"params.{name}" not in wanted.flat()}
-    return ["other data"] * bool(found.pop("data_fingerprint", None)) + [
-        f"{key}={old} (not {new})" for key, (old, new) in found.items() if key not in free
-    ]
+    words = ["other data"] if found.pop("data_fingerprint", None) else []
+    words += [f"{key}={old} (not {new})" for key, (old, new) in found.items() if key not in free]
+    return words
 
 
 def refuse_contradictions(saved: JobSpec, wanted: JobSpec, model_dir: Path) -> None:
@@ -261,12 +248,9 @@ def _moved(saved: str, given: Optional[str], built_in: Collection[str]) -> str:
 
 
 def preset_values(spec: JobSpec) -> Params:
-    presets: Dict[str, Mapping[str, Any]] = {"default": {}, **spec.task_class.PRESETS}
-    if spec.preset not in presets:
-        raise UsageError(
-            f"{spec.title} has no preset {spec.preset!r}. Choose from {', '.join(presets)}."
-        )
-    values = {**defaults_in(spec.task_class.PARAMS), **presets[spec.preset]}
+    task = spec.task_class
+    require_preset(spec.title, spec.preset, task.PRESETS)
+    values = {**defaults_in(task.PARAMS), **task.PRESETS.get(spec.preset, {})}
     return storable({key: values[key] for key in values if key not in _FLAGS_IN_PARAMS})
 
 
@@ -329,7 +313,7 @@ def _with_assignments(spec: JobSpec, flags: JobFlags) -> JobSpec:
     for typed, text in flags.set.items():
         try:
             if typed not in homes:
-                raise _unknown_parameter(typed, homes)
+                raise unknown_parameter(typed, homes)
             field, key = homes[typed]
             groups[field][key] = parse_value(key, text, known[field][key])
         except UsageError as error:
@@ -341,9 +325,7 @@ def _with_assignments(spec: JobSpec, flags: JobFlags) -> JobSpec:
 
 
 def _with_plain_flags(spec: JobSpec, flags: JobFlags) -> JobSpec:
-    names = ["data_path", "on_bad_record", "seed", "epochs", "kernels", "precision"]
-    names += ["checkpoint_every", "evaluations"]
-    values = {name: value for name, value in flags.given().items() if name in names}
+    values = {name: value for name, value in flags.given().items() if name in _PLAIN_FLAGS}
     if flags.steps is not None or "steps" in flags.set:
         values["epochs"] = None
     if flags.checkpoint_every:
@@ -359,13 +341,3 @@ def _with_plain_flags(spec: JobSpec, flags: JobFlags) -> JobSpec:
     elif flags.precision == "bf16" and spec.precision == "fp16":
         values["loss_scale"] = None
     return dataclasses.replace(spec, **values)
-
-
-def _unknown_parameter(key: str, known: Collection[str]) -> UsageError:
-    owners = [name for name, parameters in sync.PARAMETERS.items() if key in parameters]
-    if owners:
-        return UsageError(f"--set {key} goes with --sync {' or '.join(owners)}.")
-    hint = f" Write --{key}." if key in _FLAGS_IN_PARAMS else did_you_mean(key, known)
-    return UsageError(
-        f"--set {key}: this job has no such parameter.{hint} It has {', '.join(sorted(known))}."
-    )

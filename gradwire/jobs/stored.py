@@ -3,11 +3,12 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, Dict, Optional, Tuple
+from typing import Any, Dict, List, Optional, get_type_hints
 
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
+from gradwire.jobs.settings import JobSettings
 from gradwire.ownership import require_own
 
 SETTINGS, ENSEMBLE, COMPARISON = "settings.json", "ensemble.json", "compare.json"
@@ -40,18 +41,23 @@ _ONCE_AMONG_THE_PARAMS = (
     *("num_users", "num_items", "ratings_fingerprint"),
 )
 
-_TYPES: Dict[Tuple[Any, str], Tuple[str, ...]] = {
-    (dict, "an object, with names and values"): (
-        *("params", "grace", "sync_params", "derived_params", "defaults", "chosen"),
-    ),
-    (str, "a string"): (
-        *("model", "preset", "data_path", "on_bad_record", "init_from", "kernels", "precision"),
-        *("sync", "compressor", "memory", "communicator", "data_fingerprint", "auto_reason"),
-    ),
-    ((int, str), "a whole number"): (
-        *("seed", "epochs", "checkpoint_every", "evaluations", "patience", "ranks"),
-    ),
-    ((int, float, str), 'a number or "dynamic"'): ("loss_scale",),
+# What settings.json holds beside the fields of `JobSettings`, with their types.
+GROUPS = {"params": dict, "grace": dict, "sync_params": dict}
+FACTS = {
+    "ranks": int,
+    "data_fingerprint": str,
+    "derived_params": dict,
+    "defaults": dict,
+    "auto_reason": str,
+    "chosen": dict,
+}
+"""These describe the run that wrote the file."""
+
+_TYPE_NAMES = {
+    dict: "an object, with names and values",
+    str: "a string",
+    int: "a whole number",
+    float: "a number",
 }
 
 Result = Dict[str, Any]
@@ -88,11 +94,26 @@ def _check_types(fields: Dict[str, Any], path: Path) -> None:
         if re.search("[\0\ud800-\udc7f\udd00-\udfff]", f"{key}{value}"):
             raise MalformedFile(f"{path}: {key!r} holds a NUL, or half of a character.")
     parts = fields["grace"] if isinstance(fields.get("grace"), dict) else {}
+    of_grace = dict.fromkeys(("compressor", "memory", "communicator"), str)
+    types = {**get_type_hints(JobSettings), **GROUPS, **FACTS, **of_grace}
     for key, value in {**parts, **fields}.items():
-        kinds, wanted = next((each for each in _TYPES if key in _TYPES[each]), (object, ""))
-        is_unset = value is None and kinds is not dict
-        if not is_unset and not isinstance(value, kinds):
+        if key in types and not _is_of_type(value, types[key]):
+            wanted = " or ".join(_TYPE_NAMES[kind] for kind in _kinds_in(types[key]))
             raise MalformedFile(f'{path}: "{key}" must be {wanted}; got {json.dumps(value):.60}.')
+
+
+def _kinds_in(annotation: Any) -> List[type]:
+    """The members of a `Union` other than None, or else the one type."""
+    return [kind for kind in getattr(annotation, "__args__", [annotation]) if kind in _TYPE_NAMES]
+
+
+def _is_of_type(value: Any, annotation: Any) -> bool:
+    """A number may be given as text too, which its flag then reads."""
+    kinds = _kinds_in(annotation)
+    if kinds == [dict]:
+        return isinstance(value, dict)
+    is_number = isinstance(value, int) and float in kinds
+    return value is None or is_number or isinstance(value, (str, *kinds))
 
 
 def read_result(model_dir: Path) -> Result:

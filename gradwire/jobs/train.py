@@ -48,12 +48,6 @@ class _RankRoles(NamedTuple):
     ensemble: Optional[Ensemble]
 
 
-def check(request: TrainRequest) -> None:
-    """Refuses what can be refused without ranks or data."""
-    saved = directory.read(Path(request.model_dir), request.job)
-    _resolved(request, saved if saved.has_checkpoint else _as_recipe(saved, request)).task()
-
-
 def train(
     request: TrainRequest, console: Console, on_accepted: Optional[Callable[[JobSpec], None]] = None
 ) -> None:

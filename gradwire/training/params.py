@@ -2,10 +2,10 @@
 
 import dataclasses
 import json
-import math
 import numbers
 from typing import Any, Dict, Mapping, Optional, Sequence
 
+from gradwire import arguments
 from gradwire.errors import UsageError
 from gradwire.models.choices import require_choice
 
@@ -42,13 +42,11 @@ class Setting:
             value is None and self.default is None
         ):
             return
-        kind = numbers.Integral if isinstance(self.default, int) else numbers.Real
-        if isinstance(value, bool) or not isinstance(value, kind) or not self._allows(value):
-            raise UsageError(f"{name} must be {self._wording()}; got {value!r}.")
+        arguments.number(name, value, self._wording(), self._allows)
 
     def _allows(self, value: Any) -> bool:
         return bool(
-            math.isfinite(value)
+            (isinstance(value, numbers.Integral) or not isinstance(self.default, int))
             and (self.at_least is None or value >= self.at_least)
             and (self.above is None or value > self.above)
             and (self.at_most is None or value <= self.at_most)
@@ -72,6 +70,20 @@ _USUAL = {
     "steps": Setting(1000, at_least=0, at_most=10**9, resumable=True),
     "batch_size": Setting(32, at_least=1, at_most=2**31 - 1, resumable=True, of_data=True),
 }
+
+
+_EVERY = {"sync_every": Setting(1, at_least=1, resumable=True)}
+_AVERAGING = {"sync_alpha": Setting(0.1, above=0, at_most=1, resumable=True), **_EVERY}
+
+SYNC_PARAMS: Dict[str, Dict[str, Setting]] = {
+    "sgd": {},
+    "averaging": _AVERAGING,
+    "pair": {},
+    # This default is for a job whose length in steps is not known. Any other changes halfway.
+    "adaptive": {**_AVERAGING, "sync_change_step": Setting(300, at_least=0)},
+    "updates": _EVERY,
+}
+"""The rules of `--sync`, each with its parameters."""
 
 
 def settings_in(declared: Mapping[str, Any]) -> Dict[str, Setting]:

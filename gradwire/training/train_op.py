@@ -119,7 +119,7 @@ def train_step(
     Args:
         params: `grace` is a communicator or a dict for `grace_from_params`, by default no
             compression. `loss_scale` is "dynamic", a number or None. `sync` is "sgd", "updates",
-            "averaging", "pair" or "adaptive", with the parameters in `sync.PARAMETERS`.
+            "averaging", "pair" or "adaptive", with the parameters in `SYNC_PARAMS`.
         var_list: the variables to train, by default all trainable ones.
         increments_step: false leaves the step and `UPDATE_OPS` to another of the step's optimizers,
             such as a GAN's second, or else to the job.

@@ -218,7 +218,7 @@ def test_every_parameter_is_checked(key):
 
 
 def test_a_crop_must_fit_the_pooling_grid():
-    with pytest.raises(UsageError, match="crop_size must be a multiple of 16 .* got 50"):
+    with pytest.raises(UsageError, match="crop_size is 50; it must be a multiple of 16"):
         task_with(crop_size=50)
 
 

@@ -2,39 +2,32 @@
 
 import argparse
 import contextlib
-import math
-from typing import Callable, Collection, Dict, List, Optional, Tuple, Union
+from typing import Any, Callable, Collection, List, Optional, Tuple, Union
 
+from gradwire import arguments
 from gradwire.compression.catalog import NAMES, describe_names
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.estimators import catalog
-from gradwire.jobs.comparison import MOST_ROWS, MOST_SEEDS, Row
 from gradwire.user_code import Reference, is_reference
 
 
 def whole_number(least: int, most: Optional[int] = None) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        with contextlib.suppress(ValueError):
-            if least <= int(text) <= (most or 2**31 - 1):
-                return int(text)
-        limits = f"from {least} to {most or '2^31 - 1'}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limits}")
+    allowed = f"a whole number from {least} to {most or '2^31 - 1'}"
+    return _number(int, allowed, lambda value: least <= value <= (most or 2**31 - 1))
+
+
+def _number(kind: type, allowed: str, accepts: Callable[[float], bool]) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        try:
+            return kind(arguments.number(text, kind(text), allowed, accepts))
+        except (ValueError, OverflowError):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {allowed}") from None
 
     return parse
 
 
-def positive_number(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
-
-
-def seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds, 0 or more")
+positive_number = _number(float, "a number above 0", lambda value: value > 0)
+seconds = _number(float, "a number of seconds, 0 or more", lambda value: value >= 0)
 
 
 def name_among(known: Collection[str]) -> Callable[[str], str]:
@@ -68,37 +61,11 @@ def compressor(text: str) -> str:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def compressors(text: str) -> List[str]:
-    """Each a name, with a ratio of its own if need be."""
-    rows: Dict[str, Row] = {}
-    for word in filter(None, map(str.strip, text.split(","))):
-        try:
-            row = Row.parse(word)
-        except UsageError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-        row = row._replace(compressor=compressor(row.compressor))
-        if rows.setdefault(row.name.lower(), row) != row:
-            raise argparse.ArgumentTypeError(f"two would be called {row.name}. Rename a class")
-    if not 0 < len(rows) <= MOST_ROWS:
-        raise argparse.ArgumentTypeError(f"name 1 to {MOST_ROWS}, as in none,topk,topk@0.001")
-    return list(map(str, rows.values()))
-
-
-def seeds(text: str) -> Union[int, List[int]]:
-    """How many; or with a comma, which."""
-    if "," not in text:
-        return whole_number(1, MOST_SEEDS)(text)
-    listed = list(dict.fromkeys(map(whole_number(0), filter(str.strip, text.split(",")))))
-    if not 0 < len(listed) <= MOST_SEEDS:
-        raise argparse.ArgumentTypeError(f"list 1 to {MOST_SEEDS} seeds, as in 1,5,7")
-    return listed
-
-
 def loss_scale(text: str) -> Union[str, float]:
     if text.lower() in ("dynamic", "none"):
         return text.lower()
     with contextlib.suppress(argparse.ArgumentTypeError):
-        return positive_number(text)
+        return float(positive_number(text))
     raise argparse.ArgumentTypeError(f"{text!r} is not dynamic, none or a number above 0")
 
 
