@@ -96,12 +96,18 @@ def _check(task: Type["Task"], model: str) -> None:
         value = getattr(task, table)
         if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
             raise UsageError(f"{model}: {table} must be a dict with names for keys.")
-    for name in set(_RESERVED) & set(task.PARAMS):
-        raise UsageError(f"{model}: the job sets params[{name!r}] itself. Take it out of PARAMS.")
+    for name in _RESERVED:
+        if name in task.PARAMS:
+            raise UsageError(
+                f"{model}: the job sets params[{name!r}] itself. Take it out of PARAMS."
+            )
     for name, direction in task.METRICS.items():
         if direction not in ("max", "min"):
             raise UsageError(f'{model}: METRICS[{name!r}] must be "max" or "min".')
     known = {*task.PARAMS, "steps", "batch_size"}
     for preset, values in task.PRESETS.items():
-        for name in set(values) - known:
-            raise UsageError(f"{model}: the preset {preset} sets {name}, which is not in PARAMS.")
+        unknown = sorted(set(values) - known)
+        if unknown:
+            raise UsageError(
+                f"{model}: the preset {preset} sets {unknown[0]}, which is not in PARAMS."
+            )

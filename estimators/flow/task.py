@@ -70,19 +70,21 @@ class FlowTask(ImageTask):
         return spec._replace(training_hooks=())
 
     def start(self, session: tf.Session, data: Optional[TaskData], has_weights: bool) -> None:
-        initialization = self._initialization
         if has_weights or data is None:
-            initialization.mark_done(session)
-            return
+            self._initialization.mark_done(session)
+        else:
+            self._initialization.run(session, self._first_images(data) if Group().rank == 0 else [])
+
+    def _first_images(self, data: TaskData) -> List[np.ndarray]:
         images: List[np.ndarray] = []
         order = np.random.RandomState(self.params["seed"] % 2**32).permutation(len(data.training))
-        for index in order if Group().rank == 0 else ():
+        for index in order:
             # The pipeline reports a bad record, or skips it, when its turn comes.
             with contextlib.suppress(DataError):
                 images.append(data.training.load(int(index), 0)["image"])
-            if len(images) == initialization.size:
+            if len(images) == self._initialization.size:
                 break
-        initialization.run(session, images)
+        return images
 
     def model_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
         return batch["image"], None

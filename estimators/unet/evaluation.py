@@ -177,14 +177,16 @@ def _summary(
 ) -> Dict[str, str]:
     defective, flagged = counts.true > 0, counts.predicted > 0
     total, astray = defective.sum(), np.sum(defective & flagged & (counts.shared == 0))
+    missed = f"{np.sum(defective & ~flagged):,} of {total:,} defective images"
+    if astray:
+        missed += f", and {astray:,} flagged only in the wrong place"
     rows = {
-        "Missed defects": f"{np.sum(defective & ~flagged):,} of {total:,} defective images"
-        + f", and {astray:,} flagged only in the wrong place" * bool(astray),
+        "Missed defects": missed,
         "False alarms": f"{np.sum(~defective & flagged):,} of {np.sum(~defective):,} clean images",
         "Flagged is": point.describe(),
     }
-    for name in names if len(names) > 1 else ():
-        if f"class_dice/{name}" in metrics:
+    for name in names:
+        if len(names) > 1 and f"class_dice/{name}" in metrics:
             rows[f"Dice of {name}"] = f"{metrics[f'class_dice/{name}']:.4f}"
     return rows
 
@@ -198,7 +200,7 @@ def _curve(counts: PixelCounts, point: OperatingPoint) -> Chart:
         for key in ("true_positive_rate", "true_negative_rate", "dice_defective")
         if columns[0][key] is not None
     }
-    area = f", for regions of at least {point.min_area:,} pixels" * (point.min_area > 1)
+    area = f", for regions of at least {point.min_area:,} pixels" if point.min_area > 1 else ""
     return Chart(f"Held-out images at other thresholds{area}", "threshold", series)
 
 

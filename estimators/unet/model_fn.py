@@ -200,7 +200,7 @@ class UNet_v1:
         step = tf.train.get_or_create_global_step() if training and is_resnet else None
         with tf.variable_scope(self.model_name, reuse=reuse):
             padded = mirror_to_multiple(images, SIZE_MULTIPLE)
-            channels = self.n_output_channels + self.n_classes * (self.n_classes > 1)
+            channels = self.n_output_channels + (self.n_classes if self.n_classes > 1 else 0)
             if is_resnet:
                 steps = None if step is None else tf.cast(step, tf.float32)
                 # Every gradient then waits for the step to be read, and so does its increment.

@@ -38,7 +38,7 @@ class OperatingPoint(NamedTuple):
         return tf.scatter_nd(pixels, kept, tf.shape(above, out_type=tf.int64)) > 0
 
     def describe(self) -> str:
-        area = f", in regions of at least {self.min_area:,} pixels" * (self.min_area > 1)
+        area = f", in regions of at least {self.min_area:,} pixels" if self.min_area > 1 else ""
         return f"probability above {self.threshold:g}{area}"
 
 

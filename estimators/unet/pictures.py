@@ -50,9 +50,10 @@ def captions(dice: np.ndarray, true: np.ndarray, flagged: np.ndarray) -> Dict[in
     """Defective images from the best Dice to the worst, then the most troubled clean one."""
     ranked = [index for index in np.argsort(dice, kind="stable") if true[index]]
     found: Dict[int, str] = {}
-    for title, quantile in _PICTURED_RANKS.items() if ranked else ():
-        index = ranked[round(quantile * (len(ranked) - 1))]
-        found[index] = f"{title}, Dice {dice[index]:.2f}"
+    if ranked:
+        for title, quantile in _PICTURED_RANKS.items():
+            index = ranked[round(quantile * (len(ranked) - 1))]
+            found[index] = f"{title}, Dice {dice[index]:.2f}"
     clean = np.flatnonzero(true == 0)
     if clean.size:
         index = clean[flagged[clean].argmax()]

@@ -165,8 +165,11 @@ class UNetTask(ImageTask):
 
     def _advice(self, evaluated: Evaluation) -> str:
         dice, passed = (evaluated.metrics[key] for key in ("dice_defective", "true_negative_rate"))
-        faults = ["finds the defects poorly"] * (dice is not None and dice < _POOR_DICE)
-        faults += ["flags most clean images"] * (passed is not None and passed < _POOR_RATE)
+        faults = []
+        if dice is not None and dice < _POOR_DICE:
+            faults.append("finds the defects poorly")
+        if passed is not None and passed < _POOR_RATE:
+            faults.append("flags most clean images")
         if (
             not faults
             or not self.params["data"]

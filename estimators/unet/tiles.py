@@ -39,7 +39,9 @@ class Tiler:
 
     def __init__(self, model: TrainedModel, params: Params) -> None:
         is_resnet = params["unet_variant"] in resnet_unet.VARIANTS
-        reach = REACH + (resnet_unet.CONTEXT if is_resnet else CONTEXT) + 4 * (params["shrink"] > 1)
+        reach = REACH + (resnet_unet.CONTEXT if is_resnet else CONTEXT)
+        if params["shrink"] > 1:
+            reach += 4
         self._model, self._grid = model, grid_of(params)
         self._margin = math.ceil(reach / SIZE_MULTIPLE) * self._grid
         wanted = params["tile_size"] // SIZE_MULTIPLE * self._grid

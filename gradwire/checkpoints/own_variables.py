@@ -88,8 +88,10 @@ class OwnVariables:
         They have been written anyway, and a sum would cross a slow link once more.
         """
         keys = sorted({*self._by_design, *differing}.intersection(self._averaged))
+        if not keys:  # The parts need not be read.
+            return contextlib.nullcontext()
         totals = dict.fromkeys(keys, np.float64(0))
-        for part in parts if keys else ():
+        for part in parts:
             totals = {key: totals[key] + part[key].astype(np.float64) for key in keys}
         means = [totals[key] / self._channel.group.size for key in keys]
         return holding(session, [self._variables[key] for key in keys], means)

@@ -138,9 +138,10 @@ class Store:
 
     def require_known_version(self) -> None:
         """Of the newest checkpoint."""
-        for step in self.steps()[:1]:
+        steps = self.steps()
+        if steps:
             with contextlib.suppress(DamagedCheckpoint):
-                self.read_manifest(step)
+                self.read_manifest(steps[0])
 
     def publish(self, manifest: Manifest, keep: int, spared: Optional[int] = None) -> List[int]:
         """Makes a checkpoint count. Returns the earlier steps whose files are no longer kept.

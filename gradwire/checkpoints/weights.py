@@ -119,5 +119,7 @@ def _checkpoints_at(source: Path) -> List[str]:
     plain = store.plain_checkpoint()
     store.require_known_version()
     prefixes = [store.prefix(step) for step in store.steps()] + ([plain] if plain else [])
+    if prefixes:
+        return sorted(prefixes, key=step_of, reverse=True)
     single = [str(path) for path in source.glob("*.ckpt") if path.is_file()]
-    return sorted(prefixes, key=step_of, reverse=True) or single * (len(single) == 1)
+    return single if len(single) == 1 else []

@@ -54,7 +54,9 @@ def fill_in(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
 
 def _refuse_unknown(fields: Dict[str, Any], path: Path) -> None:
     known = [*_FLAGS, *stored.GROUPS, *stored.FACTS]
-    for key in [key for key in fields if key not in known]:
+    unknown = [key for key in fields if key not in known]
+    if unknown:
+        key = unknown[0]
         homes = [group for group, flags in _FLAGS_WITHIN.items() if key in flags]
         hint = f' It goes within "{homes[0]}".' if homes else did_you_mean(key, known)
         hint = hint or ' A model\'s parameters go within "params".'
@@ -91,10 +93,11 @@ def _flags_in(fields: Dict[str, Any], args: argparse.Namespace) -> Tuple[Dict[st
     if args.ratio is not None:
         assignments.pop("compress_ratio", None)
     # Of two flags that exclude each other, one that was typed wins, or else the first.
-    for pair in (("epochs", "steps"), ("evaluations", "checkpoint_every")):
-        is_typed = any(getattr(args, flag, None) is not None for flag in pair)
-        for flag in pair if is_typed else pair[1:] if flags[pair[0]] else ():
-            flags[flag] = None
+    for first, second in (("epochs", "steps"), ("evaluations", "checkpoint_every")):
+        if any(getattr(args, flag, None) is not None for flag in (first, second)):
+            flags[first] = flags[second] = None
+        elif flags[first]:
+            flags[second] = None
     return flags, [f"{key}={_text(value)}" for key, value in assignments.items()]
 
 

@@ -119,7 +119,7 @@ def add_split(parser: argparse.ArgumentParser, auto: bool) -> Group:
         type=count,
         metavar="N",
         help="how many of the ranks read and preprocess for the others"
-        + "; auto measures what is fastest" * auto,
+        + ("; auto measures what is fastest" if auto else ""),
     )
     ranks.add_argument(
         "--also-compute", action="store_true", default=None, help="the preprocessors compute too"

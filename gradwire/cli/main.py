@@ -57,9 +57,8 @@ class _Parser(argparse.ArgumentParser):
         return super()._parse_optional(arg_string)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(
-            f"{message.rstrip('.')}{'.' * (message[-1] != '?')} See `{self.prog} --help`."
-        )
+        sentence = message if message.endswith((".", "?")) else f"{message}."
+        raise UsageError(f"{sentence} See `{self.prog} --help`.")
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:

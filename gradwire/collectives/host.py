@@ -72,7 +72,8 @@ def allgather_value(group: Group, value: T) -> List[T]:
             f"{MAX_BYTES:,}. Gather them in parts."
         )
     parts = np.split(_gather_of(group)(np.frombuffer(content, np.uint8)), np.cumsum(sizes)[:-1])
-    for rank in np.flatnonzero(faults):
+    if faults.any():
+        rank = faults.argmax()
         raise UsageError(
             f"Rank {rank}'s value cannot be pickled: {parts[rank].tobytes().decode()}."
         )

@@ -117,8 +117,9 @@ def assign(roles: Roles) -> None:
         _make_default(range(roles.compute_ranks))
         compat.patch_size(size)
     _ProcessRoles.roles = roles
-    for action in before_preprocessing if _ProcessRoles.hosts else ():
-        action()
+    if _ProcessRoles.hosts:
+        for action in before_preprocessing:
+            action()
 
 
 @contextlib.contextmanager

@@ -118,10 +118,11 @@ class Row(NamedTuple):
 
 def runs_of(rows: Sequence[Row], seeds: Sequence[int], usual_seed: int) -> List[Row]:
     """All rows from one seed, and then from the next. That of `--seed` is not in their names."""
-    for row in [row for row in rows if "seed" in dict(row.settings) and len(seeds) > 1]:
+    seeded = [row for row in rows if "seed" in dict(row.settings)]
+    if seeded and len(seeds) > 1:
         raise UsageError(
-            f"{row.name} has a seed of its own, so --seeds would repeat one run. Leave one of "
-            "them out, and choose another --model-dir if this one has that row."
+            f"{seeded[0].name} has a seed of its own, so --seeds would repeat one run. Leave one "
+            "of them out, and choose another --model-dir if this one has that row."
         )
     return [
         row if seed == usual_seed else row.from_seed(seed)
@@ -197,7 +198,9 @@ class Comparison(NamedTuple):
         return wanted._replace(flags=flags, rows=rows if self.has_trained else wanted.rows or rows)
 
     def _differences(self, wanted: "Comparison") -> List[str]:
-        found = [f"on {self.cluster}, not {wanted.cluster}"] * (self.cluster != wanted.cluster)
+        found = []
+        if self.cluster != wanted.cluster:
+            found.append(f"on {self.cluster}, not {wanted.cluster}")
         before, given = {**_DEFAULTS, **self.flags.given()}, wanted.flags.given()
         for flag in _FIXED:
             if flag in given and given[flag] != before.get(flag):

@@ -41,11 +41,11 @@ class Data(NamedTuple):
     def completing(self, spec: JobSpec) -> JobSpec:
         """`spec` with what follows from the data."""
         derived = dict(self.examples.derived_params) if self.examples else {}
-        for name in sorted(set(derived) - set(storable(derived))):
+        saved = storable(derived)
+        if len(saved) < len(derived):
+            name = min(set(derived) - set(saved))
             raise UsageError(f"derived_params[{name!r}] is saved, so it must be of JSON's types.")
-        return dataclasses.replace(
-            spec, derived_params=storable(derived), data_fingerprint=self.fingerprint
-        )
+        return dataclasses.replace(spec, derived_params=saved, data_fingerprint=self.fingerprint)
 
 
 def with_params_chosen(spec: JobSpec, flags: JobFlags) -> JobSpec:
@@ -150,9 +150,11 @@ def _files_at(path: Path) -> Iterator[Path]:
         if match.is_file():
             yield match
         for folder, folders, names in os.walk(match):
-            is_a_job = stored.SETTINGS in names and "lock" in names or stored.COMPARISON in names
-            folders[:] = [] if is_a_job else sorted(one for one in folders if one[0] not in "._")
-            for name in [] if is_a_job else sorted(names):
+            if (stored.SETTINGS in names and "lock" in names) or stored.COMPARISON in names:
+                folders.clear()
+                continue
+            folders[:] = sorted(one for one in folders if one[0] not in "._")
+            for name in sorted(names):
                 file = Path(folder, name)
                 if name[0] != "." and file.suffix != ".py" and file.is_file():
                     yield file

@@ -38,7 +38,7 @@ def evaluate(request: UseRequest, console: Console) -> None:
     saved = JobSpec.load(job.directory, request.job)
     changes = differences(saved, wanted, for_scores=True)
     earlier = job.members[0].weights
-    notes = [f"it was trained with {', '.join(changes)}"] * bool(changes)
+    notes = [f"it was trained with {', '.join(changes)}"] if changes else []
     notes += [f"{earlier.name} is not its last checkpoint"] if earlier else []
     out = _destination(job, data, request.out, changes)
     stored.require_replaceable_result(out)
@@ -170,7 +170,7 @@ def _write_events(model_dir: Path, step: int, metrics: Metrics) -> None:
 
 
 def _destination(job: Job, data: Data, out: Optional[str], changes: List[str]) -> Path:
-    """The job's folder holds only its own result."""
+    """Where the result goes. Any but the job's own gets a folder in evaluations/."""
     parts = []
     if changes:
         name = re.sub(r"[^\w.-]+", "_", Path(job.spec.data_path or "generated").name)[:40]

@@ -37,7 +37,7 @@ class Member(NamedTuple):
 
 
 class Job(NamedTuple):
-    """A single model is its only member."""
+    """A job has one member for each model of an ensemble, or else just one."""
 
     spec: JobSpec
     directory: Path
@@ -65,8 +65,9 @@ class Job(NamedTuple):
         if flags.model not in (None, saved.model):
             raise UsageError(f"{folder} holds a {saved.model}, not a {flags.model}.")
         job = cls.of(resolve(flags, saved), folder, Ensemble.load(folder))
-        for name in sorted(set(request.options()) - set(job.spec.task_class.OPTIONS)):
-            raise UsageError(f"--{name} is not for {job.spec.title}.")
+        unknown = sorted(set(request.options()) - set(job.spec.task_class.OPTIONS))
+        if unknown:
+            raise UsageError(f"--{unknown[0]} is not for {job.spec.title}.")
         if request.checkpoint == "best" and job.is_ensemble:
             raise UsageError(
                 "An ensemble is scored at its end alone, so it has no best checkpoint."
@@ -80,12 +81,11 @@ class Job(NamedTuple):
 
     @contextlib.contextmanager
     def model(self, use: ModelOptions) -> Iterator[Model]:
-        """For an ensemble, the vote of its members."""
+        """Opens the trained model. An ensemble's predicts by the vote of its members."""
         with contextlib.ExitStack() as stack:
             plain = dataclasses.replace(use, options={})
-            voters = [
-                stack.enter_context(one.model(plain)) for one in self.members * self.is_ensemble
-            ]
+            voting = self.members if self.is_ensemble else []
+            voters = [stack.enter_context(one.model(plain)) for one in voting]
             yield stack.enter_context(self.members[0].model(use, voters, self.directory))
 
     def open_own_data(self, flags: JobFlags) -> Optional[TaskData]:
@@ -98,7 +98,7 @@ class Job(NamedTuple):
 
 
 def scored_history(directory: Path, up_to_step: int = 2**63) -> History:
-    """With the closing evaluation, which an older directory has only in its result."""
+    """A job's history, with the closing evaluation that older folders keep only in result.json."""
     history, result = History(directory, up_to_step), stored.read_result(directory)
     latest = max((each.step for each in history.evaluations), default=-1)
     if "metrics" in result and latest < result.get("steps", -1) <= up_to_step:
@@ -107,7 +107,7 @@ def scored_history(directory: Path, up_to_step: int = 2**63) -> History:
 
 
 def _chosen(member: Member, choice: Union[str, int]) -> Optional[Path]:
-    """None stands for the last."""
+    """The checkpoint that `--checkpoint` names, or None if that is the last one."""
     store = Store(member.directory)
     steps = sorted(store.steps())
     if choice == "last" or not steps:

@@ -95,7 +95,7 @@ class UseRequest(Request):
     serving: bool = False
 
     def options(self) -> Dict[str, Any]:
-        """Those that were given, of the flags that only some tasks understand."""
+        """The flags that were given, among those that only some tasks understand."""
         names = ("probabilities", "overlays", "user")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
 
@@ -113,7 +113,7 @@ class TuneRequest(Request):
     plan_for: Optional[int] = None
     link: Optional[float] = None
     training_command: str = ""
-    """That of the same job, without the flags that are to be found."""
+    """The command that trains this job, without the flags that `tune` is to find."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +125,7 @@ class CompareRequest(Request):
     """Each row has a run from each."""
 
     is_default: bool = False
-    """Whether neither the flags nor the folder named those."""
+    """Whether `compressors` are the default rows, since no flag or folder named any."""
 
     turn: Optional[int] = None
     """The run to train now. None writes only the table."""
@@ -146,7 +146,7 @@ class EstimateRequest(Request):
 
 
 def filled(kind: Type[T], values: Mapping[str, Any], **others: Any) -> T:
-    """One of these classes, from those `values` that it has a field for."""
+    """Makes a dataclass from those of the `values` that it has a field for."""
     given = {name: value for name, value in {**values, **others}.items() if value is not None}
     names = {each.name for each in dataclasses.fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in given.items() if name in names})

@@ -60,7 +60,7 @@ class JobSpec(JobSettings):
     data_fingerprint: str = ""
     derived_params: Params = dataclasses.field(default_factory=dict)
     defaults: Params = dataclasses.field(default_factory=dict)
-    """A user's `PARAMS` as they were, to notice an edit by."""
+    """The defaults that a user's `PARAMS` had at the last run, so that an edit is noticed."""
     auto_reason: str = ""
     """Why `--compressor auto` chose `grace`, if it did."""
     chosen: Dict[str, str] = dataclasses.field(default_factory=dict)
@@ -100,7 +100,7 @@ class JobSpec(JobSettings):
         return catalog.task_class(self.model)
 
     def task(self, trains: bool = True) -> Task:
-        """One that only evaluates or predicts needs no compressor, and so no user's code for it."""
+        """Builds the task, which checks its parameters. Only training loads a user's compressor."""
         params = defaults_in(self.task_class.PARAMS)
         plain = storable(params)
         for name, value in self.params.items():  # JSON has made lists of tuples.
@@ -158,7 +158,7 @@ class JobSpec(JobSettings):
         return dataclasses.replace(self, grace=grace, auto_reason=choice.reason)
 
     def as_recipe(self, flags: JobFlags) -> Optional["JobSpec"]:
-        """What a job that has trained nothing takes: not what followed from the data."""
+        """These settings as the defaults of a new job, without what followed from the data."""
         if flags.model not in (None, self.model):
             return None
         reason = "" if flags.compressor else self.auto_reason
@@ -222,7 +222,7 @@ def changes(saved: JobSpec, wanted: JobSpec) -> Dict[str, Tuple[Any, Any]]:
 
 
 def differences(saved: JobSpec, wanted: JobSpec, for_scores: bool = False) -> List[str]:
-    """What makes `wanted` another job, or `for_scores` another result, in words."""
+    """Describes the changes that forbid a resume, or `for_scores` that also alter scores."""
     found = changes(saved, wanted)
     settings = settings_in(wanted.task_class.PARAMS)
     own = {name for name, setting in settings.items() if setting.resumable}

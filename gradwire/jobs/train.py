@@ -51,9 +51,10 @@ class _RankRoles(NamedTuple):
 def train(
     request: TrainRequest, console: Console, on_accepted: Optional[Callable[[JobSpec], None]] = None
 ) -> None:
-    """`on_accepted` is for a comparison, whose flags say all that there is to say about a new job.
+    """Settles the job's settings, opens its data, trains, evaluates and writes the results.
 
-    Rank 0 calls it once the job has passed its checks, and before its folder is made.
+    A comparison passes `on_accepted`. Rank 0 calls it once the job has passed its checks, and
+    before its folder is made. Such a job takes no defaults from a settings.json in that folder.
     """
     model_dir, everyone = Path(request.model_dir), Group.of_all_ranks()
     claim = directory.Claim(model_dir)
@@ -113,7 +114,7 @@ def train(
 
 
 def _files_to_write(request: TrainRequest, spec: JobSpec) -> List[str]:
-    """Beside those that every job has."""
+    """The files that this job writes beside those that every job has."""
     names = list(_FILES_OF_MODELS.get(spec.model, ()))
     if request.profile:
         names.append(stored.TRACE)
@@ -168,7 +169,7 @@ def _with_data(
 
 
 def _with_shared_kernels(spec: JobSpec) -> Tuple[JobSpec, List[str]]:
-    """The stock ones unless every host has oneDNN, and what the user should know."""
+    """Falls back to the stock kernels unless every host has oneDNN. Also returns any caveats."""
     mine = spec.chosen_kernels().use(), kernel_choice.caveats(spec.kernels, spec.precision)
     kernels, caveats = zip(*allgather_value(Group.of_all_ranks(), mine))
     if kernel_choice.STOCK in kernels:
@@ -206,7 +207,7 @@ def _check_schedule(request: TrainRequest, lay_out: Callable[[Split], _RankRoles
 
 
 def _with_checkpoints_spaced(spec: JobSpec, data: Data) -> JobSpec:
-    """Evenly under `--evaluations`, since it is the checkpoints that are scored."""
+    """Under `--evaluations`, spaces the checkpoints evenly, since they are what is scored."""
     if not spec.evaluations:
         return spec
     steps, ranks = spec.params["steps"], spec.ranks or 1
@@ -222,7 +223,7 @@ def _with_checkpoints_spaced(spec: JobSpec, data: Data) -> JobSpec:
 def _announce(
     job: Job, split: Split, is_resumed: bool, caveats: List[str], console: Console
 ) -> List[str]:
-    """Returns the notes that the report repeats."""
+    """Says what the job is about to do, and returns the notes that its report repeats."""
     graces = [member.spec.grace for member in job.members]
     parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)
     console.say(
@@ -258,7 +259,7 @@ def _announce(
 def _run(
     job: Job, data: Data, split: Split, request: TrainRequest, console: Console
 ) -> Optional[TrainingSummary]:
-    """None on a rank that only preprocesses."""
+    """Trains, or on a preprocessing rank serves batches and returns None."""
     spec, rank, feed = job.spec, Group.of_all_ranks().rank, None
     if data.examples:
         options = FeedOptions(

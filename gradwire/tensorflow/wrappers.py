@@ -227,8 +227,9 @@ def DistributedOptimizer(
             "process_set": process_set is not horovod.global_process_set,
             "compression": grace is None and compression is not horovod.Compression.none,
         }
-        for argument in filter(for_gradients.get, for_gradients):
-            raise UsageError(f'exchange="updates" takes no {argument}=. See docs/updates.md.')
+        given = [argument for argument, is_given in for_gradients.items() if is_given]
+        if given:
+            raise UsageError(f'exchange="updates" takes no {given[0]}=. See docs/updates.md.')
         if grace is not None:
             check_grace(grace)
         name = name or f"Distributed{type(optimizer).__name__}"

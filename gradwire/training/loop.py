@@ -68,12 +68,12 @@ class TrainingSummary(NamedTuple):
     """The median of the steps that this run took."""
     weights_sha256: List[str]
     input_wait_share: Optional[float]
-    """Of this run's steps, on the rank that waited longest."""
+    """The share of the steps' time that went to waiting for input, on the worst rank."""
     skipped_records: int
-    """That this run met. Each counts once, however many examples it has cost."""
+    """The bad records that this run met. Each counts once, however many examples it has cost."""
     skipped_examples: int
     read_examples: int
-    """By this run's ranks, with the skipped ones."""
+    """The examples that this run's ranks have read, with the skipped ones."""
     step_breakdown: Dict[str, float]
     """Seconds by phase. Empty after too few steps."""
     layers: Sequence[Layer] = ()
@@ -94,7 +94,7 @@ def train(
 
 
 class _RankSummary(NamedTuple):
-    """One rank's."""
+    """What one rank adds to the `TrainingSummary`."""
 
     weights_sha256: str
     wait_share: Optional[float]

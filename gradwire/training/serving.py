@@ -97,7 +97,8 @@ class ServingGraph:
         """Those of Estimator's export, which leaves out an output that cannot take the inputs."""
         outputs, alternatives = dict(self.spec.export_outputs), dict(self._alternatives)
         signatures = {}
-        for name in set(outputs) & set(alternatives) if self._pairs_by_name else ():
+        paired = set(outputs) & set(alternatives) if self._pairs_by_name else set()
+        for name in paired:
             inputs, output = alternatives.pop(name), outputs.pop(name)
             signatures.update(compat.signatures_for(inputs, {name: output}))
         signatures.update(compat.signatures_for(self.inputs, outputs, alternatives))
@@ -118,9 +119,10 @@ class ServingGraph:
 
     def _warn_of_python(self) -> None:
         ops = upstream(tensor.op for tensor in self.outputs.values())
-        for name in sorted(op.name for op in ops if "PyFunc" in op.type)[:1]:
+        calls = sorted(op.name for op in ops if "PyFunc" in op.type)
+        if calls:
             warnings.warn(
-                f"The op {name!r} calls Python, so no other process can run this export.",
+                f"The op {calls[0]!r} calls Python, so no other process can run this export.",
                 GradwireWarning,
                 stacklevel=2,
             )

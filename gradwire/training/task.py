@@ -136,12 +136,12 @@ class TrainedModel(abc.ABC):
     @property
     @abc.abstractmethod
     def members(self) -> Sequence["TrainedModel"]:
-        """Those of an ensemble, each by itself. A single model is its only member."""
+        """The models of an ensemble, each by itself. A single model lists itself."""
 
     @property
     @abc.abstractmethod
     def step(self) -> int:
-        """That of the checkpoint."""
+        """The step of the checkpoint."""
 
     @abc.abstractmethod
     def __call__(self, inputs: Any, signature: Optional[str] = None) -> Outputs:
