@@ -3,7 +3,7 @@
 from html import escape
 from typing import Any, List, Mapping
 
-from gradwire.benchmarks.link_steps import ALONE, PEERS, TOP_K
+from gradwire.benchmarks.exchanges import ALONE, PEERS, TOP_K
 
 JOBS, JOB_TOP_K, JOB_UPDATES = "jobs", TOP_K, "gradwire updates"
 """In a model's place, the real U-Net job beside PyTorch; and the two ways in which it runs."""

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
-from gradwire.benchmarks.codec_cost import SIDE, communicator
+from gradwire.benchmarks.codec import SIDE, communicator
 from gradwire.benchmarks.timing import median_seconds, print_table, print_target
 from gradwire.compression import registry
 

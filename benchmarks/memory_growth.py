@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Dict, List, Sequence
 
 from gradwire.benchmarks.timing import print_table, print_target
-from gradwire.benchmarks.watched_job import watched
+from gradwire.benchmarks.harness import watched
 
 STEPS, CHECKPOINT_EVERY = 10_000, 500
 SHOWN = (1000, 4000, 7000, 10_000)

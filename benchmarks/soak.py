@@ -11,7 +11,7 @@ from typing import Callable, Counter, List, Optional, Set, Tuple
 import psutil
 
 from gradwire.benchmarks.timing import print_table, print_target
-from gradwire.benchmarks.watched_job import WatchedJob, watched
+from gradwire.benchmarks.harness import WatchedJob, watched
 
 KILLS, KILLS_PER_RUN = 30, 3
 RANKS, STEPS, CHECKPOINT_EVERY = 3, 80, 4

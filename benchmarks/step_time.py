@@ -1,7 +1,7 @@
 """A training step of the tiny U-Net on two ranks of one host, with and without an exchange."""
 
 import gradwire.tensorflow as hvd
-from gradwire.benchmarks.link_steps import ALONE, TOP_K, measure
+from gradwire.benchmarks.exchanges import ALONE, TOP_K, measure
 from gradwire.benchmarks.timing import print_table, print_target
 
 

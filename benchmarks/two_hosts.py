@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Dict, Iterator, Optional, Sequence
 
 from gradwire.benchmarks import pytorch_peer
-from gradwire.benchmarks.watched_job import GRADWIRE, step_of_short_job
+from gradwire.benchmarks.harness import GRADWIRE, step_of_short_job
 from gradwire.errors import GradwireError
 from gradwire.launcher import run_ranks
 from gradwire.launcher.namespaces import EmulatedHosts, NamespacesUnavailableError, linked_hosts

@@ -27,15 +27,15 @@ class Benchmark(NamedTuple):
 
 ANY_RANKS = "allreduce"
 BENCHMARKS = {
-    "codec": Benchmark("codec_cost", "the cost of compressing"),
+    "codec": Benchmark("codec", "the cost of compressing"),
     "tensors": Benchmark("many_tensors", "that of many small tensors"),
     "step": Benchmark("step_time", "a U-Net step on two ranks of this host", [2]),
     "embeddings": Benchmark("embedding_step", "a step on a large table, beside Horovod's", [2]),
-    "links": Benchmark("slow_links", "steps over slow links, beside the peers", choices="models"),
-    "kernels": Benchmark("real_jobs", "real jobs' steps, beside PyTorch's", choices="models"),
+    "links": Benchmark("links", "steps over slow links, beside the peers", choices="models"),
+    "kernels": Benchmark("kernels", "real jobs' steps, beside PyTorch's", choices="models"),
     "convolutions": Benchmark("convolutions", "30 networks' layers, beside the stock kernels"),
-    "updates": Benchmark("fewest_bytes", "a step and its bytes under --sync updates, at 10 Mb/s"),
-    "dice": Benchmark("time_to_dice", "Dice against time at 10 Mb/s", data=_DAGM),
+    "updates": Benchmark("updates", "a step and its bytes under --sync updates, at 10 Mb/s"),
+    "dice": Benchmark("dice", "Dice against time at 10 Mb/s", data=_DAGM),
     "sharing": Benchmark(
         "shared_link", "images and gradients on one link of 1 Gb/s", data=_PHOTOGRAPHS
     ),
@@ -62,7 +62,7 @@ BENCHMARKS = {
     "memory": Benchmark("memory_growth", "memory over 10,000 steps"),
     "ratings": Benchmark("ratings_load", "loading 20 million ratings"),
     "crops": Benchmark("large_crops", "training crops from large photographs"),
-    "pipeline": Benchmark("pipeline_cost", "loading and moving images", [2, 4], _PHOTOGRAPHS),
+    "pipeline": Benchmark("pipeline", "loading and moving images", [2, 4], _PHOTOGRAPHS),
     "tuner": Benchmark("tuner_choice", "the tuner's choices", [2], _PHOTOGRAPHS),
 }
 BY_DEFAULT = ("codec", "tensors", "step", "holdup")

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from gradwire.benchmarks import link_chart
-from gradwire.benchmarks.link_steps import ALONE, PEERS, TOP_K
+from gradwire.benchmarks.exchanges import ALONE, PEERS, TOP_K
 
 
 @pytest.mark.parametrize("link, where", [("1 Gb/s", "two hosts"), ("shared memory", "one host")])

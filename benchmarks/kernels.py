@@ -12,7 +12,7 @@ from typing import Callable, Dict, List, Sequence
 
 from gradwire.benchmarks import pytorch_peer
 from gradwire.benchmarks.timing import print_table, print_target
-from gradwire.benchmarks.watched_job import GRADWIRE, step_of_short_job
+from gradwire.benchmarks.harness import GRADWIRE, step_of_short_job
 from gradwire.cc_ops import kernel_choice
 from gradwire.errors import UsageError
 

@@ -10,7 +10,7 @@ from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 from gradwire.benchmarks.link_chart import JOB_TOP_K, JOB_UPDATES, JOBS, NO_LINK, draw
 from gradwire.benchmarks.link_models import MODELS
-from gradwire.benchmarks.link_steps import ALONE, AUTO, DENSE, OURS, PEERS, STOCK, TOP_K
+from gradwire.benchmarks.exchanges import ALONE, AUTO, DENSE, OURS, PEERS, STOCK, TOP_K
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.benchmarks.two_hosts import TwoHosts, two_hosts
 from gradwire.errors import UsageError
@@ -33,7 +33,7 @@ def _measure(models: Sequence[str]) -> Figures:
         figures = {}
         for link, mbits in LINKS.items() if hosts.are_real else [(NO_LINK, None)]:
             print(f"Measuring: {link}", flush=True)
-            figures[link] = hosts.figures_of("link_steps", models, mbits)
+            figures[link] = hosts.figures_of("exchanges", models, mbits)
             if "unet" in models:
                 figures[link][JOBS] = _real_jobs(hosts, mbits)
         return figures

@@ -13,7 +13,7 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.benchmarks.link_models import unet
-from gradwire.benchmarks.link_steps import ALONE, Contender, take_turns
+from gradwire.benchmarks.exchanges import ALONE, Contender, take_turns
 from gradwire.benchmarks.timing import print_table, print_target
 from gradwire.benchmarks.two_hosts import two_hosts
 from gradwire.compression import grace_from_params
@@ -86,8 +86,8 @@ def main() -> None:
     with two_hosts() as hosts:
         if not hosts.are_real:
             raise SetupError("This benchmark counts the bytes on a link, so it needs one.")
-        slow = hosts.figures_of("fewest_bytes", [FLAT, *FEWER_BYTES], MBITS)
-        shared = hosts.figures_of("fewest_bytes", [FLAT, TWO_LEVELS], None, slots=2)
+        slow = hosts.figures_of("updates", [FLAT, *FEWER_BYTES], MBITS)
+        shared = hosts.figures_of("updates", [FLAT, TWO_LEVELS], None, slots=2)
     _print(f"A U-Net step on two hosts at {MBITS} Mb/s", slow)
     _print("On two hosts of two ranks, without a limit", shared)
     for name, least in FEWER_BYTES.items():

@@ -1,6 +1,6 @@
 """Times a training step under each exchange, side by side, over whatever joins the ranks.
 
-Run on all ranks as `-m gradwire.benchmarks.link_steps OUT.json MODEL ...`.
+Run on all ranks as `-m gradwire.benchmarks.exchanges OUT.json MODEL ...`.
 """
 
 import json
