@@ -1,1 +1,1 @@
-"""What `gradwire bench` runs. Each benchmark measures its baselines in the same run."""
+"""What `python run.py bench NAME` runs in a checkout. docs/benchmarks.md has the figures."""

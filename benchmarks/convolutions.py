@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterator, List, NamedTuple, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.benchmarks.timing import print_table, print_target
+from benchmarks.harness import print_table
 from gradwire.cc_ops.kernel_choice import ONEDNN, STOCK, describe_kernels, use_kernels
 from gradwire.models.classifiers import default_image_size
 from gradwire.models.slim_networks import SLIM_NETWORKS
@@ -99,8 +99,7 @@ def main() -> None:
         [[networks[layer], *map(str, layer), f"{shares[layer]:.2f}x"] for layer in slowest],
     )
     least, median, most = np.percentile(list(shares.values()), [0, 50, 100])
-    figure = f"{least:.2f}x to {most:.2f}x, and {median:.2f}x at the median"
-    print_target("no layer takes over 1.1x the stock kernels' time", figure, most <= 1.1)
+    print(f"All take from {least:.2f}x to {most:.2f}x, and {median:.2f}x at the median.")
 
 
 if __name__ == "__main__":

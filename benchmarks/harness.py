@@ -1,81 +1,55 @@
-"""Runs the command line as a child process, and finds its ranks and its progress from outside."""
+"""What the benchmarks share: running jobs and ranks, and printing what they have measured."""
 
-import contextlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import textwrap
 from pathlib import Path
-from typing import Any, Dict, Iterator, Sequence
+from typing import Any, Callable, Dict, Sequence
 
-import psutil
-
-from gradwire.errors import TrainingError
 from gradwire.jobs.stored import FIRST_UNET_RECIPE
+from gradwire.report.numbers import aligned
 from gradwire.runtime.environment import without_defaults
 
 GRADWIRE = (sys.executable, "-m", "gradwire")
-_RANK = "OMPI_COMM_WORLD_RANK"
+OUT = Path("runs", "bench")
 
-# About four seconds of steps, and as little as possible to evaluate after them.
-_SHORT = {
-    # PyTorch's step has this loss too, and clips nothing.
-    "unet": ("--steps", 80, "--set", *(f"{key}={to}" for key, to in FIRST_UNET_RECIPE.items())),
-    "allcnn": ("--steps", 80),
-    "flow": ("--steps", 150, "--set", "iw_images=0", "inversion_images=0", "report_samples=0"),
-    "ncf": ("--steps", 600),
-}
+# PyTorch's U-Net has this loss too, and clips nothing.
+UNET = ("--model", "unet", "--set", *(f"{key}={to}" for key, to in FIRST_UNET_RECIPE.items()))
 
 
-class WatchedJob:
-    def __init__(self, process: "subprocess.Popen[bytes]", model_dir: Path) -> None:
-        self._process, self.model_dir = process, model_dir
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
-
-    def ranks(self) -> Dict[int, psutil.Process]:
-        found = {}
-        with contextlib.suppress(psutil.Error):
-            for each in psutil.Process(self._process.pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error, KeyError):
-                    if "gradwire.jobs.__main__" in each.cmdline():
-                        found[int(each.environ()[_RANK])] = each
-        return found
-
-    def saved_step(self) -> int:
-        manifests = self.model_dir.glob("model.ckpt-*.ranks.json")
-        return max((int(path.name.split("-")[1].split(".")[0]) for path in manifests), default=0)
-
-    def result(self) -> Dict[str, Any]:
-        return dict(json.loads((self.model_dir / "result.json").read_text()))
+def run(*command: object) -> None:
+    words, environ = list(map(str, command)), without_defaults(os.environ)
+    subprocess.run(words, env=environ, stdout=subprocess.DEVNULL, check=True)
 
 
-@contextlib.contextmanager
-def watched(
-    model_dir: Path, *flags: object, command: Sequence[str] = GRADWIRE
-) -> Iterator[WatchedJob]:
-    """Waits for the job at the end of the block, and requires it to succeed."""
-    words = [*command, "--model-dir", model_dir, *flags]
-    log = model_dir.with_suffix(".log")
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            list(map(str, words)), stdout=output, stderr=output, env=without_defaults(os.environ)
-        )
-    try:
-        yield WatchedJob(process, model_dir)
-        if process.wait(timeout=1800) != 0:
-            raise TrainingError(f"The job ended with {process.returncode}:\n{log.read_text()}")
-    finally:
-        process.kill()
-
-
-def step_of_short_job(command: Sequence[str], model: str, *flags: str) -> float:
-    """The `step_seconds` of a model's default job, which `command` starts."""
+def train(*command: object) -> Dict[str, Any]:
+    """Runs a new job. Returns its result.json, and the `evaluations` of its history.json."""
     with tempfile.TemporaryDirectory() as folder:
-        words = "--model", model, *_SHORT[model], *flags
-        with watched(Path(folder, "job"), *words, command=command) as job:
-            pass
-        return float(job.result()["step_seconds"])
+        run(*command, "--model-dir", folder)
+        result = json.loads(Path(folder, "result.json").read_text())
+        history = json.loads(Path(folder, "history.json").read_text())
+    return {**result, "evaluations": history["evaluations"]}
+
+
+def time_exchanges(launch: Sequence[str], model: str, names: Sequence[str]) -> Dict[str, Any]:
+    """Has the command `launch` run exchanges.py, and returns its figures by contender."""
+    with tempfile.NamedTemporaryFile() as out:
+        run(*launch, "-m", "benchmarks.exchanges", out.name, model, *names)
+        return dict(json.load(out))
+
+
+def spread(values: Sequence[float], middle: Callable[..., float], digits: int) -> str:
+    return f"{middle(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    print(f"\n{title}\n\n{textwrap.indent(aligned([header, *rows]), '  ')}\n", flush=True)
+
+
+def save_chart(figure: Any, name: str) -> None:
+    OUT.mkdir(parents=True, exist_ok=True)
+    figure.savefig(OUT / name, bbox_inches="tight")
+    print(f"Chart: {OUT.absolute() / name}")

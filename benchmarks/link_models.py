@@ -14,35 +14,35 @@ from gradwire.models.segmentation_losses import LOSSES
 _USERS, _ITEMS = 6040, 3706  # As in MovieLens 1M.
 
 
-class Model(NamedTuple):
+class TimedModel(NamedTuple):
     loss: tf.Tensor
     optimizer: tf.train.Optimizer
     feed: Callable[[np.random.RandomState], Dict[tf.Tensor, Any]]
 
 
-def dense_layers() -> Model:
-    """4 dense layers of 1024, batch 32, Adam"""
+def dense_layers() -> TimedModel:
+    """Four of 1,024, and a batch of 32."""
     inputs = features = tf.placeholder(tf.float32, [32, 1024])
     for _ in range(4):
         features = tf.layers.dense(features, 1024, tf.nn.relu)
     loss = tf.reduce_mean((features - tf.abs(inputs)) ** 2)
-    return Model(
+    return TimedModel(
         loss, tf.train.AdamOptimizer(1e-4), lambda random: {inputs: random.randn(32, 1024)}
     )
 
 
-def unet() -> Model:
-    """the tiny U-Net, two 64x64 crops, RMSProp"""
+def unet() -> TimedModel:
+    """The tiny one, on two 64 x 64 crops."""
     shape = (2, 64, 64, 1)
     images = tf.placeholder(tf.float32, shape)
     _, logits = UNet_v1().build_model(images)
     loss = LOSSES["adaptive_loss"](logits, tf.cast(images > 0.9, tf.float32))
     optimizer = tf.train.RMSPropOptimizer(1e-4, 0.9, 0.8, centered=True)
-    return Model(loss, optimizer, lambda random: {images: random.uniform(-1, 1, shape)})
+    return TimedModel(loss, optimizer, lambda random: {images: random.uniform(-1, 1, shape)})
 
 
-def ncf() -> Model:
-    """NCF with 32 factors, 6,040 users and 3,706 items, batch 4096, Adam"""
+def ncf() -> TimedModel:
+    """With 32 factors, and a batch of 4,096."""
     users, items = (tf.placeholder(tf.int64, [4096]) for _ in range(2))
     network = NeuMF(_USERS, _ITEMS, 32, [64, 32, 16], 0.0, FLOAT32, True)
     logits = tf.reshape(
@@ -54,7 +54,7 @@ def ncf() -> Model:
     def feed(random: np.random.RandomState) -> Dict[tf.Tensor, Any]:
         return {users: random.randint(_USERS, size=4096), items: random.randint(_ITEMS, size=4096)}
 
-    return Model(loss, tf.train.AdamOptimizer(0.002), feed)
+    return TimedModel(loss, tf.train.AdamOptimizer(0.002), feed)
 
 
 MODELS = {"dense": dense_layers, "unet": unet, "ncf": ncf}

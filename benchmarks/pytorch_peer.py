@@ -1,7 +1,4 @@
-"""Installs PyTorch beside the stack, for benchmarks alone, and runs pytorch_steps.py with it.
-
-The command line imports this module, so it needs no stack.
-"""
+"""Installs PyTorch beside the stack, for benchmarks alone, and runs pytorch_steps.py with it."""
 
 import json
 import os
@@ -9,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Dict, Optional, Sequence
+from typing import Dict, Optional
 
 from gradwire.errors import GradwireError, SetupError
 from gradwire.files import gradwire_home
@@ -17,34 +14,45 @@ from gradwire.launcher.namespaces import INTERFACE, EmulatedHosts
 from gradwire.stack.installation import Installation, InstallStage
 
 VERSION = "2.13.0"
-HOOKS = ("dense", "fp16", "PowerSGD")
 
 _SCRIPT = Path(__file__).with_name("pytorch_steps.py")
-# What gradwire does for its own ranks.
-_ALLOCATOR = {f"MALLOC_{name}_THRESHOLD_": str(2**30) for name in ("TRIM", "MMAP")}
+_PREFIX = gradwire_home().resolve() / f"pytorch-{VERSION}" / "env"
+_PYTHON = str(_PREFIX / "bin" / "python")
+# The stack's Python is too old for PyTorch, so `bench` says which one has started it.
+_HOST_PYTHON = os.environ.get("GRADWIRE_HOST_PYTHON", sys.executable)
+# The thresholds are those that gradwire gives its own ranks.
+_ENVIRON = {
+    **{name: value for name, value in os.environ.items() if "PYTHON" not in name},
+    **{f"MALLOC_{name}_THRESHOLD_": str(2**30) for name in ("TRIM", "MMAP")},
+}
+
+_COMMANDS = [
+    [_HOST_PYTHON, "-m", "venv", str(_PREFIX)],
+    [_PYTHON, "-m", "pip", "install", f"torch=={VERSION}", "numpy"],
+]
+# PyPI's build brings CUDA along.
+_STAGE = InstallStage("PyTorch", _COMMANDS, _ENVIRON, clears=[_PREFIX], needs_bytes=8 * 10**9)
+_INSTALLATION = Installation(_PREFIX.parent, [_STAGE])
 
 
-def ensure_pytorch() -> None:
-    """With the host's Python, since the stack's is too old. A failure leaves PyTorch out."""
+def install() -> None:
     try:
-        _installation().complete(f"Installing PyTorch {VERSION} for this benchmark, once.")
+        _INSTALLATION.complete(f"Installing PyTorch {VERSION} for this benchmark, once.")
     except SetupError as error:
         print(f"{error}\nSo PyTorch is not measured.", file=sys.stderr)
 
 
-def step_seconds(
-    hooks: Sequence[str], hosts: Optional[EmulatedHosts], ranks: int
-) -> Dict[str, float]:
-    """By hook, with one rank on each host, or else all on this one. Empty without PyTorch."""
-    if not _installation().is_complete():
+def step_seconds(hosts: Optional[EmulatedHosts]) -> Dict[str, float]:
+    """Of each hook with a rank on each host, or else of one process. Empty without PyTorch."""
+    if not _INSTALLATION.is_complete():
         return {}
-    environ = {name: value for name, value in os.environ.items() if "PYTHON" not in name}
-    environ.update(_ALLOCATOR, GLOO_SOCKET_IFNAME=INTERFACE if hosts else "lo")
+    ranks, processes = len(hosts.names) if hosts else 1, []
+    environ = {**_ENVIRON, "GLOO_SOCKET_IFNAME": INTERFACE}
     with tempfile.TemporaryDirectory() as folder:
-        out, processes = Path(folder, "seconds.json"), []
+        out = Path(folder, "seconds.json")
         try:
             for rank in range(ranks):
-                words = [_python(), "-I", "-W", "ignore", _SCRIPT, out, rank, ranks, *hooks]
+                words = [_PYTHON, "-I", "-W", "ignore", _SCRIPT, out, rank, ranks]
                 command = hosts.command(rank, *words) if hosts else list(map(str, words))
                 processes.append(subprocess.Popen(command, env=environ))
             if any(process.wait(timeout=900) for process in processes):
@@ -53,18 +61,3 @@ def step_seconds(
             for process in processes:
                 process.kill()
         return dict(json.loads(out.read_text()))
-
-
-def _python() -> Path:
-    return Path(os.path.realpath(gradwire_home()), f"pytorch-{VERSION}", "env", "bin", "python")
-
-
-def _installation() -> Installation:
-    prefix = _python().parents[1]
-    commands = [
-        [sys.executable, "-m", "venv", str(prefix)],
-        [str(_python()), "-m", "pip", "install", f"torch=={VERSION}", "numpy"],
-    ]
-    # PyPI's build brings CUDA along.
-    step = InstallStage("PyTorch", commands, os.environ, clears=[prefix], needs_bytes=8 * 10**9)
-    return Installation(prefix.parent, [step])

@@ -1,7 +1,7 @@
 """The default U-Net job's step in PyTorch: its network, loss, weight decay and optimizer.
 
 A script for the Python that has PyTorch, which has no gradwire. Each rank runs
-`pytorch_steps.py OUT.json RANK RANKS HOOK ...`, and the first writes each hook's median step.
+`pytorch_steps.py OUT.json RANK RANKS`, and the first writes each hook's median step.
 Its batches are ready before the step, so it does less than the job.
 """
 
@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 from pathlib import Path
-from typing import Any, Dict, List
+from typing import Any
 
 import torch
 from torch import distributed, nn
@@ -94,15 +94,16 @@ def _slowest(seconds: float) -> float:
     return float(value)
 
 
-def main(out: Path, rank: int, ranks: int, hooks: List[str]) -> None:
+def main(out: Path, rank: int, ranks: int) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # As TensorFlow's threads do.
     if ranks > 1:
         store = out.with_name("rendezvous").as_uri()
         distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
     layouts = torch.channels_last, torch.contiguous_format
-    seconds: Dict[str, float] = {
-        hook: min(_median_step(hook, layout) for layout in layouts) for hook in hooks
+    hooks = ("dense", "fp16", "PowerSGD") if ranks > 1 else ("alone",)
+    seconds = {
+        f"PyTorch {hook}": min(_median_step(hook, layout) for layout in layouts) for hook in hooks
     }
     if rank == 0:
         out.write_text(json.dumps(seconds))
@@ -111,4 +112,4 @@ def main(out: Path, rank: int, ranks: int, hooks: List[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

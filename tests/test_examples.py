@@ -9,7 +9,7 @@ import struct
 import numpy as np
 import pytest
 
-from gradwire.cli import bench, config, main
+from gradwire.cli import config, main
 from gradwire.errors import UsageError
 from tests.processes import wait_until
 from tests.ranks import CHECKOUT, finish, launch, start_cli
@@ -83,10 +83,7 @@ def commands_in(text):
 def test_every_documented_command_parses(monkeypatch):
     monkeypatch.chdir(CHECKOUT)
     monkeypatch.setattr(config, "fill_in", lambda *_: None)
-    monkeypatch.setattr(bench, "run_ranks", lambda *_: 0)
-    monkeypatch.setattr(bench, "ensure_pytorch", lambda: None)
-    monkeypatch.setattr(bench, "run_in_stack", lambda *_: 0)
-    for name in set(main.COMMANDS) - {"bench"}:
+    for name in main.COMMANDS:
         monkeypatch.setitem(main.COMMANDS, name, main.COMMANDS[name]._replace(run=lambda _: 0))
     commands = [words for page in PAGES for words in commands_in(page.read_text())]
     assert len(commands) > 50

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Callable, List, NamedTuple, NoReturn, Optional, Sequence
 
 from gradwire import __version__
-from gradwire.cli import bench, config, flags, tools, trained, training
+from gradwire.cli import config, flags, tools, trained, training
 from gradwire.errors import GradwireError, UsageError, did_you_mean
 from gradwire.files import reporting_storage_errors
 from gradwire.runtime.failure import end_rank
@@ -37,7 +37,7 @@ COMMANDS = {
     "launch": Command(tools.add_launch, tools.launch),
     "setup": Command(tools.add_setup, tools.setup),
     "doctor": Command(flags.add_ranks, tools.doctor),
-    "bench": Command(bench.add_bench, bench.bench),
+    "bench": Command(tools.add_bench, tools.bench),
     "test": Command(tools.add_test, tools.test, passes_arguments_on=True),
 }
 DEFAULT_COMMAND = "train"

@@ -9,11 +9,19 @@ from typing import List
 
 from gradwire.cli import flags, values
 from gradwire.errors import UsageError
+from gradwire.files import user_path
 from gradwire.launcher import run_ranks
 from gradwire.runtime.placement import find_placement
 from gradwire.stack import ensure_stack, run_in_stack
 from gradwire.stack.choice import own_stack_fault
 from gradwire.stack.private import choose_stack
+
+# Each is a module of benchmarks/, with the data that it needs.
+_BENCHMARKS = {
+    **dict.fromkeys(["codec", "convolutions", "kernels", "links", "updates"]),
+    "dice": "--data DIR, with a class of DAGM 2007",
+    "pipeline": "--data DIR, with JPEG photographs in class folders",
+}
 
 
 def add_launch(parser: argparse.ArgumentParser) -> None:
@@ -55,7 +63,9 @@ def launch(args: argparse.Namespace) -> int:
         is_python = program[0].startswith("python")
         hint = " Give the script alone: the stack has its own Python." if is_python else ""
         raise UsageError(f"{program[0]}: no such script.{hint}")
-    python_args = [*_with_kernels(args), *_compressing(args), *["-m"] * args.is_module, *program]
+    if args.is_module:
+        program = ["-m", *program]
+    python_args = [*_with_kernels(args), *_compressing(args), *program]
     return run_ranks(python_args, args.np, flags.job_options(args))
 
 
@@ -137,16 +147,39 @@ def doctor(args: argparse.Namespace) -> int:
     return run_ranks(["-m", "gradwire.jobs.doctor"], args.np, flags.job_options(args))
 
 
+def add_bench(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", choices=list(_BENCHMARKS), default="codec")
+    parser.add_argument("--data", metavar="DIR", help="for dice and pipeline")
+
+
+def bench(args: argparse.Namespace) -> int:
+    """Runs one of a checkout's benchmarks, which docs/benchmarks.md describes."""
+    needed = _BENCHMARKS[args.name]
+    if bool(needed) != bool(args.data):
+        raise UsageError(f"bench {args.name} takes {needed or 'no --data'}.")
+    data = [os.path.abspath(user_path(args.data))] if needed else []
+    os.chdir(_checkout("bench"))
+    os.environ["GRADWIRE_HOST_PYTHON"] = sys.executable
+    return run_in_stack(["-m", f"benchmarks.{args.name}", *data], dev=True)
+
+
 def add_test(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [pytest argument ...]"
 
 
 def test(args: argparse.Namespace) -> int:
     """Runs the tests of a checkout. Further arguments go to pytest."""
-    checkout = Path(__file__).resolve().parents[2]
-    if not (checkout / "run.py").exists() or not (checkout / "tests").is_dir():
-        raise UsageError("The tests are not installed. Run `python run.py test` in a checkout.")
-    here = Path.cwd()
+    checkout, here = _checkout("test"), Path.cwd()
     if checkout not in (here, *here.parents):
         os.chdir(checkout)
     return run_in_stack(["-m", "pytest", *args.others], dev=True)
+
+
+def _checkout(command: str) -> Path:
+    folder = Path(__file__).resolve().parents[2]
+    if not (folder / "run.py").exists() or not (folder / "tests").is_dir():
+        raise UsageError(
+            f"The tests and benchmarks are not installed. Run `python run.py {command}` in a "
+            "checkout."
+        )
+    return folder

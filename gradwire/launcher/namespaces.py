@@ -211,8 +211,7 @@ def linked_hosts(
     mbits: Optional[float] = None,
     private: Sequence[Path] = (),
     as_user: Optional[bool] = None,
-    one_core_each: bool = False,
-    shares_cores: bool = False,
+    cores_each: int = 0,
 ) -> Iterator[EmulatedHosts]:
     """Makes hosts named host0, host1, ..., and at the end kills what still runs on them.
 
@@ -222,8 +221,7 @@ def linked_hosts(
         private: folders that differ from host to host. What host1 sees as `folder` is
             `folder/host1` from outside.
         as_user: whether to work in a user namespace. By default, all but root do.
-        one_core_each: whether a host has a core of its own, or sees all of the machine's.
-        shares_cores: whether each host has an equal share of the cores, and at least one.
+        cores_each: how many cores a host is held to. With 0, it sees all of the machine's.
 
     Raises:
         NamespacesUnavailableError: a tool, a kernel feature or the rights are lacking.
@@ -231,12 +229,8 @@ def linked_hosts(
     for tool in _TOOLS:
         _tool(tool)
     folder = Path(tempfile.mkdtemp(prefix="gradwire-hosts-"))
-    cores_each = (
-        max(1, len(os.sched_getaffinity(0)) // count) if shares_cores else int(one_core_each)
-    )
-    hosts = EmulatedHosts(
-        count, folder, os.geteuid() != 0 if as_user is None else as_user, cores_each
-    )
+    as_user = os.geteuid() != 0 if as_user is None else as_user
+    hosts = EmulatedHosts(count, folder, as_user, cores_each)
     try:
         hosts._build(private)
         if mbits is not None:

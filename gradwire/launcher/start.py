@@ -91,7 +91,8 @@ def _run_on_emulated_hosts(
         )
     # The hosts have no route to a download.
     ensure_stack(not is_our_program(python_args), requirements=options.requirements)
-    with linked_hosts(count, options.emulated_link, shares_cores=True) as hosts:
+    cores_each = max(1, len(os.sched_getaffinity(0)) // count)
+    with linked_hosts(count, options.emulated_link, cores_each=cores_each) as hosts:
         slots = [(name, len(range(at, ranks, count))) for at, name in enumerate(hosts.names)]
         inner = options._replace(hosts=(), emulated_link=None, link_hosts=None)
         request = json.dumps([python_args, slots, inner])

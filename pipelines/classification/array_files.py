@@ -14,10 +14,11 @@ from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
 from gradwire.pipelines.classification.arrays import ArrayImages
 from gradwire.pipelines.classification.values import square_shape
-from gradwire.pipelines.io import binary_files, mnist
+from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.io.binary_files import FileArray
 
 _IDX_NAME = re.compile(r"(images|labels)[-._]idx[0-9]", re.IGNORECASE)
+_IDX_OF_BYTES = b"\0\0\x08"
 _ZIP_START = b"PK\x03\x04"
 _ZIP_ENTRY = struct.Struct("<26xHH")  # Ends in the lengths of the name and the extra field.
 _ROLES = {
@@ -87,7 +88,9 @@ def _found(kind: str, found: Dict[str, ArrayImages]) -> splits.DatasetIndex:
 
 
 def _idx_axes(start: bytes) -> int:
-    return mnist.idx_axes(binary_files.inflated_head(start) or start)
+    """The number of axes of an idx file of bytes that starts so. 0 for any other file."""
+    start = binary_files.inflated_head(start) or start
+    return start[3] if len(start) > 3 and start.startswith(_IDX_OF_BYTES) else 0
 
 
 def _idx_stem(path: Path) -> str:
@@ -97,7 +100,14 @@ def _idx_stem(path: Path) -> str:
 def _open_idx(path: Path) -> FileArray:
     is_packed = binary_files.inflated_head(binary_files.head(path)) is not None
     plain = binary_files.inflated(path) if is_packed else path
-    offset, shape = mnist.idx_layout(binary_files.head(plain), plain.stat().st_size, path)
+    start, fault = binary_files.head(plain), f"{path} is not a whole idx file of bytes"
+    axes = _idx_axes(start)
+    offset = 4 * (1 + axes)
+    if not axes or len(start) < offset:
+        raise DataError(f"{fault}: it does not start like one.")
+    shape, size = struct.unpack_from(f">{axes}I", start, 4), plain.stat().st_size - offset
+    if size != functools.reduce(operator.mul, shape):
+        raise DataError(f"{fault}: it has {size:,} bytes for an array of shape {list(shape)}.")
     return FileArray(plain, offset, np.uint8, shape, str(path))
 
 

@@ -1,6 +1,6 @@
 """The layers that `bench convolutions` times."""
 
-from gradwire.benchmarks.convolutions import Layer, image_layers, text_and_sound_layers
+from benchmarks.convolutions import Layer, image_layers, text_and_sound_layers
 
 
 def test_layers_are_read_from_a_networks_graph():

@@ -241,7 +241,7 @@ def test_doctor_measures_each_direction_of_the_link(hosts):
 def test_hosts_vanish_when_their_maker_is_killed():
     maker = """if True:
         import subprocess, time
-        from gradwire.benchmarks.namespaces import linked_hosts
+        from gradwire.launcher.namespaces import linked_hosts
         with linked_hosts(3, as_user=True) as hosts:
             subprocess.run(hosts.command(0, hosts.agent, "host2", "sleep 600 >/dev/null 2>&1 &"))
             print(hosts.agent, *hosts.processes(2), flush=True)

@@ -14,7 +14,7 @@ def test_it_resumes_to_the_weights_of_one_host(tmp_path):
     private, flags = tmp_path / "private", (*WAVES[:2], "--compressor", "topk", "--model-dir")
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        with linked_hosts(2, private=[private], one_core_each=True) as hosts:
+        with linked_hosts(2, private=[private], cores_each=1) as hosts:
             for steps in (3, 6):
                 command = hosts.gradwire(*flags, private / "job", "--steps", steps)
                 environ = {**os.environ, **ONE_THREAD}

@@ -28,7 +28,6 @@ noting.StackFrame = traceback.FrameSummary
 noting.extract_stack = lambda *_: traceback.extract_stack()
 import horovod, numpy, gradwire, grace_dl.tensorflow
 names = [each.name for each in pkgutil.walk_packages(gradwire.__path__, "gradwire.")]
-names = [name for name in names if not name.startswith("gradwire.benchmarks")]
 for name in names:
     importlib.import_module(name)
 print(sys.version[:3], numpy.__version__[:4], horovod.__version__, len(names) > 200)
