@@ -1,5 +1,0 @@
-"""GRACE's path to `Broadcast`."""
-
-from gradwire.compression import Broadcast
-
-__all__ = ["Broadcast"]

@@ -1,5 +1,0 @@
-"""GRACE's path to `EFSignSGDCompressor`."""
-
-from gradwire.compression import EFSignSGDCompressor
-
-__all__ = ["EFSignSGDCompressor"]

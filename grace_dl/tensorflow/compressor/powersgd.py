@@ -1,5 +1,0 @@
-"""GRACE's path to `PowerSGDCompressor`."""
-
-from gradwire.compression import PowerSGDCompressor
-
-__all__ = ["PowerSGDCompressor"]

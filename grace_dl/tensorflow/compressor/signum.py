@@ -1,5 +1,0 @@
-"""GRACE's path to `SignumCompressor`."""
-
-from gradwire.compression import SignumCompressor
-
-__all__ = ["SignumCompressor"]

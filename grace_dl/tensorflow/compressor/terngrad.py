@@ -1,5 +1,0 @@
-"""GRACE's path to `TernGradCompressor`."""
-
-from gradwire.compression import TernGradCompressor
-
-__all__ = ["TernGradCompressor"]

@@ -1,5 +1,0 @@
-"""GRACE's path to `EFSignSGDMemory`."""
-
-from gradwire.compression import EFSignSGDMemory
-
-__all__ = ["EFSignSGDMemory"]

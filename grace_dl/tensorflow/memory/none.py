@@ -1,5 +1,0 @@
-"""GRACE's path to `NoneMemory`."""
-
-from gradwire.compression import NoneMemory
-
-__all__ = ["NoneMemory"]
