@@ -51,7 +51,7 @@ class StorageError(TrainingError):
 
 @contextlib.contextmanager
 def reporting_storage_errors(default_place: object) -> Iterator[None]:
-    """Makes one message of what the system refuses."""
+    """Turns an `OSError` into a `StorageError` that names the file, or else `default_place`."""
     try:
         yield
     except OSError as error:
@@ -68,7 +68,7 @@ def user_path(path: Union[str, "os.PathLike[str]"]) -> Path:
 
 def as_argument(path: object) -> str:
     """A path as it must be typed after a flag."""
-    return shlex.quote("./" * str(path).startswith(("-", "~")) + str(path))
+    return shlex.quote(f"./{path}" if str(path).startswith(("-", "~")) else str(path))
 
 
 def paths_matching(pattern: Path) -> List[Path]:
@@ -93,24 +93,29 @@ def gradwire_home() -> Path:
     return user_path(os.environ.get("GRADWIRE_HOME") or "~/.cache/gradwire").absolute()
 
 
-@contextlib.contextmanager
-def file_lock(path: Path, on_wait: Optional[Callable[[], None]] = None) -> Iterator[None]:
-    """Holds an exclusive lock, which the kernel releases if the holder dies.
+def try_lock(descriptor: int, folder: Path) -> bool:
+    """Takes a file's lock, or returns False if another holds it. It ends with its holder.
 
-    `on_wait` is called once before blocking on another holder, and may raise instead. Where the
-    file system has no locks, as on some Lustre and NFS mounts, this warns and goes on.
+    Where the file system has no locks, as on some Lustre and NFS mounts, this warns and goes on.
     """
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        message = f"{folder} cannot be locked ({error.strerror}), so keep other jobs out."
+        warnings.warn(message, GradwireWarning, stacklevel=2)
+    return True
+
+
+@contextlib.contextmanager
+def file_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Holds an exclusive lock. `on_wait` is called once before blocking on another holder."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as handle:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if on_wait:
-                on_wait()
+        if not try_lock(handle.fileno(), path.parent):
+            on_wait()
             fcntl.flock(handle, fcntl.LOCK_EX)
-        except OSError as error:
-            message = f"{path.parent} cannot be locked ({error.strerror}), so keep other jobs out."
-            warnings.warn(message, GradwireWarning, stacklevel=3)
         yield
 
 
@@ -170,7 +175,7 @@ class MalformedFile(DataError):
 
 @contextlib.contextmanager
 def parsing(path: Path) -> Iterator[None]:
-    """For code that takes a stored file's fields to be what its format says."""
+    """Turns the errors that missing or mistyped fields cause into a `MalformedFile`."""
     try:
         yield
     except UsageError:

@@ -1,4 +1,4 @@
-"""Turns a user's file into text and cells, for every reader, with the standard library alone."""
+"""Turns a user's file into text and cells, for every reader."""
 
 import codecs
 import csv
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Dict, List, NamedTuple, Sequence
 
 from gradwire.errors import DataError
+from gradwire.lazy import import_needed
 
 MIB = 1 << 20
 ONE_CHARACTER = "\x1f"  # Stands in for `::`, since parsers take no longer separator.
@@ -16,8 +17,6 @@ _BYTE_ORDER_MARKS = {
     "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     "UTF-8": (codecs.BOM_UTF8,),
 }
-# A word in another alphabet, or a file that ends inside a character of UTF-8.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2-\xc5]\Z|[\xe0-\xf4][\x80-\xbf]{1,2}\Z")
 
 
 class Text(NamedTuple):
@@ -27,7 +26,7 @@ class Text(NamedTuple):
     encoding: str
 
     def notes(self, path: Path) -> List[str]:
-        return [f"{path.name} is read as {self.encoding}"] * (self.encoding != "UTF-8")
+        return [] if self.encoding == "UTF-8" else [f"{path.name} is read as {self.encoding}"]
 
 
 def read_text(
@@ -37,18 +36,21 @@ def read_text(
     errors: str = "strict",
     has_lines: bool = True,
 ) -> Text:
-    """By its byte-order mark, else `encoding`, else as UTF-8 or, if none of it is, Windows-1252.
+    """Decodes a file by its byte-order mark, else as `encoding`, else as UTF-8 or Windows-1252.
 
-    An `encoding` of "auto" names none, but tells the user of a refusal that the setting exists.
-    Unless it `has_lines`, as JSON has not, a line may be as long as the file.
+    Args:
+        encoding: "auto" names none, but has a refusal mention the setting `encoding`.
+        errors: as for `bytes.decode`. Only "strict" may need a package, so the launcher avoids it.
+        has_lines: whether to limit the length of a line. A JSON file may be a single one.
     """
     data = _read_bytes(path, most_bytes, has_lines)
     marked = [name for name, marks in _BYTE_ORDER_MARKS.items() if data.startswith(marks)]
-    named = marked[0] if marked else encoding if encoding != "auto" else ""
-    name = named or "UTF-8"
-    if not named and errors == "strict" and not data.isascii():
-        has_utf8 = not data.decode(name, "ignore").isascii()
-        name = name if has_utf8 or _NOT_WESTERN.search(data) else "Windows-1252"
+    if marked:
+        name = marked[0]
+    elif encoding not in ("", "auto"):
+        name = encoding
+    else:
+        name = "Windows-1252" if errors == "strict" and _is_windows_1252(data) else "UTF-8"
     remedy = "name that with `--set encoding=NAME`" if encoding else "save it as UTF-8"
     remedy = f"If the whole file is text in another encoding, {remedy}."
     try:
@@ -82,6 +84,14 @@ def split_rows(path: Path, lines: Sequence[str], separator: str, quoted: bool = 
             cells.pop()
         rows[number] = [cell.strip() for cell in cells]
     return {number: cells for number, cells in rows.items() if cells}
+
+
+def _is_windows_1252(data: bytearray) -> bool:
+    # With even one character of UTF-8, any other byte is damage, and is refused.
+    if data.isascii() or not data.decode("UTF-8", "ignore").isascii():
+        return False
+    detector = import_needed("charset_normalizer", "Reading text that is not UTF-8")
+    return bool(detector.from_bytes(data, cp_isolation=["cp1252"], preemptive_behaviour=False))
 
 
 def _read_bytes(path: Path, most_bytes: int, has_lines: bool) -> bytearray:

@@ -1,6 +1,6 @@
 """GRACE's base classes and modules. Importing this adds `grace=` to Horovod's functions, in memory.
 
-GRACE has a module for each part, such as `compressor.topk`, named by its key in `grace_from_params`.
+Each part has a module, such as `compressor.topk`, named by its key in `grace_from_params`.
 """
 
 import sys

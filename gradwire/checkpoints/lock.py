@@ -1,15 +1,14 @@
 """Keeps a second job out of a model directory. The kernel frees the lock of a job that dies."""
 
 import errno
-import fcntl
 import os
 import time
-import warnings
 import weakref
 from pathlib import Path
 from typing import Optional, Tuple
 
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError
+from gradwire.files import try_lock
 
 FILE_NAME = "lock"
 
@@ -44,22 +43,11 @@ def acquire(directory: Path) -> Optional[Lock]:
     status = os.fstat(lock.descriptor)
     identity = status.st_dev, status.st_ino
     held = _held.get(identity)
-    if held is None:
-        _wait_for(lock, directory)
-        held = _held[identity] = lock
-    return held
-
-
-def _wait_for(lock: Lock, directory: Path) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        try:
-            fcntl.flock(lock.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return
-        except BlockingIOError:
-            time.sleep(_POLL_SECONDS)
-        except OSError as error:
-            message = f"{directory} cannot be locked ({error.strerror}), so keep other jobs out."
-            warnings.warn(message, GradwireWarning, stacklevel=2)
-            return
-    raise UsageError(f"Another job is training in {directory}. Use another model directory.")
+    while held is None and not try_lock(lock.descriptor, directory):
+        if time.monotonic() > deadline:
+            raise UsageError(
+                f"Another job is training in {directory}. Use another model directory."
+            )
+        time.sleep(_POLL_SECONDS)
+    return _held.setdefault(identity, lock)

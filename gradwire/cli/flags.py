@@ -14,9 +14,10 @@ from gradwire.jobs.comparison import Row
 from gradwire.jobs.request import AUTO, JobFlags, LayoutFlags, Request, filled
 from gradwire.launcher import JobOptions, read_hosts
 from gradwire.launcher.options import FREEZE_SECONDS, STOP_SECONDS
-from gradwire.pipelines.io.downloads import locate
+from gradwire.pipelines.io import downloads
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 from gradwire.pipelines.layout import ARRANGEMENTS, DELIVERIES
+from gradwire.stack import run_in_stack
 from gradwire.user_code import is_reference
 
 Group = Any
@@ -292,7 +293,11 @@ def data_path(args: argparse.Namespace) -> Optional[str]:
     data: Optional[str] = getattr(args, "data", None)
     if data is None or is_address(data) and getattr(args, "model", None) not in (None, *TASKS):
         return data  # An address is for a user's model to open.
-    path = locate(data)
+    if downloads.needs_download(data):  # That takes the stack's packages.
+        code = run_in_stack(["-m", downloads.__name__, data])
+        if code != 0:
+            raise SystemExit(code)
+    path = downloads.locate(data)
     if not data or not names_something(path):
         cause = "the pattern matches no file" if glob.has_magic(data) else "no such file or folder"
         raise UsageError(f"--data {data}: {cause}.")

@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any, Iterator, List, Mapping, Optional, Sequence
 
+from tqdm import tqdm
+
 from gradwire.compression.engine.traffic import ring_share
 from gradwire.errors import GradwireWarning
 from gradwire.report.numbers import format_bytes
@@ -39,7 +41,7 @@ class Console:
     def __init__(self, rank: int, ranks: int) -> None:
         self.speaks = rank == 0
         self.ranks = ranks
-        """That exchange gradients."""
+        """How many ranks exchange gradients."""
         self._skips = 0
         self._columns = int(os.environ.get("GRADWIRE_TERMINAL_COLUMNS") or 0)
         self._shown_at = 0.0
@@ -72,7 +74,7 @@ class Console:
             self.log(f"warning: {text}")
 
     def keep_log(self, model_dir: Optional[Path]) -> None:
-        """Adds what has been said, and what will be, to the folder's log. None ends that."""
+        """Writes all output, past and future, to the folder's log. None stops logging."""
         self._log = model_dir and model_dir / LOG_NAME
         self.log("")
 
@@ -92,7 +94,7 @@ class Console:
 
     @contextlib.contextmanager
     def table_after(self, rows: Mapping[str, Any], **files: Path) -> Iterator[None]:
-        """Around the writing of `files`. If the disk refuses them, `rows` are still printed."""
+        """Prints `rows` after the block, also if it fails, and lists `files` if it has not."""
         try:
             yield
             rows = {**rows, **files}
@@ -106,7 +108,7 @@ class Console:
             self.warn(f"skipped {len(skipped)} records in all.")
 
     def on_skip(self, message: str) -> None:
-        """Speaks on any rank, since only the one that loads a record knows its fault."""
+        """Warns of a skipped record on any rank, since only the rank that loads it knows why."""
         self._skips += 1
         if self._skips <= _LISTED_RECORDS:
             self._end_bar()
@@ -125,38 +127,34 @@ class Console:
             describe_saving(recent, self.ranks),
         ]
         if last_step:
-            minutes, seconds = divmod(round((last_step - point.step) * recent.step_seconds), 60)
-            figures.append(f"{minutes}:{seconds:02} left")
-        self._show(point.step, last_step, figures)
+            left = tqdm.format_interval((last_step - point.step) * recent.step_seconds)
+            figures.append(f"{left} left")
+        self._show(point.step, last_step, "  ".join(figures))
 
     def on_progress(self, verb: str, done: int, total: int) -> None:
-        """For work that is usually over too soon to deserve a line."""
+        """Shows a bar on a terminal. Elsewhere it prints only if the work takes a while."""
         if done == 1 and not self._columns:
             self._shown_at = time.monotonic()
         if (self._columns or done < total) and self._is_due(done, total):
-            self._show(done, total, [f"{verb} {done / total:.0%}"])
+            self._show(done, total, f"{verb} {done / total:.0%}")
 
     def _is_due(self, done: int, total: Optional[int]) -> bool:
         pause = _REDRAW_SECONDS if self._columns else _LINE_SECONDS
         is_last = total is not None and done >= total
         return self.speaks and (is_last or time.monotonic() - self._shown_at >= pause)
 
-    def _show(self, done: int, total: Optional[int], figures: List[str]) -> None:
+    def _show(self, done: int, total: Optional[int], text: str) -> None:
         self._shown_at = time.monotonic()
         if done == total or self._shown_at - self._logged_at >= _LINE_SECONDS:
             self._logged_at = self._shown_at
-            self.log("  ".join(figures))
+            self.log(text)
         if not self._columns:
-            print("  ".join(figures), flush=True)
+            print(text, flush=True)
             return
         # A line that reached the last column would wrap, and could not be redrawn.
         room = self._columns - 1
-        width = min(30, max(10, room - 80))
-        filled = width * done // total if total else 0
-        line = f"[{'#' * filled}{'.' * (width - filled)}]"
-        for figure in figures:
-            if len(line) + 2 + len(figure) <= room:
-                line += f"  {figure}"
+        layout = f"[{{bar:{min(30, max(10, room - 80))}}}]  {{desc}}"
+        line = tqdm.format_meter(done, total, 0, room, text, ascii=".#", bar_format=layout)
         print(f"\r{line:<{room}}", end="", flush=True)
         self._has_bar = True
         if total and done >= total:

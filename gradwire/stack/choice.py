@@ -22,6 +22,7 @@ _FOR_COMMANDS = {
     "tf_slim": "tf-slim",
     "PIL": "Pillow",
     "skimage": "scikit-image",
+    "tqdm": "tqdm",
 }
 _FOR_TESTS = {
     "pytest": "pytest",
@@ -66,9 +67,8 @@ def ensure_stack(
         verify: try the private stack out, and rebuild it if it is damaged.
         requirements: a pip requirements file, whose packages it must have too.
     """
-    wanted = (
-        None if requirements is None else Requirements(requirements)
-    )  # Refused before any set-up.
+    # A bad file is refused before any set-up.
+    wanted = None if requirements is None else Requirements(requirements)
     fault = own_stack_fault(library_only, dev)
     if fault is None:
         stack = own_stack()

@@ -57,9 +57,9 @@ def _contents(path: Path, including: Sequence[Path]) -> Iterator[str]:
 
 def _lines(path: Path) -> Iterator[Tuple[int, str]]:
     """As pip sees them: joined at a backslash, without comments, and with variables filled in."""
-    text = read_text(path)
-    if not text.encoding.startswith("UTF"):
-        raise DataError(f"{path} is in {text.encoding}, which pip cannot read. Save it as UTF-8.")
+    text = read_text(path, errors="replace")
+    if "\ufffd" in text.content:
+        raise DataError(f"{path} is not in UTF-8, so pip cannot read it. Save it as UTF-8.")
     joined = ""
     for number, line in enumerate([*text.content.split("\n"), ""], 1):
         if line.endswith("\\") and not _COMMENT.match(line):

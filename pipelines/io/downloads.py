@@ -1,37 +1,37 @@
-"""Public data sets by name, downloaded once. Only the standard library is imported."""
+"""Public data sets by name, downloaded once. `-m` with a set's name fetches that set.
+
+The command line imports this module without a stack, so packages are imported when they are needed.
+"""
 
 import contextlib
 import gzip
 import hashlib
-import http.client
+import http
 import itertools
 import os
 import shutil
-import socket
 import ssl
 import sys
 import tarfile
-import time
-import urllib.error
 import urllib.request
 import zipfile
 import zlib
 from pathlib import Path
-from typing import IO, Callable, Iterator, List, Optional, Union, cast
+from typing import IO, Any, Callable, Iterator, List, Optional, Union, cast
 
 from gradwire.errors import DataError
 from gradwire.files import atomic_write, file_lock, gradwire_home, user_path
+from gradwire.lazy import import_needed
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS, Download
 
 MIRROR_VARIABLE = "GRADWIRE_DATA_MIRROR"
 
+_PURPOSE = "Downloading a data set"
 _TIMEOUT_SECONDS = 30
-_PROGRESS_SECONDS = 2.0
+_BACKOFF_SECONDS = 2.0
 _CHUNK_BYTES = 1 << 16
-_PAUSES = (1.0, 4.0)  # Seconds between attempts that bring nothing.
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 _UNPACKED_RATIO = 30  # More than any of the files grows by.
-_TRANSFER_ERRORS = (OSError, ValueError, http.client.HTTPException)
 
 
 class _BadDownload(Exception):
@@ -44,6 +44,12 @@ def locate(data: Union[str, "os.PathLike[str]"]) -> Path:
     return fetch(name) if name in PUBLIC_SETS and not path.exists() else path
 
 
+def needs_download(data: str) -> bool:
+    """Whether `locate` would have to fetch something."""
+    name = data.lower()
+    return name in PUBLIC_SETS and not user_path(data).exists() and bool(_missing(name))
+
+
 def ensure_on_this_host(data_path: Optional[str]) -> None:
     """For a rank, if the launcher has found a public set there, perhaps on a disk of its own."""
     path = Path(data_path or "")
@@ -53,16 +59,15 @@ def ensure_on_this_host(data_path: Optional[str]) -> None:
 
 def fetch(name: str) -> Path:
     """The set's folder, with all its files. Several processes may ask at once."""
-    folder, public = _folder(name), PUBLIC_SETS[name]
-    if all(_is_there(download, folder) for download in public.downloads):
+    folder = _folder(name)
+    if not _missing(name):
         return folder
     try:
         with file_lock(folder.with_suffix(".lock"), lambda: _say(f"Waiting for {name} to arrive")):
             folder.mkdir(exist_ok=True)
-            missing = [one for one in public.downloads if not _is_there(one, folder)]
-            if missing:
-                _say(f"{name}: {public.credit}")
-            for download in missing:
+            if _missing(name):
+                _say(f"{name}: {PUBLIC_SETS[name].credit}")
+            for download in _missing(name):
                 _provide(name, download, folder)
     except OSError as error:
         raise DataError(f"Cannot keep {name} in {folder}: {error.strerror or error}.") from None
@@ -73,8 +78,12 @@ def _folder(name: str) -> Path:
     return gradwire_home() / "data" / name
 
 
-def _is_there(download: Download, folder: Path) -> bool:
-    return all((folder / Path(member).name).is_file() for member in download.members)
+def _missing(name: str) -> List[Download]:
+    return [
+        download
+        for download in PUBLIC_SETS[name].downloads
+        if not all((_folder(name) / Path(member).name).is_file() for member in download.members)
+    ]
 
 
 def _provide(name: str, download: Download, folder: Path) -> None:
@@ -106,13 +115,15 @@ def _download(name: str, download: Download, archive: Path) -> None:
         url = f"{site.rstrip('/')}/{download.file}"
         try:
             _receive_checked(url, partial, download)
-        except (_BadDownload, *_TRANSFER_ERRORS) as error:
-            causes.append(f"{url}: {getattr(error, 'reason', None) or error}")
+        except (_BadDownload, OSError) as error:
+            causes.append(f"{url}: {error}")
             continue
         os.replace(partial, archive)
         return
     files = ", ".join(one.file for one in PUBLIC_SETS[name].downloads)
-    kept = f" The {_size(partial):,} bytes so far are kept, to go on from." * bool(_size(partial))
+    kept = (
+        f" The {_size(partial):,} bytes so far are kept, to go on from." if _size(partial) else ""
+    )
     raise DataError(
         f"Cannot download {name} ({'; '.join(causes)}). Get {files} from {download.sites[0]} in "
         f"another way, put that in {archive.parent}, and run the command again.{kept}"
@@ -121,68 +132,62 @@ def _download(name: str, download: Download, archive: Path) -> None:
 
 def _receive_checked(url: str, partial: Path, download: Download) -> None:
     """Keeps what a failed transfer has brought, and nothing that has proved wrong."""
-    for is_last in (False, True) if _size(partial) else (True,):
-        try:
+    is_resumed = _size(partial) > 0
+    _say(f"Downloading {url}")
+    try:
+        if url.startswith("file:"):  # requests speaks only HTTP.
+            urllib.request.urlretrieve(url, partial)
+        else:
             _receive_patiently(url, partial, download.most_bytes)
-            return _check(download, partial)
-        except _BadDownload:
-            with contextlib.suppress(FileNotFoundError):
-                partial.unlink()
-            if is_last:  # Otherwise the fault may be in what an earlier run left.
-                raise
+        _check(download, partial)
+    except _BadDownload:
+        with contextlib.suppress(FileNotFoundError):
+            partial.unlink()
+        if not is_resumed:
+            raise
+        _receive_checked(url, partial, download)  # The fault may be in what an earlier run left.
 
 
 def _receive_patiently(url: str, target: Path, most_bytes: int) -> None:
-    """Goes on for as long as each attempt gets further."""
-    _say(f"Downloading {url}")
-    pauses, furthest = list(_PAUSES), _size(target)
-    while True:
-        try:
-            return _receive(url, target, most_bytes)
-        except _TRANSFER_ERRORS as error:
-            if _size(target) > furthest:
-                pauses, furthest = list(_PAUSES), _size(target)
-            if not pauses or not _may_pass(error):
-                raise
-            _say(f"  {getattr(error, 'reason', None) or error}; trying again")
-            time.sleep(pauses.pop(0))
+    """requests repeats a refused request. A broken transfer goes on while it gets further."""
+    requests = import_needed("requests", _PURPOSE)
+    retry = requests.adapters.Retry(
+        2, status_forcelist=_PASSING_STATUSES, backoff_factor=_BACKOFF_SECONDS
+    )
+    trusted = ssl.get_default_verify_paths().cafile or True  # This follows SSL_CERT_FILE.
+    with requests.Session() as session:
+        for adapter in session.adapters.values():
+            adapter.max_retries = retry
+        while True:
+            start = _size(target)
+            headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-" if start else None}
+            reply = session.get(
+                url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS, verify=trusted
+            )
+            if start and reply.status_code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+                return  # All of it is here.
+            reply.raise_for_status()
+            try:
+                return _save(reply, target, most_bytes)
+            except requests.urllib3.exceptions.HTTPError as error:
+                if _size(target) <= start:
+                    raise ConnectionError(error) from None
 
 
-def _may_pass(error: Exception) -> bool:
-    if isinstance(error, urllib.error.HTTPError):
-        return error.code in _PASSING_STATUSES
-    cause = error.reason if isinstance(error, urllib.error.URLError) else error
-    passing = (ConnectionError, socket.timeout, http.client.HTTPException, ssl.SSLEOFError)
-    return isinstance(cause, passing)
-
-
-def _receive(url: str, target: Path, most_bytes: int) -> None:
-    start = _size(target)
-    request = urllib.request.Request(url, headers={"Range": f"bytes={start}-"} if start else {})
-    try:
-        reply = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
-    except urllib.error.HTTPError as error:
-        if start and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return  # All of it is here.
-        raise
-    if reply.headers.get_content_type() == "text/html":  # Before it replaces what has arrived.
-        reply.close()
-        raise ValueError("the answer is a web page, such as a proxy's")
-    is_resumed = reply.getcode() == http.HTTPStatus.PARTIAL_CONTENT
-    with reply, target.open("ab" if is_resumed else "wb") as file:
-        length = int(reply.headers.get("Content-Length") or 0)
-        total: Optional[int] = length + file.tell() if length else None
-        shown_at = time.monotonic()
-        for chunk in iter(lambda: reply.read(_CHUNK_BYTES), b""):
-            file.write(chunk)
-            if max(file.tell(), total or 0) > most_bytes:
-                raise _BadDownload(f"it is larger than {most_bytes:,} bytes")
-            if time.monotonic() > shown_at + _PROGRESS_SECONDS or file.tell() == total:
-                shown_at = time.monotonic()
-                whole = f" of {total / 1e6:.1f}" if total else ""
-                _say(f"  {file.tell() / 1e6:.1f}{whole} MB")
-        if total and file.tell() < total:
-            raise ConnectionError(f"the connection ended after {file.tell():,} of {total:,} bytes")
+def _save(reply: Any, target: Path, most_bytes: int) -> None:
+    if reply.headers.get("Content-Type", "").startswith("text/html"):
+        raise ConnectionError("the answer is a web page, such as a proxy's")
+    tqdm = import_needed("tqdm", _PURPOSE).tqdm
+    is_resumed = reply.status_code == http.HTTPStatus.PARTIAL_CONTENT
+    with target.open("ab" if is_resumed else "wb") as file:
+        total = file.tell() + int(reply.headers.get("Content-Length") or 0)
+        with tqdm(
+            initial=file.tell(), total=total, unit="B", unit_scale=True, mininterval=2
+        ) as bar:
+            for chunk in reply.raw.stream(_CHUNK_BYTES, decode_content=False):
+                bar.update(file.write(chunk))
+                if max(file.tell(), total) > most_bytes:
+                    raise _BadDownload(f"it is larger than {most_bytes:,} bytes")
 
 
 def _size(path: Path) -> int:
@@ -222,3 +227,7 @@ def _members(download: Download, archive: Path) -> Iterator[Callable[[str], IO[b
 
 def _say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    locate(sys.argv[1])

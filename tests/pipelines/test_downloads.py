@@ -12,9 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gradwire.errors import DataError
+from gradwire.files import gradwire_home
 from gradwire.pipelines.io import downloads
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 from tests.ranks import run_cli
+
+OPS = gradwire_home() / "ops"
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -44,7 +47,7 @@ def server(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.missing_bytes = {}, [], 0
         server.statuses, server.has_ranges, server.most_bytes, server.sent = [], True, None, 0
-        monkeypatch.setattr(downloads, "_PAUSES", (0, 0))
+        monkeypatch.setattr(downloads, "_BACKOFF_SECONDS", 0)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv(downloads.MIRROR_VARIABLE, f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("GRADWIRE_HOME", str(tmp_path))
@@ -93,7 +96,7 @@ def test_a_set_is_downloaded_once_even_by_several_at_a_time(name, server, monkey
     }
     assert downloads.locate(name) == folder and len(server.requests) == len(wanted)
     assert not list(folder.parents[1].rglob("stray"))
-    assert "0.0 of 0.0 MB" in capsys.readouterr().err
+    assert "100%" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("fault", ["MD5", "larger than", "Not Found"])
@@ -123,7 +126,7 @@ def test_the_next_run_goes_on_from_what_has_arrived(then, server, monkeypatch):
     publish("movielens-1m", server, monkeypatch)
     good = server.files["ml-1m.zip"]
     server.files["ml-1m.zip"] = good[::-1] if then == "has another file" else good
-    server.most_bytes, server.statuses = 50, [200, 503, 503]
+    server.most_bytes, server.statuses = 50, [200, 503, 503, 503]
     with pytest.raises(DataError, match="The 50 bytes so far are kept"):
         downloads.locate("movielens-1m")
     server.files["ml-1m.zip"], server.has_ranges = b"<html>Sign in", False
@@ -158,14 +161,27 @@ def test_a_file_that_was_put_there_is_checked_and_used(server, monkeypatch, tmp_
     assert archive.exists() and not server.requests
 
 
+def test_a_mirror_may_be_a_local_folder(server, monkeypatch, tmp_path):
+    publish("movielens-1m", server, monkeypatch)
+    (tmp_path / "ml-1m.zip").write_bytes(server.files["ml-1m.zip"])
+    monkeypatch.setenv(downloads.MIRROR_VARIABLE, tmp_path.as_uri())
+    assert (downloads.locate("movielens-1m") / "ratings.dat").exists()
+
+
+def test_a_server_that_is_down_is_named(server):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(DataError, match="ml-1m.zip: .*Connection refused.*in another way"):
+        downloads.locate("movielens-1m")
+
+
 def test_a_folder_of_that_name_wins(server, tmp_path):
     (tmp_path / "mnist").mkdir()
     assert downloads.locate("mnist").resolve() == tmp_path / "mnist" and not server.requests
 
 
-def test_offline_the_command_says_where_to_put_the_files(server, tmp_path):
-    server.shutdown()
-    server.server_close()
+def test_without_the_files_the_command_says_where_to_put_the_files(server, tmp_path):
+    (tmp_path / "ops").symlink_to(OPS)
     job = run_cli("--model", "mnist", "--data", "mnist")
     message = job.stderr.splitlines()[-1]
     assert job.returncode == 2 and "Traceback" not in job.stderr

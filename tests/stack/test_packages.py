@@ -128,7 +128,7 @@ def test_the_digest_follows_all_that_decides_the_packages(project, monkeypatch):
         (b"-rneeds.txt", "line 1: needs.txt includes itself"),
         (b"-e .", "line 1: . is source code"),
         (b"./wheels[extra]", "line 1: ./wheels is source code"),
-        (b"# f\xfcr uns\napple", "is in Windows-1252"),
+        (b"# f\xfcr uns\napple", "is not in UTF-8"),
     ],
 )
 def test_a_file_that_cannot_serve_is_refused_before_any_set_up(project, capsys, content, message):
