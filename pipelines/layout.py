@@ -39,14 +39,17 @@ class Split(NamedTuple):
         words = ["--np", str(self.ranks), "--pipeline", self.arrangement]
         if self.preprocessors:
             words += ["--preprocessors", str(self.preprocessors)]
-        words += ["--also-compute"] * self.also_compute
-        return words + ["--delivery", "replicate"] * self.is_ensemble
+        if self.also_compute:
+            words.append("--also-compute")
+        if self.is_ensemble:
+            words += ["--delivery", "replicate"]
+        return words
 
     def describe(self) -> str:
         if not self.preprocessors:
             return "local"
         kind = "computing" if self.also_compute else "dedicated"
-        plural = "s" * (self.preprocessors > 1)
+        plural = "s" if self.preprocessors > 1 else ""
         return f"{self.arrangement} from {self.preprocessors} {kind} preprocessor{plural}"
 
 

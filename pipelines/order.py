@@ -93,9 +93,10 @@ class Schedule:
         if self.steps is not None:
             is_used &= numbers < self.steps
         examples = np.where(is_used, offsets, -1)
-        for epoch in np.unique(epochs[is_used]).tolist() if self.order.shuffle else ():
-            chosen = is_used & (epochs == epoch)
-            examples[chosen] = self._permutation(epoch)[offsets[chosen]]
+        if self.order.shuffle:
+            for epoch in np.unique(epochs[is_used]).tolist():
+                chosen = is_used & (epochs == epoch)
+                examples[chosen] = self._permutation(epoch)[offsets[chosen]]
         return Places(np.where(is_used, epochs * self._length + offsets, -1), examples)
 
     def seed(self, position: int, example: int) -> int:

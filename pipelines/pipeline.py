@@ -61,8 +61,9 @@ class Pipeline:
             arguments.delivery,
         )
         opened = _open(arguments)
-        for message in opened.skipped if everyone.rank == 0 else ():
-            _warn_of_skip(message)
+        if everyone.rank == 0:
+            for message in opened.skipped:
+                _warn_of_skip(message)
         self.num_examples = len(opened.source)
         self.class_names = list(opened.class_names)
         self.log_dir = None
@@ -70,13 +71,19 @@ class Pipeline:
             self.log_dir = Path(arguments.train_dir) / f"rank_{everyone.rank}"
         training = arguments.training
         epochs = arguments.num_epochs or (None if training else 1)
-        self._order = Order(arguments.seed, arguments.batch_size, epochs, not training, training)
+        self._order = Order(
+            arguments.seed,
+            arguments.batch_size,
+            epochs,
+            keep_remainder=not training,
+            shuffle=training,
+        )
         self._options = FeedOptions(
-            arguments.num_data_readers,
-            arguments.batch_queue_size,
-            arguments.block_bytes,
-            _warn_of_skip if arguments.on_bad_record == "skip" else None,
-            self.log_dir,
+            threads=arguments.num_data_readers,
+            queued_batches=arguments.batch_queue_size,
+            block_bytes=arguments.block_bytes,
+            on_skip=_warn_of_skip if arguments.on_bad_record == "skip" else None,
+            log_dir=self.log_dir,
         )
         self._source, self._training = opened.source, training
         self._feed = Feed(opened.source, self._order, split, self._options)

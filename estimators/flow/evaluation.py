@@ -36,7 +36,7 @@ def evaluate(model: TrainedModel, images: PixelSource) -> Evaluation:
 
 
 def mixture_bits(bits: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
-    """Those of the even mixture of several distributions."""
+    """The bits per dimension under the even mixture of several distributions."""
     nats = [each.astype(np.float64) * -_nats_per_bit(shape) for each in bits]
     return _mixture(nats) / -_nats_per_bit(shape)
 
@@ -45,7 +45,8 @@ def _examine(model: TrainedModel, images: PixelSource, readable: Sequence[int]) 
     """The inversion error, samples of the first member, and if thorough the weighted bound."""
     params, shape = model.params, model.params["image_shape"]
     inverted = [_image(images, index) for index in readable[: params["inversion_images"]]]
-    weighed = [_image(images, at) for at in readable[: params["iw_images"] * model.is_thorough]]
+    weighed_count = params["iw_images"] if model.is_thorough else 0
+    weighed = [_image(images, index) for index in readable[:weighed_count]]
     together = params.get("iw_batch_size", chunk_size_for(shape))
     errors, bounds, pictures = [], [], []
     for number, member in enumerate(model.members):
@@ -70,16 +71,18 @@ def _examine(model: TrainedModel, images: PixelSource, readable: Sequence[int]) 
 
 
 def _pictures(images: PixelSource, scores: Sequence[Score]) -> List[Picture]:
+    if not scores:
+        return []
     ranked = sorted(scores, key=lambda score: score[1])
     count = min(_PICTURED, len(ranked) // 3 or len(ranked))
     middle = (len(ranked) - count) // 2
     starts = {"Most likely": 0, "Typical": middle, "Least likely": len(ranked) - count}
     panels = {}
-    for title, start in starts.items() if ranked else ():
+    for title, start in starts.items():
         indices, bits = zip(*ranked[start : start + count])
         grid = tiled(np.stack([_image(images, index) for index in indices]))
         panels[f"{title}: {np.mean(bits):.2f} bits/dim"] = grid
-    return [Picture("Held-out images", panels)] if panels else []
+    return [Picture("Held-out images", panels)]
 
 
 def _image(images: PixelSource, index: int) -> np.ndarray:

@@ -59,7 +59,7 @@ class TrainedFlow:
         self._open.close()
 
     def encode(self, images: np.ndarray) -> np.ndarray:
-        """Of the middle of each pixel's level, which is furthest from decoding to another."""
+        """Encodes the middle of each pixel's level, which is furthest from the next levels."""
         return self._in_chunks(self._latents, self._bound.dequantized, images + np.float32(0.5))
 
     def decode(self, latents: np.ndarray) -> np.ndarray:

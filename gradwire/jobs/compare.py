@@ -47,10 +47,10 @@ def take_turn(request: CompareRequest, console: Console) -> None:
         raise UsageError(f"Only the first host sees {out}. Add --compressors {names}.")
     split = request.layout.split(everyone.size)
     cluster = f"{split.ranks} rank(s) of {len(set(hosts))} host(s)"
-    cluster += f" emulated at {request.emulated_link:g} Mb/s" if request.emulated_link else ""
-    comparison = _wanted(
-        request, saved, cluster + f" ({split.describe()})" * bool(split.preprocessors)
-    )
+    if request.emulated_link:
+        cluster += f" emulated at {request.emulated_link:g} Mb/s"
+    roles = f" ({split.describe()})" if split.preprocessors else ""
+    comparison = _wanted(request, saved, cluster + roles)
     turns = runs_of(_rows(request), request.seeds, comparison.flags.seed or 0)
     every_run = runs_of(comparison.rows, request.seeds, comparison.flags.seed or 0)
     # A setting that cannot work is refused now, and not after the runs before it.
@@ -64,7 +64,9 @@ def take_turn(request: CompareRequest, console: Console) -> None:
     if request.turn is not None:
         name, flags = turns[request.turn].name, by_row[request.turn]
         is_done = allgather_value(everyone, everyone.rank == 0 and _is_done(out / name, flags))[0]
-        console.say(f"\n[{request.turn + 1}/{len(turns)}] {name}{' is finished.' * is_done}")
+        console.say(
+            f"\n[{request.turn + 1}/{len(turns)}] {name}{' is finished.' if is_done else ''}"
+        )
         if not is_done:
             own = filled(TrainRequest, vars(request), model_dir=str(out / name), job=flags)
             train.train(own, console, on_accepted=remember)
@@ -77,7 +79,8 @@ def take_turn(request: CompareRequest, console: Console) -> None:
         for row, own_runs in zip(comparison.rows, rows):
             own_runs[0] = own_runs[0]._replace(name=_title(row, own_runs))
         notes = _notes([out / run.name for run in every_run], rows, len(set(hosts)))
-        notes += [f"It ran on {cluster}."] * bool(request.emulated_link)
+        if request.emulated_link:
+            notes.append(f"It ran on {cluster}.")
         _publish(out, spec, rows, notes, console if is_last else None)
 
 
@@ -113,7 +116,7 @@ def flags_of_rows(
 
 
 def with_change_step(flags: JobFlags) -> JobFlags:
-    """Its default follows --steps, which may have grown when a later row begins."""
+    """Fixes `sync_change_step`, whose default would move if --steps grew before a later row."""
     if flags.sync != "adaptive" or _CHANGE_STEP in flags.set:
         return flags
     length = {key: value for key, value in flags.set.items() if key == "steps"}
@@ -123,7 +126,7 @@ def with_change_step(flags: JobFlags) -> JobFlags:
 
 
 def _rows(request: CompareRequest) -> List[Row]:
-    """These are trained now. The table also has the rows of earlier commands."""
+    """The rows to train now. The table also has the rows of earlier commands."""
     return list(map(Row.parse, request.compressors))
 
 
@@ -176,7 +179,7 @@ def _is_done(folder: Path, flags: JobFlags) -> bool:
 
 
 def _run_of(row: Row, folder: Path, shared: JobFlags, failed: List[str]) -> Run:
-    """From the folder alone, since the command line need not name an earlier row's code."""
+    """Reads a run from its folder, since the command line need not name an earlier row's code."""
     result, evaluations = stored.read_result(folder), scored_history(folder).evaluations
     factor = result.get("learning_rate_factor", 1.0)
     flags = row.applied_to(shared)

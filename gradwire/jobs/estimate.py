@@ -112,7 +112,7 @@ def _params(row: Row, code: Sequence[str]) -> Dict[str, Any]:
     return params
 
 
-def _rows(ranked: Sequence[ranking.Ranked], step_seconds: float) -> List[List[str]]:
+def _rows(ranked: Sequence[ranking.RankedCodec], step_seconds: float) -> List[List[str]]:
     dense = next(each for each in ranked if each.codec.name == "none")
     return [
         [

@@ -19,7 +19,6 @@ from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.estimators.flow.log import LoggedFlowTask, TrainingLog
-from gradwire.estimators.flow.model_fn import flow_model_fn
 from gradwire.estimators.flow.params import PARAMS, PRESETS
 from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
@@ -36,8 +35,6 @@ from gradwire.training import loop
 from gradwire.training.params import Params, defaults_in
 from gradwire.training.task import TaskData
 from gradwire.training.trained import Model, ModelOptions, restored
-
-__all__ = ["decode", "encode", "evaluate", "flow_model_fn", "train"]
 
 Place = Union[str, "os.PathLike[str]"]
 Constructor = Callable[[], Tuple[Flow, Flow]]

@@ -27,7 +27,7 @@ from gradwire.training.params import parse_value
 
 _BATCH_SIZE = 32
 _SETTABLE = {"preprocessing": "", "image_size": 0, "channels": 0, "fast_mode": False}
-"""Each with a value of its type."""
+"""What `--set` takes without a model, each with a value that shows its type."""
 
 
 class _Input(NamedTuple):
@@ -36,7 +36,7 @@ class _Input(NamedTuple):
 
 
 def check(request: Request) -> None:
-    if _is_a_models(request.job):
+    if _reads_for_a_model(request.job):
         resolve(request.job).require("The command pipeline", "open_data")
     else:
         _options(request.job)
@@ -100,18 +100,19 @@ def plan_reading(
     return order._replace(epochs=-(-end // length)), steps, end
 
 
-def _is_a_models(flags: JobFlags) -> bool:
+def _reads_for_a_model(flags: JobFlags) -> bool:
     return bool(flags.model or not flags.data_path)
 
 
 def _options(flags: JobFlags) -> Dict[str, Any]:
-    for key in sorted(set(flags.set) - set(_SETTABLE)):
-        raise UsageError(f"--set {key}: without --model there are {', '.join(_SETTABLE)}.")
+    unknown = set(flags.set) - set(_SETTABLE)
+    if unknown:
+        raise UsageError(f"--set {min(unknown)}: without --model there are {', '.join(_SETTABLE)}.")
     return {key: parse_value(key, text, _SETTABLE[key]) for key, text in flags.set.items()}
 
 
 def _open(flags: JobFlags, console: Console) -> _Input:
-    if _is_a_models(flags):
+    if _reads_for_a_model(flags):
         spec = with_params_chosen(resolve(flags), flags)
         data = open_data(spec, console)
         assert data.examples is not None

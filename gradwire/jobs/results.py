@@ -24,7 +24,7 @@ from gradwire.stack.onednn import onednn_prefix
 from gradwire.training.history import Goal, History, merge
 from gradwire.training.loop import Ending, TrainingSummary
 from gradwire.training.task import Evaluation, Metrics
-from gradwire.tune.advice import Settings, input_advice, step_advice
+from gradwire.tune.advice import StepSettings, input_advice, step_advice
 
 _MOST_LEADING = 6
 
@@ -43,11 +43,11 @@ class MemberResult(NamedTuple):
     is_own: bool
     """Whether the data, the settings and the step are those that training ended with."""
     is_new: bool
-    """Whether it ends a run of training."""
+    """Whether training has just ended, as opposed to a later `evaluate`."""
 
 
 def leading(spec: JobSpec, metrics: Metrics) -> Metrics:
-    """Those that are printed and kept in the history."""
+    """The metrics that are printed and kept in the history."""
     goal, named = Goal.of(spec.task_class.METRICS), list(spec.task_class.METRICS)
     if named and goal.metric not in metrics:
         warnings.warn(
@@ -117,9 +117,9 @@ def of_training(
     }
 
 
-def _timed_settings(spec: JobSpec) -> Settings:
+def _timed_settings(spec: JobSpec) -> StepSettings:
     is_stock = spec.kernels == kernel_choice.STOCK
-    return Settings(
+    return StepSettings(
         spec.grace["compressor"],
         spec.sync,
         is_stock and not has_gpu() and onednn_prefix() is not None,
@@ -149,7 +149,7 @@ def of_ensemble(
 def publish(
     outcome: MemberResult, job: Job, data: Data, out: Path, notes: List[str], console: Console
 ) -> None:
-    spec, (training, evaluated, _, _) = job.spec, outcome
+    spec, training, evaluated = job.spec, outcome.training, outcome.evaluated
     goal, headline = Goal.of(spec.task_class.METRICS), leading(spec, evaluated.metrics)
     history = History(job.members[0].directory, evaluated.step)
     if outcome.is_own:
@@ -175,11 +175,13 @@ def publish(
     advice = [result["input_advice"]] if result.get("input_advice") else []
     shown = evaluated.shown
     advice += [shown.advice] if shown.advice else []
+    title = f"{spec.title} with {job.describe_compression()}"
+    if job.is_ensemble:
+        title += f": the majority vote of {len(job.members)}"
     write_page = functools.partial(
         write_report,
         out / stored.REPORT,
-        title=f"{spec.title} with {job.describe_compression()}"
-        + f": the majority vote of {len(job.members)}" * job.is_ensemble,
+        title=title,
         notes=[data.description, *notes, *advice, *skipped],
         summary=summary,
         metrics=evaluated.metrics,
@@ -199,7 +201,7 @@ def publish(
         console.warn(
             f"{spec.describe_compression()} moved more bytes than a dense allreduce would have."
         )
-    suffix = " of the vote" * job.is_ensemble
+    suffix = " of the vote" if job.is_ensemble else ""
     rows = {**shown.summary, **{name + suffix: format_metric(headline[name]) for name in headline}}
     # After `evaluate`, the ranks and times of training would be taken for its own.
     rows.update(summary if outcome.is_new else scored)
@@ -214,8 +216,9 @@ def publish(
         for name, table in shown.tables.items():
             write_csv(out / name, table)
         write_page()
-    for text in advice if outcome.is_new else ():
-        console.say(f"\n{text}")
+    if outcome.is_new:
+        for text in advice:
+            console.say(f"\n{text}")
 
 
 def _curves(history: History, metric: str) -> Dict[str, Any]:
@@ -251,7 +254,7 @@ def _summary(result: Result, metric: str) -> Dict[str, str]:
 
 
 def _costs(result: Result) -> Dict[str, str]:
-    """Of the latest run of training."""
+    """The rows on the time and the bytes of the latest run of training."""
     if "bytes_per_step" not in result:
         return {}
     sent, dense = result["bytes_per_step"], result["dense_bytes_per_step"]

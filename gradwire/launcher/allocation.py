@@ -26,7 +26,7 @@ class Allocation(NamedTuple):
     def hosts_for(self, ranks: int) -> Tuple[Host, ...]:
         """Deals the ranks out to the hosts in turn: into their slots, and then beyond."""
         turns = sorted(
-            (turn >= host.slots, turn - host.slots * (turn >= host.slots), at)
+            (turn >= host.slots, turn - host.slots if turn >= host.slots else turn, at)
             for at, host in enumerate(self.hosts)
             for turn in range(host.slots + ranks // len(self.hosts) + 1)
         )

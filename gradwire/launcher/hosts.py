@@ -125,7 +125,9 @@ def _parse(place: str, entry: str) -> Iterator[Host]:
 def _hosts_of(entries: Iterable[Tuple[str, str]]) -> Tuple[Host, ...]:
     totals: Dict[str, Host] = {}
     for place, entry in entries:
-        for host in _parse(place, entry.strip()) if entry.strip() else ():
+        if not entry.strip():
+            continue
+        for host in _parse(place, entry.strip()):
             earlier = totals.get(host.address.lower(), Host(host.name, 0))
             if earlier.name.lower() != host.name.lower():
                 raise UsageError(

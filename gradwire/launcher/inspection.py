@@ -20,7 +20,7 @@ INSTALL = "--install"
 _PACKAGE = Path(__file__).absolute().parents[1]
 
 
-class Wants(NamedTuple):
+class HostNeeds(NamedTuple):
     """What the launcher's host has, and the others need."""
 
     source_digest: str
@@ -48,7 +48,7 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
-def _inspect(wants: Wants) -> None:
+def _inspect(wants: HostNeeds) -> None:
     if source_digest() != wants.source_digest:
         raise SetupError(f"Its {_PACKAGE} differs from this host's. Copy this one there.")
     check_stack()
@@ -86,7 +86,7 @@ if __name__ == "__main__":
         if sys.argv[1] == INSTALL:
             _install(Packages(*json.loads(sys.argv[2])))
         else:
-            _inspect(Wants(*json.loads(sys.argv[1])))
+            _inspect(HostNeeds(*json.loads(sys.argv[1])))
     except GradwireError as fault:
         print(ANSWER + " ".join(str(fault).splitlines()))
         sys.exit(fault.exit_code)

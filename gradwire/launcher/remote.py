@@ -87,9 +87,8 @@ def spread(
         mpirun += ["--host", ",".join(f"{name}:{slots}" for name, slots in hosts)]
     else:
         for host in hosts:
-            host_file += (
-                f"{host.login} slots={host.slots}{f' port={host.port}' * bool(host.port)}\n"
-            )
+            port = f" port={host.port}" if host.port else ""
+            host_file += f"{host.login} slots={host.slots}{port}\n"
     return launch._replace(
         mpirun=mpirun,
         host_file=host_file,
@@ -123,7 +122,7 @@ def forwarded(environ: Mapping[str, str]) -> Dict[str, str]:
 
 
 def prepare_hosts(
-    hosts: Sequence[Host], launch: Launch, stack: Stack, wants: inspection.Wants
+    hosts: Sequence[Host], launch: Launch, stack: Stack, wants: inspection.HostNeeds
 ) -> None:
     """Raises SetupError unless each host can run the job. Builds the ops where they are missing."""
     running = functools.partial(_running, launch, stack)

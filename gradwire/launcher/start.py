@@ -13,7 +13,7 @@ from gradwire.errors import GradwireError, SetupError, UsageError
 from gradwire.launcher import remote
 from gradwire.launcher.allocation import find_allocation
 from gradwire.launcher.hosts import Host
-from gradwire.launcher.inspection import Wants, source_digest
+from gradwire.launcher.inspection import HostNeeds, source_digest
 from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.namespaces import MOST_HOSTS, linked_hosts
 from gradwire.launcher.network import addresses_on, is_this_host
@@ -172,7 +172,7 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
         return _on_loopback(launch, stack)
     launch = remote.spread(launch, stack, hosts, options.interface, _starter(others))
     script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
-    wants = Wants(source_digest(), os.getcwd(), script, options.interface)
+    wants = HostNeeds(source_digest(), os.getcwd(), script, options.interface)
     remote.prepare_hosts(others, launch, stack, wants)
     if options.requirements is not None:
         remote.install_packages(others, launch, stack, options.requirements)

@@ -81,7 +81,7 @@ def chart_of_several(
         keys.append(f'<span class="{style}"><i></i>{html.escape(label)}</span>')
     legend = f'<div class="legend">{"".join(keys)}</div>'
     body = _framed(name, unit, across, up, parts) + legend
-    return _figure(name, ["log scale across"] * is_logarithmic, body)
+    return _figure(name, ["log scale across"] if is_logarithmic else [], body)
 
 
 def _drawable(points: Sequence[Tuple[float, float]]) -> np.ndarray:

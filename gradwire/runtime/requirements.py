@@ -42,10 +42,11 @@ def check_stack() -> None:
 def horovod_has_mpi() -> bool:
     """Whether Horovod's library is linked to MPI. If not, mpirun's ranks would each train alone."""
     folder = package_folder("horovod")
-    for library in folder.glob("tensorflow/mpi_lib*.so") if folder else ():
-        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            return data.find(b"MPI_Init_thread") >= 0
-    return False
+    library = next(folder.glob("tensorflow/mpi_lib*.so"), None) if folder else None
+    if library is None:
+        return False
+    with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+        return data.find(b"MPI_Init_thread") >= 0
 
 
 def package_folder(name: str) -> Optional[Path]:

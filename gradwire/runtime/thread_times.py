@@ -27,13 +27,9 @@ def horovod_thread() -> int:
     return max(after, key=lambda thread: after[thread] - before.get(thread, 0))
 
 
-def horovod_seconds() -> float:
-    return time.clock_gettime(_clock_of(horovod_thread()))
-
-
 def working_seconds() -> float:
     """The CPU time of all threads, ended ones included, except Horovod's."""
-    return time.process_time() - horovod_seconds()
+    return time.process_time() - time.clock_gettime(_clock_of(horovod_thread()))
 
 
 def _clock_of(thread: int) -> int:

@@ -127,8 +127,9 @@ class Installation:
         environ = {**step.environ, "TMPDIR": str(temporary)}
         _say(label)
         started = time.monotonic()
+        batches = [step.commands] if step.side_by_side else [[one] for one in step.commands]
         with self._log.open("ab", buffering=0) as log:
-            for batch in [step.commands] if step.side_by_side else zip(step.commands):
+            for batch in batches:
                 for command in batch:
                     log.write(os.fsencode("\n$ " + " ".join(map(shlex.quote, command)) + "\n"))
                 offset = log.tell()

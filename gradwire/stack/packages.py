@@ -126,9 +126,11 @@ def _refuse_other_versions(file: Path, pins: Path, output: str) -> None:
         wanted = f"{name}, which is another TensorFlow than the stack's"
         if version != _NO_VERSION:
             wanted = f"another {name} than the stack's {version}"
+        if wishes:
+            wanted += f": {'; '.join(wishes[:3])}"
         raise UsageError(
-            f"{file} needs {wanted}{': ' * bool(wishes)}{'; '.join(wishes[:3])}. The stack's "
-            "packages cannot be replaced, so loosen that requirement or leave it out."
+            f"{file} needs {wanted}. The stack's packages cannot be replaced, so loosen that "
+            "requirement or leave it out."
         )
 
 

@@ -52,9 +52,9 @@ def private_folder(gpu: Optional[bool] = None) -> Path:
     By default it is the stack that `choose_stack` has chosen.
     """
     gpu = is_gpu_chosen() if gpu is None else gpu
-    pins = [
-        pin for name in ("conda", "pip", "compiled", *["cuda"] * gpu) for pin in read_lock(name)
-    ]
+    pins = read_lock("conda") + read_lock("pip") + read_lock("compiled")
+    if gpu:
+        pins += read_lock("cuda")
     return _stacks() / hashlib.sha256("\n".join(pins).encode()).hexdigest()[:12]
 
 
@@ -104,9 +104,10 @@ def ensure_private_stack(verify: bool = False, gpu: Optional[bool] = None) -> St
         installation.forget()
     if not installation.is_complete():
         _check_host(folder)
+        tensorflow = "TensorFlow 1.15 with CUDA 10.0" if gpu else "TensorFlow 1.15"
         installation.complete(
-            f"Setting up Python 3.7, TensorFlow 1.15{' with CUDA 10.0' * gpu}, Open MPI and "
-            f"Horovod in {folder}. This happens once, and takes a few minutes."
+            f"Setting up Python 3.7, {tensorflow}, Open MPI and Horovod in {folder}. "
+            "This happens once, and takes a few minutes."
         )
     return stack
 

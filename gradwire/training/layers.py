@@ -38,7 +38,7 @@ class Layer(NamedTuple):
     """The norm of what is left out, over the norm of what there is to send."""
 
 
-class _Pending(NamedTuple):
+class _Backlog(NamedTuple):
     whole: np.ndarray
     """All that there is to send."""
     rows: Optional[Tuple[np.ndarray, np.ndarray]] = None
@@ -77,7 +77,7 @@ class LayerProbe:
             return _compressed(pending, session.run(self._step), self._params)
         return []
 
-    def _to_send(self, session: tf.Session, feeds: Feeds) -> Dict[str, _Pending]:
+    def _to_send(self, session: tf.Session, feeds: Feeds) -> Dict[str, _Backlog]:
         """What is unsent, and one more gradient, or one more change like the last."""
         kept = self._state.get(session)
 
@@ -87,7 +87,7 @@ class LayerProbe:
         if self._before is not None:
             weights = session.run(self._weights).items()
             return {
-                name: _Pending(2 * now - self._before[name] - slot(f"{name} change/anchor", now))
+                name: _Backlog(2 * now - self._before[name] - slot(f"{name} change/anchor", now))
                 for name, now in weights
             }
         gradients = {}
@@ -98,17 +98,17 @@ class LayerProbe:
                 value = np.zeros(self._weights[name].shape.as_list(), np.float32)
                 np.add.at(value, rows[1], rows[0])
             residual = f"{name}/residual"
-            gradients[name] = _Pending(value + slot(residual, value), rows, kept.get(residual))
+            gradients[name] = _Backlog(value + slot(residual, value), rows, kept.get(residual))
         return gradients
 
 
-def _compressed(pending: Dict[str, _Pending], step: int, params: Params) -> List[Layer]:
+def _compressed(pending: Dict[str, _Backlog], step: int, params: Params) -> List[Layer]:
     grace = copy.copy(communicator_in(params))
     grace.dense_steps, grace.world_size = 0, None
     with tf.Graph().as_default(), tf.Session(config=own_threads()) as session:
         options = ExchangeOptions(Group.alone(), step=tf.constant(step, tf.int64))
         fetches, feed, residuals = {}, {}, {}
-        for name, (whole, rows, residual) in {**pending, "": _Pending(np.zeros(0))}.items():
+        for name, (whole, rows, residual) in {**pending, "": _Backlog(np.zeros(0))}.items():
             values = whole if rows is None else rows[0]
             tensor = tf.placeholder(tf.float32, np.shape(values))
             feed[tensor] = values

@@ -8,8 +8,8 @@ _NOTICEABLE_WAIT = 0.05
 _NOTICEABLE_SHARE = 0.15
 
 
-class Settings(NamedTuple):
-    """Those that a step's time depends on."""
+class StepSettings(NamedTuple):
+    """The settings that a step's time depends on."""
 
     compressor: str
     sync: str
@@ -17,8 +17,8 @@ class Settings(NamedTuple):
     could_use_bfloat16: bool
 
 
-def step_advice(seconds: Mapping[str, float], settings: Settings) -> Optional[str]:
-    """On the largest cost beside computing, or else on that. `input_advice` covers the input."""
+def step_advice(seconds: Mapping[str, float], settings: StepSettings) -> Optional[str]:
+    """Advises on a step's largest cost, by the seconds of each phase. See also `input_advice`."""
     total = sum(seconds.values())
     if not total:
         return None
@@ -41,13 +41,14 @@ def step_advice(seconds: Mapping[str, float], settings: Settings) -> Optional[st
         remedy = "--compressor auto measures what compression would save"
     elif settings.sync == "sgd":
         remedy = "--sync updates --compressor topk+sign sends far fewer bytes"
-    else:
+    elif settings.sync == "pair":
         remedy = "A lower --ratio sends fewer bytes"
-        remedy += ", and a higher --set sync_every sends less often" * (settings.sync != "pair")
+    else:
+        remedy = "A lower --ratio sends fewer bytes, and a higher --set sync_every sends less often"
     return f"The wire takes {share}. {remedy}."
 
 
-def _compute_advice(share: float, settings: Settings) -> str:
+def _compute_advice(share: float, settings: StepSettings) -> str:
     remedy = "so a faster network or more compression would gain little"
     if settings.could_use_onednn:
         remedy += ". If the model has convolutions, --kernels onednn is faster"

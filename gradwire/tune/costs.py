@@ -9,15 +9,18 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.compression.planning.costs import received_bytes
+from gradwire.compression.planning.costs import Link, received_bytes
 from gradwire.errors import UsageError
 from gradwire.pipelines.layout import ARRANGEMENTS, Split, choose_split
 from gradwire.pipelines.transport.feed import rows_per_block
 
 MOST_RANKS = 1024
 
+# A round of blocks keeps a core busy for about this long, and waits for the rest of its latency.
+_ROUND_CPU_SECONDS = 0.0005
 
-class Rank(NamedTuple):
+
+class RankTimings(NamedTuple):
     """One rank's place, and its seconds per example, measured while all ranks were loading."""
 
     host: int
@@ -28,15 +31,7 @@ class Rank(NamedTuple):
     loading_cpu: float
 
 
-class Link(NamedTuple):
-    bytes_per_second: float
-    """That each rank receives, while all do."""
-    round_seconds: float
-    round_cpu: float
-    crosses_hosts: bool
-
-
-class Compute(NamedTuple):
+class ComputeTimings(NamedTuple):
     step_seconds: Dict[int, float]
     """By the number of compute ranks, with the exchange and with no wait for input."""
     step_cpu: float
@@ -49,11 +44,12 @@ class Compute(NamedTuple):
         return sum(received_bytes(*each, shards) for each in payloads.items())
 
 
-class Costs(NamedTuple):
-    ranks: Sequence[Rank]
+class Measurements(NamedTuple):
+    ranks: Sequence[RankTimings]
     host_cores: Sequence[int]
     link: Link
-    compute: Compute
+    crosses_hosts: bool
+    compute: ComputeTimings
     batch_size: int
     row_bytes: int
     block_bytes: int
@@ -77,7 +73,7 @@ def all_splits(ranks: int, delivery: str) -> List[Split]:
     ]
 
 
-def predict(costs: Costs, split: Split) -> Throughput:
+def predict(costs: Measurements, split: Split) -> Throughput:
     """Counts the examples that all compute ranks together train on."""
     computes = np.arange(split.ranks) < split.compute_ranks
     loaded = _examples_loaded(costs, split)
@@ -85,10 +81,15 @@ def predict(costs: Costs, split: Split) -> Throughput:
     link, ranks = costs.link, costs.ranks
     image_seconds = moved / link.bytes_per_second
     gradient_seconds = costs.compute.received_bytes(split.shards) / link.bytes_per_second
+    round_seconds = link.latency * math.log2(split.ranks)
 
     loading_cpu = loaded * [rank.loading_cpu for rank in ranks]
-    cpu = computes * costs.compute.step_cpu + loading_cpu + rounds * link.round_cpu
-    if not link.crosses_hosts:
+    cpu = (
+        computes * costs.compute.step_cpu
+        + loading_cpu
+        + rounds * min(round_seconds, _ROUND_CPU_SECONDS)
+    )
+    if not costs.crosses_hosts:
         cpu = cpu + image_seconds  # Shared memory is a copy by the ranks' own cores.
     hosts, host_cores = np.array([rank.host for rank in ranks]), np.array(costs.host_cores)
     # A busy rank gets little of its neighbours' cores, on which their Horovod threads spin.
@@ -99,26 +100,25 @@ def predict(costs: Costs, split: Split) -> Throughput:
         "compute": _compute_seconds(costs, split.compute_ranks) + hold_up,
         "preprocessing": (loaded * [rank.loading / rank.threads for rank in ranks]).max(),
         "cores": max((np.bincount(hosts, cpu) / host_cores).max(), (cpu / own_cores).max()),
-        "link": (image_seconds + computes * gradient_seconds).max() + rounds * link.round_seconds,
+        "link": (image_seconds + computes * gradient_seconds).max() + rounds * round_seconds,
     }
     limit = max(seconds, key=seconds.__getitem__)
+    rate = split.compute_ranks * costs.batch_size / float(seconds[limit])
     if limit == "cores":
         is_input = cpu.sum() > 2 * split.compute_ranks * costs.compute.step_cpu
-        name = "preprocessing" if is_input else "compute"
-    else:
-        name = limit
-    return Throughput(split.compute_ranks * costs.batch_size / float(seconds[limit]), name)
+        limit = "preprocessing" if is_input else "compute"
+    return Throughput(rate, limit)
 
 
-def planned_for(costs: Costs, ranks: int, link_bytes_per_second: Optional[float]) -> Costs:
+def planned_for(
+    costs: Measurements, ranks: int, link_bytes_per_second: Optional[float]
+) -> Measurements:
     """The costs on as many hosts like the first as `ranks` need, if each has such a link."""
     first = [rank for rank in costs.ranks if rank.host == 0]
     hosts = math.ceil(ranks / len(first))
     link = costs.link
     if link_bytes_per_second is not None:
-        link = link._replace(
-            bytes_per_second=link_bytes_per_second / len(first), crosses_hosts=True
-        )
+        link = link._replace(bytes_per_second=link_bytes_per_second / len(first))
     # What the exchange took over the measured link gives way to what it takes over the planned one.
     measured, compute = max(costs.compute.step_seconds), costs.compute
     exchange = compute.received_bytes(measured) / costs.link.bytes_per_second
@@ -131,24 +131,25 @@ def planned_for(costs: Costs, ranks: int, link_bytes_per_second: Optional[float]
         ranks=[first[rank % len(first)]._replace(host=rank // len(first)) for rank in range(ranks)],
         host_cores=[costs.host_cores[0]] * hosts,
         link=link,
+        crosses_hosts=costs.crosses_hosts or link_bytes_per_second is not None,
         compute=compute._replace(step_seconds=step_seconds),
     )
 
 
-def _compute_seconds(costs: Costs, compute_ranks: int) -> float:
+def _compute_seconds(costs: Measurements, compute_ranks: int) -> float:
     counts, seconds = zip(*sorted(costs.compute.step_seconds.items()))
     return float(np.interp(compute_ranks, counts, seconds))
 
 
-def _examples_loaded(costs: Costs, split: Split) -> np.ndarray:
-    """By each rank in one step."""
+def _examples_loaded(costs: Measurements, split: Split) -> np.ndarray:
+    """How many examples each rank loads in one step."""
     if not split.preprocessors:
         return np.full(split.ranks, float(costs.batch_size))
     share = costs.batch_size * split.shards / split.preprocessors
     return share * (np.arange(split.ranks) >= split.first_preprocessor)
 
 
-def _bytes_moved(costs: Costs, split: Split) -> Tuple[np.ndarray, float]:
+def _bytes_moved(costs: Measurements, split: Split) -> Tuple[np.ndarray, float]:
     """What each rank sends or receives in one step, whichever is more; and the step's rounds."""
     if not split.preprocessors:
         return np.zeros(split.ranks), 0

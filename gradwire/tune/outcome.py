@@ -6,7 +6,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from gradwire.pipelines.layout import Split
 from gradwire.report.bars import Bar, write_bars
-from gradwire.tune.costs import Costs
+from gradwire.tune.costs import Measurements
 
 # Short runs cannot tell closer rates apart, so the simpler split keeps its place.
 _WORTHWHILE_GAIN = 1.04
@@ -51,7 +51,7 @@ class Tuning:
     def __init__(
         self,
         candidates: Sequence[Candidate],
-        costs: Costs,
+        costs: Measurements,
         is_plan: bool,
         link_megabits: Optional[float],
     ) -> None:
@@ -116,9 +116,8 @@ class Tuning:
         best, simplest = self._best, self._simplest
         notes = [f"Best: {best.split.describe()}."]
         if best is not simplest:
-            notes = [
-                f"{notes[0][:-1]}, {best.rate / simplest.rate:.2f}x {simplest.split.describe()}."
-            ]
+            gain = f"{best.rate / simplest.rate:.2f}x {simplest.split.describe()}"
+            notes = [f"Best: {best.split.describe()}, {gain}."]
         elif best is not self._candidates[0]:
             notes[0] += " No other split is clearly faster."
         if self._is_plan:
@@ -128,7 +127,9 @@ class Tuning:
                 f"like the first, each with a link of {link or 'the measured rate'}."
             )
         hidden = len(self._candidates) - len(self._shown())
-        return notes + [f"{hidden} slower split(s) are not shown."] * (hidden > 0)
+        if hidden:
+            notes.append(f"{hidden} slower split(s) are not shown.")
+        return notes
 
     def _facts(self) -> Dict[str, str]:
         costs, link = self._costs, self._costs.link
@@ -148,7 +149,7 @@ class Tuning:
             facts["Transfer"] = (
                 f"{_ms(costs.row_bytes / link.bytes_per_second)} an example, at "
                 f"{link.bytes_per_second * 8e-6:,.0f} Mb/s through "
-                f"{'the network' if link.crosses_hosts else 'shared memory'}"
+                f"{'the network' if costs.crosses_hosts else 'shared memory'}"
             )
         return facts
 

@@ -56,15 +56,13 @@ def tune(
             "tune tries the roles itself, so it must come before any Pipeline that has "
             'preprocessors or delivery="replicate". Pass the delivery to tune.'
         )
-    workload = workload_of(pipeline, build_step, config)
+    workload = _workload_of(pipeline, build_step, config)
     splits = all_splits(roles.world_size() if plan_for is None else plan_for, delivery)
     return search(workload, splits, seconds, confirm, plan_for is not None, link_megabits)
 
 
-def workload_of(
-    pipeline: Pipeline,
-    build_step: Callable[..., Any],
-    config: Optional[tf.ConfigProto],
+def _workload_of(
+    pipeline: Pipeline, build_step: Callable[..., Any], config: Optional[tf.ConfigProto]
 ) -> Workload:
     def build(batch: Delivered) -> Any:
         return _bound(build_step, pipeline._examples_in(batch))()
@@ -125,14 +123,16 @@ def search(
     on_stage("Measuring reading, preprocessing, transfer and compute")
     costs = measured = probes.measure(workload, delivery, seconds / 2)
     if is_plan:
-        if link_megabits is None and not costs.link.crosses_hosts:
+        if link_megabits is None and not costs.crosses_hosts:
             link_megabits = ASSUMED_LINK_MEGABITS
         costs = planned_for(costs, ranks, link_megabits and link_megabits * 1e6 / 8)
         costs = costs._replace(block_bytes=workload.options.block_bytes or NETWORK_BLOCK_BYTES)
     candidates = {split: Candidate(split, *predict(costs, split)) for split in splits}
-    tried = [] if is_plan else _worth_running(list(candidates.values()), confirm)
+    if is_plan:
+        return Tuning(list(candidates.values()), measured, is_plan, link_megabits)
+    tried = _worth_running(list(candidates.values()), confirm)
     # In turns, so that a slow spell of the machine falls on all alike.
-    for turn in range(_TURNS) if tried else ():
+    for turn in range(_TURNS):
         on_stage(f"Trying {len(tried)} split(s), turn {turn + 1} of {_TURNS}")
         for split in tried:
             step_seconds = run_trial(workload, split, seconds / _TURNS).step_seconds

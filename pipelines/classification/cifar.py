@@ -93,7 +93,7 @@ def open_cifar(files: Sequence[Path], bad: BadRecords) -> splits.DatasetIndex:
         found[splits.split_of_file(path)].add_batch(path, bad)
     labels = {split: images.labels for split, images in found.items()}
     names = {label: str(label) for label in range(CLASSES)}
-    notes = ["the Python edition is not used"] * (len(used) < len(files))
+    notes = ["the Python edition is not used"] if len(used) < len(files) else []
     names.update(_class_names(used[0].parent, notes))
     result = splits.found_by_labels("CIFAR-10", found, labels, names, bad.messages)
     return result._replace(notes=notes)

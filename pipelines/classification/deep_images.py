@@ -15,7 +15,7 @@ _MEASURED_RECORDS = 256
 _BEYOND_WHITE = 16  # Floats in which 1 is white, or which are standardised, stay below it.
 
 
-class Stretched(LabelledImages):
+class StretchedImages(LabelledImages):
     def __init__(self, images: LabelledImages, conventions: Conventions) -> None:
         self._images, self._conventions, self.shape = images, conventions, images.shape
         self.dtype = np.dtype(np.uint8) if conventions.value_range else images.dtype
@@ -37,7 +37,7 @@ def stretched(record: StoredExample, conventions: Conventions) -> StoredExample:
 
 
 def extents_in(images: LabelledImages) -> List[np.ndarray]:
-    """Those of the deep ones in an even sample."""
+    """The `extent_of` each deep image in an even sample."""
     extents = []
     for index in range(0, len(images), len(images) // _MEASURED_RECORDS + 1):
         with contextlib.suppress(DataError):  # It is reported, or skipped, in its turn.

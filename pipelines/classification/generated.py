@@ -43,7 +43,7 @@ def generated_shapes(side: int, training: int, held_out: int) -> ImageSet:
     return _image_set("shapes", _draw_shape, _SHAPE_CLASSES, (side, 3), training, held_out)
 
 
-class _Generated(LabelledImages):
+class _GeneratedImages(LabelledImages):
     def __init__(
         self, draw: _Draw, classes: int, side: int, channels: int, split: int, length: int
     ) -> None:
@@ -67,8 +67,8 @@ def _image_set(
 ) -> ImageSet:
     side, channels = size
     return ImageSet(
-        _Generated(draw, len(names), side, channels, 0, training),
-        _Generated(draw, len(names), side, channels, 1, held_out),
+        _GeneratedImages(draw, len(names), side, channels, 0, training),
+        _GeneratedImages(draw, len(names), side, channels, 1, held_out),
         names,
         f"generated {kind}, {side}x{side}: {training:,} training and {held_out:,} held-out images "
         f"in {len(names)} classes",

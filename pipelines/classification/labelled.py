@@ -42,8 +42,11 @@ class LabelledImages(abc.ABC):
 
     def content_digest(self) -> bytes:
         """Of every image, as it is stored. A format that has a faster way overrides this."""
-        digest = hashlib.sha256()
-        for index in range(len(self)):
+        return self.digest_of(range(len(self)))
+
+    def digest_of(self, indices: range, prefix: bytes = b"") -> bytes:
+        digest = hashlib.sha256(prefix)
+        for index in indices:
             with contextlib.suppress(DataError):  # It is reported, or skipped, in its turn.
                 image = self.read(index).image
                 digest.update(image if isinstance(image, bytes) else image.tobytes())

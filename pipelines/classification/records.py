@@ -15,7 +15,7 @@ from gradwire.pipelines.classification.labelled import LabelledImages, StoredExa
 from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.class_names import read_class_names
-from gradwire.pipelines.io.record_files import Features, Scanned
+from gradwire.pipelines.io.record_files import Features, ScannedRecord
 
 LABELS_FILE = "labels.txt"
 ENCODED, FORMAT, LABEL = "image/encoded", "image/format", "image/class/label"
@@ -51,7 +51,7 @@ class RecordImages(LabelledImages):
         self.held_out_marks = bytearray()
         self._raw_shapes = array.array("I")  # Three numbers a record; zeros for an image file.
 
-    def add(self, record: Scanned) -> None:
+    def add(self, record: ScannedRecord) -> None:
         features, survey = Features(record), self._survey
         is_float = ENCODED not in features and "X" in features
         if survey.is_float not in (None, is_float):

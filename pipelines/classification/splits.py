@@ -9,7 +9,7 @@ from typing import List, Mapping, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.classification.deep_images import Stretched, extents_in
+from gradwire.pipelines.classification.deep_images import StretchedImages, extents_in
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
@@ -99,9 +99,9 @@ class DatasetIndex(NamedTuple):
     def describe(self, training: LabelledImages, held_out: Optional[LabelledImages]) -> str:
         shape = " of {} x {} x {}".format(*training.shape) if training.shape else ""
         held = "none" if held_out is None else f"{len(held_out):,}"
+        classes = f", {len(self.class_names):,} classes" if self.class_names else ""
         remarks = [
-            f"{self.kind}: {len(training):,} training images{shape}, {held} held out"
-            + f", {len(self.class_names):,} classes" * bool(self.class_names)
+            f"{self.kind}: {len(training):,} training images{shape}, {held} held out{classes}"
         ]
         if len(self.splits) == 1 and held_out is not None:
             remarks.append(f"no split is given, so about {HELD_OUT_SHARE:.0%} is held out")
@@ -116,7 +116,9 @@ class DatasetIndex(NamedTuple):
         conventions = NEW_JOB.settled(lambda: extents_in(self.given_splits()[0]))
         if not conventions.value_range:
             return self
-        splits = {name: Stretched(images, conventions) for name, images in self.splits.items()}
+        splits = {
+            name: StretchedImages(images, conventions) for name, images in self.splits.items()
+        }
         return self._replace(splits=splits, notes=[*self.notes, *conventions.notes()])
 
     def image_set(self, conventions: Conventions) -> ImageSet:
@@ -134,9 +136,15 @@ class DatasetIndex(NamedTuple):
             whole.update(np.array(conventions.value_range, np.float64).tobytes())
         fingerprint = f"{spread.hexdigest()}+{whole.hexdigest()}"
         description = "; ".join([self.describe(training, held_out), *conventions.notes()])
-        training, held_out = Stretched(training, conventions), Stretched(held_out, conventions)
-        facts = self.class_names, description, fingerprint, self.skipped, conventions
-        return ImageSet(training, held_out, *facts)
+        return ImageSet(
+            training=StretchedImages(training, conventions),
+            held_out=StretchedImages(held_out, conventions),
+            class_names=self.class_names,
+            description=description,
+            fingerprint=fingerprint,
+            skipped=self.skipped,
+            conventions=conventions,
+        )
 
 
 def found_by_labels(
@@ -169,11 +177,5 @@ def found_by_labels(
 
 
 def _sample_digest(images: LabelledImages) -> bytes:
-    digest = hashlib.sha256(str(len(images)).encode())
-    for index in range(0, len(images), len(images) // _FINGERPRINTED_RECORDS + 1):
-        try:
-            image = images.read(index).image
-        except DataError:
-            continue  # It is reported, or skipped, when its turn comes.
-        digest.update(image if isinstance(image, bytes) else image.tobytes())
-    return digest.digest()
+    sample = range(0, len(images), len(images) // _FINGERPRINTED_RECORDS + 1)
+    return images.digest_of(sample, prefix=str(len(images)).encode())

@@ -30,7 +30,7 @@ class Conventions(NamedTuple):
         return self.reading_version == 1
 
     def settled(self, extents: Callable[[], Sequence[np.ndarray]]) -> "Conventions":
-        """Only a new job asks for the `extent_of` each deep image."""
+        """Fixes a new job's range from `extents()`, one for each deep image. Others keep theirs."""
         return self if self.reading_version else Conventions(READING_VERSION, _range(extents()))
 
     def derived_params(self) -> Dict[str, Any]:

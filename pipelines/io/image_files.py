@@ -1,6 +1,7 @@
 """Finding image files, and decoding them by their content into upright uint8 arrays."""
 
 import contextlib
+import importlib.util
 import io
 import os
 import re
@@ -12,7 +13,7 @@ from typing import Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 import numpy as np
 from PIL import Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
-from gradwire.errors import DataError
+from gradwire.errors import DataError, SetupError
 
 MAX_PIXELS = 8192 * 8192
 
@@ -80,6 +81,18 @@ def natural_order(path: Place) -> Tuple[List[Union[str, int]], str]:
 def read_image(path: Path, channels: int) -> np.ndarray:
     """Decodes a file to uint8 [height, width, channels], for 1 (grey) or 3 (RGB) channels."""
     return image_pixels(open_image(path), channels, path)
+
+
+def skimage_photograph(name: str, channels: int) -> np.ndarray:
+    """Reads the package's file, since importing skimage.data is slow and may create a cache."""
+    package = importlib.util.find_spec("skimage")
+    path = Path(package and package.origin or "").parent / "data" / f"{name}.png"
+    if package is None or not path.is_file():
+        raise SetupError(
+            f"The default data needs {name}.png from scikit-image. Install scikit-image 0.19, or "
+            "give --data."
+        )
+    return read_image(path, channels)
 
 
 @contextlib.contextmanager
@@ -167,8 +180,10 @@ def own_values(path: Place, content: Optional[bytes] = None) -> Optional[np.ndar
 
 def _tiles_of_low_bytes(stored: Image.Image) -> List[tuple]:
     """Empty unless it is a PNG or a TIFF in 16-bit colour."""
+    if stored.format not in ("PNG", "TIFF"):
+        return []
     tiles = []
-    for *place, arguments in stored.tile if stored.format in ("PNG", "TIFF") else ():
+    for *place, arguments in stored.tile:
         raw_mode, *rest = [arguments] if isinstance(arguments, str) else arguments
         bands, _, depth = raw_mode.partition(";")
         if bands in ("RGB", "RGBA", "RGBX") and depth in _OTHER_BYTE_ORDER:

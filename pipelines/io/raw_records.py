@@ -57,7 +57,7 @@ def read_arrs_from_tfrecords(
     return [
         _arrays(record, data_shapes, stored)
         for path in record_files.matching_files(str(tfrecords_filename))
-        for record in record_files.scan(path, _Strict(skip=False))
+        for record in record_files.scan(path, _StrictRecords(skip=False))
     ]
 
 
@@ -78,7 +78,9 @@ def read_and_decode(
     paths = [path for pattern in patterns for path in record_files.matching_files(str(pattern))]
     dtype = tf.as_dtype(dtype)
     # A wrong shape would otherwise show only as a queue that has closed.
-    first = next((one for path in paths for one in record_files.scan(path, _Strict(False))), None)
+    first = next(
+        (one for path in paths for one in record_files.scan(path, _StrictRecords(False))), None
+    )
     if first is None:
         raise DataError(f"{given}: there are no records.")
     _arrays(first, data_shapes, np.dtype(dtype.as_numpy_dtype))
@@ -109,14 +111,16 @@ class MakeTFRecords:
     read_and_decode = staticmethod(read_and_decode)
 
 
-class _Strict(BadRecords):
+class _StrictRecords(BadRecords):
     """These functions have no way to skip a record, so their errors offer none."""
 
     def report(self, message: str) -> None:
         raise DataError(message)
 
 
-def _arrays(record: record_files.Scanned, shapes: Shapes, dtype: np.dtype) -> List[np.ndarray]:
+def _arrays(
+    record: record_files.ScannedRecord, shapes: Shapes, dtype: np.dtype
+) -> List[np.ndarray]:
     features, arrays = record_files.Features(record), []
     for key, shape in shapes.items():
         blob = features.blob(key)

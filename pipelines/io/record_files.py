@@ -34,7 +34,7 @@ _POSSIBLE_HEADER = re.compile(rb"(?=(?!\0{4}).{4}\0{4}(?!\0{4}).{4})", re.DOTALL
 _CASTAGNOLI, _CHECKSUM_MASK = 0x82F63B78, 0xA282EAD8
 
 
-class Scanned(NamedTuple):
+class ScannedRecord(NamedTuple):
     """A record whose checksums are right."""
 
     content: bytes
@@ -60,7 +60,7 @@ class RecordIndex:
         self._file_numbers, self._numbers, self._sizes = (array.array("I") for _ in range(3))
         self.checksums = array.array("I")
 
-    def add(self, record: Scanned, part: bytes) -> None:
+    def add(self, record: ScannedRecord, part: bytes) -> None:
         if not self._files or self._files[-1][1] != record.plain_path:
             self._files.append((record.path, record.plain_path))
         self._file_numbers.append(len(self._files) - 1)
@@ -101,7 +101,7 @@ def is_record_file(path: Path, start: bytes) -> bool:
     return _length(start) is not None or _length(binary_files.inflated_head(start)) is not None
 
 
-def scan(path: Path, bad: BadRecords) -> Iterator[Scanned]:
+def scan(path: Path, bad: BadRecords) -> Iterator[ScannedRecord]:
     """The sound records of a file, in order. The others are reported."""
     try:
         start = binary_files.head(path)
@@ -124,7 +124,7 @@ def scan(path: Path, bad: BadRecords) -> Iterator[Scanned]:
             if len(content) > MAX_RECORD_BYTES:
                 bad.report(f"{path}, record {number}: is larger than the limit of 1 GiB.")
             else:
-                yield Scanned(content, path, number, plain, offset + _HEADER.size)
+                yield ScannedRecord(content, path, number, plain, offset + _HEADER.size)
             offset += _HEADER.size + len(content) + _FOOTER_BYTES
         number += 1
 
@@ -132,7 +132,7 @@ def scan(path: Path, bad: BadRecords) -> Iterator[Scanned]:
 class Features:
     """The features of a record that is a `tf.train.Example`."""
 
-    def __init__(self, record: Scanned) -> None:
+    def __init__(self, record: ScannedRecord) -> None:
         self._place = record.place
         try:
             self._features = tf.train.Example.FromString(record.content).features.feature

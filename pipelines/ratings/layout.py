@@ -85,11 +85,13 @@ def _possible_separators(path: Path, tables: Dict[str, Rows], columns: str) -> L
     """Those that set ratings or times apart; failing that, those that split the lines evenly."""
     telling, even = [], {}
     for mark, rows in tables.items():
-        even[mark] = max(collections.Counter(map(len, rows.values())).values()) * (mark != " ")
+        widths = collections.Counter(map(len, rows.values()))
+        even[mark] = 0 if mark == " " else max(widths.values())
         with contextlib.suppress(DataError):
             layout = _layout(path, mark, rows, columns)
             values = [c for role, c in zip(layout.roles, layout.columns) if role in ROLES[2:]]
-            telling += [mark] * any(_mostly(are_values(cells)) for cells in values)
+            if any(_mostly(are_values(cells)) for cells in values):
+                telling.append(mark)
     # Names and dates are full of spaces, so a space never settles it against another mark.
     rivals = [mark for mark in tables if mark in telling or even[mark] >= 0.9 * max(even.values())]
     return [mark for mark in telling if mark != " "] or rivals
@@ -125,9 +127,11 @@ def _layout(path: Path, separator: str, rows: Rows, given: str) -> TableFormat:
             "ratings. Move it above them, or remove them if they are none."
         )
     titles = sum(line < first for line in rows)
-    notes = [f"{titles} title line(s) passed over"] * bool(titles)
-    notes += [f"no header, so read as {', '.join(roles)}"] * (not header)
-    return TableFormat(separator, roles, first - (not header), header, columns, notes)
+    notes = [f"{titles} title line(s) passed over"] if titles else []
+    if not header:
+        notes.append(f"no header, so read as {', '.join(roles)}")
+    lines_above = first if header else first - 1
+    return TableFormat(separator, roles, lines_above, header, columns, notes)
 
 
 def _mostly(truths: Sequence) -> bool:

@@ -41,7 +41,8 @@ def read_ratings(
     if columns == "auto" and not is_version_1:
         require_whole_dates(path, layout.header, layout.roles)
     how = f"read as {encoding}, separated by {layout.separator!r}"
-    how += (", quotes as text" if quotes == "none" else ", CSV quotes") * ('"' in text)
+    if '"' in text:
+        how += ", quotes as text" if quotes == "none" else ", CSV quotes"
     content = _one_record_a_line(path, text, layout, quotes != "none" and '"' in text)
     del text
     content, lines, faults = _even_records(path, content, layout, quotes)
@@ -146,7 +147,8 @@ def _one_record_a_line(path: Path, text: str, layout: TableFormat, has_quotes: b
 
     mark = layout.separator.replace("::", ONE_CHARACTER)
     text = text.split("\n", layout.lines_above)[-1].replace(layout.separator, mark)
-    text += "\n" * (text[-1] != "\n")
+    if not text.endswith("\n"):
+        text += "\n"
     if has_quotes:  # A quoted cell that holds no separator, quote or line end needs no visit.
         ends, pad = re.escape(mark) + "\n", "" if mark == " " else " *"
         opening = f'(?<![^{ends}]){pad}"(?![^"{ends}]*"[{ends}])'

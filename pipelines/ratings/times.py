@@ -87,7 +87,8 @@ def parse_times(
         if not np.array_equal(*(np.unique(t[is_date], False, True)[1] for t in (first, other))):
             remedies = " or ".join(f"`--set date_order={order}`" for order in fitting)
             raise refusal(first != other, f"can be read in several ways. Choose with {remedies}")
-    return first, "dates" + f" ({' or '.join(fitting)})" * (len(fitting) == 1 or bool(others))
+    order_matters = len(fitting) == 1 or others
+    return first, f"dates ({' or '.join(fitting)})" if order_matters else "dates"
 
 
 def _readings(values: np.ndarray, date_order: str) -> Dict[str, np.ndarray]:
@@ -107,14 +108,15 @@ def _readings(values: np.ndarray, date_order: str) -> Dict[str, np.ndarray]:
         return {order: np.where(rest, numbers, seconds) for order, seconds in dates.items()}
     sample = known[:: len(known) // 1000 + 1]
     width = width or len(f"{np.percentile(sample, 95, interpolation='higher'):.0f}")
-    for year in (_LONG_YEAR, _SHORT_YEAR) if date_order != "number" and 6 <= width <= 14 else ():
-        # Unix times and counters can pass for these, so they remain a reading.
-        is_doubtful = year == _SHORT_YEAR or width in (9, 10)
-        packed = _packed_dates(sample, width, year)
-        share = np.isfinite([packed["dmy"], packed["mdy"]]).any(0).mean()
-        if share >= (0.95 if is_doubtful and width > 6 else 0.5):
-            counter = {"number": numbers} if is_doubtful else {}
-            return {**counter, **_packed_dates(known, width, year)}
+    if date_order != "number" and 6 <= width <= 14:
+        for year in (_LONG_YEAR, _SHORT_YEAR):
+            # Unix times and counters can pass for these, so they remain a reading.
+            is_doubtful = year == _SHORT_YEAR or width in (9, 10)
+            packed = _packed_dates(sample, width, year)
+            share = np.isfinite([packed["dmy"], packed["mdy"]]).any(0).mean()
+            if share >= (0.95 if is_doubtful and width > 6 else 0.5):
+                counter = {"number": numbers} if is_doubtful else {}
+                return {**counter, **_packed_dates(known, width, year)}
     # Seconds may stand beside finer units, but values between the two show some other counter.
     seconds, between, finer = np.histogram(known, [_EARLIEST_UNIX_TIME, 1e10, 1e11, np.inf])[0]
     return {"number": _unix_seconds(numbers) if seconds and finer and not between else numbers}

@@ -86,7 +86,8 @@ class LabelMap(NamedTuple):
         else:
             keys, table = mask.grey() if mask.indices is None else mask.indices, self.by_value
         numbers = _looked_up(keys, table)
-        for row, column in np.argwhere(numbers < 0)[:1]:
+        if (numbers < 0).any():
+            row, column = np.argwhere(numbers < 0)[0]
             key = keys[row, column]
             found = f"colour #{key:06x}" if is_by_colour else f"value {key}"
             raise DataError(

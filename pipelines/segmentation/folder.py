@@ -35,7 +35,7 @@ from gradwire.pipelines.segmentation.samples import (
 _LISTED_CLASSES = 8
 
 
-class _Checked(NamedTuple):
+class _CheckedImage(NamedTuple):
     record: ImageFiles
     defect_share: float
     image_digest: str
@@ -68,17 +68,16 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
     ]
     conventions = options.conventions.settled(lambda: extents[0] or extents[1])
 
-    def sample(one: _Checked) -> Sample:
+    def sample(one: _CheckedImage) -> Sample:
         read = functools.partial(_read_pair, one.record, options.channels, reading, conventions)
         load = functools.partial(cache.get, one.record.image, read)
         name = one.record.image.relative_to(root).as_posix()
         return Sample(name, one.defect_share > 0, load, is_numbered=bool(names))
 
     training, held_out, validation = (list(map(sample, part)) for part in parts)
-    listed = ", ".join([*names[:_LISTED_CLASSES], *["..."] * (len(names) > _LISTED_CLASSES)])
     remarks = [
         f"{layout.name}: {describe_split(training, held_out, validation)}",
-        *filter(None, [reading.description, f"{len(names)} class(es): {listed}" * bool(names)]),
+        *filter(None, [reading.description, _describe_classes(names)]),
         *split_notes,
         *layout.notes,
         *conventions.notes(),
@@ -86,8 +85,22 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
     ]
     digests = [[one.image_digest + one.mask_digest for one in part] for part in parts]
     fingerprint = hashlib.sha256(repr(digests if validation else digests[:2]).encode()).hexdigest()
-    found = training, held_out, "; ".join(remarks), fingerprint, bad.messages, validation
-    return SegmentationSet(*found, names, any(one.loses_colour for one in checked), conventions)
+    return SegmentationSet(
+        training=training,
+        held_out=held_out,
+        description="; ".join(remarks),
+        fingerprint=fingerprint,
+        skipped=bad.messages,
+        validation=validation,
+        class_names=names,
+        loses_colour=any(one.loses_colour for one in checked),
+        conventions=conventions,
+    )
+
+
+def _describe_classes(names: Sequence[str]) -> str:
+    more = ", ..." if len(names) > _LISTED_CLASSES else ""
+    return f"{len(names)} class(es): {', '.join(names[:_LISTED_CLASSES])}{more}" if names else ""
 
 
 def _read_pair(
@@ -97,7 +110,7 @@ def _read_pair(
     return image, reading.mask(record, image)
 
 
-def _check(record: ImageFiles, options: FolderOptions, reading: Reading) -> _Checked:
+def _check(record: ImageFiles, options: FolderOptions, reading: Reading) -> _CheckedImage:
     path, content = record.image, record.embedded() if record.embedded else None
     values = None if options.conventions.is_version_1 else image_files.own_values(path, content)
     if values is None:
@@ -114,16 +127,16 @@ def _check(record: ImageFiles, options: FolderOptions, reading: Reading) -> _Che
     defect_share = np.count_nonzero(defect) / mask.size
     if record.listed_at and record.mask and not defect_share:
         raise DataError(f"the image is flagged as defective, but {record.mask} is empty.")
-    return _Checked(record, defect_share, _digest(image), _digest(mask), loses_colour, extent)
+    return _CheckedImage(record, defect_share, _digest(image), _digest(mask), loses_colour, extent)
 
 
 def _split(
-    root: Path, checked: List[_Checked], options: FolderOptions, reading: Reading
-) -> Tuple[List[_Checked], List[_Checked], List[_Checked], List[str]]:
+    root: Path, checked: List[_CheckedImage], options: FolderOptions, reading: Reading
+) -> Tuple[List[_CheckedImage], List[_CheckedImage], List[_CheckedImage], List[str]]:
     """The training, held-out and validation images, and notes."""
     if options.held_out_share == 1:
         return [], checked, [], []
-    validation: List[_Checked] = []
+    validation: List[_CheckedImage] = []
     notes, share = [], options.validation_share
     present = {one.record.split for one in checked}
     given = [name for name in (options.held_out_split, "val", "test") if name in present]
@@ -165,8 +178,8 @@ def _split(
 
 
 def _divided(
-    checked: List[_Checked], share: float, conventions: Conventions
-) -> Tuple[List[_Checked], List[_Checked]]:
+    checked: List[_CheckedImage], share: float, conventions: Conventions
+) -> Tuple[List[_CheckedImage], List[_CheckedImage]]:
     candidates = []
     for one in checked:
         original = None if conventions.is_version_1 else original_of(one.record.image.name)
@@ -178,7 +191,7 @@ def _divided(
     return kept, [checked[index] for index in sorted(chosen)]
 
 
-def _content_notes(checked: Sequence[_Checked], reading: Reading) -> List[str]:
+def _content_notes(checked: Sequence[_CheckedImage], reading: Reading) -> List[str]:
     notes, coloured = [], sum(one.loses_colour for one in checked)
     if coloured:
         notes.append(

@@ -6,16 +6,13 @@ linolafett. Held-out images come from a strip of each photograph that training n
 
 import functools
 import hashlib
-import importlib.util
-from pathlib import Path
 from typing import Callable, List, Optional, Tuple
 
 import numpy as np
 from numpy.random import RandomState
 from PIL import Image, ImageDraw, ImageFilter
 
-from gradwire.errors import SetupError
-from gradwire.pipelines.io.image_files import read_image
+from gradwire.pipelines.io.image_files import skimage_photograph
 from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.samples import (
     Pair,
@@ -39,7 +36,7 @@ _Defect = Callable[[np.ndarray, RandomState], Tuple[np.ndarray, np.ndarray]]
 def generated_set(channels: int, validation_share: Optional[float] = 0.0) -> SegmentationSet:
     """The same images in every job, whatever its seed. Each is drawn when it is first used."""
     cache = PairCache()
-    photographs = [_photograph(name) for name in TEXTURES]
+    photographs = [skimage_photograph(name, 1)[..., 0] for name in TEXTURES]
 
     def samples(split: str, rows: slice, numbers: range) -> List[Sample]:
         result = []
@@ -66,22 +63,6 @@ def generated_set(channels: int, validation_share: Optional[float] = 0.0) -> Seg
     for sample in held_out:
         digest.update(sample.load()[1].tobytes())
     return SegmentationSet(training, held_out, description, digest.hexdigest(), [], validation)
-
-
-def _photograph(name: str) -> np.ndarray:
-    # Read from the package's folder: importing skimage.data is slow and may create a cache.
-    package = importlib.util.find_spec("skimage")
-    path = (
-        Path(package.origin).with_name("data") / f"{name}.png"
-        if package and package.origin
-        else None
-    )
-    if path is None or not path.is_file():
-        raise SetupError(
-            f"The default data needs {name}.png from scikit-image. Install scikit-image 0.19, or "
-            "give --data."
-        )
-    return read_image(path, 1)[..., 0]
 
 
 def _draw(texture: np.ndarray, number: int, defective: bool, channels: int) -> Pair:

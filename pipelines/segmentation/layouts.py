@@ -68,8 +68,8 @@ def find_layout(folder: Folder, setting: str) -> FolderLayout:
         raise DataError(f"{folder.root}: is annotated in several forms. Choose with {choices}.")
     if readers:
         return next(iter(readers.values()))()
-    for message in unreadable.values():
-        raise DataError(message)
+    if unreadable:
+        raise DataError(next(iter(unreadable.values())))
     if setting != AUTO:
         require_known_form(folder)
         raise DataError(f"{folder.root}: has no annotations for layout={setting}.")
@@ -118,8 +118,8 @@ def _readers_of_shapes(
     of_coco = {path: one for path, one in documents.items() if coco.is_coco(one)}
 
     def read_coco() -> FolderLayout:
-        for message in unreadable.values():  # It may be a whole split's.
-            raise DataError(message)
+        if unreadable:  # It may be a whole split's.
+            raise DataError(next(iter(unreadable.values())))
         return coco.coco_layout(folder, of_coco)
 
     readers: _Readers = {}

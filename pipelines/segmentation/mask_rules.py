@@ -198,7 +198,8 @@ def _grey_rule(root: Path, masks: Sequence[MaskSurvey], rule: MaskRule) -> MaskR
         return rule._replace(ignored=mark)
     if mark == GREY_CREAM and not edges.are_outlined or {int(mark) - 1, int(mark) - 2} <= {*values}:
         return rule  # It is a number like the others.
-    below, above = f"1-{int(mark) - 1}", f",{int(mark) + 1}-{values[-1]}" * (values[-1] > int(mark))
+    below = f"1-{int(mark) - 1}"
+    above = f",{int(mark) + 1}-{values[-1]}" if values[-1] > int(mark) else ""
     raise _question(
         root,
         f"{held}, and {mark} (as in {_first_with(masks, mark)}) is no outline of the others",
@@ -231,7 +232,7 @@ def _background(root: Path, masks: Sequence[MaskSurvey]) -> str:
                 ("1-254", "the first colour is"),
             )
     if black < _LEAST_BACKGROUND_SHARE and firsts != {(0, 0, 0)}:
-        remedy = ", or add --set mask_rule=colours if all the rest is defective" * (black > 0)
+        remedy = ", or add --set mask_rule=colours if all the rest is defective" if black else ""
         raise DataError(
             f"{root}: coloured masks need a black background, but {black:.0%} of their pixels are "
             f"black. Save them with one{remedy}."

@@ -48,7 +48,7 @@ class FolderLayout(NamedTuple):
     """What the user should know about files that are not used."""
 
     class_names: Sequence[str] = ()
-    """Of the numbers from 1 up. With any, the masks come from `Record.paint`."""
+    """Of the numbers from 1 up. With any, the masks come from `ImageFiles.paint`."""
 
 
 class Sample(NamedTuple):

@@ -5,15 +5,13 @@ and the cat by Stefan van der Walt, both under CC0.
 """
 
 import hashlib
-import importlib.util
-from pathlib import Path
 from typing import Sequence
 
 import numpy as np
 
-from gradwire.errors import DataError, UsageError
+from gradwire.errors import UsageError
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
-from gradwire.pipelines.io.image_files import read_image
+from gradwire.pipelines.io.image_files import skimage_photograph
 
 _PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
 _HELD_OUT_PART = 5
@@ -36,7 +34,7 @@ class _Patches(LabelledImages):
 
 def photograph_patches(side: int, training: int, held_out: int) -> ImageSet:
     """Held-out patches come from each photograph's right-hand fifth, which no other touches."""
-    photographs = [_photograph(name) for name in _PHOTOGRAPHS]
+    photographs = [skimage_photograph(name, 3) for name in _PHOTOGRAPHS]
     widths = [photograph.shape[1] // _HELD_OUT_PART for photograph in photographs]
     if side > min(widths):
         raise UsageError(
@@ -55,17 +53,3 @@ def photograph_patches(side: int, training: int, held_out: int) -> ImageSet:
         f"{held_out:,} held out from other regions",
         digest.hexdigest(),
     )
-
-
-def _photograph(name: str) -> np.ndarray:
-    # Read from the package's folder: importing skimage.data is slow and may create a cache.
-    package = importlib.util.find_spec("skimage")
-    path = (
-        Path(package.origin).parent / "data" / f"{name}.png" if package and package.origin else None
-    )
-    if path is None or not path.is_file():
-        raise DataError(
-            f"The default data needs {name}.png from scikit-image. Install scikit-image 0.19, or "
-            "give --data."
-        )
-    return read_image(path, 3)

@@ -9,7 +9,7 @@ import pytest
 from gradwire.cc_ops import build, kernel_choice
 from gradwire.collectives.group import Group
 from gradwire.training.step_profile import Span, breakdown, seconds_by_phase
-from gradwire.tune.advice import Settings, step_advice
+from gradwire.tune.advice import StepSettings, step_advice
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
@@ -113,12 +113,12 @@ def test_each_moment_counts_once_and_the_last_rank_gives_the_wire():
 @pytest.mark.parametrize(
     "largest, settings, advice",
     [
-        ("wire", Settings("none", "sgd", False, False), "--compressor auto"),
-        ("wire", Settings("topk", "sgd", False, False), "--sync updates"),
-        ("wire", Settings("topk+sign", "updates", False, False), "sync_every"),
-        ("decode", Settings("sketch", "sgd", False, False), "Encoding and decoding take 96%"),
-        ("compute", Settings("topk", "sgd", True, False), "--kernels onednn"),
-        ("compute", Settings("topk", "sgd", False, True), "--precision bf16"),
+        ("wire", StepSettings("none", "sgd", False, False), "--compressor auto"),
+        ("wire", StepSettings("topk", "sgd", False, False), "--sync updates"),
+        ("wire", StepSettings("topk+sign", "updates", False, False), "sync_every"),
+        ("decode", StepSettings("sketch", "sgd", False, False), "Encoding and decoding take 96%"),
+        ("compute", StepSettings("topk", "sgd", True, False), "--kernels onednn"),
+        ("compute", StepSettings("topk", "sgd", False, True), "--precision bf16"),
     ],
 )
 def test_the_advice_is_about_the_largest_cost(largest, settings, advice):

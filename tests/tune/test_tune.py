@@ -6,12 +6,20 @@ import tensorflow.compat.v1 as tf
 from mpi4py import MPI
 
 import gradwire.tensorflow as hvd
+from gradwire.compression.planning.costs import Link
 from gradwire.errors import UsageError
 from gradwire.pipelines import ExampleSource, Pipeline
 from gradwire.pipelines.layout import Split
 from gradwire.tune import Tuning, tune
 from gradwire.tune.advice import input_advice
-from gradwire.tune.costs import Compute, Costs, Link, Rank, all_splits, planned_for, predict
+from gradwire.tune.costs import (
+    ComputeTimings,
+    Measurements,
+    RankTimings,
+    all_splits,
+    planned_for,
+    predict,
+)
 from gradwire.tune.outcome import Candidate
 from tests.pipelines.jobs import Echo
 
@@ -20,9 +28,9 @@ BATCH, ROW = 10, 100_000
 
 def costs_of(loading, step_seconds, step_cpu, bytes_per_second=1e12, threads=(1, 1, 1, 1)):
     """Four hosts with one rank each."""
-    ranks = [Rank(host, count, 0, loading, loading) for host, count in enumerate(threads)]
-    link, compute = Link(bytes_per_second, 0, 0, True), Compute(step_seconds, step_cpu, 0, 0)
-    return Costs(ranks, threads, link, compute, BATCH, ROW, ROW)
+    ranks = [RankTimings(host, count, 0, loading, loading) for host, count in enumerate(threads)]
+    link, compute = Link(bytes_per_second, 0), ComputeTimings(step_seconds, step_cpu, 0, 0)
+    return Measurements(ranks, threads, link, True, compute, BATCH, ROW, ROW)
 
 
 def tuning_of(costs, delivery="shard"):

@@ -15,7 +15,7 @@ from gradwire.compression.params import COMMUNICATORS
 
 class Link(NamedTuple):
     bytes_per_second: float
-    """That each rank receives, while all do."""
+    """The rate at which each rank receives, while all ranks do."""
     latency: float
     """The seconds of an empty collective between two ranks."""
 
@@ -39,8 +39,8 @@ class CodecCost(NamedTuple):
         )
 
 
-class Cost(NamedTuple):
-    """Of one exchange on one rank."""
+class ExchangeCost(NamedTuple):
+    """What one exchange costs one rank."""
 
     codec_seconds: float
     latency_seconds: float
@@ -62,11 +62,11 @@ def _transport(communicator: str) -> Transport:
     return transport
 
 
-def cost_of(codec: CodecCost, communicator: str, link: Link, ranks: int) -> Cost:
+def cost_of(codec: CodecCost, communicator: str, link: Link, ranks: int) -> ExchangeCost:
     transport = _transport(communicator)
     rounds = 2 if codec.params["compressor"] == "powersgd" else transport.rounds(ranks)
     received = received_bytes(communicator, codec.payload_bytes, ranks)
-    return Cost(
+    return ExchangeCost(
         codec.seconds + transport.further_payloads(ranks) * codec.seconds_per_payload,
         rounds * link.latency * math.log2(ranks),
         received,
@@ -74,7 +74,7 @@ def cost_of(codec: CodecCost, communicator: str, link: Link, ranks: int) -> Cost
     )
 
 
-def break_even(cost: Cost, dense: Cost) -> Optional[float]:
+def break_even(cost: ExchangeCost, dense: ExchangeCost) -> Optional[float]:
     """The bytes per second below which `cost` is the smaller. None if it saves no bytes."""
     saved = dense.received_bytes - cost.received_bytes
     spent = cost.codec_seconds + cost.latency_seconds - dense.codec_seconds - dense.latency_seconds

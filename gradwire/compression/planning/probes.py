@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-import time
+import timeit
 import warnings
 from typing import Callable, Iterator, List, Sequence
 
@@ -152,13 +152,8 @@ def _usual_seconds(run: Callable[[], object]) -> float:
 
 
 def _seconds(run: Callable[[], object], calls: int) -> List[float]:
-    run()
-    seconds = []
-    for _ in range(calls):
-        started = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - started)
-    return seconds
+    run()  # It warms up.
+    return timeit.repeat(run, number=1, repeat=calls)
 
 
 def own_threads() -> tf.ConfigProto:

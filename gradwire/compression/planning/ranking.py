@@ -4,21 +4,21 @@ import math
 from typing import List, NamedTuple, Optional, Sequence
 
 from gradwire.compression.params import build
-from gradwire.compression.planning.costs import CodecCost, Cost, Link, break_even, cost_of
+from gradwire.compression.planning.costs import CodecCost, ExchangeCost, Link, break_even, cost_of
 from gradwire.errors import UsageError
 
 
-class Ranked(NamedTuple):
+class RankedCodec(NamedTuple):
     codec: CodecCost
     communicator: str
-    cost: Cost
+    cost: ExchangeCost
     break_even: Optional[float]
     """The bytes per second below which it beats dense; None if it never does."""
 
 
 def rank(
     codecs: Sequence[CodecCost], link: Link, ranks: int, ranks_per_host: int = 1, every: int = 1
-) -> List[Ranked]:
+) -> List[RankedCodec]:
     """Fastest first. The first of `codecs` is the dense one, which is exchanged in each step.
 
     The others are once in `every` steps, and their cost is that of a mean step.
@@ -34,9 +34,9 @@ def rank(
         if codec is codecs[0]:
             costs = {"allreduce": dense}
         else:
-            costs = {way: Cost(*(part / every for part in costs[way])) for way in costs}
+            costs = {way: ExchangeCost(*(part / every for part in costs[way])) for way in costs}
         best = min(costs, key=lambda way: costs[way].seconds)
-        ranked.append(Ranked(codec, best, costs[best], break_even(costs[best], dense)))
+        ranked.append(RankedCodec(codec, best, costs[best], break_even(costs[best], dense)))
     return sorted(ranked, key=lambda each: each.cost.seconds)
 
 

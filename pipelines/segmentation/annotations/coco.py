@@ -120,7 +120,7 @@ def _records(
             stated = f"{file}, images[{images[keys[0]]}]", image.get("height"), image.get("width")
             own = [shape for key in keys for shape in shapes[key]]
             drawing = Drawing(own, paint, classes.number, stated)
-            yield ImageFiles(path, None, split or folder.split_of(path), None, drawing)
+            yield ImageFiles(path, None, split or folder.split_of(path), paint=drawing)
 
 
 def _image_file(folder: Folder, place: str, name: str, file: Path, split: Optional[str]) -> Path:

@@ -90,13 +90,14 @@ class Folder:
 
     def without_annotation(self, images: Iterable[Path], lacking: str) -> List[ImageFiles]:
         """Clean images, if the user says that they are."""
-        records = [ImageFiles(image, None, self.split_of(image)) for image in images]
-        for record in [] if self.missing_mask_is_clean else records:
+        if self.missing_mask_is_clean:
+            return [ImageFiles(image, None, self.split_of(image)) for image in images]
+        for image in images:
             self.bad.report(
-                f"{record.image}: has no {lacking}. If every image without one was inspected and "
-                "is free of defects, add --set missing_mask=clean."
+                f"{image}: has no {lacking}. If every image without one was inspected and is free "
+                "of defects, add --set missing_mask=clean."
             )
-        return records if self.missing_mask_is_clean else []
+        return []
 
     def unused(self, used: Iterable[Path]) -> List[str]:
         """A note on the other images: a whole folder by its name, and part of one by a count."""
@@ -104,10 +105,10 @@ class Folder:
         homes = {path.parent for path in taken}
         left = collections.Counter(path.parent for path in self.images if path not in taken)
         names = sorted(
-            f"{count} image(s) in " * (home in homes) + f"{home.relative_to(self.root)}/"
+            (f"{count} image(s) in " if home in homes else "") + f"{home.relative_to(self.root)}/"
             for home, count in left.items()
         )
-        more = f" and {len(names) - _LISTED_FOLDERS} more" * (len(names) > _LISTED_FOLDERS)
+        more = f" and {len(names) - _LISTED_FOLDERS} more" if len(names) > _LISTED_FOLDERS else ""
         return [f"not used: {', '.join(names[:_LISTED_FOLDERS])}{more}"] if names else []
 
 

@@ -28,7 +28,7 @@ _KINDS = {
 }
 
 
-class _Annotated(NamedTuple):
+class _Annotation(NamedTuple):
     file: Path
     image: Optional[Path]
     """None if it is inside the file."""
@@ -54,7 +54,7 @@ def labelme_layout(
         by_stem.setdefault(folded(image.with_suffix("")), []).append(image)
     for message in unreadable.values():
         folder.bad.report(message)
-    found: Dict[Path, _Annotated] = {}
+    found: Dict[Path, _Annotation] = {}
     claimed: Set[Optional[Path]] = set()
     spoilt = {folded(file.stem) for file in unreadable}
     for file, document in documents.items():
@@ -66,7 +66,7 @@ def labelme_layout(
                 raise DataError(f"{file} and {found[image_file].file} both annotate {image_file}.")
             listed = enumerate(field(document, "shapes", list, str(file)))
             shapes = [_shape(f"{file}, shapes[{index}]", shape) for index, shape in listed]
-            found[image_file or file] = _Annotated(file, image_file, shapes)
+            found[image_file or file] = _Annotation(file, image_file, shapes)
         except DataError as error:
             spoilt.add(folded(file.stem))
             folder.bad.report(str(error))
@@ -76,7 +76,9 @@ def labelme_layout(
         stated = str(file), documents[file].get("imageHeight"), documents[file].get("imageWidth")
         embedded = None if image_file else functools.partial(_embedded_image, file)
         paint = Drawing(shapes, later_on_top, classes.number, stated)
-        records.append(ImageFiles(path, None, folder.split_of(path), None, paint, embedded))
+        records.append(
+            ImageFiles(path, None, folder.split_of(path), paint=paint, embedded=embedded)
+        )
     # An annotated image's namesake in a folder without annotations is an overlay or a copy.
     homes, stems = {path.parent for path in found}, {folded(path.stem) for path in found}
     bare = [

@@ -57,7 +57,7 @@ def mvtec_layout(folder: Folder) -> FolderLayout:
             folder.bad.report(f"{image}: is not among the good ones, but has no {plain}_mask.png.")
             continue
         paint = functools.partial(_painted, mask, classes.number(names[image.parent.name]))
-        records.append(ImageFiles(image, mask, None, None, paint))
+        records.append(ImageFiles(image, mask, None, paint=paint))
     for mask in masks.values():
         folder.bad.report(f"{mask}: no image under test has its name.")
     notes = ["its own split has no defect to train on", *folder.unused(used)]

@@ -107,7 +107,8 @@ class Drawing:
         place, height, width = self._stated or ("", None, None)
         is_stated = all(isinstance(side, (int, float)) and side > 0 for side in (height, width))
         if is_stated and (height, width) != size:
-            hint = " Images are turned upright by their EXIF tag." * ((width, height) == size)
+            is_turned = (width, height) == size
+            hint = " Images are turned upright by their EXIF tag." if is_turned else ""
             raise DataError(
                 f"{place}: was drawn on {width} x {height} pixels, but its image is {size[1]} x "
                 f"{size[0]}.{hint}"

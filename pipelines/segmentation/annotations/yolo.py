@@ -96,7 +96,7 @@ def yolo_layout(folder: Folder) -> FolderLayout:
     records = []
     for image, each in shapes.items():
         drawing = Drawing(each, paint, classes.number, is_relative=True)
-        records.append(ImageFiles(image, None, splits[image], None, drawing))
+        records.append(ImageFiles(image, None, splits[image], paint=drawing))
     notes = [f"`{key}` gives no labelled images of its own" for key in lacking]
     return FolderLayout("YOLO", records, notes + folder.unused(splits), classes.names)
 
@@ -124,8 +124,9 @@ def _names(folder: Folder, path: Optional[Path], settings: Settings) -> Dict[int
         source = files[0]
         names, *others = [read_text(one).content.strip().splitlines() for one in files]
         # A tool that adds a class leaves shorter lists behind, but others give numbers two names.
-        for file, other in zip(files[1:], [] if folder.is_version_1 else others):
-            if any(one.split() != two.split() for one, two in zip(names, other)):
+        for file, other in zip(files[1:], others):
+            differs = any(one.split() != two.split() for one, two in zip(names, other))
+            if differs and not folder.is_version_1:
                 raise DataError(f"{source} and {file}: name other classes. Make them the same.")
     elif "names" not in settings and "nc" in settings:
         if settings["nc"] not in map(str, range(1, MOST_CLASSES + 1)):
@@ -135,8 +136,9 @@ def _names(folder: Folder, path: Optional[Path], settings: Settings) -> Dict[int
         names = {str(number): name for number, name in enumerate(names)}
     if not isinstance(names, dict) or not all(key.isdecimal() for key in names):
         raise DataError(f"{source}: `names` must be a list, or have a number for each name.")
-    for key in [key for key in names if not isinstance(names[key], str)]:
-        raise DataError(f"{source}, class {key}: a name must be plain text.")
+    for key, name in names.items():
+        if not isinstance(name, str):
+            raise DataError(f"{source}, class {key}: a name must be plain text.")
     ordered = sorted(names, key=int)
     return {int(key): clean_name(names[key], f"{source}, class {key}") for key in ordered}
 
@@ -175,8 +177,9 @@ def _shapes(text: Path, names: Dict[int, str], folder: Folder, is_pose: bool) ->
         visibilities = set(coordinates[6::3])
         if 2 in visibilities and visibilities <= {0, 1, 2}:
             raise DataError(f"{place}: {_KEYPOINTS}")
-        for value in [one for one in coordinates if not -SLACK <= one <= 1 + SLACK][:1]:
-            raise DataError(f"{place}: coordinates go from 0 to 1, and one is {value:g}.")
+        for value in coordinates:
+            if not -SLACK <= value <= 1 + SLACK:
+                raise DataError(f"{place}: coordinates go from 0 to 1, and one is {value:g}.")
         if len(coordinates) != 4:
             yield shape_of(place, label, "polygon", coordinates)
             continue

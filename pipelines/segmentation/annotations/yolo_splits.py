@@ -112,4 +112,5 @@ def _listed(folder: Folder, text: Path, split: Optional[str]) -> Iterator[Path]:
         except DataError as error:
             folder.bad.report(f"{text}, line {number}: {error}")
         else:
-            yield from [image] if image else []
+            if image:
+                yield image
