@@ -12,6 +12,32 @@
 
 namespace gradwire {
 
+// Keeps the slots that it has handed out locked for as long as it lives.
+class LockedSlots {
+ public:
+  explicit LockedSlots(const SessionState& state) : state_(state) {}
+
+  Slot& Lock(const std::vector<std::string>& names, int tensor) {
+    Slot& slot = state_[names.at(static_cast<size_t>(tensor))];
+    locks_.emplace_back(slot.mutex);
+    return slot;
+  }
+
+  // Null if there are no names.
+  Slot* LockIfNamed(const std::vector<std::string>& names, int tensor) {
+    return names.empty() ? nullptr : &Lock(names, tensor);
+  }
+
+ private:
+  const SessionState& state_;
+  std::vector<std::unique_lock<std::mutex>> locks_;
+};
+
+// Sets the last output, which says whether all results are finite.
+inline void OutputFlag(tf::OpKernelContext* context, bool finite) {
+  context->set_output(context->num_outputs() - 1, tf::Tensor(finite));
+}
+
 // Takes the bucket's tensors first, then the codec's parameters, and then the streams.
 class BucketOp : public CatchingOp {
  public:
@@ -76,15 +102,14 @@ class EncodingOp : public BucketOp {
   void WithSources(tf::OpKernelContext* context, bool is_staged, Encode encode) const {
     const float gamma = ScalarInput<float>(context, "gamma");
     const SessionState state(context);
-    std::vector<std::unique_lock<std::mutex>> locks;
+    LockedSlots locked(state);
     std::vector<Source> sources;
     for (int i = 0; i < tensors_; ++i) {
       const tf::Tensor& gradient = context->input(i);
       const size_t size = SizeOf(gradient);
       const auto carry = [&](const std::vector<std::string>& slots, float decay) -> Carried {
         if (slots.empty()) return {};
-        Slot& slot = state[slots[static_cast<size_t>(i)]];
-        locks.emplace_back(slot.mutex);
+        Slot& slot = locked.Lock(slots, i);
         return {slot.Current(size),
                 is_staged ? slot.Staged(size) : slot.Stage(size, context->step_id()), decay};
       };
@@ -127,22 +152,14 @@ class DecodingOp : public BucketOp {
     const float factor = ScalarInput<float>(context, "factor");
     std::vector<Target> targets;
     for (int i = 0; i < tensors_; ++i) {
-      tf::Tensor* result = nullptr;
-      const tf::TensorShape& shape = context->input(i).shape();
-      if (!context->forward_input_to_output_with_shape(i, i, shape, &result)) {
-        context->set_output(i, recyclers_[static_cast<size_t>(i)].Allocate(tf::DT_FLOAT, shape));
-        result = context->mutable_output(i);
-      }
-      targets.push_back(
-          {DataOf<float>(*result), SizeOf(*result), divisor_, factor, Stream(context, i)});
+      float* const result = recyclers_[static_cast<size_t>(i)].OutputLikeInput(context, i);
+      targets.push_back({result, SizeOf(context->input(i)), divisor_, factor, Stream(context, i)});
     }
     const bool finite = Decode(context, targets);
     for (const Target& target : targets) {
       if (!finite) std::fill_n(target.values, target.size, std::numeric_limits<float>::quiet_NaN());
     }
-    tf::Tensor* flag = nullptr;
-    OP_REQUIRES_OK(context, context->allocate_output(tensors_, tf::TensorShape(), &flag));
-    flag->scalar<bool>()() = finite;
+    OutputFlag(context, finite);
   }
 
  private:

@@ -9,8 +9,6 @@
 namespace gradwire {
 namespace {
 
-using tf::shape_inference::InferenceContext;
-
 // Compresses p = beta * residual + gamma * gradient for each gradient, and stages p - C(p) as the
 // next residual. `residuals`, `momenta` and `streams` each have one entry for each gradient, or
 // none (Source in kernels/codec.h). A uint8 payload is for gathering, and a floating-point one for
@@ -29,10 +27,7 @@ REGISTER_OP("GradwireEncode")
     .Attr("momenta: list(string) = []")
     .Attr("momentum: float = 0.0")
     .SetIsStateful()
-    .SetShapeFn([](InferenceContext* c) {
-      c->set_output(0, c->Vector(InferenceContext::kUnknownDim));
-      return tf::Status::OK();
-    });
+    .SetShapeFn(Vectors);
 
 // Decodes `count` gathered payloads, or one summed one, into sum / divisor * factor. The results
 // have the shapes of `like`, whose memory they reuse where nothing else needs it. If any rank

@@ -6,15 +6,13 @@
 
 #include "kernels/dispatch.h"
 #include "kernels/factors.h"
-#include "ops/op_support.h"
-#include "ops/recycler.h"
+#include "ops/bucket_op.h"
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
 namespace gradwire {
 namespace {
 
-using tf::shape_inference::InferenceContext;
 using Slots = std::vector<std::string>;
 
 // Stages M = residual + gamma * gradient in the residual's slot, and gives this rank's P = M Q.
@@ -71,23 +69,6 @@ struct Layout {
 
   std::vector<Entry> entries;
   size_t p_size = 0, q_size = 0;
-};
-
-// The slots of one tensor, locked for as long as this lives.
-class HeldSlots {
- public:
-  HeldSlots(const SessionState& state, int tensor) : state_(state), tensor_(tensor) {}
-
-  Slot& operator[](const Slots& names) {
-    Slot& slot = state_[names.at(static_cast<size_t>(tensor_))];
-    locks_.emplace_back(slot.mutex);
-    return slot;
-  }
-
- private:
-  const SessionState& state_;
-  int tensor_;
-  std::vector<std::unique_lock<std::mutex>> locks_;
 };
 
 class LowRankOp : public CatchingOp {
@@ -159,15 +140,15 @@ class ProjectOp : public LowRankOp {
     Buffer<float> q;
     for (const Layout::Entry& entry : layout.entries) {
       const Factoring& shape = entry.shape;
-      HeldSlots slots(state, entry.input);
+      LockedSlots slots(state);
       Source source{DataOf<float>(context->input(entry.input)), shape.size(), gamma, {}, {}, 0};
       if (HasResidual(shape)) {
-        Slot& slot = slots[residuals_];
+        Slot& slot = slots.Lock(residuals_, entry.input);
         source.residual = {slot.Current(source.size), slot.Stage(source.size, context->step_id())};
       }
       if (shape.rank > 0) {
         q.Resize(shape.q_size());
-        WarmStart(slots[warm_starts_].Current(q.size()), shape.rank, shape.rows,
+        WarmStart(slots.Lock(warm_starts_, entry.input).Current(q.size()), shape.rank, shape.rows,
                   static_cast<uint64_t>(seed_), q.data());
       }
       kernels_->Project(shape, source, q.data(), IntraOpWorkers(context), p + entry.p_at);
@@ -189,9 +170,10 @@ class RefineOp : public LowRankOp {
     float* const q = NewVector(context, 1, layout.q_size);
     std::copy_n(Factors(context, 0, layout.p_size), layout.p_size, p);
     for (const Layout::Entry& entry : layout.entries) {
-      HeldSlots slots(state, entry.input);
-      const float* m = HasResidual(entry.shape) ? slots[residuals_].Staged(entry.shape.size())
-                                                : DataOf<float>(context->input(entry.input));
+      LockedSlots slots(state);
+      const float* m = HasResidual(entry.shape)
+                           ? slots.Lock(residuals_, entry.input).Staged(entry.shape.size())
+                           : DataOf<float>(context->input(entry.input));
       kernels_->Refine(entry.shape, m, p + entry.p_at, IntraOpWorkers(context), q + entry.q_at);
     }
   }
@@ -217,39 +199,30 @@ class ExpandOp : public LowRankOp {
     for (const Layout::Entry& entry : layout.entries) {
       const Factoring& shape = entry.shape;
       const size_t size = shape.size();
-      HeldSlots slots(state, entry.input);
+      LockedSlots slots(state);
       Expansion expansion = {};
       expansion.p = p + entry.p_at;
       expansion.q = q + entry.q_at;
       expansion.ranks = static_cast<float>(ranks_);
-      expansion.result = Result(context, entry.input);
+      expansion.result =
+          recyclers_[static_cast<size_t>(entry.input)].OutputLikeInput(context, entry.input);
       expansion.factor = factor;
-      if (HasResidual(shape)) expansion.residual = slots[residuals_].Staged(size);
+      if (HasResidual(shape)) expansion.residual = slots.Lock(residuals_, entry.input).Staged(size);
       if (!momenta_.empty() && size > 0) {
-        Slot& slot = slots[momenta_];
+        Slot& slot = slots.Lock(momenta_, entry.input);
         expansion.momentum = {slot.Current(size), slot.Stage(size, context->step_id()), momentum_};
       }
       if (shape.rank > 0) {
-        float* const next = slots[warm_starts_].Stage(shape.q_size(), context->step_id());
+        float* const next =
+            slots.Lock(warm_starts_, entry.input).Stage(shape.q_size(), context->step_id());
         std::copy_n(expansion.q, shape.q_size(), next);
       }
       finite &= kernels_->Expand(shape, expansion, IntraOpWorkers(context));
     }
-    tf::Tensor* flag = nullptr;
-    OP_REQUIRES_OK(context, context->allocate_output(tensors_, tf::TensorShape(), &flag));
-    flag->scalar<bool>()() = finite;
+    OutputFlag(context, finite);
   }
 
  private:
-  float* Result(tf::OpKernelContext* context, int i) {
-    tf::Tensor* result = nullptr;
-    const tf::TensorShape& shape = context->input(i).shape();
-    if (!context->forward_input_to_output_with_shape(i, i, shape, &result)) {
-      context->set_output(i, recyclers_[static_cast<size_t>(i)].Allocate(tf::DT_FLOAT, shape));
-    }
-    return DataOf<float>(*context->mutable_output(i));
-  }
-
   Slots warm_starts_, momenta_;
   float momentum_ = 0;
   int ranks_ = 1;

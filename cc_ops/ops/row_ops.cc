@@ -32,10 +32,7 @@ REGISTER_OP("GradwireEncodeRows")
     .Attr("momentum: float = 0.0")
     .Attr("sweeps: list(string) = []")
     .SetIsStateful()
-    .SetShapeFn([](InferenceContext* c) {
-      c->set_output(0, c->Vector(InferenceContext::kUnknownDim));
-      return tf::Status::OK();
-    });
+    .SetShapeFn(Vectors);
 
 // Decodes `count` gathered payloads into each table's rows, in ascending order and each once. They
 // have the shape of those in `like`. If any rank overflowed, `finite` is false and each result is
@@ -83,24 +80,6 @@ class RowOp : public BucketOp {
   }
 
  protected:
-  // Holds the slots that it has handed out.
-  class LockedSlots {
-   public:
-    explicit LockedSlots(tf::OpKernelContext* context) : state_(context) {}
-
-    // Null if there are no names.
-    Slot* Of(const std::vector<std::string>& names, size_t table) {
-      if (names.empty()) return nullptr;
-      Slot& slot = state_[names.at(table)];
-      locks_.emplace_back(slot.mutex);
-      return &slot;
-    }
-
-   private:
-    const SessionState state_;
-    std::vector<std::unique_lock<std::mutex>> locks_;
-  };
-
   RowBucket MakeBucket(tf::OpKernelContext* context) const {
     const tf::Tensor& lengths = context->input(num_inputs() - 2);
     if (lengths.NumElements() != tensors_) throw std::invalid_argument("each table needs a length");
@@ -140,7 +119,8 @@ class EncodeRowsOp : public RowOp {
  protected:
   void Run(tf::OpKernelContext* context) override {
     const RowBucket bucket = MakeBucket(context);
-    LockedSlots slots(context);
+    const SessionState state(context);
+    LockedSlots slots(state);
     std::vector<RowSource> sources;
     for (int i = 0; i < tensors_; ++i) {
       const tf::Tensor &values = context->input(i), &ids = context->input(tensors_ + 2 + i);
@@ -155,9 +135,9 @@ class EncodeRowsOp : public RowOp {
                          SizeOf(ids),
                          plain_bytes,
                          ScalarInput<float>(context, "gamma"),
-                         {slots.Of(residuals_, table), beta_},
-                         {slots.Of(momenta_, table), momentum_},
-                         slots.Of(sweeps_, table),
+                         {slots.LockIfNamed(residuals_, i), beta_},
+                         {slots.LockIfNamed(momenta_, i), momentum_},
+                         slots.LockIfNamed(sweeps_, i),
                          Stream(context, i),
                          context->step_id()});
     }
@@ -184,19 +164,20 @@ class DecodeRowsOp : public RowOp {
 
  protected:
   void Run(tf::OpKernelContext* context) override {
-    LockedSlots slots(context);
+    const SessionState state(context);
+    LockedSlots slots(state);
     std::vector<RowTarget> targets;
     for (int i = 0; i < tensors_; ++i) {
       targets.push_back({divisor_,
                          ScalarInput<float>(context, "factor"),
                          Stream(context, i),
-                         {slots.Of(momenta_, targets.size()), momentum_},
+                         {slots.LockIfNamed(momenta_, i), momentum_},
                          context->step_id()});
     }
     std::vector<Rows> results;
     const bool finite = MakeBucket(context).Decode(Arrived(context), static_cast<size_t>(count_),
                                                    IntraOpWorkers(context), targets, &results);
-    tf::Tensor *values = nullptr, *ids = nullptr, *flag = nullptr;
+    tf::Tensor *values = nullptr, *ids = nullptr;
     for (int i = 0; i < tensors_; ++i) {
       const Rows* const rows = finite ? &results[static_cast<size_t>(i)] : nullptr;
       const tf::TensorShape shape = ShapeOf(context, i, rows ? rows->ids.size() : 1);
@@ -210,8 +191,7 @@ class DecodeRowsOp : public RowOp {
         *DataOf<int64_t>(*ids) = 0;
       }
     }
-    OP_REQUIRES_OK(context, context->allocate_output(2 * tensors_, tf::TensorShape(), &flag));
-    flag->scalar<bool>()() = finite;
+    OutputFlag(context, finite);
   }
 
  private:

@@ -10,7 +10,6 @@
 namespace gradwire {
 namespace {
 
-using tf::shape_inference::InferenceContext;
 using SlotLock = std::lock_guard<std::mutex>;
 
 // A copy of a slot in the shape of `like`.
@@ -36,10 +35,7 @@ REGISTER_OP("GradwireCount")
     .Attr("slots: list(string)")
     .Attr("salts: list(int)")
     .SetIsStateful()
-    .SetShapeFn([](InferenceContext* c) {
-      for (int i = 0; i < 2; ++i) c->set_output(i, c->Vector(InferenceContext::kUnknownDim));
-      return tf::Status::OK();
-    });
+    .SetShapeFn(Vectors);
 
 // Ends an exchange. If all of `finite` are true, the slots adopt their staged values and `values`
 // pass through uncopied. If not, the slots stay as they were and every floating-point result is
