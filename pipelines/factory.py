@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Callable, NamedTuple, Optional, Sequence, Union
+from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
 from gradwire.errors import DataError, UsageError
 from gradwire.files import user_path
@@ -39,46 +39,35 @@ class OpenedSource(NamedTuple):
 
 
 class _SourceOptions(NamedTuple):
-    held_out: bool
-    training: bool
-    preprocessing: Union[None, str, Callable[..., object]]
-    image_size: Optional[int]
-    channels: Optional[int]
-    fast_mode: bool
-    skip_bad_records: bool
+    held_out: bool = False
+    """Gives the validation or test split. Labelled images without a split have none held out."""
+
+    training: bool = True
+    """Whether a built-in preprocessing augments."""
+
+    preprocessing: Union[None, str, Callable[..., object]] = None
+    """A name; None, to choose one by the images' shape; or a function in TensorFlow ops,
+    `(image, seed) -> image` or `(image, mask, seed) -> (image, mask)`."""
+
+    image_size: Optional[int] = None
+    channels: Optional[int] = None
+    fast_mode: bool = True
+    skip_bad_records: bool = False
 
 
-def open_source(
-    data: object,
-    *,
-    held_out: bool = False,
-    training: bool = True,
-    preprocessing: Union[None, str, Callable[..., object]] = None,
-    image_size: Optional[int] = None,
-    channels: Optional[int] = None,
-    fast_mode: bool = True,
-    skip_bad_records: bool = False,
-) -> OpenedSource:
-    """Indexes `data`, and joins it to its preprocessing.
+def open_source(data: object, **keywords: Any) -> OpenedSource:
+    """Indexes `data`, and joins it to its preprocessing. The keywords are `_SourceOptions`.
 
-    Args:
-        data: a path or a glob pattern, a `slim.dataset.Dataset`, an (images, labels) pair of
-            arrays, a `LabelledImages`, or an `ExampleSource`, which is used as it is.
-        held_out: give the validation or test split. Labelled images that have no split are
-            delivered whole, so none of them is held out.
-        training: whether a built-in preprocessing augments.
-        preprocessing: a name; None, to choose one by the images' shape; or a function in
-            TensorFlow ops, `(image, seed) -> image` or `(image, mask, seed) -> (image, mask)`.
+    `data` is a path or a glob pattern, a `slim.dataset.Dataset`, an (images, labels) pair of
+    arrays, a `LabelledImages`, or an `ExampleSource`, which is used as it is.
     """
+    options = _SourceOptions(**keywords)
     if isinstance(data, ExampleSource):
         return OpenedSource(data, f"{type(data).__name__}: {len(data):,} examples", (), ())
-    if image_size is not None:
-        image_size = checked_size(image_size)
-    if channels is not None:
-        check_channels(channels)
-    options = _SourceOptions(
-        held_out, training, preprocessing, image_size, channels, fast_mode, skip_bad_records
-    )
+    image_size = None if options.image_size is None else checked_size(options.image_size)
+    options = options._replace(image_size=image_size)
+    if options.channels is not None:
+        check_channels(options.channels)
     if isinstance(data, (str, os.PathLike)):
         if not os.fspath(data):
             raise UsageError("The data's path is empty.")

@@ -5,35 +5,24 @@ import signal
 import sys
 from typing import Any, Dict
 
-from gradwire.errors import GradwireError
 from gradwire.files import reporting_storage_errors, user_path
-from gradwire.runtime.noise import hide_startup_noise
+from gradwire.pipelines.classification.conversion import convert
 
 _SHOWN_FAULTS = 10
 
 
-def main(request: Dict[str, Any]) -> int:
-    hide_startup_noise()
-    from gradwire.pipelines.classification.conversion import convert
-
+def main(request: Dict[str, Any]) -> None:
     # An exit, unlike the default death, removes the unfinished folder.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     data, out = (user_path(request[flag]) for flag in ("data", "out"))
-    try:
-        with reporting_storage_errors(out):
-            result = convert(data, out, request["shards"], request["on_bad_record"] == "skip")
-    except GradwireError as error:
-        print(f"gradwire: error: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    with reporting_storage_errors(out):
+        result = convert(data, out, request["shards"], request["on_bad_record"] == "skip")
     for message in result.skipped[:_SHOWN_FAULTS]:
         print(f"gradwire: warning: skipped {message}", file=sys.stderr)
     counts = ", ".join(f"{count:,} {split}" for split, count in result.written.items())
     print(f"Read {result.description}.")
     print(f"Wrote {counts} records to {out}, and skipped {len(result.skipped):,}.")
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(json.loads(sys.argv[1])))
+    main(json.loads(sys.argv[1]))

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import time
 from pathlib import Path
-from typing import Any, Dict, NamedTuple, Optional, Set, Tuple
+from typing import Any, Dict, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -28,11 +28,6 @@ from gradwire.training.params import parse_value
 _BATCH_SIZE = 32
 _SETTABLE = {"preprocessing": "", "image_size": 0, "channels": 0, "fast_mode": False}
 """What `--set` takes without a model, each with a value that shows its type."""
-
-
-class _Input(NamedTuple):
-    opened: OpenedSource
-    batch_size: int
 
 
 def check(request: Request) -> None:
@@ -111,18 +106,19 @@ def _options(flags: JobFlags) -> Dict[str, Any]:
     return {key: parse_value(key, text, _SETTABLE[key]) for key, text in flags.set.items()}
 
 
-def _open(flags: JobFlags, console: Console) -> _Input:
+def _open(flags: JobFlags, console: Console) -> Tuple[OpenedSource, int]:
+    """The source, and its batch size."""
     if _reads_for_a_model(flags):
         spec = with_params_chosen(resolve(flags), flags)
         data = open_data(spec, console)
         assert data.examples is not None
         opened = OpenedSource(data.examples.training, data.description, data.skipped, ())
-        return _Input(opened, spec.params["batch_size"])
+        return opened, spec.params["batch_size"]
     skip = flags.on_bad_record == "skip"
     opened = open_source(Path(str(flags.data_path)), skip_bad_records=skip, **_options(flags))
     console.say(f"Data: {opened.description}")
     console.list_skipped(opened.skipped)
-    return _Input(opened, flags.batch_size or _BATCH_SIZE)
+    return opened, flags.batch_size or _BATCH_SIZE
 
 
 def _consume(feed: Feed, steps: int, end: int, console: Console) -> Dict[str, Any]:
