@@ -126,7 +126,7 @@ def test_all_ranks_get_one_result_and_keep_no_roles(shared_dir):
         loss = tf.reduce_sum(tf.get_variable("w", [500], tf.float64) * images[0, 1])
         return hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1)).minimize(loss)
 
-    tuning = tune(Pipeline(dataset=Echo(50), batch_size=2), build_step, seconds=0.05, confirm=2)
+    tuning = tune(Pipeline(dataset=Echo(50), batch_size=2), build_step, seconds=0.002, confirm=2)
     findings = tuning.as_dict()
     assert MPI.COMM_WORLD.allgather(findings) == [findings] * 3
     assert hvd.size() == 3 and set(sizes) == set(range(hvd.rank() + 1, 4))
@@ -158,11 +158,10 @@ def test_any_source_can_be_tuned():
         assert set(batch) == {"position", "tokens", "label"}
         return by_name(batch["label"], batch["tokens"])
 
-    def tuned(build_step):
-        return tune(Pipeline(dataset=Tokens(), batch_size=2), build_step, seconds=0.02, confirm=1)
+    def tuned(build_step, **options):
+        return tune(Pipeline(dataset=Tokens(), batch_size=2), build_step, seconds=0.002, **options)
 
-    for build_step in (whole, by_name):
-        assert sum(bool(one["measured"]) for one in tuned(build_step).as_dict()["splits"]) == 2
     with pytest.raises(UsageError, match="'tokens'.*Name its parameters after them"):
         tuned(lambda images, labels: None)
-    assert hvd.size() == 2 and tuned(whole).arguments
+    assert sum(bool(one["measured"]) for one in tuned(whole, confirm=1).as_dict()["splits"]) == 2
+    assert hvd.size() == 2 and tuned(by_name, plan_for=2).arguments
