@@ -14,7 +14,7 @@ from gradwire.compression.engine import state
 from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST
-from gradwire.optimizers.averaging import updates
+from gradwire.optimizers.rules import updates
 from gradwire.report.numbers import format_bytes
 from gradwire.runtime.placement import find_placement
 from gradwire.runtime.program import run_as_main

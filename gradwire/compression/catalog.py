@@ -27,25 +27,25 @@ RESUMABLE_SETTINGS = (*_RATIOS, "dense_steps", "ranks_per_host")
 """With another value of any other setting, a checkpoint's state would mean something else."""
 
 COMPRESSORS = {
-    "adapsparse": Entry(".compressors.adapsparse", "AdapSparseCompressor", _RATIOS),
-    "adaq": Entry(".compressors.adaq", "AdaqCompressor", _RATIOS),
+    "adapsparse": Entry(".compressors.sparsifiers", "AdapSparseCompressor", _RATIOS),
+    "adaq": Entry(".compressors.sparsifiers", "AdaqCompressor", _RATIOS),
     "dgc": Entry(".compressors.dgc", "DgcCompressor", _RATIOS),
-    "efsignsgd": Entry(".compressors.efsignsgd", "EFSignSGDCompressor", ("lr",)),
-    "fp16": Entry(".compressors.fp16", "FP16Compressor"),
-    "inceptionn": Entry(".compressors.inceptionn", "INCEPTIONNCompressor", ("error_bound",)),
-    "natural": Entry(".compressors.natural", "NaturalCompressor"),
-    "none": Entry(".compressors.none", "NoneCompressor"),
-    "onebit": Entry(".compressors.onebit", "OneBitCompressor"),
+    "efsignsgd": Entry(".compressors.signs", "EFSignSGDCompressor", ("lr",)),
+    "fp16": Entry(".compressors.quantisers", "FP16Compressor"),
+    "inceptionn": Entry(".compressors.quantisers", "INCEPTIONNCompressor", ("error_bound",)),
+    "natural": Entry(".compressors.quantisers", "NaturalCompressor"),
+    "none": Entry(".compiled", "NoneCompressor"),
+    "onebit": Entry(".compressors.quantisers", "OneBitCompressor"),
     "powersgd": Entry(".compressors.powersgd", "PowerSGDCompressor", ("momentum_factor",)),
-    "qsgd": Entry(".compressors.qsgd", "QSGDCompressor", ("quantum_num",)),
-    "randomk": Entry(".compressors.randomk", "RandomKCompressor", _RATIOS),
-    "signsgd": Entry(".compressors.signsgd", "SignSGDCompressor"),
-    "signum": Entry(".compressors.signum", "SignumCompressor", ("momentum",)),
-    "sketch": Entry(".compressors.sketch", "SketchCompressor", ("quantiles",)),
-    "terngrad": Entry(".compressors.terngrad", "TernGradCompressor"),
-    "threshold": Entry(".compressors.threshold", "ThresholdCompressor", ("threshold",)),
-    "topk": Entry(".compressors.topk", "TopKCompressor", _RATIOS),
-    "u8bit": Entry(".compressors.u8bit", "U8bitCompressor"),
+    "qsgd": Entry(".compressors.quantisers", "QSGDCompressor", ("quantum_num",)),
+    "randomk": Entry(".compressors.sparsifiers", "RandomKCompressor", _RATIOS),
+    "signsgd": Entry(".compressors.signs", "SignSGDCompressor"),
+    "signum": Entry(".compressors.signs", "SignumCompressor", ("momentum",)),
+    "sketch": Entry(".compressors.quantisers", "SketchCompressor", ("quantiles",)),
+    "terngrad": Entry(".compressors.quantisers", "TernGradCompressor"),
+    "threshold": Entry(".compressors.sparsifiers", "ThresholdCompressor", ("threshold",)),
+    "topk": Entry(".compressors.sparsifiers", "TopKCompressor", _RATIOS),
+    "u8bit": Entry(".compressors.quantisers", "U8bitCompressor"),
 }
 SPARSIFIERS = ("adapsparse", "dgc", "randomk", "threshold", "topk")
 CODERS = {
@@ -60,9 +60,9 @@ STACKED = {
 MEMORIES = {
     "none": Entry(".memory", "NoneMemory"),
     "residual": Entry(".memory", "ResidualMemory", ("memory_beta", "memory_gamma")),
-    "dgc": Entry(".memories.dgc", "DgcMemory", ("momentum", "gradient_clipping")),
-    "efsignsgd": Entry(".memories.efsignsgd", "EFSignSGDMemory", ("lr",)),
-    "powersgd": Entry(".memories.powersgd", "PowerSGDMemory", ("compress_rank",)),
+    "dgc": Entry(".compressors.dgc", "DgcMemory", ("momentum", "gradient_clipping")),
+    "efsignsgd": Entry(".compressors.signs", "EFSignSGDMemory", ("lr",)),
+    "powersgd": Entry(".compressors.powersgd", "PowerSGDMemory", ("compress_rank",)),
 }
 COMMUNICATORS = {
     "allreduce": Entry(".communicators", "Allreduce", _DENSE),

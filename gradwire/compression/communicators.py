@@ -7,9 +7,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.collectives.group import Group
-from gradwire.compression.compiled import CompiledCompressor
+from gradwire.compression.compiled import CompiledCompressor, NoneCompressor
 from gradwire.compression.compressor import Compressor, Context, codec_of
-from gradwire.compression.compressors.none import NoneCompressor
 from gradwire.compression.engine import eager, exchange, transports
 from gradwire.compression.engine.codecs import ByteCodec
 from gradwire.compression.engine.per_tensor import call_with_name, divide
@@ -17,7 +16,7 @@ from gradwire.compression.engine.plan import (
     DenseRule,
     ExchangePlan,
     Fused,
-    Step,
+    TensorStep,
     fusable,
     is_fusable,
 )
@@ -104,7 +103,7 @@ class Communicator:
         items: Sequence[Item],
         options: ExchangeOptions,
         local: Sequence[Gradient] = (),
-        step: Optional[Step] = None,
+        step: Optional[TensorStep] = None,
     ) -> ExchangeResult:
         """Reduces `items` over the group. The results are theirs, in order, and then `local`.
 
@@ -148,7 +147,7 @@ class Communicator:
     ) -> ExchangeResult:
         return exchange.exchange(plan, dense, items, options, local)
 
-    def _plan(self, step: Optional[Step] = None) -> ExchangePlan:
+    def _plan(self, step: Optional[TensorStep] = None) -> ExchangePlan:
         return ExchangePlan(
             f"{type(self).__name__} with {type(self.compressor).__name__}",
             self.fused_plan(),
@@ -286,7 +285,7 @@ def reduce_tensors(
     tensors: Sequence[Gradient],
     name: Optional[str],
     options: ExchangeOptions,
-    step: Optional[Step] = None,
+    step: Optional[TensorStep] = None,
 ) -> List[Gradient]:
     """One exchange of tensors that are not an optimizer's, in any execution mode."""
 

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import arguments
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import state
-from gradwire.compression.engine.codecs import Bucket, ByteCodec, Encoding
+from gradwire.compression.engine.codecs import EXACT, Bucket, ByteCodec, Encoding
 from gradwire.compression.engine.plan import fusable
 from gradwire.compression.engine.transaction import Factor, current_or_own
 from gradwire.errors import GradwireWarning, UsageError
@@ -73,6 +73,15 @@ class CompiledCompressor(Compressor):
         like, encoding = ctx
         (result,), _ = self._codec.decode([tf.cast(like, tf.float32)], encoding, payload)
         return tf.cast(result, like.dtype.base_dtype)
+
+
+class NoneCompressor(CompiledCompressor):
+    """Sends every tensor exactly, in its own type, with the same guard against overflow."""
+
+    _codec = EXACT
+
+    def __init__(self) -> None:
+        super().__init__()
 
 
 class RatioCompressor(CompiledCompressor):

@@ -19,7 +19,7 @@ from gradwire.jobs.console import Console
 from gradwire.jobs.request import EstimateRequest
 from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.jobs.weight_shapes import Shapes
-from gradwire.optimizers.averaging.updates import Updates
+from gradwire.optimizers.rules.updates import Updates
 from gradwire.report.numbers import aligned, format_bytes, format_seconds
 from gradwire.runtime import threads_per_rank
 from gradwire.training.params import parse_value

@@ -10,7 +10,7 @@ from gradwire.collectives.group import Group, call_name
 from gradwire.errors import UsageError
 from gradwire.graphs import TensorLike
 from gradwire.kungfu.cluster import start
-from gradwire.optimizers.averaging.monitors import noise_scale
+from gradwire.optimizers.rules.monitors import noise_scale
 from gradwire.sparse import densify
 
 _GATHERED = {"min": tf.reduce_min, "max": tf.reduce_max, "prod": tf.reduce_prod}

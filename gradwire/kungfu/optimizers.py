@@ -12,15 +12,15 @@ from typing import Optional
 from gradwire.compat import Optimizer
 from gradwire.compression.communicators import Communicator
 from gradwire.kungfu.cluster import start
-from gradwire.optimizers.averaging.monitors import NoiseScaleMonitor, VarianceMonitor
-from gradwire.optimizers.averaging.pair import PairAveraging
-from gradwire.optimizers.averaging.rule import Rule
-from gradwire.optimizers.averaging.synchronous import (
+from gradwire.optimizers.rules.monitors import NoiseScaleMonitor, VarianceMonitor
+from gradwire.optimizers.rules.pair import PairAveraging
+from gradwire.optimizers.rules.rule import Rule
+from gradwire.optimizers.rules.synchronous import (
     AveragingThenSGD,
     SynchronousAveraging,
     SynchronousSGD,
 )
-from gradwire.optimizers.averaging.wrappers import wrap
+from gradwire.optimizers.rules.wrappers import wrap
 from gradwire.tensorflow.wrappers import check_grace
 
 _ALPHA = 0.1

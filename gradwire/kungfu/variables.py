@@ -14,7 +14,7 @@ from gradwire.collectives.host import HostChannel
 from gradwire.graphs import host_only
 from gradwire.keras import callbacks
 from gradwire.kungfu.cluster import start
-from gradwire.optimizers.averaging.starting import broadcast_and_start
+from gradwire.optimizers.rules.starting import broadcast_and_start
 from gradwire.rank_state import rank_state
 from gradwire.tensorflow import hooks
 

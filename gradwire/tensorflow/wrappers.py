@@ -17,11 +17,11 @@ from gradwire.compression.engine.transaction import ExchangeOptions
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.optimizers import keras, scalers
-from gradwire.optimizers.averaging.updates import Updates
-from gradwire.optimizers.averaging.wrappers import wrap
 from gradwire.optimizers.bypass import warn_if_bypassed
 from gradwire.optimizers.distributed import CompressingOptimizer
 from gradwire.optimizers.gradients import Reduction
+from gradwire.optimizers.rules.updates import Updates
+from gradwire.optimizers.rules.wrappers import wrap
 from gradwire.optimizers.scalers import LossScale
 from gradwire.pipelines.transport import distributor
 from gradwire.rank_state import note_local

@@ -5,14 +5,14 @@ from typing import Any, Dict, Mapping, Optional
 from gradwire.compression import Communicator, NoneCompressor
 from gradwire.errors import UsageError
 from gradwire.models.choices import require_choice
-from gradwire.optimizers.averaging.pair import PairAveraging
-from gradwire.optimizers.averaging.rule import Rule
-from gradwire.optimizers.averaging.synchronous import (
+from gradwire.optimizers.rules.pair import PairAveraging
+from gradwire.optimizers.rules.rule import Rule
+from gradwire.optimizers.rules.synchronous import (
     AveragingThenSGD,
     SynchronousAveraging,
     SynchronousSGD,
 )
-from gradwire.optimizers.averaging.updates import Updates
+from gradwire.optimizers.rules.updates import Updates
 from gradwire.training.params import SYNC_PARAMS
 
 

@@ -15,10 +15,10 @@ from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.traffic import bytes_of
 from gradwire.errors import GradwireWarning, UsageError
 from gradwire.graphs import HOST, all_finite, op_of, per_graph, recording_ops, upstream
-from gradwire.optimizers.averaging.rule import Rule, Step, Update
-from gradwire.optimizers.averaging.wrappers import slots_of, with_gradients
 from gradwire.optimizers.bypass import is_exchange
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
+from gradwire.optimizers.rules.rule import Rule, Step, Update
+from gradwire.optimizers.rules.wrappers import slots_of, with_gradients
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
 from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, is_sparse, values_of

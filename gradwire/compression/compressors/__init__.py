@@ -1,1 +1,1 @@
-"""The built-in compressors, one to a module."""
+"""The built-in compressors by family, each with the memory that only it can use."""

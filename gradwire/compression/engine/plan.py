@@ -9,7 +9,7 @@ from gradwire.compression.engine.codecs import Codec, Feedback
 from gradwire.compression.engine.transaction import Item
 from gradwire.compression.engine.transports import Transport
 
-Step = Callable[[tf.Tensor, str], tf.Tensor]
+TensorStep = Callable[[tf.Tensor, str], tf.Tensor]
 Method = TypeVar("Method")
 
 _fusable: Set[object] = set()
@@ -28,7 +28,7 @@ class ExchangePlan(NamedTuple):
     """Names the parts in messages."""
     fused: Optional[Fused]
     """None if a part has a method of the user's own."""
-    step: Step
+    step: TensorStep
     """Exchanges one tensor that is not fused."""
     averages: bool
     """Whether `step` divides by the number of ranks."""

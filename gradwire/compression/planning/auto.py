@@ -15,10 +15,10 @@ import tensorflow.compat.v1 as tf
 from gradwire import cc_ops
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.communicators import Communicator
-from gradwire.compression.compressors.none import NoneCompressor
+from gradwire.compression.compiled import NoneCompressor
 from gradwire.compression.engine import exchange, state
 from gradwire.compression.engine.branches import one_of
-from gradwire.compression.engine.plan import Step
+from gradwire.compression.engine.plan import TensorStep
 from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.engine.transaction import ExchangeOptions, Item, slot_of
 from gradwire.compression.memory import ResidualMemory
@@ -51,7 +51,7 @@ class Auto(Communicator):
         items: Sequence[Item],
         options: ExchangeOptions,
         local: Sequence[Gradient] = (),
-        step: Optional[Step] = None,
+        step: Optional[TensorStep] = None,
     ) -> ExchangeResult:
         self._check_use(options.group)
         ranks = options.group.size

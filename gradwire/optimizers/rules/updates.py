@@ -27,10 +27,10 @@ from gradwire.compression.memory import Memory, NoneMemory
 from gradwire.compression.planning.auto import Auto
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite
-from gradwire.optimizers.averaging import rule
-from gradwire.optimizers.averaging.models import for_changes
-from gradwire.optimizers.averaging.rule import Rule, Step, Update
-from gradwire.optimizers.averaging.synchronous import apply_after_averaging
+from gradwire.optimizers.rules import rule
+from gradwire.optimizers.rules.models import for_changes
+from gradwire.optimizers.rules.rule import Rule, Step, Update
+from gradwire.optimizers.rules.synchronous import apply_after_averaging
 from gradwire.rank_state import rank_state
 from gradwire.sparse import densify
 

@@ -11,11 +11,11 @@ from gradwire.compression.engine import traffic
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.graphs import recording_ops
-from gradwire.optimizers.averaging import rule
-from gradwire.optimizers.averaging.models import average_models, for_changes
-from gradwire.optimizers.averaging.overflow import nan_unless
-from gradwire.optimizers.averaging.rule import Counter, Rule, Step, Update
-from gradwire.optimizers.averaging.starting import copy_from
+from gradwire.optimizers.rules import rule
+from gradwire.optimizers.rules.models import average_models, for_changes
+from gradwire.optimizers.rules.overflow import nan_unless
+from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
+from gradwire.optimizers.rules.starting import copy_from
 from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, values_of
 

@@ -13,15 +13,15 @@ from typing import List, Optional
 import tensorflow.compat.v1 as tf
 
 from gradwire.compression.communicators import Communicator
-from gradwire.compression.compressors.none import NoneCompressor
+from gradwire.compression.compiled import NoneCompressor
+from gradwire.compression.compressors.dgc import DgcMemory
+from gradwire.compression.compressors.signs import EFSignSGDMemory
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.traffic import ExchangeResult
-from gradwire.compression.memories.dgc import DgcMemory
-from gradwire.compression.memories.efsignsgd import EFSignSGDMemory
 from gradwire.compression.memory import NoneMemory, ResidualMemory, usual_memory
 from gradwire.errors import UsageError
-from gradwire.optimizers.averaging import rule
-from gradwire.optimizers.averaging.rule import Update
+from gradwire.optimizers.rules import rule
+from gradwire.optimizers.rules.rule import Update
 
 
 def for_changes(grace: Optional[Communicator]) -> Optional[Communicator]:

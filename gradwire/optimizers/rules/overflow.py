@@ -14,7 +14,7 @@ from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine.exchange import all_ranks_agree
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, upstream
-from gradwire.optimizers.averaging.rule import Rule
+from gradwire.optimizers.rules.rule import Rule
 from gradwire.rank_state import rank_state
 from gradwire.sparse import Gradient, values_of
 

@@ -10,8 +10,8 @@ from gradwire.collectives.group import Group
 from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import HOST, all_finite
-from gradwire.optimizers.averaging import rule
-from gradwire.optimizers.averaging.rule import Counter, Rule, Step, Update
+from gradwire.optimizers.rules import rule
+from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
 from gradwire.rank_state import note_local
 from gradwire.sparse import Gradient, densify
 

@@ -10,9 +10,9 @@ from gradwire.compression.engine.traffic import Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import home_graph
 from gradwire.optimizers import scalers
-from gradwire.optimizers.averaging import overflow
-from gradwire.optimizers.averaging.rule import Rule, Step, Update
-from gradwire.optimizers.averaging.starting import broadcast_and_start
+from gradwire.optimizers.rules import overflow
+from gradwire.optimizers.rules.rule import Rule, Step, Update
+from gradwire.optimizers.rules.starting import broadcast_and_start
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
 from gradwire.sparse import Gradient
 

@@ -12,10 +12,10 @@ from gradwire.collectives.serving import MAX_BYTES
 from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite
-from gradwire.optimizers.averaging import rule
-from gradwire.optimizers.averaging.models import average_models
-from gradwire.optimizers.averaging.rule import Counter, Rule, Step, Update
-from gradwire.optimizers.averaging.synchronous import apply_after_averaging
+from gradwire.optimizers.rules import rule
+from gradwire.optimizers.rules.models import average_models
+from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
+from gradwire.optimizers.rules.synchronous import apply_after_averaging
 from gradwire.rank_state import rank_state
 
 _NOBODY = -1

@@ -1,1 +1,0 @@
-"""The memories that belong to one compressor."""
