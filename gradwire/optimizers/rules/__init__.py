@@ -1,1 +1,1 @@
-"""Rules that keep the ranks' models together in `apply_gradients`. Public in `gradwire.kungfu`."""
+"""The rules that keep the ranks' models together. Each builds one `Step` around an update."""
