@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 import re
-from typing import Callable, List, Sequence, SupportsInt, Union, cast
+from typing import Any, Callable, Iterable, List, Sequence, SupportsInt, Union, cast
 
 from gradwire.errors import UsageError
 
@@ -61,3 +61,9 @@ def patterns(name: str, value: Union[str, Sequence[str]]) -> List[str]:
         except (re.error, TypeError) as error:
             raise UsageError(f"{name} has {pattern!r}, no regular expression: {error}.") from None
     return found
+
+
+def require_choice(name: str, value: Any, choices: Iterable[Any]) -> None:
+    allowed = list(choices)
+    if value not in allowed:
+        raise UsageError(f"{name} must be one of {', '.join(map(str, allowed))}; got {value!r}.")

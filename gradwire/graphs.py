@@ -50,6 +50,11 @@ def session_config() -> tf.ConfigProto:
     return config
 
 
+def has_gpu() -> bool:
+    """Whether TensorFlow can use a GPU in this process. Asking allocates nothing on it."""
+    return bool(tf.config.experimental.get_visible_devices("GPU"))
+
+
 def host_only(**settings: object) -> tf.ConfigProto:
     """For a session that claims no GPU."""
     return tf.ConfigProto(device_count={"GPU": 0}, **settings)

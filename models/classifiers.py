@@ -2,7 +2,7 @@
 
 from typing import Dict, NamedTuple
 
-from gradwire.models.choices import require_choice
+from gradwire.arguments import require_choice
 
 RESNETS = tuple(f"resnet_v{version}_{depth}" for version in (1, 2) for depth in (50, 101, 152, 200))
 

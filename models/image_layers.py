@@ -4,8 +4,8 @@ from typing import Callable
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.graphs import has_gpu
 from gradwire.models.activations import Activation
-from gradwire.models.devices import has_gpu
 from gradwire.models.precision import Precision
 from gradwire.models.weights import InitializerFactory, random_weights, zero_weights
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.models.choices import require_choice
-from gradwire.models.devices import has_gpu
+from gradwire.arguments import require_choice
+from gradwire.graphs import has_gpu
 
 PRECISIONS = ("fp32", "fp16")
 

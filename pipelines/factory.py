@@ -11,13 +11,13 @@ from gradwire.pipelines.classification.formats import find_images
 from gradwire.pipelines.classification.labelled import LabelledImages
 from gradwire.pipelines.classification.preprocessing import (
     PHOTO_SIZE,
+    ImageSource,
     Preprocessing,
     check_channels,
     checked_size,
     choose_preprocessing,
 )
 from gradwire.pipelines.classification.slim_images import SlimImages
-from gradwire.pipelines.classification.source import ImageSource
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
 from gradwire.pipelines.segmentation.folder import FolderOptions, open_folder
 from gradwire.pipelines.segmentation.pairing import has_masks

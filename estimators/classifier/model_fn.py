@@ -4,11 +4,11 @@ from typing import Any, Callable, Dict, Mapping, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
 from gradwire.estimators.image_inputs import images_of
 from gradwire.graphs import HOST
 from gradwire.models.allcnn import allcnn_logits
-from gradwire.models.choices import require_choice
 from gradwire.models.classifiers import inputs_of
 from gradwire.models.mnist import mnist_logits
 from gradwire.models.network_options import NetworkOptions

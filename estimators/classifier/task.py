@@ -16,7 +16,7 @@ from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
 from gradwire.pipelines.classification.labelled import StoredExample
-from gradwire.pipelines.classification.source import ImageSource
+from gradwire.pipelines.classification.preprocessing import ImageSource
 from gradwire.training import prediction_table
 from gradwire.training.params import Params
 from gradwire.training.task import Evaluation, Outputs, TaskData, TrainedModel

@@ -5,8 +5,8 @@ from typing import Any, Mapping, NamedTuple, Optional, Tuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
-from gradwire.models.choices import require_choice
 from gradwire.models.flow import Architecture, Flow, VarConfig, construct
 from gradwire.models.flow.flowpp import normal_log_density
 from gradwire.models.precision import PRECISIONS

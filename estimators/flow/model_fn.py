@@ -6,13 +6,13 @@ from typing import Any, Mapping
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.arguments import require_choice
 from gradwire.estimators.flow.initialization import Initialization
 from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of, with_a_row
 from gradwire.estimators.flow.params import TRAINING_DEFAULTS, check_settings
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.estimators.image_inputs import images_of
 from gradwire.graphs import HOST
-from gradwire.models.choices import require_choice
 from gradwire.models.flow import VarConfig
 from gradwire.models.flow.flowpp import bits_per_dim
 from gradwire.models.randomness import keyed_randomness

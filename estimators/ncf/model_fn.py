@@ -4,9 +4,9 @@ from typing import Any, Dict, Mapping, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
 from gradwire.estimators.ncf.params import MODEL_DEFAULTS, check_model, layer_sizes_in
-from gradwire.models.choices import require_choice
 from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains
 from gradwire.models.precision import precision_named
 from gradwire.training.batch_count import BatchCount

@@ -14,11 +14,10 @@ from gradwire.estimators.ncf.model_fn import ncf_model_fn
 from gradwire.estimators.ncf.params import PARAMS, PRESETS, READING, check_model
 from gradwire.gathering import allgather_object
 from gradwire.pipelines.io.conventions import READING_VERSION
-from gradwire.pipelines.ratings.generated import generated_ratings
 from gradwire.pipelines.ratings.negatives import TrainingPairs
 from gradwire.pipelines.ratings.reading import read_ratings
 from gradwire.pipelines.ratings.split import leave_latest_out
-from gradwire.pipelines.ratings.table import one_spelling
+from gradwire.pipelines.ratings.table import generated_ratings, one_spelling
 from gradwire.training import prediction_table
 from gradwire.training.params import Params
 from gradwire.training.task import Evaluation, Outputs, Task, TaskData, TrainedModel, Weights

@@ -4,11 +4,11 @@ from typing import Any, Mapping, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
 from gradwire.estimators.unet import monitoring
 from gradwire.models import resnet_unet
 from gradwire.models.activations import ACTIVATIONS
-from gradwire.models.choices import require_choice
 from gradwire.models.image_layers import (
     DATA_FORMATS,
     ImageLayers,

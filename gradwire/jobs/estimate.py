@@ -9,8 +9,8 @@ import numpy as np
 from gradwire import arguments
 from gradwire.checkpoints.weights import shapes_in
 from gradwire.compression import registry
-from gradwire.compression.planning import probes, ranking
-from gradwire.compression.planning.costs import Link, describe_rate
+from gradwire.compression.planning import probes
+from gradwire.compression.planning.costs import Link, RankedCodec, describe_rate, rank
 from gradwire.errors import DataError, UsageError
 from gradwire.files import user_path
 from gradwire.jobs import stored, weight_shapes
@@ -51,7 +51,7 @@ def estimate(request: EstimateRequest, console: Console) -> None:
     for ranks in request.ranks:
         rate = describe_rate(link.bytes_per_second)
         console.say(f"\nPrediction for {ranks:,} ranks at {rate}\n")
-        ranked = ranking.rank(codecs, link, ranks, request.ranks_per_host, every)
+        ranked = rank(codecs, link, ranks, request.ranks_per_host, every)
         console.say(aligned([_HEADER, *_rows(ranked, step_seconds)]))
     console.say(
         f"\nNo job was run. The codecs were timed here, on {threads_per_rank()} thread(s) and "
@@ -112,7 +112,7 @@ def _params(row: Row, code: Sequence[str]) -> Dict[str, Any]:
     return params
 
 
-def _rows(ranked: Sequence[ranking.RankedCodec], step_seconds: float) -> List[List[str]]:
+def _rows(ranked: Sequence[RankedCodec], step_seconds: float) -> List[List[str]]:
     dense = next(each for each in ranked if each.codec.name == "none")
     return [
         [

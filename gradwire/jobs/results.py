@@ -9,13 +9,13 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 from gradwire.cc_ops import kernel_choice
 from gradwire.errors import GradwireWarning
 from gradwire.files import write_csv
+from gradwire.graphs import has_gpu
 from gradwire.jobs import stored
 from gradwire.jobs.console import Console, bytes_saved
 from gradwire.jobs.data import Data, describe_choices
 from gradwire.jobs.job import Job, Member
 from gradwire.jobs.spec import JobSpec
 from gradwire.jobs.stored import Result
-from gradwire.models.devices import has_gpu
 from gradwire.ownership import require_own
 from gradwire.pipelines.layout import Split
 from gradwire.report import write_report

@@ -13,6 +13,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
 from gradwire.files import reporting_storage_errors
+from gradwire.graphs import has_gpu
 from gradwire.jobs import directory, evaluate, results, size_schedule, stored, tune
 from gradwire.jobs.console import Console
 from gradwire.jobs.data import (
@@ -28,7 +29,6 @@ from gradwire.jobs.job import Job
 from gradwire.jobs.record import RunRecord
 from gradwire.jobs.request import AUTO, TrainRequest
 from gradwire.jobs.spec import JobSpec, is_same_data, refuse_contradictions, resolve
-from gradwire.models.devices import has_gpu
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, steps_per_epoch
 from gradwire.pipelines.transport import distributor

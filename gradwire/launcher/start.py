@@ -5,9 +5,10 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
-from typing import Optional, Sequence
+from typing import Dict, Optional, Sequence
 
 from gradwire.errors import GradwireError, SetupError, UsageError
 from gradwire.launcher import remote
@@ -18,12 +19,15 @@ from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.namespaces import MOST_HOSTS, linked_hosts
 from gradwire.launcher.network import addresses_on, is_this_host
 from gradwire.launcher.options import JobOptions
-from gradwire.launcher.relaunch import run_to_the_end
+from gradwire.launcher.output import Output
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
+from gradwire.launcher.stopping import Interruption
+from gradwire.launcher.supervisor import supervise
 from gradwire.runtime import slurm
 from gradwire.runtime.environment import apply_defaults
+from gradwire.runtime.leaving import INIT_CHECKPOINT, MOST_RANKS
 from gradwire.runtime.placement import Placement, find_placement
-from gradwire.runtime.processes import run_forwarding_signals
+from gradwire.runtime.processes import handling_signals, run_forwarding_signals
 from gradwire.stack import Stack, ensure_stack
 from gradwire.stack.choice import is_our_program
 
@@ -77,6 +81,32 @@ def run_ranks(
         return stack.run(python_args)
     ranks = options.count_ranks(ranks)
     return run_to_the_end(_plan(python_args, ranks, options), ranks, options)
+
+
+def run_to_the_end(launch: Launch, ranks: int, options: JobOptions) -> int:
+    """Runs the job as often as it takes, and returns its exit code."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    output, interruption = Output(), Interruption()
+    variables: Dict[str, str] = {MOST_RANKS: str(launch.most_ranks)}
+    restarts = 0
+    with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], interruption.note):
+        while True:
+            outcome = supervise(launch.setting(variables), ranks, options, output, interruption)
+            if outcome.resize and not interruption.number:
+                ranks, variables[INIT_CHECKPOINT] = outcome.resize
+            elif outcome.may_restart and restarts < options.max_restarts:
+                restarts += 1
+                if not interruption.number:
+                    count = f"restart {restarts} of {options.max_restarts}"
+                    output.conclude(f"gradwire: {count}, after an {outcome.summary}\n")
+            elif not outcome.resize:
+                if outcome.summary:
+                    output.conclude(f"{outcome.details}gradwire: {outcome.summary}\n")
+                return outcome.exit_code
+            if interruption.number:
+                output.conclude(f"gradwire: {interruption.describe()}; all ranks have ended.\n")
+                return 128 + interruption.number
 
 
 def _run_on_emulated_hosts(

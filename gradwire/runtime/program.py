@@ -6,18 +6,26 @@ and for MPI, by which time the other ranks have failed and taken the blame.
 
 import faulthandler
 import io
+import logging
 import os
+import re
 import runpy
 import sys
 import types
+import warnings
 from typing import List, Optional
 
 from gradwire.errors import GradwireError
-from gradwire.runtime.environment import prepare_rank
+from gradwire.runtime.environment import apply_defaults, prepare_rank
 from gradwire.runtime.failure import end_rank, report
 from gradwire.runtime.gpus import gpu_warnings, visible_gpus
-from gradwire.runtime.noise import hide_startup_noise
 from gradwire.runtime.placement import find_placement
+
+_NOTICES = re.compile(
+    r"From .*(is deprecated|has been deprecated)"
+    r"|\s*The TensorFlow contrib module will not be included",
+    re.DOTALL,
+)
 
 
 def run_program(python_args: List[str]) -> None:
@@ -74,3 +82,20 @@ def _without_our_frames(trace: Optional[types.TracebackType]) -> Optional[types.
     while trace and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy", "pkgutil"):
         trace = trace.tb_next
     return trace
+
+
+def hide_startup_noise() -> None:
+    """Hides what TensorFlow says on every start. It reads its log level once, on import."""
+    apply_defaults(os.environ, {"TF_CPP_MIN_LOG_LEVEL": "1"})
+    logging.getLogger("tensorflow").addFilter(_is_news)
+    for category in (DeprecationWarning, FutureWarning):
+        warnings.filterwarnings("ignore", category=category, module=r"tensor(flow|board)")
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    if record.levelno != logging.WARNING:
+        return True
+    try:
+        return not _NOTICES.match(record.getMessage())
+    except (TypeError, ValueError):
+        return True  # A malformed call, which the handler reports.

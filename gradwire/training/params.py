@@ -6,8 +6,8 @@ import numbers
 from typing import Any, Dict, Mapping, Optional, Sequence
 
 from gradwire import arguments
+from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
-from gradwire.models.choices import require_choice
 
 Params = Dict[str, Any]
 

@@ -2,9 +2,9 @@
 
 from typing import Any, Dict, Mapping, Optional
 
+from gradwire.arguments import require_choice
 from gradwire.compression import Communicator, NoneCompressor
 from gradwire.errors import UsageError
-from gradwire.models.choices import require_choice
 from gradwire.optimizers.rules.pair import PairAveraging
 from gradwire.optimizers.rules.rule import Rule
 from gradwire.optimizers.rules.synchronous import (

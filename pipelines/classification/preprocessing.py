@@ -2,18 +2,19 @@
 
 import functools
 from random import Random
-from typing import Callable, Optional, Tuple
+from typing import Callable, Dict, Optional, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments, cc_ops
 from gradwire.errors import UsageError
-from gradwire.models.devices import has_gpu
+from gradwire.graphs import has_gpu
 from gradwire.pipelines.classification import colours, windows
 from gradwire.pipelines.classification.decoding import LUMA, record_pixels
-from gradwire.pipelines.classification.labelled import StoredExample
+from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.resampling import resample
+from gradwire.pipelines.source import ExampleSource
 
 PREPROCESSINGS = ("inception", "vgg", "cifar", "none")
 MAX_SIZE = 4096
@@ -128,6 +129,33 @@ class Preprocessing:
         if pixels.shape[:2] == (self.size, self.size):
             return pixels
         return self._resample(record._replace(image=pixels), windows.whole)
+
+
+class ImageSource(ExampleSource):
+    """Gives an `image` in the type it is stored in, which `finish` normalizes, and a `label`."""
+
+    def __init__(self, images: LabelledImages, preprocessing: Preprocessing) -> None:
+        self.images = images
+        self.preprocessing = preprocessing
+        size = preprocessing.size
+        self.signature = {
+            "image": (images.dtype, (size, size, preprocessing.channels)),
+            "label": (np.dtype(np.int64), ()),
+        }
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
+        record = self.images.read(index)
+        image = self.preprocessing.apply(record, seed)
+        return {"image": image, "label": np.array(record.label, np.int64)}
+
+    def read(self, index: int) -> StoredExample:
+        return self.images.read(index)
+
+    def finish(self, batch: Dict[str, tf.Tensor]) -> Dict[str, tf.Tensor]:
+        return {**batch, "image": self.preprocessing.normalize_quickly(batch["image"])}
 
 
 def _shifted(pixels: np.ndarray, random: Random) -> np.ndarray:
