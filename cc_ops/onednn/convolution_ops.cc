@@ -10,8 +10,6 @@
 namespace gradwire {
 namespace {
 
-using Names = std::vector<std::string>;
-
 // What Grappler's remapper may fuse into a convolution, apart from batch normalisation.
 const std::map<Names, Activation>& Fusions() {
   static const auto* fusions =
@@ -54,11 +52,7 @@ template <Unknown kUnknown, bool kIsBfloat16>
 class ConvolutionOp : public ShortcutOp {
  public:
   explicit ConvolutionOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("strides", &strides_));
-    OP_REQUIRES_OK(context, context->GetAttr("dilations", &dilations_));
-    OP_REQUIRES_OK(context, context->GetAttr("padding", &padding_));
     if (padding_ == tf::EXPLICIT) {
-      OP_REQUIRES_OK(context, context->GetAttr("explicit_paddings", &paddings_));
       OP_REQUIRES_OK(context, tf::CheckValidPadding(padding_, paddings_, 4, tf::FORMAT_NHWC));
     }
     Names fused;
@@ -159,9 +153,11 @@ class ConvolutionOp : public ShortcutOp {
   const Choice choice_ = Chosen();
   ConvolutionKind kind_{kUnknown, kIsBfloat16, choice_ >= Choice::kWinograd, false,
                         Activation::kNone};
-  std::vector<tf::int32> strides_, dilations_;
-  tf::Padding padding_;
-  std::vector<tf::int64> paddings_;
+  const std::vector<tf::int32> strides_ = AttributeOf<std::vector<tf::int32>>(def(), "strides");
+  const std::vector<tf::int32> dilations_ = AttributeOf<std::vector<tf::int32>>(def(), "dilations");
+  const tf::Padding padding_ = AttributeOf<tf::Padding>(def(), "padding");
+  const std::vector<tf::int64> paddings_ =
+      AttributeOf<std::vector<tf::int64>>(def(), "explicit_paddings");
   std::mutex mutex_;
   Geometry geometry_{};
   std::shared_ptr<const Convolution> latest_;

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "ops/op_support.h"
-#include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/util/work_sharder.h"
 
 namespace gradwire {
@@ -40,14 +39,6 @@ bool Offer(const char* op, const char* label, Accepts* accepts);
                           __VA_ARGS__);                                                            \
   const bool is_offered_##number = Offer(op, label, __VA_ARGS__::Accepts)
 
-// Empty if the node has no such attribute.
-template <typename T>
-T AttributeOf(const tf::AttrSlice& attributes, const char* name) {
-  T value{};
-  tf::GetNodeAttr(attributes, name, &value).IgnoreError();
-  return value;
-}
-
 // Whether images are NHWC, and the named steps or windows span rows and columns alone.
 inline bool IsSpatial(const tf::AttrSlice& attributes, std::initializer_list<const char*> names) {
   for (const char* name : names) {
@@ -65,11 +56,6 @@ inline void Share(tf::OpKernelContext* context, Index count, Index cycles,
                   const std::function<void(Index, Index)>& work) {
   const auto& pool = *context->device()->tensorflow_cpu_worker_threads();
   tf::Shard(pool.num_threads, pool.workers, count, cycles, work);
-}
-
-inline void Require(const tf::Status& status) {
-  if (tf::errors::IsResourceExhausted(status)) throw std::bad_alloc();
-  if (!status.ok()) throw std::invalid_argument(status.error_message());
 }
 
 inline void Require(bool holds, const char* fault, const tf::TensorShape& one,

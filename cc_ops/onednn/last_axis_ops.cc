@@ -52,31 +52,25 @@ void Copy(tf::OpKernelContext* context, Columns from, Columns to, Index rows, In
   Share(context, rows, width, [&](Index begin, Index end) { copy(from, to, begin, end, width); });
 }
 
-class ConcatOp : public ShortcutOp {
- public:
-  using ShortcutOp::ShortcutOp;
-
- protected:
-  bool TakeShortcut(tf::OpKernelContext* context) override {
-    const int parts = context->num_inputs() - 1;
-    const tf::Tensor &first = context->input(0), &axis = context->input(parts);
-    if (axis.dims() != 0 || !IsLastAxis(axis, first)) return false;
-    Index width = 0;
-    for (int index = 0; index < parts; ++index) {
-      const tf::Tensor& part = context->input(index);
-      if (!HasRows(part) || part.shape() != WithWidth(first, WidthOf(part))) return false;
-      width += WidthOf(part);
-    }
-    if (width >= kWidestRow * parts) return false;
-    float* to = Output(context, 0, WithWidth(first, width));
-    for (int index = 0; index < parts; ++index) {
-      const tf::Tensor& part = context->input(index);
-      Copy(context, {DataOf<float>(part), WidthOf(part)}, {to, width}, RowsOf(part), WidthOf(part));
-      to += WidthOf(part);
-    }
-    return true;
+bool Concatenate(tf::OpKernelContext* context) {
+  const int parts = context->num_inputs() - 1;
+  const tf::Tensor &first = context->input(0), &axis = context->input(parts);
+  if (axis.dims() != 0 || !IsLastAxis(axis, first)) return false;
+  Index width = 0;
+  for (int index = 0; index < parts; ++index) {
+    const tf::Tensor& part = context->input(index);
+    if (!HasRows(part) || part.shape() != WithWidth(first, WidthOf(part))) return false;
+    width += WidthOf(part);
   }
-};
+  if (width >= kWidestRow * parts) return false;
+  float* to = Output(context, 0, WithWidth(first, width));
+  for (int index = 0; index < parts; ++index) {
+    const tf::Tensor& part = context->input(index);
+    Copy(context, {DataOf<float>(part), WidthOf(part)}, {to, width}, RowsOf(part), WidthOf(part));
+    to += WidthOf(part);
+  }
+  return true;
+}
 
 // Each output gets the next columns, from `start` on.
 bool Cut(tf::OpKernelContext* context, const tf::Tensor& whole, Index start,
@@ -95,85 +89,57 @@ bool Cut(tf::OpKernelContext* context, const tf::Tensor& whole, Index start,
   return true;
 }
 
-class SplitOp : public ShortcutOp {
- public:
-  using ShortcutOp::ShortcutOp;
+bool SplitEvenly(tf::OpKernelContext* context) {
+  const tf::Tensor &axis = context->input(0), &whole = context->input(1);
+  const int parts = context->num_outputs();
+  if (axis.dims() != 0 || !IsLastAxis(axis, whole) || WidthOf(whole) % parts) return false;
+  if (WidthOf(whole) == parts) return false;  // Single columns, where the stock one is faster.
+  return Cut(context, whole, 0, Indices(static_cast<size_t>(parts), WidthOf(whole) / parts));
+}
 
- protected:
-  bool TakeShortcut(tf::OpKernelContext* context) override {
-    const tf::Tensor &axis = context->input(0), &whole = context->input(1);
-    const int parts = num_outputs();
-    if (axis.dims() != 0 || !IsLastAxis(axis, whole) || WidthOf(whole) % parts) return false;
-    if (WidthOf(whole) == parts) return false;  // Single columns, where the stock one is faster.
-    return Cut(context, whole, 0, Indices(static_cast<size_t>(parts), WidthOf(whole) / parts));
-  }
-};
-
-class UnevenSplitOp : public ShortcutOp {
- public:
-  using ShortcutOp::ShortcutOp;
-
- protected:
-  bool TakeShortcut(tf::OpKernelContext* context) override {
-    const tf::Tensor &whole = context->input(0), &sizes = context->input(1);
-    if (!IsLastAxis(context->input(2), whole)) return false;
-    if (sizes.shape() != tf::TensorShape{num_outputs()}) return false;
-    const Indices widths = IndicesOf(sizes);
-    if (std::accumulate(widths.begin(), widths.end(), Index{0}) != WidthOf(whole)) return false;
-    return Cut(context, whole, 0, widths);
-  }
-};
+bool SplitUnevenly(tf::OpKernelContext* context) {
+  const tf::Tensor &whole = context->input(0), &sizes = context->input(1);
+  if (!IsLastAxis(context->input(2), whole)) return false;
+  if (sizes.shape() != tf::TensorShape{context->num_outputs()}) return false;
+  const Indices widths = IndicesOf(sizes);
+  if (std::accumulate(widths.begin(), widths.end(), Index{0}) != WidthOf(whole)) return false;
+  return Cut(context, whole, 0, widths);
+}
 
 // The gradient of a concatenation.
-class SliceOp : public ShortcutOp {
- public:
-  using ShortcutOp::ShortcutOp;
-
- protected:
-  bool TakeShortcut(tf::OpKernelContext* context) override {
-    const tf::Tensor& whole = context->input(0);
-    const tf::TensorShape axes{whole.dims()};
-    if (!HasRows(whole)) return false;
-    if (context->input(1).shape() != axes || context->input(2).shape() != axes) return false;
-    const Indices starts = IndicesOf(context->input(1)), sizes = IndicesOf(context->input(2));
-    for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) {
-      if (starts[axis] != 0 || sizes[axis] != whole.dim_size(static_cast<int>(axis))) return false;
-    }
-    if (starts.back() < 0 || sizes.back() > WidthOf(whole) - starts.back()) return false;
-    return Cut(context, whole, starts.back(), {sizes.back()});
+bool SliceColumns(tf::OpKernelContext* context) {
+  const tf::Tensor& whole = context->input(0);
+  const tf::TensorShape axes{whole.dims()};
+  if (!HasRows(whole)) return false;
+  if (context->input(1).shape() != axes || context->input(2).shape() != axes) return false;
+  const Indices starts = IndicesOf(context->input(1)), sizes = IndicesOf(context->input(2));
+  for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) {
+    if (starts[axis] != 0 || sizes[axis] != whole.dim_size(static_cast<int>(axis))) return false;
   }
-};
+  if (starts.back() < 0 || sizes.back() > WidthOf(whole) - starts.back()) return false;
+  return Cut(context, whole, starts.back(), {sizes.back()});
+}
 
 // The gradient of a sum.
-class TileOp : public ShortcutOp {
- public:
-  using ShortcutOp::ShortcutOp;
-
- protected:
-  bool TakeShortcut(tf::OpKernelContext* context) override {
-    const tf::Tensor &input = context->input(0), &multiples = context->input(1);
-    if (!HasRows(input) || WidthOf(input) != 1) return false;
-    if (multiples.shape() != tf::TensorShape{input.dims()}) return false;
-    const Indices counts = IndicesOf(multiples);
-    const Index width = counts.back();
-    if (width < 2 || std::count(counts.begin(), counts.end(), 1) != input.dims() - 1) return false;
-    const float* from = DataOf<float>(input);
-    float* to = Output(context, 0, WithWidth(input, width));
-    Share(context, RowsOf(input), width, [=](Index begin, Index end) {
-      for (Index row = begin; row < end; ++row) std::fill_n(to + row * width, width, from[row]);
-    });
-    return true;
-  }
-};
+bool RepeatColumn(tf::OpKernelContext* context) {
+  const tf::Tensor &input = context->input(0), &multiples = context->input(1);
+  if (!HasRows(input) || WidthOf(input) != 1) return false;
+  if (multiples.shape() != tf::TensorShape{input.dims()}) return false;
+  const Indices counts = IndicesOf(multiples);
+  const Index width = counts.back();
+  if (width < 2 || std::count(counts.begin(), counts.end(), 1) != input.dims() - 1) return false;
+  const float* from = DataOf<float>(input);
+  float* to = Output(context, 0, WithWidth(input, width));
+  Share(context, RowsOf(input), width, [=](Index begin, Index end) {
+    for (Index row = begin; row < end; ++row) std::fill_n(to + row * width, width, from[row]);
+  });
+  return true;
+}
 
 template <float Reduce(const float* row, Index width), Index kWidest = kWidestRow>
 class ReductionOp : public ShortcutOp {
- public:
-  explicit ReductionOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("keep_dims", &keeps_axis_));
-  }
+  using ShortcutOp::ShortcutOp;
 
- protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
     const tf::Tensor& input = context->input(0);
     if (!IsLastAxis(context->input(1), input)) return false;
@@ -189,8 +155,7 @@ class ReductionOp : public ShortcutOp {
     return true;
   }
 
- private:
-  bool keeps_axis_;
+  const bool keeps_axis_ = AttributeOf<bool>(def(), "keep_dims");
 };
 
 float SumOf(const float* row, Index width) {
@@ -215,11 +180,11 @@ float MaxOf(const float* row, Index width) {
   return largest;
 }
 
-GRADWIRE_OFFER("ConcatV2", kFloat32Label, ConcatOp);
-GRADWIRE_OFFER("Split", kFloat32Label, SplitOp);
-GRADWIRE_OFFER("SplitV", kFloat32Label, UnevenSplitOp);
-GRADWIRE_OFFER("Slice", kFloat32Label, SliceOp);
-GRADWIRE_OFFER("Tile", kFloat32Label, TileOp);
+GRADWIRE_OFFER("ConcatV2", kFloat32Label, PlainOp<Concatenate>);
+GRADWIRE_OFFER("Split", kFloat32Label, PlainOp<SplitEvenly>);
+GRADWIRE_OFFER("SplitV", kFloat32Label, PlainOp<SplitUnevenly>);
+GRADWIRE_OFFER("Slice", kFloat32Label, PlainOp<SliceColumns>);
+GRADWIRE_OFFER("Tile", kFloat32Label, PlainOp<RepeatColumn>);
 GRADWIRE_OFFER("Sum", kFloat32Label, ReductionOp<SumOf>);
 GRADWIRE_OFFER("Mean", kFloat32Label, ReductionOp<MeanOf>);
 GRADWIRE_OFFER("Max", kFloat32Label, ReductionOp<MaxOf, 7>);

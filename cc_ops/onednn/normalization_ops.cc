@@ -12,9 +12,7 @@ using Sums = std::vector<double>;
 
 class NormalizationOp : public ShortcutOp {
  public:
-  explicit NormalizationOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("epsilon", &epsilon_));
-  }
+  using ShortcutOp::ShortcutOp;
 
   static bool Accepts(const tf::AttrSlice& node) {
     return AttributeOf<bool>(node, "is_training") &&
@@ -79,14 +77,12 @@ class NormalizationOp : public ShortcutOp {
   float InverseDeviation(float variance) const { return 1 / std::sqrt(variance + epsilon_); }
 
  private:
-  float epsilon_;
+  const float epsilon_ = AttributeOf<float>(def(), "epsilon");
 };
 
 class BatchNormOp : public NormalizationOp {
- public:
   using NormalizationOp::NormalizationOp;
 
- protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
     const Rows rows = RowsOf(context);
     if (rows.channels == 1) return false;
@@ -116,10 +112,8 @@ class BatchNormOp : public NormalizationOp {
 };
 
 class BatchNormGradOp : public NormalizationOp {
- public:
   using NormalizationOp::NormalizationOp;
 
- protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
     const Rows rows = RowsOf(context);
     const tf::TensorShape &shape = context->input(0).shape(), &other = context->input(1).shape();

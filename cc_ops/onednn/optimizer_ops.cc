@@ -23,10 +23,8 @@ bool CanChangeInPlace(tf::Var& variable) {
 
 // Gives the stock bits, by taking Eigen's quicker root for whole vectors and the exact one after.
 class CenteredRmsPropOp : public ShortcutOp {
- public:
   using ShortcutOp::ShortcutOp;
 
- protected:
   bool TakeShortcut(tf::OpKernelContext* context) override {
     std::array<tf::core::RefCountPtr<tf::Var>, 4> variables;
     std::set<tf::mutex*> mutexes;
@@ -59,7 +57,6 @@ class CenteredRmsPropOp : public ShortcutOp {
     return true;
   }
 
- private:
   struct Update {
     float *weights, *means, *squares, *moves;
     const float* gradients;

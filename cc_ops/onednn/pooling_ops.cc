@@ -12,11 +12,7 @@ namespace {
 
 class PoolingOp : public ShortcutOp {
  public:
-  explicit PoolingOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("ksize", &window_));
-    OP_REQUIRES_OK(context, context->GetAttr("strides", &strides_));
-    OP_REQUIRES_OK(context, context->GetAttr("padding", &padding_));
-  }
+  using ShortcutOp::ShortcutOp;
 
  protected:
   struct Range {
@@ -48,8 +44,9 @@ class PoolingOp : public ShortcutOp {
   }
 
  private:
-  std::vector<tf::int32> window_, strides_;
-  tf::Padding padding_;
+  const std::vector<tf::int32> window_ = AttributeOf<std::vector<tf::int32>>(def(), "ksize");
+  const std::vector<tf::int32> strides_ = AttributeOf<std::vector<tf::int32>>(def(), "strides");
+  const tf::Padding padding_ = AttributeOf<tf::Padding>(def(), "padding");
 };
 
 // The first of a window's largest values gets its gradient. As in the stock kernel, a NaN counts

@@ -36,13 +36,12 @@ class ShortcutOp : public CatchingOp {
   std::unique_ptr<tf::OpKernel> stock_;
 };
 
-// Where an output goes, which may be over one of the `reusable` inputs.
-inline float* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
-                     std::initializer_list<int> reusable = {}) {
-  tf::Tensor* result = nullptr;
-  Require(context->forward_input_or_allocate_output(reusable, index, shape, &result));
-  return DataOf<float>(*result);
-}
+// One whose shortcut needs no attribute, and so is a plain function.
+template <bool Shortcut(tf::OpKernelContext* context)>
+class PlainOp : public ShortcutOp {
+  using ShortcutOp::ShortcutOp;
+  bool TakeShortcut(tf::OpKernelContext* context) override { return Shortcut(context); }
+};
 
 inline Index WidthOf(const tf::Tensor& tensor) { return tensor.dim_size(tensor.dims() - 1); }
 

@@ -29,8 +29,6 @@ REGISTER_OP("GradwireMoveAnchors")
 class MoveAnchorsOp : public CatchingOp {
  public:
   explicit MoveAnchorsOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("anchors", &anchors_));
-    OP_REQUIRES_OK(context, context->GetAttr("share", &share_));
     OP_REQUIRES(context, static_cast<int>(anchors_.size()) == num_inputs() - 1,
                 tf::errors::InvalidArgument("each result needs an anchor"));
   }
@@ -52,18 +50,16 @@ class MoveAnchorsOp : public CatchingOp {
         context->set_output(i, result);
         continue;
       }
-      tf::Tensor* weights = nullptr;
-      OP_REQUIRES_OK(context,
-                     context->forward_input_or_allocate_output({i}, i, result.shape(), &weights));
+      float* const weights = Output(context, i, result.shape(), {i});
       MoveAnchor(values, unsent, share_, size, IntraOpWorkers(context), slot.Current(size),
-                 DataOf<float>(*weights));
+                 weights);
     }
     context->set_output(count, context->input(count));
   }
 
  private:
-  std::vector<std::string> anchors_;
-  float share_ = 1;
+  const Names anchors_ = AttributeOf<Names>(def(), "anchors");
+  const float share_ = AttributeOf<float>(def(), "share");
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireMoveAnchors").Device(tf::DEVICE_CPU), MoveAnchorsOp);

@@ -17,14 +17,14 @@ class LockedSlots {
  public:
   explicit LockedSlots(const SessionState& state) : state_(state) {}
 
-  Slot& Lock(const std::vector<std::string>& names, int tensor) {
+  Slot& Lock(const Names& names, int tensor) {
     Slot& slot = state_[names.at(static_cast<size_t>(tensor))];
     locks_.emplace_back(slot.mutex);
     return slot;
   }
 
   // Null if there are no names.
-  Slot* LockIfNamed(const std::vector<std::string>& names, int tensor) {
+  Slot* LockIfNamed(const Names& names, int tensor) {
     return names.empty() ? nullptr : &Lock(names, tensor);
   }
 
@@ -42,8 +42,6 @@ inline void OutputFlag(tf::OpKernelContext* context, bool finite) {
 class BucketOp : public CatchingOp {
  public:
   explicit BucketOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("N", &tensors_));
-    OP_REQUIRES_OK(context, context->GetAttr("codec", &codec_));
     try {
       make_codec_ = ChooseInstructionSet().make_codec;
     } catch (const std::invalid_argument& error) {
@@ -78,18 +76,14 @@ class BucketOp : public CatchingOp {
     return {DataOf<uint8_t>(payloads), payloads.tensor_data().size()};
   }
 
-  int tensors_ = 0;
-  std::string codec_;
+  const int tensors_ = AttributeOf<int>(def(), "N");
+  const std::string codec_ = AttributeOf<std::string>(def(), "codec");
   CodecFactory* make_codec_ = nullptr;
 };
 
 class EncodingOp : public BucketOp {
  public:
   explicit EncodingOp(tf::OpKernelConstruction* context) : BucketOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("beta", &beta_));
-    OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
-    OP_REQUIRES_OK(context, context->GetAttr("momentum", &momentum_));
-    OP_REQUIRES_OK(context, context->GetAttr("momenta", &momenta_));
     for (const size_t slots : {residuals_.size(), momenta_.size()}) {
       OP_REQUIRES(context, slots == 0 || static_cast<int>(slots) == tensors_,
                   tf::errors::InvalidArgument(slots, " slots for ", tensors_, " gradients"));
@@ -107,7 +101,7 @@ class EncodingOp : public BucketOp {
     for (int i = 0; i < tensors_; ++i) {
       const tf::Tensor& gradient = context->input(i);
       const size_t size = SizeOf(gradient);
-      const auto carry = [&](const std::vector<std::string>& slots, float decay) -> Carried {
+      const auto carry = [&](const Names& slots, float decay) -> Carried {
         if (slots.empty()) return {};
         Slot& slot = locked.Lock(slots, i);
         return {slot.Current(size),
@@ -130,19 +124,17 @@ class EncodingOp : public BucketOp {
   }
 
  private:
-  float beta_ = 1;
-  float momentum_ = 0;
-  std::vector<std::string> residuals_;
-  std::vector<std::string> momenta_;
+  const float beta_ = AttributeOf<float>(def(), "beta");
+  const float momentum_ = AttributeOf<float>(def(), "momentum");
+  const Names residuals_ = AttributeOf<Names>(def(), "residuals");
+  const Names momenta_ = AttributeOf<Names>(def(), "momenta");
   Recycler recycler_;
 };
 
 // Its results reuse the memory of its first inputs where nothing else needs that.
 class DecodingOp : public BucketOp {
  public:
-  explicit DecodingOp(tf::OpKernelConstruction* context) : BucketOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("divisor", &divisor_));
-  }
+  using BucketOp::BucketOp;
 
  protected:
   // Fills the targets, and returns whether they are finite.
@@ -163,7 +155,7 @@ class DecodingOp : public BucketOp {
   }
 
  private:
-  float divisor_ = 1;
+  const float divisor_ = AttributeOf<float>(def(), "divisor");
   std::vector<Recycler> recyclers_{static_cast<size_t>(tensors_)};
 };
 

@@ -66,12 +66,8 @@ class EncodeOp : public EncodingOp {
 };
 
 class DecodeOp : public DecodingOp {
- public:
-  explicit DecodeOp(tf::OpKernelConstruction* context) : DecodingOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
-  }
+  using DecodingOp::DecodingOp;
 
- protected:
   bool Decode(tf::OpKernelContext* context, const std::vector<Target>& targets) override {
     const Bucket bucket(make_codec_, codec_, Params(context), TransportOf(input_type(tensors_ + 2)),
                         Sizes(context));
@@ -79,8 +75,7 @@ class DecodeOp : public DecodingOp {
                          targets);
   }
 
- private:
-  int count_ = 1;
+  const int count_ = AttributeOf<int>(def(), "count");
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireEncode").Device(tf::DEVICE_CPU), EncodeOp);

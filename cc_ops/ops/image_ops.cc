@@ -28,34 +28,23 @@ REGISTER_OP("GradwireScaleBytes")
     .Attr("offsets: list(float) >= 3")
     .SetShapeFn(tf::shape_inference::UnchangedShape);
 
-class ScaleBytesOp : public tf::OpKernel {
- public:
-  explicit ScaleBytesOp(tf::OpKernelConstruction* context) : OpKernel(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("scale", &scale_));
-    OP_REQUIRES_OK(context, context->GetAttr("offsets", &offsets_));
-  }
+class ScaleBytesOp : public CatchingOp {
+  using CatchingOp::CatchingOp;
 
-  void Compute(tf::OpKernelContext* context) override {
+  void Run(tf::OpKernelContext* context) override {
     const tf::Tensor& bytes = context->input(0);
-    tf::Tensor* result = nullptr;
-    OP_REQUIRES_OK(context, context->allocate_output(0, bytes.shape(), &result));
-    ScaleBytes(bytes.flat<tf::uint8>().data(), static_cast<size_t>(bytes.NumElements()), scale_,
-               offsets_.data(), result->flat<float>().data());
+    ScaleBytes(DataOf<uint8_t>(bytes), SizeOf(bytes), scale_, offsets_.data(),
+               Output(context, 0, bytes.shape()));
   }
 
- private:
-  float scale_ = 0;
-  std::vector<float> offsets_;
+  const float scale_ = AttributeOf<float>(def(), "scale");
+  const std::vector<float> offsets_ = AttributeOf<std::vector<float>>(def(), "offsets");
 };
 
 template <typename T>
 class ResampleOp : public CatchingOp {
- public:
-  explicit ResampleOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("size", &size_));
-  }
+  using CatchingOp::CatchingOp;
 
- private:
   void Run(tf::OpKernelContext* context) override {
     const tf::Tensor &image = context->input(0), &tint = context->input(2);
     const bool is_image = image.dims() == 3 && image.NumElements() > 0 &&
@@ -70,13 +59,10 @@ class ResampleOp : public CatchingOp {
     plan.flip = ScalarInput<bool>(context, "flip");
     for (size_t at = 0; at < 9; ++at) plan.mix[at / 3][at % 3] = values[at];
 
-    tf::Tensor* result = nullptr;
-    OP_REQUIRES_OK(context,
-                   context->allocate_output(0, {size_, size_, image.dim_size(2)}, &result));
-    Resample(plan, image.flat<T>().data(), result->flat<T>().data());
+    Resample(plan, DataOf<T>(image), Output<T>(context, 0, {size_, size_, image.dim_size(2)}));
   }
 
-  tf::int64 size_ = 0;
+  const tf::int64 size_ = AttributeOf<tf::int64>(def(), "size");
 };
 
 REGISTER_KERNEL_BUILDER(

@@ -5,18 +5,36 @@
 #include <mutex>
 #include <new>
 #include <string>
+#include <vector>
 
 #include "kernels/bytes.h"
 #include "kernels/state.h"
 #include "kernels/workers.h"
+#include "tensorflow/core/framework/node_def_util.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
 #include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/core/lib/core/threadpool.h"
+#include "tensorflow/core/util/padding.h"
 
 namespace gradwire {
 
 namespace tf = ::tensorflow;
+
+using Names = std::vector<std::string>;
+
+// Empty if the node has no such attribute. TensorFlow has checked a kernel's node against its op.
+template <typename T, typename Node>
+T AttributeOf(const Node& node, const char* name) {
+  T value{};
+  tf::GetNodeAttr(node, name, &value).IgnoreError();
+  return value;
+}
+
+inline void Require(const tf::Status& status) {
+  if (tf::errors::IsResourceExhausted(status)) throw std::bad_alloc();
+  if (!status.ok()) throw std::invalid_argument(status.error_message());
+}
 
 // An op whose kernel code may throw.
 class CatchingOp : public tf::OpKernel {
@@ -71,12 +89,11 @@ class SessionState {
  public:
   explicit SessionState(tf::OpKernelContext* context) {
     tf::ResourceMgr* manager = context->resource_manager();
-    const tf::Status status = manager->LookupOrCreate<Resource>(
-        manager->default_container(), "gradwire_rank_state", &resource_, [](Resource** made) {
-          *made = new Resource;
-          return tf::Status::OK();
-        });
-    if (!status.ok()) throw std::runtime_error(status.error_message());
+    Require(manager->LookupOrCreate<Resource>(manager->default_container(), "gradwire_rank_state",
+                                              &resource_, [](Resource** made) {
+                                                *made = new Resource;
+                                                return tf::Status::OK();
+                                              }));
   }
   SessionState(const SessionState&) = delete;
   SessionState& operator=(const SessionState&) = delete;
@@ -112,6 +129,17 @@ inline size_t SizeOf(const tf::Tensor& tensor) { return static_cast<size_t>(tens
 template <typename T>
 T* DataOf(const tf::Tensor& tensor) {
   return reinterpret_cast<T*>(const_cast<char*>(tensor.tensor_data().data()));
+}
+
+inline tf::TensorShape VectorOf(size_t size) { return {static_cast<tf::int64>(size)}; }
+
+// Where an output goes, which may be over one of the `reusable` inputs.
+template <typename T = float>
+T* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
+          std::initializer_list<int> reusable = {}) {
+  tf::Tensor* result = nullptr;
+  Require(context->forward_input_or_allocate_output(reusable, index, shape, &result));
+  return DataOf<T>(*result);
 }
 
 template <typename T>

@@ -13,8 +13,6 @@
 namespace gradwire {
 namespace {
 
-using Slots = std::vector<std::string>;
-
 // Stages M = residual + gamma * gradient in the residual's slot, and gives this rank's P = M Q.
 REGISTER_OP("GradwireLowRankProject")
     .Input("gradients: N * float")
@@ -74,9 +72,6 @@ struct Layout {
 class LowRankOp : public CatchingOp {
  public:
   explicit LowRankOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("N", &tensors_));
-    OP_REQUIRES_OK(context, context->GetAttr("rank", &rank_));
-    OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
     try {
       kernels_ = ChooseInstructionSet().make_low_rank();
     } catch (const std::invalid_argument& error) {
@@ -108,35 +103,23 @@ class LowRankOp : public CatchingOp {
     return DataOf<float>(factors);
   }
 
-  static float* NewVector(tf::OpKernelContext* context, int output, size_t size) {
-    tf::Tensor* vector = nullptr;
-    const tf::TensorShape shape({static_cast<tf::int64>(size)});
-    if (!context->allocate_output(output, shape, &vector).ok()) throw std::bad_alloc();
-    return DataOf<float>(*vector);
-  }
-
-  int tensors_ = 0;
-  Slots residuals_;
+  const int tensors_ = AttributeOf<int>(def(), "N");
+  const Names residuals_ = AttributeOf<Names>(def(), "residuals");
   std::unique_ptr<LowRankKernels> kernels_;
 
  private:
-  tf::int64 rank_ = 1;
+  const tf::int64 rank_ = AttributeOf<tf::int64>(def(), "rank");
 };
 
 class ProjectOp : public LowRankOp {
- public:
-  explicit ProjectOp(tf::OpKernelConstruction* context) : LowRankOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("warm_starts", &warm_starts_));
-    OP_REQUIRES_OK(context, context->GetAttr("seed", &seed_));
-  }
+  using LowRankOp::LowRankOp;
 
- protected:
   void Run(tf::OpKernelContext* context) override {
     const Layout layout = LayOut(context);
     const SessionState state(context);
     const float gamma = ScalarInput<float>(context, "gamma");
     if (gamma != 1 && residuals_.empty()) throw std::invalid_argument("gamma needs residuals");
-    float* const p = NewVector(context, 0, layout.p_size);
+    float* const p = Output(context, 0, VectorOf(layout.p_size));
     Buffer<float> q;
     for (const Layout::Entry& entry : layout.entries) {
       const Factoring& shape = entry.shape;
@@ -155,9 +138,8 @@ class ProjectOp : public LowRankOp {
     }
   }
 
- private:
-  Slots warm_starts_;
-  tf::int64 seed_ = 0;
+  const Names warm_starts_ = AttributeOf<Names>(def(), "warm_starts");
+  const tf::int64 seed_ = AttributeOf<tf::int64>(def(), "seed");
 };
 
 class RefineOp : public LowRankOp {
@@ -166,8 +148,8 @@ class RefineOp : public LowRankOp {
   void Run(tf::OpKernelContext* context) override {
     const Layout layout = LayOut(context);
     const SessionState state(context);
-    float* const p = NewVector(context, 0, layout.p_size);
-    float* const q = NewVector(context, 1, layout.q_size);
+    float* const p = Output(context, 0, VectorOf(layout.p_size));
+    float* const q = Output(context, 1, VectorOf(layout.q_size));
     std::copy_n(Factors(context, 0, layout.p_size), layout.p_size, p);
     for (const Layout::Entry& entry : layout.entries) {
       LockedSlots slots(state);
@@ -180,15 +162,8 @@ class RefineOp : public LowRankOp {
 };
 
 class ExpandOp : public LowRankOp {
- public:
-  explicit ExpandOp(tf::OpKernelConstruction* context) : LowRankOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("warm_starts", &warm_starts_));
-    OP_REQUIRES_OK(context, context->GetAttr("momenta", &momenta_));
-    OP_REQUIRES_OK(context, context->GetAttr("momentum", &momentum_));
-    OP_REQUIRES_OK(context, context->GetAttr("ranks", &ranks_));
-  }
+  using LowRankOp::LowRankOp;
 
- protected:
   void Run(tf::OpKernelContext* context) override {
     const Layout layout = LayOut(context);
     const SessionState state(context);
@@ -222,10 +197,10 @@ class ExpandOp : public LowRankOp {
     OutputFlag(context, finite);
   }
 
- private:
-  Slots warm_starts_, momenta_;
-  float momentum_ = 0;
-  int ranks_ = 1;
+  const Names warm_starts_ = AttributeOf<Names>(def(), "warm_starts");
+  const Names momenta_ = AttributeOf<Names>(def(), "momenta");
+  const float momentum_ = AttributeOf<float>(def(), "momentum");
+  const int ranks_ = AttributeOf<int>(def(), "ranks");
   std::vector<Recycler> recyclers_{static_cast<size_t>(tensors_)};
 };
 

@@ -1,4 +1,5 @@
 // The two ops on either side of the collective that carries embedding gradients (kernels/rows.h).
+#include <cstring>
 #include <vector>
 
 #include "kernels/rows.h"
@@ -68,16 +69,14 @@ REGISTER_OP("GradwireDecodeRows")
       return tf::Status::OK();
     });
 
+CodecKind KindNamed(const std::string& name) {
+  if (name == "plain") return CodecKind::kPlain;
+  return name == "share" ? CodecKind::kShare : CodecKind::kVote;
+}
+
 class RowOp : public BucketOp {
  public:
-  explicit RowOp(tf::OpKernelConstruction* context) : BucketOp(context) {
-    std::string kind;
-    OP_REQUIRES_OK(context, context->GetAttr("kind", &kind));
-    if (kind != "plain") kind_ = kind == "share" ? CodecKind::kShare : CodecKind::kVote;
-    OP_REQUIRES_OK(context, context->GetAttr("value_bytes", &value_bytes_));
-    OP_REQUIRES_OK(context, context->GetAttr("momenta", &momenta_));
-    OP_REQUIRES_OK(context, context->GetAttr("momentum", &momentum_));
-  }
+  using BucketOp::BucketOp;
 
  protected:
   RowBucket MakeBucket(tf::OpKernelContext* context) const {
@@ -101,22 +100,15 @@ class RowOp : public BucketOp {
     return shape;
   }
 
-  CodecKind kind_ = CodecKind::kPlain;
-  std::vector<int> value_bytes_;
-  std::vector<std::string> momenta_;
-  float momentum_ = 0;
+  const CodecKind kind_ = KindNamed(AttributeOf<std::string>(def(), "kind"));
+  const std::vector<int> value_bytes_ = AttributeOf<std::vector<int>>(def(), "value_bytes");
+  const Names momenta_ = AttributeOf<Names>(def(), "momenta");
+  const float momentum_ = AttributeOf<float>(def(), "momentum");
 };
 
 class EncodeRowsOp : public RowOp {
- public:
-  explicit EncodeRowsOp(tf::OpKernelConstruction* context) : RowOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("id_bytes", &id_bytes_));
-    OP_REQUIRES_OK(context, context->GetAttr("residuals", &residuals_));
-    OP_REQUIRES_OK(context, context->GetAttr("beta", &beta_));
-    OP_REQUIRES_OK(context, context->GetAttr("sweeps", &sweeps_));
-  }
+  using RowOp::RowOp;
 
- protected:
   void Run(tf::OpKernelContext* context) override {
     const RowBucket bucket = MakeBucket(context);
     const SessionState state(context);
@@ -142,27 +134,18 @@ class EncodeRowsOp : public RowOp {
                          context->step_id()});
     }
     const Buffer<uint8_t> bytes = bucket.Encode(sources, IntraOpWorkers(context));
-    tf::Tensor* payload = nullptr;
-    const tf::TensorShape shape({static_cast<tf::int64>(bytes.size())});
-    OP_REQUIRES_OK(context, context->allocate_output(0, shape, &payload));
-    std::copy_n(bytes.data(), bytes.size(), DataOf<uint8_t>(*payload));
+    std::copy_n(bytes.data(), bytes.size(), Output<uint8_t>(context, 0, VectorOf(bytes.size())));
   }
 
- private:
-  std::vector<int> id_bytes_;
-  std::vector<std::string> residuals_;
-  float beta_ = 1;
-  std::vector<std::string> sweeps_;
+  const std::vector<int> id_bytes_ = AttributeOf<std::vector<int>>(def(), "id_bytes");
+  const Names residuals_ = AttributeOf<Names>(def(), "residuals");
+  const float beta_ = AttributeOf<float>(def(), "beta");
+  const Names sweeps_ = AttributeOf<Names>(def(), "sweeps");
 };
 
 class DecodeRowsOp : public RowOp {
- public:
-  explicit DecodeRowsOp(tf::OpKernelConstruction* context) : RowOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("count", &count_));
-    OP_REQUIRES_OK(context, context->GetAttr("divisor", &divisor_));
-  }
+  using RowOp::RowOp;
 
- protected:
   void Run(tf::OpKernelContext* context) override {
     const SessionState state(context);
     LockedSlots slots(state);
@@ -177,26 +160,25 @@ class DecodeRowsOp : public RowOp {
     std::vector<Rows> results;
     const bool finite = MakeBucket(context).Decode(Arrived(context), static_cast<size_t>(count_),
                                                    IntraOpWorkers(context), targets, &results);
-    tf::Tensor *values = nullptr, *ids = nullptr;
     for (int i = 0; i < tensors_; ++i) {
       const Rows* const rows = finite ? &results[static_cast<size_t>(i)] : nullptr;
       const tf::TensorShape shape = ShapeOf(context, i, rows ? rows->ids.size() : 1);
-      OP_REQUIRES_OK(context, context->allocate_output(i, shape, &values));
-      OP_REQUIRES_OK(context, context->allocate_output(tensors_ + i, {shape.dim_size(0)}, &ids));
+      const auto size = static_cast<size_t>(shape.num_elements());
+      float* const values = Output(context, i, shape);
+      int64_t* const ids = Output<int64_t>(context, tensors_ + i, {shape.dim_size(0)});
       if (rows) {
-        std::copy_n(rows->values.data(), SizeOf(*values), DataOf<float>(*values));
-        std::copy(rows->ids.begin(), rows->ids.end(), DataOf<int64_t>(*ids));
+        std::copy_n(rows->values.data(), size, values);
+        std::copy(rows->ids.begin(), rows->ids.end(), ids);
       } else {
-        std::fill_n(DataOf<uint8_t>(*values), values->tensor_data().size(), kNanByte);
-        *DataOf<int64_t>(*ids) = 0;
+        std::memset(values, kNanByte, size * sizeof(float));
+        *ids = 0;
       }
     }
     OutputFlag(context, finite);
   }
 
- private:
-  int count_ = 1;
-  float divisor_ = 1;
+  const int count_ = AttributeOf<int>(def(), "count");
+  const float divisor_ = AttributeOf<float>(def(), "divisor");
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireEncodeRows").Device(tf::DEVICE_CPU), EncodeRowsOp);

@@ -61,11 +61,9 @@ template <typename Base>
 class Slicing : public Base {
  public:
   explicit Slicing(tf::OpKernelConstruction* context) : Base(context) {
-    std::vector<int> first_owners;
-    int ranks = 0, rank = 0;
-    OP_REQUIRES_OK(context, context->GetAttr("first_owners", &first_owners));
-    OP_REQUIRES_OK(context, context->GetAttr("ranks", &ranks));
-    if (context->HasAttr("rank")) OP_REQUIRES_OK(context, context->GetAttr("rank", &rank));
+    const auto first_owners = AttributeOf<std::vector<int>>(context->def(), "first_owners");
+    const int ranks = AttributeOf<int>(context->def(), "ranks");
+    const int rank = AttributeOf<int>(context->def(), "rank");  // Decoding has none.
     OP_REQUIRES(context, static_cast<int>(first_owners.size()) == this->tensors_ && rank < ranks,
                 tf::errors::InvalidArgument("each tensor needs an owner, and the rank a place"));
     first_owners_.assign(first_owners.begin(), first_owners.end());
@@ -97,8 +95,7 @@ class EncodeSlicesOp : public Slicing<EncodingOp> {
     if (room > static_cast<size_t>(std::numeric_limits<tf::int32>::max())) {
       throw std::invalid_argument("a payload exceeds the limit of 2 GiB");
     }
-    tf::Tensor* shares = nullptr;
-    OP_REQUIRES_OK(context, context->allocate_output(1, {static_cast<tf::int64>(ranks_)}, &shares));
+    tf::int32* const shares = Output<tf::int32>(context, 1, VectorOf(ranks_));
     WithSources(context, false, [&](const std::vector<Source>& sources) {
       OutputPayload(context, room, [&](uint8_t* payloads) {
         size_t written = 0;
@@ -107,7 +104,7 @@ class EncodeSlicesOp : public Slicing<EncodingOp> {
               owner == rank_
                   ? 0
                   : slices.EncodeFor(owner, sources, IntraOpWorkers(context), payloads + written);
-          DataOf<tf::int32>(*shares)[owner] = static_cast<tf::int32>(share);
+          shares[owner] = static_cast<tf::int32>(share);
           written += share;
         }
         return written;

@@ -1,5 +1,6 @@
 // Ops on a rank's own state (kernels/state.h).
 #include <algorithm>
+#include <cstring>
 #include <vector>
 
 #include "kernels/mixing.h"
@@ -78,18 +79,13 @@ class SlotOp : public CatchingOp {
   }
 
   virtual void Use(tf::OpKernelContext* context, Slot* slot) = 0;
-
-  static void Output(tf::OpKernelContext* context, const float* values, tf::TensorShape shape) {
-    tf::Tensor* output = nullptr;
-    OP_REQUIRES_OK(context, context->allocate_output(0, shape, &output));
-    std::copy_n(values, SizeOf(*output), DataOf<float>(*output));
-  }
 };
 
 class ReadOp : public SlotOp {
   using SlotOp::SlotOp;
   void Use(tf::OpKernelContext* context, Slot* slot) override {
-    Output(context, slot->Current(SizeOf(context->input(0))), context->input(0).shape());
+    const tf::Tensor& like = context->input(0);
+    std::copy_n(slot->Current(SizeOf(like)), SizeOf(like), Output(context, 0, like.shape()));
   }
 };
 
@@ -105,7 +101,8 @@ class StageOp : public SlotOp {
 class ExportOp : public SlotOp {
   using SlotOp::SlotOp;
   void Use(tf::OpKernelContext* context, Slot* slot) override {
-    Output(context, slot->value().data(), {static_cast<tf::int64>(slot->value().size())});
+    const size_t size = slot->value().size();
+    std::copy_n(slot->value().data(), size, Output(context, 0, VectorOf(size)));
   }
 };
 
@@ -119,8 +116,6 @@ class ImportOp : public SlotOp {
 class CountOp : public CatchingOp {
  public:
   explicit CountOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("slots", &slots_));
-    OP_REQUIRES_OK(context, context->GetAttr("salts", &salts_));
     OP_REQUIRES(context, slots_.size() == salts_.size(),
                 tf::errors::InvalidArgument("each slot needs a salt"));
   }
@@ -129,10 +124,8 @@ class CountOp : public CatchingOp {
   void Run(tf::OpKernelContext* context) override {
     // A count is two digits in this base, as float32 holds whole numbers exactly up to it.
     constexpr uint64_t kBase = 1 << 24;
-    const tf::TensorShape shape({static_cast<tf::int64>(slots_.size())});
-    tf::Tensor *counts = nullptr, *streams = nullptr;
-    OP_REQUIRES_OK(context, context->allocate_output(0, shape, &counts));
-    OP_REQUIRES_OK(context, context->allocate_output(1, shape, &streams));
+    uint64_t* const counts = Output<uint64_t>(context, 0, VectorOf(slots_.size()));
+    uint64_t* const streams = Output<uint64_t>(context, 1, VectorOf(slots_.size()));
     const SessionState state(context);
     for (size_t i = 0; i < slots_.size(); ++i) {
       Slot& slot = state[slots_[i]];
@@ -143,23 +136,19 @@ class CountOp : public CatchingOp {
       float* next = slot.Stage(2, context->step_id());
       next[0] = static_cast<float>((count + 1) % kBase);
       next[1] = static_cast<float>((count + 1) / kBase);
-      DataOf<uint64_t>(*counts)[i] = count;
-      DataOf<uint64_t>(*streams)[i] = Mix(Mix(static_cast<uint64_t>(salts_[i])) + count);
+      counts[i] = count;
+      streams[i] = Mix(Mix(static_cast<uint64_t>(salts_[i])) + count);
     }
   }
 
  private:
-  std::vector<std::string> slots_;
-  std::vector<tf::int64> salts_;
+  const Names slots_ = AttributeOf<Names>(def(), "slots");
+  const std::vector<tf::int64> salts_ = AttributeOf<std::vector<tf::int64>>(def(), "salts");
 };
 
 class CommitOp : public CatchingOp {
- public:
-  explicit CommitOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
-    OP_REQUIRES_OK(context, context->GetAttr("slots", &slots_));
-  }
+  using CatchingOp::CatchingOp;
 
- protected:
   void Run(tf::OpKernelContext* context) override {
     const int values = num_outputs() - 1;
     bool finite = true;
@@ -173,21 +162,19 @@ class CommitOp : public CatchingOp {
       const SlotLock lock(slot.mutex);
       slot.Settle(finite);
     }
-    tf::Tensor* output = nullptr;
     for (int i = 0; i < values; ++i) {
-      if (finite || !tf::DataTypeIsFloating(input_type(i))) {
-        context->set_output(i, context->input(i));
-        continue;
+      const tf::Tensor& value = context->input(i);
+      if (finite || !tf::DataTypeIsFloating(value.dtype())) {
+        context->set_output(i, value);
+      } else {
+        std::memset(Output<uint8_t>(context, i, value.shape()), kNanByte,
+                    value.tensor_data().size());
       }
-      OP_REQUIRES_OK(context, context->allocate_output(i, context->input(i).shape(), &output));
-      std::fill_n(DataOf<uint8_t>(*output), output->tensor_data().size(), kNanByte);
     }
-    OP_REQUIRES_OK(context, context->allocate_output(values, tf::TensorShape(), &output));
-    output->scalar<bool>()() = finite;
+    *Output<bool>(context, values, {}) = finite;
   }
 
- private:
-  std::vector<std::string> slots_;
+  const Names slots_ = AttributeOf<Names>(def(), "slots");
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireRead").Device(tf::DEVICE_CPU), ReadOp);
