@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from benchmarks.harness import print_table
 from gradwire.cc_ops.kernel_choice import ONEDNN, STOCK, describe_kernels, use_kernels
-from gradwire.models.classifiers import default_image_size
+from gradwire.models.classifiers import inputs_of
 from gradwire.models.slim_networks import SLIM_NETWORKS
 
 _KERAS = ["DenseNet121", "InceptionResNetV2", "InceptionV3", "MobileNet", "MobileNetV2"]
@@ -34,7 +34,7 @@ def image_layers(name: str) -> Iterator[Layer]:
         if name in _KERAS:
             getattr(tf.keras.applications, name)(weights=None)
         else:
-            side = default_image_size(name)
+            side = inputs_of(name).image_size
             SLIM_NETWORKS[name].build(tf.zeros([1, side, side, 3]), 1000)
     for op in graph.get_operations():
         if op.type == "Conv2D":

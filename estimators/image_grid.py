@@ -1,13 +1,12 @@
 """Tiles images into one picture."""
 
-import io
 import math
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from gradwire.files import atomic_write
+from gradwire.pipelines.io.image_files import as_image, as_png
 
 _WHITE = 255
 
@@ -24,8 +23,6 @@ def tiled(images: np.ndarray) -> np.ndarray:
 
 
 def write_png(path: Path, pixels: np.ndarray) -> None:
-    content = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, "PNG")
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path) as file:
-        file.write(content.getvalue())
+        file.write(as_png(as_image(pixels)))

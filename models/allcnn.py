@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.models.network_options import NetworkOptions
 from gradwire.models.randomness import dropout
-from gradwire.models.weights import random_weights, zero_weights
+from gradwire.models.weights import constant_weights, random_weights
 
 # Filters, kernel side and stride. A ninth layer has one 1x1 filter for each class.
 _HIDDEN_LAYERS = (
@@ -29,7 +29,7 @@ def allcnn_logits(images: tf.Tensor, options: NetworkOptions) -> tf.Tensor:
         with tf.variable_scope(f"allcnn/conv{number}", use_resource=True) as scope:
             shape = [side, side, int(features.shape[-1]), filters]
             kernel = cast(random_weights("kernel", shape, _INITIALIZER))
-            bias = cast(zero_weights("bias", [filters]))
+            bias = cast(constant_weights("bias", [filters], 0))
             features = tf.nn.bias_add(tf.nn.conv2d(features, kernel, stride, "SAME"), bias)
             features = cast(tf.nn.relu(features))
             if number % 2:

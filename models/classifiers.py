@@ -32,11 +32,3 @@ CLASSIFIERS: Dict[str, ImageSizes] = {
 def inputs_of(name: str) -> ImageSizes:
     require_choice("The classifier", name, CLASSIFIERS)
     return CLASSIFIERS[name]
-
-
-def default_image_size(name: str) -> int:
-    return inputs_of(name).image_size
-
-
-def default_preprocessing(name: str) -> str:
-    return inputs_of(name).preprocessing

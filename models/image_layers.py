@@ -7,7 +7,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.graphs import has_gpu
 from gradwire.models.activations import Activation
 from gradwire.models.precision import Precision
-from gradwire.models.weights import InitializerFactory, random_weights, zero_weights
+from gradwire.models.weights import InitializerFactory, constant_weights, random_weights
 
 DATA_FORMATS = ("NHWC", "NCHW")
 
@@ -60,7 +60,7 @@ class ImageLayers:
         with tf.variable_scope(name):
             shape = [side, side, int(inputs.shape[self._channel_axis]), filters]
             kernel = cast(random_weights("kernel", shape, self._initializer))
-            bias = cast(zero_weights("bias", [filters]))
+            bias = cast(constant_weights("bias", [filters], 0))
             outputs = self._run_in(
                 layout,
                 lambda images: tf.nn.bias_add(

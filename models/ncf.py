@@ -7,7 +7,12 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.models.precision import FLOAT32, Precision
 from gradwire.models.randomness import RandomKey, dropout
-from gradwire.models.weights import INITIALIZERS, InitializerFactory, random_weights, zero_weights
+from gradwire.models.weights import (
+    INITIALIZERS,
+    InitializerFactory,
+    constant_weights,
+    random_weights,
+)
 
 _SMALL_NORMAL = functools.partial(tf.random_normal_initializer, stddev=0.01)
 _LECUN_UNIFORM = functools.partial(tf.variance_scaling_initializer, 1.0, "fan_in", "uniform")
@@ -59,7 +64,7 @@ class NeuMF(NamedTuple):
     ) -> tf.Tensor:
         cast = self.precision.cast
         kernel = random_weights(f"{name}/kernel", [int(inputs.shape[1]), width], initializer)
-        bias = zero_weights(f"{name}/bias", [width])
+        bias = constant_weights(f"{name}/bias", [width], 0)
         return cast(tf.nn.bias_add(tf.matmul(inputs, cast(kernel)), cast(bias)))
 
 

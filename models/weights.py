@@ -35,11 +35,6 @@ def random_weights(name: str, shape: Sequence[int], factory: InitializerFactory)
     return tf.get_variable(name, shape, tf.float32, factory(seed=seed), use_resource=True)
 
 
-def zero_weights(name: str, shape: Sequence[int]) -> tf.Variable:
-    """Gets a float32 variable that starts at zero."""
-    return constant_weights(name, shape, 0)
-
-
 def constant_weights(
     name: str, shape: Sequence[int], value: float, trainable: bool = True
 ) -> tf.Variable:

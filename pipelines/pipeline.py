@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.errors import GradwireWarning, UsageError
-from gradwire.models.classifiers import default_image_size, default_preprocessing
+from gradwire.models.classifiers import inputs_of
 from gradwire.pipelines.arguments import Arguments, read_arguments
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 from gradwire.pipelines.factory import OpenedSource, open_source
@@ -151,7 +151,7 @@ def _open(arguments: Arguments) -> OpenedSource:
         )
     model, size = arguments.model_name, arguments.image_size
     if size is None and model and arguments.preprocessing_fn is None:
-        size = default_image_size(model)
+        size = inputs_of(model).image_size
     return open_source(
         data,
         held_out=arguments.dataset_split_name != "train",
@@ -169,7 +169,7 @@ def _preprocessing_named(name: Optional[str]) -> Optional[str]:
     """As in tf-slim's scripts, a network's name stands for its preprocessing."""
     if name is None or name in PREPROCESSINGS:
         return name
-    return _SLIM_PREPROCESSINGS.get(name) or default_preprocessing(name)
+    return _SLIM_PREPROCESSINGS.get(name) or inputs_of(name).preprocessing
 
 
 def _warn_of_skip(message: str) -> None:

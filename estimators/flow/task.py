@@ -14,8 +14,8 @@ from gradwire.estimators.flow.model_fn import flow_model_fn
 from gradwire.estimators.flow.params import PARAMS, PRESETS, check_settings
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
+from gradwire.pipelines.classification.formats import open_unlabelled
 from gradwire.pipelines.classification.labelled import StoredExample
-from gradwire.pipelines.unlabelled.folders import open_unlabelled
 from gradwire.pipelines.unlabelled.patches import photograph_patches
 from gradwire.pipelines.unlabelled.source import PixelSource, fitted, shape_for
 from gradwire.training import prediction_table

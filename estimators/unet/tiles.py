@@ -14,9 +14,6 @@ from gradwire.training.task import TrainedModel
 
 TILE_SIGNATURE = "tile"
 
-MARGIN = CONTEXT + REACH
-"""How far from a cut the predictions of a tile differ from those of the whole image."""
-
 
 class Prediction(NamedTuple):
     """Both are [height, width]."""

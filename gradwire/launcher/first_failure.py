@@ -15,6 +15,7 @@ _HINTS: Dict[int, str] = {
 }
 
 LOST = Failure("ended by mpirun or from outside the job", 1, is_echo=True)
+"""Of a rank that was ended together with its agent, which is what mpirun does."""
 
 
 class Verdict:
@@ -42,13 +43,9 @@ class Verdict:
             if message["return_code"] == 0:
                 self._finished.append(rank)
             elif message["evicted"]:
-                self.lose(rank)
+                self.fail(rank, LOST)
             else:
                 self.fail(rank, _failure_from_exit(message["return_code"]))
-
-    def lose(self, rank: int) -> None:
-        """Notes that a rank was ended together with its agent, which is what mpirun does."""
-        self.fail(rank, LOST)
 
     def first_cause(self) -> Optional[Tuple[int, Failure]]:
         """The rank to blame and its failure, or None if no rank has failed."""

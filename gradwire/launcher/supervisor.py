@@ -160,7 +160,7 @@ class _Supervisor:
             if rank >= 0 and rank not in self._ended:
                 self._ended.add(rank)
                 if self._stop_deadline is None:
-                    self._verdict.lose(rank)
+                    self._verdict.fail(rank, LOST)
             self._close(channel)
             return
         for message in messages:

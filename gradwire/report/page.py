@@ -1,13 +1,12 @@
 """Lays the results of a job out as HTML."""
 
 import base64
-import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Dict, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
-from PIL import Image
 
+from gradwire.pipelines.io.image_files import as_image, as_png
 from gradwire.report.charts import chart, chart_of_several
 from gradwire.report.layout import definitions, section, table, text, write_page
 from gradwire.report.numbers import format_bytes, format_number
@@ -151,11 +150,9 @@ def _picture(picture: "Picture") -> str:
 
 
 def _panel(title: str, pixels: np.ndarray) -> str:
-    image = Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+    image = as_image(pixels)
     image.thumbnail((_LARGEST_PANEL, _LARGEST_PANEL))
-    encoded = io.BytesIO()
-    image.save(encoded, "PNG")
-    source = f"data:image/png;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+    source = f"data:image/png;base64,{base64.b64encode(as_png(image)).decode()}"
     style = "small" if max(image.size) <= _SMALL_PANEL else ""
     return (
         f'<div><img class="{style}" alt="{text(title)}" src="{source}">'

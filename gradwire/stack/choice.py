@@ -36,16 +36,14 @@ class OpsNotBuiltError(SetupError):
     """The build of the ops failed, and has already told the user why."""
 
 
-def run_in_stack(
-    python_args: Sequence[str], dev: bool = False, requirements: Optional[str] = None
-) -> int:
+def run_in_stack(python_args: Sequence[str], dev: bool = False) -> int:
     """Runs one process in the stack, tuned like a rank, and returns its exit code.
 
     `python_args` is `script.py ...`, `-m module ...` or `-c code ...`. With `dev`, the stack must
     also have what the tests need.
     """
     library_only = not is_our_program(python_args)
-    return ensure_stack(library_only, dev, requirements=requirements).run(python_args)
+    return ensure_stack(library_only, dev).run(python_args)
 
 
 def is_our_program(python_args: Sequence[str]) -> bool:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
 from gradwire.pipelines.layout import Split
-from gradwire.report.bars import Bar, write_bars
+from gradwire.report.layout import definitions, section, text, write_page
+from gradwire.report.numbers import format_number
 from gradwire.tune.costs import Measurements
 
 # Short runs cannot tell closer rates apart, so the simpler split keeps its place.
@@ -87,14 +88,17 @@ class Tuning:
 
     def write_chart(self, path: Union[str, Path], command: Optional[str] = None) -> None:
         """Writes the table's content as a page of HTML."""
-        bars = [
-            Bar(one.split.describe(), one.predicted, one.measured, one.limit, one is self._best)
-            for one in self._shown()
+        shown = self._shown()
+        top = max(max(one.predicted, one.measured or 0) for one in shown)
+        rows = "".join(_bars(one, top, one is self._best) for one in shown)
+        body = [
+            section("Examples per second", "stack", f'<div class="card bars">{rows}</div>'),
+            section("Measured", "stack", definitions(self._facts().items(), "pairs single card")),
         ]
         ranks = self._best.split.ranks
         title = f"{'Prediction' if self._is_plan else 'Splits'} for {ranks} ranks"
         notes = [*self._notes(), *([f"Use: {command}"] if command else [])]
-        write_bars(Path(path), title, notes, "Examples per second", bars, self._facts())
+        write_page(Path(path), title, notes, body)
 
     def as_dict(self) -> Dict[str, Any]:
         """Every split's figures, in JSON's types."""
@@ -152,6 +156,22 @@ class Tuning:
                 f"{'the network' if costs.crosses_hosts else 'shared memory'}"
             )
         return facts
+
+
+def _bars(candidate: Candidate, top: float, is_chosen: bool) -> str:
+    """One row of the chart, in which the rate `top` has the longest bar."""
+    rates = {"measured": candidate.measured, "predicted": candidate.predicted}
+    lines = "".join(
+        f'<div><i class="{kind}" style="width:{75 * rate / top:.1f}%"></i>'
+        f'<span class="quiet">{format_number(float(f"{rate:.3g}"))} {kind}</span></div>'
+        for kind, rate in rates.items()
+        if rate is not None
+    )
+    name = text(candidate.split.describe())
+    if is_chosen:
+        name = f"<b>{name} (chosen)</b>"
+    label = f'<div>{name}<br><span class="quiet">limited by {text(candidate.limit)}</span></div>'
+    return f"{label}<div>{lines}</div>"
 
 
 def _rate(value: float) -> str:

@@ -1,6 +1,7 @@
-"""Image files in a folder for each class, under a folder for each split if there are splits."""
+"""Image files, in a folder for each class or without labels, and perhaps in folders by split."""
 
 import array
+import collections
 import hashlib
 import os
 from pathlib import Path
@@ -98,13 +99,32 @@ def open_class_folders(root: Path, conventions: Conventions) -> splits.DatasetIn
     others = [folder.name for folder in folders if folder not in parents and len(parents) > 1]
     if others:
         notes.append(f"folder(s) beside the splits are not used: {', '.join(others)}")
+    return _found("class folders", found, list(names), conventions)._replace(notes=notes)
+
+
+def open_image_files(
+    root: Path, files: Sequence[Path], conventions: Conventions
+) -> splits.DatasetIndex:
+    """Without labels. Folders such as `train` and `test` give the split."""
+    found: Dict[str, FileImages] = collections.defaultdict(lambda: FileImages(root))
+    for file in files:
+        named = filter(None, map(split_named, file.relative_to(root).parts[:-1]))
+        found[next(named, "train")].add(file, 0)
+    return _found("image files", dict(found), (), conventions)
+
+
+def _found(
+    kind: str, found: Dict[str, FileImages], class_names: Sequence[str], conventions: Conventions
+) -> splits.DatasetIndex:
     digest = b"".join(found[split].digest.digest() for split in sorted(found))
     held = None
     if len(found) == 1:
         (images,) = found.values()
-        file_names = (os.path.basename(images.name(index)) for index in range(len(images)))
-        held = held_by_name(images.labels, file_names, conventions)
-    return splits.DatasetIndex("class folders", found, list(names), digest, held, notes=notes)
+        names = map(images.name, range(len(images)))
+        if class_names:  # Within a class, an image is ranked without its folders.
+            names = map(os.path.basename, names)
+        held = _held_by_name(images.labels, names, conventions)
+    return splits.DatasetIndex(kind, found, class_names, digest, held)
 
 
 def subfolders(folder: Path) -> List[Path]:
@@ -157,7 +177,7 @@ def _loose_images(folder: Path) -> List[str]:
     ]
 
 
-def held_by_name(
+def _held_by_name(
     labels: Sequence[int], names: Iterable[bytes], conventions: Conventions
 ) -> np.ndarray:
     """The marks of the share to hold out. Versions of one photograph follow the first of them."""

@@ -1,7 +1,6 @@
 """Writes labelled images as sharded TFRecords in tf-slim's layout."""
 
 import contextlib
-import io
 import math
 import os
 import shutil
@@ -10,7 +9,6 @@ from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Union
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from PIL import Image
 
 from gradwire.errors import DataError, UsageError
 from gradwire.files import write_text
@@ -19,8 +17,8 @@ from gradwire.pipelines.classification.decoding import is_jpeg, read_header, rec
 from gradwire.pipelines.classification.formats import find_images
 from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
 from gradwire.pipelines.classification.splits import DatasetIndex
-from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.bad_records import BadRecords
+from gradwire.pipelines.io.image_files import as_image, as_png, quiet_decoders
 from gradwire.pipelines.io.raw_records import serialize
 
 RECORDS_PER_SHARD = 1024
@@ -48,7 +46,7 @@ def convert(
     found = find_images(data, skip_bad_records).stretched()
     bad = BadRecords(skip_bad_records)
     written = {}
-    with _whole_folder(out) as folder, image_files.quiet_decoders():
+    with _whole_folder(out) as folder, quiet_decoders():
         for split, images in found.splits.items():
             name = "validation" if split == "val" else split
             count = min(shards or math.ceil(len(images) / RECORDS_PER_SHARD), len(images))
@@ -122,21 +120,15 @@ def _image(record: StoredExample) -> _Features:
         header = read_header(content)
         pixels = record_pixels(record, header.shape[2] if header else 3)
         if not (header and header.is_plain):
-            content = _png(pixels)
+            content = as_png(as_image(pixels))
     else:
-        pixels, content = content, _png(content)
+        pixels, content = content, as_png(as_image(content))
     return {
         records.ENCODED: content,
         records.FORMAT: b"jpeg" if is_jpeg(content) else b"png",
         records.LABEL: record.label,
         **dict(zip(records.SHAPE_KEYS, pixels.shape)),
     }
-
-
-def _png(pixels: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file, "PNG")
-    return file.getvalue()
 
 
 def _floats(record: StoredExample, classes: int) -> _Features:

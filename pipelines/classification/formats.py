@@ -2,12 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Dict, List, Sequence, Set
+from typing import Dict, List, Sequence
 
 from gradwire.errors import DataError
 from gradwire.files import user_path
 from gradwire.pipelines.classification import array_files, cifar
-from gradwire.pipelines.classification.class_folders import open_class_folders, subfolders
+from gradwire.pipelines.classification.class_folders import (
+    open_class_folders,
+    open_image_files,
+    subfolders,
+)
 from gradwire.pipelines.classification.labelled import ImageSet
 from gradwire.pipelines.classification.records import open_records
 from gradwire.pipelines.classification.splits import DatasetIndex, NoRecordsError
@@ -71,9 +75,24 @@ def find_images(
     return open_class_folders(path, conventions)
 
 
-def formats_among(files: Sequence[Path]) -> Set[str]:
-    """The names of the formats that some of these files are in, image files aside."""
-    return set(_by_format(files))
+def open_unlabelled(
+    path: Path, skip_bad_records: bool = False, conventions: Conventions = NEW_JOB
+) -> ImageSet:
+    """As `open_images`, but also takes any folder of image files, which then have no classes."""
+    path = user_path(path).absolute()
+    if path.is_dir():
+        with image_files.quiet_decoders():
+            listing = image_files.list_files(path)
+        found = set(_by_format(listing.others))
+        # An .npz beside image files is more likely their features than the data.
+        if listing.images and found <= {".npz"}:
+            return open_image_files(path, listing.images, conventions).image_set(conventions)
+        if not found:
+            raise DataError(
+                f"{path}: holds no images. Give a folder of image files, TFRecords, CIFAR-10 "
+                "batches, MNIST's idx files or an .npz file."
+            )
+    return open_images(path, skip_bad_records, conventions)
 
 
 def _files_in(folders: Sequence[Path]) -> List[Path]:

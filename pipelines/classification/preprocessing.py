@@ -47,14 +47,10 @@ class Preprocessing:
     def __init__(
         self, name: str, size: int, channels: int, training: bool, fast_mode: bool = True
     ) -> None:
-        if name not in PREPROCESSINGS:
-            raise UsageError(
-                f"There is no preprocessing {name!r}. Choose from {', '.join(PREPROCESSINGS)}."
-            )
-        size = checked_size(size)
+        arguments.require_choice("The preprocessing", name, PREPROCESSINGS)
         check_channels(channels)
         self.name = name
-        self.size = int(size)
+        self.size = checked_size(size)
         self.channels = channels
         self.training = training
         self.fast_mode = fast_mode

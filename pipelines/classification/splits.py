@@ -13,15 +13,11 @@ from gradwire.pipelines.classification.deep_images import StretchedImages, exten
 from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
-from gradwire.pipelines.segmentation.pairing import split_named
+from gradwire.pipelines.segmentation.pairing import SPLIT_WORDS, split_named
 
 HELD_OUT_SHARE = 0.2
 
-_SPLITS = {
-    "train": "train", "training": "train",
-    "val": "val", "valid": "val", "validation": "val", "eval": "val", "dev": "val",
-    "test": "test", "testing": "test", "t10k": "test",
-}  # fmt: skip
+_SPLITS = {**SPLIT_WORDS, "eval": "val", "dev": "val", "t10k": "test"}
 _FINGERPRINTED_RECORDS = 64
 
 

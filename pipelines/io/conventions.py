@@ -3,10 +3,9 @@
 from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 import numpy as np
-from PIL import Image
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io.image_files import Place, image_pixels, open_image, own_values
+from gradwire.pipelines.io.image_files import Place, as_image, image_pixels, open_image, own_values
 
 READING_VERSION = 2
 
@@ -65,8 +64,7 @@ class Conventions(NamedTuple):
         levels = self.levels(path, content)
         if levels is None:
             return image_pixels(open_image(path, content), channels, path)
-        image = Image.fromarray(levels[..., 0] if levels.shape[2] == 1 else levels)
-        return image_pixels(image, channels, path)
+        return image_pixels(as_image(levels), channels, path)
 
 
 NEW_JOB = Conventions()

@@ -147,6 +147,17 @@ def image_pixels(image: Image.Image, channels: int, path: Place) -> np.ndarray:
         return np.atleast_3d(np.asarray(image.convert("L" if channels == 1 else "RGB")))
 
 
+def as_image(pixels: np.ndarray) -> Image.Image:
+    """Pillow takes grey pixels only without their axis of channels."""
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def as_png(image: Image.Image) -> bytes:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    return file.getvalue()
+
+
 def is_deep(image: Image.Image) -> bool:
     """Whether this is a grey image of more than 8 bits, which Pillow's `convert` would clip."""
     return image.mode == "F" or image.mode.startswith("I")

@@ -13,8 +13,7 @@ import numpy as np
 from gradwire.errors import DataError
 from gradwire.pipelines.ratings.table import import_pandas
 
-DATE_ORDERS = ("dmy", "mdy", "ymd", "number")
-_ORDERS = DATE_ORDERS[:3]
+_ORDERS = ("dmy", "mdy", "ymd")
 _EARLIEST_UNIX_TIME, _SERIAL_OF_1970, _DAY = 1e8, 25_569, 86_400
 
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?")

@@ -5,10 +5,9 @@ from typing import Dict, List, NamedTuple, Sequence, Tuple
 import numpy as np
 from PIL import Image, ImageFilter
 
+from gradwire.pipelines.io.image_files import as_image
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, Sample, histogram, moments
 from gradwire.pipelines.source import ExampleSource
-
-AUGMENTATIONS = ("none", "flips", "flips_and_turns", "reference")
 
 # At full jitter, each is multiplied or divided by up to this.
 _ZOOM, _STRETCH, _GAMMA, _CONTRAST = 1.35, 1.15, 1.45, 1.3
@@ -167,13 +166,9 @@ def _window(array: np.ndarray, starts: Sequence[int], extents: Sequence[int]) ->
     return np.pad(array[inside], padding + [(0, 0)] * (array.ndim - 2), mode="symmetric")
 
 
-def _as_picture(array: np.ndarray) -> Image.Image:
-    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-
-
 def _resized(array: np.ndarray, size: int, method: int) -> np.ndarray:
     if array.shape[:2] != (size, size):
-        array = np.asarray(_as_picture(array).resize((size, size), method))
+        array = np.asarray(as_image(array).resize((size, size), method))
     return np.atleast_3d(array)
 
 
@@ -201,7 +196,7 @@ def _toned(
     crop, (mean, deviation) = curve.astype(np.uint8)[crop], moments(counts, curve)
     if random.rand() < _BLURRED_SHARE:
         blur = ImageFilter.GaussianBlur(jitter * random.uniform(0.3, 0.8))
-        crop = np.atleast_3d(np.asarray(_as_picture(crop).filter(blur)))
+        crop = np.atleast_3d(np.asarray(as_image(crop).filter(blur)))
     if random.rand() < _NOISY_SHARE:
         noise = random.normal(0, jitter * _NOISE * deviation * random.rand(), crop.shape)
         crop = np.clip(np.rint(crop + noise), 0, 255).astype(np.uint8)

@@ -16,7 +16,6 @@ from gradwire.pipelines.segmentation.pairing import paired_layout, without_masks
 from gradwire.pipelines.segmentation.samples import FolderLayout
 
 AUTO, MASKS = "auto", "masks"
-LAYOUTS = (AUTO, MASKS, "voc", "labelme", "coco", "yolo", "mvtec")
 
 _DESCRIPTIONS = {".json": (".json",), ".yaml": (".yaml", ".yml"), ".yml": (".yaml", ".yml")}
 _LEAST_MASK_SHARE = 0.1

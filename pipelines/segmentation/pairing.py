@@ -32,7 +32,7 @@ _MASK_WORDS = {
 }  # fmt: skip
 _IMAGE_WORDS = {"image", "images", "img", "imgs", "jpegimages"}
 _ROLE_WORDS = _MASK_WORDS | _IMAGE_WORDS
-_SPLIT_WORDS = {
+SPLIT_WORDS = {
     "train": "train", "training": "train",
     "val": "val", "valid": "val", "validation": "val",
     "test": "test", "testing": "test",
@@ -66,7 +66,7 @@ def split_named(folder: str) -> Optional[str]:
     """The split that a folder's name stands for, as `Train`, `val2017` or `test_images` do."""
     words = [word.rstrip("0123456789") for word in _words(folder) if word not in _ROLE_WORDS]
     words = [word for word in words if word not in ("", "set", "data", "dir", "split")]
-    return _SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
+    return SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
 def is_called_clean(folder: str) -> bool:

@@ -22,8 +22,6 @@ from gradwire.pipelines.segmentation.samples import (
     ImageFiles,
 )
 
-CLASS_SETTINGS = ("named", "all", "merged")
-
 _MOST_UNNAMED_CLASSES = 32  # More values than that number objects, and not classes.
 _ONE_CLASS = "defect"
 _MOST_CHECKING_THREADS = 4
@@ -48,7 +46,7 @@ class FolderOptions(NamedTuple):
     fills_boxes: bool = False
 
     classes: str = "named"
-    """Which to tell apart: one of `CLASS_SETTINGS`."""
+    """Which to tell apart: `named`, `all` or `merged`."""
 
     known_classes: Sequence[str] = ()
     """A trained model's, which keep their numbers."""

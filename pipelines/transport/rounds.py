@@ -49,7 +49,8 @@ class Rounds:
         mine = tf.reshape([self._vote, tf.cast(failed, tf.int64)], [1, 2])
         self._fetches = arrangement.everyone.allgather(mine, f"{name}_vote")
         self._fetches = [self._fetches, *arrangement.move(block, name)]
-        self._load_error: Optional[Exception] = None
+        self.error: Optional[Exception] = None
+        """Why this rank could not load its block."""
 
     @contextlib.contextmanager
     def running(self, log_dir: Optional[Path]) -> Iterator[None]:
@@ -71,11 +72,6 @@ class Rounds:
     def is_done(self) -> bool:
         return self._done == self.count
 
-    @property
-    def error(self) -> Optional[Exception]:
-        """Why this rank could not load its block."""
-        return self._load_error
-
     def run(self, vote: int) -> Tuple[Sequence[int], bool, List[np.ndarray]]:
         """Returns every rank's vote, whether any failed to load, and the blocks that arrived."""
         if self._writer is not None and time.monotonic() > self._logged_at + _SUMMARY_SECONDS:
@@ -94,7 +90,7 @@ class Rounds:
                 yield self._element(rows)
         except Exception as error:
             # The others are waiting in the round's collectives, so it is still sent a block.
-            self._load_error = error
+            self.error = error
             blank = np.zeros(len(self._arrangement.slots(0)), self._loader.row_type)
             yield {**self._element(blank), "failed": True}
 

@@ -5,7 +5,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.graphs import upstream
 from gradwire.models.allcnn import allcnn_logits
-from gradwire.models.classifiers import CLASSIFIERS, default_image_size
+from gradwire.models.classifiers import CLASSIFIERS, inputs_of
 from gradwire.models.network_options import NetworkOptions
 from gradwire.models.precision import FLOAT16
 from gradwire.models.randomness import RandomKey
@@ -39,7 +39,7 @@ def test_the_table_of_inputs_agrees_with_tf_slim():
     for name, network in SLIM_NETWORKS.items():
         build = getattr(network.build, "func", network.build)
         unstated = 231 if name == "overfeat" else 224
-        assert default_image_size(name) == getattr(build, "default_image_size", unstated)
+        assert inputs_of(name).image_size == getattr(build, "inputs_of", unstated)
 
 
 @pytest.mark.parametrize(

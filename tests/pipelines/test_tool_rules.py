@@ -9,12 +9,11 @@ import pytest
 from pycocotools import mask as pycocotools
 
 from gradwire.errors import DataError
-from gradwire.pipelines.classification.formats import open_images
+from gradwire.pipelines.classification.formats import open_images, open_unlabelled
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import Listing
 from gradwire.pipelines.segmentation.annotations.folder import Folder
-from gradwire.pipelines.unlabelled.folders import open_unlabelled
 from tests.estimators.models import task_of
 from tests.pipelines import annotated_sets as sets
 from tests.pipelines.annotated_sets import write_json, write_lines
