@@ -6,6 +6,10 @@ from gradwire.pipelines.layout import Split
 
 _NOTICEABLE_WAIT = 0.05
 _NOTICEABLE_SHARE = 0.15
+# The ratio is part of the default folder's name.
+_LOWER_RATIO = (
+    "A lower --ratio sends fewer bytes; it starts a new job unless you pass this job's --model-dir"
+)
 
 
 class StepSettings(NamedTuple):
@@ -42,9 +46,9 @@ def step_advice(seconds: Mapping[str, float], settings: StepSettings) -> Optiona
     elif settings.sync == "sgd":
         remedy = "--sync updates --compressor topk+sign sends far fewer bytes"
     elif settings.sync == "pair":
-        remedy = "A lower --ratio sends fewer bytes"
+        remedy = _LOWER_RATIO
     else:
-        remedy = "A lower --ratio sends fewer bytes, and a higher --set sync_every sends less often"
+        remedy = f"{_LOWER_RATIO}. A higher --set sync_every sends less often"
     return f"The wire takes {share}. {remedy}."
 
 

@@ -116,6 +116,7 @@ def test_each_moment_counts_once_and_the_last_rank_gives_the_wire():
         ("wire", StepSettings("none", "sgd", False, False), "--compressor auto"),
         ("wire", StepSettings("topk", "sgd", False, False), "--sync updates"),
         ("wire", StepSettings("topk+sign", "updates", False, False), "sync_every"),
+        ("wire", StepSettings("topk", "pair", False, False), "this job's --model-dir"),
         ("decode", StepSettings("sketch", "sgd", False, False), "Encoding and decoding take 96%"),
         ("compute", StepSettings("topk", "sgd", True, False), "--kernels onednn"),
         ("compute", StepSettings("topk", "sgd", False, True), "--precision bf16"),
