@@ -125,7 +125,7 @@ def test_generated_data_says_so_and_repeats():
 def test_generated_training_and_held_out_images_share_no_texture(monkeypatch):
     photograph = np.zeros((512, 512), np.uint8)
     photograph[generated.FIRST_HELD_OUT_ROW :] = 200
-    monkeypatch.setattr(generated, "_photograph", lambda name: photograph)
+    monkeypatch.setattr(generated, "skimage_photograph", lambda *_: photograph[..., None])
     data = generated.generated_set(1)
     assert max(one.load()[0].max() for one in data.training if not one.defective) < 50
     assert min(one.load()[0].min() for one in data.held_out if not one.defective) > 100
