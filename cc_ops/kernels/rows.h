@@ -1,5 +1,5 @@
 // Packs the gradients of embedding tables into one gathered payload, at a cost that follows the
-// rows that a step has touched. docs/embeddings.md has the rule, and docs/payloads.md the bytes.
+// rows that a step has touched. docs/compression.md has the rule, and docs/payloads.md the bytes.
 #pragma once
 
 #include <memory>

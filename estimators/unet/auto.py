@@ -1,4 +1,4 @@
-"""`--preset auto`: the rules by which the data decides the recipe. docs/auto.md explains them."""
+"""`--preset auto`: the rules by which the data decides the recipe. docs/unet.md explains them."""
 
 import math
 from typing import Callable, Dict, NamedTuple, Sequence

@@ -1,4 +1,4 @@
-"""KungFu's optimizers. docs/averaging.md gives their rules.
+"""KungFu's optimizers. docs/updates.md gives their rules.
 
 Each takes a `tf.train` or a `tf.keras` optimizer and returns one of the same kind, which
 communicates in `apply_gradients`. That also has `distributed_initializer()` and `traffic`.

@@ -1,6 +1,6 @@
 """The path of embedding gradients, which are `IndexedSlices` before it and after it.
 
-Ranks touch different rows, so payloads are always gathered. docs/embeddings.md has the rule.
+Ranks touch different rows, so payloads are always gathered. docs/compression.md has the rule.
 """
 
 from typing import Dict, Sequence
