@@ -4,18 +4,23 @@ All such tests of one size share a launch. They may take `ranks`, the size; `sha
 folder that all ranks see; and parameters that are Python literals.
 """
 
+import contextlib
+import gc
 import inspect
 import json
 import os
 import re
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
+from tensorflow.python.util import deprecation
 
-from tests.ranks import CHECKOUT, run_cli
+from tests.ranks import CHECKOUT, OBJECTS_BETWEEN_COLLECTIONS, run_cli
+from tests.shortcuts import unoptimized_sessions
 
 # Each case has a much shorter limit of its own, in tests/rank_worker.py.
-LAUNCH_SECONDS = 1500
+LAUNCH_SECONDS = 900
 
 _OF_SCHEDULERS = re.compile("SLURM_.*|PBS_NODEFILE|LSB_DJOB_HOSTFILE|.*_orte_default_hostfile")
 
@@ -33,6 +38,13 @@ def pytest_configure(config):
     # The tests' jobs stay on this host, even inside an allocation.
     for name in filter(_OF_SCHEDULERS.fullmatch, list(os.environ)):
         del os.environ[name]
+    # Hundreds of processes would otherwise each compile gradwire and the tests anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    # XLA compiles nothing here, and yet would look up a kernel for each op of each graph.
+    os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_clustering_fuel=0")
+    config.addinivalue_line("markers", "unoptimized: TensorFlow does not rewrite the test's graphs")
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a job of each size")
 
 
@@ -47,6 +59,20 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def shared_dir():
     """Stands in for the folder that tests/rank_worker.py makes."""
+
+
+@pytest.fixture(autouse=True, scope="session")
+def without_deprecation_notes():
+    """TensorFlow spends an eighth of the time that it builds a graph on them."""
+    with deprecation.silence():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def unoptimized_if_marked(request):
+    is_marked = request.node.get_closest_marker("unoptimized")
+    with unoptimized_sessions() if is_marked else contextlib.nullcontext():
+        yield
 
 
 _failures, _seconds = {}, {}
@@ -98,4 +124,10 @@ def _launch_from(first):
 def _describe(item):
     wanted = inspect.signature(item.function).parameters
     params = {name: value for name, value in item.callspec.params.items() if name in wanted}
-    return [item.module.__name__, item.originalname, repr(params), "shared_dir" in wanted]
+    return {
+        "module": item.module.__name__,
+        "name": item.originalname,
+        "params": repr(params),
+        "wants_folder": "shared_dir" in wanted,
+        "is_unoptimized": bool(item.get_closest_marker("unoptimized")),
+    }

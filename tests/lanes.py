@@ -1,7 +1,9 @@
-"""Runs the tests in two processes, since many of them leave a core idle. `--lanes 1` does not.
+"""Runs the tests in several processes, each on cores of its own. `--lanes 1` does not.
 
-Each process takes the next unit that none has taken: the tests that share a launch, a folder
-whose tests share fixtures, or a module. The first process reports for all.
+Ranks spin while they wait for each other. On the cores of one lane they yield to each other, and
+hold up no other lane. Each lane takes the next unit that none has taken: the tests that share a
+launch, a folder whose tests share fixtures, or a module. The first process runs a few folders on
+all cores, and reports for all.
 """
 
 import json
@@ -10,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -18,12 +21,15 @@ from gradwire.runtime.processes import signal_on_parent_death
 
 FOLDER = "GRADWIRE_TEST_LANES"
 
+# The launcher's tests mostly sleep, and those of the ops need threads on several cores.
+ON_ALL_CORES = ("tests/launcher/", "tests/cc_ops/")
+
 # The long units go first, so that the lanes end together.
-FIRST = ("tests/cli", "tests/launcher", "1 ranks", "tests/released", "tests/test_examples")
+FIRST = ("3 ranks", "2 ranks", "tests/cli", "1 ranks", "tests/test_examples", "tests/checkpoints")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--lanes", type=int, default=2, help="how many processes run tests")
+    parser.addoption("--lanes", type=int, default=2, help="into how many lanes the cores are split")
 
 
 def unit_of(item):
@@ -33,29 +39,40 @@ def unit_of(item):
     return "tests/cli" if module.startswith("tests/cli/") else module
 
 
+def place_of(name):
+    places = [place for place, start in enumerate(FIRST) if name.startswith(start)]
+    return min(places, default=len(FIRST))
+
+
 def units_of(items):
-    """Those that the lanes share, and those that must have the machine to themselves."""
-    units = {}
+    """The units that the lanes share, and the tests that the first process keeps."""
+    units, kept = {}, []
     for item in items:
-        units.setdefault(unit_of(item), []).append(item)
-    names = sorted(units, key=lambda name: [*map(name.startswith, FIRST), True].index(True))
-    numbered = list(enumerate(units[name] for name in names))
-    # Beside a busy process, each collective waits for the scheduler, and takes thrice as long.
-    alone = [unit for unit, name in zip(numbered, names) if name in ("2 ranks", "3 ranks")]
-    return [unit for unit in numbered if unit not in alone], alone
+        name = unit_of(item)
+        if name.startswith(ON_ALL_CORES):
+            kept.append(item)
+        else:
+            units.setdefault(name, []).append(item)
+    return [units[name] for name in sorted(units, key=place_of)], kept
+
+
+def run_tests(items, config):
+    for item, following in zip(items, [*items[1:], None]):
+        config.hook.pytest_runtest_protocol(item=item, nextitem=following)
 
 
 def run_free_units(units, folder, config):
-    for number, unit in units:
+    for number, unit in enumerate(units):
         try:
             (folder / f"unit-{number}").mkdir()
         except FileExistsError:
             continue
-        for item, following in zip(unit, [*unit[1:], None]):
-            config.hook.pytest_runtest_protocol(item=item, nextitem=following)
+        run_tests(unit, config)
 
 
 class Recorder:
+    """In a lane, writes each report as a line."""
+
     def __init__(self, config, file):
         self.config, self.file = config, file
 
@@ -64,46 +81,76 @@ class Recorder:
         print(json.dumps(fields), file=self.file, flush=True)
 
 
-def start_lane(config, folder, number):
-    own = ("-p", "no:cacheprovider", "--basetemp", config._tmp_path_factory.mktemp("lane"))
-    with (folder / f"{number}.log").open("w") as log:
-        return subprocess.Popen(
-            [sys.executable, "-m", "pytest", *config.invocation_params.args, *own],
-            cwd=config.invocation_params.dir,
-            env={**os.environ, FOLDER: str(folder)},
-            stdout=log,
-            stderr=log,
-            preexec_fn=signal_on_parent_death(signal.SIGKILL),
-        )
+class Lane:
+    """A lane's process, as the first process sees it."""
+
+    def __init__(self, config, folder, cores):
+        self.config, self.folder, self.relayed_bytes = config, folder, 0
+        folder.mkdir()
+        (folder / "reports").touch()
+        end_with_parent = signal_on_parent_death(signal.SIGKILL)
+
+        def prepare():
+            os.sched_setaffinity(0, cores)
+            end_with_parent()
+
+        own = ("-p", "no:cacheprovider", "--basetemp", config._tmp_path_factory.mktemp("lane"))
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "pytest", *config.invocation_params.args, *own],
+                cwd=config.invocation_params.dir,
+                env={**os.environ, FOLDER: str(folder)},
+                stdout=log,
+                stderr=log,
+                preexec_fn=prepare,
+            )
+
+    def relay_reports(self):
+        """Returns whether there may be more."""
+        is_running, hook = self.process.poll() is None, self.config.hook
+        with (self.folder / "reports").open("rb") as file:
+            file.seek(self.relayed_bytes)
+            *whole_lines, _ = file.read().split(b"\n")
+        for line in whole_lines:
+            self.relayed_bytes += len(line) + 1
+            report = hook.pytest_report_from_serializable(config=self.config, data=json.loads(line))
+            if isinstance(report.longrepr, list):  # That of a skip.
+                report.longrepr = tuple(report.longrepr)
+            hook.pytest_runtest_logreport(report=report)
+        return is_running
+
+
+def shares_of_cores(count):
+    cores = sorted(os.sched_getaffinity(0))
+    return [cores[number % len(cores) :: count] for number in range(count)]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
-    config, (units, alone) = session.config, units_of(session.items)
+    config, (units, kept) = session.config, units_of(session.items)
     if FOLDER in os.environ:
         folder = Path(os.environ.pop(FOLDER))
-        with (folder / f"{os.getpid()}.reports").open("w") as file:
+        with (folder / "reports").open("a") as file:
             config.pluginmanager.register(Recorder(config, file))
-            run_free_units(units, folder, config)
+            run_free_units(units, folder.parent, config)
         return True
     option = config.option
     is_watched = option.maxfail or option.usepdb or option.capture == "no" or option.collectonly
     if min(option.lanes, len(units)) < 2 or is_watched or session.testsfailed:
         return None
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        lanes = [start_lane(config, folder, number) for number in range(1, option.lanes)]
-        run_free_units(units, folder, config)
-        codes = [lane.wait() for lane in lanes]
-        for line in [line for path in folder.glob("*.reports") for line in path.open()]:
-            report = config.hook.pytest_report_from_serializable(
-                config=config, data=json.loads(line)
-            )
-            if isinstance(report.longrepr, list):  # That of a skip.
-                report.longrepr = tuple(report.longrepr)
-            config.hook.pytest_runtest_logreport(report=report)
-        run_free_units(alone, folder, config)
-        if not set(codes) <= {pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED}:
-            logs = "\n".join(path.read_text()[-5000:] for path in folder.glob("*.log"))
-            raise session.Failed(f"A lane ended with exit code {codes}.\n{logs}")
+    with tempfile.TemporaryDirectory() as folder:
+        lanes = [
+            Lane(config, Path(folder, f"lane-{number}"), cores)
+            for number, cores in enumerate(shares_of_cores(option.lanes))
+        ]
+        run_tests(kept, config)
+        running = lanes
+        while running:
+            time.sleep(0.5)
+            running = [lane for lane in running if lane.relay_reports()]
+        for lane in lanes:
+            code = lane.process.returncode
+            if code not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+                log = (lane.folder / "log").read_text()[-5000:]
+                raise session.Failed(f"A lane ended with exit code {code}.\n{log}")
     return True

@@ -1,7 +1,9 @@
 """Runs the tests that tests/conftest.py has listed, on one rank. A failure ends the job."""
 
 import ast
+import contextlib
 import faulthandler
+import gc
 import importlib
 import json
 import sys
@@ -15,7 +17,10 @@ from mpi4py import MPI
 from tensorflow.python.util import deprecation
 
 import gradwire.tensorflow as hvd
+from gradwire.collectives import serving
 from gradwire.errors import GradwireWarning
+from tests.ranks import OBJECTS_BETWEEN_COLLECTIONS
+from tests.shortcuts import unoptimized_sessions
 
 CASE_SECONDS = 150
 
@@ -36,28 +41,34 @@ class UnderPytest:
         return 0
 
 
+def run_case(folder, module, name, params, wants_folder=False, is_unoptimized=False):
+    test, arguments = getattr(importlib.import_module(module), name), ast.literal_eval(params)
+    if wants_folder:
+        folder.mkdir(exist_ok=True)
+        arguments["shared_dir"] = folder
+    sessions = unoptimized_sessions() if is_unoptimized else contextlib.nullcontext()
+    # TensorFlow spends an eighth of the time that it builds a graph on deprecation notes.
+    with tf.Graph().as_default(), deprecation.silence(), warnings.catch_warnings(), sessions:
+        warnings.simplefilter("error", GradwireWarning)
+        try:
+            test(**arguments)
+        except BaseException as error:
+            raise AssertionError(f"{name} failed: {type(error).__name__}: {error}") from error
+
+
 def run_cases(folder):
     from tests.graph_helpers import OUTER_RANKS
 
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     hvd.init(process_sets=[OUTER_RANKS] if MPI.COMM_WORLD.size == 3 else [])
-    cases = json.loads((folder / "cases.json").read_text())
-    for number, (module, name, params, wants_folder) in enumerate(cases):
-        arguments = ast.literal_eval(params)
-        if wants_folder:
-            arguments["shared_dir"] = folder / str(number)
-            arguments["shared_dir"].mkdir(exist_ok=True)
-        test = getattr(importlib.import_module(module), name)
+    gc.freeze()
+    for number, case in enumerate(json.loads((folder / "cases.json").read_text())):
         started = time.monotonic()
         faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
-        # TensorFlow spends an eighth of the time that it builds a graph on deprecation notes.
-        with tf.Graph().as_default(), deprecation.silence(), warnings.catch_warnings():
-            warnings.simplefilter("error", GradwireWarning)
-            try:
-                test(**arguments)
-            except BaseException as error:
-                raise AssertionError(f"{name} failed: {type(error).__name__}: {error}") from error
+        run_case(folder / str(number), **case)
         (folder / f"{number}.passed-{hvd.rank()}").write_text(str(time.monotonic() - started))
         MPI.COMM_WORLD.barrier()
+        serving.close_all()  # Or pair averaging's thread would poll through all later cases.
     faulthandler.cancel_dump_traceback_later()
 
 

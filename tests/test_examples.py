@@ -1,18 +1,14 @@
 """The examples, and the documentation's Python blocks, commands and links."""
 
 import difflib
-import gzip
 import re
 import shlex
-import struct
 
-import numpy as np
 import pytest
 
 from gradwire.cli import config, main
 from gradwire.errors import UsageError
-from tests.processes import wait_until
-from tests.ranks import CHECKOUT, finish, launch, start_cli
+from tests.ranks import CHECKOUT, launch
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -44,20 +40,12 @@ for path in sys.argv[1:]:
 """
 
 
-# A resize starts the whole script again, so that block has a launch to itself.
+# A resize starts the whole script again, so tests/real/check_scripts.py runs that block.
 RESIZING = [name for name, block in BLOCKS.items() if "resize_cluster" in block]
 
 
-@pytest.mark.parametrize("name", RESIZING)
-def test_the_documented_resize_runs(name, tmp_path):
-    (tmp_path / "example.py").write_text(BLOCKS[name] + "print('ended among', hvd.size())\n")
-    job = finish(start_cli("launch", "example.py", cwd=tmp_path))
-    assert job.returncode == 0 and "Warning" not in job.stderr, job.stderr
-    assert re.findall(r"ended among (\d)", job.stdout) == ["2", "2", "1"]
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_documentation_runs(ranks, tmp_path):
+def run_the_documentation(ranks, tmp_path):
+    """Two ranks run the blocks that start Horovod, and one rank the others."""
     paths = []
     for name, block in BLOCKS.items():
         if ("hvd.init()" in block) == (ranks == 2) and name not in RESIZING:
@@ -68,6 +56,10 @@ def test_the_documentation_runs(ranks, tmp_path):
     job = launch(tmp_path / "run_blocks.py", ranks, *paths)
     assert job.returncode == 0 and "Warning" not in job.stderr, job.stderr
     assert job.stdout.count("ran /") == ranks * len(paths) > 0
+
+
+def test_the_documentation_for_one_rank_runs(tmp_path):
+    run_the_documentation(1, tmp_path)
 
 
 def commands_in(text):
@@ -123,52 +115,10 @@ def test_every_page_that_the_code_names_exists():
     assert {CHECKOUT / name for name in named} <= set(PAGES)
 
 
-def write_generated_digits(folder, spacing=2):
-    """Noise with a bright row whose height is the label, in MNIST's files."""
-    random = np.random.RandomState(0)
-    for split, count in (("train", 1280), ("t10k", 200)):
-        labels = random.randint(0, 20 // spacing, count).astype(np.uint8)
-        images = random.randint(0, 100, (count, 28, 28)).astype(np.uint8)
-        images[np.arange(count), 4 + spacing * labels] = 255
-        for kind, array in (("images", images), ("labels", labels)):
-            header = struct.pack(f">4B{array.ndim}I", 0, 0, 8, array.ndim, *array.shape)
-            path = folder / f"{split}-{kind}-idx{array.ndim}-ubyte.gz"
-            path.write_bytes(gzip.compress(header + array.tobytes(), 1))
-
-
-def test_the_mnist_example_gains_a_preprocessor_in_about_ten_lines(tmp_path):
+def test_the_mnist_example_gains_a_preprocessor_in_about_ten_lines():
     plain, script = (
         CHECKOUT / "examples" / f"mnist_{name}.py"
         for name in ("monitored_session", "preprocessing_ranks")
     )
     code = [path.read_text().split('"""', 2)[2].splitlines() for path in (plain, script)]
     assert sum(line.startswith("+ ") for line in difflib.ndiff(*code)) <= 12
-
-    write_generated_digits(tmp_path, spacing=5)
-    job = launch(script, 3, "--data", tmp_path, "--steps", 60, "--model-dir", tmp_path / "job")
-    assert job.returncode == 0 and job.stderr == "", job.stderr
-    first, second = re.findall(r"step 60  test accuracy (\S+)  weights (\w+)", job.stdout)
-    assert first == second and float(first[0]) > 0.9
-
-
-def test_the_mnist_example_learns_and_resumes_exactly_after_a_kill(tmp_path):
-    write_generated_digits(tmp_path)
-
-    def start(folder):
-        script = CHECKOUT / "examples" / "mnist_monitored_session.py"
-        flags = ("--data", tmp_path, "--steps", 120, "--checkpoint-every", 10)
-        return start_cli("launch", script, *flags, "--model-dir", tmp_path / folder)
-
-    def outcomes(job):
-        assert job.returncode == 0, job.stderr
-        return re.findall(r"step 120  test accuracy (\S+)  weights (\w+)", job.stdout)
-
-    calm = outcomes(finish(start("calm")))
-    assert len(calm) == 2 and calm[0] == calm[1] and float(calm[0][0]) > 0.95
-
-    victim = start("killed")
-    wait_until(lambda: list((tmp_path / "killed").glob("model.ckpt-20.*")), 120)
-    victim.kill()
-    assert "test accuracy" not in finish(victim).stdout
-    resumed = finish(start("killed"))
-    assert outcomes(resumed) == calm and "step 0 " not in resumed.stdout

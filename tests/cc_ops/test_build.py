@@ -37,19 +37,20 @@ def copied(tmp_path, monkeypatch):
     return tmp_path / "ops" / library.parent.name / library.name
 
 
-def test_four_processes_mend_a_cut_off_build_with_one_compilation(copied, tmp_path, monkeypatch):
-    monkeypatch.delenv("CXX")
+def test_four_processes_mend_a_cut_off_build_with_one_compilation(copied, tmp_path):
+    whole = shutil.copy(copied, tmp_path / "whole.so")
     copied.write_bytes(copied.read_bytes()[:1000])
     (copied.parent / "objects").mkdir()
     (copied.parent / "objects" / "0.o").write_text("left by a build that was killed")
-    compiler = " ".join(map(shlex.quote, build.compiler()))
+    # It writes the finished library to the path after `-o`. Every set-up runs the real one.
+    script = f'for last; do :; done; cp {shlex.quote(str(whole))} "$last"'
+    compiler = f"sh -c {shlex.quote(script)} --"
     processes = [start_build(tmp_path, CXX=compiler) for _ in range(4)]
     outputs = [process.communicate(timeout=300) for process in processes]
     assert [process.returncode for process in processes] == [0] * 4, outputs
     assert {Path(stdout.splitlines()[0]) for stdout, _ in outputs} == {copied}
     assert sum("Compiling" in stderr for _, stderr in outputs) == 1
-    load = "import sys, tensorflow as tf; tf.load_op_library(sys.argv[1]).gradwire_encode"
-    subprocess.run([sys.executable, "-c", load, str(copied)], check=True, timeout=120)
+    assert copied.read_bytes() == whole.read_bytes() and not (copied.parent / "objects").exists()
 
 
 def test_a_finished_build_needs_no_compiler_and_writes_nothing(copied):

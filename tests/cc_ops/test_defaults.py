@@ -45,7 +45,7 @@ def leaks_into_a_hole():
     ],
 )
 def test_winograd_is_for_the_built_in_networks_or_on_request(model, kernels, has_winograd):
-    JobSpec(model, kernels=kernels).use_kernels()
+    JobSpec(model, kernels=kernels).chosen_kernels().use()
     assert leaks_into_a_hole() == has_winograd
 
 

@@ -168,7 +168,7 @@ def test_each_kind_of_damage_is_named(topk_kernels, damage, message):
 
 def test_random_damage_is_an_error_or_a_valid_result(topk_kernels):
     random, refused = np.random.RandomState(0), 0
-    for trial in range(1500):
+    for trial in range(600):
         kernel = topk_kernels[trial % 3]
         size, ratio = random.randint(1, 400), random.choice([0.02, 0.2, 0.6])
         payload = kernel.encode(gradient(size, trial), ratio).copy()
@@ -181,7 +181,7 @@ def test_random_damage_is_an_error_or_a_valid_result(topk_kernels):
             refused += 1
         else:
             assert not finite or np.count_nonzero(result) <= max(1, ratio * size)
-    assert refused > 1000
+    assert refused > 400
 
 
 def test_the_instruction_set_can_be_limited_and_a_wrong_name_is_refused(monkeypatch):

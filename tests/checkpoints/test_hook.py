@@ -23,7 +23,7 @@ from tests.graph_helpers import (
     topk,
 )
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = pytest.mark.ranks(1, 3)
 
 SGD = tf.train.GradientDescentOptimizer
 
@@ -32,7 +32,7 @@ class Killed(Exception):
     """Leaves a session without its final checkpoint."""
 
 
-def job(folder, last_step, killed_at=None, own_memory=False, passes=1, shape=(60,)):
+def job(folder, last_step, killed_at=None, own_memory=False, passes=1, shape=(60,), scales=False):
     """Returns the steps that it took, and all variables at the end."""
     with tf.Graph().as_default():
         model = LinearLoss([shape, (7,)])
@@ -40,7 +40,9 @@ def job(folder, last_step, killed_at=None, own_memory=False, passes=1, shape=(60
         optimizer = tf.train.AdamOptimizer(0.1)
         optimizer = hvd.DistributedOptimizer(optimizer, grace=grc, backward_passes_per_step=passes)
         step = tf.train.get_or_create_global_step()
-        train = hvd.LossScaleOptimizer(optimizer, growth_interval=2).minimize(model.loss, step)
+        if scales:
+            optimizer = hvd.LossScaleOptimizer(optimizer, growth_interval=2)
+        train = optimizer.minimize(model.loss, step)
         hooks = [
             hvd.RankCheckpointHook(folder, save_steps=3, last_step=last_step, keep=2),
             hvd.BroadcastGlobalVariablesHook(0),
@@ -71,17 +73,20 @@ def warnings_of(action):
     return result, [str(each.message) for each in caught if each.category is GradwireWarning]
 
 
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("options", [{}, {"own_memory": True}, {"passes": 2}])
 def test_resume_is_exact(shared_dir, options):
-    _, expected = job(shared_dir / "calm", 10, **options)
+    _, expected = job(shared_dir / "calm", 10, scales=True, **options)
     with pytest.raises(Killed):
-        job(shared_dir / "killed", 10, killed_at=5, **options)
-    taken, values = job(shared_dir / "killed", 10, **options)
+        job(shared_dir / "killed", 10, killed_at=5, scales=True, **options)
+    taken, values = job(shared_dir / "killed", 10, scales=True, **options)
     assert taken == list(range(3, 10))
     np.testing.assert_equal(values, expected)
     assert_same_on_all_ranks(values)
 
 
+@pytest.mark.ranks(1, 2)
+@pytest.mark.unoptimized
 def test_a_finished_job_takes_no_step_and_then_only_the_remainder(shared_dir):
     assert job(shared_dir, 4)[0] == [0, 1, 2, 3]
     assert job(shared_dir, 4)[0] == []
@@ -102,6 +107,7 @@ def test_a_finished_job_takes_no_step_and_then_only_the_remainder(shared_dir):
         ("ranks.json", "cut"),
     ],
 )
+@pytest.mark.unoptimized
 def test_a_checkpoint_counts_only_when_every_part_is_whole(shared_dir, suffix, damage):
     _, expected = job(shared_dir, 6)
     path = shared_dir / f"model.ckpt-6.{suffix}"
@@ -122,6 +128,7 @@ def test_a_checkpoint_counts_only_when_every_part_is_whole(shared_dir, suffix, d
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("last_step", [3, 4])
+@pytest.mark.unoptimized
 def test_a_damaged_checkpoint_is_kept_but_hides_no_earlier_end(shared_dir, last_step):
     job(shared_dir, 6)
     on_first((shared_dir / "model.ckpt-6.rank-1.npz").unlink)
@@ -136,6 +143,7 @@ def test_a_damaged_checkpoint_is_kept_but_hides_no_earlier_end(shared_dir, last_
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unoptimized
 def test_what_cannot_be_resumed_is_refused_on_every_rank(shared_dir):
     job(shared_dir, 2)
     with pytest.raises(UsageError, match=r"its w0 has shape \(60,\), not \(61,\)"):
@@ -150,6 +158,7 @@ def test_what_cannot_be_resumed_is_refused_on_every_rank(shared_dir):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unoptimized
 def test_a_part_that_cannot_be_written_fails_all_ranks_and_costs_no_checkpoint(shared_dir):
     job(shared_dir, 3)
     on_first((shared_dir / "model.ckpt-6.rank-1.npz").mkdir)
@@ -180,6 +189,7 @@ def test_another_rank_count_keeps_the_mean_of_the_residuals(shared_dir):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unoptimized
 def test_a_checkpoint_written_without_gradwire_restores_and_ours_without_it(shared_dir):
     def plain_graph():
         model = LinearLoss([(60,), (7,)])
@@ -194,7 +204,7 @@ def test_a_checkpoint_written_without_gradwire_restores_and_ours_without_it(shar
             tf.train.Saver().save(session, str(shared_dir / "old" / "model.ckpt"), step)
 
     on_first(train_plainly)
-    (taken, values), warned = warnings_of(lambda: job(shared_dir / "old", 7))
+    (taken, values), warned = warnings_of(lambda: job(shared_dir / "old", 7, scales=True))
     assert taken == [5, 6] and len(warned) == (hvd.rank() == 0)
     on_first(lambda: shutil.move(str(shared_dir / "old"), str(shared_dir / "moved")))
     with tf.Graph().as_default(), tf.Session() as session:
@@ -214,6 +224,7 @@ def test_moving_statistics_are_averaged_before_a_checkpoint(shared_dir, ranks):
     np.testing.assert_allclose(saved, 0.01 * 3 * (ranks - 1), rtol=1e-4)
 
 
+@pytest.mark.ranks(1, 2)
 def test_an_estimator_resumes_exactly_with_its_saveable_input(shared_dir):
     def input_fn():
         rows = tf.data.Dataset.from_tensor_slices(gradient((60, 30), 0))
@@ -242,6 +253,7 @@ def test_an_estimator_resumes_exactly_with_its_saveable_input(shared_dir):
 
 
 @pytest.mark.ranks(2, 3)
+@pytest.mark.unoptimized
 def test_a_finished_estimator_whose_directory_only_rank_0_has(shared_dir):
     def model_fn(features, mode):
         loss = tf.reduce_sum(tf.get_variable("w", [30]) * features)

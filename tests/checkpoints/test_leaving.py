@@ -40,19 +40,19 @@ def steps_in(folder):
     return sorted(map(json.loads, lines))
 
 
-def test_resizing_2_4_1_3_and_a_sigterm_on_one_rank_lose_nothing(tmp_path):
-    changes = {"3": 4, "5": 1, "8": 3}
+def test_resizing_2_1_2_and_a_sigterm_on_one_rank_lose_nothing(tmp_path):
+    changes = {"5": 1, "8": 2}
     stopped = run(tmp_path, 14, changes, sigterm_at=[9, 1])
     assert stopped.returncode == 143 and "step 11" in stopped.stderr.splitlines()[-1]
     assert not (tmp_path / "went on").exists()
     finished = run(tmp_path, 14, {})
     assert finished.returncode == 0, finished.stderr
 
-    sizes = [2] * 3 + [4] * 2 + [1] * 3 + [3] * 3 + [2] * 3
+    sizes = [2] * 5 + [1] * 3 + [2] * 6
     steps = steps_in(tmp_path)
     assert [each[:2] for each in steps] == [[s, n] for s, n in enumerate(sizes) for _ in range(n)]
     assert [each[2] for each in steps] == list(range(sum(sizes)))
     told = {step: text for step, _, _, text in steps}
-    assert [told[step] for step in (0, 3, 5, 8)] == ["", "after 3", "after 5", "after 8"]
+    assert [told[step] for step in (0, 5, 8)] == ["", "after 5", "after 8"]
     weights = tf.train.load_variable(str(tmp_path / "job"), "weights")
     np.testing.assert_allclose(weights, simulate(sizes), rtol=1e-5)

@@ -21,7 +21,7 @@ from tests.checkpoints.test_survival import own_folder
 from tests.graph_helpers import from_all_ranks, started_session, topk
 from tests.pipelines.jobs import Echo
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.unoptimized]
 
 
 def train_estimator(folder, input_fn, last_step, **options):

@@ -10,7 +10,7 @@ from gradwire.compression import Allgather, Compressor
 from gradwire.errors import TrainingError
 from tests.graph_helpers import assert_same_on_all_ranks, gradient, topk
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = pytest.mark.ranks(1, 3)
 
 
 class Job:

@@ -21,13 +21,15 @@ from gradwire.rank_state import rank_state
 from tests.checkpoints.test_hook import SGD, Killed, job, on_first, warnings_of
 from tests.graph_helpers import LinearLoss, from_all_ranks, gradient, started_session, topk
 
+pytestmark = pytest.mark.unoptimized
+
 
 def own_folder(shared_dir):
     """Ranks 0 and 2 share a host."""
     return shared_dir / f"host-{hvd.rank() % 2}"
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 def test_resume_is_exact_without_a_shared_directory(shared_dir):
     _, expected = job(shared_dir / "calm", 10)
     transfer._CHUNK_BYTES, chunk_bytes = 100, transfer._CHUNK_BYTES

@@ -1,13 +1,9 @@
 """Runs small jobs through the command line."""
 
 import json
-import time
-
-import psutil
 
 from tests.pipelines.image_sets import write_pairs
-from tests.processes import is_running, wait_until
-from tests.ranks import CHECKOUT, finish, run_cli, start_cli
+from tests.ranks import CHECKOUT, run_cli
 
 # The number of threads changes the weights, so it must not follow the number of ranks.
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
@@ -31,25 +27,6 @@ def succeed(*args, **options):
     job = run_cli(*args, env=ONE_THREAD, **options)
     assert job.returncode == 0, job.stdout + job.stderr
     return job
-
-
-def kill_a_rank(flags, model_dir, rank):
-    """Starts a job, kills one rank at step 40, and requires all to end soon and to name it."""
-    process = start_cli(*flags, env=ONE_THREAD)
-    # The second checkpoint has only just been begun.
-    wait_until(lambda: list(model_dir.glob("model.ckpt-40.*")), 120)
-    family = psutil.Process(process.pid).children(recursive=True)
-    (victim,) = [
-        each
-        for each in family
-        if not each.children() and each.environ().get("OMPI_COMM_WORLD_RANK") == str(rank)
-    ]
-    victim.kill()
-    killed_at = time.monotonic()
-    killed = finish(process)
-    assert time.monotonic() - killed_at < 30
-    assert killed.returncode != 0 and f"rank {rank}" in killed.stderr.splitlines()[-1]
-    wait_until(lambda: not any(is_running(each.pid) for each in family))
 
 
 def result_in(folder):

@@ -1,16 +1,12 @@
-"""`--link`, `--sync updates` with other rank counts, and a Horovod script that is not changed."""
+"""A Horovod script that is not changed, and what `--link` and `launch` refuse."""
 
-import json
 import re
 
 import pytest
 
 from gradwire.cc_ops import build
-from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
-from tests.cli.jobs import result_in, succeed
-from tests.ranks import CHECKOUT, run_cli
-
-WAVES = ("--model", f"{CHECKOUT}/examples/waves.py:Waves", "--compressor", "topk+sign")
+from tests.cli.jobs import succeed
+from tests.ranks import run_cli
 
 PLAIN_HOROVOD = """
 import horovod.tensorflow as hvd
@@ -42,28 +38,6 @@ for wrap in (lambda plain: plain, hvd.DistributedOptimizer):
             losses = [session.run([loss, train])[0] for _ in range(4)]
 assert losses[-1] < -50
 """
-
-
-def test_a_job_on_an_emulated_link_records_it_and_goes_on_at_another_size(tmp_path):
-    try:
-        with linked_hosts():
-            pass
-    except NamespacesUnavailableError as error:
-        pytest.skip(str(error))
-    flags = (*WAVES, "--sync", "updates", "--communicator", "hierarchical", "--model-dir", tmp_path)
-    layout = ("--np", 4, "--preprocessors", 1, "--link", 50, "--link-hosts", 2)
-    assert "50 Mb/s" in succeed(*flags, *layout, "--steps", 40).stdout
-    first = result_in(tmp_path)
-    assert first["link_mbits"] == 50 and first["metrics"]["accuracy"] > 0.9
-    together, alike, apart = first["weights_sha256"]
-    assert together == alike != apart
-    assert json.loads((tmp_path / "runs.json").read_text())["runs"][0]["hosts"] == {
-        "host0": 2,
-        "host1": 2,
-    }
-    assert succeed(*flags, "--np", 1, "--steps", 42).stderr == ""
-    assert result_in(tmp_path)["metrics"]["loss"] < 1.2 * first["metrics"]["loss"]
-    assert "link_mbits" not in result_in(tmp_path)
 
 
 @pytest.mark.parametrize(

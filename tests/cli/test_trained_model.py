@@ -1,11 +1,14 @@
 """`evaluate`, `predict` and `export` on a model directory."""
 
+import csv
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow.compat.v1 as tf
 from PIL import Image
 
 from tests.cli.jobs import result_in, succeed
@@ -28,27 +31,51 @@ with tf.Session() as session:
 """
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_evaluation_is_the_same_at_any_rank_count(trained, tmp_path, ranks):
-    succeed("evaluate", "--model-dir", trained.folder, "--np", ranks, "--out", tmp_path)
+def test_one_rank_evaluates_to_the_figures_of_two(trained, tmp_path):
+    succeed("evaluate", "--model-dir", trained.folder, "--np", 1, "--out", tmp_path)
     assert result_in(tmp_path) == trained.result
     assert (tmp_path / "report.html").exists()
 
 
-def test_the_export_predicts_the_same_masks_with_tensorflow_alone(trained, tmp_path):
+@pytest.fixture(scope="module")
+def export(trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("exported") / "export"
+    succeed("export", "--model-dir", trained.folder, "--out", folder)
+    return folder
+
+
+def test_the_dice_is_that_of_the_export_on_the_held_out_defects(trained, export, data):
+    with (trained.folder / "held_out.csv").open() as table:
+        names = [Path(row["file"]).name for row in csv.DictReader(table)]
+    images, masks = (
+        np.array([np.asarray(Image.open(data / kind / name)) for name in names])[..., None]
+        for kind in ("images", "masks")
+    )
+    with tf.Graph().as_default(), tf.Session() as session:
+        loaded = tf.saved_model.load(session, ["serve"], str(export))
+        signature = loaded.signature_def["serving_default"]
+        feed = {signature.inputs["images"].name: images}
+        flagged = session.run(signature.outputs["probabilities"].name, feed) > 0.5
+    dice = [
+        2 * np.sum(found & true) / (found.sum() + true.sum())
+        for found, true in zip(flagged, masks > 0)
+        if true.any()
+    ]
+    assert np.mean(dice) > 0
+    assert trained.result["metrics"]["dice_defective"] == pytest.approx(np.mean(dice), abs=1e-4)
+
+
+def test_the_export_predicts_the_same_masks_with_tensorflow_alone(trained, export, tmp_path):
     images = {"a.png": texture(1, (40, 23)), "deeper/b.png": texture(2, (40, 23))}
     for name, pixels in images.items():
         save(tmp_path / "new" / name, pixels)
     (tmp_path / "new" / "cut.png").write_bytes((tmp_path / "new" / "a.png").read_bytes()[:90])
     flags = ("--model-dir", trained.folder, "--data", tmp_path / "new", "--out", tmp_path / "masks")
-    refused = run_cli("predict", *flags, "--np", 1)
-    assert refused.returncode == 2 and "cut.png" in refused.stderr
-    predicted = succeed("predict", *flags, "--on-bad-record", "skip")
+    predicted = succeed("predict", *flags, "--on-bad-record", "skip", "--np", 1)
     assert "Wrote 2 prediction" in predicted.stdout and "cut.png" in predicted.stderr
 
-    succeed("export", "--model-dir", trained.folder, "--out", tmp_path / "export")
     np.save(tmp_path / "images.npy", np.stack(list(images.values()))[..., None])
-    paths = [tmp_path / name for name in ("export", "images.npy", "out.npy")]
+    paths = [export, tmp_path / "images.npy", tmp_path / "out.npy"]
     subprocess.run([sys.executable, "-I", "-c", SERVE, *map(str, paths)], check=True, timeout=120)
     probabilities = np.load(paths[-1])[..., 0]
     masks = [np.asarray(Image.open(path)) for path in sorted((tmp_path / "masks").rglob("*.png"))]

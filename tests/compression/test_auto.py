@@ -97,7 +97,9 @@ def job(folder, last_step, grace):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("rung", [None, 1, 2, 4])
+@pytest.mark.parametrize(
+    "rung", [*(pytest.param(rung, marks=pytest.mark.unoptimized) for rung in (None, 1, 2)), 4]
+)
 def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, rung):
     """A slow link cannot be had here, so all but one case overrule the measured choice."""
     choose, grace = choosing.measure_and_choose, grace_from_params({"compressor": "auto"})

@@ -281,9 +281,29 @@ def oracle_of(compressor, memory, communicator):
     return (AlltoallExpected if communicator == "alltoall" else Expected)(compressor, memory)
 
 
-@pytest.mark.ranks(1, 3)
-@pytest.mark.parametrize("compressor, memory, communicator", WORKING)
-def test_a_setting_matches_its_oracle_and_keeps_the_promises(compressor, memory, communicator):
+def is_for_three_ranks(compressor, memory, communicator):
+    """With a memory, a setting does all that it does without. Top-K runs in every setting."""
+    # Broadcast moves the payloads unread, so one of each kind of length is enough.
+    if communicator == "broadcast" and compressor not in ("none", "topk", "threshold"):
+        return False
+    return memory != "none" or compressor == "topk"
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    "setting", [each for each in WORKING if is_for_three_ranks(*each)], ids="-".join
+)
+def test_a_setting_matches_its_oracle_and_keeps_the_promises(setting):
+    check_against_the_oracle(*setting)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("setting", WORKING, ids="-".join)
+def test_a_setting_matches_its_oracle_on_one_rank(setting):
+    check_against_the_oracle(*setting)
+
+
+def check_against_the_oracle(compressor, memory, communicator):
     model = FedGradients(SHAPES)
     results = exchanged(make(compressor, memory, communicator), model)
     types = [op.type for op in tf.get_default_graph().get_operations()]
@@ -342,11 +362,12 @@ def test_awkward_gradients_end_finite_in_their_own_type(compressor):
     ]
     fed = tf.placeholder(tf.float32, [20, 5])
     loss = sum(tf.reduce_sum(tf.cast(each, tf.float32) * fed) for each in variables)
-    table, unused = tf.Variable(tf.zeros([20, 5])), tf.Variable(0.0)
+    table = tf.Variable(tf.zeros([20, 5]))
+    tf.Variable(0.0, name="unused")
     rows = [3, 3, 7][: 1 + hvd.rank()]
     loss += tf.reduce_sum(tf.gather(table, rows) * fed[: len(rows)])
     *results, nothing = exchanged(make(compressor), SGD(1), loss)
-    assert nothing is None and unused.shape == ()
+    assert nothing is None
     assert [each.dtype for each in results] == [
         each.dtype.base_dtype for each in [*variables, table]
     ]

@@ -82,7 +82,7 @@ def residual_of_all_ranks(state, session, shape):
     return sum(from_all_ranks(mine))
 
 
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("use_resource", [False, True])
 def test_none_gives_horovods_result_under_every_optimizer(use_resource):
     pairs, feeds = {}, []

@@ -30,6 +30,7 @@ def values_of(session, word):
     return session.run([one for one in tf.global_variables() if word in one.name])
 
 
+@pytest.mark.unoptimized
 def test_it_trains_evaluates_and_predicts_in_a_users_estimator(tmp_path):
     images, labels = striped(24)
     params = {**SMALL, "network": "mnist", "width": 0.5, "grace": TOPK}
@@ -76,6 +77,7 @@ def test_an_empty_batch_has_no_loss_and_changes_nothing():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unoptimized
 def test_ranks_agree_when_one_has_an_empty_batch():
     tf.set_random_seed(0)
     inputs, spec = training_graph(precision="fp16", loss_scale=8.0, grace=TOPK)
@@ -108,6 +110,7 @@ def test_dropout_differs_by_rank_batch_and_layer_and_repeats_on_resume(shared_di
     assert len(set(sum(from_all_ranks(drawn + last), []))) == 2 * 3 * 4
 
 
+@pytest.mark.unoptimized
 def test_a_slim_network_takes_a_step_in_fp16():
     with tf.Graph().as_default():
         inputs, spec = training_graph(

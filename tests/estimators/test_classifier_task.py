@@ -22,6 +22,8 @@ from tests.estimators.models import answering, model_of, task_of
 from tests.graph_helpers import from_all_ranks, started_session
 from tests.jobs.commands import spec_of
 
+pytestmark = pytest.mark.unoptimized
+
 NAMES = ["=1+1", "a,b", 'say "x"', "-", "é", "@f", "g"]
 DERIVED = {"num_classes": 7, "class_names": NAMES, "input_dtype": "uint8"}
 PIXELS = np.random.RandomState(0).randint(0, 256, (230, 8, 8, 1)).astype(np.uint8)
@@ -62,7 +64,7 @@ def test_every_preset_is_accepted(preset):
 
 
 def test_an_image_size_that_cannot_work_is_refused_with_one_that_can():
-    with pytest.raises(UsageError, match=r"image_size must be .* from 75 .* got 64"):
+    with pytest.raises(UsageError, match="image_size is 64; it must be .* from 75 "):
         spec_of(model="inception_v3", set={"image_size": "64"}).task()
 
 

@@ -22,6 +22,8 @@ from gradwire.training.train_op import train_step
 from tests.estimators.models import model_of
 from tests.graph_helpers import assert_same_on_all_ranks, started_session
 
+pytestmark = pytest.mark.unoptimized
+
 IMAGES = np.random.RandomState(0).randint(60, 120, (15, 8, 8, 3)).astype(np.uint8)
 TRAIN = tf.estimator.ModeKeys.TRAIN
 
@@ -131,7 +133,7 @@ def test_clipping_follows_the_exchange_in_true_units(scales):
         np.testing.assert_allclose(session.run(weights), [-0.6, -0.8], rtol=1e-6)
 
 
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(1, 3)
 def test_evaluation_is_that_of_one_rank_alone(ranks, shared_dir):
     """The three held-out images are one chunk, so the other ranks have no example."""
     data, checkpoint = write_images(shared_dir / "images"), shared_dir / "model.ckpt-0"

@@ -59,6 +59,7 @@ def test_inference_matches_numpy():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("more", [{}, {"fp16": True}, {"fp16": True, "loss_scale": None}])
+@pytest.mark.unoptimized
 def test_the_ops_learn_and_compress_the_embeddings(more):
     grace = {"compressor": "topk", "compress_ratio": 0.02}
     params = {**SMALL, **more, "val_batch_size": 3, "top_k": 1, "dropout": 0.1, "grace": grace}
@@ -76,6 +77,7 @@ def test_the_ops_learn_and_compress_the_embeddings(more):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unoptimized
 def test_the_model_function_works_in_an_estimator(shared_dir):
     import horovod.tensorflow as hvd
 
@@ -118,7 +120,7 @@ def best_unseen(predictor, split, user):
     ]
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 def test_metrics_and_recommendations_are_those_of_one_rank(shared_dir):
     import horovod.tensorflow as hvd
 

@@ -20,6 +20,8 @@ from tests.models import oracles
 from tests.models.graphs import evaluate, started_session
 from tests.pipelines.image_sets import save, spot, texture, write_dagm
 
+pytestmark = pytest.mark.unoptimized
+
 
 def task_with(preset="default", **changes):
     """At the plain operating point, since these tests' models have no folder to keep another in."""
@@ -213,7 +215,7 @@ def test_prediction_writes_a_mask_per_image_and_names_a_bad_file(tmp_path):
 @pytest.mark.parametrize("key", UNetTask.PARAMS)
 def test_every_parameter_is_checked(key):
     for value in ("other", -1, math.nan, math.inf):
-        with pytest.raises(UsageError, match=f"{key} must be .*; got {value!r}"):
+        with pytest.raises(UsageError, match=f"{key} (must be .*; got|is) {value!r}"):
             task_with(**{key: value})
 
 

@@ -1,7 +1,6 @@
 """`DistributedGradientTape`, `allreduce` and `step` in eager mode and under `tf.function`."""
 
 import gc
-import re
 import weakref
 
 import numpy as np
@@ -16,7 +15,6 @@ from gradwire.compression.registry import COMPRESSORS
 from gradwire.errors import GradwireWarning
 from tests import oracles
 from tests.graph_helpers import assert_same_on_all_ranks, gradient, started_session, topk
-from tests.ranks import CHECKOUT, launch
 from tests.user_parts import LazyMemory, PlainTopK
 
 SHAPE = (8, 5)
@@ -154,11 +152,3 @@ def test_a_function_in_a_graph_keeps_its_state_where_checkpoints_look():
             found = session.run(result, {fed: of_all_ranks(step)[hvd.rank()]})
             assert_close(found, expected.step(of_all_ranks(step)))
         assert_close(access.get(session)["inside/residual"], expected.residuals[hvd.rank()].ravel())
-
-
-def test_the_benchmark_example_times_a_network():
-    flags = ("--model", "small", "--batch-size", 1, "--rounds", 2, "--batches-per-round", 1)
-    job = launch(CHECKOUT / "examples" / "synthetic_benchmark.py", 2, *flags, "--warmup-batches", 1)
-    assert job.returncode == 0 and "Warning" not in job.stderr, job.stderr
-    assert float(re.search(r"(\S+) images/s on 2 rank", job.stdout).group(1)) > 0
-    assert "replicas agree" in job.stdout

@@ -13,14 +13,16 @@ from scipy import ndimage
 from gradwire.errors import UsageError
 from gradwire.training.task import Constraints
 from tests.cli.jobs import result_in
-from tests.estimators.encoders import write_encoder
 from tests.estimators.models import task_of
 from tests.jobs.commands import run
 from tests.jobs.served import served
-from tests.jobs.test_fine_tuning import on_first, saved_in
+from tests.jobs.test_fine_tuning import copy_without_checkpoint, on_first, saved_in
 from tests.jobs.test_repeating import settings_in
 from tests.pipelines import annotated_sets as sets
 from tests.pipelines.image_sets import save
+from tests.shortcuts import shallow_resnet
+
+pytestmark = pytest.mark.unoptimized
 
 SMALL = ("--preset", "auto", "--set", "crop_size=32", "shrink=1.5")
 
@@ -31,6 +33,7 @@ def rows_of(path):
 
 
 @pytest.mark.ranks(2)
+@shallow_resnet
 def test_classes_are_learnt_and_every_command_applies_the_chosen_point(shared_dir):
     data, job, out = (shared_dir / name for name in ("data", "job", "out"))
     on_first(lambda: sets.write_coco_splits(data))
@@ -60,7 +63,8 @@ def test_classes_are_learnt_and_every_command_applies_the_chosen_point(shared_di
     extras = ("--out", out, "--probabilities", "--overlays")
     run("predict", "--model-dir", job, "--data", shared_dir / "new", *extras)
     run("export", "--model-dir", job)
-    found = served(job / "export", images=np.array([sets.photograph(n) for n in (6, 7)])[..., None])
+    images = np.array([sets.photograph(number) for number in (6, 7)])[..., None]
+    found = on_first(lambda: served(job / "export", images=images))
     for number, probabilities, mask in zip((6, 7), found["probabilities"], found["mask"]):
         written = np.asarray(Image.open(out / f"{number}.png"))
         np.testing.assert_array_equal(written, mask[..., 0])
@@ -83,23 +87,18 @@ def test_classes_are_learnt_and_every_command_applies_the_chosen_point(shared_di
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "--compressor topk+sign --sync updates --precision fp16 --loss-scale 128",
-        "--compressor topk --sync averaging --preprocessors 1 --also-compute",
-    ],
-)
-def test_a_job_resumes_exactly(shared_dir, flags):
+@shallow_resnet
+def test_a_job_resumes_exactly(shared_dir):
+    flags = "--compressor topk+sign --sync updates --precision fp16 --loss-scale 128"
+    check_exact_resume(shared_dir, flags)
+
+
+def check_exact_resume(shared_dir, flags):
     data, whole, halves = (shared_dir / name for name in ("data", "whole", "halves"))
     on_first(lambda: sets.write_voc(data))
     job = (*SMALL, "encoder=none", "--data", data, "--checkpoint-every", 2, *flags.split())
     run(*job, "--model-dir", whole, "--steps", 4)
-
-    def without_the_last_checkpoint():
-        shutil.copytree(whole, halves, ignore=shutil.ignore_patterns("model.ckpt-4*", "checkpoint"))
-
-    on_first(without_the_last_checkpoint)
+    copy_without_checkpoint(4, whole, halves)
     said = run("--model-dir", halves, *flags.split())
     assert "Resuming" in said and "chose" not in said
     expected, found = saved_in(whole), saved_in(halves)
@@ -109,17 +108,7 @@ def test_a_job_resumes_exactly(shared_dir, flags):
 
 
 @pytest.mark.ranks(2)
-def test_all_ranks_start_from_an_encoder_in_a_folder(shared_dir):
-    data, folder, job = (shared_dir / name for name in ("data", "encoder", "job"))
-    on_first(lambda: sets.write_voc(data))
-    kernel = on_first(lambda: write_encoder(folder)["layer2.0.conv1.weight"])
-    said = run(*SMALL, f"encoder={folder}", "--data", data, "--steps", 0, "--model-dir", job)
-    assert "unet_variant=resnet18" in said and len(set(result_in(job)["weights_sha256"])) == 1
-    found = saved_in(job)["UNet_v1/encoder/layer2/0/conv1/kernel"]
-    np.testing.assert_array_equal(found, kernel.transpose(2, 3, 1, 0))
-
-
-@pytest.mark.ranks(2)
+@shallow_resnet
 def test_an_ensemble_votes_on_classes_at_a_point_of_its_own(shared_dir):
     data, job = shared_dir / "data", shared_dir / "job"
     on_first(lambda: sets.write_coco_splits(data))

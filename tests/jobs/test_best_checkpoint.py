@@ -13,6 +13,8 @@ from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
 
+pytestmark = pytest.mark.unoptimized
+
 LONG = ("--set", "count=200", "--checkpoint-every", 1)
 
 
@@ -22,7 +24,7 @@ def kept_steps(folder):
     )
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 def test_the_best_is_kept_across_runs_and_serves_each_command(shared_dir):
     flags, job = write_model(shared_dir), shared_dir / "job"
     run(*flags, "--set", "count=200", "--steps", 3, "--evaluations", 3)

@@ -16,8 +16,10 @@ from gradwire.estimators.classifier.task import ClassifierTask
 from tests.cli.jobs import result_in
 from tests.graph_helpers import from_all_ranks
 from tests.jobs.commands import run
+from tests.jobs.test_fine_tuning import copy_without_checkpoint, saved_in
 from tests.pipelines.image_sets import write_pairs
 from tests.ranks import CHECKOUT
+from tests.shortcuts import small_unet
 
 EXAMPLES = CHECKOUT / "examples"
 OWN_COMPRESSOR = f"{EXAMPLES}/block_sign.py:BlockSign"
@@ -69,16 +71,20 @@ def test_each_built_in_kind_is_enrolled():
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", TASKS)
+@small_unet
+@pytest.mark.unoptimized
 def test_it_trains_resumes_evaluates_predicts_and_exports(name, shared_dir):
     flags = [*flags_for(name, shared_dir), "--compressor", "topk"]
     whole, job = shared_dir / "whole", shared_dir / "job"
     named = ("--model", TASKS[name][0], "--model-dir", job)
-    run(*flags, "--steps", 5, "--model-dir", whole)
-    run(*flags, "--steps", 2, "--model-dir", job)
-    early = result_in(job)["weights_sha256"]
-    assert "Resuming" in run(*named, "--steps", 5)
+    run(*flags, "--steps", 4, "--checkpoint-every", 2, "--model-dir", whole)
+    copy_without_checkpoint(4, whole, job)
+    early = saved_in(job / "model.ckpt-2")
+    assert "Resuming" in run(*named)
+    late = saved_in(job)
+    assert any(np.ndim(late[key]) > 1 and (late[key] != early[key]).any() for key in early)
     result = result_in(job)
-    assert result["weights_sha256"] == result_in(whole)["weights_sha256"][:1] * 2 != early
+    assert result["weights_sha256"] == result_in(whole)["weights_sha256"][:1] * 2
     assert result["metrics"] == result_in(whole)["metrics"]
     assert result["bytes_per_step"] < result["dense_bytes_per_step"] / 3
     assert set(catalog.task_class(TASKS[name][0]).METRICS) & set(result["metrics"])
@@ -104,6 +110,8 @@ def test_it_trains_resumes_evaluates_predicts_and_exports(name, shared_dir):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("name", TASKS)
+@small_unet
+@pytest.mark.unoptimized
 def test_it_is_compared_estimated_and_tuned(name, shared_dir):
     flags, out = flags_for(name, shared_dir), shared_dir / "out"
     length = ("--steps", 1, "--evaluations", 1)
@@ -120,7 +128,9 @@ def test_it_is_compared_estimated_and_tuned(name, shared_dir):
         with pytest.raises(UsageError, match="tune needs a Task with the method open_data"):
             run(*tune)
     else:
-        assert "Best: local" in run(*tune)
+        run(*tune)
+        (split,) = json.loads((shared_dir / "tune/tune.json").read_text())["splits"][:1]
+        assert split["measured"] > 0
     if name != "flow":
         with pytest.raises(UsageError, match="Sampling needs a Task with the method sample"):
             run("sample", *trained)

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from tests.cli.jobs import result_in
 from tests.jobs import estimator_table as table
 from tests.jobs.commands import run
-from tests.jobs.test_fine_tuning import on_first, saved_in
+from tests.jobs.test_fine_tuning import copy_without_checkpoint, on_first, saved_in
 
 
 def write_start(folder):
@@ -60,6 +60,7 @@ def notes_in(folder):
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("case", table.CASES)
+@pytest.mark.unoptimized
 def test_variables_metrics_predictions_and_signatures_agree(case, shared_dir):
     flags, job, stock = flags_of(case, shared_dir), shared_dir / "job", shared_dir / "stock"
     params = {**table.PARAMS, "case": case, "start": str(shared_dir / "start"), "stock": True}
@@ -89,19 +90,21 @@ def test_variables_metrics_predictions_and_signatures_agree(case, shared_dir):
     "case, exchange",
     [
         ("warm_start", "--sync updates --compressor topk+sign --ratio 0.5"),
-        ("warm_start", "--sync averaging"),
-        ("swapping_saver", "--sync updates"),
+        pytest.param("warm_start", "--sync averaging", marks=pytest.mark.unoptimized),
+        pytest.param("swapping_saver", "--sync updates", marks=pytest.mark.unoptimized),
         ("own_count", "--sync adaptive --set sync_change_step=2 --loss-scale 4"),
-        ("canned", "--compressor topk --ratio 0.5"),
     ],
 )
 def test_two_ranks_resume_exactly_and_count_each_step_once(case, exchange, shared_dir):
-    (shared_dir / "whole").mkdir(exist_ok=True)
-    for folder, ends in ((shared_dir, (3, 6)), (shared_dir / "whole", (6,))):
-        flags = flags_of(case, folder)
-        for steps in ends:
-            run(*flags, *exchange.split(), "--steps", steps)
-    resumed, whole = (result_in(each / "job") for each in (shared_dir, shared_dir / "whole"))
+    check_exact_resume(case, exchange, shared_dir)
+
+
+def check_exact_resume(case, exchange, shared_dir):
+    flags = (*flags_of(case, shared_dir), *exchange.split(), "--checkpoint-every", 3)
+    run(*flags, "--model-dir", shared_dir / "whole/job")
+    copy_without_checkpoint(6, shared_dir / "whole/job", shared_dir / "job")
+    assert "Resuming" in run(*flags)
+    resumed, whole = result_in(shared_dir / "job"), result_in(shared_dir / "whole/job")
     assert resumed["weights_sha256"] == whole["weights_sha256"]
     assert saved_in(shared_dir / "job")["global_step"] == 6
     if case in ("own_count", "canned"):
@@ -109,6 +112,7 @@ def test_two_ranks_resume_exactly_and_count_each_step_once(case, exchange, share
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.unoptimized
 def test_hooks_see_all_held_out_examples_once_and_one_rank_is_the_chief(shared_dir):
     flags = flags_of("hooks", shared_dir)
     run(*flags), run("predict", *flags)

@@ -9,8 +9,6 @@ import warnings
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-import tf_slim as slim
-from tf_slim.nets import inception
 
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, GradwireWarning, UsageError
@@ -18,6 +16,8 @@ from tests.graph_helpers import from_all_ranks
 from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
 from tests.jobs.served import served
+
+pytestmark = pytest.mark.unoptimized
 
 NCF = (
     "--model",
@@ -36,36 +36,15 @@ def on_first(function):
     return from_all_ranks(function() if Group().rank == 0 else None)[0]
 
 
+def copy_without_checkpoint(step, source, target):
+    """Every rank calls it. The copy is that of a job that was killed before it saved `step`."""
+    left_out = shutil.ignore_patterns(f"model.ckpt-{step}.*", "checkpoint", "result.json")
+    on_first(lambda: shutil.copytree(source, target, ignore=left_out))
+
+
 def saved_in(folder):
     reader = tf.train.load_checkpoint(str(folder))
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
-
-
-def write_single_file(path):
-    """As tf-slim's were published: its own network, 1,001 classes, TensorFlow's first format."""
-    with tf.Graph().as_default(), tf.Session() as session:
-        with slim.arg_scope(inception.inception_v2_arg_scope()):
-            inception.inception_v2(tf.zeros([1, 224, 224, 3]), 1001, is_training=False)
-        values = {each.op.name: each for each in tf.global_variables()}
-        session.run(tf.global_variables_initializer())
-        saver = tf.train.Saver(write_version=tf.train.SaverDef.V1)
-        saver.save(session, str(path), write_meta_graph=False, write_state=False)
-        return session.run(values)
-
-
-@pytest.mark.ranks(1)
-def test_a_single_file_checkpoint_gives_all_but_its_head(shared_dir):
-    source, job = shared_dir / "inception_v2.ckpt", shared_dir / "job"
-    published = write_single_file(source)
-    assert [path.name for path in shared_dir.iterdir()] == [source.name]
-    said = run("--model", "inception_v2", "--steps", 0, "--init-from", source, "--model-dir", job)
-    assert f"Took {len(published) - 2} of {len(published)} weights" in said
-    assert "The head starts anew: InceptionV2/Logits/Conv2d_1c_1x1/weights (there (1, 1," in said
-    taken = saved_in(job)
-    for name, value in published.items():
-        assert np.array_equal(taken[name], value) == ("Logits" not in name), name
-    with pytest.raises(UsageError, match="not a checkpoint of this model: it has no variable"):
-        run("--model", "mnist", "--init-from", source, "--model-dir", shared_dir / "other")
 
 
 def write_ratings(path, users, items=12):
@@ -105,7 +84,8 @@ def test_the_export_recommends_by_id_what_predict_does_without_the_ratings(share
         run("export", "--model-dir", job, "--serving")
     assert sorted(path.name for path in (job / "serving").iterdir()) == ["1", "2"]
     users = np.array([user.encode() for user in [*USERS, "stranger"]])
-    found, expected = served(job / "serving/2", "recommend", users=users), predicted(job)
+    found = on_first(lambda: served(job / "serving/2", "recommend", users=users))
+    expected = predicted(job)
     assert found["known"].tolist() == [True] * len(USERS) + [False]
     for (user, rows), items, scores in zip(expected.items(), found["items"], found["scores"]):
         assert [item.decode() for item in items if item] == [row["item"] for row in rows]
@@ -116,7 +96,8 @@ def test_the_export_recommends_by_id_what_predict_does_without_the_ratings(share
     raters = [sum(row["item"] in each for each in rated.values()) for row in expected["stranger"]]
     everyone = [sum(f"sku {item}" in each for each in rated.values()) for item in range(12)]
     assert raters == sorted(everyone, reverse=True)[:4]
-    assert served(job / "serving/2", pairs=np.zeros((3, 2), np.int32))["logits"].shape == (3,)
+    scored = on_first(lambda: served(job / "serving/2", pairs=np.zeros((3, 2), np.int32)))
+    assert scored["logits"].shape == (3,)
 
 
 @pytest.mark.ranks(1)

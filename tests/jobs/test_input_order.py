@@ -9,6 +9,8 @@ from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
 from tests.jobs.test_fine_tuning import saved_in
 
+pytestmark = pytest.mark.unoptimized
+
 HEAD = """
 import os, time, types
 import horovod.tensorflow as hvd
@@ -60,22 +62,22 @@ INPUTS = {
         False,
         "Dataset.from_tensor_slices(fresh(hvd.size() + hvd.rank()).permutation(24))",
     ),
-    "slice": (False, "Dataset.from_tensor_slices(np.arange(24)[RANK::3])"),
-    "filter": (False, "Dataset.range(24).filter(lambda n: tf.equal(n % 3, RANK))"),
+    "slice": (False, "Dataset.from_tensor_slices(np.arange(24)[RANK::2])"),
+    "filter": (False, "Dataset.range(24).filter(lambda n: tf.equal(n % 2, RANK))"),
     "mask": (
         False,
         "Dataset.from_tensor_slices((np.arange(24), np.arange(24) % hvd.size() == hvd.rank()))"
         ".filter(lambda n, is_mine: is_mine).map(lambda n, _: n)",
     ),
     "sharded_generator": (False, "generated(lambda: range(hvd.rank(), 24, hvd.size()))"),
-    "generator_with_constants": (False, "generated(lambda: range(MY_RANK, 24, 3))"),
-    "generator_with_flags": (False, "generated(lambda: range(MY_FLAGS.rank, 24, 3))"),
+    "generator_with_constants": (False, "generated(lambda: range(MY_RANK, 24, 2))"),
+    "generator_with_flags": (False, "generated(lambda: range(MY_FLAGS.rank, 24, 2))"),
 }
 # The gradient counts how often training has met each number, and so does the metric.
 COUNTING = [
     ("initializer=0.0", "initializer=[0.0] * 24"),
     ('weight * features["x"]', 'features["x"]'),
-    ("-weight + 0 * tf.reduce_sum(labels)", "-3 * tf.reduce_sum(weight * counts(labels))"),
+    ("-weight + 0 * tf.reduce_sum(labels)", "-2 * tf.reduce_sum(weight * counts(labels))"),
     ("tf.metrics.mean(-abs(weight - 3))", "tf.metrics.mean(0.0)"),
     ("tf.metrics.mean(labels)", "totals(counts(labels))"),
 ]
@@ -102,12 +104,12 @@ def evaluated(folder):
     return [result_in(folder)["metrics"][f"x[{number}]"] for number in range(24)]
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", INPUTS)
 def test_training_evaluation_and_prediction_use_each_example_once(name, shared_dir):
     flags, job = write_input(shared_dir, name), shared_dir / "job"
     said = run(*flags, "--steps", 100)
-    assert "data ended at step 4 " in said and ("rank 0 sends" in said) == INPUTS[name][0]
+    assert "data ended at step 6 " in said and ("rank 0 sends" in said) == INPUTS[name][0]
     assert saved_in(job)["weight"] == pytest.approx([1] * 24)
     assert evaluated(job) == [1] * 24
     run("predict", *flags)
@@ -116,13 +118,13 @@ def test_training_evaluation_and_prediction_use_each_example_once(name, shared_d
     assert (numbers if name == "shard" else sorted(numbers)) == list(range(24))
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", ["same_generator", "sharded_generator"])
 def test_a_resumed_job_goes_on_in_the_data_and_one_rank_can_score_all_of_it(name, shared_dir):
     no_sum = ("total.assign_add(values)", "total.assign(total + values)")
-    stop = "training_chief_hooks=[tf.train.StopAtStepHook(num_steps=2)]"
+    stop = "training_chief_hooks=[tf.train.StopAtStepHook(num_steps=3)]"
     flags = write_input(shared_dir, name, no_sum, ("=train_op)", f"=train_op, {stop})"))
-    assert "stopped the job at step 2" in run(*flags, "--steps", 100)
+    assert "stopped the job at step 3" in run(*flags, "--steps", 100)
     run(*flags)
     assert saved_in(shared_dir / "job")["weight"] == pytest.approx([1] * 24)
     assert evaluated(shared_dir / "job") == [1] * 24

@@ -29,7 +29,7 @@ from tests.cli.jobs import result_in
 from tests.jobs.commands import run, spec_of, working_in
 from tests.pipelines.labelled_sets import noise, slim_rows, write_records
 
-pytestmark = pytest.mark.ranks(1)
+pytestmark = [pytest.mark.ranks(1), pytest.mark.unoptimized]
 
 TINY = ("--model", "mnist", "--batch-size", 4, "--set", "width=0.125", "image_size=8")
 
@@ -89,9 +89,13 @@ def life_of_a_job(name):
 
 
 def test_a_job_under_an_awkward_name_is_the_plain_job(shared_dir):
+    check_awkward_names(2, shared_dir)
+
+
+def check_awkward_names(count, shared_dir):
     with working_in(shared_dir):
         expected = life_of_a_job("plain")
-        for name in awkward_names(6):
+        for name in awkward_names(count):
             assert life_of_a_job(name) == expected, name
             (typed,) = shlex.split(as_argument(name))
             assert Path(typed) == Path(name) and typed[0] not in "-~"

@@ -14,7 +14,10 @@ from tensorflow.python.framework import kernels
 
 from gradwire.training import datasets
 from tests.jobs.commands import run
-from tests.jobs.test_conformance import TASKS, flags_for
+from tests.jobs.test_conformance import flags_for
+from tests.shortcuts import small_unet
+
+pytestmark = pytest.mark.unoptimized
 
 STAND_IN = "/device:CPU:1"
 
@@ -54,12 +57,14 @@ def assert_fit_for_a_gpu(placed):
 @pytest.mark.parametrize(
     "name, flags",
     [
-        *((name, "--compressor topk") for name in TASKS if name not in ("estimator", "task")),
+        ("ncf", "--compressor topk"),
+        ("flow", "--compressor topk"),
         ("unet", "--compressor auto --loss-scale dynamic"),
         ("classifier", "--compressor topk+sign --sync updates"),
         ("classifier", "--compressor powersgd --preprocessors 1 --also-compute"),
     ],
 )
+@small_unet
 def test_a_model_trains_and_evaluates_in_the_scope(name, flags, shared_dir):
     call_with = datasets.call_with
 

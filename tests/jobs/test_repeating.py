@@ -12,7 +12,7 @@ from tests.jobs.commands import run
 from tests.jobs.plain_models import RECORDING, write_model
 from tests.jobs.test_job_folders import trained
 
-pytestmark = pytest.mark.ranks(1)
+pytestmark = [pytest.mark.ranks(1), pytest.mark.unoptimized]
 
 
 def settings_in(folder):

@@ -15,6 +15,8 @@ from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
 from tests.ranks import CHECKOUT
 
+pytestmark = pytest.mark.unoptimized
+
 WAVES = ("--model", f"{CHECKOUT}/examples/waves.py:Waves")
 
 # A gradient that is always 1, 2, ... 100, and one that is always 1.

@@ -1,11 +1,13 @@
 """`--sync` through the command line's own loop."""
 
+import re
+
 import pytest
 
-from tests.cli.jobs import result_in
+from tests.cli.jobs import WAVES, result_in
 from tests.jobs.commands import run
 
-TINY = ("--model", "mnist", "--batch-size", 2, "--set", "width=0.125", "generated_held_out=20")
+pytestmark = pytest.mark.unoptimized
 
 
 @pytest.mark.ranks(2)
@@ -13,7 +15,7 @@ def test_compressed_averaging_resumes_exactly_across_its_change_to_sgd(shared_di
     def train(folder, steps):
         sync = ("--sync", "adaptive", "--set", "sync_every=2", "sync_change_step=8")
         run(
-            *TINY,
+            *WAVES[:2],
             *sync,
             "--compressor",
             "topk",
@@ -32,14 +34,14 @@ def test_compressed_averaging_resumes_exactly_across_its_change_to_sgd(shared_di
 @pytest.mark.ranks(2)
 def test_pair_averaging_is_saved_and_scored_on_the_way(shared_dir):
     output = run(
-        *TINY, "--sync", "pair", "--model-dir", shared_dir, "--steps", 40, "--evaluations", 2
+        *WAVES[:2], "--sync", "pair", "--model-dir", shared_dir, "--steps", 40, "--evaluations", 2
     )
     result = result_in(shared_dir)
     assert result["steps"] == 40 and len(set(result["weights_sha256"])) == 2
-    assert "  accuracy 0." in output
+    assert re.search(r"  accuracy [01]\.", output)
 
 
 @pytest.mark.ranks(1)
 def test_a_run_that_exchanges_nothing_reports_that(shared_dir):
-    output = run(*TINY, "--sync", "pair", "--steps", 2, "--model-dir", shared_dir)
+    output = run(*WAVES[:2], "--sync", "pair", "--steps", 2, "--model-dir", shared_dir)
     assert "Payload per step  0 B of " in output

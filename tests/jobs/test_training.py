@@ -14,6 +14,8 @@ from tests.jobs.commands import run, working_in
 from tests.jobs.test_conformance import FLOW
 from tests.jobs.test_job_folders import TINY, arrays, trained
 
+pytestmark = pytest.mark.unoptimized
+
 
 @pytest.mark.ranks(3)
 def test_dense_training_on_three_ranks_resumes_exactly_and_counts_epochs(shared_dir):

@@ -18,6 +18,8 @@ from tests.jobs.plain_models import PLAIN, RECORDING, write_model
 from tests.jobs.test_fine_tuning import saved_in
 from tests.ranks import run_cli
 
+pytestmark = pytest.mark.unoptimized
+
 SHARDS_ITSELF = [
     ("def input_fn(mode, params):", "def input_fn(mode, params, input_context):"),
     (
@@ -48,7 +50,7 @@ def after(means):
     return weight
 
 
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("shards_itself", [False, True])
 def test_each_example_goes_to_one_rank_and_the_job_ends_with_its_data(
     shared_dir, ranks, shards_itself

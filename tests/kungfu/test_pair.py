@@ -93,8 +93,11 @@ def test_keras_fit_takes_another_number_of_steps_on_each_rank():
     assert 0.01 < max(errors[1:]) < errors[0]
 
 
-@pytest.mark.parametrize("transport", ["self,vader", "self,tcp"])
-def test_a_frozen_rank_and_one_that_has_left_hold_nobody_up(transport, tmp_path):
+def check_the_uneven_job(transport, folder):
     script = CHECKOUT / "tests" / "kungfu" / "uneven_job.py"
-    job = launch(script, 3, tmp_path, env={"OMPI_MCA_btl": transport}, timeout=90)
+    job = launch(script, 3, folder, env={"OMPI_MCA_btl": transport}, timeout=90)
     assert job.returncode == 0 and job.stdout.count("finished") == 3, job.stdout + job.stderr
+
+
+def test_a_frozen_rank_and_one_that_has_left_hold_nobody_up(tmp_path):
+    check_the_uneven_job("self,vader", tmp_path)

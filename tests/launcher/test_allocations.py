@@ -92,6 +92,15 @@ def with_file(home, text):
     return {"HOME": str(home), "GRADWIRE_HOME": str(gradwire_home())}
 
 
+# What `doctor` reports, without the seconds that its import of TensorFlow takes.
+TRANSPORTS = """
+from mpi4py import MPI
+from gradwire.runtime.open_mpi import transports_in_use
+assert MPI.COMM_WORLD.allreduce(1) == 2
+print(*transports_in_use())
+"""
+
+
 @pytest.mark.parametrize(
     "text, env, transport",
     [
@@ -102,10 +111,11 @@ def with_file(home, text):
     ],
 )
 def test_a_sites_settings_win(text, env, transport, tmp_path):
+    (tmp_path / "transports.py").write_text(TRANSPORTS)
     # On hosts of its own, since a site's settings may have MPI listen on every interface.
     try:
         with linked_hosts(2) as hosts:
-            command = hosts.command(0, sys.executable, RUN_PY, "doctor")
+            command = hosts.command(0, sys.executable, RUN_PY, "launch", tmp_path / "transports.py")
             environ = {**os.environ, **with_file(tmp_path, text), **env}
             result = subprocess.run(
                 command, env=environ, capture_output=True, text=True, timeout=120
@@ -114,7 +124,7 @@ def test_a_sites_settings_win(text, env, transport, tmp_path):
         pytest.skip(str(error))
 
     assert (result.returncode, result.stderr) == (0, "")
-    assert f"\ntransport   {transport}\n" in result.stdout
+    assert result.stdout == f"{transport}\n" * 2
 
 
 def test_open_mpi_explains_a_sites_setting_that_cannot_work(tmp_path):

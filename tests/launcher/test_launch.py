@@ -200,6 +200,7 @@ def test_doctor_describes_a_working_stack():
     assert (result.returncode, result.stderr) == (0, "")
     facts = dict(line.split(None, 1) for line in result.stdout.splitlines())
     assert facts["TensorFlow"].startswith("1.15.")
+    assert facts["transport"] == "shared memory"
     assert facts["job"].endswith("right on 2 rank(s)")
     assert Path(facts["ops"].split(", ", 1)[1]).is_file()
 

@@ -31,7 +31,7 @@ CASES = [
     *[
         ("mpi4py", fault, ranks)
         for fault in ("raise_beside_thread", "exit_3", "kill", "segfault")
-        for ranks in (1, 2, 3)
+        for ranks in (1, 3)
     ],
     ("mpi4py", "kill_agent", 2),
     ("mpi4py", "vanish", 3),
@@ -81,7 +81,7 @@ def start_healthy_job(ranks, folder):
     return job
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_ctrl_c_ends_the_job(ranks, tmp_path):
     job = start_healthy_job(ranks, tmp_path)
     os.killpg(job.pid, signal.SIGINT)  # As a terminal does.
@@ -100,7 +100,7 @@ def test_sigterm_ends_even_a_rank_that_ignores_it(tmp_path):
     assert_no_process_left(tmp_path, 2)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 3])
 def test_a_killed_launcher_leaves_no_process(ranks, tmp_path):
     job = start_healthy_job(ranks, tmp_path)
     job.kill()

@@ -1,15 +1,11 @@
-"""Jobs that mpirun, horovodrun or srun has started."""
+"""Jobs that mpirun or srun has started. tests/real/check_scripts.py has horovodrun."""
 
-import os
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from gradwire.errors import UsageError
-from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
 from gradwire.runtime.placement import find_placement
 from gradwire.runtime.slurm import check_size
 from gradwire.stack.choice import own_stack
@@ -60,20 +56,6 @@ def script(tmp_path):
 
 def test_plain_mpirun_within_a_step_of_another_size(script):
     assert_right(run(["mpirun", "-np", 2, sys.executable, script], STEP), gloo=False)
-
-
-@pytest.mark.parametrize("controller", ["--mpi", "--gloo"])
-def test_horovodrun(controller, script):
-    horovodrun = shutil.which("horovodrun", path=f"{Path(sys.executable).parent}:{os.defpath}")
-    command = [horovodrun, controller, "-np", 2, sys.executable, RUN_PY, "launch", script]
-    try:
-        # horovodrun listens on every interface that it can see.
-        with linked_hosts(2) as hosts:
-            result = run(hosts.command(0, *command))
-    except NamespacesUnavailableError as error:
-        pytest.skip(str(error))
-
-    assert_right(result, gloo=controller == "--gloo")
 
 
 def test_tasks_of_srun_without_pmix_are_refused_before_mpi_starts(script):

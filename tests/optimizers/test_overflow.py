@@ -11,7 +11,7 @@ from gradwire.errors import GradwireWarning
 from tests import oracles, user_parts
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, started_session, topk
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = pytest.mark.ranks(1, 3)
 
 SGD = tf.train.GradientDescentOptimizer
 

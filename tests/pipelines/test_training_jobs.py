@@ -13,6 +13,8 @@ from gradwire.errors import UsageError
 from gradwire.pipelines import Pipeline
 from tests.pipelines.jobs import Echo, expected_batches, job
 
+pytestmark = pytest.mark.unoptimized
+
 LENGTH, BATCH = 23, 2
 
 
@@ -48,7 +50,7 @@ def stream(shards, shard):
     return [[row[1] for row in batch] for batch in batches]
 
 
-@pytest.mark.ranks(2, 3, 4, 5)
+@pytest.mark.ranks(2, 3, 5)
 def test_a_resumed_job_ends_on_the_same_weights_under_another_arrangement(ranks, shared_dir):
     count = 1 if ranks < 4 else 2
     with job(Echo(LENGTH), batch_size=BATCH, arch="scatter", num_pre=count) as pipeline:

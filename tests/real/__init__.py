@@ -1,1 +1,1 @@
-"""Checks against real schedulers and other stacks. pytest runs one only if it is named."""
+"""Checks that are slow, or need a scheduler or another stack. pytest runs one if it is named."""

@@ -87,6 +87,7 @@ def arrays_file(stored, model):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stored", FOLDERS)
+@pytest.mark.unoptimized
 def test_a_stored_directory_does_what_its_release_did_with_it(stored, shared_dir):
     folder, (before, scored), arrays = use(stored, shared_dir)
     assert scored["metrics"] == pytest.approx(before["metrics"], rel=1e-5)

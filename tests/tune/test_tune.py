@@ -117,6 +117,7 @@ def test_advice(share, split, advice):
     assert given is None if advice is None else advice in given
 
 
+@pytest.mark.unoptimized
 @pytest.mark.ranks(3)
 def test_all_ranks_get_one_result_and_keep_no_roles(shared_dir):
     sizes = []
@@ -147,6 +148,7 @@ class Tokens(ExampleSource):
         return {"tokens": np.full(5, index, np.int32), "label": np.int32(0)}
 
 
+@pytest.mark.unoptimized
 @pytest.mark.ranks(2)
 def test_any_source_can_be_tuned():
     def by_name(label, tokens):
