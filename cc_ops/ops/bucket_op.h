@@ -35,7 +35,10 @@ class LockedSlots {
 
 // Sets the last output, which says whether all results are finite.
 inline void OutputFlag(tf::OpKernelContext* context, bool finite) {
-  context->set_output(context->num_outputs() - 1, tf::Tensor(finite));
+  // Not `tf::Tensor(finite)`, whose memory is less aligned than TensorFlow's own kernels demand.
+  tf::Tensor* flag = nullptr;
+  Require(context->allocate_output(context->num_outputs() - 1, tf::TensorShape(), &flag));
+  flag->scalar<bool>()() = finite;
 }
 
 // Takes the bucket's tensors first, then the codec's parameters, and then the streams.

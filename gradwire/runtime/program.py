@@ -5,6 +5,7 @@ and for MPI, by which time the other ranks have failed and taken the blame.
 """
 
 import faulthandler
+import gc
 import io
 import logging
 import os
@@ -21,6 +22,9 @@ from gradwire.runtime.failure import end_rank, report
 from gradwire.runtime.gpus import gpu_warnings, visible_gpus
 from gradwire.runtime.placement import find_placement
 
+# At Python's 700, collecting garbage takes a quarter of the import of TensorFlow.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 _NOTICES = re.compile(
     r"From .*(is deprecated|has been deprecated)"
     r"|\s*The TensorFlow contrib module will not be included",
@@ -32,6 +36,7 @@ def run_program(python_args: List[str]) -> None:
     """Takes `script.py ...`, `-m module ...` or `-c code ...`."""
     placement = find_placement()
     faulthandler.enable()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="surrogateescape")  # File names need not be UTF-8.
     hide_startup_noise()
