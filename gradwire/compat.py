@@ -187,9 +187,9 @@ def calling_scaffold() -> Optional[tf.train.Scaffold]:
     return getattr(next(callers("__init__", "session_creator"), None), "_scaffold", None)
 
 
-def calling_estimator() -> Optional[tf.estimator.Estimator]:
-    """The one that is training, and so calling a hook."""
-    return next(callers("_train_with_estimator_spec"), None)
+def calling_model_dir() -> Optional[str]:
+    """That of the Estimator that is training, and so calling a hook."""
+    return getattr(next(callers("_train_with_estimator_spec"), None), "model_dir", None)
 
 
 def saver_directories() -> Iterator[str]:
@@ -384,8 +384,8 @@ def patch_summary_writers(redirect: Callable[[str], str]) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def patch_estimator_start(start_step: Callable[[str, int, Sequence[object]], int]) -> None:
-    """`Estimator.train` holds `start_step(model_dir, its own step, hooks)` against `max_steps`.
+def patch_estimator_start(start_step: Callable[[str, int, int, Sequence[object]], int]) -> None:
+    """`Estimator.train` starts from `start_step(model_dir, its own step, max_steps, hooks)`.
 
     It decides whether the job is finished before it calls any hook. `train` itself cannot be
     replaced: in `estimator.train(hooks=[Hook()])`, it is looked up before the hook is made.
@@ -393,7 +393,11 @@ def patch_estimator_start(start_step: Callable[[str, int, Sequence[object]], int
     original = estimator._load_global_step_from_checkpoint_dir
 
     def load_step(model_dir: str) -> int:
-        return start_step(model_dir, original(model_dir), next(callers("train", "hooks"), ()) or ())
+        max_steps, hooks = (next(callers("train", name), None) for name in ("max_steps", "hooks"))
+        own_step: int = original(model_dir)
+        if not max_steps or not hooks:
+            return own_step
+        return start_step(model_dir, own_step, max_steps, hooks)
 
     estimator._load_global_step_from_checkpoint_dir = load_step
 

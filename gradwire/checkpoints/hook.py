@@ -81,7 +81,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         if roles.is_ensemble():
             directory = member_directory(directory, Group.of_compute_ranks().rank)
         refuse_second_saver(directory)
-        warn_of_misread_model_dir()
+        warn_of_misread_model_dir(compat.calling_model_dir())
         self._vote = per_graph(StopVote)
         self._checkpointer = Checkpointer(
             directory,

@@ -3,7 +3,7 @@
 import os
 import warnings
 from pathlib import Path
-from typing import Sequence, Set
+from typing import Optional, Sequence, Set
 
 from gradwire import compat
 from gradwire.checkpoints.aliases import is_misread
@@ -57,12 +57,11 @@ def refuse_second_saver(directory: Path) -> None:
         )
 
 
-def warn_of_misread_model_dir() -> None:
-    """For a hook's `begin`, which may be running under an Estimator."""
-    estimator = compat.calling_estimator()
-    if estimator is not None and is_misread(estimator.model_dir):
+def warn_of_misread_model_dir(model_dir: Optional[str]) -> None:
+    """`model_dir` is that of the Estimator that is training, if one is."""
+    if model_dir and is_misread(model_dir):
         warnings.warn(
-            f"TensorFlow takes {estimator.model_dir} for a pattern. RankCheckpointHook saves and "
+            f"TensorFlow takes {model_dir} for a pattern. RankCheckpointHook saves and "
             "resumes there, but the Estimator's own evaluate, predict and export find no "
             "checkpoint. Give it a model_dir without [ and \\, such as a link to this one.",
             GradwireWarning,
@@ -70,7 +69,7 @@ def warn_of_misread_model_dir() -> None:
         )
 
 
-def _start_step(model_dir: str, own_step: int, hooks: Sequence[object]) -> int:
+def _start_step(model_dir: str, own_step: int, max_steps: int, hooks: Sequence[object]) -> int:
     """With one of our hooks it is rank 0's, so that all ranks skip a finished job together.
 
     Where only rank 0 has the `model_dir`, the others would wait for ever.
@@ -80,4 +79,7 @@ def _start_step(model_dir: str, own_step: int, hooks: Sequence[object]) -> int:
     group = Group()
     if group.rank == 0 and is_misread(model_dir):
         own_step = max(Store(Path(model_dir)).steps(), default=0)
-    return allgather_value(group, int(own_step))[0]
+    step = allgather_value(group, int(own_step))[0]
+    if step >= max_steps:  # No hook will begin, and so none will warn.
+        warn_of_misread_model_dir(model_dir)
+    return step

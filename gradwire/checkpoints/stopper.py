@@ -70,7 +70,9 @@ class Stopper:
         if self._notice_step is None:
             self._notice_step = step
             self._session.run(self._give_notice)
-        return self._checkpointer.channel.group.size == 1 or step > self._notice_step
+        is_alone = self._checkpointer.channel.group.size == 1
+        has_no_vote = self._vote is not None and not self._vote.is_cast
+        return is_alone or has_no_vote or step > self._notice_step
 
     def _is_due(self, step: int) -> bool:
         return step // self._save_steps > self._since // self._save_steps

@@ -26,7 +26,7 @@ def start(command: str, request: Request, args: argparse.Namespace) -> int:
         # Without a model, `pipeline` has its own parameters, and `estimate` reads any checkpoint.
         is_of_a_model = request.job.model or command not in ("pipeline", "estimate")
         if is_of_a_model and _sees_folder(request, options):
-            misspellings.refuse(request.job, Path(request.model_dir))
+            misspellings.refuse(request.job, request.model_dir)
     return run_ranks([*_PROGRAM, command, request.to_json()], ranks, options)
 
 

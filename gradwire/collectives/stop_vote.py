@@ -75,6 +75,11 @@ class StopVote:
             names = self._channel.allgather(session, list(self._answers))
             self._shared = sorted(set(self._answers).intersection(*names))
 
+    @property
+    def is_cast(self) -> bool:
+        """Whether any run casts a vote, once `start` has been called."""
+        return bool(self._shared)
+
     def finish(self, session: tf.Session) -> None:
         """Tells the others that this rank has left its loop, and waits until they all have."""
 

@@ -98,7 +98,7 @@ class Row(NamedTuple):
         return dataclasses.replace(shared, **flags)
 
     def _flag_value(self, key: str, text: str) -> Any:
-        flag = FLAGS[key]
+        flag, text = FLAGS[key], text.lower() if key == "preset" else text
         try:
             return (name_among(flag.choices) if flag.choices else flag.parse)(text)
         except argparse.ArgumentTypeError as error:

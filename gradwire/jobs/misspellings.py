@@ -15,12 +15,12 @@ from gradwire.jobs.settings import FLAGS, spelling
 from gradwire.training.params import SYNC_PARAMS, parse_value, settings_in
 
 
-def refuse(flags: JobFlags, model_dir: Path) -> None:
-    """`model_dir` may say what the flags leave out."""
+def refuse(flags: JobFlags, model_dir: str) -> None:
+    """`model_dir` may say what the flags leave out. It is empty for a command that has none."""
     if not flags.set and not flags.preset:
         return
-    saved = stored.read_settings(model_dir / stored.SETTINGS) or {}
-    is_new = not saved and not (model_dir / stored.COMPARISON).exists()
+    saved = (stored.read_settings(Path(model_dir, stored.SETTINGS)) if model_dir else None) or {}
+    is_new = not saved and not Path(model_dir, stored.COMPARISON).exists()
     model = flags.model or saved.get("model") or (catalog.DEFAULT_MODEL if is_new else None)
     compressor = flags.compressor or saved.get("grace", {}).get("compressor")
     if model not in catalog.TASKS or flags.code or compressor not in (None, *parts.NAMES):

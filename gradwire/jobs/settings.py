@@ -2,7 +2,8 @@
 
 To add one, give `JobSettings` a field. Its flag, its check, its place in settings.json and in
 `--config`, and whether a resumed job may change it all follow from that field. A model's parameters
-are declared in its own params.py.
+are declared in its own params.py. A new field changes the stored format: raise `SETTINGS_VERSION`
+in stored.py, and give it a default with which older jobs go on as they did.
 """
 
 import dataclasses
@@ -16,7 +17,8 @@ from gradwire.training.params import SYNC_PARAMS
 
 class Flag(NamedTuple):
     section: str
-    """Each command takes whole sections, in cli/flags.py."""
+    """Each command takes whole sections, in cli/flags.py: "model", "batches", "length", "training",
+    "saving", "compressor", "compression" and "exchange". The flags of "data" are added by name."""
     help: str
     parse: Callable[[str], Any] = str
     """Reads the value from text, and checks its range."""
@@ -34,8 +36,12 @@ class Flag(NamedTuple):
     """The group of settings.json that holds the value, unless a field of `JobSettings` does."""
 
 
-def _setting(default: Any, *flag: Any, **options: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"flag": Flag(*flag, **options)})
+def _setting(
+    default: Any, section: str, help: str, parse: Callable[[str], Any] = str, **others: Any
+) -> Any:
+    """`others` are the remaining fields of `Flag`."""
+    flag = Flag(section, help, parse, **others)
+    return dataclasses.field(default=default, metadata={"flag": flag})
 
 
 @dataclasses.dataclass(frozen=True)

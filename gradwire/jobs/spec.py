@@ -326,6 +326,7 @@ def _with_assignments(spec: JobSpec, flags: JobFlags) -> JobSpec:
 
 def _with_plain_flags(spec: JobSpec, flags: JobFlags) -> JobSpec:
     values = {name: value for name, value in flags.given().items() if name in _PLAIN_FLAGS}
+    values.pop("preset", None)  # `_with_preset` has settled it.
     if flags.steps is not None or "steps" in flags.set:
         values["epochs"] = None
     if flags.checkpoint_every:

@@ -55,6 +55,7 @@ FACTS = {
 
 _TYPE_NAMES = {
     dict: "an object, with names and values",
+    bool: "true or false",
     str: "a string",
     int: "a whole number",
     float: "a number",

@@ -52,7 +52,8 @@ class TrainingGraph:
         self.unsaved_draws: List[tf.Operation] = []
         self.vote: Optional[StopVote] = None
 
-        # Each edit takes the op to run, and returns the one to run in its place.
+        # Each edit takes the op to run, and returns the one to run from then on: a new op, or the
+        # same one if the edit only rewires what it depends on.
         edits = [self._count_once, self._key_draws, self._add_vote]
         op = self.spec.train_op
         for edit in edits:

@@ -69,7 +69,10 @@ class _Minimizations(List[Minimization]):
 
 
 def minimizations_in(train_op: Union[tf.Operation, tf.Tensor]) -> List[Minimization]:
-    """Those that run when `train_op` does. The first is the last one built that counts the step."""
+    """The calls whose steps run when `train_op` does.
+
+    The call that increments the global step comes first. If several do, that is the latest of them.
+    """
     ops = upstream([op_of(train_op)])
     found = [each for each in per_graph(_Minimizations) if each.step.op in ops]
     if not found:

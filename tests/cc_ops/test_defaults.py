@@ -64,7 +64,7 @@ def test_a_script_gets_no_winograd_unless_it_asks():
         ((8, 1, 100, 64), (1, 3, 64, 32), "SAME", ["---", "---"]),  # A short sequence
         ((2, 24, 24, 12), (7, 7, 12, 32), "SAME", ["o-f", "o-f"]),
         ((2, 32, 32, 64), (3, 3, 64, 32), "SAME", ["oif", "oif"]),
-        ((1, 160, 160, 32), (3, 3, 32, 32), "SAME", ["oi-", "oi-"]),  # More than the cache holds
+        ((1, 160, 160, 64), (3, 3, 64, 32), "SAME", ["oi-", "oi-"]),  # More than the cache holds
         ((2, 14, 14, 256), (3, 3, 256, 256), "SAME", ["-i-", "---"]),
     ],
 )

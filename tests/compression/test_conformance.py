@@ -6,6 +6,7 @@ A new compressor enters by being registered, and fails here until it has an orac
 import functools
 import hashlib
 import itertools
+import re
 import warnings
 from types import SimpleNamespace
 
@@ -75,9 +76,10 @@ def test_all_of_graces_parts_and_alltoall_are_registered():
     assert {"allreduce", "allgather", "broadcast", "alltoall"} <= set(COMMUNICATORS)
 
 
-def test_every_compressor_module_is_in_the_catalog():
-    modules = (CHECKOUT / "gradwire/compression/compressors").glob("[a-z]*.py")
-    assert {path.stem for path in modules} == set(COMPRESSORS)
+def test_every_compressor_class_is_in_the_catalog():
+    sources = (CHECKOUT / "gradwire/compression/compressors").glob("*.py")
+    names = re.findall(r"class (\w+Compressor)\(", "".join(path.read_text() for path in sources))
+    assert {*names, "NoneCompressor"} == {each.__name__ for each in COMPRESSORS.values()}
 
 
 def test_every_other_setting_is_refused_naming_a_part_that_works():

@@ -5,12 +5,17 @@ import sys
 import pytest
 
 from gradwire.compression import catalog, params
+from gradwire.errors import UsageError
 from gradwire.estimators.catalog import declared_by
 from gradwire.estimators.classifier import model_fn as classifier
 from gradwire.estimators.unet import model_fn as unet
+from gradwire.jobs import misspellings
+from gradwire.jobs.comparison import Row
+from gradwire.jobs.request import JobFlags
 from gradwire.models.normalization import NORMALIZATIONS, Z_SCORE
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 from gradwire.pipelines.ratings.layout import SEPARATORS
+from tests.jobs.commands import spec_of
 from tests.ranks import run_cli
 
 
@@ -56,3 +61,15 @@ def test_the_catalog_names_the_settings_of_each_part():
         for entry in table.values():
             keys = set(params._arguments(entry.load())) - set(params._NOT_SETTINGS)
             assert set(entry.settings) == keys, entry.class_name
+
+
+def test_a_command_without_a_folder_reads_no_settings_from_the_working_one(tmp_path, monkeypatch):
+    (tmp_path / "settings.json").write_text('{"theme": "dark"}')
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match="Did you mean learning_rate"):
+        misspellings.refuse(JobFlags("mnist", set={"learningrate": "0.1"}), "")
+
+
+def test_an_empty_preset_is_the_default_one_and_a_row_takes_any_case():
+    assert spec_of(preset="").preset == "default"
+    assert Row.parse("topk@preset=Reference").applied_to(JobFlags()).preset == "reference"

@@ -39,7 +39,7 @@ def test_the_table_of_inputs_agrees_with_tf_slim():
     for name, network in SLIM_NETWORKS.items():
         build = getattr(network.build, "func", network.build)
         unstated = 231 if name == "overfeat" else 224
-        assert inputs_of(name).image_size == getattr(build, "inputs_of", unstated)
+        assert inputs_of(name).image_size == getattr(build, "default_image_size", unstated)
 
 
 @pytest.mark.parametrize(

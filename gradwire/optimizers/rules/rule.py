@@ -57,7 +57,7 @@ class Rule:
     """The number of steps from one exchange to the next."""
     is_asynchronous = False
     exchanges_gradients = False
-    """Whether it does in every step, and so tells all ranks of an overflow by itself."""
+    """Whether every step exchanges the gradients, which tells all ranks of an overflow."""
 
     def step(self, update: Update) -> Step:
         raise NotImplementedError
