@@ -145,8 +145,7 @@ class JobSpec(JobSettings):
 
     def flat(self) -> Dict[str, Any]:
         """Each setting by name. One of the task's that shares a name is `params.<name>`."""
-        names = [field.name for field in dataclasses.fields(JobSettings)]
-        flat = {name: getattr(self, name) for name in [*names, "ranks", "data_fingerprint"]}
+        flat = {name: getattr(self, name) for name in [*_PLAIN_FLAGS, "ranks", "data_fingerprint"]}
         flat.update({**self.grace, **self.sync_params})
         own = {**self.params, **self.derived_params}
         return {**flat, **{f"params.{key}" if key in flat else key: own[key] for key in own}}
