@@ -17,6 +17,8 @@ _BYTE_ORDER_MARKS = {
     "UTF-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
     "UTF-8": (codecs.BOM_UTF8,),
 }
+# A word in another alphabet. The detector overlooks a few of them in a large file.
+_OTHER_ALPHABET = re.compile(rb"[\xc0-\xff]{4}")
 
 
 class Text(NamedTuple):
@@ -89,6 +91,8 @@ def split_rows(path: Path, lines: Sequence[str], separator: str, quoted: bool = 
 def _is_windows_1252(data: bytearray) -> bool:
     # With even one character of UTF-8, any other byte is damage, and is refused.
     if data.isascii() or not data.decode("UTF-8", "ignore").isascii():
+        return False
+    if _OTHER_ALPHABET.search(data):
         return False
     detector = import_needed("charset_normalizer", "Reading text that is not UTF-8")
     return bool(detector.from_bytes(data, cp_isolation=["cp1252"], preemptive_behaviour=False))

@@ -46,3 +46,12 @@ def test_a_line_of_a_gigabyte_is_refused_without_reading_it(tmp_path, read):
         assert tracemalloc.get_traced_memory()[1] < 16 * MIB
     finally:
         tracemalloc.stop()
+
+
+def test_a_few_cyrillic_words_in_a_large_file_are_not_taken_for_windows_1252(tmp_path):
+    lines = [f"user{number},item{number},5" for number in range(20_000)]
+    lines[777] = "user777,\u043a\u043d\u0438\u0433\u0430,5"
+    path = tmp_path / "ratings.csv"
+    path.write_bytes("\n".join(lines).encode("cp1251"))
+    with pytest.raises(DataError, match="another encoding"):
+        read_text(path, 1 << 24)
