@@ -6,7 +6,7 @@ import time
 from typing import Any, Callable, Iterable, List, NamedTuple, Optional, Tuple, TypeVar
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from gradwire import arguments
 from gradwire.collectives.group import Group
@@ -40,13 +40,12 @@ def wilcoxon_auc(scores: ArrayLike, labels: ArrayLike) -> float:
     scores, labels = np.ravel(scores), np.ravel(labels)
     _raise_on_all(_fault_in(scores, labels))
     scores, is_positive = allgather_array(scores), allgather_array(labels) == 1
-    positives = int(is_positive.sum())
-    negatives = len(is_positive) - positives
-    if not positives or not negatives:
+    positives, negatives = scores[is_positive], np.sort(scores[~is_positive])
+    if not len(positives) or not len(negatives):
         return math.nan
-    # Twice a mid-rank is a whole number, so the sum is exact.
-    doubled = int(np.rint(2 * stats.rankdata(scores)[is_positive]).astype(np.int64).sum())
-    return (doubled - positives * (positives + 1)) / (2 * positives * negatives)
+    # Both sides count the negatives below a score, and one side counts its ties too.
+    doubled = sum(int(negatives.searchsorted(positives, side).sum()) for side in ("left", "right"))
+    return doubled / (2 * len(positives) * len(negatives))
 
 
 def evaluate_wilcoxon(model: Model[Features], dataset: Batches[Features]) -> float:

@@ -1,5 +1,6 @@
 """What each rank of a command runs: `-m gradwire.jobs.__main__ COMMAND REQUEST`."""
 
+import gc
 import os
 import sys
 import traceback
@@ -69,6 +70,7 @@ def _users_traceback(error: Exception) -> Optional[str]:
 
 
 def _main() -> None:
+    gc.freeze()  # Taking TensorFlow's modules apart would add half a second to the exit.
     name, text = sys.argv[1:]
     # A user's file may parse its own flags as it is imported, and then gets their defaults.
     del sys.argv[1:]
