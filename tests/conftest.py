@@ -14,10 +14,9 @@ import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
-from tensorflow.python.util import deprecation
 
 from tests.ranks import CHECKOUT, OBJECTS_BETWEEN_COLLECTIONS, run_cli
-from tests.shortcuts import unoptimized_sessions
+from tests.shortcuts import quick_graphs, unoptimized_sessions
 
 # Each case has a much shorter limit of its own, in tests/rank_worker.py.
 LAUNCH_SECONDS = 900
@@ -48,6 +47,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a job of each size")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # The modules stay, so the garbage collector need not look at them again.
+
+
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker:
@@ -62,9 +65,8 @@ def shared_dir():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def without_deprecation_notes():
-    """TensorFlow spends an eighth of the time that it builds a graph on them."""
-    with deprecation.silence():
+def with_quick_graphs():
+    with quick_graphs():
         yield
 
 

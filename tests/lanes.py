@@ -3,7 +3,7 @@
 Ranks spin while they wait for each other. On the cores of one lane they yield to each other, and
 hold up no other lane. Each lane takes the next unit that none has taken: the tests that share a
 launch, a folder whose tests share fixtures, or a module. The first process runs a few folders on
-all cores, and reports for all.
+all cores. It then takes modules too, which fills the lanes' pauses, and reports for all.
 """
 
 import json
@@ -25,7 +25,15 @@ FOLDER = "GRADWIRE_TEST_LANES"
 ON_ALL_CORES = ("tests/launcher/", "tests/cc_ops/")
 
 # The long units go first, so that the lanes end together.
-FIRST = ("3 ranks", "2 ranks", "tests/cli", "1 ranks", "tests/test_examples", "tests/checkpoints")
+FIRST = (
+    "3 ranks",
+    "2 ranks",
+    "tests/cli",
+    "1 ranks",
+    "4 ranks",
+    "tests/test_examples",
+    "tests/checkpoints",
+)
 
 
 def pytest_addoption(parser):
@@ -42,6 +50,10 @@ def unit_of(item):
 def place_of(name):
     places = [place for place, start in enumerate(FIRST) if name.startswith(start)]
     return min(places, default=len(FIRST))
+
+
+def is_long(unit):
+    return unit_of(unit[0]).endswith(("ranks", "tests/cli"))
 
 
 def units_of(items):
@@ -62,7 +74,8 @@ def run_tests(items, config):
 
 
 def run_free_units(units, folder, config):
-    for number, unit in enumerate(units):
+    """Takes the units with their numbers."""
+    for number, unit in units:
         try:
             (folder / f"unit-{number}").mkdir()
         except FileExistsError:
@@ -132,7 +145,7 @@ def pytest_runtestloop(session):
         folder = Path(os.environ.pop(FOLDER))
         with (folder / "reports").open("a") as file:
             config.pluginmanager.register(Recorder(config, file))
-            run_free_units(units, folder.parent, config)
+            run_free_units(enumerate(units), folder.parent, config)
         return True
     option = config.option
     is_watched = option.maxfail or option.usepdb or option.capture == "no" or option.collectonly
@@ -144,6 +157,8 @@ def pytest_runtestloop(session):
             for number, cores in enumerate(shares_of_cores(option.lanes))
         ]
         run_tests(kept, config)
+        modules = [each for each in enumerate(units) if not is_long(each[1])]
+        run_free_units(modules, Path(folder), config)
         running = lanes
         while running:
             time.sleep(0.5)

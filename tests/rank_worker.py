@@ -14,13 +14,12 @@ from pathlib import Path
 import pytest
 import tensorflow.compat.v1 as tf
 from mpi4py import MPI
-from tensorflow.python.util import deprecation
 
 import gradwire.tensorflow as hvd
 from gradwire.collectives import serving
 from gradwire.errors import GradwireWarning
 from tests.ranks import OBJECTS_BETWEEN_COLLECTIONS
-from tests.shortcuts import unoptimized_sessions
+from tests.shortcuts import quick_graphs, unoptimized_sessions
 
 CASE_SECONDS = 150
 
@@ -47,8 +46,7 @@ def run_case(folder, module, name, params, wants_folder=False, is_unoptimized=Fa
         folder.mkdir(exist_ok=True)
         arguments["shared_dir"] = folder
     sessions = unoptimized_sessions() if is_unoptimized else contextlib.nullcontext()
-    # TensorFlow spends an eighth of the time that it builds a graph on deprecation notes.
-    with tf.Graph().as_default(), deprecation.silence(), warnings.catch_warnings(), sessions:
+    with tf.Graph().as_default(), quick_graphs(), warnings.catch_warnings(), sessions:
         warnings.simplefilter("error", GradwireWarning)
         try:
             test(**arguments)

@@ -4,7 +4,10 @@ import contextlib
 from unittest import mock
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.autograph.pyct import inspect_utils
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.ops import variables
+from tensorflow.python.util import deprecation, tf_stack
 
 from gradwire.estimators.unet import encoder  # noqa: F401
 from gradwire.models import resnet_unet, unet
@@ -16,6 +19,37 @@ small_unet = mock.patch.dict(
 
 # A decorator. One stage in place of three. `encoder` is imported first, since it copies the names.
 shallow_resnet = mock.patch.object(resnet_unet, "STAGES", resnet_unet.STAGES[:1])
+
+
+def uninitialized_variables(var_list=None, name=None):
+    """As `tf.report_uninitialized_variables`, which takes some 40 more ops."""
+    if var_list is None:
+        var_list = tf.global_variables() + tf.local_variables()
+    if not var_list:
+        return tf.constant([], tf.string)
+    are_ready = tf.stack([tf.is_variable_initialized(each) for each in var_list])
+    with tf.device("/cpu:0"):
+        return tf.gather_nd([each.op.name for each in var_list], tf.where(~are_ready))
+
+
+@contextlib.contextmanager
+def quick_graphs():
+    """Spares TensorFlow work that only its messages need. Real launches go without this."""
+    extract_stack = tf_stack.extract_stack
+
+    def innermost_frames(limit=-1):
+        return extract_stack(max(limit, 2) + 1)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(deprecation.silence())
+        for module, name, stand_in in [
+            (tf_stack, "extract_stack", innermost_frames),
+            # For each function that it converts, AutoGraph would look into every module.
+            (inspect_utils, "_fix_linecache_record", lambda function: None),
+            (variables, "report_uninitialized_variables", uninitialized_variables),
+        ]:
+            stack.enter_context(mock.patch.object(module, name, stand_in))
+        yield
 
 
 @contextlib.contextmanager

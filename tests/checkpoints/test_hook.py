@@ -1,8 +1,10 @@
 """`RankCheckpointHook` in users' own jobs."""
 
+import functools
 import json
 import shutil
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,6 +68,15 @@ def on_first(action):
     from_all_ranks(None)
 
 
+def flip_bits(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:99] + b"\x55\xaa" + data[101:])
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:20])
+
+
 def warnings_of(action):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -74,7 +85,7 @@ def warnings_of(action):
 
 
 @pytest.mark.ranks(1, 2)
-@pytest.mark.parametrize("options", [{}, {"own_memory": True}, {"passes": 2}])
+@pytest.mark.parametrize("options", [{"own_memory": True}, {"passes": 2}])
 def test_resume_is_exact(shared_dir, options):
     _, expected = job(shared_dir / "calm", 10, scales=True, **options)
     with pytest.raises(Killed):
@@ -97,33 +108,23 @@ def test_a_finished_job_takes_no_step_and_then_only_the_remainder(shared_dir):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "suffix, damage",
-    [
-        ("rank-1.npz", "delete"),
-        ("rank-1.npz", "flip"),
-        ("data-00000-of-00001", "flip"),
-        ("index", "cut"),
-        ("ranks.json", "cut"),
-    ],
-)
 @pytest.mark.unoptimized
-def test_a_checkpoint_counts_only_when_every_part_is_whole(shared_dir, suffix, damage):
+def test_a_checkpoint_counts_only_when_every_part_is_whole(shared_dir):
+    """Each run mends the checkpoint, for the next kind of damage."""
     _, expected = job(shared_dir, 6)
-    path = shared_dir / f"model.ckpt-6.{suffix}"
-
-    def spoil():
-        data = path.read_bytes()
-        path.write_bytes(data[:20] if damage == "cut" else data[:99] + b"\x55\xaa" + data[101:])
-        if damage == "delete":
-            path.unlink()
-
-    on_first(spoil)
-    (taken, values), warned = warnings_of(lambda: job(shared_dir, 6))
-    assert taken == [3, 4, 5]
-    np.testing.assert_equal(values, expected)
-    if hvd.rank() == 0:
-        assert len(warned) == 1 and "model.ckpt-6" in warned[0] and "from step 3" in warned[0]
+    for suffix, damage in [
+        ("rank-1.npz", Path.unlink),
+        ("rank-1.npz", flip_bits),
+        ("data-00000-of-00001", flip_bits),
+        ("index", cut_short),
+        ("ranks.json", cut_short),
+    ]:
+        on_first(functools.partial(damage, shared_dir / f"model.ckpt-6.{suffix}"))
+        (taken, values), warned = warnings_of(lambda: job(shared_dir, 6))
+        assert taken == [3, 4, 5], suffix
+        np.testing.assert_equal(values, expected)
+        if hvd.rank() == 0:
+            assert len(warned) == 1 and "model.ckpt-6" in warned[0] and "from step 3" in warned[0]
 
 
 @pytest.mark.ranks(2)

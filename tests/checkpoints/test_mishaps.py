@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import signal
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -91,6 +92,7 @@ def saveable(dataset):
     return iterator.get_next()
 
 
+@pytest.mark.ranks(1)
 def test_a_resume_on_other_data_is_named(shared_dir):
     table = shared_dir / "rows.csv"
     on_first(lambda: table.write_text("".join(f"{number}\n" for number in range(20))))
@@ -123,7 +125,7 @@ def test_a_resume_on_other_data_is_named(shared_dir):
         folder = shared_dir / f"{first.__name__}-{second.__name__}"
         train_estimator(folder, first, 2)
         _, warned = warnings_of(lambda: train_estimator(folder, second, 4))  # noqa: B023
-        assert [message in each for each in warned] == [True] * bool(message and hvd.rank() == 0)
+        assert [message in each for each in warned] == [True] * bool(message)
     calm = train_estimator(shared_dir / "calm", lines, 4).get_variable_value("w")
     assert tf.train.load_variable(str(shared_dir / "lines-lines"), "w") == calm
 
@@ -134,15 +136,16 @@ def assert_restartable(action):
     assert not failure_from(caught.value).would_repeat
 
 
-@pytest.mark.parametrize("suffix", ["rank-1.npz", "ranks.json", "data-00000-of-00001"])
-def test_an_io_error_in_restoring_is_no_damage(shared_dir, suffix):
-    job(shared_dir / "job", 6)
-    path = shared_dir / "job" / f"model.ckpt-6.{suffix}"
-    on_first(lambda: path.rename(shared_dir / "kept"))
-    on_first(lambda: path.symlink_to("/proc/self/mem"))  # Reading its start gives EIO.
-    assert_restartable(lambda: job(shared_dir / "job", 7))
-    on_first(lambda: (shared_dir / "kept").replace(path))
-    assert job(shared_dir / "job", 7)[0] == [6] and not (shared_dir / "job" / "damaged").exists()
+def test_an_io_error_in_restoring_is_no_damage(shared_dir):
+    folder, kept = shared_dir / "job", shared_dir / "kept"
+    job(folder, 6)
+    for suffix in ("rank-1.npz", "ranks.json", "data-00000-of-00001"):
+        path = folder / f"model.ckpt-6.{suffix}"
+        on_first(partial(path.rename, kept))
+        on_first(partial(path.symlink_to, "/proc/self/mem"))  # Reading its start gives EIO.
+        assert_restartable(lambda: job(folder, 7))
+        on_first(partial(kept.replace, path))
+    assert job(folder, 7)[0] == [6] and not (folder / "damaged").exists()
 
 
 def test_an_io_error_in_carrying_or_saving_may_pass(shared_dir):

@@ -1,9 +1,8 @@
 """Checkpoints without a shared directory, of replicas that differ, and under mishaps."""
 
+import contextlib
 import fcntl
 import os
-import resource
-import signal
 import subprocess
 import sys
 import time
@@ -20,6 +19,7 @@ from gradwire.errors import TrainingError, UsageError
 from gradwire.rank_state import rank_state
 from tests.checkpoints.test_hook import SGD, Killed, job, on_first, warnings_of
 from tests.graph_helpers import LinearLoss, from_all_ranks, gradient, started_session, topk
+from tests.jobs.test_job_folders import full_disk
 
 pytestmark = pytest.mark.unoptimized
 
@@ -44,16 +44,16 @@ def test_resume_is_exact_without_a_shared_directory(shared_dir):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("lost", ["rank-1.npz", "ranks.json"])
-def test_a_remote_rank_falls_back_with_the_others(shared_dir, lost):
+def test_a_remote_rank_falls_back_with_the_others(shared_dir):
     _, expected = job(own_folder(shared_dir), 6)
-    on_first((shared_dir / "host-0" / f"model.ckpt-6.{lost}").unlink)
-    (taken, values), warned = warnings_of(lambda: job(own_folder(shared_dir), 6))
-    assert taken == [3, 4, 5]
-    np.testing.assert_equal(values, expected)
-    if hvd.rank() == 0:
-        (message,) = warned
-        assert "host-0/model.ckpt-6" in message and "from step 3" in message
+    for lost in ("rank-1.npz", "ranks.json"):
+        on_first((shared_dir / "host-0" / f"model.ckpt-6.{lost}").unlink)
+        (taken, values), warned = warnings_of(lambda: job(own_folder(shared_dir), 6))
+        assert taken == [3, 4, 5]
+        np.testing.assert_equal(values, expected)
+        if hvd.rank() == 0:
+            (message,) = warned
+            assert "host-0/model.ckpt-6" in message and "from step 3" in message
 
 
 @pytest.mark.ranks(3)
@@ -155,24 +155,19 @@ def test_a_local_variable_is_no_drift_and_stays_its_ranks_own(shared_dir):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("rank, most_bytes", [(0, 2000), (0, 6000), (1, 2000)])
-def test_a_disk_that_takes_no_more_costs_no_checkpoint(shared_dir, rank, most_bytes):
+def test_a_disk_that_takes_no_more_costs_no_checkpoint(shared_dir):
     """A part has some 5 kB, and the variables 12 kB."""
     _, expected = job(shared_dir / "calm", 7, shape=(1000,))
     job(shared_dir / "job", 3, shape=(1000,))
     from_all_ranks(None)
     before = sorted(os.listdir(shared_dir / "job"))
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    if hvd.rank() == rank:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, limits[1]))
-    try:
-        with pytest.raises(TrainingError, match=f"Rank {rank} .*: File too large. Step 6 is not"):
+    for rank, most_bytes in [(0, 2000), (0, 6000), (1, 2000)]:
+        disk = full_disk(most_bytes) if hvd.rank() == rank else contextlib.nullcontext()
+        message = f"Rank {rank} .*: File too large. Step 6 is not"
+        with disk, pytest.raises(TrainingError, match=message):
             job(shared_dir / "job", 7, shape=(1000,))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    from_all_ranks(None)
-    assert sorted(os.listdir(shared_dir / "job")) == before
+        from_all_ranks(None)
+        assert sorted(os.listdir(shared_dir / "job")) == before
     np.testing.assert_equal(job(shared_dir / "job", 7, shape=(1000,))[1], expected)
 
 

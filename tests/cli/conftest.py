@@ -2,7 +2,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.cli.jobs import result_in, succeed, train_flags, write_data
+from tests.cli.jobs import WAVES_JOB, result_in, succeed, train_flags, write_data
+
+
+def finished(folder, *words):
+    job = succeed(*words)
+    return SimpleNamespace(folder=folder, job=job, result=result_in(folder))
 
 
 @pytest.fixture(scope="package")
@@ -12,8 +17,13 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def trained(data, tmp_path_factory):
-    """An undisturbed job on two ranks, with loss scaling that skips its first steps."""
+    """The U-Net at its full width, on two ranks."""
     folder = tmp_path_factory.mktemp("trained") / "job"
-    options = ("--steps", 24, "--checkpoint_every", 12, "--precision", "fp16")
-    job = succeed(*train_flags(data, folder, *options))
-    return SimpleNamespace(folder=folder, options=options, job=job, result=result_in(folder))
+    return finished(folder, *train_flags(data, folder, "--steps", 24))
+
+
+@pytest.fixture(scope="package")
+def calm(tmp_path_factory):
+    """An undisturbed job on two ranks, with loss scaling that skips its first steps."""
+    folder = tmp_path_factory.mktemp("calm") / "job"
+    return finished(folder, *WAVES_JOB, "--model-dir", folder)

@@ -10,7 +10,7 @@ ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1"}
 SMALL = ("--model", "unet", "--set", "crop_size=16", "--set", "crops_per_image=2")
 
 # For what a job does whatever its model.
-WAVES = ("--model", f"{CHECKOUT}/examples/waves.py:Waves", "--steps", 300, "--precision", "fp16")
+WAVES = ("--model", f"{CHECKOUT}/examples/waves.py:Waves", "--steps", 200, "--precision", "fp16")
 WAVES_JOB = (*WAVES, "--compressor", "topk", "--checkpoint-every", 20)
 
 

@@ -4,7 +4,9 @@ import csv
 
 import pytest
 
+from gradwire.errors import UsageError
 from tests.cli.jobs import WAVES
+from tests.jobs.commands import run
 from tests.ranks import run_cli
 
 
@@ -27,10 +29,16 @@ def test_a_run_that_diverges_is_listed_as_failed(tmp_path):
         (("--compressors", "topk@2"), "above 0 and at most 1"),
         (("--compressors", ","), "name 1 to 32"),
         (("--delivery", "replicate"), "nothing to compare"),
-        (("--communicator", "alltoall", "--np", 1), "For powersgd: "),
     ],
 )
 def test_what_cannot_work_is_refused_before_any_run(flags, message, tmp_path):
     job = run_cli("compare", "--model-dir", tmp_path / "out", *flags)
     assert job.returncode == 2 and message in job.stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.ranks(1)
+def test_a_row_that_cannot_work_is_refused_before_any_run(shared_dir):
+    with pytest.raises(UsageError, match="For powersgd: "):
+        run("compare", "--model-dir", shared_dir / "out", "--communicator", "alltoall")
+    assert not (shared_dir / "out").exists()

@@ -43,9 +43,8 @@ def next_checkpoint(model_dir):
     return 40 + max(int(re.match(r"model.ckpt-(\d+)", name)[1]) for name in names)
 
 
-def test_a_killed_rank_a_killed_preprocessor_and_sigterm_change_no_bit(tmp_path):
-    calm, job = tmp_path / "calm", tmp_path / "job"
-    succeed(*WAVES_JOB, "--model-dir", calm)
+def test_a_killed_rank_a_killed_preprocessor_and_sigterm_change_no_bit(calm, tmp_path):
+    job = tmp_path / "job"
 
     kill_rank(start_until(40, job), rank=1)
 
@@ -61,9 +60,17 @@ def test_a_killed_rank_a_killed_preprocessor_and_sigterm_change_no_bit(tmp_path)
     step = re.search(r"step (\d+)", last)[1]
     assert (job / f"model.ckpt-{step}.ranks.json").exists()
 
-    flags = ("--model-dir", job, *WITH_A_PREPROCESSOR, "--pipeline", "multi_bcast")
+    flags = (
+        "--model-dir",
+        job,
+        "--preprocessors",
+        1,
+        "--also-compute",
+        "--pipeline",
+        "multi_bcast",
+    )
     resumed = succeed(*WAVES_JOB, *flags)
     assert "Resuming" in resumed.stdout and "Waited for input" in resumed.stdout
     assert resumed.stderr == ""
     for key in ("weights_sha256", "steps", "skipped_steps", "dropped_examples", "metrics"):
-        assert result_in(job)[key] == result_in(calm)[key]
+        assert result_in(job)[key] == calm.result[key]

@@ -1,6 +1,8 @@
 """`pipeline`, `tune`, and `train` with preprocessing ranks or an ensemble."""
 
+import contextlib
 import csv
+import io
 import json
 
 import numpy as np
@@ -8,7 +10,8 @@ import pytest
 from PIL import Image
 
 from gradwire.errors import UsageError
-from tests.cli.jobs import WAVES, result_in, succeed
+from tests.cli.jobs import WAVES, result_in
+from tests.graph_helpers import from_all_ranks
 from tests.jobs.commands import run
 from tests.jobs.test_fine_tuning import on_first
 from tests.ranks import run_cli
@@ -31,26 +34,26 @@ def write_photos(root):
     return root
 
 
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    return write_photos(tmp_path_factory.mktemp("photos"))
+@pytest.mark.ranks(2)
+def test_the_stream_is_the_same_with_preprocessors_and_a_bad_record_is_counted(shared_dir):
+    photos = on_first(lambda: write_photos(shared_dir / "photos"))
 
-
-def test_the_stream_is_the_same_with_preprocessors_and_a_bad_record_is_counted(photos, tmp_path):
     def read(name, *flags):
         common = ("--data", photos, "--on-bad-record", "skip", "--batch-size", 5, "--epochs", 2)
-        job = succeed("pipeline", *common, "--model-dir", tmp_path / name, *flags)
-        assert "4.jpg" in job.stderr
-        return result_in(tmp_path / name)
+        with contextlib.redirect_stderr(io.StringIO()) as warned:
+            run("pipeline", *common, "--model-dir", shared_dir / name, *flags)
+        assert "4.jpg" in "".join(from_all_ranks(warned.getvalue()))
+        return result_in(shared_dir / name)
 
-    local, shared = read("local"), read("shared", "--np", 3, "--preprocessors", 1)
+    local, shared = read("local"), read("shared", "--preprocessors", 1, "--also-compute")
     assert sum(local["delivered"]) == 2 * 22 and local["skipped_records"] == 1
     assert len(set(local["stream_sha256"])) == 2 and local["examples_per_second"] > 0
     for key in ("delivered", "stream_sha256", "skipped_records"):
         assert shared[key] == local[key]
 
 
-def test_a_bad_record_on_a_preprocessor_ends_the_job_with_one_message(photos, tmp_path):
+def test_a_bad_record_on_a_preprocessor_ends_the_job_with_one_message(tmp_path):
+    photos = write_photos(tmp_path / "photos")
     job = run_cli("pipeline", "--data", photos, "--preprocessors", 1, "--model-dir", tmp_path)
     assert job.returncode == 2 and not (tmp_path / "result.json").exists()
     assert len(job.stderr.splitlines()) == 1 and "4.jpg: is not an image" in job.stderr

@@ -73,20 +73,16 @@ import sys, tensorflow.compat.v1 as tf
 pixel = tf.placeholder(tf.float32, [1] * 4)
 output = tf.nn.conv2d(pixel, tf.ones([1] * 4), 1, "SAME")
 print(tf.Session().run(output, {pixel: [[[[1.001]]]]}).item(), sys.argv[1:])
+sys.exit()
 """
 
 
 @pytest.mark.skipif(build.onednn_library() is None, reason="there is no oneDNN")
-def test_a_plain_script_gets_the_kernels_beside_a_compressor(tmp_path):
+def test_a_script_without_an_exchange_gets_the_kernels_and_a_warning(tmp_path):
     (tmp_path / "plain.py").write_text(ROUNDED)
     flags = ("--np", 1, "--kernels", "onednn", "--precision", "bf16", "--compressor", "topk")
-    assert succeed("launch", *flags, tmp_path / "plain.py", "-c").stdout == "1.0 ['-c']\n"
-
-
-def test_a_script_without_an_exchange_gets_a_warning(tmp_path):
-    (tmp_path / "idle.py").write_text("import sys; print(sys.argv[1:]); sys.exit()")
-    job = succeed("launch", "--np", 1, "--compressor", "topk", tmp_path / "idle.py", "--ratio")
-    assert job.stdout == "['--ratio']\n" and "no exchange was compressed" in job.stderr
+    job = succeed("launch", *flags, tmp_path / "plain.py", "-c", "--ratio")
+    assert job.stdout == "1.0 ['-c', '--ratio']\n" and "no exchange was compressed" in job.stderr
 
 
 @pytest.mark.parametrize(

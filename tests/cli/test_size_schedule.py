@@ -4,8 +4,10 @@ import argparse
 
 import pytest
 
+from gradwire.errors import UsageError
 from gradwire.jobs import size_schedule
-from tests.cli.jobs import train_flags
+from tests.cli.jobs import WAVES, train_flags
+from tests.jobs.commands import run
 from tests.ranks import run_cli
 
 
@@ -30,13 +32,15 @@ def test_a_schedule_that_could_be_misread_is_refused(text, message):
         size_schedule.parse(text)
 
 
-@pytest.mark.parametrize(
-    "flags, message",
-    [
-        (("--np", 3, "--schedule", "2@step0"), "--np 3 contradicts"),
-        (("--preprocessors", 1, "--schedule", "1@step9"), "--schedule 1@step9: "),
-    ],
-)
-def test_a_size_that_cannot_work_is_refused_before_the_first_step(data, tmp_path, flags, message):
-    job = run_cli(*train_flags(data, tmp_path / "job", *flags))
-    assert job.returncode == 2 and message in job.stderr and not (tmp_path / "job").exists()
+def test_a_first_size_that_contradicts_np_is_refused(data, tmp_path):
+    job = run_cli(*train_flags(data, tmp_path / "job", "--np", 3, "--schedule", "2@step0"))
+    assert job.returncode == 2 and "--np 3 contradicts" in job.stderr
+    assert not (tmp_path / "job").exists()
+
+
+@pytest.mark.ranks(2)
+def test_a_size_that_cannot_work_is_refused_before_the_first_step(shared_dir):
+    flags = ("--model-dir", shared_dir / "job", "--preprocessors", 1, "--schedule", "1@step9")
+    with pytest.raises(UsageError, match="--schedule 1@step9: .*--also-compute"):
+        run(*WAVES, *flags)
+    assert not (shared_dir / "job").exists()

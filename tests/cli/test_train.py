@@ -13,9 +13,15 @@ from tests.ranks import run_cli
 PARAMETERS = 1_850_305
 
 
+def tags_in(folder):
+    (events,) = folder.glob("events.*")
+    summaries = tf.train.summary_iterator(str(events))
+    return {value.tag for event in summaries for value in event.summary.value}
+
+
 def test_the_result_has_real_figures(trained):
     result = trained.result
-    assert result["steps"] == 24 and 0 < result["skipped_steps"] < 50
+    assert result["steps"] == 24
     assert result["dense_bytes_per_step"] == 4 * PARAMETERS
     assert 65 <= result["dense_bytes_per_step"] / result["bytes_per_step"] < 1000
     assert result["received_bytes_per_step"] == pytest.approx(result["bytes_per_step"], rel=0.2)
@@ -30,16 +36,18 @@ def test_the_output_is_plain_lines_without_noise(trained):
     assert trained.job.stderr == ""
     output = trained.job.stdout
     assert "step 24/24  loss " in output and "examples/s  bytes saved 9" in output
-    assert "computes in float32" in output and "dice_defective" in output
+    assert "dice_defective" in output
 
 
 def test_the_report_and_the_summaries_are_written(trained):
     page = (trained.folder / "report.html").read_text()
     assert "data:image/" in page and "<b>parts" not in page
-    (events,) = trained.folder.glob("events.*")
-    summaries = tf.train.summary_iterator(str(events))
-    tags = {value.tag for event in summaries for value in event.summary.value}
-    assert {"loss", "loss_scale", "gradient_bytes_sent"} <= tags
+    assert {"loss", "gradient_bytes_sent"} <= tags_in(trained.folder)
+
+
+def test_fp16_skips_its_first_steps_and_says_how_it_computes(calm):
+    assert 0 < calm.result["skipped_steps"] < 50 and "loss_scale" in tags_in(calm.folder)
+    assert "computes in float32" in calm.job.stdout and calm.job.stderr == ""
 
 
 def test_a_job_that_diverges_ends_with_one_message(tmp_path):

@@ -1,7 +1,6 @@
 """`evaluate`, `predict` and `export` on a model directory."""
 
 import csv
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +10,10 @@ import pytest
 import tensorflow.compat.v1 as tf
 from PIL import Image
 
+from gradwire.errors import GradwireError, UsageError
 from tests.cli.jobs import result_in, succeed
+from tests.jobs.commands import run, spec_of
 from tests.pipelines.image_sets import save, texture
-from tests.ranks import run_cli
 
 # Only TensorFlow is imported, and the graph may need no other op library.
 SERVE = """
@@ -83,9 +83,11 @@ def test_the_export_predicts_the_same_masks_with_tensorflow_alone(trained, expor
     np.testing.assert_array_equal(np.array(masks) > 0, probabilities > 0.5)
 
 
-def test_a_folder_that_is_no_job_is_named(trained, tmp_path):
-    job = run_cli("evaluate", cwd=tmp_path)
-    assert job.returncode == 2 and "--model-dir" in job.stderr
-    shutil.copy(trained.folder / "settings.json", tmp_path)
-    job = run_cli("export", "--model-dir", tmp_path)
-    assert job.returncode == 2 and f"{tmp_path} has no checkpoint" in job.stderr
+@pytest.mark.ranks(1)
+def test_a_folder_that_is_no_job_is_named(shared_dir):
+    with pytest.raises(UsageError, match="--model-dir"):
+        run("evaluate")
+    spec_of(model="unet").save(shared_dir)
+    with pytest.raises(GradwireError, match=f"{shared_dir} has no checkpoint") as caught:
+        run("export", "--model-dir", shared_dir)
+    assert caught.value.exit_code == 2

@@ -51,7 +51,7 @@ def on_the_general_path(grc):
     return grc
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("is_users", [False, True])
 def test_nothing_is_lost_in_either_round(ranks, is_users):
     compressor = AboveOne() if is_users else TopKCompressor(0.1)
@@ -64,7 +64,7 @@ def test_nothing_is_lost_in_either_round(ranks, is_users):
     assert np.count_nonzero(weights[0]) and np.count_nonzero(state["w0:0/residual"])
 
 
-@pytest.mark.ranks(3)
+@pytest.mark.ranks(2)
 def test_both_paths_cut_the_same_slices():
     fast = run(topk(communicator="alltoall"))[1]
     general = run(on_the_general_path(topk(communicator="alltoall")))[1]

@@ -97,13 +97,19 @@ def job(folder, last_step, grace):
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.unoptimized
+def test_a_choice_that_slices_the_gradients_is_kept_too(shared_dir, ranks):
+    test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, 2, ranks)
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    "rung", [*(pytest.param(rung, marks=pytest.mark.unoptimized) for rung in (None, 1, 2)), 4]
+    "rung", [*(pytest.param(rung, marks=pytest.mark.unoptimized) for rung in (None, 1)), 4]
 )
-def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, rung):
+def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, rung, ranks):
     """A slow link cannot be had here, so all but one case overrule the measured choice."""
     choose, grace = choosing.measure_and_choose, grace_from_params({"compressor": "auto"})
-    told = rung and choosing.Recommendation(rung, choosing.params_of(rung, 3), "As told.")
+    told = rung and choosing.Recommendation(rung, choosing.params_of(rung, ranks), "As told.")
     with mock.patch.object(choosing, "measure_and_choose", lambda *given: told or choose(*given)):
         sent, _ = job(shared_dir / "auto", 7, grace)
     assert all(choice == grace.choice for choice in from_all_ranks(grace.choice))

@@ -283,12 +283,16 @@ def oracle_of(compressor, memory, communicator):
     return (AlltoallExpected if communicator == "alltoall" else Expected)(compressor, memory)
 
 
+# A communicator moves payloads unread. So beside allgather, one of each kind is enough: of a fixed
+# and of a changing length, with a state, with the ranks' own and with shared draws, and stacked.
+KINDS = ("none", "u8bit", "topk", "threshold", "dgc", "efsignsgd", "qsgd", "randomk", "topk+sign")
+MOVED_BY = {"alltoall": KINDS, "broadcast": ("none", "threshold")}
+
+
 def is_for_three_ranks(compressor, memory, communicator):
-    """With a memory, a setting does all that it does without. Top-K runs in every setting."""
-    # Broadcast moves the payloads unread, so one of each kind of length is enough.
-    if communicator == "broadcast" and compressor not in ("none", "topk", "threshold"):
-        return False
-    return memory != "none" or compressor == "topk"
+    """With a memory, a setting does all that it does without."""
+    is_moved = communicator not in MOVED_BY or compressor in MOVED_BY[communicator]
+    return is_moved and (memory != "none" or (compressor, communicator) == ("topk", "allgather"))
 
 
 @pytest.mark.ranks(3)
@@ -300,8 +304,11 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(setting):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("setting", WORKING, ids="-".join)
+@pytest.mark.parametrize(
+    "setting", [each for each in WORKING if each[2] != "broadcast" or "topk" in each], ids="-".join
+)
 def test_a_setting_matches_its_oracle_on_one_rank(setting):
+    """There, broadcast builds the graph of allgather."""
     check_against_the_oracle(*setting)
 
 
@@ -356,7 +363,13 @@ def check_against_the_oracle(compressor, memory, communicator):
                 np.testing.assert_allclose(session.run(general, first.feed(step)), fast, 1e-5, atol)
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("compressor", ["fp16", "topk", "threshold", "signsgd", "powersgd"])
+def test_awkward_gradients_end_the_same_on_all_ranks(compressor):
+    test_awkward_gradients_end_finite_in_their_own_type(compressor)
+
+
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize("compressor", [*COMPRESSORS, *STACKED])
 def test_awkward_gradients_end_finite_in_their_own_type(compressor):
     variables = [

@@ -19,7 +19,7 @@ from gradwire.errors import UsageError
 from tests import oracles, user_parts
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, gradient, started_session
 
-pytestmark = pytest.mark.ranks(1, 2, 3)
+pytestmark = pytest.mark.ranks(1, 3)
 
 SGD = tf.train.GradientDescentOptimizer
 COMPRESSORS = {"built-in": TopKCompressor, "plain": user_parts.PlainTopK}
@@ -63,6 +63,7 @@ def test_any_mix_matches_the_oracle_through_overflows_and_a_broadcast(
                 np.testing.assert_allclose(value, oracle.step(gradients), atol=1e-6)
 
 
+@pytest.mark.ranks(1, 2, 3)
 @pytest.mark.parametrize("communicator", ["Allgather", "Allreduce"])
 def test_the_two_paths_give_the_same_bits(communicator):
     class SameMemory(ResidualMemory):

@@ -82,7 +82,7 @@ def residual_of_all_ranks(state, session, shape):
     return sum(from_all_ranks(mine))
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("use_resource", [False, True])
 def test_none_gives_horovods_result_under_every_optimizer(use_resource):
     pairs, feeds = {}, []
@@ -171,8 +171,9 @@ def test_every_compressor_keeps_the_promises_in_horovods_bytes(compressor, shape
             assert np.isfinite(rows.values).all() and (np.diff(rows.indices) > 0).all()
             used.update(*from_all_ranks(feed[model.ids].tolist()))
             assert set(rows.indices) <= used
-            mean = sum(model.of_all_ranks(step, count))[rows.indices]
-            assert step > 0 or np.vdot(rows.values, mean) > 0 or compressor == "randomk"
+            if step == 0 and compressor != "randomk":
+                total = sum(model.of_all_ranks(step, count))[rows.indices]
+                assert np.vdot(rows.values, total) > 0
 
             before = state.get(session)
             ids, values = model.drawn(hvd.rank(), step)
@@ -191,12 +192,13 @@ def test_every_compressor_keeps_the_promises_in_horovods_bytes(compressor, shape
 def test_nothing_is_lost(compressor, shape, ratio, ranks):
     model = Lookup(shape)
     result, _ = model.exchange(named(compressor, ratio, memory="residual", threshold=0.5))
-    state, given, applied = StateAccess(), 0, 0
+    state, (given, applied) = StateAccess(), np.zeros((2, *shape))
     with started_session() as session:
         for step, count in enumerate([300, 1, 40, 0, 300, 2, 2, 40]):
             rows = session.run(result, model.step(step, count))
-            given += sum(model.of_all_ranks(step, count))
-            applied += ranks * model.dense(rows.indices, rows.values)
+            for rank in range(ranks):
+                np.add.at(given, *model.drawn(rank, step, count))
+            np.add.at(applied, rows.indices, ranks * rows.values)
         owed = residual_of_all_ranks(state, session, shape)
     assert owed.any()
     np.testing.assert_allclose(applied + owed, given, atol=1e-4)

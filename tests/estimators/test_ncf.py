@@ -58,7 +58,13 @@ def test_inference_matches_numpy():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("more", [{}, {"fp16": True}, {"fp16": True, "loss_scale": None}])
+@pytest.mark.unoptimized
+def test_the_ops_learn_on_several_ranks():
+    test_the_ops_learn_and_compress_the_embeddings({"fp16": True})
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("more", [{}, {"fp16": True, "loss_scale": None}])
 @pytest.mark.unoptimized
 def test_the_ops_learn_and_compress_the_embeddings(more):
     grace = {"compressor": "topk", "compress_ratio": 0.02}

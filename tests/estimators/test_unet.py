@@ -10,6 +10,7 @@ from gradwire.estimators.unet.model_fn import UNet_v1
 from gradwire.models.segmentation_metrics import THRESHOLDS
 from tests.models import oracles
 from tests.models.graphs import evaluate, quick_config, started_session
+from tests.shortcuts import small_unet
 
 PARAMS = {
     "debug_verbosity": 0,
@@ -142,6 +143,7 @@ def test_fp16_with_loss_scaling_trains_float32_weights():
     assert losses[-1] < losses[0]
 
 
+@small_unet
 def test_all_three_modes_in_a_plain_estimator(tmp_path):
     def labelled():
         return tf.data.Dataset.from_tensor_slices(((IMAGES, MASKS), LABELS)).batch(2)

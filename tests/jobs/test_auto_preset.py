@@ -32,12 +32,12 @@ def rows_of(path):
         return {row["file"]: row for row in csv.DictReader(file)}
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)
 @shallow_resnet
 def test_classes_are_learnt_and_every_command_applies_the_chosen_point(shared_dir):
     data, job, out = (shared_dir / name for name in ("data", "job", "out"))
     on_first(lambda: sets.write_coco_splits(data))
-    flags = ("--data", data, "--model-dir", job, "--batch-size", 4, "--steps", 150)
+    flags = ("--data", data, "--model-dir", job, "--batch-size", 6, "--steps", 150)
     said = run(*SMALL, "encoder=none", "validation_share=0.2", "learning_rate=0.01", *flags)
     assert "input_channels=1: the images are grey" in said
     assert said.index("Missed defects") < said.index("False alarms") < said.index("dice_defective")

@@ -1,7 +1,9 @@
 """The best checkpoint, `--patience`, `--checkpoint`, and held-out metrics in TensorBoard."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -24,7 +26,7 @@ def kept_steps(folder):
     )
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)
 def test_the_best_is_kept_across_runs_and_serves_each_command(shared_dir):
     flags, job = write_model(shared_dir), shared_dir / "job"
     run(*flags, "--set", "count=200", "--steps", 3, "--evaluations", 3)
@@ -94,13 +96,14 @@ def test_a_stop_changes_neither_the_patience_nor_the_best(shared_dir, stopped_at
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("kept_bytes", [200, 1, None])
-def test_the_best_outlives_the_history(shared_dir, kept_bytes):
-    flags, job = write_model(shared_dir), shared_dir / "job"
-    run(*flags, "--set", "count=200", "--steps", 7, "--evaluations", 7)
-    if kept_bytes:
-        os.truncate(job / "history.json", kept_bytes)
-    else:
-        (job / "history.json").unlink()
-    run(*flags, "--steps", 9, "--evaluations", 9)
-    assert kept_steps(job) == [3, 7, 8, 9] and result_in(job)["best"]["step"] == 3
+def test_the_best_outlives_the_history(shared_dir):
+    flags = write_model(shared_dir)
+    run(*flags, "--set", "count=200", "--steps", 4, "--evaluations", 4)
+    for kept_bytes in (200, 1, None):
+        job = Path(shutil.copytree(shared_dir / "job", shared_dir / f"kept-{kept_bytes}"))
+        if kept_bytes:
+            os.truncate(job / "history.json", kept_bytes)
+        else:
+            (job / "history.json").unlink()
+        run(*flags[:2], "--model-dir", job, "--steps", 7, "--evaluations", 7)
+        assert kept_steps(job) == [3, 5, 6, 7] and result_in(job)["best"]["step"] == 3

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.estimators import catalog
 from gradwire.estimators.classifier.task import ClassifierTask
+from gradwire.gathering import shards
 from tests.cli.jobs import result_in
 from tests.graph_helpers import from_all_ranks
 from tests.jobs.commands import run
@@ -106,6 +108,19 @@ def test_it_trains_resumes_evaluates_predicts_and_exports(name, shared_dir):
         outputs, kinds = served(job / "export")
         assert all(len(each) == 3 and np.isfinite(each).all() for each in outputs.values())
         assert not [kind for kind in kinds if kind.startswith(("Horovod", "Gradwire", "PyFunc"))]
+    if name == "flow":
+        check_inversion_and_samples(job)
+
+
+def check_inversion_and_samples(job):
+    """The samples of two ranks are those of one."""
+    metrics = result_in(job)["metrics"]
+    assert 0 < metrics["bits_per_dim"] < 30 and metrics["inversion_error"] < 1e-3
+    run("sample", "--model-dir", job, "--count", 5, "--out", job / "2.png")
+    with mock.patch.multiple(shards, shard=list, unshard=list):
+        run("sample", "--model-dir", job, "--count", 5, "--out", job / "1.png")
+    one, two = (Image.open(job / f"{ranks}.png") for ranks in (1, 2))
+    assert one.tobytes() == two.tobytes() and len(set(one.getdata())) > 20
 
 
 @pytest.mark.ranks(1)

@@ -13,6 +13,9 @@ from tests.jobs import estimator_table as table
 from tests.jobs.commands import run
 from tests.jobs.test_fine_tuning import copy_without_checkpoint, on_first, saved_in
 
+# Outside of training, these build the graph of the case `plain`.
+SERVED_AS_PLAIN = ("own_optimizer", "own_count", "counted_in_branches", "two_optimizers")
+
 
 def write_start(folder):
     with tf.Graph().as_default(), tf.Session() as session:
@@ -75,6 +78,8 @@ def test_variables_metrics_predictions_and_signatures_agree(case, shared_dir):
         assert metrics.pop("global_step") == result_in(job)["steps"] == steps
         assert_agree(result_in(job)["metrics"], metrics)
 
+    if case in SERVED_AS_PLAIN:
+        return
     run("predict", *flags), run("export", *flags)
     with (job / "predictions/predictions.csv").open() as file:
         logits = [json.loads(row["logits"]) for row in csv.DictReader(file)]

@@ -69,7 +69,7 @@ def predicted(folder):
     return {user.lstrip("'"): [row for row in rows if row["user"] == user] for user in users}
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(1)
 def test_the_export_recommends_by_id_what_predict_does_without_the_ratings(shared_dir):
     ratings, job = shared_dir / "ratings.csv", shared_dir / "job"
     rated = write_ratings(ratings, USERS)

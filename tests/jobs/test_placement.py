@@ -58,7 +58,6 @@ def assert_fit_for_a_gpu(placed):
     "name, flags",
     [
         ("ncf", "--compressor topk"),
-        ("flow", "--compressor topk"),
         ("unet", "--compressor auto --loss-scale dynamic"),
         ("classifier", "--compressor topk+sign --sync updates"),
         ("classifier", "--compressor powersgd --preprocessors 1 --also-compute"),
@@ -76,3 +75,9 @@ def test_a_model_trains_and_evaluates_in_the_scope(name, flags, shared_dir):
     with placing_strictly() as placed, mock.patch.object(datasets, "call_with", in_the_scope):
         run(*words, "--model-dir", shared_dir / "job")
     assert_fit_for_a_gpu(placed)
+
+
+@pytest.mark.ranks(1)
+def test_a_flow_does_too(shared_dir):
+    """Its exchange is that of the others."""
+    test_a_model_trains_and_evaluates_in_the_scope("flow", "--compressor topk", shared_dir)

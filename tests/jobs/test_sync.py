@@ -2,33 +2,32 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from tests.cli.jobs import WAVES, result_in
 from tests.jobs.commands import run
+from tests.jobs.test_fine_tuning import copy_without_checkpoint
 
 pytestmark = pytest.mark.unoptimized
 
 
+def kernel_of(rank, checkpoint):
+    with np.load(f"{checkpoint}.rank-{rank}.npz") as part:
+        (place,) = [n for n, name in enumerate(part["names"]) if name.endswith("dense/kernel")]
+        return part[f"arr_{place}"]
+
+
 @pytest.mark.ranks(2)
 def test_compressed_averaging_resumes_exactly_across_its_change_to_sgd(shared_dir):
-    def train(folder, steps):
-        sync = ("--sync", "adaptive", "--set", "sync_every=2", "sync_change_step=8")
-        run(
-            *WAVES[:2],
-            *sync,
-            "--compressor",
-            "topk",
-            "--model-dir",
-            shared_dir / folder,
-            "--steps",
-            steps,
-        )
-        return result_in(shared_dir / folder)["weights_sha256"]
-
-    assert len(set(train("resumed", 6))) == 2
-    calm = train("calm", 10)
-    assert train("resumed", 10) == calm and len(set(calm)) == 1
+    calm, resumed = shared_dir / "calm", shared_dir / "resumed"
+    sync = ("--sync", "adaptive", "--set", "sync_every=2", "sync_change_step=8")
+    flags = (*WAVES[:2], *sync, "--compressor", "topk", "--steps", 10, "--checkpoint-every", 6)
+    run(*flags, "--model-dir", calm)
+    copy_without_checkpoint(10, calm, resumed)
+    assert not np.array_equal(*(kernel_of(rank, resumed / "model.ckpt-6") for rank in range(2)))
+    assert "Resuming" in run(*flags, "--model-dir", resumed)
+    assert result_in(resumed)["weights_sha256"] == result_in(calm)["weights_sha256"][:1] * 2
 
 
 @pytest.mark.ranks(2)

@@ -1,17 +1,12 @@
 """`train` and `sample` on the built-in models, in the tests' own ranks."""
 
-from unittest import mock
-
 import pytest
-from PIL import Image
 
 from gradwire.collectives.group import Group
 from gradwire.errors import TrainingError, UsageError
-from gradwire.gathering import shards
 from tests.cli.jobs import result_in
 from tests.graph_helpers import from_all_ranks
 from tests.jobs.commands import run, working_in
-from tests.jobs.test_conformance import FLOW
 from tests.jobs.test_job_folders import TINY, arrays, trained
 
 pytestmark = pytest.mark.unoptimized
@@ -56,16 +51,3 @@ def test_a_job_that_cannot_work_saves_nothing(shared_dir, flags, message):
         trained(shared_dir, *flags.split())
     assert not list(shared_dir.glob("job/model.ckpt*"))
     assert (shared_dir / "job").exists() == (error is TrainingError)
-
-
-@pytest.mark.ranks(2)
-def test_a_flow_inverts_and_its_samples_are_those_of_one_rank(shared_dir):
-    job = ("--model-dir", shared_dir / "job")
-    run("--model", "flow", "--compressor", "topk", "--steps", 2, *job, "--set", *FLOW.split())
-    metrics = result_in(shared_dir / "job")["metrics"]
-    assert 0 < metrics["bits_per_dim"] < 30 and metrics["inversion_error"] < 1e-3
-    run("sample", *job, "--count", 5, "--out", shared_dir / "2.png")
-    with mock.patch.multiple(shards, shard=list, unshard=list):
-        run("sample", *job, "--count", 5, "--out", shared_dir / "1.png")
-    one, two = (Image.open(shared_dir / f"{ranks}.png") for ranks in (1, 2))
-    assert one.tobytes() == two.tobytes() and len(set(one.getdata())) > 20

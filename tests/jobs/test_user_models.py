@@ -15,7 +15,7 @@ from gradwire.training import held_out, training_input
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import PLAIN, RECORDING, write_model
-from tests.jobs.test_fine_tuning import saved_in
+from tests.jobs.test_fine_tuning import copy_without_checkpoint, saved_in
 from tests.ranks import run_cli
 
 pytestmark = pytest.mark.unoptimized
@@ -73,16 +73,21 @@ def test_ranks_with_unequal_shares_end_together_and_epochs_repeat(shared_dir):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("replay_seconds", [120, 0])
-def test_a_shuffled_input_and_dropout_resume_exactly(shared_dir, replay_seconds):
+def test_a_shuffled_input_and_dropout_resume_exactly(shared_dir):
     dropout = ("reduce_mean(labels)", "reduce_mean(tf.nn.dropout(labels, rate=0.5))")
-    flags = write_model(shared_dir, RECORDING, SHUFFLED, dropout)
-    with mock.patch.object(training_input, "REPLAY_SECONDS", replay_seconds):
-        run(*flags, "--steps", 7), run(*flags, "--steps", 14)
-    for name, seed in (("whole", 0), ("other", 1)):
-        run(*flags[:2], "--model-dir", shared_dir / name, "--steps", 14, "--seed", seed)
-    job, whole, other = (weight_in(shared_dir / name) for name in ("job", "whole", "other"))
-    assert job == whole != other
+    model = write_model(shared_dir, RECORDING, SHUFFLED, dropout)[:2]
+
+    def train(name, *flags):
+        run(*model, "--model-dir", shared_dir / name, "--checkpoint-every", 7, *flags)
+        return weight_in(shared_dir / name)
+
+    whole = train("whole", "--steps", 14)
+    assert train("other", "--steps", 14, "--seed", 1) != whole
+    copy_without_checkpoint(14, shared_dir / "whole", shared_dir / "replayed")
+    assert train("replayed") == whole
+    with mock.patch.object(training_input, "REPLAY_SECONDS", 0):
+        train("restored", "--steps", 7)
+        assert train("restored", "--steps", 14) == whole
 
 
 @pytest.mark.ranks(1)

@@ -15,10 +15,10 @@ from tests.kungfu.simulation import RULES, SIZE, Problem, Simulation, assert_clo
 pytestmark = pytest.mark.ranks(3)
 
 
-@pytest.mark.parametrize("use_resource", [False, True])
 @pytest.mark.parametrize("name", RULES)
-def test_each_step_follows_the_rule(name, use_resource, ranks):
-    problem, expected = Problem(use_resource), Simulation(ranks)
+def test_each_step_follows_the_rule(name, ranks):
+    """Keras, below, has resource variables under every rule."""
+    problem, expected = Problem(use_resource=name == "every"), Simulation(ranks)
     optimizer, count = sim.distributed(name, momentum()), tf.train.get_or_create_global_step()
     train = optimizer.minimize(problem.loss, count)
     with started_session() as session:

@@ -109,6 +109,7 @@ def test_the_mixture_is_exact_far_into_its_tails():
     np.testing.assert_allclose(solved, x, rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.unoptimized
 def test_a_whole_flow_is_finite_on_saturated_pixels_and_comes_back():
     images = np.random.RandomState(0).randint(256, size=(16, 8, 8, 3)).astype(np.float32)
     saturated = np.stack([0 * images[0], 0 * images[0] + 255, 255 * (images[0] > 128)])

@@ -18,7 +18,7 @@ from tests.graph_helpers import (
 SGD = tf.train.GradientDescentOptimizer
 
 
-@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("compressor", ["none", "fp16", "topk"])
 def test_replicas_agree_after_every_step_and_learn(compressor):
     inputs = tf.placeholder(tf.float32, [32, 10])

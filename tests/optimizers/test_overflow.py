@@ -30,10 +30,20 @@ def with_loss_scale(kind, optimizer):
     return wrapper, wrapper.loss_scale
 
 
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("scaler_is", ["inside", "outside"])
+@pytest.mark.parametrize(
+    "kind, passes", [("dynamic", 2), ("fixed", 1), ("core", 1), ("contrib", 2)]
+)
+def test_all_ranks_skip_together(kind, scaler_is, passes, ranks):
+    test_the_rest_is_as_if_the_step_had_not_happened(kind, scaler_is, passes, ranks)
+
+
+@pytest.mark.ranks(1)
 @pytest.mark.parametrize("passes", [1, 2])
 @pytest.mark.parametrize("scaler_is", ["inside", "outside"])
 @pytest.mark.parametrize("kind", ["dynamic", "fixed", "core", "contrib"])
-def test_all_ranks_skip_and_the_rest_is_as_if_it_had_not_happened(kind, scaler_is, passes, ranks):
+def test_the_rest_is_as_if_the_step_had_not_happened(kind, scaler_is, passes, ranks):
     model = LinearLoss([(40,), (5, 6)])
     options = {"grace": topk(), "backward_passes_per_step": passes}
     if scaler_is == "inside":

@@ -18,16 +18,21 @@ from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import rows_per_block
 from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all, rows_of
 
+pytestmark = pytest.mark.unoptimized
+
 SHARED = ARRANGEMENTS[1:]
 
 
 def roles_to_try(ranks):
-    counts = {2: [1, 2], 3: [1, 2, 3], 4: [2], 5: [2, 3]}[ranks]
-    both = [(count, also) for count in counts for also in (False, True) if also or count < ranks]
-    return both if ranks < 5 else both[:3:2]
+    """Each a number of preprocessors, and whether they also compute."""
+    return {
+        2: [(1, False), (1, True), (2, True)],
+        3: [(1, False), (2, True), (2, False), (3, True)],
+        4: [(2, False), (3, False)],
+    }[ranks]
 
 
-@pytest.mark.ranks(2, 3, 5)
+@pytest.mark.ranks(2, 3, 4)
 @pytest.mark.parametrize("arch", SHARED)
 def test_the_stream_does_not_depend_on_the_arrangement(ranks, arch):
     for number, (count, also) in enumerate(roles_to_try(ranks)):

@@ -50,7 +50,7 @@ def stream(shards, shard):
     return [[row[1] for row in batch] for batch in batches]
 
 
-@pytest.mark.ranks(2, 3, 5)
+@pytest.mark.ranks(2, 4)
 def test_a_resumed_job_ends_on_the_same_weights_under_another_arrangement(ranks, shared_dir):
     count = 1 if ranks < 4 else 2
     with job(Echo(LENGTH), batch_size=BATCH, arch="scatter", num_pre=count) as pipeline:

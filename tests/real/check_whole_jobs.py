@@ -103,8 +103,8 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(tmp_pat
     result, row = result_in(tmp_path / "topk@0.01"), table_in(tmp_path)["topk@0.01"]
     assert result["weights_sha256"] == calm["weights_sha256"]
     assert float(row["accuracy"]) == calm["metrics"]["accuracy"]
-    wanted = 300 * calm["received_bytes_per_step"]
-    assert int(row["received_bytes"]) == pytest.approx(wanted, abs=300)
+    wanted = 200 * calm["received_bytes_per_step"]
+    assert int(row["received_bytes"]) == pytest.approx(wanted, abs=200)
     assert float(row["training_seconds"]) > 150 * result["step_seconds"]
     assert (tmp_path / "report.html").read_text().count("<circle") == 3 * 2 * 3
 

@@ -19,6 +19,8 @@ from tests.cli.jobs import result_in
 from tests.jobs.commands import run, working_in
 from tests.jobs.test_fine_tuning import on_first
 
+pytestmark = pytest.mark.unoptimized
+
 STORED = Path(__file__).parent
 # The models in each folder, and the flags that name its code or its data where they are now.
 FOLDERS = {
@@ -61,55 +63,57 @@ def resumed(model):
     return found
 
 
-def use(stored, work):
-    """Evaluates, exports and resumes a copy. Returns its folder, its scores and its arrays."""
+def assert_as_released(found, stored, model, is_served):
+    with np.load(STORED / (f"{stored}-{model}.npz" if model else f"{stored}.npz")) as expected:
+        keys = [key for key in expected if key.startswith(("served ", "recommended")) == is_served]
+        assert keys
+        for key in keys:
+            if expected[key].dtype.kind == "S":
+                np.testing.assert_array_equal(found[key], expected[key])
+            else:
+                # Processors differ in the last bits. A lost residual or slot shows far above.
+                np.testing.assert_allclose(found[key], expected[key], 1e-4, 1e-6, err_msg=key)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("stored", FOLDERS)
+def test_a_stored_directory_scores_and_serves_as_in_its_release(stored, shared_dir):
     (models, flags), (release, name) = FOLDERS[stored], stored.split("/")
-    folder = work / name
-    on_first(lambda: shutil.copytree(STORED / stored, folder))
-    opened = folder / models[-1] if name == "comparison" else folder
-    export = ("--out", work / "export" / opened.relative_to(folder))
+    shutil.copytree(STORED / stored, shared_dir / name)
+    part = models[-1] if name == "comparison" else ""
+    opened, export = ("--model-dir", shared_dir / name / part), shared_dir / "export"
     with working_in(STORED / release):
-        run("evaluate", *flags, "--model-dir", opened, "--out", work / "scores")
-        run("export", *flags * ("--model" in flags), "--model-dir", opened, *export)
-        command = "compare" if name == "comparison" else "train"
-        run(command, *flags, "--model-dir", folder, "--steps", 12)
-    arrays = {model: resumed(folder / model) for model in models}
-    for model in arrays:
-        if (work / "export" / model).exists():
-            arrays[model].update(served(work / "export" / model, 24 if "ids" in name else 40))
-    before = result_in(STORED / release / opened.relative_to(work))
-    return folder, (before, result_in(work / "scores")), arrays
+        run("evaluate", *flags, *opened, "--out", shared_dir / "scores")
+        run("export", *(flags if "--model" in flags else ()), *opened, "--out", export / part)
 
-
-def arrays_file(stored, model):
-    return STORED / (f"{stored}-{model}.npz" if model else f"{stored}.npz")
+    before = result_in(STORED / stored / part)["metrics"]
+    assert result_in(shared_dir / "scores")["metrics"] == pytest.approx(before, rel=1e-5)
+    for model in [part] if part else models:
+        found = served(export / model, 24 if "ids" in name else 40)
+        assert_as_released(found, stored, model, is_served=True)
 
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("stored", FOLDERS)
-@pytest.mark.unoptimized
-def test_a_stored_directory_does_what_its_release_did_with_it(stored, shared_dir):
-    folder, (before, scored), arrays = use(stored, shared_dir)
-    assert scored["metrics"] == pytest.approx(before["metrics"], rel=1e-5)
-    for model, found in arrays.items():
-        with np.load(arrays_file(stored, model)) as expected:
-            assert set(found) >= set(expected.files)
-            for key in expected.files:
-                if expected[key].dtype.kind == "S":
-                    np.testing.assert_array_equal(found[key], expected[key])
-                else:
-                    # Processors differ in the last bits. A lost residual or slot shows far above.
-                    np.testing.assert_allclose(found[key], expected[key], 1e-4, 1e-6, err_msg=key)
+def test_a_stored_directory_resumes_as_in_its_release(stored, shared_dir):
+    (models, flags), (release, name) = FOLDERS[stored], stored.split("/")
+    folder, command = shared_dir / name, "compare" if name == "comparison" else "train"
+    on_first(lambda: shutil.copytree(STORED / stored, folder))
+    with working_in(STORED / release):
+        run(command, *flags, "--model-dir", folder, "--steps", 12)
+
+    for model in models:
+        assert_as_released(resumed(folder / model), stored, model, is_served=False)
         result = result_in(folder / model)
         assert result["steps"] == 12
-        assert result["kernels"] == ("stock" if "6b66094" in stored else "onednn")
+        assert result["kernels"] == ("stock" if release == "6b66094" else "onednn")
         old, new = (
             json.loads((each / model / "history.json").read_text())["points"]
             for each in (STORED / stored, folder)
         )
         assert len(new) > len(old)
         assert all(one.items() <= other.items() for one, other in zip(old, new))
-    if "comparison" in stored:
+    if name == "comparison":
         with (folder / "compare.csv").open() as table:
             rows = [(row["compressor"], row["steps"]) for row in csv.DictReader(table)]
-        assert rows == [(model, "12") for model in arrays]
+        assert rows == [(model, "12") for model in models]
