@@ -14,16 +14,15 @@ from typing import Callable, Dict, Iterator, List, Optional, Sequence, Tuple, Ty
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.checkpoints import lock, own_variables, variables
+from gradwire.checkpoints import file_transfer, lock, own_variables, variables
 from gradwire.checkpoints.aliases import cause_of
-from gradwire.checkpoints.file_transfer import FileTransfer
 from gradwire.checkpoints.inputs import SaveableIterators, SavedInput
 from gradwire.checkpoints.own_variables import Values
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.host import allgather_value
 from gradwire.compression.engine.state import StateAccess
-from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.errors import DataError, GradwireError, GradwireWarning, UsageError
 from gradwire.files import StorageError
 from gradwire.rank_state import RankState
 from gradwire.runtime.environment import release_freed_memory
@@ -57,14 +56,12 @@ class Checkpointer:
             listeners: they run on rank 0.
         """
         Checkpointer.has_been_used = True
-        self.state = state
-        self.channel = HostChannel(group)
+        self.state, self.group = state, group
         self.is_told_to_stop = False
         """By a listener. All ranks know it once `save` returns."""
-        self._store, self._group, self._keep = Store(directory), group, keep
-        self._transfer = FileTransfer(self.channel)
-        self._shared = variables.SharedVariables(self.channel, state.positions, saver)
-        self._own = own_variables.OwnVariables(self.channel, state)
+        self._store, self._keep = Store(directory), keep
+        self._shared = variables.SharedVariables(group, state.positions, saver)
+        self._own = own_variables.OwnVariables(group, state)
         self._iterators = SaveableIterators()
         self._inputs = inputs or self._iterators
         self._slots = StateAccess(state)
@@ -89,29 +86,23 @@ class Checkpointer:
         """
         store = self._store
 
-        def look() -> Tuple[List[int], Optional[str], List[int], str]:
+        def look() -> Tuple[Store, List[int], Optional[str], List[int]]:
             self._lock = lock.acquire(store.directory)
-            return (
-                store.steps(),
-                store.plain_checkpoint(),
-                store.unfinished_steps(),
-                str(store.directory),
-            )
+            return store, store.steps(), store.plain_checkpoint(), store.unfinished_steps()
 
         self._shared.forget_positions(session)
-        steps, plain, unfinished, name = self._on_first(session, look)
-        self._first_store = Store(Path(name))
-        self._remote_ranks = self._transfer.remote_ranks(session, store.directory)
+        self._first_store, steps, plain, unfinished = self._on_first(look)
+        self._remote_ranks = file_transfer.remote_ranks(self.group, store.directory)
         own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
-            self._on_first(session, functools.partial(self._shared.restore, session, plain))
+            self._on_first(functools.partial(self._shared.restore, session, plain))
             if self._slots.names:
                 self._warn(f"{plain} holds no per-rank state, so residuals start from zero.")
         elif steps:
             own = self._restore_newest_whole(session, steps, unfinished)
         else:
             initialize()
-            self._on_first(session, load_first)
+            self._on_first(load_first)
         self._shared.broadcast(session)
         self._own.set(session, own)
         self._restored_values = own
@@ -139,7 +130,7 @@ class Checkpointer:
             listener.before_save(session, step)
         self._write(session, step, spared)
         answers = [bool(listener.after_save(session, step)) for listener in self._listeners]
-        self.is_told_to_stop |= any(self.channel.allgather(session, any(answers)))
+        self.is_told_to_stop |= any(allgather_value(self.group, any(answers)))
 
     def end(self, session: tf.Session, step: int) -> None:
         """After the last checkpoint."""
@@ -166,20 +157,20 @@ class Checkpointer:
         try:
             digests = self._write_parts(session, step, self._own.get(session, differing))
             with self._shared.agreed_on_place(session, step):
-                outdated = self._on_first(session, publish)
+                outdated = self._on_first(publish)
         except StorageError as error:
             # On a full disk, the pieces would take the room that the next run needs.
-            if self._group.rank == 0:
+            if self.group.rank == 0:
                 self._store.remove([step])
             raise StorageError(
                 f"{error} Step {step} is not saved, and earlier checkpoints are unharmed."
             ) from None
-        if self._group.rank == 0:
+        if self.group.rank == 0:
             self._store.remove(outdated)
         release_freed_memory()
 
     def _write_parts(self, session: tf.Session, step: int, own: Values) -> List[str]:
-        rank = self._group.rank
+        rank = self.group.rank
         with self._staging_store(self._remote_ranks) as store:
 
             def write() -> str:
@@ -188,10 +179,10 @@ class Checkpointer:
                 self._inputs.save(session, store.input_prefix(step, rank))
                 return digest
 
-            digests = self._on_all(session, write)
+            digests = self._on_all(write)
             if self._remote_ranks:
                 files = store.files_of(step, rank) if rank in self._remote_ranks else []
-                self._send_files(session, [(0, path) for path in files], store)
+                self._send_files([(0, path) for path in files], store)
         return digests
 
     def _restore_newest_whole(
@@ -211,7 +202,7 @@ class Checkpointer:
             for problem in problems:
                 self._warn(f"{problem}. Resuming from step {step} instead.")
             if problems:
-                self._on_first(session, functools.partial(self._store.fall_back_to, step))
+                self._on_first(functools.partial(self._store.fall_back_to, step))
             return own
         raise DataError(
             f"No checkpoint in {self._store.directory} is whole: {'; '.join(problems)}. "
@@ -221,13 +212,13 @@ class Checkpointer:
     def _restore_step(self, session: tf.Session, step: int) -> Values:
         """Returns this rank's own variables, which must wait until the others are broadcast."""
         store = self._store
-        manifest = Manifest(*self._on_first(session, lambda: store.read_manifest(step)))
+        manifest = self._on_first(lambda: store.read_manifest(step))
         prefix = store.prefix(step)
-        self._on_first(session, lambda: self._shared.restore(session, prefix, manifest.is_renamed))
-        is_same_size = len(manifest.part_digests) == self._group.size
-        values = (self._read_own_part if is_same_size else self._read_mean_part)(session, manifest)
+        self._on_first(lambda: self._shared.restore(session, prefix, manifest.is_renamed))
+        is_resized = len(manifest.part_digests) != self.group.size
+        values = self._read_mean(manifest) if is_resized else self._read_own_part(session, manifest)
         own = {name: values.pop(name) for name in list(values) if _is_variable(name)}
-        self._on_all(session, lambda: self._slots.set(session, values))
+        self._on_all(lambda: self._slots.set(session, values))
         unused = sorted(set(values) - set(self._slots.names))
         if unused:
             self._warn(
@@ -237,7 +228,7 @@ class Checkpointer:
         return own
 
     def _read_own_part(self, session: tf.Session, manifest: Manifest) -> Values:
-        rank, step = self._group.rank, manifest.step
+        rank, step = self.group.rank, manifest.step
         values: Values = {}
         with self._staging_store(self._remote_ranks) as store:
 
@@ -249,56 +240,54 @@ class Checkpointer:
             if self._remote_ranks:
                 receivers = self._remote_ranks if rank == 0 else []
                 files = [(to, path) for to in receivers for path in store.files_of(step, to)]
-                self._send_files(session, files, store)
-            self._on_all(session, read)
+                self._send_files(files, store)
+            self._on_all(read)
         return values
 
-    def _read_mean_part(self, session: tf.Session, manifest: Manifest) -> Values:
+    def _read_mean(self, manifest: Manifest) -> Values:
         """At another number of ranks each gets the mean, so the update still owed is the same."""
-        everyone, step = list(range(self._group.size)), manifest.step
+        everyone, step = list(range(self.group.size)), manifest.step
         with self._staging_store(everyone) as store:
             digest = self._on_first(
-                session, lambda: store.write_part(step, 0, _mean_of_parts(self._store, manifest))
+                lambda: store.write_part(step, 0, _mean_of_parts(self._store, manifest))
             )
             files = [(to, path) for to in everyone[1:] for path in store.files_of(step, 0)]
-            self._send_files(session, files, store)
+            self._send_files(files, store)
             return store.read_part(Manifest(step, [digest]), 0)
 
     @contextlib.contextmanager
     def _staging_store(self, temporary_on: List[int]) -> Iterator[Store]:
-        if self._group.rank in temporary_on:
+        if self.group.rank in temporary_on:
             with tempfile.TemporaryDirectory(prefix="gradwire-") as folder:
                 yield Store(Path(folder))
         else:
             yield self._store
 
-    def _send_files(self, session: tf.Session, files: List[Tuple[int, Path]], into: Store) -> None:
-        self._on_all(session, lambda: self._transfer.send(session, files, into.directory))
+    def _send_files(self, files: List[Tuple[int, Path]], into: Store) -> None:
+        self._on_all(lambda: file_transfer.send(self.group, files, into.directory))
 
-    def _on_all(self, session: tf.Session, action: Callable[[], T]) -> List[T]:
+    def _on_all(self, action: Callable[[], T]) -> List[T]:
         """Every rank's result of `action`. If it fails on one rank, it raises on all."""
-        outcome: List[object]
         try:
-            outcome = [None, action()]
+            result: object = action()
         except _SHARED_ERRORS as error:
-            outcome = [[isinstance(error, kind) for kind in _SHARED_ERRORS].index(True), str(error)]
+            result = next(kind(str(error)) for kind in _SHARED_ERRORS if isinstance(error, kind))
         except (OSError, tf.errors.OpError) as error:
-            is_remote = self._group.rank in self._remote_ranks
+            is_remote = self.group.rank in self._remote_ranks
             where = tempfile.gettempdir() if is_remote else self._store.directory
-            message = f"Rank {self._group.rank} cannot use {where}: {cause_of(error)}."
-            outcome = [_SHARED_ERRORS.index(StorageError), message]
-        outcomes = self.channel.allgather(session, outcome)
-        for kind, message in outcomes:
-            if kind is not None:
-                raise _SHARED_ERRORS[kind](message)
-        return [result for _, result in outcomes]
+            result = StorageError(f"Rank {self.group.rank} cannot use {where}: {cause_of(error)}.")
+        results = allgather_value(self.group, result)
+        for each in results:
+            if isinstance(each, GradwireError):
+                raise each
+        return cast(List[T], results)
 
-    def _on_first(self, session: tf.Session, action: Callable[[], T]) -> T:
-        results = self._on_all(session, lambda: action() if self._group.rank == 0 else None)
+    def _on_first(self, action: Callable[[], T]) -> T:
+        results = self._on_all(lambda: action() if self.group.rank == 0 else None)
         return cast(T, results[0])
 
     def _warn(self, message: str) -> None:
-        if self._group.rank == 0:
+        if self.group.rank == 0:
             warnings.warn(message, GradwireWarning, stacklevel=2)
 
 

@@ -22,6 +22,7 @@ from gradwire.checkpoints.store import member_directory
 from gradwire.checkpoints.variables import saver_of
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
@@ -131,7 +132,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         with self._held:
             step = self._stopper.finish(int(session.run(self._global_step)))
             self._checkpointer.release()
-            if any(self._checkpointer.channel.allgather(session, leaving.is_asked_to_stop())):
+            if any(allgather_value(Group(), leaving.is_asked_to_stop())):
                 leaving.exit_after_stop(step, speaks=Group().rank == 0)
 
     def _is_finished(self, step: int) -> bool:

@@ -7,7 +7,8 @@ from typing import ContextManager, Dict, Iterable, Iterator, List, Optional, Seq
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
 from gradwire.graphs import load_all
 from gradwire.rank_state import RankState
 
@@ -25,8 +26,8 @@ class OwnVariables:
     Any other may follow its rank's examples, as a moving average does, which only its values tell.
     """
 
-    def __init__(self, channel: HostChannel, state: RankState) -> None:
-        self._channel = channel
+    def __init__(self, group: Group, state: RankState) -> None:
+        self._group = group
         step = tf.train.get_global_step()
         self._variables = {
             PREFIX + each.op.name: each
@@ -51,11 +52,11 @@ class OwnVariables:
         All ranks call it.
         """
         keys = sorted(set(self._variables).difference(self._by_design))
-        if self._channel.group.size == 1 or not keys:
+        if self._group.size == 1 or not keys:
             return {}
         values = session.run([self._variables[key] for key in keys])
         mine = [zlib.crc32(np.ascontiguousarray(value).data) for value in values]
-        sums = np.array(self._channel.allgather(session, mine))
+        sums = np.array(allgather_value(self._group, mine))
         differs = (sums != sums[0]).T
         return {key: np.flatnonzero(row).tolist() for key, row in zip(keys, differs) if row.any()}
 
@@ -93,7 +94,7 @@ class OwnVariables:
         totals = dict.fromkeys(keys, np.float64(0))
         for part in parts:
             totals = {key: totals[key] + part[key].astype(np.float64) for key in keys}
-        means = [totals[key] / self._channel.group.size for key in keys]
+        means = [totals[key] / self._group.size for key in keys]
         return holding(session, [self._variables[key] for key in keys], means)
 
 

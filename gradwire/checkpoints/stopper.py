@@ -11,9 +11,11 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.collectives import stop_vote
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.host import allgather_value
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.runtime import leaving
+
+_PACING = "gradwire_pacing"
 
 
 class Stopper:
@@ -45,7 +47,7 @@ class Stopper:
         if self._is_due(step):
             self._save(step)
             # The ranks have met anyway. And a stop may have cut the scoring of this step short.
-            asked = self._checkpointer.channel.allgather(self._session, leaving.is_asked_to_stop())
+            asked = allgather_value(self._checkpointer.group, leaving.is_asked_to_stop())
             if any(asked) or self._checkpointer.is_told_to_stop:
                 return True
         return has_heard_notice or self._stops_alone(step)
@@ -70,7 +72,7 @@ class Stopper:
         if self._notice_step is None:
             self._notice_step = step
             self._session.run(self._give_notice)
-        is_alone = self._checkpointer.channel.group.size == 1
+        is_alone = self._checkpointer.group.size == 1
         has_no_vote = self._vote is not None and not self._vote.is_cast
         return is_alone or has_no_vote or step > self._notice_step
 
@@ -101,12 +103,7 @@ class _AsynchronousStopper(Stopper):
     A checkpoint has the step of the slowest rank, and all resume there.
     """
 
-    def __init__(
-        self, checkpointer: Checkpointer, save_steps: int, vote: Optional[StopVote]
-    ) -> None:
-        super().__init__(checkpointer, save_steps, vote)
-        self._channel = HostChannel(checkpointer.channel.group, "gradwire_pacing")
-        self._round: Optional["Future[List[_Report]]"] = None
+    _round: Optional["Future[List[_Report]]"] = None
 
     def after_step(self, step: int, has_heard_notice: bool) -> bool:
         if self._round is None:
@@ -133,7 +130,7 @@ class _AsynchronousStopper(Stopper):
 
         def gather() -> None:
             try:
-                future.set_result(self._channel.allgather(self._session, mine))
+                future.set_result(allgather_value(self._checkpointer.group, mine, _PACING))
             except BaseException as error:
                 future.set_exception(error)
 
@@ -143,10 +140,10 @@ class _AsynchronousStopper(Stopper):
 
     def _conclude(self, step: int) -> List[_Report]:
         assert self._round is not None
-        reports = [_Report(*fields) for fields in self._round.result()]
+        reports = self._round.result()
         self._round = None
         slowest = min((each.step for each in reports if not each.has_left), default=self._since)
         if self._is_due(slowest):
-            now = self._channel.allgather(self._session, step)
+            now = allgather_value(self._checkpointer.group, step)
             self._save(min(at for at, each in zip(now, reports) if not each.has_left))
         return reports

@@ -26,7 +26,8 @@ from gradwire import compat
 from gradwire.checkpoints.aliases import cause_of, directory_alias, prefix_alias
 from gradwire.checkpoints.own_variables import PREFIX, holding
 from gradwire.checkpoints.store import DamagedCheckpoint
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
 from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
@@ -78,13 +79,10 @@ class SharedVariables:
     """The variables that all ranks hold alike. Rank 0 saves and restores them."""
 
     def __init__(
-        self,
-        channel: HostChannel,
-        positions: Sequence[tf.Variable],
-        saver: Optional[tf.train.Saver] = None,
+        self, group: Group, positions: Sequence[tf.Variable], saver: Optional[tf.train.Saver]
     ) -> None:
         """They are saved under the names that the model's own `saver` gives them."""
-        self._channel = channel
+        self._group = group
         self.names = _renamed_by(saver)
         self._positions = list(positions)
         self._step = tf.train.get_global_step()
@@ -98,7 +96,7 @@ class SharedVariables:
         self._renaming_saver = Saveables(self._model + others, self.names) if self.names else None
         self._own_savers = [Saveables([variable]) for variable in self._own]
         self._variables, self._broadcast = variables, tf.no_op()
-        if channel.group.size > 1:
+        if group.size > 1:
             with tf.name_scope(None), tf.name_scope("gradwire_restore"):
                 self._broadcast = hvd.broadcast_variables(variables, 0)
 
@@ -118,12 +116,12 @@ class SharedVariables:
 
         The `own` variables may differ, and the caller sets them again.
         """
-        if self._channel.group.size > 1:
+        if self._group.size > 1:
             digest = hashlib.sha256()
             shared = [each for each in self._variables if PREFIX + each.op.name not in own]
             for value in session.run(shared):
                 digest.update(np.ascontiguousarray(value).tobytes())
-            if len(set(self._channel.allgather(session, digest.hexdigest()))) > 1:
+            if len(set(allgather_value(self._group, digest.hexdigest()))) > 1:
                 session.run(self._broadcast)
 
     def forget_positions(self, session: tf.Session) -> None:
@@ -137,7 +135,7 @@ class SharedVariables:
         places: List[int] = []
         if self._positions:
             mine = [int(position) for position in session.run(self._positions)]
-            places = [min(each) for each in zip(*self._channel.allgather(session, mine))]
+            places = [min(each) for each in zip(*allgather_value(self._group, mine))]
         if self._step is None:
             return holding(session, self._positions, places)
         return holding(session, [*self._positions, self._step], [*places, step])

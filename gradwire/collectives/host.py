@@ -1,9 +1,8 @@
-"""Collectives on Python values, which add no op to the graph when they are called."""
+"""Collectives on Python values. They have graphs of their own, so the caller's may be finalised."""
 
-import json
+import io
 import pickle
-import struct
-from typing import Any, Callable, Dict, List, Sequence, Tuple, TypeVar
+from typing import Any, Callable, Dict, List, Tuple, TypeVar
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -14,81 +13,65 @@ from gradwire.graphs import host_only
 
 MAX_BYTES = 2**31 - 1  # MPI counts in a C int.
 
+# A larger value travels in a second collective, once the ranks know that all of theirs fit.
+_SMALL_BYTES = 1 << 16
+
 T = TypeVar("T")
 
-_LENGTH = struct.Struct("<Q")
-_Gather = Callable[[np.ndarray], np.ndarray]
-_gathers: Dict[Tuple[int, int], _Gather] = {}
+
+def on_vectors(collective: Callable[..., tf.Tensor], *dtypes: tf.DType) -> Callable[..., Any]:
+    """Builds `collective` once, as a function of NumPy vectors of these types.
+
+    It has a thread of its own, since the process's may all be held by ops that wait for the caller.
+    """
+    config = host_only(use_per_session_threads=True, inter_op_parallelism_threads=1)
+    with tf.Graph().as_default():
+        inputs = [tf.placeholder(dtype, [None]) for dtype in dtypes]
+        result, session = collective(*inputs), tf.Session(config=config)
+    return lambda *vectors: session.run(result, dict(zip(inputs, vectors)))
 
 
 class HostChannel:
-    """Built with the graph, and used through any session on it. All ranks call in one order."""
+    """What `allgather_value` keeps for each group and name."""
 
-    def __init__(self, group: Group, name: str = "gradwire_host") -> None:
-        """Channels that are used at the same time, by different threads, need different names."""
-        self.group = group
-        with tf.name_scope("gradwire_host"):
-            self._bytes = tf.placeholder(tf.uint8, [None])
-            self._all_bytes = group.allgather(self._bytes, f"{name}_bytes")
-            self._numbers = tf.placeholder(tf.float64, [None])
-            self._sum = group.sum(self._numbers, f"{name}_numbers")
+    def __init__(self, group: Group, name: str) -> None:
+        self._size = group.size
+        if group.size > 1:
+            self._gather = on_vectors(lambda mine: group.allgather(mine, name), tf.uint8)
 
-    def allgather(self, session: tf.Session, value: object) -> List[Any]:
-        """Every rank's value, in rank order. Values travel as JSON, so tuples arrive as lists."""
-        text = json.dumps(value).encode()
-        framed = np.frombuffer(_LENGTH.pack(len(text)) + text, np.uint8)
-        gathered = session.run(self._all_bytes, {self._bytes: framed}).tobytes()
-        values, offset = [], 0
-        while offset < len(gathered):
-            start = offset + _LENGTH.size
-            offset = start + _LENGTH.unpack_from(gathered, offset)[0]
-            values.append(json.loads(gathered[start:offset]))
-        return values
+    def allgather(self, value: T) -> List[T]:
+        try:
+            content, fault = pickle.dumps(value, pickle.HIGHEST_PROTOCOL), None
+        except Exception as error:
+            content, fault = b"", repr(error)
+        mine = len(content), fault, content if len(content) <= _SMALL_BYTES else None
+        sizes, faults, contents = zip(*self._gather_pickles(pickle.dumps(mine)))
+        if sum(sizes) > MAX_BYTES:
+            raise UsageError(
+                f"The ranks' values take {sum(sizes):,} bytes together, and one gather holds "
+                f"{MAX_BYTES:,}. Gather them in parts."
+            )
+        for rank, fault in enumerate(faults):
+            if fault:
+                raise UsageError(f"Rank {rank}'s value cannot be pickled: {fault}.")
+        if None in contents:
+            return self._gather_pickles(content)
+        return list(map(pickle.loads, contents))
 
-    def mean(self, session: tf.Session, values: np.ndarray) -> np.ndarray:
-        """The mean over ranks, in float64."""
-        total: np.ndarray = session.run(self._sum, {self._numbers: values.ravel()})
-        return total.reshape(values.shape) / self.group.size
-
-
-def allgather_numbers(group: Group, numbers: Sequence[int]) -> np.ndarray:
-    """A row for each rank, in one collective. All give equally many."""
-    return _gather_of(group)(np.array(numbers, np.int64)).view(np.int64).reshape(group.size, -1)
+    def _gather_pickles(self, mine: bytes) -> List[Any]:
+        stream = io.BytesIO(self._gather(np.frombuffer(mine, np.uint8)) if self._size > 1 else mine)
+        return [pickle.load(stream) for _ in range(self._size)]
 
 
-def allgather_value(group: Group, value: T) -> List[T]:
-    """Every rank's value, in rank order, for a caller that has no session of its own at hand.
+_channels: Dict[Tuple[int, int, str], HostChannel] = {}
 
-    It goes through a graph of its own. A value that cannot be pickled is an error on all ranks.
+
+def allgather_value(group: Group, value: T, name: str = "gradwire_gathering") -> List[T]:
+    """Every rank's value, in rank order. One that cannot be pickled is an error on all ranks.
+
+    All ranks call it in one order. Threads that may call it at the same time need different names.
     """
-    try:
-        content, fault = pickle.dumps(value, pickle.HIGHEST_PROTOCOL), False
-    except Exception as error:
-        content, fault = repr(error).encode(), True
-    sizes, faults = allgather_numbers(group, [len(content), fault]).T
-    if sizes.sum() > MAX_BYTES:
-        raise UsageError(
-            f"The ranks' values take {sizes.sum():,} bytes together, and one gather holds "
-            f"{MAX_BYTES:,}. Gather them in parts."
-        )
-    parts = np.split(_gather_of(group)(np.frombuffer(content, np.uint8)), np.cumsum(sizes)[:-1])
-    if faults.any():
-        rank = faults.argmax()
-        raise UsageError(
-            f"Rank {rank}'s value cannot be pickled: {parts[rank].tobytes().decode()}."
-        )
-    return [pickle.loads(part) for part in parts]
-
-
-def _gather_of(group: Group) -> _Gather:
-    """Takes any array, and returns the bytes of all ranks' arrays."""
-    if group.size == 1:
-        return lambda values: values.view(np.uint8)
-    key = group.process_set.process_set_id, group.size
-    if key not in _gathers:
-        with tf.Graph().as_default():
-            mine = tf.placeholder(tf.uint8, [None])
-            gathered = group.allgather(mine, "gradwire_gathering")
-            session = tf.Session(config=host_only())
-        _gathers[key] = lambda values: session.run(gathered, {mine: values.view(np.uint8)})
-    return _gathers[key]
+    key = group.process_set.process_set_id, group.size, name
+    if key not in _channels:
+        _channels[key] = HostChannel(group, name)
+    return _channels[key].allgather(value)

@@ -17,7 +17,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops, compat
 from gradwire.collectives.group import Group, collective_name
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.host import allgather_value
 from gradwire.graphs import BRANCH, HOST, downstream, op_of, upstream
 
 Ops = Set[tf.Operation]
@@ -66,13 +66,12 @@ class StopVote:
             self.has_heard_notice = cc_ops.load().gradwire_read(0.0, _NOTICE_HEARD) > 0
             for collectives in list(self._collectives_by_run()):
                 self._add_vote(collectives)
-        self._channel = HostChannel(self._group)
 
     def start(self, session: tf.Session) -> None:
         """Finds the votes that all ranks have. One that only some have is never cast."""
         if session is not self._session:
             self._session = session
-            names = self._channel.allgather(session, list(self._answers))
+            names = allgather_value(self._group, list(self._answers))
             self._shared = sorted(set(self._answers).intersection(*names))
 
     @property

@@ -3,18 +3,14 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import Iterator, List, NamedTuple, Optional, Tuple
-
-import tensorflow.compat.v1 as tf
+from typing import Iterator, NamedTuple, Optional
 
 from gradwire import ownership
-from gradwire.checkpoints import lock
-from gradwire.checkpoints.file_transfer import FileTransfer
+from gradwire.checkpoints import file_transfer, lock
 from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel, allgather_value
+from gradwire.collectives.host import allgather_value
 from gradwire.errors import UsageError
-from gradwire.graphs import session_config
 from gradwire.jobs import record, stored
 from gradwire.jobs.console import LOG_NAME
 from gradwire.jobs.ensemble import Ensemble
@@ -100,8 +96,7 @@ def save(model_dir: Path, spec: JobSpec, ensemble: Optional[Ensemble]) -> None:
 
 def require_shared(model_dir: Path) -> None:
     """All ranks call it."""
-    with _transfer(Group.of_all_ranks()) as (transfer, session):
-        outsiders = transfer.remote_ranks(session, model_dir)
+    outsiders = file_transfer.remote_ranks(Group.of_all_ranks(), model_dir)
     if outsiders:
         raise UsageError(
             f"Each member of an ensemble writes to {model_dir} by itself, and rank {outsiders[0]} "
@@ -113,18 +108,10 @@ def require_shared(model_dir: Path) -> None:
 def with_weights(model_dir: Path, step: int) -> Iterator[Path]:
     """A directory in which this compute rank can read the variables of `step`."""
     group = Group.of_compute_ranks()
+    outsiders = file_transfer.remote_ranks(group, model_dir)
+    files = Store(model_dir).model_files(step) if group.rank == 0 else []
     with contextlib.ExitStack() as stack:
-        with _transfer(group) as (transfer, session):
-            outsiders: List[int] = transfer.remote_ranks(session, model_dir)
-            files = Store(model_dir).model_files(step) if group.rank == 0 else []
-            if group.rank in outsiders:
-                scratch = tempfile.TemporaryDirectory(prefix="gradwire-")
-                model_dir = Path(stack.enter_context(scratch))
-            transfer.send(session, [(to, path) for to in outsiders for path in files], model_dir)
+        if group.rank in outsiders:
+            model_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwire-")))
+        file_transfer.send(group, [(to, path) for to in outsiders for path in files], model_dir)
         yield model_dir
-
-
-@contextlib.contextmanager
-def _transfer(group: Group) -> Iterator[Tuple[FileTransfer, tf.Session]]:
-    with tf.Graph().as_default(), tf.Session(config=session_config()) as session:
-        yield FileTransfer(HostChannel(group)), session

@@ -10,8 +10,7 @@ from gradwire import arguments, compat
 from gradwire.checkpoints.own_variables import holding
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel
-from gradwire.graphs import host_only
+from gradwire.collectives.host import on_vectors
 from gradwire.keras import callbacks
 from gradwire.kungfu.cluster import start
 from gradwire.optimizers.rules.starting import broadcast_and_start
@@ -107,9 +106,11 @@ def mean_model(
     if variables is None:
         variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     floats = sorted((each for each in variables if each.dtype.is_floating), key=lambda v: v.name)
-    own = session.run(floats)
-    with tf.Graph().as_default(), tf.Session(config=host_only()) as private:
-        channel = HostChannel(Group(), "gradwire_mean_model")
-        means = [channel.mean(private, value).astype(value.dtype) for value in own]
+    group = Group()
+    add_up = on_vectors(lambda mine: group.sum(mine, "gradwire_mean_model"), tf.float64)
+    means = [
+        (add_up(own.ravel()).reshape(own.shape) / group.size).astype(own.dtype)
+        for own in session.run(floats)
+    ]
     with holding(session, floats, means):
         yield

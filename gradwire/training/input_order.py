@@ -19,7 +19,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import allgather_numbers, allgather_value
+from gradwire.collectives.host import allgather_value
 from gradwire.graphs import downstream, recording_ops
 from gradwire.models.randomness import GENERATORS
 from gradwire.training import datasets
@@ -121,11 +121,10 @@ def dealt(
     while True:
         window = [next(batches, None) for _ in range(group.size)]
         checked = [each if group.rank in (0, place) else None for place, each in enumerate(window)]
-        rows = allgather_numbers(group, [False, *map(digest, checked)])
-        has_left, digests = rows[:, 0].any(), rows[:, 1:]
-        if has_left or digests[0, 0] == _NO_BATCH:
+        rows = allgather_value(group, list(map(digest, checked)))
+        if not all(rows) or rows[0][0] == _NO_BATCH:
             return
-        lacking = np.flatnonzero(digests[0] != digests.diagonal()).tolist()
+        lacking = [rank for rank, row in enumerate(rows) if row[rank] != rows[0][rank]]
         if lacking:
             on_sending()
             mine = {rank: window[rank] for rank in lacking} if group.rank == 0 else {}
@@ -134,7 +133,7 @@ def dealt(
 
 
 def leave(group: Group) -> None:
-    allgather_numbers(group, [True, *[_NO_BATCH] * group.size])
+    allgather_value(group, [])
 
 
 def digest(batch: Optional[Batch]) -> int:

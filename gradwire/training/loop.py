@@ -5,7 +5,6 @@ early return and checkpoints each see one rank only.
 """
 
 import array
-import functools
 import hashlib
 import statistics
 import time
@@ -19,6 +18,7 @@ from gradwire.cc_ops.kernel_choice import Kernels, using
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.stopper import stopper_for
 from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
 from gradwire.errors import GradwireWarning, TrainingError
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
@@ -32,6 +32,7 @@ from gradwire.training.model_hooks import ModelHooks, RestoringScaffold
 from gradwire.training.step_profile import StepProfile
 from gradwire.training.task import Task, TaskData
 from gradwire.training.train_op import divergence_in
+from gradwire.training.training_input import Counts
 
 _POINTS_PER_JOB = 200
 _SUMMARY_STEPS = 100
@@ -99,9 +100,7 @@ class _RankSummary(NamedTuple):
     weights_sha256: str
     wait_share: Optional[float]
     ending: int
-    read: int
-    skipped: int
-    bad_records: List[int]
+    counts: Counts
 
 
 class _Loop:
@@ -283,20 +282,16 @@ class _Loop:
         for value in self._session.run(self._graph.weights):
             digest.update(value.tobytes())
         ending = Ending.FINISHED if self._is_finished_at(self._step) else self._ending
-        counts = self._input.counts
         mine = _RankSummary(
             weights_sha256=digest.hexdigest(),
             wait_share=self._waited / self._timed if self._timed else None,
             ending=(ending or Ending.INTERRUPTED).value,
-            read=counts.read,
-            skipped=counts.skipped,
-            bad_records=sorted(counts.bad_records),
+            counts=self._input.counts,
         )
-        allgather = functools.partial(self._checkpointer.channel.allgather, self._session)
-        ranks = [_RankSummary(*one) for one in allgather(mine)]
+        ranks = allgather_value(self._group, mine)
         shares = [one.wait_share for one in ranks if one.wait_share is not None]
         ending = Ending(max(one.ending for one in ranks))
-        breakdown = self._profile.conclude(allgather, self._plan.trace_file)
+        breakdown = self._profile.conclude(self._group, self._plan.trace_file)
         is_long = ending is Ending.FINISHED and saved_step - first_step >= FEWEST_STEPS
         has_layers = is_long and self._group.rank == 0
         return TrainingSummary(
@@ -304,13 +299,13 @@ class _Loop:
             steps=saved_step,
             ending=ending,
             skipped_steps=int(self._session.run(self._graph.skipped_steps)),
-            dropped_examples=counts.dropped,
+            dropped_examples=mine.counts.dropped,
             step_seconds=statistics.median(self._seconds) if self._seconds else None,
             weights_sha256=[one.weights_sha256 for one in ranks],
             input_wait_share=max(shares) if len(shares) == len(ranks) else None,
-            skipped_records=len({record for one in ranks for record in one.bad_records}),
-            skipped_examples=sum(one.skipped for one in ranks),
-            read_examples=sum(one.read for one in ranks),
+            skipped_records=len({record for one in ranks for record in one.counts.bad_records}),
+            skipped_examples=sum(one.counts.skipped for one in ranks),
+            read_examples=sum(one.counts.read for one in ranks),
             step_breakdown=breakdown,
             layers=self._layers.measure(self._session, self._feeds) if has_layers else (),
         )

@@ -6,11 +6,12 @@ import json
 import re
 import statistics
 from pathlib import Path
-from typing import Any, Callable, Counter, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Counter, Dict, List, NamedTuple, Optional, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value
 from gradwire.files import write_text
 from gradwire.graphs import downstream
 
@@ -70,15 +71,14 @@ class StepProfile:
         turn, place = divmod(steps_taken - _FIRST_STEP, _STEPS_BETWEEN)
         return place // self._window if 0 <= turn < _WINDOWS else None
 
-    def conclude(
-        self, allgather: Callable[[Any], List[Any]], trace_file: Optional[Path]
-    ) -> Dict[str, float]:
+    def conclude(self, group: Group, trace_file: Optional[Path]) -> Dict[str, float]:
         """The mean seconds of each phase, over the traced steps and the ranks. All call it."""
         phase_of = _Phases(self._graph)
         if trace_file is not None:
             shown = self._traces[: self._window]
-            by_rank = allgather([span for trace in shown for span in _spans_in(trace, phase_of)])
-            if Group().rank == 0 and shown:
+            mine = [span for trace in shown for span in _spans_in(trace, phase_of)]
+            by_rank = allgather_value(group, mine)
+            if group.rank == 0 and shown:
                 _write_trace(trace_file, by_rank)
         # During the first window, the input's queues are still filling.
         first = self._window if len(self._plain_seconds) > self._window else 0
@@ -88,7 +88,7 @@ class StepProfile:
         phases = list(map(seconds_by_phase, steps, traced))
         for each in phases:
             each["compute"] = max(0, each["compute"] - cost)
-        return breakdown(allgather(phases))
+        return breakdown(allgather_value(group, phases))
 
 
 def seconds_by_phase(spans: Sequence[Span], step_seconds: float) -> Dict[str, float]:
@@ -149,14 +149,14 @@ def _spans_in(trace: tf.RunMetadata, phase_of: _Phases) -> List[Span]:
     ]
 
 
-def _write_trace(path: Path, by_rank: Sequence[Sequence[Sequence[Any]]]) -> None:
+def _write_trace(path: Path, by_rank: Sequence[Sequence[Span]]) -> None:
     """In Chrome's trace format. Ops that wait overlap others, so each gets a lane of its own."""
     events: List[Dict[str, Any]] = []
-    zero = min((span[0] for spans in by_rank for span in spans), default=0)
+    zero = min((span.start for spans in by_rank for span in spans), default=0)
     for rank, spans in enumerate(by_rank):
         lanes: Dict[str, int] = {}
         threads: Dict[int, int] = {}
-        for span in (Span(*each) for each in spans):
+        for span in spans:
             node, _, kind = span.name.partition(" = ")
             lane = f"thread {threads.setdefault(span.thread, len(threads))}"
             lane = f"{span.phase}: {node}" if span.phase in ("input", "exchange") else lane

@@ -1,16 +1,15 @@
 """Short training runs under any split. All ranks take part in each, and get the same figures."""
 
-import contextlib
 import math
 import time
-from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Any, Callable, List, NamedTuple, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL, EXCHANGES, Group
-from gradwire.collectives.host import HostChannel, allgather_value
-from gradwire.graphs import upstream
+from gradwire.collectives.host import allgather_value
+from gradwire.graphs import op_of, upstream
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.source import ExampleSource
@@ -48,14 +47,11 @@ def run_trial(workload: Workload, split: Split, seconds: float, idle_ranks: int 
     if idle_ranks:
         roles.assign(roles.Roles(split.compute_ranks, split.is_ensemble))
     feed = Feed(workload.source, workload.order._replace(epochs=None), split, workload.options)
-    mine = None
-    if feed.computes:
-        mine = _time_steps(workload, feed, seconds)
-        feed.close()
-    else:
+    mine = _time_steps(workload, feed, seconds) if feed.computes else None
+    if not feed.computes:
         distributor.serve_all()
-        feed.close()
-    trials = [Trial(*one) for one in allgather_value(Group.of_all_ranks(), mine) if one]
+    feed.close()
+    trials = [trial for trial in allgather_value(Group.of_all_ranks(), mine) if trial]
     roles.release()
     return trials[0]._replace(
         step_seconds=max(trial.step_seconds for trial in trials),
@@ -64,45 +60,38 @@ def run_trial(workload: Workload, split: Split, seconds: float, idle_ranks: int 
 
 
 def _time_steps(workload: Workload, feed: Feed, seconds: float) -> Trial:
-    with _session_for(workload, feed) as (step, channel, payload):
-        step()
-        warm_up: List[float] = []
-        has_starved = False
-        while len(warm_up) < (2 if has_starved else _WARM_UP_STEPS) and sum(warm_up) < 8 * seconds:
-            started = time.perf_counter()
-            is_starved = step() > _STARVED_SECONDS
-            by_rank = channel([time.perf_counter() - started, is_starved])
-            warm_up.append(max(duration for duration, _ in by_rank))
-            has_starved = len(warm_up) > 2 and all(starved for _, starved in by_rank)
-        steps = max(_FEWEST_STEPS, math.ceil(seconds * len(warm_up) / sum(warm_up)))
-        started, cpu = time.perf_counter(), working_seconds()
-        for _ in range(steps):
-            step()
-        duration, cpu = time.perf_counter() - started, working_seconds() - cpu
-        channel(None)
-        return Trial(duration / steps, cpu / steps, *payload())
-
-
-@contextlib.contextmanager
-def _session_for(workload: Workload, feed: Feed) -> Iterator[Tuple[Any, Any, Any]]:
-    """Yields functions that take a step, gather a value, and measure the gradients' bytes."""
     with tf.Graph().as_default():
         batch = feed.dequeue(resume=None)
         fetches = workload.build_step(batch)
-        channel = HostChannel(Group.of_compute_ranks())
-        ends = [getattr(one, "op", one) for one in tf.nest.flatten(fetches)]
-        ops = upstream(ends)
+        ops = upstream(map(op_of, tf.nest.flatten(fetches)))
         kinds = [ALLREDUCES, ALLGATHERS]
         if any(op.type == ALLTOALL for op in ops):
             kinds = [EXCHANGES, frozenset()]
         payloads = [_bytes_into(ops, each) for each in kinds]
-        with tf.train.SingularMonitoredSession(config=workload.config) as monitored:
-            session = monitored.raw_session()
-            yield (
-                lambda: float(monitored.run([fetches, batch.waited_seconds])[1]),
-                lambda value: channel.allgather(session, value),
-                lambda: [float(one) for one in monitored.run([fetches, payloads])[1]],
-            )
+        with tf.train.SingularMonitoredSession(config=workload.config) as session:
+            times = _time(lambda: session.run([fetches, batch.waited_seconds])[1], seconds)
+            return Trial(*times, *map(float, session.run([fetches, payloads])[1]))
+
+
+def _time(step: Callable[[], float], seconds: float) -> Tuple[float, float]:
+    """A step's seconds, and those of the CPU. `step` returns how long it has waited for input."""
+    group = Group.of_compute_ranks()
+    step()
+    warm_up: List[float] = []
+    has_starved = False
+    while len(warm_up) < (2 if has_starved else _WARM_UP_STEPS) and sum(warm_up) < 8 * seconds:
+        started = time.perf_counter()
+        is_starved = step() > _STARVED_SECONDS
+        by_rank = allgather_value(group, (time.perf_counter() - started, is_starved))
+        warm_up.append(max(duration for duration, _ in by_rank))
+        has_starved = len(warm_up) > 2 and all(starved for _, starved in by_rank)
+    steps = max(_FEWEST_STEPS, math.ceil(seconds * len(warm_up) / sum(warm_up)))
+    started, cpu = time.perf_counter(), working_seconds()
+    for _ in range(steps):
+        step()
+    duration, cpu = time.perf_counter() - started, working_seconds() - cpu
+    allgather_value(group, None)
+    return duration / steps, cpu / steps
 
 
 def _bytes_into(ops: Any, kinds: Any) -> tf.Tensor:

@@ -22,7 +22,7 @@ from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.transport.arrangements import Arrangement
 from gradwire.pipelines.transport.inbox import Inbox
 from gradwire.pipelines.transport.loading import Loader
-from gradwire.pipelines.transport.rounds import Rounds, session_with_own_thread
+from gradwire.pipelines.transport.rounds import Rounds
 from gradwire.pipelines.transport.rows import Assembler, Batch
 from gradwire.runtime import leaving
 
@@ -96,10 +96,9 @@ class Distributor:
     def _main(self) -> None:
         try:
             self._wait(lambda: self._inbox is not None or self._is_quitting, _FIRST_PAUSE_SECONDS)
-            with tf.Graph().as_default(), session_with_own_thread() as self._session:
-                self._channel = HostChannel(self._arrangement.everyone, self._name)
-                self._require_same_pipeline()
-                self._serve_sessions()
+            self._channel = HostChannel(self._arrangement.everyone, self._name)
+            self._require_same_pipeline()
+            self._serve_sessions()
         except BaseException as error:
             if not any(text in str(error) for text in _SHUT_DOWN):
                 self._error = error
@@ -225,7 +224,7 @@ class Distributor:
                 self._changed.wait_for(is_ready, seconds)
 
     def _gather(self, value: object) -> List[Any]:
-        return self._channel.allgather(self._session, value)
+        return self._channel.allgather(value)
 
 
 def serve_all() -> None:

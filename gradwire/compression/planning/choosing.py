@@ -63,7 +63,7 @@ def measure_and_choose(
         probes.measure_codec(params_of(rung, ranks, ladder), shapes) for rung in range(len(ladder))
     ]
     mine = [step_seconds, [codec[1:] for codec in codecs]]
-    steps, figures = zip(*allgather_value(group, mine))
+    steps, figures = zip(*allgather_value(group, mine, name))
     slowest = np.max(figures, axis=0).tolist()
     codecs = [CodecCost(codec.params, *agreed) for codec, agreed in zip(codecs, slowest)]
     return choose(codecs, max(steps), link, ranks, ladder)

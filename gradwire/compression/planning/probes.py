@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import HostChannel
+from gradwire.collectives.host import allgather_value
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.compressor import Compressor
 from gradwire.compression.engine import exchange
@@ -51,16 +51,15 @@ def measure_link(group: Group, name: str = "gradwire_link") -> Link:
         return Link(math.inf, 0.0)
     with _own_session() as session:
         length = tf.placeholder(tf.int32, [])
-        total = group.sum(tf.zeros([length]), name)[:1]
-        channel = HostChannel(group, name)
+        total = group.sum(tf.zeros([length]), f"{name}_sum")[:1]
 
         def seconds_of(size: int, calls: int) -> float:
             # The fastest counts: the others pay for fresh memory, or for TCP's start.
             mine = min(_seconds(lambda: session.run(total, {length: size // 4}), calls))
-            return float(max(channel.allgather(session, mine)))
+            return max(allgather_value(group, mine, name))
 
         empty = _usual_seconds(lambda: session.run(total, {length: 1}))
-        latency, size = float(max(channel.allgather(session, empty))), _FIRST_BYTES
+        latency, size = max(allgather_value(group, empty, name)), _FIRST_BYTES
         while size < _MOST_BYTES and seconds_of(size, 2) < _LONG_ENOUGH_SECONDS + latency:
             size *= 4
         seconds = seconds_of(size, _TIMED_CALLS)
