@@ -1,6 +1,7 @@
 """Errors that the command line reports as one message, without a traceback."""
 
 import difflib
+import warnings
 from typing import Iterable
 
 
@@ -30,6 +31,11 @@ class TrainingError(GradwireError, RuntimeError):
 
 class GradwireWarning(UserWarning):
     """A configuration that runs, but probably not as its author meant."""
+
+
+def warn(message: str, stacklevel: int = 2) -> None:
+    """Gives a `GradwireWarning`. `stacklevel` counts from the caller, as in `warnings.warn`."""
+    warnings.warn(message, GradwireWarning, stacklevel=stacklevel + 1)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

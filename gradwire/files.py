@@ -11,7 +11,6 @@ import json
 import os
 import re
 import shlex
-import warnings
 from pathlib import Path
 from typing import (
     Any,
@@ -26,7 +25,7 @@ from typing import (
     Union,
 )
 
-from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
+from gradwire.errors import DataError, TrainingError, UsageError, warn
 
 LARGEST_STORED, _DEEPEST = 32 << 20, 32
 _JSON_TOKENS = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*"?)(\s*:)?|([][{}])')
@@ -103,8 +102,7 @@ def try_lock(descriptor: int, folder: Path) -> bool:
     except BlockingIOError:
         return False
     except OSError as error:
-        message = f"{folder} cannot be locked ({error.strerror}), so keep other jobs out."
-        warnings.warn(message, GradwireWarning, stacklevel=2)
+        warn(f"{folder} cannot be locked ({error.strerror}), so keep other jobs out.")
     return True
 
 

@@ -7,7 +7,6 @@ files in a temporary one, and they are transferred.
 import contextlib
 import functools
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Callable, Dict, Iterator, List, Optional, Sequence, Tuple, TypeVar, cast
 
@@ -22,7 +21,7 @@ from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.engine.state import StateAccess
-from gradwire.errors import DataError, GradwireError, GradwireWarning, UsageError
+from gradwire.errors import DataError, GradwireError, UsageError, warn
 from gradwire.files import StorageError
 from gradwire.rank_state import RankState
 from gradwire.runtime.environment import release_freed_memory
@@ -288,7 +287,7 @@ class Checkpointer:
 
     def _warn(self, message: str) -> None:
         if self.group.rank == 0:
-            warnings.warn(message, GradwireWarning, stacklevel=2)
+            warn(message)
 
 
 def _is_variable(name: str) -> bool:

@@ -3,14 +3,13 @@
 import glob
 import operator
 import os
-import warnings
 from typing import Union
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.collectives import roles
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError, warn
 from gradwire.runtime import leaving
 from gradwire.runtime.placement import ALONE, find_placement
 
@@ -61,10 +60,9 @@ def _resize(checkpoint: object, new_size: int) -> bool:
     text = os.fsdecode(checkpoint) if isinstance(checkpoint, bytes) else str(checkpoint)
     is_saved = Checkpointer.has_been_used or (text and glob.glob(f"{glob.escape(text)}*"))
     if not is_saved and place.rank == 0:
-        warnings.warn(
+        warn(
             "resize_cluster starts all ranks anew, and this job has no RankCheckpointHook. Its "
             "variables are lost unless it saves and restores them itself.",
-            GradwireWarning,
             stacklevel=3,
         )
     leaving.ask_for_size(ranks, text)

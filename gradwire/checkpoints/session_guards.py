@@ -1,7 +1,6 @@
 """Keeps MonitoredSession and Estimator from deciding, on one rank, what concerns all."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Optional, Sequence, Set
 
@@ -10,7 +9,7 @@ from gradwire.checkpoints.aliases import is_misread
 from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
-from gradwire.errors import GradwireWarning, TrainingError, UsageError
+from gradwire.errors import TrainingError, UsageError, warn
 from gradwire.runtime.placement import ALONE, find_placement
 
 _job_directories: Set[Path] = set()
@@ -60,12 +59,10 @@ def refuse_second_saver(directory: Path) -> None:
 def warn_of_misread_model_dir(model_dir: Optional[str]) -> None:
     """`model_dir` is that of the Estimator that is training, if one is."""
     if model_dir and is_misread(model_dir):
-        warnings.warn(
+        warn(
             f"TensorFlow takes {model_dir} for a pattern. RankCheckpointHook saves and "
             "resumes there, but the Estimator's own evaluate, predict and export find no "
-            "checkpoint. Give it a model_dir without [ and \\, such as a link to this one.",
-            GradwireWarning,
-            stacklevel=2,
+            "checkpoint. Give it a model_dir without [ and \\, such as a link to this one."
         )
 
 

@@ -1,7 +1,6 @@
 """Reads a model's weights alone, for evaluation, export or the start of another job."""
 
 import re
-import warnings
 from pathlib import Path
 from typing import Callable, Dict, Iterable, List, Optional, Sequence, Tuple, TypeVar
 
@@ -12,7 +11,7 @@ from gradwire import compat
 from gradwire.checkpoints import variables
 from gradwire.checkpoints.own_variables import MOVING_STATISTICS
 from gradwire.checkpoints.store import DamagedCheckpoint, Store, step_of
-from gradwire.errors import DataError, GradwireWarning
+from gradwire.errors import DataError, warn
 
 AVERAGE_SUFFIX = "/weight_average"
 
@@ -79,7 +78,7 @@ def _from_newest_readable(source: Path, read: Callable[[str], T]) -> Tuple[str, 
             problems.append(str(error))
             continue
         for problem in problems:
-            warnings.warn(f"{problem}. Using {prefix} instead.", GradwireWarning, stacklevel=3)
+            warn(f"{problem}. Using {prefix} instead.", stacklevel=3)
         return prefix, result
     raise DataError("; ".join(problems) + "." if problems else f"{source} has no checkpoint.")
 

@@ -1,6 +1,5 @@
 """Communicators: how payloads travel, and the `step` that ties the three parts together."""
 
-import warnings
 from typing import List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
@@ -28,7 +27,7 @@ from gradwire.compression.engine.transaction import (
     current_or_own,
 )
 from gradwire.compression.memory import Memory, NoneMemory, check_pair, usual_memory
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError, warn
 from gradwire.graphs import all_finite
 from gradwire.sparse import Gradient, checked, is_sparse, shape_of
 
@@ -311,10 +310,9 @@ def uncompressed() -> Communicator:
 def _name_by_shapes(tensors: Sequence[Gradient], memory: Memory) -> str:
     name = "unnamed " + ", ".join(f"{each.dtype.name} {shape_of(each)}" for each in tensors)
     if not isinstance(memory, NoneMemory):
-        warnings.warn(
+        warn(
             "In eager mode a tensor without a name is known by its shape and type alone, so "
             f"all that are {name} share one memory. Pass a name for each.",
-            GradwireWarning,
             stacklevel=3,
         )
     return name

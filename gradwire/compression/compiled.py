@@ -1,7 +1,6 @@
 """The base classes of the built-in compressors, whose work is done by cc_ops/codecs."""
 
 import functools
-import warnings
 import weakref
 from dataclasses import replace
 from typing import Callable, Dict, Mapping, Optional, Sequence, Tuple, Union
@@ -14,7 +13,7 @@ from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import EXACT, Bucket, ByteCodec, Encoding
 from gradwire.compression.engine.plan import fusable
 from gradwire.compression.engine.transaction import Factor, current_or_own
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError, warn
 from gradwire.graphs import all_finite
 
 Ratio = Union[float, tf.Tensor, Callable[[tf.Tensor], Factor]]
@@ -118,11 +117,9 @@ class RatioCompressor(CompiledCompressor):
         is_fixed = not callable(ratio) and not tf.is_tensor(ratio)
         self._ratio = arguments.ratio("compress_ratio", ratio) if is_fixed else ratio
         if self in _IN_A_GRAPH and _IN_A_GRAPH[self]() is not None:
-            warnings.warn(
+            warn(
                 "compress_ratio was changed after a graph was built with it, and that graph keeps "
-                "the old one. For a schedule, pass a function of the step, or ratio_warmup_steps.",
-                GradwireWarning,
-                stacklevel=2,
+                "the old one. For a schedule, pass a function of the step, or ratio_warmup_steps."
             )
 
     def _params(self) -> Tuple[float, ...]:

@@ -1,7 +1,6 @@
 """`grace_from_params`: a communicator from names and numbers."""
 
 import functools
-import warnings
 
 from gradwire.compression.catalog import AUTO
 from gradwire.compression.communicators import Communicator
@@ -14,7 +13,7 @@ from gradwire.compression.params import (
     complete,
 )
 from gradwire.compression.planning.auto import Auto
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 
 __all__ = ["AUTO", "COMMUNICATORS", "COMPRESSORS", "MEMORIES", "complete", "grace_from_params"]
 
@@ -44,9 +43,8 @@ def grace_from_params(params: Params) -> Communicator:
 
 @functools.lru_cache(maxsize=None)
 def _warn_of_default_ratio() -> None:
-    warnings.warn(
+    warn(
         f"compress_ratio was left out, so it is {_GRACE_RATIO}, as in the latest GRACE. Earlier "
         "versions used 0.01, which sends 30 times less. Pass the one that you mean.",
-        GradwireWarning,
         stacklevel=3,
     )

@@ -2,12 +2,11 @@
 
 import contextlib
 import functools
-import warnings
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 from gradwire.cc_ops import kernel_choice
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 from gradwire.files import write_csv
 from gradwire.graphs import has_gpu
 from gradwire.jobs import stored
@@ -51,11 +50,9 @@ def leading(spec: JobSpec, metrics: Metrics) -> Metrics:
     """The metrics that are printed and kept in the history."""
     goal, named = Goal.of(spec.task_class.METRICS), list(spec.task_class.METRICS)
     if named and goal.metric not in metrics:
-        warnings.warn(
+        warn(
             f"METRICS names {goal.metric}, but the evaluation gives only {', '.join(metrics)}. So "
-            "no checkpoint is the best, and --patience stops nothing.",
-            GradwireWarning,
-            stacklevel=2,
+            "no checkpoint is the best, and --patience stops nothing."
         )
     if goal.metric not in named or goal.metric not in metrics:
         named = [*[name for name in metrics if name != "loss"][: _MOST_LEADING - 1], "loss"]

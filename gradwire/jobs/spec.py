@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from pathlib import Path
 from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tuple, Type
 
@@ -10,7 +9,7 @@ from gradwire.cc_ops.kernel_choice import STOCK, Kernels
 from gradwire.compression import Compressor, grace_from_params, registry
 from gradwire.compression.catalog import AUTO, NAMES, RESUMABLE_SETTINGS
 from gradwire.compression.planning.choosing import Recommendation
-from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.errors import DataError, UsageError, warn
 from gradwire.estimators import catalog
 from gradwire.files import as_argument, parsing, write_stored
 from gradwire.jobs import stored
@@ -286,8 +285,7 @@ def _with_exchange(spec: JobSpec, flags: JobFlags) -> JobSpec:
     if flags.ratio is not None and "compress_ratio" in grace:
         grace["compress_ratio"] = flags.ratio
     elif flags.ratio is not None:
-        message = f"--ratio has no effect with compressor {grace['compressor']}."
-        warnings.warn(message, GradwireWarning, stacklevel=2)
+        warn(f"--ratio has no effect with compressor {grace['compressor']}.")
     return dataclasses.replace(spec, grace=grace)
 
 

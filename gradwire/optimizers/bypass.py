@@ -1,13 +1,12 @@
 """Notices gradients that reach `apply_gradients` without having been exchanged."""
 
-import warnings
 from typing import Collection, List
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import EXCHANGES
 from gradwire.compat import GradsAndVars
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 from gradwire.graphs import upstream
 
 
@@ -39,10 +38,9 @@ def warn_if_bypassed(
     bypassed = [] if tf.executing_eagerly() else find_bypassed(pairs, exchanged_variables)
     if bypassed:
         others = f" and {len(bypassed) - 1} more" if len(bypassed) > 1 else ""
-        warnings.warn(
+        warn(
             f"apply_gradients got gradients for {bypassed[0]}{others} that were never exchanged, "
             "so each rank would train a model of its own. Get them from this optimizer's "
             "compute_gradients, not from tf.gradients.",
-            GradwireWarning,
             stacklevel=stacklevel,
         )

@@ -5,7 +5,6 @@ before they meet the state, and scaled again afterwards for the wrapper that exp
 """
 
 import math
-import warnings
 from typing import Callable, List, Optional, Set, Union
 
 import tensorflow.compat.v1 as tf
@@ -13,7 +12,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import arguments, compat
 from gradwire.compat import Optimizer
 from gradwire.compression.engine.transaction import ExchangeOptions
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 from gradwire.graphs import upstream
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 
@@ -119,11 +118,10 @@ def _looks_like_a_scale(factor: tf.Tensor) -> bool:
 
 
 def _warn(observation: str, function: str) -> None:
-    warnings.warn(
+    warn(
         f"{observation}, which looks like a loss scale that gradwire cannot follow. Residuals "
         f"would be kept in scaled units, and be wrong whenever the scale changes. Pass it as "
         f"{function}(..., loss_scale=scale), or use gradwire.tensorflow.LossScaleOptimizer. If it "
         "is not a loss scale, pass loss_scale=1.",
-        GradwireWarning,
         stacklevel=4,
     )

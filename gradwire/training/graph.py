@@ -2,14 +2,13 @@
 
 import functools
 import os
-import warnings
 from typing import Callable, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.stop_vote import StopVote
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 from gradwire.graphs import op_of, per_graph, session_config, upstream
 from gradwire.models.randomness import follow_key, is_draw
 from gradwire.pipelines.transport.feed import Feed
@@ -79,12 +78,10 @@ class TrainingGraph:
     def warn_of_idle_statistics(self) -> None:
         idle = never_updated(self.fetches["train"])
         if idle and self._group.rank == 0:
-            warnings.warn(
+            warn(
                 f"Training never updates {idle[0]}, so evaluation and export use its first value. "
                 "Keras layers keep their updates to themselves: before minimize, add each of "
-                "layer.get_updates_for(inputs) to the collection tf.GraphKeys.UPDATE_OPS.",
-                GradwireWarning,
-                stacklevel=2,
+                "layer.get_updates_for(inputs) to the collection tf.GraphKeys.UPDATE_OPS."
             )
 
     def _count_once(self, op: tf.Operation) -> tf.Operation:

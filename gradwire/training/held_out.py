@@ -6,7 +6,6 @@ import itertools
 import json
 import re
 import time
-import warnings
 from collections import ChainMap
 from typing import (
     Any,
@@ -25,7 +24,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import EXCHANGES, Group
-from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.errors import DataError, UsageError, warn
 from gradwire.gathering import allgather_object
 from gradwire.graphs import load_all, session_config, upstream
 from gradwire.models.randomness import is_draw
@@ -112,11 +111,9 @@ class Batches:
         for count, batch in enumerate(batches, 1):
             if time.monotonic() >= suspect_at and self._group.rank == 0:
                 suspect_at = float("inf")
-                warnings.warn(
+                warn(
                     f"input_fn has given {count:,} batch(es) in {self._mode} mode, and is read "
-                    "until it ends. If it never does, end it with .take().",
-                    GradwireWarning,
-                    stacklevel=2,
+                    "until it ends. If it never does, end it with .take()."
                 )
             yield batch
 

@@ -8,7 +8,6 @@ import array
 import hashlib
 import statistics
 import time
-import warnings
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -19,7 +18,7 @@ from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.stopper import stopper_for
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
-from gradwire.errors import GradwireWarning, TrainingError
+from gradwire.errors import TrainingError, warn
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
 from gradwire.training import datasets
@@ -344,10 +343,8 @@ class _Loop:
 
     def _warn_of_unsaved_draws(self) -> None:
         if self._step and self._graph.unsaved_draws:
-            warnings.warn(
+            warn(
                 "No checkpoint holds the state of the random op "
                 f"{self._graph.unsaved_draws[0].name!r}, so the resumed job draws other numbers "
-                "than one that never stopped.",
-                GradwireWarning,
-                stacklevel=2,
+                "than one that never stopped."
             )

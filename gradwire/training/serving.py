@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any, Callable, Dict, Optional, Tuple
 
@@ -12,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.checkpoints.aliases import cause_of, directory_alias
-from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.errors import DataError, UsageError, warn
 from gradwire.files import StorageError
 from gradwire.graphs import upstream
 from gradwire.training import datasets
@@ -121,11 +120,7 @@ class ServingGraph:
         ops = upstream(tensor.op for tensor in self.outputs.values())
         calls = sorted(op.name for op in ops if "PyFunc" in op.type)
         if calls:
-            warnings.warn(
-                f"The op {calls[0]!r} calls Python, so no other process can run this export.",
-                GradwireWarning,
-                stacklevel=2,
-            )
+            warn(f"The op {calls[0]!r} calls Python, so no other process can run this export.")
 
 
 def _received(receiver: Any) -> Tuple[Dict[str, tf.Tensor], Any]:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import warnings
 from typing import Any, List, Mapping, NamedTuple, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
@@ -13,7 +12,7 @@ from gradwire.collectives.group import Group, collective_name
 from gradwire.compat import GradsAndVars
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.traffic import bytes_of
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError, warn
 from gradwire.graphs import HOST, all_finite, op_of, per_graph, recording_ops, upstream
 from gradwire.optimizers.bypass import is_exchange
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
@@ -248,10 +247,9 @@ def _warn_of_unused_patterns(grace: Communicator) -> None:
     names = [variable.name for variable in tf.trainable_variables()]
     for pattern in getattr(sparsifier, "ratio_by_name", ()):
         if not any(re.search(pattern, name) for name in names):
-            warnings.warn(
+            warn(
                 f"ratio_by_name has {pattern!r}, which is in no weight's name. They are like "
                 f"{', '.join(names[:3])}.",
-                GradwireWarning,
                 stacklevel=3,
             )
 

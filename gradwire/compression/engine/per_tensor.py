@@ -1,7 +1,6 @@
 """The per-tensor path: GRACE's methods, called for one tensor after another."""
 
 import inspect
-import warnings
 from typing import Callable, Dict, Sequence, TypeVar
 
 import tensorflow.compat.v1 as tf
@@ -11,7 +10,7 @@ from gradwire.collectives.group import collective_name
 from gradwire.compression.engine import traffic
 from gradwire.compression.engine.plan import ExchangePlan
 from gradwire.compression.engine.transaction import Factor, Item, Transaction
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError, warn
 from gradwire.graphs import HOST, all_finite
 from gradwire.sparse import densify, is_sparse
 
@@ -42,13 +41,11 @@ def exchange(
             whole = item._replace(tensor=densify(item.tensor, item.shape))
             results[item.key] = _exchange_item(plan, whole, transaction)
         if is_sparse(item.tensor) and (item.shape.num_elements() or 0) > _LARGE_TABLE:
-            warnings.warn(
+            warn(
                 f"{item.name} is an embedding of {item.shape.num_elements():,} elements, and "
                 f"{plan.label} has parts of your own, which are given all of it in "
                 "every step. Built-in parts, and dense_names=, send only the rows that were "
-                "touched. sparse_as_dense=True says that the whole table is meant.",
-                GradwireWarning,
-                stacklevel=2,
+                "touched. sparse_as_dense=True says that the whole table is meant."
             )
     _check_traffic(plan, items, transaction.payloads[first_payload:], transaction.group.size)
     return results

@@ -1,13 +1,12 @@
 """Counts the bytes that an exchange hands to its collectives."""
 
-import warnings
 from typing import Iterable, List, NamedTuple, Sequence
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 from gradwire.sparse import Gradient, is_sparse
 
 # Below this many dense bytes, headers decide the comparison and nobody minds the result.
@@ -84,10 +83,8 @@ def warn_if_above_dense(setting: str, received: float, dense: int, ranks: int) -
     """`received` is what would reach each rank for gradients of `dense` bytes."""
     baseline = ring_share(ranks) * dense
     if dense >= _WORTH_A_WARNING and received > baseline:
-        warnings.warn(
+        warn(
             f"{setting} on {ranks} ranks moves more than no compression: each rank receives up to "
             f"{received:,.0f} bytes a step, and {baseline:,.0f} in a dense allreduce. Lower the "
-            "ratio, or use Alltoall, or Allreduce with fp16 or none.",
-            GradwireWarning,
-            stacklevel=2,
+            "ratio, or use Alltoall, or Allreduce with fp16 or none."
         )

@@ -1,6 +1,5 @@
 """Synchronous SGD that also measures how much the ranks' gradients disagree."""
 
-import warnings
 from typing import List, NamedTuple, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -8,7 +7,7 @@ import tensorflow.compat.v1 as tf
 from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.compression.engine.traffic import ExchangeResult
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 from gradwire.graphs import HOST, all_finite
 from gradwire.optimizers.rules import rule
 from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
@@ -74,11 +73,9 @@ class NoiseScaleMonitor(_Monitor):
     ) -> _Measurement:
         ranks = Group().size
         if ranks == 1:
-            warnings.warn(
+            warn(
                 "The noise scale compares one rank's gradient with the mean of several. With one "
-                "rank there is nothing to compare, and it stays 0.",
-                GradwireWarning,
-                stacklevel=2,
+                "rank there is nothing to compare, and it stays 0."
             )
         small = self._batch_size
         value = noise_scale(small, small * ranks, own, means, self._alpha)
