@@ -49,9 +49,7 @@ def DistributedOptimizer(
             "gradwire.tensorflow.DistributedOptimizer."
         )
     if grace is None and loss_scale is None and (exchange, sync_every) == ("gradients", 1):
-        for ours in ("grace", "loss_scale", "exchange", "sync_every"):
-            del arguments[ours]
-        return compat.stock_horovod().keras.DistributedOptimizer(**arguments)
+        return wrappers.call_horovod(compat.stock_horovod().keras.DistributedOptimizer, arguments)
     return wrappers.DistributedOptimizer(**arguments)
 
 

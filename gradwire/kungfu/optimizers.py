@@ -39,7 +39,8 @@ def SynchronousSGDOptimizer(
     grace: Optional[Communicator] = None,
 ) -> Optimizer:
     """Applies the ranks' mean gradient, which `grace` compresses."""
-    return _distribute(optimizer, SynchronousSGD(_checked(grace)), name, use_locking)
+    check_grace(grace)
+    return _distribute(optimizer, SynchronousSGD(grace), name, use_locking)
 
 
 def SynchronousAveragingOptimizer(
@@ -58,8 +59,8 @@ def SynchronousAveragingOptimizer(
         every: the ranks average in steps 0, `every`, 2 `every`, ..., and work alone between.
         grace: compresses the weights' change since the last model that the ranks agreed on.
     """
-    rule = SynchronousAveraging(alpha, every, _checked(grace))
-    return _distribute(optimizer, rule, name, use_locking)
+    check_grace(grace)
+    return _distribute(optimizer, SynchronousAveraging(alpha, every, grace), name, use_locking)
 
 
 def SyncModelAveragingSGDOptimizer(
@@ -121,7 +122,8 @@ def AdaptiveSGDOptimizer(
         )
     if change_step is not None:
         alpha, every = _ALPHA if alpha is None else alpha, 1 if every is None else every
-        rule = AveragingThenSGD(change_step, alpha, every, _checked(grace))
+        check_grace(grace)
+        rule = AveragingThenSGD(change_step, alpha, every, grace)
         return _distribute(optimizer, rule, name, use_locking)
     if (alpha, every, grace) != (None, None, None):
         raise TypeError("alpha, every and grace go with change_step, not with interval.")
@@ -158,12 +160,6 @@ def MonitorGradientVarianceOptimizer(
     The result's `monitored` is the variable `kungfu_gradient_variance`.
     """
     return _distribute(optimizer, VarianceMonitor(monitor_interval, verbose), name, use_locking)
-
-
-def _checked(grace: Optional[Communicator]) -> Optional[Communicator]:
-    if grace is not None:
-        check_grace(grace)
-    return grace
 
 
 def _distribute(

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Collection, Optional, Sequence, Union
+from typing import Any, Callable, Collection, Mapping, Optional, Sequence, Union
 
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
@@ -30,6 +30,7 @@ from gradwire.sparse import Gradient
 from gradwire.tensorflow.tape import CompressingTape
 
 _stock = compat.stock_horovod().tensorflow
+_OUR_ARGUMENTS = ("grace", "loss_scale", "exchange", "sync_every")
 
 Groups = Union[None, int, Sequence[Sequence[tf.Variable]]]
 
@@ -98,20 +99,7 @@ def allreduce(
         loss_scale: what the tensor has been multiplied by, so that state can be kept without it.
     """
     if grace is None:
-        _refuse_loss_scale(loss_scale)
-        return _stock.allreduce(
-            tensor,
-            average=average,
-            device_dense=device_dense,
-            device_sparse=device_sparse,
-            compression=compression,
-            op=op,
-            prescale_factor=prescale_factor,
-            postscale_factor=postscale_factor,
-            name=name,
-            process_set=process_set,
-            ignore_name_scope=ignore_name_scope,
-        )
+        return call_horovod(_stock.allreduce, locals())
     check_grace(grace)
     grace.refuse_single_tensors()
     return grouped_allreduce(
@@ -147,20 +135,7 @@ def grouped_allreduce(
 ) -> Sequence[Gradient]:
     """`allreduce` for a list of tensors. With `grace`, an overflow in one is one in all."""
     if grace is None:
-        _refuse_loss_scale(loss_scale)
-        return _stock.grouped_allreduce(
-            tensors,
-            average,
-            device_dense,
-            device_sparse,
-            compression,
-            op,
-            prescale_factor,
-            postscale_factor,
-            process_set,
-            ignore_name_scope,
-            name,
-        )
+        return call_horovod(_stock.grouped_allreduce, locals())
     check_grace(grace)
     _refuse_to_join_members("allreduce with grace=", process_set)
     if not tensors:
@@ -184,6 +159,7 @@ def grouped_allreduce(
     return reduce_tensors(grace, tensors, name, options)
 
 
+@eager.not_converted
 def DistributedOptimizer(
     optimizer: Optimizer,
     name: Optional[str] = None,
@@ -230,8 +206,7 @@ def DistributedOptimizer(
         given = [argument for argument, is_given in for_gradients.items() if is_given]
         if given:
             raise UsageError(f'exchange="updates" takes no {given[0]}=. See docs/updates.md.')
-        if grace is not None:
-            check_grace(grace)
+        check_grace(grace)
         name = name or f"Distributed{type(optimizer).__name__}"
         return wrap(optimizer, Updates(sync_every, grace, sparse_as_dense), name, use_locking)
     if exchange != "gradients":
@@ -239,24 +214,7 @@ def DistributedOptimizer(
     if sync_every != 1:
         raise UsageError('sync_every goes with exchange="updates".')
     if grace is None:
-        _refuse_loss_scale(loss_scale)
-        plain = _stock.DistributedOptimizer(
-            optimizer,
-            name=name,
-            use_locking=use_locking,
-            device_dense=device_dense,
-            device_sparse=device_sparse,
-            compression=compression,
-            sparse_as_dense=sparse_as_dense,
-            backward_passes_per_step=backward_passes_per_step,
-            op=op,
-            gradient_predivide_factor=gradient_predivide_factor,
-            average_aggregated_gradients=average_aggregated_gradients,
-            num_groups=num_groups,
-            groups=groups,
-            process_set=process_set,
-            scale_local_gradients=scale_local_gradients,
-        )
+        plain = call_horovod(_stock.DistributedOptimizer, locals())
         compat.watch_optimizer(plain, _before_plain_apply)
         return plain
     reduction = _reduction(
@@ -303,20 +261,7 @@ def DistributedGradientTape(
     """
     _refuse_to_join_members("DistributedGradientTape", process_set)
     if grace is None:
-        _refuse_loss_scale(loss_scale)
-        return _stock.DistributedGradientTape(
-            gradtape,
-            device_dense,
-            device_sparse,
-            compression,
-            sparse_as_dense,
-            op,
-            gradient_predivide_factor,
-            num_groups,
-            groups,
-            process_set,
-            scale_local_gradients,
-        )
+        return call_horovod(_stock.DistributedGradientTape, locals())
     settings = op, gradient_predivide_factor, process_set, scale_local_gradients, loss_scale
     reduction = _reduction(grace, device_dense, *settings)
     return CompressingTape(gradtape, reduction._replace(sparse_as_dense=sparse_as_dense))
@@ -355,7 +300,7 @@ def _is_average(op: Optional[int]) -> bool:
 
 
 def check_grace(grace: object) -> None:
-    if not isinstance(grace, Communicator):
+    if grace is not None and not isinstance(grace, Communicator):
         raise TypeError(
             "grace= takes a communicator, such as Allgather(TopKCompressor(0.01), "
             f"ResidualMemory()) or the result of grace_from_params; got {grace!r}."
@@ -367,6 +312,8 @@ def _refuse_to_join_members(name: str, process_set: horovod.ProcessSet) -> None:
         roles.refuse_in_ensemble(name)
 
 
-def _refuse_loss_scale(loss_scale: LossScale) -> None:
-    if loss_scale is not None:
+def call_horovod(function: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+    """Passes on a wrapper's arguments, except for those that gradwire has added."""
+    if given["loss_scale"] is not None:
         raise UsageError("loss_scale= only tells grace= about a scale. Pass both, or neither.")
+    return function(**{name: value for name, value in given.items() if name not in _OUR_ARGUMENTS})
