@@ -1,6 +1,7 @@
 """All of `horovod.tensorflow.keras`, with `grace=`: `import gradwire.keras as hvd`."""
 
 # ruff: noqa: E402 - an unsupported stack is refused before it is imported.
+# ruff: noqa: F401 - what is imported here replaces Horovod's of the same name.
 from typing import Any, List
 
 from gradwire.runtime import check_stack
@@ -13,21 +14,8 @@ from gradwire.keras.optimizers import DistributedOptimizer, create_distributed_o
 from gradwire.keras.values import allgather, allreduce, broadcast, broadcast_global_variables
 from gradwire.tensorflow import init, local_size, shutdown, size
 
-__all__ = [
-    "DistributedOptimizer",
-    "allgather",
-    "allreduce",
-    "broadcast",
-    "broadcast_global_variables",
-    "callbacks",
-    "create_distributed_optimizer",
-    "init",
-    "load_model",
-    "local_size",
-    "shutdown",
-    "size",
-]
-__all__ += [name for name in vars(stock_horovod().keras) if name[0] != "_" and name not in __all__]
+__all__ = ["create_distributed_optimizer"]
+__all__ += [name for name in vars(stock_horovod().keras) if name[0] != "_"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """All of `horovod.tensorflow`, with `grace=`: `import gradwire.tensorflow as hvd`."""
 
 # ruff: noqa: E402 - an unsupported stack is refused before it is imported.
+# ruff: noqa: F401 - what is imported here replaces Horovod's of the same name.
 from typing import Any, List
 
 from gradwire.runtime import check_stack
@@ -26,26 +27,8 @@ from gradwire.tensorflow.wrappers import (
     size_op,
 )
 
-__all__ = [
-    "BroadcastGlobalVariablesHook",
-    "DistributedGradientTape",
-    "DistributedOptimizer",
-    "LossScaleOptimizer",
-    "RankCheckpointHook",
-    "allreduce",
-    "cross_size",
-    "grouped_allreduce",
-    "init",
-    "is_homogeneous",
-    "join",
-    "local_size",
-    "local_size_op",
-    "shutdown",
-    "size",
-    "size_op",
-    "use_kernels",
-]
-__all__ += [name for name in dir(_horovod) if name[0] != "_" and name not in __all__]
+__all__ = ["LossScaleOptimizer", "RankCheckpointHook", "use_kernels"]
+__all__ += [name for name in dir(_horovod) if name[0] != "_"]
 
 
 def __getattr__(name: str) -> Any:
