@@ -7,16 +7,14 @@ import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
 
 from gradwire.compat import GradsAndVars, Loss
-from gradwire.compression.engine import exchange
-from gradwire.compression.engine.traffic import Traffic
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.memory import NoneMemory
 from gradwire.errors import UsageError
 from gradwire.graphs import home_graph, upstream
 from gradwire.optimizers import scalers
-from gradwire.optimizers.accumulation import accumulate
 from gradwire.optimizers.bypass import warn_if_bypassed
-from gradwire.optimizers.gradients import Reduction, exchange_shared
+from gradwire.optimizers.gradients import Reduction
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op
 from gradwire.rank_state import note_local
 from gradwire.sparse import Gradient
@@ -27,7 +25,7 @@ class _GraphExchanges:
 
     def __init__(self) -> None:
         self.variable_names: Set[str] = set()
-        self.latest: Optional[exchange.ExchangeResult] = None
+        self.latest: Optional[ExchangeResult] = None
         self.is_due: Dict[tf.Operation, tf.Tensor] = {}
 
 
@@ -79,17 +77,9 @@ class CompressingOptimizer(OptimizerWrapper):
 
         options = self._options(loss, args, kwargs)
         built = self._built()
-        if self._reduction.passes == 1:
-            exchanged = self._exchange(list(items.values()), options)
-        else:
-            with tf.name_scope("gradwire_accumulate"):
-                exchanged, is_due = accumulate(
-                    self._exchange,
-                    list(items.values()),
-                    options,
-                    self._reduction.passes,
-                    self._reduction.average_passes,
-                )
+        local = {item.key for item in items.values() if item.name in self._local_variables}
+        exchanged, is_due = self._reduction.run(list(items.values()), options, local)
+        if is_due is not None:
             built.is_due[exchanged.finite.op] = is_due
         built.latest = exchanged
         built.variable_names.update(items)
@@ -138,16 +128,10 @@ class CompressingOptimizer(OptimizerWrapper):
             scalers.warn_if_loss_is_scaled(loss, grad_loss)
         return self._reduction.options(scale)
 
-    def _exchange(self, items: Sequence[Item], options: ExchangeOptions) -> exchange.ExchangeResult:
-        local = {item.key for item in items if item.name in self._local_variables}
-        return exchange_shared(
-            self._reduction.grace, items, options, local, self._reduction.scale_local_gradients
-        )
-
     def _built(self) -> _GraphExchanges:
         return self._by_graph.setdefault(home_graph(), _GraphExchanges())
 
-    def _latest(self) -> exchange.ExchangeResult:
+    def _latest(self) -> ExchangeResult:
         latest = self._built().latest
         if latest is None:
             raise UsageError("Call compute_gradients or minimize in this graph first.")

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.compression.communicators import Communicator
 from gradwire.compression.engine import eager, exchange
+from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.optimizers import scalers
 from gradwire.optimizers.accumulation import accumulate
@@ -50,6 +51,29 @@ class Reduction(NamedTuple):
             follows_global_step=self.follows_global_step,
         )
         return scalers.in_unscaled_units(options, loss_scale)
+
+    def run(
+        self, items: Sequence[Item], options: ExchangeOptions, local_keys: Collection[str]
+    ) -> Tuple[ExchangeResult, Optional[tf.Tensor]]:
+        """Exchanges `items`, but for the local ones. The results are those of all, in order.
+
+        With several passes, it also returns whether this one must be applied.
+        """
+
+        def exchange_shared(items: Sequence[Item], options: ExchangeOptions) -> ExchangeResult:
+            shared = [item for item in items if item.key not in local_keys]
+            local = [item for item in items if item.key in local_keys]
+            share = options.prescale * options.postscale
+            share /= options.group.size if self.scale_local_gradients else 1
+            kept = [map_values(lambda x: x * tf.cast(share, x.dtype), one.tensor) for one in local]
+            exchanged = self.grace.exchange_items(shared, options, kept)
+            results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
+            return exchanged._replace(results=[results[item.key] for item in items])
+
+        if self.passes == 1:
+            return exchange_shared(items, options), None
+        with tf.name_scope("gradwire_accumulate"):
+            return accumulate(exchange_shared, items, options, self.passes, self.average_passes)
 
 
 class ReducedGradients(NamedTuple):
@@ -93,15 +117,9 @@ def reduce_gradients(
         return ReducedGradients(list(gradients), None)
     local_keys = frozenset(item.key for source, item in items.items() if source in local_ids)
 
-    def exchange_all(items: Sequence[Item], options: ExchangeOptions) -> exchange.ExchangeResult:
-        return exchange_shared(grc, items, options, local_keys, reduction.scale_local_gradients)
-
     def build(items: Sequence[Item], options: ExchangeOptions) -> List[Gradient]:
-        if reduction.passes == 1:
-            return exchange_all(items, options).results
-        passes, average = reduction.passes, reduction.average_passes
-        exchanged, is_due = accumulate(exchange_all, items, options, passes, average)
-        return [*exchanged.results, is_due]
+        exchanged, is_due = reduction.run(items, options, local_keys)
+        return exchanged.results if is_due is None else [*exchanged.results, is_due]
 
     options = reduction.options(reduction.loss_scale)
     variant = reduction.passes, reduction.average_passes, reduction.scale_local_gradients
@@ -109,24 +127,6 @@ def reduce_gradients(
     by_source = dict(zip(items, results))
     is_due = None if reduction.passes == 1 else results[-1]
     return ReducedGradients([by_source.get(id(source)) for source in sources], is_due)
-
-
-def exchange_shared(
-    grc: Communicator,
-    items: Sequence[Item],
-    options: ExchangeOptions,
-    local_keys: Collection[str],
-    scale_local: bool,
-) -> exchange.ExchangeResult:
-    """Exchanges `items`, but for the local ones. The results are those of all, in order."""
-    shared = [item for item in items if item.key not in local_keys]
-    local = [item for item in items if item.key in local_keys]
-    share = options.prescale * options.postscale
-    share /= options.group.size if scale_local else 1
-    kept = [map_values(lambda x: x * tf.cast(share, x.dtype), item.tensor) for item in local]
-    exchanged = grc.exchange_items(shared, options, kept)
-    results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
-    return exchanged._replace(results=[results[item.key] for item in items])
 
 
 def _item(
