@@ -136,10 +136,14 @@ def train_step(
     scale, scaler = params.get("loss_scale", "none"), None
     if scale not in (None, "none"):
         optimizer = scaler = LossScaleOptimizer(optimizer, scale, INITIAL_LOSS_SCALE)
-    optimizer = own = _OwnGradients(optimizer, gradient_scale, max_own_norm)
     grace = communicator_in(params)
     rule = rule_in(params, grace)
-    gradients, variables = with_gradients(optimizer.compute_gradients(loss, var_list))
+    own = optimizer.compute_gradients(loss, var_list)
+    if max_own_norm is not None:
+        own = _clipped(own, tf.global_norm([gradient for gradient, _ in own]), max_own_norm)
+    if gradient_scale != 1:
+        own = _times(own, gradient_scale)
+    gradients, variables = with_gradients(own)
     _warn_of_unused_patterns(grace)
     step_count = tf.train.get_or_create_global_step()
     counted = step_count if increments_step else None
@@ -193,7 +197,7 @@ def train_step(
             increment=given.count,
             slots=given.variables(),
             own_loss=loss,
-            own_gradients=own.pairs,
+            own_gradients=list(zip(gradients, variables)),
         )
     )
     return TrainStep(step.op, mean_loss, step.applied, norms[-1] if norms else None)
@@ -295,31 +299,6 @@ def _share_outcomes(
         rows = Group().allgather(rows, collective_name(key))
     losses, are_finite, notices = tf.unstack(rows, 3, axis=1)
     return _Outcomes(losses, tf.reduce_all(are_finite > 0), tf.reduce_any(notices > 0))
-
-
-class _OwnGradients(OptimizerWrapper):
-    """Clips this rank's gradients, multiplies them by a factor, and remembers them."""
-
-    def __init__(
-        self, optimizer: tf.train.Optimizer, factor: float, max_norm: Optional[float]
-    ) -> None:
-        super().__init__(optimizer, "GradientScale")
-        self._factor, self._max_norm = factor, max_norm
-        self.pairs: GradsAndVars = []
-
-    def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> GradsAndVars:
-        pairs = self._optimizer.compute_gradients(loss, *args, **kwargs)
-        if self._max_norm is not None:
-            norm = tf.global_norm([gradient for gradient, _ in pairs])
-            pairs = _clipped(pairs, norm, self._max_norm)
-        pairs = pairs if self._factor == 1 else _times(pairs, self._factor)
-        self.pairs = [pair for pair in pairs if pair[0] is not None]
-        return pairs
-
-    def apply_gradients(
-        self, grads_and_vars: Any, global_step: Any = None, name: Any = None
-    ) -> tf.Operation:
-        return self._optimizer.apply_gradients(grads_and_vars, global_step, name)
 
 
 def _clipped(pairs: GradsAndVars, norm: tf.Tensor, max_norm: float) -> GradsAndVars:
