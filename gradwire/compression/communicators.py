@@ -111,10 +111,7 @@ class Communicator:
             step: what the per-tensor path calls, if not `self.step`.
         """
         self._check_use(options.group)
-        dense = DenseRule(
-            uncompressed()._plan(), self.dense_steps, self.dense_below, self.dense_names
-        )
-        return self._exchange(self._plan(step), dense, items, options, local)
+        return exchange.exchange(self._plan(step), self._dense_rule(), items, options, local)
 
     def weight_in(self, group: Group) -> float:
         """What it multiplies this rank's tensors by before the memory sees them."""
@@ -136,15 +133,9 @@ class Communicator:
     def refuse_single_tensors(self) -> None:
         """Raises if it needs all gradients of a step at once."""
 
-    def _exchange(
-        self,
-        plan: ExchangePlan,
-        dense: DenseRule,
-        items: Sequence[Item],
-        options: ExchangeOptions,
-        local: Sequence[Gradient],
-    ) -> ExchangeResult:
-        return exchange.exchange(plan, dense, items, options, local)
+    def _dense_rule(self) -> DenseRule:
+        plan = uncompressed()._plan()
+        return DenseRule(plan, self.dense_steps, self.dense_below, self.dense_names)
 
     def _plan(self, step: Optional[TensorStep] = None) -> ExchangePlan:
         return ExchangePlan(

@@ -36,8 +36,8 @@ class CompiledCompressor(Compressor):
 
     seed = 0
 
-    def __init__(self, average: bool = True) -> None:
-        super().__init__(average, tensors_size_are_same=self._codec.is_summable)
+    def __init__(self) -> None:
+        super().__init__(self.average, tensors_size_are_same=self._codec.is_summable)
 
     def _params(self) -> Tuple[float, ...]:
         """The codec's parameters, at the end of any schedule."""
@@ -78,9 +78,6 @@ class NoneCompressor(CompiledCompressor):
     """Sends every tensor exactly, in its own type, with the same guard against overflow."""
 
     _codec = EXACT
-
-    def __init__(self) -> None:
-        super().__init__()
 
 
 class RatioCompressor(CompiledCompressor):

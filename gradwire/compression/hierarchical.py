@@ -10,7 +10,7 @@ from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.communicators import Allgather, Allreduce, Communicator, uncompressed
 from gradwire.compression.compressor import Compressor, Context, is_summable
 from gradwire.compression.engine import exchange
-from gradwire.compression.engine.plan import DenseRule, ExchangePlan, fusable
+from gradwire.compression.engine.plan import TensorStep, fusable
 from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.memory import Memory
@@ -71,17 +71,18 @@ class Hierarchical(Communicator):
     def _check_compressor(self) -> None:
         self.fused_transport = self._between_hosts().fused_transport  # type: ignore[assignment]
 
-    def _exchange(
+    def exchange_items(
         self,
-        plan: ExchangePlan,
-        dense: DenseRule,
         items: Sequence[Item],
         options: ExchangeOptions,
-        local: Sequence[Gradient],
+        local: Sequence[Gradient] = (),
+        step: Optional[TensorStep] = None,
     ) -> ExchangeResult:
+        self._check_use(options.group)
+        plan, dense = self._plan(step), self._dense_rule()
         levels = hosts.levels(options.group, self.ranks_per_host) if items else None
         if levels is None:
-            return super()._exchange(plan, dense, items, options, local)
+            return exchange.exchange(plan, dense, items, options, local)
         for item in items:
             if not item.tensor.dtype.is_floating:
                 raise UsageError(
@@ -98,7 +99,7 @@ class Hierarchical(Communicator):
             postscale=options.postscale * total,
         )
         shared = exchange.rerouted(items, means)
-        return super()._exchange(plan, dense, shared, between, means[len(items) :])
+        return exchange.exchange(plan, dense, shared, between, means[len(items) :])
 
 
 def _once_all_have_begun(items: Sequence[Item], group: Group) -> Sequence[Gradient]:

@@ -18,9 +18,6 @@ class FP16Compressor(CompiledCompressor):
 
     _codec = ByteCodec("fp16", summable_as=tf.float16)
 
-    def __init__(self) -> None:
-        super().__init__()
-
 
 class U8bitCompressor(CompiledCompressor):
     """Sends a sign, and the nearest of 128 shares of the tensor's largest magnitude.
@@ -31,9 +28,6 @@ class U8bitCompressor(CompiledCompressor):
 
     _codec = ByteCodec("u8bit")
     usual_memory = "residual"
-
-    def __init__(self) -> None:
-        super().__init__()
 
 
 class NaturalCompressor(CompiledCompressor):
@@ -92,9 +86,6 @@ class OneBitCompressor(CompiledCompressor):
 
     _codec = ByteCodec("onebit")
     usual_memory = "residual"
-
-    def __init__(self) -> None:
-        super().__init__()
 
 
 class SketchCompressor(CompiledCompressor):

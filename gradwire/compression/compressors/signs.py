@@ -25,11 +25,9 @@ class SignSGDCompressor(CompiledCompressor):
     After Bernstein et al. 2018.
     """
 
+    average = False
     learning_rate_factor = 0.3
     _codec = ByteCodec("signsgd", kind="vote")
-
-    def __init__(self) -> None:
-        super().__init__(average=False)
 
     @fusable
     def aggregate(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
