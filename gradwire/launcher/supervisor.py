@@ -4,23 +4,36 @@ import selectors
 import signal
 import tempfile
 import time
-from typing import Dict, Optional, Set
+from typing import Dict, NamedTuple, Optional, Set, Tuple
 
-from gradwire.launcher import outcome
+from gradwire.errors import UsageError
 from gradwire.launcher.channel import Channel, Message
 from gradwire.launcher.first_failure import LOST, Verdict
 from gradwire.launcher.freezing import FreezeWatch, beat_seconds
 from gradwire.launcher.mpirun import Launch, Mpirun
 from gradwire.launcher.options import JobOptions
-from gradwire.launcher.outcome import ExitReport
 from gradwire.launcher.output import Output
 from gradwire.launcher.remote import forwarded
 from gradwire.launcher.rendezvous import Listener
 from gradwire.launcher.stopping import Departure, Interruption
+from gradwire.runtime.leaving import STOPPED_EXIT_CODE
+from gradwire.runtime.processes import shell_exit_code
 
 _POLL_SECONDS = 0.1
 _ECHO_SECONDS = 2.0  # For the first cause to arrive after its echo.
 _STOP_SECONDS = 3.0  # For ranks to obey a signal before they are killed.
+
+_FINAL_CODES = (UsageError.exit_code, 128 + signal.SIGINT)
+
+
+class ExitReport(NamedTuple):
+    """How one start of a job ended. `summary` is the last line, and `details` go before it."""
+
+    exit_code: int
+    summary: str = ""
+    details: str = ""
+    may_restart: bool = False
+    resize: Optional[Tuple[int, str]] = None
 
 
 def supervise(
@@ -116,35 +129,57 @@ class _Supervisor:
     def conclude(self, mpirun: Mpirun, early_log: str) -> ExitReport:
         """`early_log` lacks mpirun's complaints about the way in which we have ended the job."""
         self._output.flush(everything=True)
-        blamed = self._verdict.first_cause()
-        if self._departure.saved_step is not None:
-            return outcome.of_saved(self._departure.saved_step)
+        blamed, step = self._verdict.first_cause(), self._departure.saved_step
+        if step is not None:
+            return ExitReport(STOPPED_EXIT_CODE, f"stopped by SIGTERM; step {step} is saved.")
         # A failure that came before the signal is the news, unless the same signal caused it.
-        is_own_failure = blamed and blamed[1].exit_code != 128 + self._interruption.number
+        signalled = 128 + self._interruption.number
+        is_own_failure = blamed and blamed[1].exit_code != signalled
         if self._is_interrupted or (self._interruption.number and not is_own_failure):
-            return outcome.of_interruption(self._interruption, self._why_unsaved())
+            return ExitReport(signalled, f"{self._interruption.describe()}; {self._aftermath()}")
         if self._output.is_broken:
             return ExitReport(128 + signal.SIGPIPE, "error: the job's output could not be written.")
         if blamed:
             rank, failure = blamed
             # Only mpirun can say more about a rank that reported nothing itself.
             log = early_log if rank not in self._reported else ""
-            return outcome.of_failure(rank, failure, mpirun.read_log() if failure is LOST else log)
+            return ExitReport(
+                failure.exit_code,
+                f"error on rank {rank}: {failure.cause}",
+                (mpirun.read_log() if failure is LOST else log) + failure.traceback,
+                may_restart=not failure.would_repeat and failure.exit_code not in _FINAL_CODES,
+            )
         if self.is_complete and self._stop_deadline is None:
-            return outcome.of_normal_end(self._departure, self._launch.most_ranks)
-        return outcome.of_mpirun(mpirun.return_code, mpirun.read_log(), self._has_started)
+            return self._normal_end()
+        code = shell_exit_code(mpirun.return_code) or 1
+        summary = f"error: mpirun ended with code {code}."
+        # An mpirun that gives up before it has started a rank would only do so again.
+        may_restart = self._has_started or mpirun.return_code < 0
+        return ExitReport(code, summary, mpirun.read_log(), may_restart)
 
-    def _why_unsaved(self) -> Optional[str]:
+    def _normal_end(self) -> ExitReport:
+        if self._departure.has_stopped:
+            return ExitReport(STOPPED_EXIT_CODE, "stopped by SIGTERM; no rank named a saved step.")
+        fault = self._departure.resize_fault(self._launch.most_ranks)
+        if fault:
+            return ExitReport(1, f"error: {fault}")
+        return ExitReport(0, resize=self._departure.resize())
+
+    def _aftermath(self) -> str:
+        """Of a signal after which no step was saved."""
         if self._save_deadline is None:
-            return None
+            return "all ranks have ended."
         blamed = self._verdict.first_cause()
         if blamed:
-            return f"rank {blamed[0]} failed: {blamed[1].cause}"
-        if self._interruption.is_urgent:
-            return "another signal followed."
-        if self._stop_deadline is None:
-            return "the ranks ended without a checkpoint."
-        return f"the ranks did not stop within {self._options.stop_timeout:g} s (--stop-timeout)."
+            why = f"rank {blamed[0]} failed: {blamed[1].cause}"
+        elif self._interruption.is_urgent:
+            why = "another signal followed."
+        elif self._stop_deadline is None:
+            why = "the ranks ended without a checkpoint."
+        else:
+            seconds = self._options.stop_timeout
+            why = f"the ranks did not stop within {seconds:g} s (--stop-timeout)."
+        return f"nothing was saved, as {why}"
 
     def _accept(self, ready: object) -> None:
         connection = self._listener.admit(ready)
