@@ -14,6 +14,7 @@ from gradwire.compression.engine.traffic import ring_share
 from gradwire.errors import GradwireWarning
 from gradwire.report.numbers import format_bytes
 from gradwire.training.history import Point, merge
+from gradwire.training.hooks import LoopHook
 
 LOG_NAME = "train.log"
 
@@ -37,7 +38,7 @@ def describe_saving(point: Point, ranks: int) -> str:
     return f"bytes saved {round(saved, 4) + 0:.1%}"
 
 
-class Console:
+class Console(LoopHook):
     def __init__(self, rank: int, ranks: int) -> None:
         self.speaks = rank == 0
         self.ranks = ranks
@@ -69,9 +70,7 @@ class Console:
 
     def warn(self, text: str) -> None:
         if self.speaks:
-            self._end_bar()
-            print(f"gradwire: warning: {text}", file=sys.stderr, flush=True)
-            self.log(f"warning: {text}")
+            self._warn_here(text)
 
     def keep_log(self, model_dir: Optional[Path]) -> None:
         """Writes all output, past and future, to the folder's log. None stops logging."""
@@ -111,11 +110,12 @@ class Console:
         """Warns of a skipped record on any rank, since only the rank that loads it knows why."""
         self._skips += 1
         if self._skips <= _LISTED_RECORDS:
-            self._end_bar()
-            print(f"gradwire: warning: skipped {message}", file=sys.stderr, flush=True)
-            self.log(f"warning: skipped {message}")
+            self._warn_here(f"skipped {message}")
 
-    def on_step(self, point: Point, last_step: Optional[int]) -> None:
+    def on_message(self, text: str) -> None:
+        self.say(text)
+
+    def after_step(self, point: Point, last_step: Optional[int]) -> None:
         self._recent = [*self._recent[1 - _SMOOTHED_STEPS :], point]
         if not self._is_due(point.step, last_step):
             return
@@ -137,6 +137,11 @@ class Console:
             self._shown_at = time.monotonic()
         if (self._columns or done < total) and self._is_due(done, total):
             self._show(done, total, f"{verb} {done / total:.0%}")
+
+    def _warn_here(self, text: str) -> None:
+        self._end_bar()
+        print(f"gradwire: warning: {text}", file=sys.stderr, flush=True)
+        self.log(f"warning: {text}")
 
     def _is_due(self, done: int, total: Optional[int]) -> bool:
         pause = _REDRAW_SECONDS if self._columns else _LINE_SECONDS

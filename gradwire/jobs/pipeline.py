@@ -30,18 +30,12 @@ _SETTABLE = {"preprocessing": "", "image_size": 0, "channels": 0, "fast_mode": F
 """What `--set` takes without a model, each with a value that shows its type."""
 
 
-def check(request: Request) -> None:
-    if _reads_for_a_model(request.job):
-        resolve(request.job).require("The command pipeline", "open_data")
-    else:
-        _options(request.job)
-
-
 def run_input(request: Request, console: Console) -> None:
     out, everyone, flags = Path(request.model_dir), Group.of_all_ranks(), request.job
     stored.refuse_model_directory(out, "pipeline")
     stored.require_replaceable_result(out)
-    check(request)
+    if _reads_for_a_model(flags):
+        resolve(flags).require("The command pipeline", "open_data")
     split = request.layout.split(everyone.size)
     opened, batch_size = _open(flags, console)
     order = Order(flags.seed or 0, batch_size, flags.epochs or 1, keep_remainder=True)

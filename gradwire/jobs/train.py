@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
-from typing import Callable, List, NamedTuple, Optional, Tuple
+from typing import Callable, List, Optional, Tuple
 
 from gradwire import ownership
 from gradwire.cc_ops import kernel_choice
@@ -35,17 +35,11 @@ from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.runtime import leaving
 from gradwire.training import datasets, held_out, loop
-from gradwire.training.history import Point
 from gradwire.training.hooks import Ending, LoopHook
 from gradwire.training.loop import TrainingSummary
 from gradwire.training.trained import CALIBRATION
 
 _FILES_OF_MODELS = {"unet": (CALIBRATION, "held_out.csv"), "ncf": ("ids.npz",)}
-
-
-class _RankRoles(NamedTuple):
-    split: Split
-    ensemble: Optional[Ensemble]
 
 
 def train(
@@ -71,9 +65,10 @@ def train(
     spec, caveats = _with_shared_kernels(spec)
 
     # What cannot work is refused before the folder is made.
-    lay_out = functools.partial(_layout_for, request, spec, data, saved)
+    lay_out = functools.partial(_ensemble_under, request, spec, data, saved)
     is_given = request.layout.preprocessors != AUTO
-    given = lay_out(request.layout.split(everyone.size)) if is_given else None
+    split = request.layout.split(everyone.size) if is_given else Split(everyone.size)
+    ensemble = lay_out(split) if is_given else None
     _check_schedule(request, lay_out)
     if data.examples is None and not spec.task_class.defines("evaluate"):
         held_out.rehearse(spec.task(trains=False))
@@ -85,9 +80,10 @@ def train(
     allgather_value(everyone, None)
     console.keep_log(model_dir)
 
-    first_split = given.split if given else Split(everyone.size)
-    spec = tune.with_compressor_chosen(spec, data, first_split, console)
-    split, ensemble = given or lay_out(tune.split_for_training(request, spec, data, saved, console))
+    spec = tune.with_compressor_chosen(spec, data, split, console)
+    if not is_given:
+        split = tune.split_for_training(request, spec, data, saved, console)
+        ensemble = lay_out(split)
     spec = _with_checkpoints_spaced(dataclasses.replace(spec, ranks=split.compute_ranks), data)
     if ensemble is not None:
         directory.require_shared(model_dir)
@@ -178,9 +174,10 @@ def _with_shared_kernels(spec: JobSpec) -> Tuple[JobSpec, List[str]]:
     return spec, list(dict.fromkeys(text for each in caveats for text in each))
 
 
-def _layout_for(
+def _ensemble_under(
     request: TrainRequest, spec: JobSpec, data: Data, saved: FolderContents, split: Split
-) -> _RankRoles:
+) -> Optional[Ensemble]:
+    """Refuses a split that does not suit the data or the folder. None for a single model."""
     if data.examples:
         steps_per_epoch(len(data.examples.training), spec.params["batch_size"], split.shards)
     ensemble = None
@@ -193,10 +190,10 @@ def _layout_for(
         raise UsageError(
             f"{request.model_dir} holds {held}, not {wanted}. Choose another --model-dir."
         )
-    return _RankRoles(split, ensemble)
+    return ensemble
 
 
-def _check_schedule(request: TrainRequest, lay_out: Callable[[Split], _RankRoles]) -> None:
+def _check_schedule(request: TrainRequest, lay_out: Callable[[Split], object]) -> None:
     for step, ranks in request.schedule:
         asker = f"--schedule {ranks}@step{step}"
         check_size(ranks, asker)
@@ -277,7 +274,7 @@ def _run(
         member.spec.save(member.directory)
         member.spec.task(trains=False).keep(data.examples, member.directory)
     console.ranks = split.shards
-    hooks: List[LoopHook] = [_ProgressHook(console)]
+    hooks: List[LoopHook] = [console]
     if spec.evaluations or spec.patience:
         hooks.append(evaluate.ScoringHook(member, data, console))
     hooks.append(_ResizingHook(request.schedule, split.ranks))
@@ -291,17 +288,6 @@ def _run(
     context = loop.Context(Group(), member.spec.chosen_kernels())
     with leaving.noting_sigterm():
         return loop.train(member.spec.task(), data.examples, feed, context, plan, hooks)
-
-
-class _ProgressHook(LoopHook):
-    def __init__(self, console: Console) -> None:
-        self._console = console
-
-    def on_message(self, text: str) -> None:
-        self._console.say(text)
-
-    def after_step(self, point: Point, last_step: Optional[int]) -> None:
-        self._console.on_step(point, last_step)
 
 
 class _ResizingHook(LoopHook):

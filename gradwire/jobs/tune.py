@@ -25,7 +25,7 @@ from gradwire.jobs import stored, weight_shapes
 from gradwire.jobs.console import Console
 from gradwire.jobs.data import Data, open_data, with_params_chosen
 from gradwire.jobs.directory import FolderContents
-from gradwire.jobs.request import LayoutFlags, Request, TrainRequest, TuneRequest
+from gradwire.jobs.request import LayoutFlags, TrainRequest, TuneRequest
 from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.ownership import require_own
 from gradwire.pipelines.layout import Split
@@ -45,18 +45,15 @@ FORMAT_VERSION = 1
 _AUTO_SECONDS, _FEWEST_STEPS = 0.5, 5
 
 
-def check(request: Request) -> None:
-    resolve(request.job).require("The command tune", "open_data")
-
-
 def tune(request: TuneRequest, console: Console) -> None:
     out, everyone = Path(request.model_dir), Group.of_all_ranks()
     stored.refuse_model_directory(out, "tune")
     _require_not_newer(out)
     require_own(out, [FILE_NAME, CHART_NAME])
-    check(request)
+    spec = resolve(request.job)
+    spec.require("The command tune", "open_data")
     splits = all_splits(request.plan_for or everyone.size, request.layout.delivery or "shard")
-    spec = with_params_chosen(resolve(request.job), request.job)
+    spec = with_params_chosen(spec, request.job)
     spec.chosen_kernels().use()
     data = open_data(spec, console)
     spec = with_compressor_chosen(data.completing(spec), data, Split(everyone.size), console)

@@ -17,8 +17,8 @@ def test_the_bar_is_redrawn_in_place_and_never_wraps(columns, monkeypatch, capsy
     monkeypatch.setenv("GRADWIRE_TERMINAL_COLUMNS", str(columns))
     with warnings.catch_warnings():
         console = Console(rank=0, ranks=2)
-    console.on_step(point(500), 1000)
-    console.on_step(point(1000), 1000)
+    console.after_step(point(500), 1000)
+    console.after_step(point(1000), 1000)
     _, half, whole = capsys.readouterr().out.split("\r")
     assert len(half) == columns - 1 and whole.endswith("\n") and "\n" not in half
     assert "#." in half and "#]" in whole and "step 1000/1000" in whole
