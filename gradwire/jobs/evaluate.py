@@ -119,7 +119,7 @@ class ScoringHook(LoopHook):
         if all(allgather_object(is_due and not is_last and not leaving.is_asked_to_stop())):
             history.add_evaluation(step, self._leading_metrics(step))
             if Group.of_compute_ranks().rank == 0:
-                history.save_if_possible()
+                history.save()
         if spec.patience is not None:
             # Only rank 0 is sure to see the history of earlier runs.
             mine = history.evaluations_since_best(Goal.of(spec.task_class.METRICS))

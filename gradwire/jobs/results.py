@@ -1,6 +1,5 @@
 """Writes what a job has found: result.json, report.html and the closing lines."""
 
-import contextlib
 import functools
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
@@ -153,8 +152,7 @@ def publish(
     if outcome.is_own:
         history.add_evaluation(evaluated.step, headline)
     if outcome.is_new and not job.is_ensemble:
-        with contextlib.suppress(OSError):  # The result's own error says what is wrong.
-            history.save()
+        history.save()
     skipped = [*data.skipped, *evaluated.skipped]
     result = {
         "model": spec.model,

@@ -18,6 +18,7 @@ from gradwire.runtime.environment import without_defaults
 from gradwire.runtime.gpus import gpu_for_rank
 from gradwire.training import datasets, global_step
 from gradwire.training.batch_count import BatchCount
+from gradwire.training.model_hooks import has_hooks
 from gradwire.training.moving_statistics import never_updated, updates_if
 from gradwire.training.task import Task
 from gradwire.training.train_op import minimizations_in
@@ -108,8 +109,7 @@ class TrainingGraph:
 
         It comes last, since it must see every collective and all that they depend on.
         """
-        has_hooks = self.spec.training_hooks or self.spec.training_chief_hooks
-        if self._group.size > 1 and (has_hooks or isinstance(self.input, DatasetInput)):
+        if self._group.size > 1 and (has_hooks(self.spec) or isinstance(self.input, DatasetInput)):
             self.vote = per_graph(StopVote)
         return op
 

@@ -126,9 +126,6 @@ class History:
             "points": [point._asdict() for point in self.points],
             "evaluations": [each._asdict() for each in self.evaluations],
         }
-        write_text(self._path, json.dumps(fields) + "\n")
-
-    def save_if_possible(self) -> None:
-        """Training does not need it, and on a full disk the checkpoint says what is wrong."""
+        # Training does not need it, and on a full disk the next file's error says what is wrong.
         with contextlib.suppress(OSError):
-            self.save()
+            write_text(self._path, json.dumps(fields) + "\n")

@@ -27,7 +27,7 @@ from gradwire.training.graph import TrainingGraph
 from gradwire.training.history import Goal, History, Point, merge
 from gradwire.training.hooks import Ending, LoopHook
 from gradwire.training.layers import FEWEST_STEPS, Layer, LayerProbe
-from gradwire.training.model_hooks import ModelHooks, RestoringScaffold
+from gradwire.training.model_hooks import ModelHooks, RestoringScaffold, has_hooks
 from gradwire.training.step_profile import StepProfile
 from gradwire.training.task import Task, TaskData
 from gradwire.training.train_op import divergence_in
@@ -160,7 +160,7 @@ class _Loop:
 
     def _start(self) -> None:
         """After the model's hooks have seen the session."""
-        if self._model_hooks.has_any:
+        if has_hooks(self._graph.spec):
             self._checkpointer.realign(self._session)
         if not self._is_saved:
             has_weights = self._plan.init_from is not None
@@ -169,6 +169,7 @@ class _Loop:
         self._step = int(self._session.run(self._graph.global_step))
         self._history = History(self._plan.directory, self._step)
         self._input.start(self._session)
+        self._last_step = self._find_last_step()
         self._stopper.start(self._session, self._step, self._is_saved, self._save)
         if self._is_saved:
             self._warn_of_unsaved_draws()
@@ -176,15 +177,16 @@ class _Loop:
 
     def _train(self) -> TrainingSummary:
         first_step = self._step
-        steps_per_point = max(1, (self._last_step() or 0) // _POINTS_PER_JOB)
+        steps_per_point = max(1, (self._last_step or 0) // _POINTS_PER_JOB)
         while self._goes_on():
             outcome = self._take_step()
+            self._last_step = self._find_last_step()
             if outcome is None:
                 continue
             point, has_heard_notice = outcome
             self._recent.append(point)
             for hook in self._hooks:
-                hook.after_step(point, self._last_step())
+                hook.after_step(point, self._last_step)
             if self._step % steps_per_point == 0:
                 self._record()
             if self._stopper.after_step(self._step, has_heard_notice):
@@ -200,7 +202,7 @@ class _Loop:
             self._ending = self._ending or hook.ending_at(self._step)
         return self._ending is None and not self._is_finished_at(self._step)
 
-    def _last_step(self) -> Optional[int]:
+    def _find_last_step(self) -> Optional[int]:
         """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
         if self._plan.epochs is None:
             return int(self._task.params["steps"])
@@ -208,8 +210,7 @@ class _Loop:
         return None if left is None else self._step + left
 
     def _is_finished_at(self, step: int) -> bool:
-        last_step = self._last_step()
-        return last_step is not None and step >= last_step
+        return self._last_step is not None and step >= self._last_step
 
     def _is_last(self, step: int) -> bool:
         """Whether no later run will go on from this step."""
@@ -327,7 +328,7 @@ class _Loop:
         self._input.before_save(self._session, self._is_last(self._step))
         self._record()
         if self._group.rank == 0:
-            self._history.save_if_possible()
+            self._history.save()
         best = self._history.best(Goal.of(self._task.METRICS))
         self._checkpointer.save(self._session, step, spared=best.step if best else None)
         self._after_save(step)

@@ -11,6 +11,11 @@ from gradwire.checkpoints.session_guards import keep_events_apart
 from gradwire.checkpoints.variables import saver_of
 
 
+def has_hooks(spec: tf.estimator.EstimatorSpec) -> bool:
+    """On any rank."""
+    return bool(spec.training_hooks or spec.training_chief_hooks)
+
+
 class ModelHooks:
     """Built in the training graph.
 
@@ -22,8 +27,6 @@ class ModelHooks:
         self.saver = saver_of(spec.scaffold)
         self.hooks: List[tf.train.SessionRunHook] = []
         self.listeners: List[tf.train.CheckpointSaverListener] = []
-        self.has_any = bool(spec.training_hooks or spec.training_chief_hooks)
-        """On any rank."""
         for hook in [*spec.training_hooks, *spec.training_chief_hooks]:
             folder = compat.directory_of(hook)
             if folder and os.path.realpath(folder) == os.path.realpath(directory):
@@ -32,7 +35,7 @@ class ModelHooks:
                 self.listeners += listeners
             elif is_first or hook in spec.training_hooks:
                 self.hooks.append(hook)
-        if self.has_any:
+        if has_hooks(spec):
             keep_events_apart(directory)
 
 
