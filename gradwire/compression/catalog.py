@@ -21,6 +21,8 @@ class Entry(NamedTuple):
         return part
 
 
+PARTS = ("compressor", "memory", "communicator")
+
 _RATIOS = ("compress_ratio", "ratio_warmup_steps", "ratio_by_name")
 _DENSE = ("dense_steps", "dense_below", "dense_names")
 RESUMABLE_SETTINGS = (*_RATIOS, "dense_steps", "ranks_per_host")

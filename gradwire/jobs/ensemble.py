@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import List, NamedTuple, Optional
 
 from gradwire.checkpoints.store import member_directory
+from gradwire.compression.catalog import PARTS
 from gradwire.errors import UsageError
 from gradwire.files import parsing, read_stored, write_stored
 from gradwire.jobs import stored
@@ -13,7 +14,6 @@ from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.training.params import settings_in
 from gradwire.user_code import is_reference
 
-_SWEPT_FLAGS = ("compressor", "memory", "communicator")
 _RATIO = "compress_ratio"
 
 
@@ -40,7 +40,7 @@ class Ensemble(NamedTuple):
         if self.swept is None:
             return dataclasses.replace(shared, seed=shared.seed + member)
         change = {self.swept: self.values[member]}
-        flags = filled(JobFlags, change) if self.swept in _SWEPT_FLAGS else JobFlags(set=change)
+        flags = filled(JobFlags, change) if self.swept in PARTS else JobFlags(set=change)
         try:
             own = resolve(flags, shared)
         except UsageError as error:

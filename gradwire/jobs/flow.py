@@ -98,16 +98,15 @@ def train(
     """
     if not callable(lr_schedule):
         raise UsageError(f"lr_schedule must be a function of the step; got {lr_schedule!r}.")
-    counts = {
-        "steps_per_extra_samples": steps_per_extra_samples,
-        "max_steps": max_steps,
-        "epochs": epochs,
-    }
-    counts = {name: count for name, count in counts.items() if count is not None}
-    for name, count in dict(
-        counts, steps_per_log=steps_per_log, epochs_per_val=epochs_per_val
-    ).items():
-        arguments.count(name, count)
+    arguments.count("steps_per_log", steps_per_log)
+    arguments.count("epochs_per_val", epochs_per_val)
+    for name, count in (
+        ("steps_per_extra_samples", steps_per_extra_samples),
+        ("max_steps", max_steps),
+        ("epochs", epochs),
+    ):
+        if count is not None:
+            arguments.count(name, count)
     batch_size, group = _per_rank(total_bs), Group()
     precision = _precision(dtype)
     params, data = _open(

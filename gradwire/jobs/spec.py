@@ -7,7 +7,7 @@ from typing import Any, Collection, Dict, List, Mapping, Optional, Sequence, Tup
 
 from gradwire.cc_ops.kernel_choice import STOCK, Kernels
 from gradwire.compression import Compressor, grace_from_params, registry
-from gradwire.compression.catalog import AUTO, NAMES, RESUMABLE_SETTINGS
+from gradwire.compression.catalog import AUTO, NAMES, PARTS, RESUMABLE_SETTINGS
 from gradwire.compression.planning.choosing import Recommendation
 from gradwire.errors import DataError, UsageError, warn
 from gradwire.estimators import catalog
@@ -29,7 +29,6 @@ from gradwire.training.task import Task
 from gradwire.user_code import Reference, identity, is_reference
 
 _UNSTORED = ("code", "directory")
-_PARTS = ("compressor", "memory", "communicator")
 _PLAIN_FLAGS = [field.name for field in dataclasses.fields(JobSettings)]
 
 # With the task's own that say so. Any other change would leave a checkpoint meaning something else.
@@ -151,7 +150,7 @@ class JobSpec(JobSettings):
 
     def with_choice(self, choice: Recommendation) -> "JobSpec":
         """Puts what `--compressor auto` has chosen in its place."""
-        dense = {key: value for key, value in self.grace.items() if key not in _PARTS}
+        dense = {key: value for key, value in self.grace.items() if key not in PARTS}
         grace = registry.complete({**dense, **choice.params})
         return dataclasses.replace(self, grace=grace, auto_reason=choice.reason)
 
@@ -275,7 +274,7 @@ def _with_exchange(spec: JobSpec, flags: JobFlags) -> JobSpec:
         # It has chosen, and an exact resume needs the same choice.
         flags = dataclasses.replace(flags, compressor=None, ratio=None)
     kept = spec.grace if flags.compressor in (None, spec.grace.get("compressor")) else {}
-    parts = {part: value for part, value in flags.given().items() if part in _PARTS}
+    parts = {part: value for part, value in flags.given().items() if part in PARTS}
     spec = dataclasses.replace(spec, grace={**kept, **parts})
     grace = dict(spec.grace)
     if spec._may_load_compressor():
@@ -294,7 +293,7 @@ def settable(spec: JobSpec) -> Dict[str, Mapping[str, Any]]:
     return {
         "params": preset_values(spec),
         "sync_params": sync.defaults(spec.sync),
-        "grace": {key: value for key, value in spec.grace.items() if key not in _PARTS},
+        "grace": {key: value for key, value in spec.grace.items() if key not in PARTS},
     }
 
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, Dict, List, Optional, get_type_hints
 
+from gradwire.compression.catalog import PARTS
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import TASKS
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
@@ -70,20 +71,20 @@ def read_settings(path: Path, is_users: bool = False) -> Optional[Dict[str, Any]
     A user's own file needs no version.
     """
     fields = read_stored(path, SETTINGS_VERSION, SETTINGS_VERSION if is_users else None)
-    if fields is not None:
-        _check_types(fields, path)
-    # A user's model may call a parameter of its own `num_classes`.
-    if fields is not None and fields.get("model") in TASKS and "derived_params" not in fields:
-        with parsing(path):
-            params = fields.get("params", {})
+    if fields is None:
+        return None
+    _check_types(fields, path)
+    if fields.get("model") not in TASKS:  # A user's may call a parameter of its own `num_classes`.
+        return fields
+    with parsing(path):
+        params = fields.get("params", {})
+        if "derived_params" not in fields:
             derived = {key: params.pop(key) for key in _ONCE_AMONG_THE_PARAMS if key in params}
             fields["derived_params"] = derived
-    if fields and fields.get("model") == "unet" and "data_fingerprint" in fields:
-        # Lists and names beside its masks were not read, and would now give it other data.
-        fields["params"] = {"layout": "masks", **FIRST_UNET_RECIPE, **fields.get("params", {})}
-    has_read_files = fields and fields.get("data_path") and fields.get("data_fingerprint")
-    if fields and has_read_files and fields.get("model") in TASKS:
-        with parsing(path):
+        if fields["model"] == "unet" and "data_fingerprint" in fields:
+            # Lists and names beside its masks were not read, and would now give it other data.
+            fields["params"] = {"layout": "masks", **FIRST_UNET_RECIPE, **params}
+        if fields.get("data_path") and fields.get("data_fingerprint"):
             fields["derived_params"].setdefault("reading_version", 1)
     return fields
 
@@ -95,8 +96,7 @@ def _check_types(fields: Dict[str, Any], path: Path) -> None:
         if re.search("[\0\ud800-\udc7f\udd00-\udfff]", f"{key}{value}"):
             raise MalformedFile(f"{path}: {key!r} holds a NUL, or half of a character.")
     parts = fields["grace"] if isinstance(fields.get("grace"), dict) else {}
-    of_grace = dict.fromkeys(("compressor", "memory", "communicator"), str)
-    types = {**get_type_hints(JobSettings), **GROUPS, **FACTS, **of_grace}
+    types = {**get_type_hints(JobSettings), **GROUPS, **FACTS, **dict.fromkeys(PARTS, str)}
     for key, value in {**parts, **fields}.items():
         if key in types and not _is_of_type(value, types[key]):
             wanted = " or ".join(_TYPE_NAMES[kind] for kind in _kinds_in(types[key]))
