@@ -112,14 +112,11 @@ class _Distributed(compat.KerasGradients):
         def apply() -> Optional[tf.Operation]:
             return self._plain().apply_gradients(pairs, *args, **kwargs)
 
-        def apply_in_branch() -> tf.Operation:
-            return tf.group(apply())
-
         if exchanger.is_due is None:
             return apply()
         if tf.executing_eagerly():
             return apply() if exchanger.is_due else None
-        return tf.cond(exchanger.is_due, apply_in_branch, tf.no_op)
+        return tf.cond(exchanger.is_due, lambda: tf.group(apply()), tf.no_op)
 
     def _after_gradients(self, pairs: GradsAndVars) -> GradsAndVars:
         variables = [variable for _, variable in pairs]

@@ -98,22 +98,12 @@ def allreduce(
         grace: a communicator, which takes the place of `compression`.
         loss_scale: what the tensor has been multiplied by, so that state can be kept without it.
     """
+    given = dict(locals())
     if grace is None:
-        return call_horovod(_stock.allreduce, locals())
+        return call_horovod(_stock.allreduce, given)
     check_grace(grace)
     grace.refuse_single_tensors()
-    return grouped_allreduce(
-        [tensor],
-        average,
-        device_dense,
-        op=op,
-        prescale_factor=prescale_factor,
-        postscale_factor=postscale_factor,
-        process_set=process_set,
-        name=name,
-        grace=grace,
-        loss_scale=loss_scale,
-    )[0]
+    return grouped_allreduce([given.pop("tensor")], **given)[0]
 
 
 @eager.not_converted

@@ -45,11 +45,9 @@ class ServingGraph:
         """Its inputs and outputs. None stands for the predictions."""
         if name is None:
             return self.inputs, self.outputs
-        return self._inputs_of(name), self.spec.export_outputs[name].outputs
-
-    def _inputs_of(self, name: str) -> Dict[str, tf.Tensor]:
         own = self._alternatives.get(name, self.inputs)
-        return own if isinstance(own, dict) else {"input": own}
+        inputs = own if isinstance(own, dict) else {"input": own}
+        return inputs, self.spec.export_outputs[name].outputs
 
     def export(self, session: tf.Session, out: Path, is_versioned: bool = False) -> Path:
         """Replaces an earlier export, or adds a version in a numbered folder. Returns its place."""

@@ -101,9 +101,6 @@ class Transaction:
         finally:
             _building.transaction = outer
 
-    def key_for(self, name: str) -> str:
-        return self.item.key if self.item and self.item.name == name else name
-
     def staged_slots(self, owner: object, keys: Sequence[str], kind: str) -> List[str]:
         """Names the slots that an op is about to stage, and lists them for the commit."""
         slots = [slot_of(owner, key, kind) for key in keys]
@@ -117,8 +114,8 @@ class Transaction:
             self.slots[slot] = None
 
     def key_of_use(self, compressor: object, name: str) -> str:
-        """Like `key_for`, but another each time: a subclass may compress a tensor in pieces."""
-        key = self.key_for(name)
+        """Like `key_of`, but another each time: a subclass may compress a tensor in pieces."""
+        key = key_of(name)
         self._uses[id(compressor), key] += 1
         uses = self._uses[id(compressor), key]
         return key if uses == 1 else f"{key} piece {uses}"
@@ -184,7 +181,8 @@ def slot_of(owner: object, key: str, kind: str) -> str:
 def key_of(name: str) -> str:
     """The key of the tensor that one of GRACE's methods knows as `name`."""
     transaction = Transaction.current()
-    return transaction.key_for(name) if transaction else name
+    item = transaction and transaction.item
+    return item.key if item and item.name == name else name
 
 
 @contextlib.contextmanager

@@ -60,7 +60,8 @@ class _PeerOps:
         # The widest types first, which keeps every variable aligned.
         self._variables = sorted(variables, key=lambda each: (-each.dtype.size, each.name))
         self._types = [variable.dtype.base_dtype for variable in self._variables]
-        self._ends = np.cumsum([rule.model_bytes([each]) for each in self._variables])
+        sizes = [each.shape.num_elements() * each.dtype.size for each in self._variables]
+        self._ends = np.cumsum(sizes)
         if self._ends[-1] > MAX_BYTES:
             raise UsageError(
                 f"Pair averaging would send {self._ends[-1]:,} bytes at once; the limit is "

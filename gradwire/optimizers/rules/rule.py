@@ -194,10 +194,6 @@ def no_traffic() -> Traffic:
     return Traffic(nothing, nothing, nothing)
 
 
-def model_bytes(variables: Sequence[tf.Variable]) -> int:
-    return sum(variable.shape.num_elements() * variable.dtype.size for variable in variables)
-
-
 def total_traffic(update: Update, *parts: Traffic) -> Traffic:
     return Traffic(
         tf.add_n([part.sent for part in parts]),
