@@ -3,15 +3,16 @@
 import contextlib
 import os
 import time
-from pathlib import Path
 from typing import Dict, Tuple
+
+from gradwire.runtime.processes import status_of
 
 BUSY, IDLE, STOPPED, STUCK = "busy", "idle", "stopped", "stuck"
 
 # A thread that only wakes to look at a clock stays below this share of a core. A download doesn't.
 _ACTIVE_SHARE = 0.002
 
-_HALTED = {b"T": STOPPED, b"D": STUCK}
+_HALTED = {"T": STOPPED, "D": STUCK}
 
 # The seconds for which each thread has run, by its process and its own number.
 _Times = Dict[Tuple[int, int], float]
@@ -28,23 +29,17 @@ class ProcessWatch:
         before, since = self._times, self._looked
         self._times, self._looked = _run_times(self._process), time.monotonic()
         main = (self._process, self._process)
-        state = _state(self._process)
+        state = status_of(self._process, "State")
         if state in _HALTED and self._times.get(main) == before.get(main):
             return _HALTED[state]
         least = _ACTIVE_SHARE * (self._looked - since)
         active = [key for key, total in self._times.items() if total - before.get(key, 0) > least]
         # "t" is a debugger's halt.
-        if state in (b"R", b"t") or not self._times.get(main) or main in active:
+        if state in ("R", "t") or not self._times.get(main) or main in active:
             return BUSY
         # One thread is Horovod's, which never rests.
         is_only_horovod = len(active) <= 1 and all(key[0] == self._process for key in active)
         return IDLE if is_only_horovod else BUSY
-
-
-def _state(process: int) -> bytes:
-    with contextlib.suppress(OSError, IndexError):
-        return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[0]
-    return b""
 
 
 def _run_times(process: int) -> _Times:

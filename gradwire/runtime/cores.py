@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Iterator, Optional
 
+from gradwire.files import text_if_any
 from gradwire.runtime.placement import ALONE, Placement, find_placement
 
 
@@ -41,11 +42,7 @@ def cgroup_cores(
 
 
 def _cpu_cgroups(membership: Path, mount: Path) -> Iterator[Path]:
-    try:
-        lines = membership.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
+    for line in text_if_any(membership).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             group = Path(name.lstrip("/"))
@@ -56,9 +53,8 @@ def _cpu_cgroups(membership: Path, mount: Path) -> Iterator[Path]:
 
 def _quota(folder: Path) -> Optional[float]:
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-        try:
-            quota, period = " ".join((folder / name).read_text() for name in names).split()
-        except OSError:
-            continue
-        return int(quota) / int(period) if quota.isdigit() else None
+        words = " ".join(text_if_any(folder / name) for name in names).split()
+        if len(words) == 2:
+            quota, period = words
+            return int(quota) / int(period) if quota.isdigit() else None
     return None

@@ -1,11 +1,12 @@
 """What the user and the site have told Open MPI, and which network it can use."""
 
-import contextlib
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import Dict, List, Mapping, Optional
+
+from gradwire.files import text_if_any
 
 PREFIX = "OMPI_MCA_"
 
@@ -72,10 +73,9 @@ def infiniband_devices(folder: Path = Path("/sys/class/infiniband")) -> List[str
     """Those with a port that is up. Ethernet cards are listed there too, and do not count."""
     found = set()
     for port in folder.glob("*/ports/*"):
-        with contextlib.suppress(OSError):
-            layer, state = ((port / name).read_text().split() for name in ("link_layer", "state"))
-            if layer == ["InfiniBand"] and "ACTIVE" in state:
-                found.add(port.parents[1].name)
+        layer, state = (text_if_any(port / name).split() for name in ("link_layer", "state"))
+        if layer == ["InfiniBand"] and "ACTIVE" in state:
+            found.add(port.parents[1].name)
     return sorted(found)
 
 
@@ -98,10 +98,7 @@ def _settings_folder(environ: Mapping[str, str]) -> Optional[Path]:
 
 
 def _read(path: Path) -> Dict[str, str]:
-    try:
-        text = path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return {}
+    text = text_if_any(path)
     return {_canonical(name or flag): value.strip() for name, flag, value in _SETTING.findall(text)}
 
 

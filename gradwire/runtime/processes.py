@@ -3,10 +3,13 @@
 import contextlib
 import ctypes
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
 from typing import Callable, Iterator, List, Mapping, Optional, Sequence
+
+from gradwire.files import text_if_any
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
@@ -43,14 +46,14 @@ def kill_descendants() -> None:
 
 
 def _children() -> List[int]:
-    children = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            # The command name, in brackets, may itself hold spaces and brackets.
-            parent = (process / "stat").read_bytes().rpartition(b")")[2].split()[1]
-            if int(parent) == os.getpid():
-                children.append(int(process.name))
-    return children
+    processes = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return [process for process in processes if status_of(process, "PPid") == str(os.getpid())]
+
+
+def status_of(process: int, field: str) -> str:
+    """The first word of a field in the kernel's account. Empty once the process has gone."""
+    found = re.search(rf"^{field}:\s*(\S+)", text_if_any(Path(f"/proc/{process}/status")), re.M)
+    return found[1] if found else ""
 
 
 @contextlib.contextmanager
@@ -70,11 +73,8 @@ def handling_signals(numbers: Sequence[int], handler: Callable[[int], object]) -
 
 def has_pending_sigterm(process: int) -> bool:
     """A blocked signal stays pending, where the kernel shows it."""
-    with contextlib.suppress(OSError, IndexError):
-        status = Path(f"/proc/{process}/status").read_bytes()
-        pending = int(status.split(b"ShdPnd:")[1].split()[0], 16)
-        return bool(pending >> (signal.SIGTERM - 1) & 1)
-    return False
+    pending = int(status_of(process, "ShdPnd") or "0", 16)
+    return bool(pending >> (signal.SIGTERM - 1) & 1)
 
 
 def shell_exit_code(return_code: int) -> int:

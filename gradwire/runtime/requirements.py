@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Optional, Tuple
 
 from gradwire.errors import SetupError
+from gradwire.files import text_if_any
 
 TENSORFLOW_SERIES = (1, 15)
 OLDEST_HOROVOD = (0, 27, 0)
@@ -64,7 +65,7 @@ def tensorflow_file(name: str) -> str:
     folder = package_folder("tensorflow")
     if folder is None:
         return ""
-    return _read(folder / name) or _read(folder.with_name("tensorflow_core") / name)
+    return text_if_any(folder / name) or text_if_any(folder.with_name("tensorflow_core") / name)
 
 
 def _tensorflow_version(folder: Path) -> str:
@@ -95,9 +96,11 @@ def _check_horovod() -> None:
     folder = package_folder("horovod")
     if folder is None:
         raise SetupError(f"{sys.executable} has no Horovod. {_REINSTALL_HOROVOD}")
-    match = re.search(r"__version__ = ['\"]([^'\"]+)", _read(folder / "__init__.py"))
+    match = re.search(r"__version__ = ['\"]([^'\"]+)", text_if_any(folder / "__init__.py"))
     name = f"Horovod {match.group(1)}" if match else "Horovod"
-    faults = [fault for file, mark, fault in _PATCHES if re.search(mark, _read(folder / file))]
+    faults = [
+        fault for file, mark, fault in _PATCHES if re.search(mark, text_if_any(folder / file))
+    ]
     if not match or _numbers(match.group(1)) < OLDEST_HOROVOD:
         faults.append("is older than " + ".".join(map(str, OLDEST_HOROVOD)))
     elif not any(path.stat().st_size for path in folder.glob("tensorflow/mpi_lib*.so")):
@@ -109,10 +112,3 @@ def _check_horovod() -> None:
 
 def _numbers(version: str) -> Tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.errors import SetupError
-from gradwire.files import file_lock, write_text
+from gradwire.files import file_lock, text_if_any, write_text
 
 _HEARTBEAT_SECONDS = 30
 _LOG_LINES_SHOWN = 12
@@ -88,10 +88,7 @@ class Installation:
                 self._progress.unlink()
 
     def _steps_done(self) -> int:
-        try:
-            count, _, folder = self._progress.read_text(encoding="utf-8").partition(" ")
-        except (OSError, ValueError):
-            return 0
+        count, _, folder = text_if_any(self._progress).partition(" ")
         # Installed programs have their own path built in, so a folder that has moved is void.
         return int(count) if count.isdigit() and folder == str(self._folder) else 0
 

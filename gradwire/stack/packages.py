@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Dict, List
 
 from gradwire.errors import UsageError
-from gradwire.files import gradwire_home, user_path
+from gradwire.files import gradwire_home, text_if_any, user_path
 from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.interpreter import Stack
 from gradwire.stack.private import is_in_private_stack, with_compilers
@@ -108,7 +108,7 @@ def _pip_environment(stack: Stack) -> Dict[str, str]:
 
 def _refuse_other_versions(file: Path, pins: Path, output: str) -> None:
     """Raises UsageError if pip has failed because the stack's versions are fixed."""
-    lines = pins.read_text().split() if pins.exists() else []
+    lines = text_if_any(pins).split()
     versions = {_canonical(line.split("==")[0]): line.split("==")[-1] for line in lines}
     causes = output.rpartition("The conflict is caused by:")[2].partition("To fix this")[0]
     for name in re.findall(
