@@ -119,3 +119,19 @@ def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir
     # Under alltoall a slice's owner follows from the name, which has the branch's suffix.
     atol = 0.3 if grace.choice.params["communicator"] == "alltoall" else 0
     np.testing.assert_allclose(weights[0], wanted[0], atol=atol)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.unoptimized
+def test_two_optimizers_can_choose_in_one_step():
+    graces = [grace_from_params({"compressor": "auto"}) for _ in range(2)]
+    train = []
+    for grace in graces:
+        weight = tf.Variable(tf.ones([100]))
+        optimizer = hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(1), grace=grace)
+        train.append(optimizer.minimize(tf.reduce_sum(weight), var_list=[weight]))
+    with tf.Session() as session:
+        session.run(tf.global_variables_initializer())
+        for _ in range(auto.TIMED_STEPS):
+            session.run(train)
+    assert all(grace.choice for grace in graces)

@@ -34,6 +34,8 @@ def test_values_of_unequal_length_come_in_rank_order_without_growing_the_graph(r
     rank = hvd.rank()
     objects = [{"rank": one, "text": "é" * 1000 * one} for one in range(ranks)]
     assert gathering.allgather_object(objects[rank]) == objects
+    large = [bytes(100_000 * one) for one in range(ranks)]
+    assert gathering.allgather_object(large[rank]) == large
     strings = [["", "a\0b"], [], [b"\xff", "猫"]][:ranks]
     assert gathering.allgather_strings(strings[rank]) == sum(strings, [])
     assert gathering.allgather_strings("one") == ["one"] * ranks
