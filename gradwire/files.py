@@ -136,14 +136,6 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def text_if_any(path: Path) -> str:
-    """Empty if the file cannot be read. For the system's files and other programs'."""
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
-
-
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` atomically with UTF-8 text."""
     with atomic_write(path) as handle:

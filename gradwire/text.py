@@ -73,6 +73,14 @@ def read_text(
     return Text(content.replace("\r\n", "\n").replace("\r", "\n"), name)
 
 
+def text_if_any(path: Path) -> str:
+    """Empty if the file cannot be read. For the system's files and other programs'."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
 def split_rows(path: Path, lines: Sequence[str], separator: str, quoted: bool = True) -> Rows:
     """The lines that hold anything, as stripped cells without the empty ones at their end."""
     mark, rows = separator.replace("::", ONE_CHARACTER), {}

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Iterator, Optional
 
-from gradwire.files import text_if_any
 from gradwire.runtime.placement import ALONE, Placement, find_placement
+from gradwire.text import text_if_any
 
 
 def threads_per_rank() -> int:

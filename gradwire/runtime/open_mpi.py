@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Dict, List, Mapping, Optional
 
-from gradwire.files import text_if_any
+from gradwire.text import text_if_any
 
 PREFIX = "OMPI_MCA_"
 

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import Callable, Iterator, List, Mapping, Optional, Sequence
 
-from gradwire.files import text_if_any
+from gradwire.text import text_if_any
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Optional, Tuple
 
 from gradwire.errors import SetupError
-from gradwire.files import text_if_any
+from gradwire.text import text_if_any
 
 TENSORFLOW_SERIES = (1, 15)
 OLDEST_HOROVOD = (0, 27, 0)

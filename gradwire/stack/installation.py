@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import BinaryIO, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.errors import SetupError
-from gradwire.files import file_lock, text_if_any, write_text
+from gradwire.files import file_lock, write_text
+from gradwire.text import text_if_any
 
 _HEARTBEAT_SECONDS = 30
 _LOG_LINES_SHOWN = 12

@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Dict, List
 
 from gradwire.errors import UsageError
-from gradwire.files import gradwire_home, text_if_any, user_path
+from gradwire.files import gradwire_home, user_path
 from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.interpreter import Stack
 from gradwire.stack.private import is_in_private_stack, with_compilers
 from gradwire.stack.requirements_file import digest_of
+from gradwire.text import text_if_any
 
 # Each installs the module `tensorflow`, and the stack's would hide it.
 _TENSORFLOWS = (
