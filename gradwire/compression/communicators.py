@@ -1,6 +1,5 @@
 """Communicators: how payloads travel, and the `step` that ties the three parts together."""
 
-import warnings
 from typing import List, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
@@ -28,7 +27,7 @@ from gradwire.compression.engine.transaction import (
     current_or_own,
 )
 from gradwire.compression.memory import Memory, NoneMemory, check_pair, usual_memory
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError, warn
 from gradwire.graphs import all_finite
 from gradwire.sparse import Gradient, checked, is_sparse, shape_of
 
@@ -112,10 +111,7 @@ class Communicator:
             step: what the per-tensor path calls, if not `self.step`.
         """
         self._check_use(options.group)
-        dense = DenseRule(
-            uncompressed()._plan(), self.dense_steps, self.dense_below, self.dense_names
-        )
-        return self._exchange(self._plan(step), dense, items, options, local)
+        return exchange.exchange(self._plan(step), self._dense_rule(), items, options, local)
 
     def weight_in(self, group: Group) -> float:
         """What it multiplies this rank's tensors by before the memory sees them."""
@@ -137,15 +133,9 @@ class Communicator:
     def refuse_single_tensors(self) -> None:
         """Raises if it needs all gradients of a step at once."""
 
-    def _exchange(
-        self,
-        plan: ExchangePlan,
-        dense: DenseRule,
-        items: Sequence[Item],
-        options: ExchangeOptions,
-        local: Sequence[Gradient],
-    ) -> ExchangeResult:
-        return exchange.exchange(plan, dense, items, options, local)
+    def _dense_rule(self) -> DenseRule:
+        plan = uncompressed()._plan()
+        return DenseRule(plan, self.dense_steps, self.dense_below, self.dense_names)
 
     def _plan(self, step: Optional[TensorStep] = None) -> ExchangePlan:
         return ExchangePlan(
@@ -311,10 +301,9 @@ def uncompressed() -> Communicator:
 def _name_by_shapes(tensors: Sequence[Gradient], memory: Memory) -> str:
     name = "unnamed " + ", ".join(f"{each.dtype.name} {shape_of(each)}" for each in tensors)
     if not isinstance(memory, NoneMemory):
-        warnings.warn(
+        warn(
             "In eager mode a tensor without a name is known by its shape and type alone, so "
             f"all that are {name} share one memory. Pass a name for each.",
-            GradwireWarning,
             stacklevel=3,
         )
     return name

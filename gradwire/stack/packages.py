@@ -18,6 +18,7 @@ from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.interpreter import Stack
 from gradwire.stack.private import is_in_private_stack, with_compilers
 from gradwire.stack.requirements_file import digest_of
+from gradwire.text import text_if_any
 
 # Each installs the module `tensorflow`, and the stack's would hide it.
 _TENSORFLOWS = (
@@ -108,7 +109,7 @@ def _pip_environment(stack: Stack) -> Dict[str, str]:
 
 def _refuse_other_versions(file: Path, pins: Path, output: str) -> None:
     """Raises UsageError if pip has failed because the stack's versions are fixed."""
-    lines = pins.read_text().split() if pins.exists() else []
+    lines = text_if_any(pins).split()
     versions = {_canonical(line.split("==")[0]): line.split("==")[-1] for line in lines}
     causes = output.rpartition("The conflict is caused by:")[2].partition("To fix this")[0]
     for name in re.findall(

@@ -2,14 +2,13 @@
 
 import functools
 import os
-import warnings
 from typing import Callable, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.stop_vote import StopVote
-from gradwire.errors import GradwireWarning
+from gradwire.errors import warn
 from gradwire.graphs import op_of, per_graph, session_config, upstream
 from gradwire.models.randomness import follow_key, is_draw
 from gradwire.pipelines.transport.feed import Feed
@@ -19,6 +18,7 @@ from gradwire.runtime.environment import without_defaults
 from gradwire.runtime.gpus import gpu_for_rank
 from gradwire.training import datasets, global_step
 from gradwire.training.batch_count import BatchCount
+from gradwire.training.model_hooks import has_hooks
 from gradwire.training.moving_statistics import never_updated, updates_if
 from gradwire.training.task import Task
 from gradwire.training.train_op import minimizations_in
@@ -79,12 +79,10 @@ class TrainingGraph:
     def warn_of_idle_statistics(self) -> None:
         idle = never_updated(self.fetches["train"])
         if idle and self._group.rank == 0:
-            warnings.warn(
+            warn(
                 f"Training never updates {idle[0]}, so evaluation and export use its first value. "
                 "Keras layers keep their updates to themselves: before minimize, add each of "
-                "layer.get_updates_for(inputs) to the collection tf.GraphKeys.UPDATE_OPS.",
-                GradwireWarning,
-                stacklevel=2,
+                "layer.get_updates_for(inputs) to the collection tf.GraphKeys.UPDATE_OPS."
             )
 
     def _count_once(self, op: tf.Operation) -> tf.Operation:
@@ -111,8 +109,7 @@ class TrainingGraph:
 
         It comes last, since it must see every collective and all that they depend on.
         """
-        has_hooks = self.spec.training_hooks or self.spec.training_chief_hooks
-        if self._group.size > 1 and (has_hooks or isinstance(self.input, DatasetInput)):
+        if self._group.size > 1 and (has_hooks(self.spec) or isinstance(self.input, DatasetInput)):
             self.vote = per_graph(StopVote)
         return op
 

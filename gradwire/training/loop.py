@@ -5,11 +5,9 @@ early return and checkpoints each see one rank only.
 """
 
 import array
-import functools
 import hashlib
 import statistics
 import time
-import warnings
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -19,7 +17,8 @@ from gradwire.cc_ops.kernel_choice import Kernels, using
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.stopper import stopper_for
 from gradwire.collectives.group import Group
-from gradwire.errors import GradwireWarning, TrainingError
+from gradwire.collectives.host import allgather_value
+from gradwire.errors import TrainingError, warn
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
 from gradwire.training import datasets
@@ -28,10 +27,11 @@ from gradwire.training.graph import TrainingGraph
 from gradwire.training.history import Goal, History, Point, merge
 from gradwire.training.hooks import Ending, LoopHook
 from gradwire.training.layers import FEWEST_STEPS, Layer, LayerProbe
-from gradwire.training.model_hooks import ModelHooks, RestoringScaffold
+from gradwire.training.model_hooks import ModelHooks, RestoringScaffold, has_hooks
 from gradwire.training.step_profile import StepProfile
 from gradwire.training.task import Task, TaskData
 from gradwire.training.train_op import divergence_in
+from gradwire.training.training_input import Counts
 
 _POINTS_PER_JOB = 200
 _SUMMARY_STEPS = 100
@@ -99,9 +99,7 @@ class _RankSummary(NamedTuple):
     weights_sha256: str
     wait_share: Optional[float]
     ending: int
-    read: int
-    skipped: int
-    bad_records: List[int]
+    counts: Counts
 
 
 class _Loop:
@@ -162,7 +160,7 @@ class _Loop:
 
     def _start(self) -> None:
         """After the model's hooks have seen the session."""
-        if self._model_hooks.has_any:
+        if has_hooks(self._graph.spec):
             self._checkpointer.realign(self._session)
         if not self._is_saved:
             has_weights = self._plan.init_from is not None
@@ -171,6 +169,7 @@ class _Loop:
         self._step = int(self._session.run(self._graph.global_step))
         self._history = History(self._plan.directory, self._step)
         self._input.start(self._session)
+        self._last_step = self._find_last_step()
         self._stopper.start(self._session, self._step, self._is_saved, self._save)
         if self._is_saved:
             self._warn_of_unsaved_draws()
@@ -178,15 +177,16 @@ class _Loop:
 
     def _train(self) -> TrainingSummary:
         first_step = self._step
-        steps_per_point = max(1, (self._last_step() or 0) // _POINTS_PER_JOB)
+        steps_per_point = max(1, (self._last_step or 0) // _POINTS_PER_JOB)
         while self._goes_on():
             outcome = self._take_step()
+            self._last_step = self._find_last_step()
             if outcome is None:
                 continue
             point, has_heard_notice = outcome
             self._recent.append(point)
             for hook in self._hooks:
-                hook.after_step(point, self._last_step())
+                hook.after_step(point, self._last_step)
             if self._step % steps_per_point == 0:
                 self._record()
             if self._stopper.after_step(self._step, has_heard_notice):
@@ -202,7 +202,7 @@ class _Loop:
             self._ending = self._ending or hook.ending_at(self._step)
         return self._ending is None and not self._is_finished_at(self._step)
 
-    def _last_step(self) -> Optional[int]:
+    def _find_last_step(self) -> Optional[int]:
         """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
         if self._plan.epochs is None:
             return int(self._task.params["steps"])
@@ -210,8 +210,7 @@ class _Loop:
         return None if left is None else self._step + left
 
     def _is_finished_at(self, step: int) -> bool:
-        last_step = self._last_step()
-        return last_step is not None and step >= last_step
+        return self._last_step is not None and step >= self._last_step
 
     def _is_last(self, step: int) -> bool:
         """Whether no later run will go on from this step."""
@@ -283,20 +282,16 @@ class _Loop:
         for value in self._session.run(self._graph.weights):
             digest.update(value.tobytes())
         ending = Ending.FINISHED if self._is_finished_at(self._step) else self._ending
-        counts = self._input.counts
         mine = _RankSummary(
             weights_sha256=digest.hexdigest(),
             wait_share=self._waited / self._timed if self._timed else None,
             ending=(ending or Ending.INTERRUPTED).value,
-            read=counts.read,
-            skipped=counts.skipped,
-            bad_records=sorted(counts.bad_records),
+            counts=self._input.counts,
         )
-        allgather = functools.partial(self._checkpointer.channel.allgather, self._session)
-        ranks = [_RankSummary(*one) for one in allgather(mine)]
+        ranks = allgather_value(self._group, mine)
         shares = [one.wait_share for one in ranks if one.wait_share is not None]
         ending = Ending(max(one.ending for one in ranks))
-        breakdown = self._profile.conclude(allgather, self._plan.trace_file)
+        breakdown = self._profile.conclude(self._group, self._plan.trace_file)
         is_long = ending is Ending.FINISHED and saved_step - first_step >= FEWEST_STEPS
         has_layers = is_long and self._group.rank == 0
         return TrainingSummary(
@@ -304,13 +299,13 @@ class _Loop:
             steps=saved_step,
             ending=ending,
             skipped_steps=int(self._session.run(self._graph.skipped_steps)),
-            dropped_examples=counts.dropped,
+            dropped_examples=mine.counts.dropped,
             step_seconds=statistics.median(self._seconds) if self._seconds else None,
             weights_sha256=[one.weights_sha256 for one in ranks],
             input_wait_share=max(shares) if len(shares) == len(ranks) else None,
-            skipped_records=len({record for one in ranks for record in one.bad_records}),
-            skipped_examples=sum(one.skipped for one in ranks),
-            read_examples=sum(one.read for one in ranks),
+            skipped_records=len({record for one in ranks for record in one.counts.bad_records}),
+            skipped_examples=sum(one.counts.skipped for one in ranks),
+            read_examples=sum(one.counts.read for one in ranks),
             step_breakdown=breakdown,
             layers=self._layers.measure(self._session, self._feeds) if has_layers else (),
         )
@@ -333,7 +328,7 @@ class _Loop:
         self._input.before_save(self._session, self._is_last(self._step))
         self._record()
         if self._group.rank == 0:
-            self._history.save_if_possible()
+            self._history.save()
         best = self._history.best(Goal.of(self._task.METRICS))
         self._checkpointer.save(self._session, step, spared=best.step if best else None)
         self._after_save(step)
@@ -349,10 +344,8 @@ class _Loop:
 
     def _warn_of_unsaved_draws(self) -> None:
         if self._step and self._graph.unsaved_draws:
-            warnings.warn(
+            warn(
                 "No checkpoint holds the state of the random op "
                 f"{self._graph.unsaved_draws[0].name!r}, so the resumed job draws other numbers "
-                "than one that never stopped.",
-                GradwireWarning,
-                stacklevel=2,
+                "than one that never stopped."
             )

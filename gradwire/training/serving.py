@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any, Callable, Dict, Optional, Tuple
 
@@ -12,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.checkpoints.aliases import cause_of, directory_alias
-from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.errors import DataError, UsageError, warn
 from gradwire.files import StorageError
 from gradwire.graphs import upstream
 from gradwire.training import datasets
@@ -46,11 +45,9 @@ class ServingGraph:
         """Its inputs and outputs. None stands for the predictions."""
         if name is None:
             return self.inputs, self.outputs
-        return self._inputs_of(name), self.spec.export_outputs[name].outputs
-
-    def _inputs_of(self, name: str) -> Dict[str, tf.Tensor]:
         own = self._alternatives.get(name, self.inputs)
-        return own if isinstance(own, dict) else {"input": own}
+        inputs = own if isinstance(own, dict) else {"input": own}
+        return inputs, self.spec.export_outputs[name].outputs
 
     def export(self, session: tf.Session, out: Path, is_versioned: bool = False) -> Path:
         """Replaces an earlier export, or adds a version in a numbered folder. Returns its place."""
@@ -121,11 +118,7 @@ class ServingGraph:
         ops = upstream(tensor.op for tensor in self.outputs.values())
         calls = sorted(op.name for op in ops if "PyFunc" in op.type)
         if calls:
-            warnings.warn(
-                f"The op {calls[0]!r} calls Python, so no other process can run this export.",
-                GradwireWarning,
-                stacklevel=2,
-            )
+            warn(f"The op {calls[0]!r} calls Python, so no other process can run this export.")
 
 
 def _received(receiver: Any) -> Tuple[Dict[str, tf.Tensor], Any]:
