@@ -6,7 +6,6 @@
 #include <cfloat>
 #include <cmath>
 
-#include "codecs/params.h"
 #include "codecs/random.h"
 #include "codecs/sparse.h"
 #include "codecs/survey.h"

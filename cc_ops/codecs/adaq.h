@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "codecs/params.h"
 #include "codecs/sparse.h"
 #include "codecs/survey.h"
 

@@ -14,8 +14,6 @@
 #include "codecs/averaging.h"
 #include "codecs/bit_planes.h"
 #include "codecs/feedback.h"
-#include "codecs/params.h"
-#include "kernels/parts.h"
 
 namespace gradwire {
 namespace GRADWIRE_ISA {

@@ -7,7 +7,6 @@
 
 #include "codecs/averaging.h"
 #include "codecs/feedback.h"
-#include "kernels/parts.h"
 
 namespace gradwire {
 namespace GRADWIRE_ISA {
@@ -15,12 +14,10 @@ namespace GRADWIRE_ISA {
 // One bit for each element, with room for whole-vector and whole-word access past the last.
 class Bitmap {
  public:
-  Bitmap() = default;
   explicit Bitmap(size_t size) : words_(size / 64 + 2) {}
 
   uint8_t* bytes() { return reinterpret_cast<uint8_t*>(words_.data()); }
   const uint8_t* bytes() const { return reinterpret_cast<const uint8_t*>(words_.data()); }
-  bool empty() const { return words_.empty(); }
   bool Has(size_t i) const { return words_[i / 64] >> i % 64 & 1; }
   void Add(size_t i) { words_[i / 64] |= uint64_t{1} << i % 64; }
 

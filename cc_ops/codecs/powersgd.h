@@ -5,7 +5,6 @@
 
 #include "codecs/feedback.h"
 #include "kernels/buffer.h"
-#include "kernels/factors.h"
 #include "kernels/low_rank.h"
 
 namespace gradwire {

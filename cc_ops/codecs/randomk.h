@@ -2,7 +2,6 @@
 // the payload is the float32 values alone, and payloads can be added up.
 #pragma once
 
-#include "codecs/params.h"
 #include "codecs/random.h"
 #include "codecs/sparse.h"
 

@@ -4,7 +4,6 @@
 
 #include "codecs/adapsparse.h"
 #include "codecs/adaq.h"
-#include "codecs/coders.h"
 #include "codecs/dense.h"
 #include "codecs/inceptionn.h"
 #include "codecs/powersgd.h"

@@ -4,7 +4,6 @@
 #include <cfloat>
 #include <cmath>
 
-#include "codecs/params.h"
 #include "codecs/quantising.h"
 #include "codecs/random.h"
 #include "codecs/survey.h"

@@ -1,7 +1,6 @@
 // The elements whose magnitude exceeds a threshold. There may be none.
 #pragma once
 
-#include "codecs/params.h"
 #include "codecs/sparse.h"
 
 namespace gradwire {

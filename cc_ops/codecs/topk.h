@@ -1,7 +1,6 @@
 // Top-k: the k = max(1, floor(ratio * size)) elements of largest magnitude, less any zeros.
 #pragma once
 
-#include "codecs/params.h"
 #include "codecs/sparse.h"
 
 namespace gradwire {

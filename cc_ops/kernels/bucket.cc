@@ -10,31 +10,20 @@ constexpr uint32_t kFormatVersion = 1;
 constexpr size_t kHeaderBytes = 8;
 constexpr uint32_t kOverflow = 0xffffffff;
 
-// FNV-1a.
-class Signature {
- public:
-  template <typename Sequence>
-  void Add(const Sequence& items) {
-    const auto* bytes = reinterpret_cast<const uint8_t*>(items.data());
-    for (size_t i = 0; i < items.size() * sizeof(items[0]); ++i) {
-      value_ = (value_ ^ bytes[i]) * 16777619u;
-    }
-  }
-  uint32_t value() const { return value_; }
-
- private:
-  uint32_t value_ = 2166136261u ^ kFormatVersion;
-};
+// FNV-1a, from `hash` on.
+template <typename Sequence>
+uint32_t Hashed(uint32_t hash, const Sequence& items) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(items.data());
+  for (size_t i = 0; i < items.size() * sizeof(items[0]); ++i) hash = (hash ^ bytes[i]) * 16777619u;
+  return hash;
+}
 
 }  // namespace
 
 uint32_t SignatureOf(const std::string& codec, const CodecParams& params,
                      const std::vector<size_t>& sizes) {
-  Signature signature;
-  signature.Add(codec);
-  signature.Add(params);
-  signature.Add(sizes);
-  return signature.value();
+  const uint32_t start = 2166136261u ^ kFormatVersion;
+  return Hashed(Hashed(Hashed(start, codec), params), sizes);
 }
 
 DamagedPayload OtherSignature(size_t rank) {

@@ -1,9 +1,12 @@
 // The interface between a compression algorithm and the bucket that carries its bytes.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <sstream>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -67,6 +70,28 @@ class Codec {
 };
 
 using CodecParams = std::vector<double>;
+
+// The one parameter, if it is from `least` to `most`. A schedule may set it only at run time.
+inline double Param(const CodecParams& params, const char* name, double least, double most) {
+  if (params.empty()) throw std::invalid_argument(std::string(name) + " is missing");
+  if (params[0] >= least && params[0] <= most) return params[0];
+  std::ostringstream message;
+  message << name << " is " << params[0] << "; it must be from " << least << " to " << most;
+  throw std::invalid_argument(message.str());
+}
+
+class Ratio {
+ public:
+  explicit Ratio(const CodecParams& params) : value_(Param(params, "compress_ratio", 1e-300, 1)) {}
+
+  double Times(size_t size) const { return value_ * static_cast<double>(size); }
+
+  // How many of `size` elements to keep.
+  size_t Of(size_t size) const { return std::max<size_t>(1, static_cast<size_t>(Times(size))); }
+
+ private:
+  double value_;
+};
 
 // Throws std::invalid_argument for an unknown name or a parameter out of range.
 using CodecFactory = std::unique_ptr<Codec>(const std::string& name, const CodecParams& params);

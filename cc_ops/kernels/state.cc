@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <tuple>
 #include <utility>
 
 #include "kernels/bytes.h"
@@ -82,13 +81,6 @@ void Slot::Assign(const float* values, size_t size) {
   current_.Resize(size);
   std::copy_n(values, size, current_.data());
   staging_ = Staging::kNothing;
-}
-
-Slot& RankState::operator[](const std::string& name) {
-  const std::lock_guard<std::mutex> lock(mutex_);
-  const auto found = slots_.find(name);
-  if (found != slots_.end()) return found->second;
-  return slots_.emplace(std::piecewise_construct, std::tie(name), std::tie(name)).first->second;
 }
 
 }  // namespace gradwire

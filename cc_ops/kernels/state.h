@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <mutex>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "kernels/buffer.h"
@@ -58,16 +57,6 @@ class Slot {
   std::vector<uint32_t> staged_rows_;
   size_t table_size_ = 0;
   int64_t staged_by_run_ = 0;
-};
-
-class RankState {
- public:
-  // Makes the slot on first use. It lives as long as this object.
-  Slot& operator[](const std::string& name);
-
- private:
-  std::mutex mutex_;
-  std::unordered_map<std::string, Slot> slots_;
 };
 
 }  // namespace gradwire

@@ -5,7 +5,6 @@
 
 #include "onednn/convolution.h"
 #include "onednn/shortcut.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
 
 namespace gradwire {
 namespace {

@@ -33,24 +33,33 @@ class LockedSlots {
   std::vector<std::unique_lock<std::mutex>> locks_;
 };
 
-// Sets the last output, which says whether all results are finite.
-inline void OutputFlag(tf::OpKernelContext* context, bool finite) {
-  // Not `tf::Tensor(finite)`, whose memory is less aligned than TensorFlow's own kernels demand.
-  tf::Tensor* flag = nullptr;
-  Require(context->allocate_output(context->num_outputs() - 1, tf::TensorShape(), &flag));
-  flag->scalar<bool>()() = finite;
-}
-
-// Takes the bucket's tensors first, then the codec's parameters, and then the streams.
-class BucketOp : public CatchingOp {
+// An op of an exchange, which takes the bucket's tensors first.
+class ExchangeOp : public CatchingOp {
  public:
-  explicit BucketOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
+  explicit ExchangeOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
     try {
-      make_codec_ = ChooseInstructionSet().make_codec;
+      instructions_ = ChooseInstructionSet();
     } catch (const std::invalid_argument& error) {
       context->SetStatus(tf::errors::InvalidArgument(error.what()));
     }
   }
+
+ protected:
+  InstructionSet instructions_{};
+  // An attribute has the same meaning in every op that has it.
+  const int tensors_ = AttributeOf<int>(def(), "N");
+  const Names residuals_ = AttributeOf<Names>(def(), "residuals");
+  const Names momenta_ = AttributeOf<Names>(def(), "momenta");
+  const float beta_ = AttributeOf<float>(def(), "beta");
+  const float momentum_ = AttributeOf<float>(def(), "momentum");
+  const float divisor_ = AttributeOf<float>(def(), "divisor");
+  const size_t count_ = static_cast<size_t>(AttributeOf<int>(def(), "count"));
+};
+
+// After the tensors it takes a codec's parameters, and then the streams.
+class BucketOp : public ExchangeOp {
+ public:
+  using ExchangeOp::ExchangeOp;
 
  protected:
   std::vector<size_t> Sizes(tf::OpKernelContext* context) const {
@@ -79,9 +88,8 @@ class BucketOp : public CatchingOp {
     return {DataOf<uint8_t>(payloads), payloads.tensor_data().size()};
   }
 
-  const int tensors_ = AttributeOf<int>(def(), "N");
   const std::string codec_ = AttributeOf<std::string>(def(), "codec");
-  CodecFactory* make_codec_ = nullptr;
+  CodecFactory* const make_codec_ = instructions_.make_codec;
 };
 
 class EncodingOp : public BucketOp {
@@ -127,10 +135,6 @@ class EncodingOp : public BucketOp {
   }
 
  private:
-  const float beta_ = AttributeOf<float>(def(), "beta");
-  const float momentum_ = AttributeOf<float>(def(), "momentum");
-  const Names residuals_ = AttributeOf<Names>(def(), "residuals");
-  const Names momenta_ = AttributeOf<Names>(def(), "momenta");
   Recycler recycler_;
 };
 
@@ -158,7 +162,6 @@ class DecodingOp : public BucketOp {
   }
 
  private:
-  const float divisor_ = AttributeOf<float>(def(), "divisor");
   std::vector<Recycler> recyclers_{static_cast<size_t>(tensors_)};
 };
 

@@ -1,10 +1,5 @@
 // The two ops on either side of a bucket's collective.
-#include <vector>
-
-#include "kernels/bucket.h"
 #include "ops/bucket_op.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
 
 namespace gradwire {
 namespace {
@@ -71,11 +66,8 @@ class DecodeOp : public DecodingOp {
   bool Decode(tf::OpKernelContext* context, const std::vector<Target>& targets) override {
     const Bucket bucket(make_codec_, codec_, Params(context), TransportOf(input_type(tensors_ + 2)),
                         Sizes(context));
-    return bucket.Decode(Arrived(context), static_cast<size_t>(count_), IntraOpWorkers(context),
-                         targets);
+    return bucket.Decode(Arrived(context), count_, IntraOpWorkers(context), targets);
   }
-
-  const int count_ = AttributeOf<int>(def(), "count");
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireEncode").Device(tf::DEVICE_CPU), EncodeOp);

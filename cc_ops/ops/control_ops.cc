@@ -1,7 +1,5 @@
 // Ops that keep the ranks in step.
 #include "ops/op_support.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
 
 namespace gradwire {
 namespace {

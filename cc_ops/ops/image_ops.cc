@@ -1,8 +1,6 @@
 // The ops that turn a decoded crop into a training example, and a batch of those into floats.
 #include "kernels/images.h"
 #include "ops/op_support.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
 
 namespace gradwire {
 namespace {

@@ -5,15 +5,17 @@
 #include <mutex>
 #include <new>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "kernels/bytes.h"
 #include "kernels/state.h"
 #include "kernels/workers.h"
+#include "tensorflow/core/framework/common_shape_fns.h"
 #include "tensorflow/core/framework/node_def_util.h"
+#include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/op_kernel.h"
 #include "tensorflow/core/framework/resource_mgr.h"
-#include "tensorflow/core/framework/shape_inference.h"
 #include "tensorflow/core/lib/core/threadpool.h"
 #include "tensorflow/core/util/padding.h"
 
@@ -84,27 +86,34 @@ class IntraOpWorkers : public Workers {
   const tf::DeviceBase::CpuWorkerThreads& pool_;
 };
 
-// The session's RankState. It is made on first use, and so needs no initialiser.
+// The session's slots. They are made on first use, and so need no initialiser.
 class SessionState {
  public:
   explicit SessionState(tf::OpKernelContext* context) {
+    const auto make = [](Resource** made) {
+      *made = new Resource;
+      return tf::Status::OK();
+    };
     tf::ResourceMgr* manager = context->resource_manager();
     Require(manager->LookupOrCreate<Resource>(manager->default_container(), "gradwire_rank_state",
-                                              &resource_, [](Resource** made) {
-                                                *made = new Resource;
-                                                return tf::Status::OK();
-                                              }));
+                                              &resource_, make));
   }
   SessionState(const SessionState&) = delete;
   SessionState& operator=(const SessionState&) = delete;
   ~SessionState() { resource_->Unref(); }
 
-  Slot& operator[](const std::string& name) const { return resource_->state[name]; }
+  Slot& operator[](const std::string& name) const {
+    const std::lock_guard<std::mutex> lock(resource_->mutex);
+    std::unique_ptr<Slot>& slot = resource_->slots[name];
+    if (!slot) slot = std::make_unique<Slot>(name);
+    return *slot;
+  }
 
  private:
   struct Resource : tf::ResourceBase {
     std::string DebugString() const override { return "gradwire's per-rank state"; }
-    RankState state;
+    std::mutex mutex;
+    std::unordered_map<std::string, std::unique_ptr<Slot>> slots;
   };
 
   Resource* resource_ = nullptr;
@@ -140,6 +149,12 @@ T* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
   tf::Tensor* result = nullptr;
   Require(context->forward_input_or_allocate_output(reusable, index, shape, &result));
   return DataOf<T>(*result);
+}
+
+// Sets the last output, which says whether all results are finite.
+inline void OutputFlag(tf::OpKernelContext* context, bool finite) {
+  // Not `tf::Tensor(finite)`, whose memory is less aligned than TensorFlow's own kernels demand.
+  *Output<bool>(context, context->num_outputs() - 1, {}) = finite;
 }
 
 template <typename T>

@@ -4,11 +4,7 @@
 // list of slots has one for each gradient; `residuals` and `momenta` may be empty instead.
 #include <vector>
 
-#include "kernels/dispatch.h"
-#include "kernels/factors.h"
 #include "ops/bucket_op.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
 
 namespace gradwire {
 namespace {
@@ -69,15 +65,9 @@ struct Layout {
   size_t p_size = 0, q_size = 0;
 };
 
-class LowRankOp : public CatchingOp {
+class LowRankOp : public ExchangeOp {
  public:
-  explicit LowRankOp(tf::OpKernelConstruction* context) : CatchingOp(context) {
-    try {
-      kernels_ = ChooseInstructionSet().make_low_rank();
-    } catch (const std::invalid_argument& error) {
-      context->SetStatus(tf::errors::InvalidArgument(error.what()));
-    }
-  }
+  using ExchangeOp::ExchangeOp;
 
  protected:
   Layout LayOut(tf::OpKernelContext* context) const {
@@ -103,9 +93,10 @@ class LowRankOp : public CatchingOp {
     return DataOf<float>(factors);
   }
 
-  const int tensors_ = AttributeOf<int>(def(), "N");
-  const Names residuals_ = AttributeOf<Names>(def(), "residuals");
-  std::unique_ptr<LowRankKernels> kernels_;
+  const Names warm_starts_ = AttributeOf<Names>(def(), "warm_starts");
+  // Null only in an op that has failed to start.
+  const std::unique_ptr<LowRankKernels> kernels_ =
+      instructions_.make_low_rank ? instructions_.make_low_rank() : nullptr;
 
  private:
   const tf::int64 rank_ = AttributeOf<tf::int64>(def(), "rank");
@@ -138,7 +129,6 @@ class ProjectOp : public LowRankOp {
     }
   }
 
-  const Names warm_starts_ = AttributeOf<Names>(def(), "warm_starts");
   const tf::int64 seed_ = AttributeOf<tf::int64>(def(), "seed");
 };
 
@@ -197,9 +187,6 @@ class ExpandOp : public LowRankOp {
     OutputFlag(context, finite);
   }
 
-  const Names warm_starts_ = AttributeOf<Names>(def(), "warm_starts");
-  const Names momenta_ = AttributeOf<Names>(def(), "momenta");
-  const float momentum_ = AttributeOf<float>(def(), "momentum");
   const int ranks_ = AttributeOf<int>(def(), "ranks");
   std::vector<Recycler> recyclers_{static_cast<size_t>(tensors_)};
 };

@@ -4,8 +4,6 @@
 
 #include "kernels/rows.h"
 #include "ops/bucket_op.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
 
 namespace gradwire {
 namespace {
@@ -102,8 +100,6 @@ class RowOp : public BucketOp {
 
   const CodecKind kind_ = KindNamed(AttributeOf<std::string>(def(), "kind"));
   const std::vector<int> value_bytes_ = AttributeOf<std::vector<int>>(def(), "value_bytes");
-  const Names momenta_ = AttributeOf<Names>(def(), "momenta");
-  const float momentum_ = AttributeOf<float>(def(), "momentum");
 };
 
 class EncodeRowsOp : public RowOp {
@@ -138,8 +134,6 @@ class EncodeRowsOp : public RowOp {
   }
 
   const std::vector<int> id_bytes_ = AttributeOf<std::vector<int>>(def(), "id_bytes");
-  const Names residuals_ = AttributeOf<Names>(def(), "residuals");
-  const float beta_ = AttributeOf<float>(def(), "beta");
   const Names sweeps_ = AttributeOf<Names>(def(), "sweeps");
 };
 
@@ -158,7 +152,7 @@ class DecodeRowsOp : public RowOp {
                          context->step_id()});
     }
     std::vector<Rows> results;
-    const bool finite = MakeBucket(context).Decode(Arrived(context), static_cast<size_t>(count_),
+    const bool finite = MakeBucket(context).Decode(Arrived(context), count_,
                                                    IntraOpWorkers(context), targets, &results);
     for (int i = 0; i < tensors_; ++i) {
       const Rows* const rows = finite ? &results[static_cast<size_t>(i)] : nullptr;
@@ -176,9 +170,6 @@ class DecodeRowsOp : public RowOp {
     }
     OutputFlag(context, finite);
   }
-
-  const int count_ = AttributeOf<int>(def(), "count");
-  const float divisor_ = AttributeOf<float>(def(), "divisor");
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireEncodeRows").Device(tf::DEVICE_CPU), EncodeRowsOp);

@@ -5,8 +5,6 @@
 
 #include "kernels/slices.h"
 #include "ops/bucket_op.h"
-#include "tensorflow/core/framework/op.h"
-#include "tensorflow/core/framework/shape_inference.h"
 
 namespace gradwire {
 namespace {

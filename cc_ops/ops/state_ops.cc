@@ -5,8 +5,6 @@
 
 #include "kernels/mixing.h"
 #include "ops/op_support.h"
-#include "tensorflow/core/framework/common_shape_fns.h"
-#include "tensorflow/core/framework/op.h"
 
 namespace gradwire {
 namespace {
@@ -66,52 +64,36 @@ REGISTER_OP("GradwireImport")
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
 // An op on the one slot that its input names.
+template <void Use(tf::OpKernelContext* context, Slot* slot)>
 class SlotOp : public CatchingOp {
- public:
   using CatchingOp::CatchingOp;
 
- protected:
-  void Run(tf::OpKernelContext* context) final {
+  void Run(tf::OpKernelContext* context) override {
     const SessionState state(context);
     Slot& slot = state[ScalarInput<std::string>(context, "slot")];
     const SlotLock lock(slot.mutex);
     Use(context, &slot);
   }
-
-  virtual void Use(tf::OpKernelContext* context, Slot* slot) = 0;
 };
 
-class ReadOp : public SlotOp {
-  using SlotOp::SlotOp;
-  void Use(tf::OpKernelContext* context, Slot* slot) override {
-    const tf::Tensor& like = context->input(0);
-    std::copy_n(slot->Current(SizeOf(like)), SizeOf(like), Output(context, 0, like.shape()));
-  }
-};
+void Read(tf::OpKernelContext* context, Slot* slot) {
+  const tf::Tensor& like = context->input(0);
+  std::copy_n(slot->Current(SizeOf(like)), SizeOf(like), Output(context, 0, like.shape()));
+}
 
-class StageOp : public SlotOp {
-  using SlotOp::SlotOp;
-  void Use(tf::OpKernelContext* context, Slot* slot) override {
-    const tf::Tensor& value = context->input(0);
-    std::copy_n(DataOf<float>(value), SizeOf(value),
-                slot->Stage(SizeOf(value), context->step_id()));
-  }
-};
+void Stage(tf::OpKernelContext* context, Slot* slot) {
+  const tf::Tensor& value = context->input(0);
+  std::copy_n(DataOf<float>(value), SizeOf(value), slot->Stage(SizeOf(value), context->step_id()));
+}
 
-class ExportOp : public SlotOp {
-  using SlotOp::SlotOp;
-  void Use(tf::OpKernelContext* context, Slot* slot) override {
-    const size_t size = slot->value().size();
-    std::copy_n(slot->value().data(), size, Output(context, 0, VectorOf(size)));
-  }
-};
+void Export(tf::OpKernelContext* context, Slot* slot) {
+  const size_t size = slot->value().size();
+  std::copy_n(slot->value().data(), size, Output(context, 0, VectorOf(size)));
+}
 
-class ImportOp : public SlotOp {
-  using SlotOp::SlotOp;
-  void Use(tf::OpKernelContext* context, Slot* slot) override {
-    slot->Assign(DataOf<float>(context->input(0)), SizeOf(context->input(0)));
-  }
-};
+void Import(tf::OpKernelContext* context, Slot* slot) {
+  slot->Assign(DataOf<float>(context->input(0)), SizeOf(context->input(0)));
+}
 
 class CountOp : public CatchingOp {
  public:
@@ -171,18 +153,18 @@ class CommitOp : public CatchingOp {
                     value.tensor_data().size());
       }
     }
-    *Output<bool>(context, values, {}) = finite;
+    OutputFlag(context, finite);
   }
 
   const Names slots_ = AttributeOf<Names>(def(), "slots");
 };
 
-REGISTER_KERNEL_BUILDER(Name("GradwireRead").Device(tf::DEVICE_CPU), ReadOp);
-REGISTER_KERNEL_BUILDER(Name("GradwireStage").Device(tf::DEVICE_CPU), StageOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireRead").Device(tf::DEVICE_CPU), SlotOp<Read>);
+REGISTER_KERNEL_BUILDER(Name("GradwireStage").Device(tf::DEVICE_CPU), SlotOp<Stage>);
 REGISTER_KERNEL_BUILDER(Name("GradwireCount").Device(tf::DEVICE_CPU), CountOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireCommit").Device(tf::DEVICE_CPU), CommitOp);
-REGISTER_KERNEL_BUILDER(Name("GradwireExport").Device(tf::DEVICE_CPU), ExportOp);
-REGISTER_KERNEL_BUILDER(Name("GradwireImport").Device(tf::DEVICE_CPU), ImportOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireExport").Device(tf::DEVICE_CPU), SlotOp<Export>);
+REGISTER_KERNEL_BUILDER(Name("GradwireImport").Device(tf::DEVICE_CPU), SlotOp<Import>);
 
 }  // namespace
 }  // namespace gradwire

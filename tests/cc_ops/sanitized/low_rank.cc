@@ -1,8 +1,9 @@
 // Whole PowerSGD steps, and its last two passes on factors that no rank could have sent.
+#include "kernels/low_rank.h"
+
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/factors.h"
 #include "support.h"
 
 namespace gradwire {

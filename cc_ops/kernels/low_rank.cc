@@ -1,4 +1,5 @@
-#include "kernels/factors.h"
+// The work on PowerSGD's thin factors. It is a small share of the whole, and done in float64.
+#include "kernels/low_rank.h"
 
 #include <algorithm>
 #include <cmath>
