@@ -1,7 +1,7 @@
 """What models of images share in taking them in: as features, and as files to predict for."""
 
 from pathlib import Path
-from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Mapping, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -70,11 +70,16 @@ def predict_files(
 ) -> int:
     """Writes predictions.csv, with a row for each image file: its name, and then `columns`."""
     prediction_table.require_replaceable(out, ["file", *columns])
-    root, files = files_under(require_path(path))
+    path = require_path(path)
+    with quiet_decoders():
+        files = list_files(path).images
+    if not files:
+        raise DataError(f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}.")
+    root = path if path.is_dir() else path.parent
 
     def row(file: Path) -> prediction_table.Row:
         with quiet_decoders():
-            record = stretched(record_of(file), Conventions.of(model.params))
+            record = stretched(_record_of(file), Conventions.of(model.params))
             return [file.relative_to(root).as_posix(), *predict(record)]
 
     rows = model.map(row, files)
@@ -83,16 +88,7 @@ def predict_files(
     return len(rows)
 
 
-def files_under(path: Path) -> Tuple[Path, List[Path]]:
-    """The folder that the files are named from, and the image files. `path` may be one of them."""
-    with quiet_decoders():
-        files = list_files(path).images
-    if not files:
-        raise DataError(f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}.")
-    return path if path.is_dir() else path.parent, files
-
-
-def record_of(file: Path) -> StoredExample:
+def _record_of(file: Path) -> StoredExample:
     try:
         return StoredExample(file.read_bytes(), 0, str(file))
     except OSError as error:

@@ -109,10 +109,8 @@ class ResNetUNet(NamedTuple):
         cast, shape = self.precision.cast, [side, side, int(inputs.shape[-1]), width]
         kernel = _normal_weights(f"{name}/kernel", shape, self.encoder.deviation)
         with tf.variable_scope(norm):
-            gamma, beta = (
-                constant_weights("gamma", [width], 1),
-                constant_weights("beta", [width], 0),
-            )
+            gamma = constant_weights("gamma", [width], 1)
+            beta = constant_weights("beta", [width], 0)
             mean = constant_weights("moving_mean", [width], 0, trainable=False)
             variance = constant_weights("moving_variance", [width], 1, trainable=False)
 

@@ -22,21 +22,18 @@ class SlimNetwork(NamedTuple):
     has_dropout: bool = True
 
 
-def _unsqueezed(build: Callable[..., Any], **arguments: Any) -> Callable[..., Any]:
+def _unsqueezed(
+    build: Callable[..., Any], arg_scope: Callable[..., Any], **more: Any
+) -> SlimNetwork:
     """Squeezing would refuse images that are larger than the default."""
-    return functools.partial(build, spatial_squeeze=False, **arguments)
+    return SlimNetwork(functools.partial(build, spatial_squeeze=False, **more), arg_scope)
 
 
 SLIM_NETWORKS: Dict[str, SlimNetwork] = {
-    "inception_v1": SlimNetwork(
-        _unsqueezed(inception.inception_v1), inception.inception_v1_arg_scope
-    ),
-    "inception_v2": SlimNetwork(
-        _unsqueezed(inception.inception_v2), inception.inception_v2_arg_scope
-    ),
-    "inception_v3": SlimNetwork(
-        _unsqueezed(inception.inception_v3, create_aux_logits=False),
-        inception.inception_v3_arg_scope,
+    "inception_v1": _unsqueezed(inception.inception_v1, inception.inception_v1_arg_scope),
+    "inception_v2": _unsqueezed(inception.inception_v2, inception.inception_v2_arg_scope),
+    "inception_v3": _unsqueezed(
+        inception.inception_v3, inception.inception_v3_arg_scope, create_aux_logits=False
     ),
     **{
         name: SlimNetwork(
@@ -46,12 +43,11 @@ SLIM_NETWORKS: Dict[str, SlimNetwork] = {
         )
         for name in RESNETS
     },
-    **{
-        name: SlimNetwork(_unsqueezed(getattr(vgg, name)), vgg.vgg_arg_scope)
-        for name in ("vgg_a", "vgg_16", "vgg_19")
-    },
-    "alexnet_v2": SlimNetwork(_unsqueezed(alexnet.alexnet_v2), alexnet.alexnet_v2_arg_scope),
-    "overfeat": SlimNetwork(_unsqueezed(overfeat.overfeat), overfeat.overfeat_arg_scope),
+    "vgg_a": _unsqueezed(vgg.vgg_a, vgg.vgg_arg_scope),
+    "vgg_16": _unsqueezed(vgg.vgg_16, vgg.vgg_arg_scope),
+    "vgg_19": _unsqueezed(vgg.vgg_19, vgg.vgg_arg_scope),
+    "alexnet_v2": _unsqueezed(alexnet.alexnet_v2, alexnet.alexnet_v2_arg_scope),
+    "overfeat": _unsqueezed(overfeat.overfeat, overfeat.overfeat_arg_scope),
 }
 
 

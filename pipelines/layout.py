@@ -2,6 +2,7 @@
 
 from typing import List, NamedTuple, Optional
 
+from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
 
 ARRANGEMENTS = ("local", "all_shared", "single_bcast", "multi_bcast", "scatter")
@@ -64,10 +65,8 @@ def choose_split(
     delivery = delivery or "shard"
     if delivery not in DELIVERIES:
         raise UsageError(f"The delivery must be shard or replicate, got {delivery!r}.")
-    if arrangement is not None and arrangement not in ARRANGEMENTS:
-        raise UsageError(
-            f"The arrangement must be one of {', '.join(ARRANGEMENTS)}; got {arrangement!r}."
-        )
+    if arrangement is not None:
+        require_choice("The arrangement", arrangement, ARRANGEMENTS)
     if preprocessors is not None and not 0 <= preprocessors <= ranks:
         raise UsageError(
             f"A job of {ranks} rank(s) cannot have {preprocessors} preprocessor(s). They count "

@@ -10,7 +10,7 @@ from gradwire.collectives.group import Group
 from gradwire.errors import DataError
 from gradwire.estimators.flow.likelihood import FlowModel
 from gradwire.estimators.flow.weight_averages import WeightAverages
-from gradwire.models.flow import VarConfig
+from gradwire.models.flow.base import VarConfig
 from gradwire.models.randomness import RandomKey
 
 _FEWEST_IMAGES = 2

@@ -7,13 +7,11 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
-from gradwire.models.flow import Architecture, Flow, VarConfig, construct
-from gradwire.models.flow.flowpp import normal_log_density
+from gradwire.estimators.flow.params import GROUP_STEPS
+from gradwire.models.flow.base import Flow, VarConfig
+from gradwire.models.flow.flowpp import Architecture, construct, normal_log_density
 from gradwire.models.precision import PRECISIONS
 from gradwire.models.randomness import RandomKey
-
-GROUP_STEPS = ("column_steps", "channel_steps", "inner_column_steps")
-"""`Architecture.steps`, as three parameters."""
 
 _OTHER_FIELDS = tuple(name for name in Architecture._fields if name != "steps")
 _GREY = 128.0

@@ -13,7 +13,7 @@ from gradwire.estimators.flow.params import TRAINING_DEFAULTS, check_settings
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.estimators.image_inputs import images_of
 from gradwire.graphs import HOST
-from gradwire.models.flow import VarConfig
+from gradwire.models.flow.base import VarConfig
 from gradwire.models.flow.flowpp import bits_per_dim
 from gradwire.models.randomness import keyed_randomness
 from gradwire.training.batch_count import BatchCount

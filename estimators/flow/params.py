@@ -5,6 +5,9 @@ from typing import Any, Dict, Mapping
 from gradwire.errors import UsageError
 from gradwire.training.params import Params, Setting, check
 
+GROUP_STEPS = ("column_steps", "channel_steps", "inner_column_steps")
+"""`Architecture.steps`, as three parameters."""
+
 
 def _depth(default: int) -> Setting:
     return Setting(default, at_least=0, at_most=100)
@@ -88,9 +91,7 @@ def check_settings(params: Mapping[str, Any]) -> None:
     filters, heads = (given.get(key, PRESETS["reference"][key]) for key in ("filters", "heads"))
     if heads and filters % heads:
         raise UsageError(f"filters must be a multiple of heads, got {filters} and {heads}.")
-    if not any(
-        given.get(key, 1) for key in ("column_steps", "channel_steps", "inner_column_steps")
-    ):
+    if not any(given.get(key, 1) for key in GROUP_STEPS):
         raise UsageError(
             "One of column_steps, channel_steps and inner_column_steps must be above 0."
         )

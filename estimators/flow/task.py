@@ -34,11 +34,8 @@ class FlowTask(ImageTask):
 
     def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
         """The split does not depend on the seed. A trained model has the images fitted to it."""
-        params, side, channels = (
-            self.params,
-            self.params["image_size"],
-            self.params["input_channels"],
-        )
+        params = self.params
+        side, channels = params["image_size"], params["input_channels"]
         if path is None:
             images = photograph_patches(
                 side, params["training_patches"], params["held_out_patches"]

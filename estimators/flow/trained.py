@@ -12,7 +12,7 @@ from gradwire.errors import DataError
 from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of
 from gradwire.estimators.flow.weight_averages import WeightAverages
 from gradwire.gathering import allgather_object, map_sharded
-from gradwire.models.flow import VarConfig
+from gradwire.models.flow.base import VarConfig
 
 # Decoding is slow, so even a few images are worth sharing out.
 _DECODED_TOGETHER = 4
@@ -24,12 +24,13 @@ def chunk_size_for(shape: Sequence[int]) -> int:
     return min(_LARGEST_CHUNK, _VALUES_PER_CHUNK // int(np.prod(shape)) or 1)
 
 
-class TrainedFlow:
-    """Uses the averages of the weights. Latents are given the images' shape."""
+class TrainedFlow(contextlib.ExitStack):
+    """Uses the averages of the weights. Latents are given the images' shape. Use it in a `with`."""
 
     def __init__(
         self, params: Mapping[str, Any], restore: Callable[[], ContextManager[tf.Session]]
     ) -> None:
+        super().__init__()
         self._shape = tuple(params["image_shape"])
         self._chunk = chunk_size_for(self._shape)
         dtype = dtype_of(params.get("inference_precision", "fp32"))
@@ -49,14 +50,7 @@ class TrainedFlow:
             ]
             latents = tf.nest.pack_sequence_as(self._bound.latents, parts)
             self._decoded, _ = model.flow.inverse(latents, vcfg=vcfg)
-            self._open = contextlib.ExitStack()
-            self._session = self._open.enter_context(restore())
-
-    def __enter__(self) -> "TrainedFlow":
-        return self
-
-    def __exit__(self, *_: Any) -> None:
-        self._open.close()
+            self._session = self.enter_context(restore())
 
     def encode(self, images: np.ndarray) -> np.ndarray:
         """Encodes the middle of each pixel's level, which is furthest from the next levels."""

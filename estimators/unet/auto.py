@@ -49,7 +49,7 @@ class Measures(NamedTuple):
 
 
 def choose(
-    images: Callable[[int, float], SegmentationSet], params: Params, given: Constraints
+    images: Callable[[int], SegmentationSet], params: Params, given: Constraints
 ) -> Dict[str, Choice]:
     """`images` opens the data with a number of channels. Held-out images are not measured."""
     choices: Dict[str, Choice] = {}
@@ -58,15 +58,13 @@ def choose(
         choices[name] = Choice(params[name] if name in given.names else value, reason)
 
     start = given.start or {}
-    channels = (
-        params["input_channels"] if "input_channels" in given.names else start.get("input_channels")
-    )
-    data = images(channels or 1, 0)
+    channels = (params if "input_channels" in given.names else start).get("input_channels")
+    data = images(channels or 1)
     if channels:
         decide("input_channels", channels, _AS_BEFORE)
     elif data.loses_colour:
         decide("input_channels", 3, "the images have colour")
-        data = images(3, 0)
+        data = images(3)
     else:
         decide("input_channels", 1, "the images are grey")
     defective = [sample for sample in data.training if sample.defective]

@@ -1,5 +1,6 @@
 """The industrial U-Net as an Estimator model function."""
 
+import dataclasses
 from typing import Any, Mapping, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
@@ -47,6 +48,7 @@ _REQUIRED_PARAMS = {
 }
 
 
+@dataclasses.dataclass(eq=False)
 class UNet_v1:
     """A model function for TRAIN, EVAL and PREDICT: `tf.estimator.Estimator(UNet_v1(...), ...)`.
 
@@ -54,33 +56,26 @@ class UNet_v1:
     the same format and size. docs/unet.md lists the parameters and the named tensors.
     """
 
-    def __init__(
-        self,
-        model_name: str = "UNet_v1",
-        compute_format: str = "NHWC",
-        input_format: str = "NHWC",
-        n_output_channels: int = 1,
-        unet_variant: str = "tinyUNet",
-        activation_fn: str = "relu",
-        weight_init_method: str = "he_normal",
-        n_classes: int = 1,
-    ) -> None:
-        require_choice("compute_format", compute_format, DATA_FORMATS)
-        require_choice("input_format", input_format, DATA_FORMATS)
-        require_choice("unet_variant", unet_variant, ALL_VARIANTS)
-        require_choice("activation_fn", activation_fn, ACTIVATIONS)
-        require_choice("weight_init_method", weight_init_method, INITIALIZERS)
-        if n_output_channels < 1:
-            raise UsageError(f"n_output_channels must be at least 1, got {n_output_channels!r}.")
-        if n_classes < 1 or (n_classes > 1 and n_output_channels > 1):
-            raise UsageError(f"n_classes={n_classes!r} must be 1, or more with one output channel.")
-        self.model_name, self.n_classes = model_name, n_classes
-        self.compute_format = compute_format
-        self.input_format = input_format
-        self.n_output_channels = n_output_channels
-        self.unet_variant = unet_variant
-        self.activation_fn = activation_fn
-        self.weight_init_method = weight_init_method
+    model_name: str = "UNet_v1"
+    compute_format: str = "NHWC"
+    input_format: str = "NHWC"
+    n_output_channels: int = 1
+    unet_variant: str = "tinyUNet"
+    activation_fn: str = "relu"
+    weight_init_method: str = "he_normal"
+    n_classes: int = 1
+
+    def __post_init__(self) -> None:
+        require_choice("compute_format", self.compute_format, DATA_FORMATS)
+        require_choice("input_format", self.input_format, DATA_FORMATS)
+        require_choice("unet_variant", self.unet_variant, ALL_VARIANTS)
+        require_choice("activation_fn", self.activation_fn, ACTIVATIONS)
+        require_choice("weight_init_method", self.weight_init_method, INITIALIZERS)
+        channels, classes = self.n_output_channels, self.n_classes
+        if channels < 1:
+            raise UsageError(f"n_output_channels must be at least 1, got {channels!r}.")
+        if classes < 1 or (classes > 1 and channels > 1):
+            raise UsageError(f"n_classes={classes!r} must be 1, or more with one output channel.")
 
     def build_model(
         self,

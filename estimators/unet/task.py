@@ -53,8 +53,8 @@ class UNetTask(ImageTask):
     def choose_params(
         self, path: Optional[Path], skip_bad_records: bool, given: Constraints
     ) -> Mapping[str, Choice]:
-        def images(channels: int, validation_share: float) -> SegmentationSet:
-            changes = {"input_channels": channels, "validation_share": validation_share}
+        def images(channels: int) -> SegmentationSet:
+            changes = {"input_channels": channels, "validation_share": 0}
             return _open(path, skip_bad_records, {**self.params, **changes})
 
         return auto.choose(images, self.params, given)

@@ -26,7 +26,7 @@ from gradwire.estimators.image_grid import tiled, write_png
 from gradwire.files import user_path
 from gradwire.gathering import allgather_object
 from gradwire.jobs.spec import JobSpec
-from gradwire.models.flow import Flow
+from gradwire.models.flow.base import Flow
 from gradwire.pipelines.io.downloads import locate
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, steps_per_epoch

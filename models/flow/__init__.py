@@ -1,31 +1,14 @@
 """Flow++ and its layers, from which a `flow_constructor` can build another flow."""
 
-from gradwire.models.flow.base import Compose, Flow, Inverse, VarConfig
-from gradwire.models.flow.coupling import MixLogisticAttnCoupling
-from gradwire.models.flow.elementwise import ImgProc, Norm, Pointwise, Sigmoid
-from gradwire.models.flow.flowpp import Architecture, Dequantizer, construct
-from gradwire.models.flow.rearranging import (
-    ChannelSplit,
-    CheckerboardSplit,
-    SpaceToDepth,
-    TupleFlip,
-)
+from gradwire.lazy import exports
 
-__all__ = [
-    "Architecture",
-    "ChannelSplit",
-    "CheckerboardSplit",
-    "Compose",
-    "Dequantizer",
-    "Flow",
-    "ImgProc",
-    "Inverse",
-    "MixLogisticAttnCoupling",
-    "Norm",
-    "Pointwise",
-    "Sigmoid",
-    "SpaceToDepth",
-    "TupleFlip",
-    "VarConfig",
-    "construct",
-]
+__all__, __getattr__ = exports(
+    __name__,
+    {
+        ".base": ["Compose", "Flow", "Inverse", "VarConfig"],
+        ".coupling": ["MixLogisticAttnCoupling"],
+        ".elementwise": ["ImgProc", "Norm", "Pointwise", "Sigmoid"],
+        ".flowpp": ["Architecture", "Dequantizer", "construct"],
+        ".rearranging": ["ChannelSplit", "CheckerboardSplit", "SpaceToDepth", "TupleFlip"],
+    },
+)

@@ -52,13 +52,10 @@ class FileImages(LabelledImages):
 
     def read(self, index: int) -> StoredExample:
         path = self._root + os.fsdecode(self.name(index))
-        try:
-            with open(path, "rb", buffering=0) as file:
-                if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                    raise DataError(f"{path}: is larger than 1 GiB, the limit for one image.")
-                return StoredExample(file.read(), self.labels[index], path)
-        except OSError as error:
-            raise DataError(f"{path}: cannot be read: {error.strerror}.") from None
+        with binary_files.reading(path), open(path, "rb", buffering=0) as file:
+            if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
+                raise DataError(f"{path}: is larger than 1 GiB, the limit for one image.")
+            return StoredExample(file.read(), self.labels[index], path)
 
     def content_digest(self) -> bytes:
         """Reading a million files is slow, so the result is kept until one of them is touched."""
@@ -93,7 +90,7 @@ def open_class_folders(root: Path, conventions: Conventions) -> splits.DatasetIn
             "cat/1.jpg), TFRecords, CIFAR-10 batches, MNIST's idx files or an .npz file."
         )
     parents = {root, *(parent for parents in by_split.values() for parent in parents)}
-    loose = sum(len(_loose_images(parent)) for parent in parents)
+    loose = sum(len(image_files.image_names(image_files.visible_entries(one))) for one in parents)
     if loose:
         notes.append(f"{loose:,} image(s) outside the class folders are not used")
     others = [folder.name for folder in folders if folder not in parents and len(parents) > 1]
@@ -167,14 +164,6 @@ def _index(root: Path, folders: Sequence[Path], labels: Dict[str, int]) -> FileI
             for path in image_files.list_files(folder).images:
                 images.add(path, labels[folder.name])
     return images
-
-
-def _loose_images(folder: Path) -> List[str]:
-    return [
-        entry.name
-        for entry in image_files.visible_entries(folder)
-        if os.path.splitext(entry.name)[1].lower() in image_files.IMAGE_SUFFIXES
-    ]
 
 
 def _held_by_name(

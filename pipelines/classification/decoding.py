@@ -22,8 +22,7 @@ def record_pixels(record: StoredExample, channels: int) -> np.ndarray:
     """The whole upright image, [height, width, channels]. It may be the source's own array."""
     image = record.image
     if isinstance(image, bytes):
-        opened = image_files.open_image(record.place, image)
-        return image_files.image_pixels(opened, channels, record.place)
+        return image_files.read_image(record.place, channels, image)
     if image.shape[2] == channels:
         return image
     if channels == 3:

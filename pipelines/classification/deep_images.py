@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.decoding import is_jpeg
-from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
+from gradwire.pipelines.classification.labelled import ComputedImages, LabelledImages, StoredExample
 from gradwire.pipelines.io.conventions import Conventions, extent_of
 from gradwire.pipelines.io.image_files import own_values
 
@@ -15,16 +15,11 @@ _MEASURED_RECORDS = 256
 _BEYOND_WHITE = 16  # Floats in which 1 is white, or which are standardised, stay below it.
 
 
-class StretchedImages(LabelledImages):
-    def __init__(self, images: LabelledImages, conventions: Conventions) -> None:
-        self._images, self._conventions, self.shape = images, conventions, images.shape
-        self.dtype = np.dtype(np.uint8) if conventions.value_range else images.dtype
-
-    def __len__(self) -> int:
-        return len(self._images)
-
-    def read(self, index: int) -> StoredExample:
-        return stretched(self._images.read(index), self._conventions)
+def all_stretched(images: LabelledImages, conventions: Conventions) -> LabelledImages:
+    dtype = np.dtype(np.uint8) if conventions.value_range else images.dtype
+    return ComputedImages(
+        len(images), lambda at: stretched(images.read(at), conventions), images.shape, dtype
+    )
 
 
 def stretched(record: StoredExample, conventions: Conventions) -> StoredExample:

@@ -1,11 +1,16 @@
 """Generated images to classify, for jobs without `--data`. Each is drawn when it is read."""
 
+import functools
 from typing import Callable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
+from gradwire.pipelines.classification.labelled import (
+    ComputedImages,
+    ImageSet,
+    StoredExample,
+)
 
 # Part of the fingerprint: raise it with any change to the pictures.
 _VERSION = 1
@@ -43,32 +48,20 @@ def generated_shapes(side: int, training: int, held_out: int) -> ImageSet:
     return _image_set("shapes", _draw_shape, _SHAPE_CLASSES, (side, 3), training, held_out)
 
 
-class _GeneratedImages(LabelledImages):
-    def __init__(
-        self, draw: _Draw, classes: int, side: int, channels: int, split: int, length: int
-    ) -> None:
-        self.shape = (side, side, channels)
-        self._draw, self._classes, self._side = draw, classes, side
-        self._split, self._length = split, length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def read(self, index: int) -> StoredExample:
-        label = index % self._classes
-        pixels = self._draw(label, self._side, np.random.RandomState(2 * index + self._split))
-        return StoredExample(
-            np.clip(pixels, 0, 255).astype(np.uint8), label, f"generated image {index}"
-        )
-
-
 def _image_set(
     kind: str, draw: _Draw, names: Sequence[str], size: Sequence[int], training: int, held_out: int
 ) -> ImageSet:
     side, channels = size
+
+    def read(split: int, index: int) -> StoredExample:
+        label = index % len(names)
+        drawn = draw(label, side, np.random.RandomState(2 * index + split))
+        pixels = np.clip(drawn, 0, 255).astype(np.uint8)
+        return StoredExample(pixels, label, f"generated image {index}")
+
     return ImageSet(
-        _GeneratedImages(draw, len(names), side, channels, 0, training),
-        _GeneratedImages(draw, len(names), side, channels, 1, held_out),
+        ComputedImages(training, functools.partial(read, 0), (side, side, channels)),
+        ComputedImages(held_out, functools.partial(read, 1), (side, side, channels)),
         names,
         f"generated {kind}, {side}x{side}: {training:,} training and {held_out:,} held-out images "
         f"in {len(names)} classes",

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import hashlib
-from typing import NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Callable, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -51,6 +51,25 @@ class LabelledImages(abc.ABC):
                 image = self.read(index).image
                 digest.update(image if isinstance(image, bytes) else image.tobytes())
         return digest.digest()
+
+
+class ComputedImages(LabelledImages):
+    """Records that a function makes, or takes from other images, as they are read."""
+
+    def __init__(
+        self,
+        length: int,
+        read: Callable[[int], StoredExample],
+        shape: Optional[Tuple[int, int, int]],
+        dtype: np.dtype = LabelledImages.dtype,
+    ) -> None:
+        self._length, self._read, self.shape, self.dtype = length, read, shape, dtype
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, index: int) -> StoredExample:
+        return self._read(index)
 
 
 class ImageSet(NamedTuple):

@@ -1,8 +1,9 @@
 """The built-in preprocessings, after those of tf-slim's image models."""
 
+import dataclasses
 import functools
 from random import Random
-from typing import Callable, Dict, Optional, Tuple
+from typing import Dict, Optional, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -41,19 +42,21 @@ def check_channels(channels: int) -> None:
         raise UsageError(f"Images have 1 channel (grey) or 3 (RGB), got {channels!r}.")
 
 
+@dataclasses.dataclass
 class Preprocessing:
     """`apply` works on one example where it is read, and `normalize` on a batch in the model."""
 
-    def __init__(
-        self, name: str, size: int, channels: int, training: bool, fast_mode: bool = True
-    ) -> None:
-        arguments.require_choice("The preprocessing", name, PREPROCESSINGS)
-        check_channels(channels)
-        self.name = name
-        self.size = checked_size(size)
-        self.channels = channels
-        self.training = training
-        self.fast_mode = fast_mode
+    name: str
+    size: int
+    channels: int
+    training: bool
+    fast_mode: bool = True
+
+    def __post_init__(self) -> None:
+        arguments.require_choice("The preprocessing", self.name, PREPROCESSINGS)
+        check_channels(self.channels)
+        self.size = checked_size(self.size)
+        self._resample = functools.partial(resample, self.size, self.channels)
 
     def apply(self, record: StoredExample, seed: int) -> np.ndarray:
         """[size, size, channels], uint8 unless the record is float32. Pure, and thread-safe."""
@@ -110,15 +113,6 @@ class Preprocessing:
         if self.fast_mode:
             return pixels
         return _as_type(colours.inception_contrast(pixels.astype(np.float32), random), pixels.dtype)
-
-    def _resample(
-        self,
-        record: StoredExample,
-        choose: Callable[[int, int], windows.Window],
-        flip: bool = False,
-        tint: Optional[colours.Tint] = None,
-    ) -> np.ndarray:
-        return resample(record, choose, self.size, self.channels, flip, tint)
 
     def _whole(self, record: StoredExample) -> np.ndarray:
         pixels = record_pixels(record, self.channels)

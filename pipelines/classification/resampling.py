@@ -21,12 +21,12 @@ _UINT8 = np.dtype(np.uint8)
 
 
 def resample(
-    record: StoredExample,
-    choose_window: Callable[[int, int], Window],
     size: int,
     channels: int,
-    flip: bool,
-    tint: Optional[Tint],
+    record: StoredExample,
+    choose_window: Callable[[int, int], Window],
+    flip: bool = False,
+    tint: Optional[Tint] = None,
 ) -> np.ndarray:
     """The window that is chosen from the image's height and width, as [size, size, channels]."""
     content = record.image

@@ -9,8 +9,12 @@ from typing import List, Mapping, NamedTuple, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.classification.deep_images import StretchedImages, extents_in
-from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
+from gradwire.pipelines.classification.deep_images import all_stretched, extents_in
+from gradwire.pipelines.classification.labelled import (
+    ComputedImages,
+    ImageSet,
+    LabelledImages,
+)
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 from gradwire.pipelines.segmentation.pairing import SPLIT_WORDS, split_named
@@ -23,18 +27,6 @@ _FINGERPRINTED_RECORDS = 64
 
 class NoRecordsError(DataError):
     """Its message is the cause alone, and lacks the path that the user gave."""
-
-
-class Subset(LabelledImages):
-    def __init__(self, images: LabelledImages, indices: np.ndarray) -> None:
-        self.shape, self.dtype = images.shape, images.dtype
-        self._images, self._indices = images, indices
-
-    def __len__(self) -> int:
-        return len(self._indices)
-
-    def read(self, index: int) -> StoredExample:
-        return self._images.read(int(self._indices[index]))
 
 
 def split_in_name(name: str) -> Optional[str]:
@@ -112,16 +104,14 @@ class DatasetIndex(NamedTuple):
         conventions = NEW_JOB.settled(lambda: extents_in(self.given_splits()[0]))
         if not conventions.value_range:
             return self
-        splits = {
-            name: StretchedImages(images, conventions) for name, images in self.splits.items()
-        }
+        splits = {name: all_stretched(images, conventions) for name, images in self.splits.items()}
         return self._replace(splits=splits, notes=[*self.notes, *conventions.notes()])
 
     def image_set(self, conventions: Conventions) -> ImageSet:
         training, held_out = self.given_splits()
         if held_out is None:
             held = np.asarray(self.held)
-            training, held_out = (Subset(training, np.flatnonzero(one)) for one in (~held, held))
+            training, held_out = _subset(training, ~held), _subset(training, held)
         # The first part alone is what older model directories have stored.
         spread = hashlib.sha256(self.digest + _sample_digest(training) + _sample_digest(held_out))
         whole = hashlib.sha256(b"" if self.held is None else self.held.tobytes())
@@ -133,8 +123,8 @@ class DatasetIndex(NamedTuple):
         fingerprint = f"{spread.hexdigest()}+{whole.hexdigest()}"
         description = "; ".join([self.describe(training, held_out), *conventions.notes()])
         return ImageSet(
-            training=StretchedImages(training, conventions),
-            held_out=StretchedImages(held_out, conventions),
+            training=all_stretched(training, conventions),
+            held_out=all_stretched(held_out, conventions),
             class_names=self.class_names,
             description=description,
             fingerprint=fingerprint,
@@ -169,6 +159,13 @@ def found_by_labels(
         hashlib.sha256(b"".join(values.tobytes() for values in numbers.values())).digest(),
         hold_out(next(iter(numbers.values()))) if len(numbers) == 1 else None,
         skipped,
+    )
+
+
+def _subset(images: LabelledImages, marks: np.ndarray) -> LabelledImages:
+    kept = np.flatnonzero(marks)
+    return ComputedImages(
+        len(kept), lambda at: images.read(int(kept[at])), images.shape, images.dtype
     )
 
 

@@ -8,7 +8,7 @@ import re
 import struct
 import warnings
 from pathlib import Path
-from typing import Iterator, List, NamedTuple, Optional, Set, Tuple, Union
+from typing import Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple, Union
 
 import numpy as np
 from PIL import Image, JpegImagePlugin, TiffImagePlugin, UnidentifiedImageError
@@ -72,15 +72,20 @@ def first_image(folder: Path) -> Optional[Path]:
     return next((path for path in _walk(folder, set()) if _is_image(path)), None)
 
 
+def image_names(entries: Iterable["os.DirEntry[str]"]) -> List[str]:
+    """Of those whose suffix says that they are images."""
+    return [one.name for one in entries if os.path.splitext(one.name)[1].lower() in IMAGE_SUFFIXES]
+
+
 def natural_order(path: Place) -> Tuple[List[Union[str, int]], str]:
     """A sort key that puts 2.png before 10.png."""
     pieces = re.split(r"([0-9]+)", str(path).casefold())
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], str(path)
 
 
-def read_image(path: Path, channels: int) -> np.ndarray:
+def read_image(path: Place, channels: int, content: Optional[bytes] = None) -> np.ndarray:
     """Decodes a file to uint8 [height, width, channels], for 1 (grey) or 3 (RGB) channels."""
-    return image_pixels(open_image(path), channels, path)
+    return image_pixels(open_image(path, content), channels, path)
 
 
 def skimage_photograph(name: str, channels: int) -> np.ndarray:

@@ -41,10 +41,8 @@ _CIFAR_FILES = (*(f"data_batch_{n}.bin" for n in range(1, 6)), "test_batch.bin",
 
 
 def _movielens(edition: str, md5: str, megabytes: int, *files: str) -> PublicSet:
-    site, members = (
-        "https://files.grouplens.org/datasets/movielens",
-        [f"{edition}/{one}" for one in files],
-    )
+    site = "https://files.grouplens.org/datasets/movielens"
+    members = [f"{edition}/{one}" for one in files]
     return PublicSet(
         f"by GroupLens Research, University of Minnesota. Its terms are in {files[-1]}.",
         [Download([site], f"{edition}.zip", md5, megabytes * _MEGABYTE, members)],

@@ -9,17 +9,12 @@ from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import IMAGE_SUFFIXES, Listing
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
-from gradwire.text import read_text, split_rows
+from gradwire.text import Rows, read_text, split_rows
 
 _CSV_SPLITS = {"train_list.csv": "train", "test_list.csv": "test"}
 _CSV_HEADER = ("image_filepath", "lbl_image_filepath", "is_defective")
 _FLAG_WORDS = {"false": False, "no": False, "true": True, "yes": True}
 _NO_MASK = frozenset({"", "0", "0.0", "-", "na", "n/a", "#n/a", "nan", "none", "null"})
-
-
-class ListLine(NamedTuple):
-    line: int
-    cells: List[str]
 
 
 class _Columns(NamedTuple):
@@ -87,18 +82,19 @@ def _folder_of_csv(path: Path, split: str, folders: Sequence[Path]) -> Optional[
     return next(iter(beside + same_class), None)
 
 
-def _rows(path: Path, text: str) -> List[ListLine]:
+def _rows(path: Path, text: str) -> Rows:
     """By the separator that most lines have, and without `#` comments."""
     lines = ["" if re.match(r"#(\s|$)", line) else line for line in text.split("\n")]
     separator = max("\t,;|", key=lambda mark: sum(mark in line for line in lines))
     # Editors turn the tabs of a line into spaces. Each field is checked against the files.
     lines = [line if separator in line else separator.join(line.split()) for line in lines]
-    return [ListLine(*row) for row in split_rows(path, lines, separator).items()]
+    return split_rows(path, lines, separator)
 
 
 def _read_list(
-    source: _List, rows: List[ListLine], files: Dict[str, Path], named: Set[Path], bad: BadRecords
+    source: _List, by_line: Rows, files: Dict[str, Path], named: Set[Path], bad: BadRecords
 ) -> Iterator[ImageFiles]:
+    rows = list(by_line.values())
     start = next((place for place, row in enumerate(rows) if _names_an_image(row)), None)
     if start is None:
         raise DataError(f"{source.path}: lists no image file.")
@@ -108,13 +104,13 @@ def _read_list(
     while start and _has_record_shape(rows[start - 1], columns):
         start -= 1
     lines: Dict[Path, int] = {}
-    for row in rows[start:]:
-        if header and row.cells == header.cells:
+    for line, row in list(by_line.items())[start:]:
+        if row == header:
             continue
-        place = f"{source.path}, line {row.line}"
+        place = f"{source.path}, line {line}"
         try:
             record = _read_row(row, columns, source, files, named)
-            if lines.setdefault(record.image, row.line) != row.line:
+            if lines.setdefault(record.image, line) != line:
                 raise DataError(f"{record.image.name} is already on line {lines[record.image]}.")
         except DataError as error:
             bad.report(f"{place}: {error}")
@@ -123,7 +119,7 @@ def _read_list(
 
 
 def _read_row(
-    row: ListLine, columns: _Columns, source: _List, files: Dict[str, Path], named: Set[Path]
+    row: List[str], columns: _Columns, source: _List, files: Dict[str, Path], named: Set[Path]
 ) -> ImageFiles:
     def find(folder: Path, cell: str) -> Path:
         path = folder / PureWindowsPath(cell).name  # Takes either kind of slash.
@@ -133,16 +129,16 @@ def _read_row(
         named.add(found)
         return found
 
-    if len(row.cells) <= max(columns.image, columns.flag) or not row.cells[columns.image]:
+    if len(row) <= max(columns.image, columns.flag) or not row[columns.image]:
         fields = "id, defect flag, image, 0, mask"
         if source.columns is _CSV_COLUMNS:
             fields = ", ".join(_CSV_HEADER)
-        raise DataError(f"expected the fields {fields}; got {row.cells}.")
-    image = find(source.folder, row.cells[columns.image])
-    defective = _flag(row.cells[columns.flag])
+        raise DataError(f"expected the fields {fields}; got {row}.")
+    image = find(source.folder, row[columns.image])
+    defective = _flag(row[columns.flag])
     if defective is None:
-        raise DataError(f"the defect flag must be 0 or 1, got {row.cells[columns.flag]!r}.")
-    mask_name = row.cells[columns.mask] if columns.mask < len(row.cells) else ""
+        raise DataError(f"the defect flag must be 0 or 1, got {row[columns.flag]!r}.")
+    mask_name = row[columns.mask] if columns.mask < len(row) else ""
     has_mask = mask_name.lower() not in _NO_MASK
     if defective and not has_mask:
         raise DataError(f"{image.name} is flagged as defective, but no mask is named.")
@@ -163,18 +159,18 @@ def _flag(cell: str) -> Optional[bool]:
         return _FLAG_WORDS.get(cell.lower())
 
 
-def _header_columns(row: ListLine) -> Optional[_Columns]:
-    names = [re.sub(r"[^a-z]", "", cell.lower()) for cell in row.cells]
+def _header_columns(row: List[str]) -> Optional[_Columns]:
+    names = [re.sub(r"[^a-z]", "", cell.lower()) for cell in row]
     wanted = [name.replace("_", "") for name in _CSV_HEADER]
     return _Columns(*map(names.index, wanted)) if set(wanted) <= set(names) else None
 
 
-def _has_record_shape(row: ListLine, columns: _Columns) -> bool:
-    return len(row.cells) > columns.flag and _flag(row.cells[columns.flag]) is not None
+def _has_record_shape(row: List[str], columns: _Columns) -> bool:
+    return len(row) > columns.flag and _flag(row[columns.flag]) is not None
 
 
-def _names_an_image(row: ListLine) -> bool:
-    return any(PureWindowsPath(cell).suffix.lower() in IMAGE_SUFFIXES for cell in row.cells)
+def _names_an_image(row: List[str]) -> bool:
+    return any(PureWindowsPath(cell).suffix.lower() in IMAGE_SUFFIXES for cell in row)
 
 
 def _folded(path: Path) -> str:

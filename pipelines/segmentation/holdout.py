@@ -33,8 +33,6 @@ def choose_held_out(candidates: Sequence[Photograph], share: float) -> Set[int]:
     ranked by a hash of their pixels, so the choice depends on no seed and on no location, and
     adding images moves few others. With two subjects of a kind or more, both sides get one.
     """
-    if share == 1:
-        return set(range(len(candidates)))
 
     def rank(subject: List[int]) -> bytes:
         first = min(candidates[index].pixels_digest for index in subject)

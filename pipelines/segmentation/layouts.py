@@ -12,13 +12,12 @@ from gradwire.pipelines.segmentation.annotations import coco, labelme, mvtec, vo
 from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_json
 from gradwire.pipelines.segmentation.annotations.yolo_splits import folders_outside
 from gradwire.pipelines.segmentation.dagm import dagm_layout
-from gradwire.pipelines.segmentation.pairing import paired_layout, without_masks
+from gradwire.pipelines.segmentation.pairing import are_partly_masks, paired_layout
 from gradwire.pipelines.segmentation.samples import FolderLayout
 
 AUTO, MASKS = "auto", "masks"
 
 _DESCRIPTIONS = {".json": (".json",), ".yaml": (".yaml", ".yml"), ".yml": (".yaml", ".yml")}
-_LEAST_MASK_SHARE = 0.1
 
 _Readers = Dict[str, Callable[[], FolderLayout]]
 
@@ -87,8 +86,7 @@ def find_layout(folder: Folder, setting: str) -> FolderLayout:
 def _has_masks(folder: Folder) -> bool:
     if not folder.with_suffix(".json", ".txt"):
         return True  # Or nothing at all, as pairing will say.
-    images = labelme.without_exports(folder)
-    return len(images) - len(without_masks(folder.root, images)) > _LEAST_MASK_SHARE * len(images)
+    return are_partly_masks(folder.root, labelme.without_exports(folder))
 
 
 def _paired(folder: Folder) -> FolderLayout:

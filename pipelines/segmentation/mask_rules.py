@@ -200,9 +200,10 @@ def _grey_rule(root: Path, masks: Sequence[MaskSurvey], rule: MaskRule) -> MaskR
         return rule  # It is a number like the others.
     below = f"1-{int(mark) - 1}"
     above = f",{int(mark) + 1}-{values[-1]}" if values[-1] > int(mark) else ""
+    example = next(mask.path for mask in masks if mask.mark == mark)
     raise _question(
         root,
-        f"{held}, and {mark} (as in {_first_with(masks, mark)}) is no outline of the others",
+        f"{held}, and {mark} (as in {example}) is no outline of the others",
         (below + above, f'{mark} means "ignore"'),
         (f"1-{values[-1]}", "every value but 0 is a defect"),
         (mark, f"only {mark} is"),
@@ -291,10 +292,6 @@ def _total(masks: Sequence[MaskSurvey]) -> Edges:
 
 def _black_share(masks: Sequence[MaskSurvey]) -> float:
     return sum(mask.black for mask in masks) / sum(mask.pixels for mask in masks)
-
-
-def _first_with(masks: Sequence[MaskSurvey], mark: str) -> Path:
-    return next(mask.path for mask in masks if mask.mark == mark)
 
 
 def _union(arrays: Sequence[np.ndarray]) -> List[int]:

@@ -1,13 +1,18 @@
 """What a mask file holds, and what can be measured in it. `mask_rules` says what that means."""
 
 from pathlib import Path
-from typing import Iterator, NamedTuple, Optional, Tuple
+from typing import NamedTuple, Optional, Tuple
 
 import numpy as np
 from PIL import Image
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io.image_files import deep_values, image_pixels, is_deep, open_image
+from gradwire.pipelines.io.image_files import (
+    deep_values,
+    is_deep,
+    open_image,
+    read_image,
+)
 
 JPEG_NOISE = 32
 VOC_IGNORE = "VOC's cream"
@@ -193,7 +198,7 @@ def survey_mask(path: Path) -> MaskSurvey:
 
 def flat_share(path: Path) -> float:
     """The share of pixels at a file's darkest or brightest level: near 1 in a mask."""
-    pixels = image_pixels(open_image(path), 1, path)
+    pixels = read_image(path, 1)
     return float(np.mean((pixels == pixels.min()) | (pixels == pixels.max())))
 
 
@@ -218,7 +223,8 @@ def _edges(plane: np.ndarray, marked: np.ndarray) -> Edges:
     if not inner.any():
         return Edges(marked=count(marked))
     slopes = repeats = by_zero = by_mark = mark_by_zero = 0
-    for values, is_inner, is_zero, is_marked in _both_axes(plane, inner, zero, marked):
+    planes = plane, inner, zero, marked
+    for values, is_inner, is_zero, is_marked in (planes, [one.T for one in planes]):
         rises, falls = values[1:] > values[:-1], values[1:] < values[:-1]
         slopes += count(is_inner[1:-1] & (rises[1:] & rises[:-1] | falls[1:] & falls[:-1]))
         repeats += count(is_inner[1:] & ~(rises | falls))
@@ -228,11 +234,6 @@ def _edges(plane: np.ndarray, marked: np.ndarray) -> Edges:
     repeats += count(inner[1:, 1:] & (plane[1:, 1:] == plane[:-1, :-1]))
     repeats += count(inner[1:, :-1] & (plane[1:, :-1] == plane[:-1, 1:]))
     return Edges(count(inner), count(marked), slopes, repeats, by_zero, by_mark, mark_by_zero)
-
-
-def _both_axes(*arrays: np.ndarray) -> Iterator[Tuple[np.ndarray, ...]]:
-    yield arrays
-    yield tuple(array.T for array in arrays)
 
 
 def _dim_patches(plane: np.ndarray, bright: int, lossy: bool) -> int:

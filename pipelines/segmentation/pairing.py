@@ -6,7 +6,6 @@ for `images/7.jpg` and `masks/7.png`, or for `img_7.png` and `7_mask.png`.
 
 import collections
 import functools
-import os
 import re
 import unicodedata
 from pathlib import Path
@@ -17,6 +16,7 @@ from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import (
     IMAGE_SUFFIXES,
     JPEG_SUFFIXES,
+    image_names,
     quiet_decoders,
     visible_entries,
 )
@@ -289,16 +289,15 @@ def has_masks(root: Path) -> bool:
             break
         folder = waiting.pop()
         entries = visible_entries(folder)
-        names = [entry.name for entry in entries if not entry.is_dir()]
+        files = [entry for entry in entries if not entry.is_dir()]
         # DAGM has too few masks for a sample to show them.
-        if folder.name.lower() == "label" and any("_label." in name.lower() for name in names):
+        if folder.name.lower() == "label" and any("_label." in one.name.lower() for one in files):
             return True
-        images += [folder / name for name in names if _is_image_name(name)][:_FILES_PER_FOLDER]
+        images += [folder / name for name in image_names(files)[:_FILES_PER_FOLDER]]
         waiting += [Path(entry.path) for entry in reversed(entries) if entry.is_dir()]
     with quiet_decoders():
-        masks = len(images) - len(without_masks(root, images))
-    return masks > _LEAST_MASK_SHARE * len(images)
+        return are_partly_masks(root, images)
 
 
-def _is_image_name(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES
+def are_partly_masks(root: Path, images: Sequence[Path]) -> bool:
+    return len(images) - len(without_masks(root, images)) > _LEAST_MASK_SHARE * len(images)

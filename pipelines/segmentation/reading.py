@@ -16,11 +16,7 @@ from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.layouts import MASKS
 from gradwire.pipelines.segmentation.mask_rules import AUTO, MaskRule, choose_rule
 from gradwire.pipelines.segmentation.masks import MaskSurvey, survey_mask
-from gradwire.pipelines.segmentation.samples import (
-    IGNORE,
-    FolderLayout,
-    ImageFiles,
-)
+from gradwire.pipelines.segmentation.samples import IGNORE, FolderLayout, ImageFiles
 
 _MOST_UNNAMED_CLASSES = 32  # More values than that number objects, and not classes.
 _ONE_CLASS = "defect"

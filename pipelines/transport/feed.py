@@ -1,6 +1,5 @@
 """Brings a source's batches into the default graph, from this rank or from preprocessing ranks."""
 
-import functools
 import itertools
 import os
 from pathlib import Path
@@ -176,7 +175,12 @@ class Feed:
     def _delivered(self, element: Dict[str, tf.Tensor], waited: tf.Tensor) -> Delivered:
         is_whole = not self._order.keep_remainder and self._options.on_skip is None
         rows = self._order.batch_size if is_whole else None
-        shaped = functools.partial(_shaped, element)
+
+        def shaped(key: str, *shape: Optional[int]) -> tf.Tensor:
+            tensor = tf.identity(element[key])
+            tensor.set_shape(shape)
+            return tensor
+
         arrays = {
             name: shaped(f"array {name}", rows, *shape)
             for name, (_, shape) in self._loader.source.signature.items()
@@ -211,12 +215,6 @@ def _element(batch: Batch) -> Dict[str, ArrayLike]:
         "next_position": batch.step.next_position,
         "dropped": batch.step.dropped,
     }
-
-
-def _shaped(element: Dict[str, tf.Tensor], key: str, *shape: Optional[int]) -> tf.Tensor:
-    tensor = tf.identity(element[key])
-    tensor.set_shape(shape)
-    return tensor
 
 
 def _position_variable() -> tf.Variable:

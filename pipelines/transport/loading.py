@@ -1,11 +1,11 @@
 """Loads examples into blocks of rows, on several threads, and hands the blocks on in order."""
 
 import collections
-import contextlib
 import hashlib
+import itertools
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Callable, Deque, Dict, Generator, Iterable, Iterator, Optional
+from concurrent.futures import ThreadPoolExecutor
+from typing import Callable, Dict, Iterable, Iterator, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -66,34 +66,26 @@ class Loader:
         self, schedule: Schedule, slots: Iterable[np.ndarray], stopped: Stopped
     ) -> Iterator[np.ndarray]:
         """One block for each array of slots. It ends early, between examples, once stopped."""
-        tally = _HoleCount(schedule.order.shuffle)
-        with contextlib.closing(self._blocks(schedule, slots, stopped)) as blocks:
-            for rows in blocks:
-                tally.add(rows, self._faults)
-                yield rows
-
-    def _blocks(
-        self, schedule: Schedule, slots: Iterable[np.ndarray], stopped: Stopped
-    ) -> Generator[np.ndarray, None, None]:
-        pending: Deque[Future] = collections.deque()
-        left = threading.Event()
+        tally, left = _HoleCount(schedule.order.shuffle), threading.Event()
 
         def is_over() -> bool:
             return left.is_set() or stopped()
 
         with ThreadPoolExecutor(self._threads, "gradwire_load") as pool:
+            loads = (
+                pool.submit(self._load, schedule, block, schedule.places(block), is_over)
+                for block in slots
+            )
             try:
-                for block in slots:
-                    places = schedule.places(block)
-                    pending.append(pool.submit(self._load, schedule, block, places, is_over))
+                pending = collections.deque(itertools.islice(loads, self._threads))
+                while pending:
                     # One more than the threads, so that none waits while a block is handed on.
-                    if len(pending) > self._threads:
-                        rows = pending.popleft().result()
-                        if rows is None:
-                            return
-                        yield rows
-                while pending and pending[0].result() is not None:
-                    yield pending.popleft().result()
+                    pending.extend(itertools.islice(loads, 1))
+                    rows = pending.popleft().result()
+                    if rows is None:
+                        return
+                    tally.add(rows, self._faults)
+                    yield rows
             finally:
                 left.set()
 
@@ -108,9 +100,8 @@ class Loader:
         columns = {name: rows["arrays"][name] for name in self.source.signature}
         if isinstance(self.source, BulkSource):
             used = Places(places.positions[is_used], places.examples[is_used])
-            for name, values in self.source.load_many(
-                used.examples, schedule.bulk_seeds(used)
-            ).items():
+            arrays = self.source.load_many(used.examples, schedule.bulk_seeds(used))
+            for name, values in arrays.items():
                 columns[name][is_used] = values
             return rows
         for number in np.flatnonzero(is_used):

@@ -10,26 +10,27 @@ from typing import Sequence
 import numpy as np
 
 from gradwire.errors import UsageError
-from gradwire.pipelines.classification.labelled import ImageSet, LabelledImages, StoredExample
+from gradwire.pipelines.classification.labelled import (
+    ComputedImages,
+    ImageSet,
+    LabelledImages,
+    StoredExample,
+)
 from gradwire.pipelines.io.image_files import skimage_photograph
 
 _PHOTOGRAPHS = ("astronaut", "coffee", "chelsea")
 _HELD_OUT_PART = 5
 
 
-class _Patches(LabelledImages):
-    def __init__(self, regions: Sequence[np.ndarray], side: int, count: int) -> None:
-        self.shape = (side, side, 3)
-        self._regions, self._side = regions, side
-        self._corners = np.random.RandomState(0).random_sample((count, 2))
+def _patches(regions: Sequence[np.ndarray], side: int, count: int) -> LabelledImages:
+    corners = np.random.RandomState(0).random_sample((count, 2))
 
-    def __len__(self) -> int:
-        return len(self._corners)
-
-    def read(self, index: int) -> StoredExample:
-        region, side = self._regions[index % len(self._regions)], self._side
-        top, left = (self._corners[index] * (np.array(region.shape[:2]) - side + 1)).astype(int)
+    def read(index: int) -> StoredExample:
+        region = regions[index % len(regions)]
+        top, left = (corners[index] * (np.array(region.shape[:2]) - side + 1)).astype(int)
         return StoredExample(region[top : top + side, left : left + side], 0, f"patch {index}")
+
+    return ComputedImages(count, read, (side, side, 3))
 
 
 def photograph_patches(side: int, training: int, held_out: int) -> ImageSet:
@@ -45,8 +46,8 @@ def photograph_patches(side: int, training: int, held_out: int) -> ImageSet:
     for photograph in photographs:
         digest.update(photograph.tobytes())
     return ImageSet(
-        _Patches([one[:, :-width] for one, width in zip(photographs, widths)], side, training),
-        _Patches([one[:, -width:] for one, width in zip(photographs, widths)], side, held_out),
+        _patches([one[:, :-width] for one, width in zip(photographs, widths)], side, training),
+        _patches([one[:, -width:] for one, width in zip(photographs, widths)], side, held_out),
         (),
         "patches of scikit-image's photographs of an astronaut (NASA, public domain), a coffee cup "
         f"(Rachel Michetti, CC0) and a cat (Stefan van der Walt, CC0): {training:,} for training, "

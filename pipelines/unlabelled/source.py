@@ -56,7 +56,7 @@ def fitted(record: StoredExample, shape: Sequence[int]) -> np.ndarray:
     spare = pixels.shape[0] - height, pixels.shape[1] - width
     if min(spare) < 0 or min(spare) >= SIDE_MULTIPLE:
         whole = record._replace(image=pixels)
-        pixels = resample(whole, _central_square, max(height, width), channels, False, None)
+        pixels = resample(max(height, width), channels, whole, _central_square)
     top, left = (pixels.shape[0] - height) // 2, (pixels.shape[1] - width) // 2
     return np.array(pixels[top : top + height, left : left + width], order="C")
 
