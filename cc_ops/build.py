@@ -55,7 +55,7 @@ class Library(NamedTuple):
 
 
 def compression_library() -> Library:
-    ops = [_as_one_unit(sorted(SOURCES.glob("ops/*.cc")))]
+    ops = [[*_as_one_unit(sorted(SOURCES.glob("ops/*.cc"))), "-ftree-vectorize"]]
     made_of = ["codecs/*", "kernels/*", "ops/*"]
     return Library("gradwire_ops", "ops (once; under a minute)", made_of, ops + kernel_units())
 

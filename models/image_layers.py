@@ -1,15 +1,41 @@
-"""Convolution, pooling and enlargement in either data format, on a CPU or a GPU."""
+"""Convolution, activations, pooling and enlargement in either data format, on a CPU or a GPU."""
 
-from typing import Callable
+import functools
+from typing import Callable, Dict
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.graphs import has_gpu
-from gradwire.models.activations import Activation
 from gradwire.models.precision import Precision
 from gradwire.models.weights import InitializerFactory, constant_weights, random_weights
 
+Activation = Callable[[tf.Tensor, int], tf.Tensor]
+"""Takes a tensor and the index of its channel axis."""
+
 DATA_FORMATS = ("NHWC", "NCHW")
+
+
+def _prelu(inputs: tf.Tensor, channel_axis: int, shared: bool) -> tf.Tensor:
+    """max(x, sigmoid(alpha) * x), with one learned alpha for the layer or for each channel."""
+    count = 1 if shared else int(inputs.shape[channel_axis])
+    alpha = random_weights(
+        "alpha", [count], functools.partial(tf.truncated_normal_initializer, -1.0, 0.2)
+    )
+    shape = [1] * inputs.shape.ndims
+    shape[channel_axis] = count
+    slope = tf.cast(tf.reshape(tf.sigmoid(alpha), shape), inputs.dtype)
+    return tf.maximum(inputs, slope * inputs)
+
+
+ACTIVATIONS: Dict[str, Activation] = {
+    "relu": lambda inputs, _: tf.nn.relu(inputs),
+    "leaky_relu": lambda inputs, _: tf.nn.leaky_relu(inputs, alpha=0.2),
+    "elu": lambda inputs, _: tf.nn.elu(inputs),
+    "selu": lambda inputs, _: tf.nn.selu(inputs),
+    "crelu": lambda inputs, axis: tf.nn.crelu(inputs, axis=axis),
+    "prelu_shared": functools.partial(_prelu, shared=True),
+    "prelu_not_shared": functools.partial(_prelu, shared=False),
+}
 
 
 def convert_format(images: tf.Tensor, source: str, target: str) -> tf.Tensor:

@@ -13,6 +13,6 @@ __all__, __getattr__ = exports(
         ],
         ".pipeline": ["Pipeline"],
         ".source": ["ExampleSource"],
-        ".transport.queues": ["create_qr"],
+        ".transport.runners": ["create_qr"],
     },
 )

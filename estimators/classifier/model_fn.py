@@ -8,12 +8,11 @@ from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
 from gradwire.estimators.image_inputs import images_of
 from gradwire.graphs import HOST
-from gradwire.models.allcnn import allcnn_logits
 from gradwire.models.classifiers import inputs_of
-from gradwire.models.mnist import mnist_logits
 from gradwire.models.network_options import NetworkOptions
 from gradwire.models.precision import precision_named
 from gradwire.models.randomness import RandomKey
+from gradwire.models.small_networks import allcnn_logits, mnist_logits
 from gradwire.training.batch_count import BatchCount
 from gradwire.training.train_op import communicator_in, compressor_rate_factor, train_step
 

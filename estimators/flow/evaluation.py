@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwire.estimators.flow.trained import TrainedFlow, chunk_size_for
 from gradwire.estimators.image_grid import tiled
-from gradwire.pipelines.unlabelled.source import PixelSource
+from gradwire.pipelines.unlabelled import PixelSource
 from gradwire.training.task import Evaluation, Metrics, Picture, TrainedModel
 
 _PICTURED = 16

@@ -16,8 +16,7 @@ from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
 from gradwire.pipelines.classification.formats import open_unlabelled
 from gradwire.pipelines.classification.labelled import StoredExample
-from gradwire.pipelines.unlabelled.patches import photograph_patches
-from gradwire.pipelines.unlabelled.source import PixelSource, fitted, shape_for
+from gradwire.pipelines.unlabelled import PixelSource, fitted, photograph_patches, shape_for
 from gradwire.training import prediction_table
 from gradwire.training.params import Params
 from gradwire.training.task import Evaluation, Outputs, TaskData, TrainedModel

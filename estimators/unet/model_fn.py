@@ -9,8 +9,8 @@ from gradwire.arguments import require_choice
 from gradwire.errors import UsageError
 from gradwire.estimators.unet import monitoring
 from gradwire.models import resnet_unet
-from gradwire.models.activations import ACTIVATIONS
 from gradwire.models.image_layers import (
+    ACTIVATIONS,
     DATA_FORMATS,
     ImageLayers,
     convert_format,

@@ -6,7 +6,7 @@ from typing import Dict, List, Sequence
 
 from gradwire.errors import DataError
 from gradwire.files import user_path
-from gradwire.pipelines.classification import array_files, cifar
+from gradwire.pipelines.classification import arrays, cifar
 from gradwire.pipelines.classification.class_folders import (
     open_class_folders,
     open_image_files,
@@ -24,8 +24,8 @@ from gradwire.pipelines.segmentation.pairing import has_masks
 _RECOGNISERS = {
     "TFRecord": record_files.is_record_file,
     "CIFAR-10": cifar.is_cifar_batch,
-    "idx": array_files.is_idx_file,
-    ".npz": array_files.is_npz_file,
+    "idx": arrays.is_idx_file,
+    ".npz": arrays.is_npz_file,
 }
 _PASSED_OVER_SUFFIXES = image_files.IMAGE_SUFFIXES | {".partial"}
 _DEEPEST_FOLDER = 3
@@ -126,9 +126,9 @@ def _open_files(
         elif name == "CIFAR-10":
             found = cifar.open_cifar(files, bad)
         elif name == "idx":
-            found = array_files.open_idx_files(files)
+            found = arrays.open_idx_files(files)
         else:
-            found = array_files.open_npz_files(files)
+            found = arrays.open_npz_files(files)
     except NoRecordsError as error:
         raise DataError(f"{path}: has no images. {error}") from None
     notes = [f"{len(by_format[other])} {other} file(s) are not used" for other in others]

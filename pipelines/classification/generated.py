@@ -6,11 +6,7 @@ from typing import Callable, Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from gradwire.pipelines.classification.labelled import (
-    ComputedImages,
-    ImageSet,
-    StoredExample,
-)
+from gradwire.pipelines.classification.labelled import ComputedImages, ImageSet, StoredExample
 
 # Part of the fingerprint: raise it with any change to the pictures.
 _VERSION = 1

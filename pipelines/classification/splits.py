@@ -10,11 +10,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.deep_images import all_stretched, extents_in
-from gradwire.pipelines.classification.labelled import (
-    ComputedImages,
-    ImageSet,
-    LabelledImages,
-)
+from gradwire.pipelines.classification.labelled import ComputedImages, ImageSet, LabelledImages
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 from gradwire.pipelines.segmentation.pairing import SPLIT_WORDS, split_named

@@ -7,12 +7,7 @@ import numpy as np
 from PIL import Image
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io.image_files import (
-    deep_values,
-    is_deep,
-    open_image,
-    read_image,
-)
+from gradwire.pipelines.io.image_files import deep_values, is_deep, open_image, read_image
 
 JPEG_NOISE = 32
 VOC_IGNORE = "VOC's cream"

@@ -6,11 +6,12 @@ is nothing to move they still vote now and then, which keeps Horovod from report
 """
 
 import atexit
+import collections
 import enum
 import itertools
 import threading
 from pathlib import Path
-from typing import Any, Callable, Iterator, List, Optional, Sequence
+from typing import Any, Callable, Deque, Iterator, List, Optional, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -19,13 +20,13 @@ from gradwire.collectives.group import collective_name
 from gradwire.collectives.host import HostChannel
 from gradwire.errors import DataError, TrainingError, UsageError
 from gradwire.pipelines.order import Order, Schedule
-from gradwire.pipelines.transport.arrangements import Arrangement
-from gradwire.pipelines.transport.inbox import Inbox
 from gradwire.pipelines.transport.loading import Loader
-from gradwire.pipelines.transport.rounds import Rounds, session_with_own_thread
+from gradwire.pipelines.transport.rounds import Arrangement, Rounds, session_with_own_thread
 from gradwire.pipelines.transport.rows import Assembler, Batch
 from gradwire.runtime import leaving
 
+_INBOX_CAPACITY = 2
+_POLL_SECONDS = 0.05
 _PAUSE_SECONDS = 1.0
 # A process's first session fixes its thread counts, so the user's gets time to be the first.
 _FIRST_PAUSE_SECONDS = 40.0
@@ -35,6 +36,56 @@ _SHUT_DOWN = ("Horovod has been shut down", "Horovod has not been initialized")
 
 _serial_numbers = itertools.count()
 _running: List["Distributor"] = []
+
+
+class Inbox:
+    """Batches on their way from the thread that receives them to the session that asked for them.
+
+    Putting never blocks: the receiver asks `is_full`, and has the preprocessors pause.
+    """
+
+    def __init__(self, position: int, changed: threading.Condition) -> None:
+        self.position = position
+        """Where the next batch to be put starts."""
+        self.is_abandoned = False
+        self._changed = changed
+        self._batches: Deque[Batch] = collections.deque()
+        self._has_ended = False
+        self._error: Optional[BaseException] = None
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._batches) >= _INBOX_CAPACITY
+
+    def put(self, batch: Batch) -> None:
+        with self._changed:
+            self._batches.append(batch)
+            self.position = batch.step.next_position
+            self._changed.notify_all()
+
+    def end(self, error: Optional[BaseException] = None) -> None:
+        with self._changed:
+            self._has_ended, self._error = True, error
+            self._changed.notify_all()
+
+    def batches(self, stopped: Callable[[], bool]) -> Iterator[Batch]:
+        try:
+            while not stopped():
+                with self._changed:
+                    self._changed.wait_for(lambda: self._batches or self._has_ended, _POLL_SECONDS)
+                    if not self._batches and self._has_ended:
+                        break
+                    if not self._batches:
+                        continue
+                    batch = self._batches.popleft()
+                    self._changed.notify_all()
+                yield batch
+            if self._error is not None:
+                raise self._error
+        finally:
+            with self._changed:
+                self.is_abandoned = True
+                self._changed.notify_all()
 
 
 class Vote(enum.IntEnum):

@@ -15,12 +15,11 @@ from gradwire.graphs import HOST, ArrayLike, DTypeLike
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.source import ExampleSource
-from gradwire.pipelines.transport.arrangements import Arrangement
 from gradwire.pipelines.transport.distributor import Distributor
 from gradwire.pipelines.transport.loading import Loader, OnSkip
-from gradwire.pipelines.transport.queues import summarize_fullness
+from gradwire.pipelines.transport.rounds import Arrangement
 from gradwire.pipelines.transport.rows import Assembler, Batch
-from gradwire.pipelines.transport.runners import FeedingRunner, Items
+from gradwire.pipelines.transport.runners import FeedingRunner, Items, summarize_fullness
 from gradwire.rank_state import rank_state
 from gradwire.runtime import threads_per_rank
 

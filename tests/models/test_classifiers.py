@@ -4,12 +4,12 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.graphs import upstream
-from gradwire.models.allcnn import allcnn_logits
 from gradwire.models.classifiers import CLASSIFIERS, inputs_of
 from gradwire.models.network_options import NetworkOptions
 from gradwire.models.precision import FLOAT16
 from gradwire.models.randomness import RandomKey
 from gradwire.models.slim_networks import SLIM_NETWORKS, slim_logits
+from gradwire.models.small_networks import allcnn_logits
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 from scipy import special
 
 from gradwire.models import flow
-from gradwire.models.flow.mixture import Mixture
+from gradwire.models.flow.coupling import Mixture
 from gradwire.models.randomness import RandomKey
 
 SHAPE = (2, 4, 2)

@@ -4,8 +4,12 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.errors import UsageError
 from gradwire.models import precision
-from gradwire.models.activations import ACTIVATIONS
-from gradwire.models.image_layers import ImageLayers, convert_format, mirror_to_multiple
+from gradwire.models.image_layers import (
+    ACTIVATIONS,
+    ImageLayers,
+    convert_format,
+    mirror_to_multiple,
+)
 from gradwire.models.normalization import NORMALIZATIONS
 from gradwire.models.weights import INITIALIZERS, random_weights
 from tests.models import oracles

@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from PIL import Image
 
-from benchmarks.tf_data_baseline import photo_batches
+from benchmarks.pipeline import photo_batches
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import colours, windows
 from gradwire.pipelines.classification.labelled import StoredExample

@@ -1,12 +1,16 @@
-"""TensorGraph's All-CNN, after Springenberg et al., "Striving for Simplicity" (2015)."""
+"""The classifiers that are not tf-slim's: All-CNN, and a small network for digits.
+
+All-CNN is TensorGraph's, after Springenberg et al., "Striving for Simplicity" (2015).
+"""
 
 import functools
 
 import tensorflow.compat.v1 as tf
 
+from gradwire.models.image_layers import ACTIVATIONS, ImageLayers
 from gradwire.models.network_options import NetworkOptions
 from gradwire.models.randomness import dropout
-from gradwire.models.weights import constant_weights, random_weights
+from gradwire.models.weights import INITIALIZERS, constant_weights, random_weights
 
 # Filters, kernel side and stride. A ninth layer has one 1x1 filter for each class.
 _HIDDEN_LAYERS = (
@@ -40,3 +44,20 @@ def allcnn_logits(images: tf.Tensor, options: NetworkOptions) -> tf.Tensor:
             else:
                 features = dropout(features, options.dropout_rate, options.key, scope.name)
     return tf.reduce_mean(tf.cast(features, tf.float32), [1, 2])
+
+
+def mnist_logits(images: tf.Tensor, options: NetworkOptions) -> tf.Tensor:
+    """From NHWC images to float32 logits: two 5x5 convolutions with pooling, two dense layers."""
+    layers = ImageLayers(
+        "NHWC", ACTIVATIONS["relu"], INITIALIZERS["glorot_uniform"], options.precision
+    )
+    features = options.precision.cast(images)
+    with tf.variable_scope("mnist"):
+        for name, filters in (("conv1", 16), ("conv2", 32)):
+            features = layers.halve(layers.convolve(features, name, options.filters(filters), 5))
+        # A 1x1 convolution of one pixel is a dense layer.
+        features = tf.reshape(features, [-1, 1, 1, features.shape[1:].num_elements()])
+        features = layers.convolve(features, "hidden", options.filters(128), 1)
+        features = dropout(features, options.dropout_rate, options.key, "mnist/hidden")
+        logits = layers.convolve(features, "logits", options.num_classes, 1, activate=False)
+    return tf.cast(tf.squeeze(logits, [1, 2]), tf.float32)
