@@ -16,8 +16,7 @@ from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
 from gradwire.pipelines.classification.formats import open_unlabelled
 from gradwire.pipelines.classification.labelled import StoredExample
-from gradwire.pipelines.unlabelled.patches import photograph_patches
-from gradwire.pipelines.unlabelled.source import PixelSource, fitted, shape_for
+from gradwire.pipelines.unlabelled import PixelSource, fitted, photograph_patches, shape_for
 from gradwire.training import prediction_table
 from gradwire.training.params import Params
 from gradwire.training.task import Evaluation, Outputs, TaskData, TrainedModel
@@ -34,11 +33,8 @@ class FlowTask(ImageTask):
 
     def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
         """The split does not depend on the seed. A trained model has the images fitted to it."""
-        params, side, channels = (
-            self.params,
-            self.params["image_size"],
-            self.params["input_channels"],
-        )
+        params = self.params
+        side, channels = params["image_size"], params["input_channels"]
         if path is None:
             images = photograph_patches(
                 side, params["training_patches"], params["held_out_patches"]

@@ -1,6 +1,5 @@
 """Brings a source's batches into the default graph, from this rank or from preprocessing ranks."""
 
-import functools
 import itertools
 import os
 from pathlib import Path
@@ -16,12 +15,11 @@ from gradwire.graphs import HOST, ArrayLike, DTypeLike
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, Schedule
 from gradwire.pipelines.source import ExampleSource
-from gradwire.pipelines.transport.arrangements import Arrangement
 from gradwire.pipelines.transport.distributor import Distributor
 from gradwire.pipelines.transport.loading import Loader, OnSkip
-from gradwire.pipelines.transport.queues import summarize_fullness
+from gradwire.pipelines.transport.rounds import Arrangement
 from gradwire.pipelines.transport.rows import Assembler, Batch
-from gradwire.pipelines.transport.runners import FeedingRunner, Items
+from gradwire.pipelines.transport.runners import FeedingRunner, Items, summarize_fullness
 from gradwire.rank_state import rank_state
 from gradwire.runtime import threads_per_rank
 
@@ -176,7 +174,12 @@ class Feed:
     def _delivered(self, element: Dict[str, tf.Tensor], waited: tf.Tensor) -> Delivered:
         is_whole = not self._order.keep_remainder and self._options.on_skip is None
         rows = self._order.batch_size if is_whole else None
-        shaped = functools.partial(_shaped, element)
+
+        def shaped(key: str, *shape: Optional[int]) -> tf.Tensor:
+            tensor = tf.identity(element[key])
+            tensor.set_shape(shape)
+            return tensor
+
         arrays = {
             name: shaped(f"array {name}", rows, *shape)
             for name, (_, shape) in self._loader.source.signature.items()
@@ -211,12 +214,6 @@ def _element(batch: Batch) -> Dict[str, ArrayLike]:
         "next_position": batch.step.next_position,
         "dropped": batch.step.dropped,
     }
-
-
-def _shaped(element: Dict[str, tf.Tensor], key: str, *shape: Optional[int]) -> tf.Tensor:
-    tensor = tf.identity(element[key])
-    tensor.set_shape(shape)
-    return tensor
 
 
 def _position_variable() -> tf.Variable:
