@@ -1,5 +1,6 @@
 """Errors that the command line reports as one message, without a traceback."""
 
+import argparse
 import difflib
 import warnings
 from typing import Iterable
@@ -11,8 +12,8 @@ class GradwireError(Exception):
     exit_code = 1
 
 
-class UsageError(GradwireError, ValueError):
-    """A setting, or a combination of settings, that cannot work."""
+class UsageError(GradwireError, ValueError, argparse.ArgumentTypeError):
+    """A setting, or a combination of settings, that cannot work. argparse adds the flag's name."""
 
     exit_code = 2
 

@@ -47,10 +47,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a job of each size")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # The modules stay, so the garbage collector need not look at them again.
-
-
 def pytest_generate_tests(metafunc):
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker:

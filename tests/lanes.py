@@ -28,8 +28,8 @@ ON_ALL_CORES = ("tests/launcher/", "tests/cc_ops/")
 FIRST = (
     "3 ranks",
     "2 ranks",
-    "tests/cli",
     "1 ranks",
+    "tests/cli",
     "4 ranks",
     "tests/test_examples",
     "tests/checkpoints",

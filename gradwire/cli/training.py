@@ -303,15 +303,12 @@ def _rows(text: str) -> List[str]:
     """Each a name, with a ratio of its own if need be."""
     rows: Dict[str, Row] = {}
     for word in filter(None, map(str.strip, text.split(","))):
-        try:
-            row = Row.parse(word)
-        except UsageError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
+        row = Row.parse(word)
         row = row._replace(compressor=values.compressor(row.compressor))
         if rows.setdefault(row.name.lower(), row) != row:
-            raise argparse.ArgumentTypeError(f"two would be called {row.name}. Rename a class")
+            raise UsageError(f"two would be called {row.name}. Rename a class")
     if not 0 < len(rows) <= MOST_ROWS:
-        raise argparse.ArgumentTypeError(f"name 1 to {MOST_ROWS}, as in none,topk,topk@0.001")
+        raise UsageError(f"name 1 to {MOST_ROWS}, as in none,topk,topk@0.001")
     return list(map(str, rows.values()))
 
 
@@ -321,5 +318,5 @@ def _seeds(text: str) -> Union[int, List[int]]:
         return whole_number(1, MOST_SEEDS)(text)
     listed = list(dict.fromkeys(map(whole_number(0), filter(str.strip, text.split(",")))))
     if not 0 < len(listed) <= MOST_SEEDS:
-        raise argparse.ArgumentTypeError(f"list 1 to {MOST_SEEDS} seeds, as in 1,5,7")
+        raise UsageError(f"list 1 to {MOST_SEEDS} seeds, as in 1,5,7")
     return listed

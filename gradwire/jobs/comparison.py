@@ -3,31 +3,19 @@
 The command line reads it too, without any stack.
 """
 
-import argparse
 import contextlib
 import csv
 import dataclasses
 import re
 from pathlib import Path
-from typing import (
-    Any,
-    Container,
-    Dict,
-    List,
-    NamedTuple,
-    Optional,
-    Sequence,
-    Tuple,
-)
+from typing import Any, Container, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from gradwire.compression.catalog import NAMES, describe_names
 from gradwire.errors import UsageError
 from gradwire.estimators.catalog import DEFAULT_MODEL, TASKS
 from gradwire.files import parsing, read_stored, write_stored
-from gradwire.jobs import stored
+from gradwire.jobs import stored, values
 from gradwire.jobs.request import DEFINING, JobFlags, filled
 from gradwire.jobs.settings import FLAGS, JobSettings, spelling
-from gradwire.jobs.values import name_among
 from gradwire.user_code import Reference, identity, is_reference
 
 MOST_ROWS, MOST_SEEDS = 32, 20
@@ -54,8 +42,7 @@ class Row(NamedTuple):
     def parse(cls, text: str) -> "Row":
         """Reads `topk`, `topk@0.001@sync=updates` or `file.py:Class@0.001`. Runs nothing."""
         name, *parts = _AT.split(text)
-        if not is_reference(name) and name.lower() not in NAMES:
-            raise UsageError(f"{name!r} is unknown.{describe_names(name.lower())}")
+        name = name if is_reference(name) else values.compressor(name)
         settings = {}
         for key, equals, value in (part.partition("=") for part in parts):
             key, value = (key.strip().replace("-", "_"), value) if equals else ("ratio", key)
@@ -66,9 +53,7 @@ class Row(NamedTuple):
                 ratio = float(settings.pop("ratio"))
             if not 0 < (ratio or 0) <= 1:
                 raise UsageError(f"In {text!r}, the ratio must be above 0 and at most 1.")
-        row = cls(
-            name if is_reference(name) else name.lower(), ratio, tuple(sorted(settings.items()))
-        )
+        row = cls(name, ratio, tuple(sorted(settings.items())))
         row.applied_to(JobFlags())
         return row
 
@@ -100,8 +85,8 @@ class Row(NamedTuple):
     def _flag_value(self, key: str, text: str) -> Any:
         flag, text = FLAGS[key], text.lower() if key == "preset" else text
         try:
-            return (name_among(flag.choices) if flag.choices else flag.parse)(text)
-        except argparse.ArgumentTypeError as error:
+            return (values.name_among(flag.choices) if flag.choices else flag.parse)(text)
+        except UsageError as error:
             raise UsageError(f"In {self}: for {key}, {str(error).rstrip('.')}.") from None
 
     def from_seed(self, seed: int) -> "Row":

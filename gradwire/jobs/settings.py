@@ -10,6 +10,7 @@ import dataclasses
 from typing import Any, Callable, Dict, NamedTuple, Optional, Sequence, Union
 
 from gradwire.compression.catalog import COMMUNICATORS, COMPRESSORS, MEMORIES
+from gradwire.estimators import catalog
 from gradwire.jobs import values
 from gradwire.jobs.values import whole_number
 from gradwire.training.params import SYNC_PARAMS
@@ -51,7 +52,7 @@ class JobSettings:
         "model",
         "your own file.py, module or file.py:Class; or unet (the default), ncf, flow, allcnn, "
         "mnist, or a tf-slim network such as resnet_v1_50; a wrong name lists them all",
-        values.model,
+        catalog.locate,
         metavar="NAME",
         names_job=True,
     )

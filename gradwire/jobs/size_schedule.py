@@ -1,8 +1,9 @@
 """`--schedule`: how many ranks a job has from which step on."""
 
-import argparse
 import re
 from typing import List, Optional, Sequence
+
+from gradwire.errors import UsageError
 
 Stages = Sequence[Sequence[int]]
 """Pairs of a first step and a number of ranks, in the order of the steps."""
@@ -19,14 +20,12 @@ def parse(text: str) -> List[List[int]]:
     for part in parts:
         match = _STAGE.fullmatch(part)
         if match is None:
-            raise argparse.ArgumentTypeError(
-                f"{part!r} is not like 4@step100, which is 4 ranks from step 100 on"
-            )
+            raise UsageError(f"{part!r} is not like 4@step100, which is 4 ranks from step 100 on")
         ranks, step = map(int, match.groups())
         if ranks < 1:
-            raise argparse.ArgumentTypeError(f"{part!r} has no ranks")
+            raise UsageError(f"{part!r} has no ranks")
         if stages and step <= stages[-1][0]:
-            raise argparse.ArgumentTypeError(f"{part!r} does not come after step {stages[-1][0]}")
+            raise UsageError(f"{part!r} does not come after step {stages[-1][0]}")
         stages.append([step, ranks])
     return stages
 
@@ -40,7 +39,7 @@ def _refuse_kungfu_syntax(parts: Sequence[str]) -> None:
     matches = [_KUNGFU_STAGE.fullmatch(part) for part in parts]
     pairs = [[int(number) for number in match.groups()] for match in matches if match]
     if len(pairs) == len(parts):
-        raise argparse.ArgumentTypeError(
+        raise UsageError(
             f"KungFu reads {','.join(parts)} in two ways. For size:steps, write "
             f"{_translate(pairs)}; for steps:size, {_translate([pair[::-1] for pair in pairs])}"
         )

@@ -1,13 +1,11 @@
 """The kinds of value that flags take. Each function reads one, or says what it should be."""
 
-import argparse
 import contextlib
 from typing import Any, Callable, Collection, List, Optional, Tuple, Union
 
 from gradwire import arguments
 from gradwire.compression.catalog import NAMES, describe_names
 from gradwire.errors import UsageError, did_you_mean
-from gradwire.estimators import catalog
 from gradwire.user_code import Reference, is_reference
 
 
@@ -21,7 +19,7 @@ def _number(kind: type, allowed: str, accepts: Callable[[float], bool]) -> Calla
         try:
             return kind(arguments.number(text, kind(text), allowed, accepts))
         except (ValueError, OverflowError):
-            raise argparse.ArgumentTypeError(f"{text!r} is not {allowed}") from None
+            raise UsageError(f"{text!r} is not {allowed}") from None
 
     return parse
 
@@ -34,45 +32,35 @@ def name_among(known: Collection[str]) -> Callable[[str], str]:
     def parse(text: str) -> str:
         if text.lower() not in known:
             guess = did_you_mean(text.lower(), known)
-            raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(known)}.{guess}")
+            raise UsageError(f"{text!r} is none of {', '.join(known)}.{guess}")
         return text.lower()
 
     return parse
 
 
-def model(text: str) -> str:
-    try:
-        return catalog.locate(text)
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
 def compressor(text: str) -> str:
     if not is_reference(text):
         if text.lower() not in NAMES:
-            raise argparse.ArgumentTypeError(f"{text!r} is unknown.{describe_names(text.lower())}")
+            raise UsageError(f"{text!r} is unknown.{describe_names(text.lower())}")
         return text.lower()
     reference = Reference.parse(text)
-    try:
-        if not reference.name:
-            raise UsageError(f"{text} names no class. Write {text}:Class.")
-        return str(reference.located())
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+    if not reference.name:
+        raise UsageError(f"{text} names no class. Write {text}:Class.")
+    return str(reference.located())
 
 
 def loss_scale(text: str) -> Union[str, float]:
     if text.lower() in ("dynamic", "none"):
         return text.lower()
-    with contextlib.suppress(argparse.ArgumentTypeError):
+    with contextlib.suppress(UsageError):
         return float(positive_number(text))
-    raise argparse.ArgumentTypeError(f"{text!r} is not dynamic, none or a number above 0")
+    raise UsageError(f"{text!r} is not dynamic, none or a number above 0")
 
 
 def assignment(text: str) -> Tuple[str, str]:
     key, equals, value = text.partition("=")
     if not key or not equals:
-        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE, as in learning_rate=0.001")
+        raise UsageError(f"{text!r} is not KEY=VALUE, as in learning_rate=0.001")
     return key.strip().replace("-", "_"), value.strip()
 
 
@@ -80,13 +68,13 @@ def sweep(text: str) -> Tuple[str, List[str]]:
     key, _, values = text.partition("=")
     parts = [value.strip() for value in values.split(",")]
     if not key.strip() or not all(parts):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like learning_rate=0.001,0.003")
+        raise UsageError(f"{text!r} is not like learning_rate=0.001,0.003")
     return key.strip().replace("-", "_"), parts
 
 
 def checkpoint(text: str) -> Union[str, int]:
     if text.lower() in ("best", "last"):
         return text.lower()
-    with contextlib.suppress(argparse.ArgumentTypeError):
+    with contextlib.suppress(UsageError):
         return whole_number(0)(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not best, last or a step")
+    raise UsageError(f"{text!r} is not best, last or a step")

@@ -60,7 +60,7 @@ def write_report(
         titles: Plain names of metrics.
         choices: What the preset took from the data, and why.
     """
-    titles = titles or {}
+    titles, choices = titles or {}, choices or {}
     top = [
         (titles.get(key, key), format_number(metrics[key])) for key in headline if key in metrics
     ]
@@ -74,11 +74,7 @@ def write_report(
         section("Examples", "stack", "".join(map(_picture, pictures))),
         section("Metrics", "stack", _metrics(metrics, titles)),
         section("Layers", "stack", _layers(layers) if layers else ""),
-        section(
-            "Chosen from the data",
-            "stack",
-            definitions((choices or {}).items(), "pairs card"),
-        ),
+        section("Chosen from the data", "stack", definitions(choices.items(), "pairs card")),
         section("Settings", "stack", definitions(settings.items(), "pairs card")),
     ]
     write_page(path, title, notes, body)

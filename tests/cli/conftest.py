@@ -24,6 +24,6 @@ def trained(data, tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def calm(tmp_path_factory):
-    """An undisturbed job on two ranks, with loss scaling that skips its first steps."""
+    """An undisturbed job on two ranks, with loss scaling."""
     folder = tmp_path_factory.mktemp("calm") / "job"
     return finished(folder, *WAVES_JOB, "--model-dir", folder)

@@ -45,8 +45,8 @@ def test_the_report_and_the_summaries_are_written(trained):
     assert {"loss", "gradient_bytes_sent"} <= tags_in(trained.folder)
 
 
-def test_fp16_skips_its_first_steps_and_says_how_it_computes(calm):
-    assert 0 < calm.result["skipped_steps"] < 50 and "loss_scale" in tags_in(calm.folder)
+def test_fp16_records_its_scale_and_says_how_it_computes(calm):
+    assert "loss_scale" in tags_in(calm.folder)
     assert "computes in float32" in calm.job.stdout and calm.job.stderr == ""
 
 

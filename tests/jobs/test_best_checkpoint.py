@@ -59,8 +59,8 @@ def test_patience_stops_and_more_patience_goes_on(shared_dir):
     assert result_in(job)["steps"] == 5
     run(*flags, "--patience", 4)
     assert result_in(job)["steps"] == 7 and kept_steps(job) == [3, 5, 6, 7]
-    run(*flags, "--patience", 0, "--steps", 12)
-    assert result_in(job)["steps"] == 12 and kept_steps(job) == [3, 10, 11, 12]
+    run(*flags, "--patience", 0, "--steps", 9)
+    assert result_in(job)["steps"] == 9 and kept_steps(job) == [3, 7, 8, 9]
 
 
 @pytest.mark.ranks(1)

@@ -15,6 +15,7 @@ from gradwire.errors import UsageError
 from gradwire.estimators import catalog
 from gradwire.estimators.classifier.task import ClassifierTask
 from gradwire.gathering import shards
+from gradwire.tune import search
 from tests.cli.jobs import result_in
 from tests.graph_helpers import from_all_ranks
 from tests.jobs.commands import run
@@ -75,7 +76,7 @@ def test_each_built_in_kind_is_enrolled():
 @pytest.mark.parametrize("name", TASKS)
 @small_unet
 @pytest.mark.unoptimized
-def test_it_trains_resumes_evaluates_predicts_and_exports(name, shared_dir):
+def test_it_trains_resumes_evaluates_and_predicts(name, shared_dir):
     flags = [*flags_for(name, shared_dir), "--compressor", "topk"]
     whole, job = shared_dir / "whole", shared_dir / "job"
     named = ("--model", TASKS[name][0], "--model-dir", job)
@@ -103,11 +104,6 @@ def test_it_trains_resumes_evaluates_predicts_and_exports(name, shared_dir):
         assert len(written[0].read_text().splitlines()) == 1 + count * (10 if name == "ncf" else 1)
     assert count == 4 if name in TAKE_IMAGES else count > 10
 
-    run("export", *named)
-    if Group().rank == 0:
-        outputs, kinds = served(job / "export")
-        assert all(len(each) == 3 and np.isfinite(each).all() for each in outputs.values())
-        assert not [kind for kind in kinds if kind.startswith(("Horovod", "Gradwire", "PyFunc"))]
     if name == "flow":
         check_inversion_and_samples(job)
 
@@ -127,7 +123,8 @@ def check_inversion_and_samples(job):
 @pytest.mark.parametrize("name", TASKS)
 @small_unet
 @pytest.mark.unoptimized
-def test_it_is_compared_estimated_and_tuned(name, shared_dir):
+@mock.patch.object(search, "_TURNS", 1)
+def test_it_is_compared_exported_estimated_and_tuned(name, shared_dir):
     flags, out = flags_for(name, shared_dir), shared_dir / "out"
     length = ("--steps", 1, "--evaluations", 1)
     run("compare", *flags, *length, "--compressors", OWN_COMPRESSOR, "--model-dir", out)
@@ -137,6 +134,11 @@ def test_it_is_compared_estimated_and_tuned(name, shared_dir):
     assert json.loads((out / "BlockSign/settings.json").read_text())["grace"]["block"] == 256
 
     trained = ("--model", TASKS[name][0], "--model-dir", out / "BlockSign")
+    run("export", *trained)
+    outputs, kinds = served(out / "BlockSign/export")
+    assert all(len(each) == 3 and np.isfinite(each).all() for each in outputs.values())
+    assert not [kind for kind in kinds if kind.startswith(("Horovod", "Gradwire", "PyFunc"))]
+
     assert "topk at 0.01" in run("estimate", *trained, "--compressors", "topk")
     tune = ("tune", *flags, "--seconds", 0.01, "--model-dir", shared_dir / "tune")
     if name == "estimator":

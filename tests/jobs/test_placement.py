@@ -58,7 +58,7 @@ def assert_fit_for_a_gpu(placed):
     "name, flags",
     [
         ("ncf", "--compressor topk"),
-        ("unet", "--compressor auto --loss-scale dynamic"),
+        ("classifier", "--compressor auto --loss-scale dynamic"),
         ("classifier", "--compressor topk+sign --sync updates"),
         ("classifier", "--compressor powersgd --preprocessors 1 --also-compute"),
     ],
@@ -78,6 +78,7 @@ def test_a_model_trains_and_evaluates_in_the_scope(name, flags, shared_dir):
 
 
 @pytest.mark.ranks(1)
-def test_a_flow_does_too(shared_dir):
-    """Its exchange is that of the others."""
-    test_a_model_trains_and_evaluates_in_the_scope("flow", "--compressor topk", shared_dir)
+@pytest.mark.parametrize("name", ["flow", "unet"])
+def test_the_larger_models_do_too(name, shared_dir):
+    """Their exchange is that of the others."""
+    test_a_model_trains_and_evaluates_in_the_scope(name, "--compressor topk", shared_dir)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.unoptimized
 
 def kernel_of(rank, checkpoint):
     with np.load(f"{checkpoint}.rank-{rank}.npz") as part:
-        (place,) = [n for n, name in enumerate(part["names"]) if name.endswith("dense/kernel")]
+        place = list(part["names"]).index("variable dense/kernel")
         return part[f"arr_{place}"]
 
 

@@ -26,6 +26,13 @@ def test_dense_training_on_three_ranks_resumes_exactly_and_counts_epochs(shared_
     assert calm["bytes_per_step"] == calm["dense_bytes_per_step"]
 
 
+@pytest.mark.ranks(2)
+def test_loss_scaling_skips_the_first_steps_and_counts_them(shared_dir):
+    run(*TINY, "--precision", "fp16", "--steps", 2, "--model-dir", shared_dir)
+    result = result_in(shared_dir)
+    assert result["steps"] == 2 and 0 < result["skipped_steps"] < 50
+
+
 @pytest.mark.ranks(1)
 def test_init_from_takes_the_weights_alone_into_a_default_folder(shared_dir):
     job = trained(shared_dir, "--compressor", "topk", "--precision", "fp16", "--loss-scale", 2)

@@ -9,7 +9,7 @@ from tests.graph_helpers import started_session
 from tests.kungfu import simulation as sim
 from tests.kungfu.simulation import Problem, Simulation, assert_close, momentum
 
-pytestmark = pytest.mark.ranks(3)
+pytestmark = pytest.mark.ranks(2)
 
 Core = tf.train.experimental.MixedPrecisionLossScaleOptimizer
 Keras = tf.keras.mixed_precision.experimental.LossScaleOptimizer

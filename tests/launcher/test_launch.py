@@ -52,10 +52,10 @@ def test_only_the_scripts_own_output_is_shown(script):
         import horovod.tensorflow as hvd
         import tensorflow as tf
         hvd.init()
-        tf.contrib.layers
         with tf.Session() as session:
             print(session.run(hvd.allreduce(tf.to_float(hvd.rank()))))
         if hvd.rank() == 0:
+            tf.contrib.layers
             tf.logging.warning("from the log")
             warnings.formatwarning = lambda message, *_: f"{message}\\n"
             warnings.warn("from warnings", FutureWarning)
@@ -194,8 +194,11 @@ def test_a_prepared_rank_fails_at_once_without_the_launcher(script):
     assert "error on rank 1: KeyError: 'label'" in result.stderr
 
 
-def test_doctor_describes_a_working_stack():
-    result = run_cli("doctor")
+def test_doctor_describes_a_working_stack_and_a_competing_package(tmp_path):
+    rival = tmp_path.resolve() / "grace_dl"
+    (rival / "tensorflow").mkdir(parents=True)
+    (rival / "tensorflow" / "__init__.py").write_text("class Compressor: pass\n")
+    result = run_cli("doctor", env={"PYTHONPATH": tmp_path})
 
     assert (result.returncode, result.stderr) == (0, "")
     facts = dict(line.split(None, 1) for line in result.stdout.splitlines())
@@ -203,6 +206,7 @@ def test_doctor_describes_a_working_stack():
     assert facts["transport"] == "shared memory"
     assert facts["job"].endswith("right on 2 rank(s)")
     assert Path(facts["ops"].split(", ", 1)[1]).is_file()
+    assert f"a competing copy is in {rival}, and" in facts["grace_dl"]
 
 
 LISTENING = """
