@@ -1,7 +1,6 @@
 """The input pipeline of a user's own job, and its arguments."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Tuple, Union
 
@@ -10,7 +9,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.arguments import whole
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
-from gradwire.errors import GradwireWarning, UsageError, did_you_mean
+from gradwire.errors import UsageError, did_you_mean, warn
 from gradwire.models.classifiers import inputs_of
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
 from gradwire.pipelines.factory import OpenedSource, open_source
@@ -243,4 +242,4 @@ def _preprocessing_named(name: Optional[str]) -> Optional[str]:
 
 
 def _warn_of_skip(message: str) -> None:
-    warnings.warn(f"skipped {message}", GradwireWarning, stacklevel=2)
+    warn(f"skipped {message}")

@@ -2,14 +2,13 @@
 
 import inspect
 import re
-import warnings
 from typing import Callable, Dict, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.compat import as_function
-from gradwire.errors import DataError, GradwireError, GradwireWarning, UsageError
+from gradwire.errors import DataError, GradwireError, UsageError, warn
 from gradwire.graphs import private_session
 from gradwire.pipelines.classification.decoding import record_pixels
 from gradwire.pipelines.classification.labelled import LabelledImages
@@ -107,12 +106,10 @@ class UserFunction:
             )
         random = sorted(filter(_STATEFUL_RANDOM_OP.match, ops))
         if random:
-            warnings.warn(
+            warn(
                 f"{self._name} uses stateful random ops ({', '.join(random)}), so its examples "
                 "differ from run to run and a resumed job is not exact. Use tf.random.stateless_* "
-                "with its seed argument.",
-                GradwireWarning,
-                stacklevel=2,
+                "with its seed argument."
             )
 
 

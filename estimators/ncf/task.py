@@ -1,13 +1,12 @@
 """`--model ncf`: recommendations from ratings."""
 
-import warnings
 from pathlib import Path
 from typing import Any, Optional, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import DataError, GradwireWarning, UsageError
+from gradwire.errors import DataError, UsageError, warn
 from gradwire.estimators.ncf import evaluation, recommending
 from gradwire.estimators.ncf.catalogue import Catalogue, rows_by_id
 from gradwire.estimators.ncf.model_fn import ncf_model_fn
@@ -138,7 +137,7 @@ class NCFTask(Task):
             self._exported = saved or Catalogue.of(model.open_data().held_out)
         except UsageError:
             message = f"{model.folder} has neither ids nor its ratings, so the export takes no ids."
-            warnings.warn(f"{message} {_ADDING_IDS}", GradwireWarning, stacklevel=2)
+            warn(f"{message} {_ADDING_IDS}")
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         """The median, which passes a threshold when most members do."""
@@ -158,11 +157,7 @@ class NCFTask(Task):
         rows = rows_by_id(catalogue.user_ids)
         asked = [one_spelling(name).strip() for name in model.options.get("user", ())]
         for name in [name for name in asked if name not in rows]:
-            warnings.warn(
-                f"The user {name!r} is unknown, and gets the popular items.",
-                GradwireWarning,
-                stacklevel=2,
-            )
+            warn(f"The user {name!r} is unknown, and gets the popular items.")
         found = model.map(
             lambda name: recommending.recommend(model, catalogue, name, rows.get(name), top_k),
             asked or catalogue.user_ids,

@@ -1,13 +1,12 @@
 """`--model unet`: defect segmentation."""
 
-import warnings
 from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.errors import GradwireWarning, UsageError
+from gradwire.errors import UsageError, warn
 from gradwire.estimators.image_inputs import ImageTask, require_path
 from gradwire.estimators.unet import auto, encoder, evaluation, serving
 from gradwire.estimators.unet.model_fn import UNet_v1
@@ -156,8 +155,7 @@ class UNetTask(ImageTask):
             if data.validation:
                 return evaluation.choose_point(model, data.validation)._asdict()
             if share:
-                message = "No defective image was kept for validation, so no threshold is chosen."
-                warnings.warn(message, GradwireWarning, stacklevel=2)
+                warn("No defective image was kept for validation, so no threshold is chosen.")
             return {}
 
         is_open = share != 0 and len(given) < len(values)
