@@ -101,17 +101,14 @@ def _examples(
     # One folder holds one kind of record, whichever split needs the floats.
     needs_floats = any(split.dtype != np.uint8 for split in found.splits.values())
     for index in indices:
-        try:
+        with bad.reporting():
             record = images.read(index)
             features = _floats(record, len(found.class_names)) if needs_floats else _image(record)
-        except DataError as error:
-            bad.report(str(error))
-            continue
-        if images.shape is None:
-            features[records.SHAPE_IS_FREE] = 1
-        if found.held is not None:
-            features[records.IS_HELD_OUT] = int(found.held[index])
-        yield serialize(features)
+            if images.shape is None:
+                features[records.SHAPE_IS_FREE] = 1
+            if found.held is not None:
+                features[records.IS_HELD_OUT] = int(found.held[index])
+            yield serialize(features)
 
 
 def _image(record: StoredExample) -> _Features:

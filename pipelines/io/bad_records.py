@@ -1,6 +1,7 @@
 """What becomes of records that cannot be read."""
 
-from typing import List
+import contextlib
+from typing import Iterator, List, Optional
 
 from gradwire.errors import DataError
 
@@ -16,6 +17,14 @@ class BadRecords:
         if not self._skip:
             raise DataError(f"{message} (--on-bad-record skip passes over such records.)")
         self.messages.append(message)
+
+    @contextlib.contextmanager
+    def reporting(self, place: Optional[str] = None) -> Iterator[None]:
+        """Reports a `DataError` that ends the block, with `place` in front."""
+        try:
+            yield
+        except DataError as error:
+            self.report(f"{place}: {error}" if place else str(error))
 
 
 def require_most_readable(skipped: int, read: int, what: str, example: str = "") -> None:

@@ -108,13 +108,10 @@ def _read_list(
         if row == header:
             continue
         place = f"{source.path}, line {line}"
-        try:
+        with bad.reporting(place):
             record = _read_row(row, columns, source, files, named)
             if lines.setdefault(record.image, line) != line:
                 raise DataError(f"{record.image.name} is already on line {lines[record.image]}.")
-        except DataError as error:
-            bad.report(f"{place}: {error}")
-        else:
             yield record._replace(listed_at=place)
 
 

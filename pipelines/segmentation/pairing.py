@@ -69,6 +69,11 @@ def split_named(folder: str) -> Optional[str]:
     return SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
+def innermost_split(relative: Path) -> Optional[str]:
+    """That of the innermost folder above a file that is named as one."""
+    return next(filter(None, map(split_named, reversed(relative.parent.parts))), None)
+
+
 def is_called_clean(folder: str) -> bool:
     return not _CLEAN_WORDS.isdisjoint(_words(folder))
 
@@ -88,11 +93,8 @@ def paired_layout(
     doubts = _doubts(groups)
     records = []
     for group in groups:
-        try:
+        with bad.reporting():
             image, mask = _resolve(group, missing_mask_is_clean, doubts)
-        except DataError as error:
-            bad.report(str(error))
-        else:
             records.append(ImageFiles(image, mask, group.name.split))
     beside = all(record.image.parent == record.mask.parent for record in records if record.mask)
     name = "images beside their masks" if beside else "image and mask folders"
@@ -264,12 +266,8 @@ def _parse(relative: Path) -> _Name:
         tuple(word for word in words if word not in _ROLE_WORDS)
         for words in (folder_words, stem_words)
     )
-    splits = [split for split in map(split_named, relative.parent.parts) if split]
-    return _Name(
-        (folders, stem),
-        sum(word in _MASK_WORDS for word in folder_words + stem_words),
-        splits[-1] if splits else None,
-    )
+    mask_words = sum(word in _MASK_WORDS for word in folder_words + stem_words)
+    return _Name((folders, stem), mask_words, innermost_split(relative))
 
 
 def _words(name: str) -> List[str]:

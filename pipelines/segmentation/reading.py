@@ -4,7 +4,7 @@ import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Callable, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
+from typing import Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple, TypeVar
 
 import numpy as np
 
@@ -90,7 +90,7 @@ def choose_reading(folder: Folder, layout: FolderLayout, options: FolderOptions)
 def _reading_of(folder: Folder, layout: FolderLayout, options: FolderOptions) -> Reading:
     if any(record.paint for record in layout.records):
         return Reading(layout.records, "", class_names=layout.class_names or [_ONE_CLASS])
-    surveys = dict(read_each(_survey, layout.records, folder.bad))
+    surveys = _read_masks(survey_mask, layout.records, folder.bad)
     records, masks = list(surveys), list(filter(None, surveys.values()))
     is_lossless = not any(mask.lossy for mask in masks)
     is_binary = not any(mask.coloured or mask.edges.inner for mask in masks)
@@ -112,20 +112,12 @@ def _reading_of(folder: Folder, layout: FolderLayout, options: FolderOptions) ->
     has_ignore = options.keeps_ignore and rule.ignored and len(options.known_classes) < 2
     if not is_hard or is_named and not has_ignore:
         return Reading(records, f"masks: {rule.describe()}{unused}", rule)
-    found = dict(
-        read_each(
-            lambda one: classes.kinds_in(one.mask, rule) if one.mask else [], records, folder.bad
-        )
-    )
-    kinds = sorted({kind for each in found.values() for kind in each})
+    found = _read_masks(lambda mask: classes.kinds_in(mask, rule), records, folder.bad)
+    kinds = sorted({kind for each in found.values() for kind in each or ()})
     names = [classes.name_of_kind(kind, rule) for kind in kinds]
     numbers = {-1: 0, **{kind: number for number, kind in enumerate(kinds, 1)}}
-    if (
-        is_named
-        or len(kinds) > _MOST_UNNAMED_CLASSES
-        or not kinds
-        or max(len(kinds), len(options.known_classes)) == 1
-    ):
+    has_one_kind = max(len(kinds), len(options.known_classes)) == 1
+    if is_named or has_one_kind or not 0 < len(kinds) <= _MOST_UNNAMED_CLASSES:
         names, numbers = [_ONE_CLASS], {kind: min(number, 1) for kind, number in numbers.items()}
     painted = _painted(list(found), functools.partial(classes.read_kinds, rule, numbers))
     return Reading(painted, f"masks: {rule.describe(True)}{unused}", rule, names)
@@ -152,9 +144,7 @@ def _suits(label_map: classes.LabelMap, records: Sequence[ImageFiles]) -> bool:
     if not label_map.names or len(label_map.names) > 1 and not label_map.is_bare_list:
         return bool(label_map.names)
     misfits = BadRecords(skip=True)
-    list(
-        read_each(lambda one: one.mask and label_map.read(one.mask, (0, 0)).size, records, misfits)
-    )
+    _read_masks(lambda mask: label_map.read(mask, (0, 0)).size, records, misfits)
     return not misfits.messages
 
 
@@ -177,8 +167,10 @@ def _renumbered(reading: Reading, options: FolderOptions, root: Path) -> Reading
     return reading._replace(class_names=wanted, renumbering=classes.renumbering(names, wanted))
 
 
-def _survey(record: ImageFiles) -> Optional[MaskSurvey]:
-    return survey_mask(record.mask) if record.mask else None
+def _read_masks(
+    read: Callable[[Path], _Result], records: Sequence[ImageFiles], bad: BadRecords
+) -> Dict[ImageFiles, Optional[_Result]]:
+    return dict(read_each(lambda one: read(one.mask) if one.mask else None, records, bad))
 
 
 def read_each(
@@ -190,7 +182,5 @@ def read_each(
         for start in range(0, len(records), _FILES_PER_ROUND):
             some = records[start : start + _FILES_PER_ROUND]
             for record, future in [(record, pool.submit(read, record)) for record in some]:
-                try:
+                with bad.reporting(record.listed_at):
                     yield record, future.result()
-                except DataError as error:
-                    bad.report(f"{record.listed_at}: {error}" if record.listed_at else str(error))

@@ -108,11 +108,9 @@ def _records(
     split = _split_of(file, folder)
     for key, index in images.items():
         place, image = f"{file}, images[{index}]", document["images"][index]
-        try:
+        with folder.bad.reporting():
             path = _image_file(folder, place, field(image, "file_name", str, place), file, split)
             keys_of.setdefault(path, []).append(key)
-        except DataError as error:
-            folder.bad.report(str(error))
     paint = later_on_top if folder.is_version_1 else _rasterised
     for path, keys in keys_of.items():
         if spoilt.isdisjoint(keys):

@@ -11,7 +11,7 @@ from typing import Any, Dict, Iterable, List, Optional, Tuple
 from gradwire.errors import DataError
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import Listing
-from gradwire.pipelines.segmentation.pairing import split_named
+from gradwire.pipelines.segmentation.pairing import innermost_split
 from gradwire.pipelines.segmentation.samples import ImageFiles
 from gradwire.text import MIB, read_text
 
@@ -52,9 +52,7 @@ class Folder:
         return [path for path in self.others if path.suffix.casefold() in suffixes]
 
     def split_of(self, path: Path) -> Optional[str]:
-        """By the innermost folder that is named as one."""
-        folders = path.relative_to(self.root).parent.parts
-        return next(filter(None, map(split_named, reversed(folders))), None)
+        return innermost_split(path.relative_to(self.root))
 
     def find_image(self, name: str, near: Path, split: Optional[str] = None) -> Optional[Path]:
         """The image that the file `near` names. Its folders may be those of another machine."""
@@ -115,6 +113,12 @@ class Folder:
 def folded(name: object) -> str:
     """Another system may have changed a name's case, or how its accents are stored."""
     return unicodedata.normalize("NFC", str(name)).casefold()
+
+
+def read_lines(path: Path) -> Dict[str, str]:
+    """Those that hold anything, by their place for messages."""
+    lines = enumerate(read_text(path).content.split("\n"), 1)
+    return {f"{path}, line {number}": line for number, line in lines if line.strip()}
 
 
 def read_json(path: Path) -> Any:

@@ -1,7 +1,6 @@
 """LabelMe: a JSON file of shapes for each image, which may hold the image too."""
 
 import base64
-import binascii
 import functools
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Set
@@ -134,5 +133,5 @@ def _embedded_image(file: Path) -> bytes:
 def _decoded(text: str, place: str) -> bytes:
     try:
         return base64.b64decode(text)
-    except (binascii.Error, ValueError) as error:
+    except ValueError as error:
         raise DataError(f"{place}: is not base64: {error}.") from None

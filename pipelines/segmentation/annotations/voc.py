@@ -4,10 +4,9 @@ from pathlib import Path
 from typing import Dict, Iterator, Optional, Set, Tuple
 
 from gradwire.errors import DataError
-from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_lines
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
-from gradwire.text import read_text
 
 _IMAGES = "jpegimages"
 # The first that has images is read. Older LabelMe fills SegmentationClass with NumPy's files.
@@ -68,17 +67,15 @@ def _lists(
     for path in folder.with_suffix(".txt"):
         if folded(path.parent) != folded(home / "ImageSets" / "Segmentation"):
             continue
-        lines = enumerate(read_text(path).content.replace("\\", "/").split("\n"), 1)
-        names = {number: folded(line.strip().strip('"')) for number, line in lines if line.strip()}
-        names = {
-            number: name if name in images else name.rpartition(".")[0] or name
-            for number, name in names.items()
-        }
+        names = {}
+        for place, line in read_lines(path).items():
+            name = folded(line.replace("\\", "/").strip().strip('"'))
+            names[place] = name if name in images else name.rpartition(".")[0] or name
         if masks.keys().isdisjoint(names.values()) and split_named(path.stem) == "test":
             continue  # Its masks are not published.
-        for number, name in names.items():
+        for place, name in names.items():
             if name in images:
                 found.setdefault(name, set()).add(split_named(path.stem))
             else:
-                folder.bad.report(f"{path}, line {number}: JPEGImages has no {name}.")
+                folder.bad.report(f"{place}: JPEGImages has no {name}.")
     return found

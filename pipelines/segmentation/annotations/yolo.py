@@ -6,7 +6,7 @@ from typing import Dict, Iterator, List, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_lines
 from gradwire.pipelines.segmentation.annotations.shapes import (
     SLACK,
     Drawing,
@@ -83,11 +83,9 @@ def yolo_layout(folder: Folder) -> FolderLayout:
     shapes: Dict[Path, List[Shape]] = {}
     is_pose = "kpt_shape" in settings
     for image in splits:
-        try:
+        with folder.bad.reporting():
             found = _shapes(labels[image], names, folder, is_pose) if image in labels else ()
             shapes[image] = list(found)
-        except DataError as error:
-            folder.bad.report(str(error))
     every = [shape for each in shapes.values() for shape in each]
     _refuse_keypoints(every)
     seen = sorted({shape.label for shape in every}, key=lambda name: (len(name), name))
@@ -160,16 +158,13 @@ def _refuse_keypoints(shapes: Sequence[Shape]) -> None:
 
 
 def _shapes(text: Path, names: Dict[int, str], folder: Folder, is_pose: bool) -> Iterator[Shape]:
-    for number, line in enumerate(read_text(text).content.split("\n"), 1):
-        place = f"{text}, line {number}"
+    for place, line in read_lines(text).items():
         try:
             values = [float(word) for word in line.split()]
         except ValueError:
             raise DataError(
                 f"{place}: expected a class and coordinates, as in 0 0.25 0.5; got {line:.40}."
             ) from None
-        if not values:
-            continue
         index, coordinates = values[0], values[1:5] if is_pose else values[1:]
         if not index.is_integer() or index < 0 or (names and index not in names):
             raise DataError(f"{place}: there is no class {index:g}.")

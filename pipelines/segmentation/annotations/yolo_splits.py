@@ -6,7 +6,7 @@ from typing import Any, Dict, Iterator, Optional, Set, Tuple
 
 from gradwire.errors import DataError
 from gradwire.lazy import import_needed
-from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_lines
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.text import MIB, read_text
 
@@ -104,13 +104,9 @@ def _place_of(folder: Folder, file: Path, settings: Settings, entry: str) -> Opt
 
 
 def _listed(folder: Folder, text: Path, split: Optional[str]) -> Iterator[Path]:
-    for number, line in enumerate(read_text(text).content.split("\n"), 1):
-        try:
+    for place, line in read_lines(text).items():
+        with folder.bad.reporting(place):
             image = folder.find_image(line.strip(), text, split)
-            if line.strip() and image is None:
+            if image is None:
                 raise DataError(f"{line.strip()} is not under {folder.root}.")
-        except DataError as error:
-            folder.bad.report(f"{text}, line {number}: {error}")
-        else:
-            if image:
-                yield image
+            yield image
