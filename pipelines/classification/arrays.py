@@ -13,7 +13,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
-from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
+from gradwire.pipelines.classification.labelled import IndexedImages, StoredExample
 from gradwire.pipelines.classification.values import (
     PixelSurvey,
     check_image_shape,
@@ -35,7 +35,7 @@ _ROLES = {
 _UNNAMED_ROLES = {"arr_0": 0, "arr_1": 1}
 
 
-class ArrayImages(LabelledImages):
+class ArrayImages(IndexedImages):
     """`images` is [N, H, W] or [N, H, W, C]; `labels` holds class numbers or one-hot rows.
 
     The images are not copied. Other types are delivered as uint8 where that loses nothing.
@@ -59,14 +59,9 @@ class ArrayImages(LabelledImages):
         )
         self._images = images
         self._place = place
-        self._survey = None if images.dtype == np.uint8 else PixelSurvey()
+        self._survey = None if images.dtype == np.uint8 else self._surveyed()
         if self._survey:
-            for part in self._finite_parts():
-                self._survey.add(part)
             self.dtype = self._survey.dtype
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def read(self, index: int) -> StoredExample:
         image = self._images[index].reshape(self.shape)
@@ -85,14 +80,16 @@ class ArrayImages(LabelledImages):
         for start in range(0, len(self), step):
             yield start, self._images[start : start + step]
 
-    def _finite_parts(self) -> Iterator[np.ndarray]:
+    def _surveyed(self) -> PixelSurvey:
+        survey = PixelSurvey()
         for start, part in self._parts():
             finite = np.isfinite(part).reshape(len(part), -1).all(axis=1)
             if not finite.all():
                 raise DataError(
                     f"{self._place}, record {start + finite.argmin()}: has a NaN or an infinity."
                 )
-            yield part
+            survey.add(part)
+        return survey
 
 
 def is_idx_file(path: Path, start: bytes) -> bool:
@@ -150,8 +147,7 @@ def open_npz_files(files: Sequence[Path]) -> splits.DatasetIndex:
 
 def _found(kind: str, found: Dict[str, ArrayImages]) -> splits.DatasetIndex:
     count = max(images.num_classes for images in found.values())
-    labels = {split: images.labels for split, images in found.items()}
-    return splits.found_by_labels(kind, found, labels, {n: str(n) for n in range(count)})
+    return splits.found_by_labels(kind, found, count, {})
 
 
 def _idx_axes(start: bytes) -> int:

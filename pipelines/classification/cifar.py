@@ -12,7 +12,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
-from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
+from gradwire.pipelines.classification.labelled import IndexedImages, StoredExample
 from gradwire.pipelines.classification.pickles import load_plain_data
 from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.io.bad_records import BadRecords
@@ -27,7 +27,7 @@ _BATCH_NAME = re.compile(r"(data|test)_batch(_[0-9]+)?(\.bin)?", re.IGNORECASE)
 _PICKLE_STARTS = (b"\x80", b"(", b"}")
 
 
-class CifarImages(LabelledImages):
+class CifarImages(IndexedImages):
     shape = (SIDE, SIDE, 3)
 
     def __init__(self) -> None:
@@ -55,9 +55,6 @@ class CifarImages(LabelledImages):
                 self.labels.append(label)
         if rest or not count:
             bad.report(f"{path}, record {count}: the file is cut short.")
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def read(self, index: int) -> StoredExample:
         (path, binary), number = self._files[self._file_numbers[index]], self._numbers[index]
@@ -91,11 +88,9 @@ def open_cifar(files: Sequence[Path], bad: BadRecords) -> splits.DatasetIndex:
     found: Dict[str, CifarImages] = collections.defaultdict(CifarImages)
     for path in used:
         found[splits.split_of_file(path)].add_batch(path, bad)
-    labels = {split: images.labels for split, images in found.items()}
-    names = {label: str(label) for label in range(CLASSES)}
     notes = ["the Python edition is not used"] if len(used) < len(files) else []
-    names.update(_class_names(used[0].parent, notes))
-    result = splits.found_by_labels("CIFAR-10", found, labels, names, bad.messages)
+    names = _class_names(used[0].parent, notes)
+    result = splits.found_by_labels("CIFAR-10", found, CLASSES, names, bad.messages)
     return result._replace(notes=notes)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits
-from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
+from gradwire.pipelines.classification.labelled import IndexedImages, StoredExample
 from gradwire.pipelines.io import binary_files, image_files
 from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.segmentation.holdout import original_of
@@ -20,7 +20,7 @@ from gradwire.pipelines.segmentation.pairing import split_named
 MAX_FILE_BYTES = 1 << 30
 
 
-class FileImages(LabelledImages):
+class FileImages(IndexedImages):
     """Keeps the names in one block of bytes: a million `Path`s would take half a gigabyte."""
 
     def __init__(self, root: Path) -> None:
@@ -46,9 +46,6 @@ class FileImages(LabelledImages):
 
     def name(self, index: int) -> bytes:
         return bytes(self._names[self._starts[index] : self._starts[index + 1]])
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def read(self, index: int) -> StoredExample:
         path = self._root + os.fsdecode(self.name(index))
@@ -79,11 +76,9 @@ def open_class_folders(root: Path, conventions: Conventions) -> splits.DatasetIn
         split: [folder for parent in parents for folder in subfolders(parent)]
         for split, parents in by_split.items()
     }
-    found, names = {}, _class_names(classes)
-    for split, members in classes.items():
-        images = _index(root, members, names)
-        if len(images):
-            found[split] = images
+    names = _class_names(classes)
+    indexed = {split: _index(root, members, names) for split, members in classes.items()}
+    found = {split: images for split, images in indexed.items() if len(images)}
     if not found:
         raise DataError(
             f"{root}: holds no labelled images. Give class folders (train/cat/1.jpg or "

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import hashlib
-from typing import Callable, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, NamedTuple, Optional, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -51,6 +51,14 @@ class LabelledImages(abc.ABC):
                 image = self.read(index).image
                 digest.update(image if isinstance(image, bytes) else image.tobytes())
         return digest.digest()
+
+
+class IndexedImages(LabelledImages):
+    labels: Any
+    """An array of every record's class number."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
 
 
 class ComputedImages(LabelledImages):

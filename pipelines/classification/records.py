@@ -11,7 +11,7 @@ import numpy as np
 from gradwire.errors import DataError
 from gradwire.pipelines.classification import splits, values
 from gradwire.pipelines.classification.decoding import read_header
-from gradwire.pipelines.classification.labelled import LabelledImages, StoredExample
+from gradwire.pipelines.classification.labelled import IndexedImages, StoredExample
 from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.class_names import read_class_names
@@ -41,7 +41,7 @@ class _RecordSurvey:
         self.shape = None if self.shapes_vary else max(shape, self.shape or shape)
 
 
-class RecordImages(LabelledImages):
+class RecordImages(IndexedImages):
     """One split. Its index points at the image within each record, which is parsed only once."""
 
     def __init__(self, survey: _RecordSurvey) -> None:
@@ -71,9 +71,6 @@ class RecordImages(LabelledImages):
         self.index.add(record, content)
         self.labels.append(label)
         self._raw_shapes.extend(raw_shape or (0, 0, 0))
-
-    def __len__(self) -> int:
-        return len(self.labels)
 
     def read(self, index: int) -> StoredExample:
         content, place = self.index.read(index)
@@ -140,13 +137,8 @@ def open_records(
     names = read_class_names(folder / LABELS_FILE, notes)
     if not names and splits.split_named(folder.name):
         names = read_class_names(folder.parent / LABELS_FILE, notes)
-    result = splits.found_by_labels(
-        "X/y records" if survey.is_float else "TFRecords",
-        found,
-        {split: images.labels for split, images in found.items()},
-        {**{label: str(label) for label in range(survey.one_hot_width)}, **names},
-        bad.messages,
-    )
+    kind = "X/y records" if survey.is_float else "TFRecords"
+    result = splits.found_by_labels(kind, found, survey.one_hot_width, names, bad.messages)
     checksums = b"".join(found[split].index.checksums.tobytes() for split in sorted(found))
     marks = b"".join(images.held_out_marks for images in found.values())
     if result.held is not None and len(marks) == len(result.held):

@@ -10,7 +10,12 @@ import numpy as np
 
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.deep_images import all_stretched, extents_in
-from gradwire.pipelines.classification.labelled import ComputedImages, ImageSet, LabelledImages
+from gradwire.pipelines.classification.labelled import (
+    ComputedImages,
+    ImageSet,
+    IndexedImages,
+    LabelledImages,
+)
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
 from gradwire.pipelines.segmentation.pairing import SPLIT_WORDS, split_named
@@ -131,23 +136,21 @@ class DatasetIndex(NamedTuple):
 
 def found_by_labels(
     kind: str,
-    splits: Mapping[str, LabelledImages],
-    labels: Mapping[str, Sequence[int]],
+    splits: Mapping[str, IndexedImages],
+    fewest_classes: int,
     names: Mapping[int, str],
     skipped: Sequence[str] = (),
 ) -> DatasetIndex:
-    """For formats that store class numbers: `labels` has those of each split.
-
-    A class that `names` lacks is called by its number.
-    """
-    numbers = {split: np.asarray(labels[split], np.int32) for split in sorted(splits)}
+    """For formats that store class numbers. A class that `names` lacks is called by its number."""
+    numbers = {split: np.asarray(splits[split].labels, np.int32) for split in sorted(splits)}
     numbers = {split: values for split, values in numbers.items() if len(values)}
     if not numbers:
         cause = f"No record can be read. The first: {skipped[0]}" if skipped else "It is empty."
         raise NoRecordsError(cause)
     records = len(skipped) + sum(map(len, numbers.values()))
     require_most_readable(len(skipped), records, "records", *skipped[:1])
-    count = 1 + max([*names, *(int(values.max()) for values in numbers.values())])
+    highest = max([*names, *(int(values.max()) for values in numbers.values())])
+    count = max(highest + 1, fewest_classes)
     return DatasetIndex(
         kind,
         {split: splits[split] for split in numbers},
