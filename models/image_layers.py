@@ -1,5 +1,6 @@
 """Convolution, activations, pooling and enlargement in either data format, on a CPU or a GPU."""
 
+import dataclasses
 import functools
 from typing import Callable, Dict
 
@@ -60,32 +61,28 @@ def mirror_to_multiple(images: tf.Tensor, multiple: int) -> tf.Tensor:
     return images
 
 
+@dataclasses.dataclass(eq=False)
 class ImageLayers:
     """Layers that share a data format, an activation, an initialiser and a precision."""
 
-    def __init__(
-        self,
-        data_format: str,
-        activation: Activation,
-        initializer: InitializerFactory,
-        precision: Precision,
-    ) -> None:
-        self._data_format = data_format
-        self._channel_axis = data_format.index("C")
-        self._activation = activation
-        self._initializer = initializer
-        self._precision = precision
+    data_format: str
+    activation: Activation
+    initializer: InitializerFactory
+    precision: Precision
+
+    def __post_init__(self) -> None:
+        self._channel_axis = self.data_format.index("C")
         # TensorFlow's CPU kernels take NHWC only.
-        self._kernel_format = "NCHW" if data_format == "NCHW" and has_gpu() else "NHWC"
+        self._kernel_format = "NCHW" if self.data_format == "NCHW" and has_gpu() else "NHWC"
 
     def convolve(
         self, inputs: tf.Tensor, name: str, filters: int, side: int, activate: bool = True
     ) -> tf.Tensor:
         """A `side` x `side` convolution with stride 1, SAME padding and a bias."""
-        cast, layout = self._precision.cast, self._kernel_format
+        cast, layout = self.precision.cast, self._kernel_format
         with tf.variable_scope(name):
             shape = [side, side, int(inputs.shape[self._channel_axis]), filters]
-            kernel = cast(random_weights("kernel", shape, self._initializer))
+            kernel = cast(random_weights("kernel", shape, self.initializer))
             bias = cast(constant_weights("bias", [filters], 0))
             outputs = self._run_in(
                 layout,
@@ -94,7 +91,7 @@ class ImageLayers:
                 ),
                 inputs,
             )
-            return cast(self._activation(outputs, self._channel_axis) if activate else outputs)
+            return cast(self.activation(outputs, self._channel_axis) if activate else outputs)
 
     def halve(self, inputs: tf.Tensor) -> tf.Tensor:
         """2x2 max pooling."""
@@ -113,8 +110,8 @@ class ImageLayers:
     def _run_in(
         self, layout: str, operation: Callable[[tf.Tensor], tf.Tensor], inputs: tf.Tensor
     ) -> tf.Tensor:
-        outputs = operation(convert_format(inputs, self._data_format, layout))
-        return convert_format(outputs, layout, self._data_format)
+        outputs = operation(convert_format(inputs, self.data_format, layout))
+        return convert_format(outputs, layout, self.data_format)
 
 
 def double_sides(images: tf.Tensor) -> tf.Tensor:

@@ -3,29 +3,20 @@
 import contextlib
 import hashlib
 import re
-from typing import Any, Callable, Dict, Iterator, NamedTuple, Optional, Sequence
+from typing import Any, Iterator, NamedTuple, Optional
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.graphs import recording_ops
 
-_STATELESS: Dict[str, Callable[[Sequence[tf.Tensor], tf.Tensor, tf.DType], tf.Tensor]] = {
-    "RandomUniform": lambda given, seed, dtype: tf.random.stateless_uniform(
-        given[0], seed, dtype=dtype
-    ),
-    "RandomUniformInt": lambda given, seed, dtype: tf.random.stateless_uniform(
-        given[0], seed, given[1], given[2], dtype
-    ),
-    "RandomStandardNormal": lambda given, seed, dtype: tf.random.stateless_normal(
-        given[0], seed, dtype=dtype
-    ),
-    "TruncatedNormal": lambda given, seed, dtype: tf.random.stateless_truncated_normal(
-        given[0], seed, dtype=dtype
-    ),
-    "Multinomial": lambda given, seed, dtype: tf.random.stateless_categorical(
-        given[0], given[1], seed, dtype
-    ),
+# Each op's stateless twin, and what that calls the op's inputs.
+_STATELESS = {
+    "RandomUniform": (tf.random.stateless_uniform, ["shape"]),
+    "RandomUniformInt": (tf.random.stateless_uniform, ["shape", "minval", "maxval"]),
+    "RandomStandardNormal": (tf.random.stateless_normal, ["shape"]),
+    "TruncatedNormal": (tf.random.stateless_truncated_normal, ["shape"]),
+    "Multinomial": (tf.random.stateless_categorical, ["logits", "num_samples"]),
 }
 GENERATORS = re.compile("Random.*|Multinomial|.*TruncatedNormal|.*CandidateSampler|SampleDist.*")
 
@@ -86,8 +77,9 @@ def follow_key(op: tf.Operation, key: RandomKey) -> bool:
     if op.type not in _STATELESS or compat.is_in_loop(op):
         return False
     (drawn,) = op.outputs
+    twin, names = _STATELESS[op.type]
     with compat.beside(op):
-        keyed = _STATELESS[op.type](op.inputs, key.seed(op.name), drawn.dtype)
+        keyed = twin(**dict(zip(names, op.inputs)), seed=key.seed(op.name), dtype=drawn.dtype)
     keyed.set_shape(drawn.shape)
     compat.replace_uses(drawn, keyed)
     return True

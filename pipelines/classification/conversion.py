@@ -42,7 +42,8 @@ def convert(
 
     Each split gets `shards` files, or one for each record if it has fewer records than that.
     """
-    _require_empty(out)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"--out {out} is not an empty folder. Remove it, or name another.")
     found = find_images(data, skip_bad_records).stretched()
     bad = BadRecords(skip_bad_records)
     written = {}
@@ -60,11 +61,6 @@ def convert(
         write_text(folder / records.LABELS_FILE, "".join(lines))
     description = "; ".join([f"{found.kind}, {len(found.class_names):,} classes", *found.notes])
     return Conversion(description, written, [*found.skipped, *bad.messages])
-
-
-def _require_empty(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"--out {out} is not an empty folder. Remove it, or name another.")
 
 
 @contextlib.contextmanager

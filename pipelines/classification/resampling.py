@@ -45,31 +45,29 @@ def resample(
     return _resampler(size, channels, crop.dtype, None)(flip, tint, crop)
 
 
-class _Resampler:
+@functools.lru_cache(maxsize=None)
+def _resampler(
+    size: int, channels: int, dtype: np.dtype, jpeg_ratio: Optional[int]
+) -> Callable[..., np.ndarray]:
     """With a `jpeg_ratio` its inputs are a file and a window; without, the window's pixels."""
+    with tf.Graph().as_default() as graph:
+        if jpeg_ratio:
+            fed = [tf.placeholder(tf.string, []), tf.placeholder(tf.int32, [4])]
+            crop = tf.image.decode_and_crop_jpeg(*fed, channels, jpeg_ratio)
+        else:
+            crop = tf.placeholder(dtype, [None, None, channels])
+            fed = [crop]
+        flip_and_tint = [tf.placeholder(tf.bool, []), tf.placeholder(tf.float32, [4, 3])]
+        image = cc_ops.load().gradwire_resample(crop, *flip_and_tint, size=size)
+    function = as_function(private_session(graph), [*fed, *flip_and_tint], [image])
+    white = 255.0 if dtype == np.uint8 else 1.0
 
-    def __init__(
-        self, size: int, channels: int, dtype: np.dtype, jpeg_ratio: Optional[int]
-    ) -> None:
-        self._is_colour, self._white = channels == 3, 255.0 if dtype == np.uint8 else 1.0
-        with tf.Graph().as_default() as graph:
-            if jpeg_ratio:
-                inputs = [tf.placeholder(tf.string, []), tf.placeholder(tf.int32, [4])]
-                crop = tf.image.decode_and_crop_jpeg(*inputs, channels, jpeg_ratio)
-            else:
-                crop = tf.placeholder(dtype, [None, None, channels])
-                inputs = [crop]
-            flip, tint = tf.placeholder(tf.bool, []), tf.placeholder(tf.float32, [4, 3])
-            image = cc_ops.load().gradwire_resample(crop, flip, tint, size=size)
-        self._function = as_function(private_session(graph), [*inputs, flip, tint], [image])
-
-    def __call__(self, flip: bool, tint: Optional[Tint], *inputs: np.ndarray) -> np.ndarray:
+    def run(flip: bool, tint: Optional[Tint], *inputs: np.ndarray) -> np.ndarray:
         rows = np.eye(4, 3, dtype=np.float32)
         if tint is not None:
-            rows[3] = self._white * tint.brightness
-            if self._is_colour:
+            rows[3] = white * tint.brightness
+            if channels == 3:
                 rows[:3] = tint.mix
-        return self._function(*inputs, np.array(flip), rows)[0]
+        return function(*inputs, np.array(flip), rows)[0]
 
-
-_resampler = functools.lru_cache(maxsize=None)(_Resampler)
+    return run

@@ -5,7 +5,7 @@ from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Seq
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.io.image_files import Place, as_image, image_pixels, open_image, own_values
+from gradwire.pipelines.io.image_files import Place, as_image, image_pixels, own_values, read_image
 
 READING_VERSION = 2
 
@@ -51,7 +51,7 @@ class Conventions(NamedTuple):
             return None
         if self.value_range:
             return self.stretch(values)
-        pixels = image_pixels(open_image(path, content), values.shape[2], path)
+        pixels = read_image(path, values.shape[2], content)
         if values.any() and pixels.max() <= _NEARLY_BLACK:
             raise DataError(
                 f"{path}: its values end at {values.max():g}, which is nearly black to a model "
@@ -63,7 +63,7 @@ class Conventions(NamedTuple):
         """Any image file as uint8 [height, width, channels]."""
         levels = self.levels(path, content)
         if levels is None:
-            return image_pixels(open_image(path, content), channels, path)
+            return read_image(path, channels, content)
         return image_pixels(as_image(levels), channels, path)
 
 

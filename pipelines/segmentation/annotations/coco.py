@@ -117,7 +117,7 @@ def _records(
             image = document["images"][images[keys[0]]]
             stated = f"{file}, images[{images[keys[0]]}]", image.get("height"), image.get("width")
             own = [shape for key in keys for shape in shapes[key]]
-            drawing = Drawing(own, paint, classes.number, stated)
+            drawing = Drawing(own, paint, classes.number, stated=stated)
             yield ImageFiles(path, None, split or folder.split_of(path), paint=drawing)
 
 

@@ -74,7 +74,7 @@ def labelme_layout(
     for path, (file, image_file, shapes) in found.items():
         stated = str(file), documents[file].get("imageHeight"), documents[file].get("imageWidth")
         embedded = None if image_file else functools.partial(_embedded_image, file)
-        paint = Drawing(shapes, later_on_top, classes.number, stated)
+        paint = Drawing(shapes, later_on_top, classes.number, stated=stated)
         records.append(
             ImageFiles(path, None, folder.split_of(path), paint=paint, embedded=embedded)
         )

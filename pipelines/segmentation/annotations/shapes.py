@@ -1,5 +1,6 @@
 """Checks the shapes of an annotation, and draws them into a mask of class numbers."""
 
+import dataclasses
 import math
 from typing import Any, Callable, NamedTuple, Optional, Sequence, Tuple
 
@@ -69,26 +70,23 @@ def require_boxes(place: str, fills_boxes: bool) -> None:
         )
 
 
+@dataclasses.dataclass(eq=False)
 class Drawing:
     """A `Painter`, which checks its shapes against the image and has `paint` draw them."""
 
-    def __init__(
-        self,
-        shapes: Sequence[Shape],
-        paint: Paint,
-        number_of: Numbering,
-        stated: Optional[Tuple[str, Any, Any]] = None,
-        is_relative: bool = False,
-    ) -> None:
-        """`stated` is a place, and the height and width that it gives the image."""
-        self._shapes, self._paint, self._number_of = shapes, paint, number_of
-        self._stated, self._is_relative = stated, is_relative
+    shapes: Sequence[Shape]
+    paint: Paint
+    number_of: Numbering
+    is_relative: bool = False
+
+    stated: Optional[Tuple[str, Any, Any]] = None
+    """A place, and the height and width that it gives the image."""
 
     def __call__(self, size: Size) -> np.ndarray:
         self._require_size(size)
-        shapes, sides = self._shapes, np.array(size[::-1])
+        shapes, sides = self.shapes, np.array(size[::-1])
         outlines = [shape for shape in shapes if not shape.bitmap]
-        if self._is_relative:
+        if self.is_relative:
             shapes = [shape._replace(points=shape.points * sides) for shape in shapes]
         elif outlines and 0 < max(shape.points.max() for shape in outlines) <= 1 + SLACK:
             raise DataError(
@@ -101,10 +99,10 @@ class Drawing:
                 raise DataError(
                     f"{shape.place}: lies outside of its image of {size[1]} x {size[0]} pixels."
                 )
-        return self._paint(shapes, size, self._number_of)
+        return self.paint(shapes, size, self.number_of)
 
     def _require_size(self, size: Size) -> None:
-        place, height, width = self._stated or ("", None, None)
+        place, height, width = self.stated or ("", None, None)
         is_stated = all(isinstance(side, (int, float)) and side > 0 for side in (height, width))
         if is_stated and (height, width) != size:
             is_turned = (width, height) == size
