@@ -150,13 +150,10 @@ def rate_factor(params: Mapping[str, Any]) -> float:
 def _optimizer(params: Mapping[str, Any]) -> tf.train.Optimizer:
     require_choice("optimizer", params["optimizer"], OPTIMIZERS)
     rate = float(params["learning_rate"]) * rate_factor(params)
-    if params["learning_rate_decay_steps"]:
-        rate = tf.train.cosine_decay(
-            rate,
-            tf.train.get_or_create_global_step(),
-            params["learning_rate_decay_steps"],
-            params["learning_rate_final_share"],
-        )
+    length, final_share = params["learning_rate_decay_steps"], params["learning_rate_final_share"]
+    if length:
+        step = tf.train.get_or_create_global_step()
+        rate = tf.train.cosine_decay(rate, step, length, final_share)
     return OPTIMIZERS[params["optimizer"]](rate)
 
 

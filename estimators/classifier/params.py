@@ -88,12 +88,10 @@ def _slim(network: str) -> Dict[str, Params]:
         "learning_rate": 0.01,
         "weight_decay": 1e-4,
     }
-    default: Params = {"weight_decay": 0.0}
+    default: Params = {"weight_decay": 0.0, "learning_rate": 1e-3}
     if network in RESNETS or network.startswith("inception"):
         reference.update(batch_norm_momentum=0.997)
-        default.update(batch_norm_momentum=0.8, optimizer="adam", learning_rate=1e-3)
-    else:
-        default.update(learning_rate=1e-3)
+        default.update(batch_norm_momentum=0.8, optimizer="adam")
     if network not in RESNETS:
         reference.update(dropout_rate=0.2 if network.startswith("inception") else 0.5)
     size, batch_size, steps, held_out = _SHORT_RUNS[network.replace("resnet_v2", "resnet_v1")]

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwire.estimators.unet import pictures
 from gradwire.estimators.unet.operating_point import OperatingPoint, best_point, score_points
-from gradwire.estimators.unet.tiles import Prediction, Tiler
+from gradwire.estimators.unet.tiles import Tiler
 from gradwire.models.segmentation_metrics import THRESHOLDS, PixelCounts, confusion
 from gradwire.pipelines.segmentation import predictions
 from gradwire.pipelines.segmentation.samples import DEFECT_LEVEL, IGNORE, Sample
@@ -63,22 +63,11 @@ def evaluate(
 ) -> Evaluation:
     """`names` is empty unless both the model and the data have classes."""
     tiler = Tiler(model, model.params)
-    extras = [name for name in predictions.EXTRAS if model.options.get(name)]
-    targets = predictions.plan_extras([Path(one.name) for one in samples], model.out, extras)
-
-    def score(index: int) -> _Scores:
-        sample = samples[index]
-        image, mask = sample.load()
-        prediction, true = tiler.predict(image), sample.levels(mask) >= DEFECT_LEVEL
-        flagged = point.flagged(prediction.probabilities) & _scored(sample, mask)
-        for name, target in targets[index].items():
-            if name == predictions.OVERLAYS:
-                predictions.write_png(target, pictures.compared(image, true, flagged))
-            else:
-                predictions.write_png(target, pictures.probability_map(prediction.probabilities))
-        return _score(index, sample, mask, prediction, point, flagged)
-
-    scores = model.map(score, range(len(samples)))
+    wanted = [name for name in predictions.EXTRAS if model.options.get(name)]
+    extras = predictions.plan_extras([Path(one.name) for one in samples], model.out, wanted)
+    scores = model.map(
+        lambda at: _score(at, samples[at], tiler, point, extras[at]), range(len(samples))
+    )
     if not scores:
         return Evaluation(_metrics(PixelCounts(*np.zeros((3, 0)))))
     fields = _Scores(*map(np.array, zip(*scores)))
@@ -90,11 +79,10 @@ def evaluate(
     metrics = {**_metrics(at_point), **point._asdict()}
     metrics.update({**_class_metrics(fields.by_class.sum(0), names), **_by_threshold(by_threshold)})
     captions = pictures.captions(at_point.dice(), at_point.true, at_point.predicted)
-    side = round(model.params["tile_size"] * model.params["shrink"])
     return Evaluation(
         metrics,
         [
-            pictures.example(chosen[place], caption, tiler, point, side, names)
+            pictures.example(chosen[place], caption, tiler, point, names)
             for place, caption in (captions.items() if model.is_first else ())
         ],
         _summary(at_point, point, metrics, names),
@@ -108,15 +96,17 @@ def _scored(sample: Sample, mask: np.ndarray) -> Any:
 
 
 def _score(
-    number: int,
-    sample: Sample,
-    mask: np.ndarray,
-    prediction: Prediction,
-    point: OperatingPoint,
-    flagged: np.ndarray,
+    number: int, sample: Sample, tiler: Tiler, point: OperatingPoint, extras: Dict[str, Path]
 ) -> _Scores:
-    levels, scored = sample.levels(mask), _scored(sample, mask)
-    true = levels >= DEFECT_LEVEL
+    """Also writes the pictures that `extras` asks for."""
+    image, mask = sample.load()
+    prediction, levels, scored = tiler.predict(image), sample.levels(mask), _scored(sample, mask)
+    true, flagged = levels >= DEFECT_LEVEL, point.flagged(prediction.probabilities) & scored
+    for name, target in extras.items():
+        if name == predictions.OVERLAYS:
+            predictions.write_png(target, pictures.compared(image, true, flagged))
+        else:
+            predictions.write_png(target, pictures.probability_map(prediction.probabilities))
     by_threshold, curve = [], []
     for threshold in THRESHOLDS:
         above = point._replace(threshold=threshold).flagged(prediction.probabilities) & scored
@@ -205,20 +195,12 @@ def _curve(counts: PixelCounts, point: OperatingPoint) -> Chart:
 
 
 def _table(samples: Sequence[Sample], counts: PixelCounts, highest: np.ndarray) -> List[Tuple]:
-    rows = zip(
-        samples, counts.dice(), counts.true.astype(int), counts.predicted.astype(int), highest
-    )
-    return [_COLUMNS] + [
-        (
-            sample.name,
-            _VERDICTS[true > 0, flagged > 0],
-            round(dice, 4) if true else "",
-            true,
-            flagged,
-            round(probability, 4),
-        )
-        for sample, dice, true, flagged, probability in rows
-    ]
+    rows: List[Tuple] = [_COLUMNS]
+    areas = counts.true.astype(int), counts.predicted.astype(int)
+    for sample, dice, true, flagged, probability in zip(samples, counts.dice(), *areas, highest):
+        verdict, shown_dice = _VERDICTS[true > 0, flagged > 0], round(dice, 4) if true else ""
+        rows.append((sample.name, verdict, shown_dice, true, flagged, round(probability, 4)))
+    return rows
 
 
 def _mean(values: np.ndarray) -> Optional[float]:

@@ -62,18 +62,13 @@ def captions(dice: np.ndarray, true: np.ndarray, flagged: np.ndarray) -> Dict[in
 
 
 def example(
-    sample: Sample,
-    caption: str,
-    tiler: Tiler,
-    point: OperatingPoint,
-    side: int,
-    names: Sequence[str],
+    sample: Sample, caption: str, tiler: Tiler, point: OperatingPoint, names: Sequence[str]
 ) -> Picture:
     image, mask = sample.load()
     # Shrinking a large image to the page would hide a small defect.
-    if max(mask.shape) > side:
+    if max(mask.shape) > tiler.wanted_side:
         caption += " (a part is shown)"
-    window = _window_around_defect(sample.levels(mask), side)
+    window = _window_around_defect(sample.levels(mask), tiler.wanted_side)
     prediction, image, mask = tiler.predict(image, window), image[window], mask[window]
     true, flagged = sample.levels(mask) >= DEFECT_LEVEL, point.flagged(prediction.probabilities)
     panels = {"Image": image, "Mask": mask, "Prediction": probability_map(prediction.probabilities)}

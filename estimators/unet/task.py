@@ -168,11 +168,8 @@ class UNetTask(ImageTask):
             faults.append("finds the defects poorly")
         if passed is not None and passed < _POOR_RATE:
             faults.append("flags most clean images")
-        if (
-            not faults
-            or not self.params["data"]
-            or self.params["unet_variant"] in resnet_unet.VARIANTS
-        ):
+        is_resnet = self.params["unet_variant"] in resnet_unet.VARIANTS
+        if not faults or is_resnet or not self.params["data"]:
             return ""
         return (
             f"This model {' and '.join(faults)}. Try --preset auto in a new --model-dir: it fits "

@@ -41,8 +41,8 @@ class Tiler:
             reach += 4
         self._model, self._grid = model, grid_of(params)
         self._margin = math.ceil(reach / SIZE_MULTIPLE) * self._grid
-        wanted = params["tile_size"] // SIZE_MULTIPLE * self._grid
-        self._side = max(wanted, 2 * self._margin + 2 * self._grid)
+        self.wanted_side = params["tile_size"] // SIZE_MULTIPLE * self._grid
+        self._side = max(self.wanted_side, 2 * self._margin + 2 * self._grid)
 
     def predict(self, image: np.ndarray, window: Sequence[slice] = ()) -> Prediction:
         """For a uint8 image [height, width, channels]. A window costs only its surroundings."""
