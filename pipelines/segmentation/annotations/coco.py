@@ -108,18 +108,16 @@ def _records(
     split = _split_of(file, folder)
     for key, index in images.items():
         place, image = f"{file}, images[{index}]", document["images"][index]
-        try:
+        with folder.bad.reporting():
             path = _image_file(folder, place, field(image, "file_name", str, place), file, split)
             keys_of.setdefault(path, []).append(key)
-        except DataError as error:
-            folder.bad.report(str(error))
     paint = later_on_top if folder.is_version_1 else _rasterised
     for path, keys in keys_of.items():
         if spoilt.isdisjoint(keys):
             image = document["images"][images[keys[0]]]
             stated = f"{file}, images[{images[keys[0]]}]", image.get("height"), image.get("width")
             own = [shape for key in keys for shape in shapes[key]]
-            drawing = Drawing(own, paint, classes.number, stated)
+            drawing = Drawing(own, paint, classes.number, stated=stated)
             yield ImageFiles(path, None, split or folder.split_of(path), paint=drawing)
 
 

@@ -1,7 +1,6 @@
 """LabelMe: a JSON file of shapes for each image, which may hold the image too."""
 
 import base64
-import binascii
 import functools
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Set
@@ -75,7 +74,7 @@ def labelme_layout(
     for path, (file, image_file, shapes) in found.items():
         stated = str(file), documents[file].get("imageHeight"), documents[file].get("imageWidth")
         embedded = None if image_file else functools.partial(_embedded_image, file)
-        paint = Drawing(shapes, later_on_top, classes.number, stated)
+        paint = Drawing(shapes, later_on_top, classes.number, stated=stated)
         records.append(
             ImageFiles(path, None, folder.split_of(path), paint=paint, embedded=embedded)
         )
@@ -134,5 +133,5 @@ def _embedded_image(file: Path) -> bytes:
 def _decoded(text: str, place: str) -> bytes:
     try:
         return base64.b64decode(text)
-    except (binascii.Error, ValueError) as error:
+    except ValueError as error:
         raise DataError(f"{place}: is not base64: {error}.") from None
