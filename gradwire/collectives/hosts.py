@@ -1,7 +1,7 @@
 """The two levels of a hierarchical exchange: the ranks of one host, and the hosts."""
 
 import collections
-from typing import List, NamedTuple, Optional, Set
+from typing import List, Optional, Set
 
 import tensorflow.compat.v1 as tf
 
@@ -19,6 +19,8 @@ class HostGroup(Group):
         self.rank = next(number for number, ranks in enumerate(hosts) if rank in ranks)
         self.size, mine = len(hosts), hosts[self.rank]
         self.neighbours = Group(roles.process_set_of(mine)) if len(mine) > 1 else Group.alone()
+        self.weight = len(mine) * len(hosts) / sum(map(len, hosts))
+        """This host's ranks over the mean number on a host."""
         self._first, self._speakers = mine[0], None
         self.process_set = self.neighbours.process_set
         if self.size > 1 and rank == self._first:
@@ -42,18 +44,12 @@ class HostGroup(Group):
         return self.neighbours.broadcast(total, self._first, f"{name}_passed_on")
 
 
-class Levels(NamedTuple):
-    hosts: HostGroup
-    weight: float
-    """This host's ranks over the mean number on a host."""
-
-
 def announce(ranks_per_host: Optional[int]) -> None:
-    """Says that `levels` will be called, at which time preprocessing ranks cannot take part."""
+    """Says that `host_group` will be called, when preprocessing ranks can no longer take part."""
     _wanted.add(ranks_per_host)
 
 
-def levels(group: Group, ranks_per_host: Optional[int]) -> Optional[Levels]:
+def host_group(group: Group, ranks_per_host: Optional[int]) -> Optional[HostGroup]:
     """All compute ranks call it. None if no two of them share a host."""
     if group.size == 1:
         return None
@@ -69,8 +65,7 @@ def levels(group: Group, ranks_per_host: Optional[int]) -> Optional[Levels]:
             "With preprocessing ranks, make the Hierarchical communicator on every rank, and "
             "before the first pipeline."
         )
-    across = HostGroup(hosts, group.rank)
-    return Levels(across, across.neighbours.size * len(hosts) / group.size)
+    return HostGroup(hosts, group.rank)
 
 
 def _ranks_by_host(ranks_per_host: Optional[int]) -> List[List[int]]:

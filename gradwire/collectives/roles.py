@@ -7,7 +7,7 @@ Compute ranks come first, so a rank's number is the same among them as among all
 import contextlib
 import socket
 from collections import Counter
-from typing import Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Tuple
+from typing import Callable, Iterable, Iterator, List, NamedTuple, Optional
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
@@ -29,7 +29,7 @@ class _ProcessRoles:
     roles: Optional[Roles] = None
     hosts: List[str] = []  # noqa: RUF012 - it is replaced, and never changed.
     """That of each compute rank, if other ranks preprocess."""
-    added: Dict[Tuple[int, ...], hvd.ProcessSet] = {}  # noqa: RUF012 - there is one state.
+    added: List[hvd.ProcessSet] = []  # noqa: RUF012 - there is one state.
 
 
 before_preprocessing: List[Callable[[], None]] = []
@@ -63,9 +63,8 @@ def world_local_size() -> int:
 
 def size() -> int:
     """The number of compute ranks: all ranks, unless a pipeline has dedicated preprocessors."""
-    return (
-        int(_horovod.size()) if _ProcessRoles.roles is None else _ProcessRoles.roles.compute_ranks
-    )
+    roles = current()
+    return int(_horovod.size()) if roles is None else roles.compute_ranks
 
 
 def hosts() -> List[str]:
@@ -75,11 +74,9 @@ def hosts() -> List[str]:
 
 def local_size() -> int:
     """The number of compute ranks on this host."""
-    return (
-        _ProcessRoles.hosts.count(socket.gethostname())
-        if _ProcessRoles.hosts
-        else int(_horovod.local_size())
-    )
+    if not _ProcessRoles.hosts:
+        return int(_horovod.local_size())
+    return _ProcessRoles.hosts.count(socket.gethostname())
 
 
 def cross_size() -> int:
@@ -144,14 +141,14 @@ def release() -> None:
     if hvd.is_initialized():
         _make_default(range(world_size()))
     while _ProcessRoles.added:
-        hvd.remove_process_set(_ProcessRoles.added.popitem()[1])
+        hvd.remove_process_set(_ProcessRoles.added.pop())
     forget()
 
 
 def forget() -> None:
     """For when Horovod has no process sets any more."""
     compat.patch_global_process_set(0, hvd.global_process_set.ranks)
-    _ProcessRoles.roles, _ProcessRoles.hosts, _ProcessRoles.added = None, [], {}
+    _ProcessRoles.roles, _ProcessRoles.hosts, _ProcessRoles.added = None, [], []
 
 
 def has_process_set(ranks: List[int]) -> bool:
@@ -172,7 +169,7 @@ def process_set_of(ranks: Iterable[int]) -> hvd.ProcessSet:
             wanted.process_set_id = number
             return wanted
     try:
-        _ProcessRoles.added[tuple(wanted.ranks)] = hvd.add_process_set(wanted)
+        _ProcessRoles.added.append(hvd.add_process_set(wanted))
     except ValueError as error:
         raise UsageError(
             "Preprocessing ranks need Horovod's dynamic process sets. Call gradwire's hvd.init(), "

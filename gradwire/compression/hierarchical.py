@@ -61,8 +61,8 @@ class Hierarchical(Communicator):
         return self._between_hosts().send_receive(tensors, ctx)
 
     def weight_in(self, group: Group) -> float:
-        levels = hosts.levels(group, self.ranks_per_host)
-        return levels.weight if levels else 1.0
+        across = hosts.host_group(group, self.ranks_per_host)
+        return across.weight if across else 1.0
 
     def _between_hosts(self) -> Communicator:
         kind = Allreduce if is_summable(self.compressor) else Allgather
@@ -80,22 +80,22 @@ class Hierarchical(Communicator):
     ) -> ExchangeResult:
         self._check_use(options.group)
         plan, dense = self._plan(step), self._dense_rule()
-        levels = hosts.levels(options.group, self.ranks_per_host) if items else None
-        if levels is None:
+        across = hosts.host_group(options.group, self.ranks_per_host) if items else None
+        if across is None:
             return exchange.exchange(plan, dense, items, options, local)
         for item in items:
             if not item.tensor.dtype.is_floating:
                 raise UsageError(
                     f"Hierarchical takes floating-point tensors, and {item.name} is none."
                 )
-        within = options._replace(group=levels.hosts.neighbours, average=True, postscale=1.0)
+        within = options._replace(group=across.neighbours, average=True, postscale=1.0)
         routed = exchange.rerouted(items, _once_all_have_begun(items, options.group), " in a host")
         means = uncompressed().exchange_items(routed, within, local).results
         total = options.group.size if plan.averages and not options.average else 1
         between = options._replace(
-            group=levels.hosts,
+            group=across,
             average=True,
-            prescale=levels.weight,
+            prescale=across.weight,
             postscale=options.postscale * total,
         )
         shared = exchange.rerouted(items, means)
