@@ -19,15 +19,17 @@ _SMALL_BYTES = 1 << 16
 T = TypeVar("T")
 
 
-def on_vectors(collective: Callable[..., tf.Tensor], *dtypes: tf.DType) -> Callable[..., Any]:
-    """Builds `collective` once, as a function of NumPy vectors of these types.
-
-    It has a thread of its own, since the process's may all be held by ops that wait for the caller.
-    """
+def session_with_own_thread() -> tf.Session:
+    """On the default graph. The process's threads may all be held by ops that wait for it."""
     config = host_only(use_per_session_threads=True, inter_op_parallelism_threads=1)
+    return tf.Session(config=config)
+
+
+def on_vectors(collective: Callable[..., tf.Tensor], *dtypes: tf.DType) -> Callable[..., Any]:
+    """Builds `collective` once, as a function of NumPy vectors of these types."""
     with tf.Graph().as_default():
         inputs = [tf.placeholder(dtype, [None]) for dtype in dtypes]
-        result, session = collective(*inputs), tf.Session(config=config)
+        result, session = collective(*inputs), session_with_own_thread()
     return lambda *vectors: session.run(result, dict(zip(inputs, vectors)))
 
 

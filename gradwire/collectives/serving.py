@@ -22,9 +22,6 @@ from gradwire.runtime.failure import end_rank
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-# MPI counts the bytes of a message in 32 bits.
-MAX_BYTES = 2**31 - 1
-
 # MPI's own waits spin, so all waiting is done by testing and sleeping.
 BUSY_SECONDS = 0.0002
 _READY_SECONDS = 0.001

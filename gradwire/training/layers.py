@@ -16,7 +16,7 @@ from gradwire.compression import NoneCompressor
 from gradwire.compression.engine.exchange import make_item
 from gradwire.compression.engine.state import StateAccess
 from gradwire.compression.engine.transaction import ExchangeOptions
-from gradwire.compression.planning.probes import own_threads
+from gradwire.compression.planning.probes import own_session
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 from gradwire.sparse import densify, parts_of
@@ -105,7 +105,7 @@ class LayerProbe:
 def _compressed(pending: Dict[str, _Backlog], step: int, params: Params) -> List[Layer]:
     grace = copy.copy(communicator_in(params))
     grace.dense_steps, grace.world_size = 0, None
-    with tf.Graph().as_default(), tf.Session(config=own_threads()) as session:
+    with own_session() as session:
         options = ExchangeOptions(Group.alone(), step=tf.constant(step, tf.int64))
         fetches, feed, residuals = {}, {}, {}
         for name, (whole, rows, residual) in {**pending, "": _Backlog(np.zeros(0))}.items():

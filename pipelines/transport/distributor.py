@@ -172,7 +172,7 @@ class Distributor:
             **self._split._asdict(),
             "block size": len(self._arrangement.slots(0)),
         }
-        everyone = self._gather(mine)
+        everyone = self._channel.allgather(mine)
         for rank, theirs in enumerate(everyone):
             for key, value in theirs.items():
                 if value != everyone[0][key]:
@@ -187,7 +187,7 @@ class Distributor:
             self._wait(lambda: self._own_vote(self._inbox) != Vote.NOTHING, _PAUSE_SECONDS)
             with self._changed:
                 inbox, vote = self._inbox, self._own_vote(self._inbox)
-            gathered = self._gather([vote, inbox and inbox.position])
+            gathered = self._channel.allgather([vote, inbox and inbox.position])
             votes, positions = zip(*gathered[: self._split.compute_ranks])
             if self._is_over(votes):
                 return
@@ -221,7 +221,7 @@ class Distributor:
                         return False  # The inboxes stay open, for a stream that serves them all.
                     if Vote.PAUSE in votes:
                         self._wait(lambda: self._own_vote(inbox) != Vote.PAUSE, _PAUSE_SECONDS)
-                        votes = self._gather(self._own_vote(inbox))
+                        votes = self._channel.allgather(self._own_vote(inbox))
                         continue
                     if Vote.BATCHES not in votes:
                         break
@@ -246,11 +246,10 @@ class Distributor:
 
     def _share_error(self, error: Optional[Exception]) -> Exception:
         mine = error and [isinstance(error, DataError), f"{type(error).__name__}: ", str(error)]
-        rank, (is_data, kind, text) = next(
-            (rank, theirs) for rank, theirs in enumerate(self._gather(mine)) if theirs
-        )
+        faults: List[Any] = self._channel.allgather(mine)
         if error is not None:
             return error
+        rank, (is_data, kind, text) = next(each for each in enumerate(faults) if each[1])
         if is_data:
             return DataError(text)
         return TrainingError(f"Preprocessing failed on rank {rank}: {kind}{text}")
@@ -273,9 +272,6 @@ class Distributor:
         if self._computes:
             with self._changed:
                 self._changed.wait_for(is_ready, seconds)
-
-    def _gather(self, value: object) -> List[Any]:
-        return self._channel.allgather(value)
 
 
 def serve_all() -> None:

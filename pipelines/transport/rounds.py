@@ -11,7 +11,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
-from gradwire.graphs import ArrayLike, host_only
+from gradwire.collectives.host import session_with_own_thread
+from gradwire.graphs import ArrayLike
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Schedule
@@ -93,12 +94,6 @@ class Arrangement:
     def _group_of(self, ranks: range) -> Optional[Group]:
         process_set = roles.process_set_of(ranks)
         return Group(process_set) if self._rank in ranks else None
-
-
-def session_with_own_thread() -> tf.Session:
-    """On the default graph, with a thread of its own, so that it never waits for a model's ops."""
-    config = host_only(use_per_session_threads=True, inter_op_parallelism_threads=1)
-    return tf.Session(config=config)
 
 
 class Rounds:

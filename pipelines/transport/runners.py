@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments, cc_ops, compat
+from gradwire.collectives import roles
 from gradwire.collectives.group import Group, collective_name
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, ArrayLike, DTypeLike, TensorLike, downstream, upstream
@@ -226,14 +227,10 @@ class CollectiveRunner(WatchedRunner, compat.OwnLoopRunner):
 
 
 def _common_process_set(stage: str, ops: Sequence[tf.Operation]) -> hvd.ProcessSet:
-    members = compat.process_sets()
     used = {op.get_attr("process_set_id") for op in ops}
     if len(used) > 1:
         raise UsageError(
             f"Queue {stage} is filled by collectives of {len(used)} process sets, whose ranks "
             "could not agree on when to stop. Give each set a queue of its own."
         )
-    number = used.pop()
-    process_set = hvd.ProcessSet(members[number])
-    process_set.process_set_id = number
-    return process_set
+    return roles.process_set_of(compat.process_sets()[used.pop()])

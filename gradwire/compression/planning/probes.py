@@ -49,7 +49,7 @@ def measure_link(group: Group, name: str = "gradwire_link") -> Link:
     """All ranks of the group call it, and get the same figures."""
     if group.size == 1:
         return Link(math.inf, 0.0)
-    with _own_session() as session:
+    with own_session() as session:
         length = tf.placeholder(tf.int32, [])
         total = group.sum(tf.zeros([length]), f"{name}_sum")[:1]
 
@@ -74,7 +74,7 @@ def measure_codec(params: Params, shapes: Sequence[Shape]) -> CodecCost:
     dense = [shape for shape in shapes if not isinstance(shape, Table)]
     sample = _sample(dense)
     scale = _elements(dense) / max(1, _elements(sample))
-    with _own_session() as session, warnings.catch_warnings():
+    with own_session() as session, warnings.catch_warnings():
         warnings.simplefilter("ignore", GradwireWarning)
         grc = build(choice)
         cost = scale * _cost(session, grc, [_generated(session, shape) for shape in sample])
@@ -155,18 +155,14 @@ def _seconds(run: Callable[[], object], calls: int) -> List[float]:
     return timeit.repeat(run, number=1, repeat=calls)
 
 
-def own_threads() -> tf.ConfigProto:
-    """For a session whose caller may be an op, which holds one of the process's threads."""
+@contextlib.contextmanager
+def own_session() -> Iterator[tf.Session]:
+    """On a new graph. Its caller may be an op, which holds one of the process's threads."""
     config = host_only(
         intra_op_parallelism_threads=threads_per_rank(),
         inter_op_parallelism_threads=1,
         use_per_session_threads=True,
     )
     config.graph_options.rewrite_options.disable_meta_optimizer = True
-    return config
-
-
-@contextlib.contextmanager
-def _own_session() -> Iterator[tf.Session]:
-    with tf.Graph().as_default(), tf.Session(config=own_threads()) as session:
+    with tf.Graph().as_default(), tf.Session(config=config) as session:
         yield session

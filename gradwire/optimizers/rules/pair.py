@@ -7,8 +7,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.collectives.group import Group
+from gradwire.collectives.host import MAX_BYTES
 from gradwire.collectives.peers import Peers, choose_peer
-from gradwire.collectives.serving import MAX_BYTES
 from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, all_finite
