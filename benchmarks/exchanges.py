@@ -19,7 +19,7 @@ from benchmarks.link_models import MODELS
 from benchmarks.stock_ops import top_k_step
 from gradwire.compression import grace_from_params
 from gradwire.compression.planning.auto import TIMED_STEPS
-from gradwire.gathering import allgather_object
+from gradwire.gathering.values import allgather_object
 from gradwire.graphs import session_config
 from gradwire.jobs.comparison import Row
 from gradwire.sparse import densify

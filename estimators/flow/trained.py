@@ -11,7 +11,8 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import DataError
 from gradwire.estimators.flow.likelihood import FlowModel, ImageKeys, dtype_of
 from gradwire.estimators.flow.weight_averages import WeightAverages
-from gradwire.gathering import allgather_object, map_sharded
+from gradwire.gathering.shards import map_sharded
+from gradwire.gathering.values import allgather_object
 from gradwire.models.flow.base import VarConfig
 
 # Decoding is slow, so even a few images are worth sharing out.

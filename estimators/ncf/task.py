@@ -12,7 +12,7 @@ from gradwire.estimators.ncf import evaluation, recommending
 from gradwire.estimators.ncf.catalogue import Catalogue, rows_by_id
 from gradwire.estimators.ncf.model_fn import ncf_model_fn
 from gradwire.estimators.ncf.params import PARAMS, PRESETS, READING, check_model
-from gradwire.gathering import allgather_object
+from gradwire.gathering.values import allgather_object
 from gradwire.pipelines.io.conventions import READING_VERSION
 from gradwire.pipelines.ratings.negatives import TrainingPairs
 from gradwire.pipelines.ratings.reading import read_ratings

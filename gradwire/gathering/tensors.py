@@ -26,9 +26,8 @@ def all_gather(tensors: Any, axis: int = 0, comm_options: object = None) -> Any:
 
 
 def _with_gradient_times(tensor: tf.Tensor, factor: int) -> tf.Tensor:
-    return tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: factor * upstream))(
-        tensor
-    )
+    scaled = tf.custom_gradient(lambda x: (tf.identity(x), lambda upstream: factor * upstream))
+    return scaled(tensor)
 
 
 def _gather(tensor: tf.Tensor, axis: int) -> tf.Tensor:

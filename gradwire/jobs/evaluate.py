@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.gathering import allgather_object
+from gradwire.gathering.values import allgather_object
 from gradwire.jobs import directory, results, stored
 from gradwire.jobs.console import Console
 from gradwire.jobs.data import Data, open_data

@@ -24,7 +24,7 @@ from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.estimators.image_grid import tiled, write_png
 from gradwire.files import user_path
-from gradwire.gathering import allgather_object
+from gradwire.gathering.values import allgather_object
 from gradwire.jobs.spec import JobSpec
 from gradwire.models.flow.base import Flow
 from gradwire.pipelines.io.downloads import locate

@@ -25,7 +25,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import EXCHANGES, Group
 from gradwire.errors import DataError, UsageError, warn
-from gradwire.gathering import allgather_object
+from gradwire.gathering.values import allgather_object
 from gradwire.graphs import load_all, session_config, upstream
 from gradwire.models.randomness import is_draw
 from gradwire.pipelines.source import ExampleSource

@@ -15,7 +15,8 @@ from gradwire.checkpoints.weights import model_variables, restore_weights
 from gradwire.collectives.group import Group
 from gradwire.errors import DataError, UsageError
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
-from gradwire.gathering import allgather_object, shard, unshard
+from gradwire.gathering.shards import shard, unshard
+from gradwire.gathering.values import allgather_object
 from gradwire.graphs import load_all, session_config
 from gradwire.ownership import require_own
 from gradwire.pipelines.source import ExampleSource
@@ -194,10 +195,8 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
         if self._serving is None:
             with tf.Graph().as_default():
                 graph = self.serving_graph()
-                self._serving = (
-                    graph,
-                    self._sessions.enter_context(self.restore(graph.spec.scaffold)),
-                )
+                session = self._sessions.enter_context(self.restore(graph.spec.scaffold))
+            self._serving = graph, session
         return self._serving
 
     @contextlib.contextmanager
