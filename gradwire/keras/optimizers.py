@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from types import ModuleType
-from typing import Any, Callable, Dict, Iterable, Mapping, Optional, Type, Union
+from typing import Any, Callable, Dict, Iterable, Mapping, NamedTuple, Optional, Type, Union
 
 import horovod.tensorflow as horovod
 import tensorflow.compat.v1 as tf
@@ -70,16 +70,14 @@ def create_distributed_optimizer(
     )
 
 
-class _OptimizerFactory:
+class _OptimizerFactory(NamedTuple):
     """Takes the place of an optimizer's class while Keras reads a model."""
 
-    def __init__(
-        self, optimizer_class: Type[Optimizer], distribute: Callable[[Optimizer], Optimizer]
-    ) -> None:
-        self._class, self._distribute = optimizer_class, distribute
+    optimizer_class: Type[Optimizer]
+    distribute: Callable[[Optimizer], Optimizer]
 
     def from_config(self, config: Dict[str, object]) -> Optimizer:
-        return self._distribute(self._class.from_config(config))
+        return self.distribute(self.optimizer_class.from_config(config))
 
 
 def load_model(

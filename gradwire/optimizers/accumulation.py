@@ -4,7 +4,7 @@ The sums are per-rank state in unscaled units. A pass that overflows on any rank
 is left out: it neither joins the sums nor counts. Agreeing on that costs one 4-byte allreduce.
 """
 
-from typing import Callable, List, NamedTuple, Sequence
+from typing import Callable, List, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -21,16 +21,11 @@ from gradwire.sparse import Gradient, densify, is_sparse, rows_of
 Exchange = Callable[[Sequence[Item], ExchangeOptions], ExchangeResult]
 
 
-class Accumulated(NamedTuple):
-    exchanged: ExchangeResult
-    """Zeros on a pass that only adds to the sums."""
-    is_due: tf.Tensor
-    """Whether the wrapped optimizer must see this pass: to apply it, or to learn of an overflow."""
-
-
 def accumulate(
     exchange: Exchange, items: Sequence[Item], options: ExchangeOptions, passes: int, average: bool
-) -> Accumulated:
+) -> Tuple[ExchangeResult, tf.Tensor]:
+    """The results, which are zeros on a pass that only adds to the sums; and whether the wrapped
+    optimizer must see this pass: to apply it, or to learn of an overflow."""
     keys = sorted(item.key for item in items)
     registry, owner = rank_state(), object()
     tables = [item for item in items if is_sparse(item.tensor)]
@@ -76,7 +71,7 @@ def accumulate(
     with tf.control_dependencies(staged):
         _, committed = state.commit([*slots, count_slot], [finite])
     values, all_well = state.commit([], [committed, arrived], values)
-    return Accumulated(ExchangeResult(values, all_well, counted), is_last | ~all_well)
+    return ExchangeResult(values, all_well, counted), is_last | ~all_well
 
 
 def _lookups_of_each_row(slices: tf.IndexedSlices) -> tf.Tensor:

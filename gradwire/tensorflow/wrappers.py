@@ -207,15 +207,10 @@ def DistributedOptimizer(
         plain = call_horovod(_stock.DistributedOptimizer, locals())
         compat.watch_optimizer(plain, _before_plain_apply)
         return plain
-    reduction = _reduction(
-        grace,
-        device_dense,
-        op,
-        gradient_predivide_factor,
-        process_set,
-        scale_local_gradients,
-        loss_scale,
-    )._replace(
+    reduction = _reduction(grace, op, gradient_predivide_factor, process_set)._replace(
+        device=device_dense,
+        scale_local_gradients=scale_local_gradients,
+        loss_scale=loss_scale,
         passes=arguments.count("backward_passes_per_step", backward_passes_per_step),
         average_passes=average_aggregated_gradients,
         sparse_as_dense=sparse_as_dense,
@@ -252,19 +247,17 @@ def DistributedGradientTape(
     _refuse_to_join_members("DistributedGradientTape", process_set)
     if grace is None:
         return call_horovod(_stock.DistributedGradientTape, locals())
-    settings = op, gradient_predivide_factor, process_set, scale_local_gradients, loss_scale
-    reduction = _reduction(grace, device_dense, *settings)
-    return CompressingTape(gradtape, reduction._replace(sparse_as_dense=sparse_as_dense))
+    reduction = _reduction(grace, op, gradient_predivide_factor, process_set)._replace(
+        device=device_dense,
+        scale_local_gradients=scale_local_gradients,
+        loss_scale=loss_scale,
+        sparse_as_dense=sparse_as_dense,
+    )
+    return CompressingTape(gradtape, reduction)
 
 
 def _reduction(
-    grace: Communicator,
-    device: str,
-    op: int,
-    predivide: float,
-    process_set: horovod.ProcessSet,
-    scale_local: bool,
-    loss_scale: LossScale,
+    grace: Communicator, op: int, predivide: float, process_set: horovod.ProcessSet
 ) -> Reduction:
     check_grace(grace)
     if predivide != 1 and not _is_average(op):
@@ -272,7 +265,7 @@ def _reduction(
     factor = arguments.positive("gradient_predivide_factor", predivide)
     # None survives a copy of the optimizer, where a copy of the global set would not follow it.
     own_set = None if process_set is horovod.global_process_set else process_set
-    return Reduction(grace, device, _is_average(op), factor, own_set, scale_local, loss_scale)
+    return Reduction(grace, average=_is_average(op), predivide=factor, process_set=own_set)
 
 
 def _before_plain_apply(

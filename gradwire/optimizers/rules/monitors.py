@@ -1,6 +1,6 @@
 """Synchronous SGD that also measures how much the ranks' gradients disagree."""
 
-from typing import List, NamedTuple, Sequence
+from typing import List, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -13,11 +13,6 @@ from gradwire.optimizers.rules import rule
 from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
 from gradwire.rank_state import note_local
 from gradwire.sparse import Gradient, densify
-
-
-class _Measurement(NamedTuple):
-    value: tf.Tensor
-    exchanged: ExchangeResult
 
 
 class _Monitor(Rule):
@@ -54,7 +49,8 @@ class _Monitor(Rule):
 
     def _measure(
         self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]
-    ) -> _Measurement:
+    ) -> Tuple[tf.Tensor, ExchangeResult]:
+        """The value, and the exchange that it has taken."""
         raise NotImplementedError
 
 
@@ -70,7 +66,7 @@ class NoiseScaleMonitor(_Monitor):
 
     def _measure(
         self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]
-    ) -> _Measurement:
+    ) -> Tuple[tf.Tensor, ExchangeResult]:
         ranks = Group().size
         if ranks == 1:
             warn(
@@ -79,7 +75,7 @@ class NoiseScaleMonitor(_Monitor):
             )
         small = self._batch_size
         value = noise_scale(small, small * ranks, own, means, self._alpha)
-        return _Measurement(value, rule.done([]))
+        return value, rule.done([])
 
 
 class VarianceMonitor(_Monitor):
@@ -89,12 +85,12 @@ class VarianceMonitor(_Monitor):
 
     def _measure(
         self, update: Update, own: List[tf.Tensor], means: List[tf.Tensor]
-    ) -> _Measurement:
+    ) -> Tuple[tf.Tensor, ExchangeResult]:
         # The same as the formula, without the digits that its subtraction would lose.
         squares = [tf.square(tf.cast(mine - mean, tf.float32)) for mine, mean in zip(own, means)]
         exchanged = rule.mean_over_ranks(update, squares, "squares")
         norms = [tf.sqrt(_squared_norm([variance])) for variance in exchanged.results]
-        return _Measurement(tf.add_n(norms), exchanged)
+        return tf.add_n(norms), exchanged
 
 
 def noise_scale(

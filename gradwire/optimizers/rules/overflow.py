@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group, collective_name
+from gradwire.compat import GradsAndVars
 from gradwire.compression.engine.exchange import all_ranks_agree
 from gradwire.errors import UsageError
 from gradwire.graphs import all_finite, upstream
@@ -34,18 +35,15 @@ def finite_for(
     return all_ranks_agree(Group(), [finite], collective_name(key, *names))
 
 
-def shown_to_all(
-    rule: Rule, gradients: Sequence[Gradient], variables: Sequence[tf.Variable]
-) -> List[Gradient]:
+def shown_to_all(rule: Rule, pairs: GradsAndVars) -> GradsAndVars:
     """The gradients for a scaler outside, which calls `apply_gradients` only if they are finite."""
-    present = [place for place, gradient in enumerate(gradients) if gradient is not None]
+    present = [(gradient, variable) for gradient, variable in pairs if gradient is not None]
     if rule.is_asynchronous or not present:
-        return list(gradients)
-    own = [gradients[place] for place in present]
-    finite = finite_for(rule, own, [variables[place] for place in present])
-    finite = tf.identity(finite, _AGREEMENT)
-    shown = dict(zip(present, nan_unless(finite, own)))
-    return [shown.get(place) for place in range(len(gradients))]
+        return pairs
+    gradients, variables = zip(*present)
+    finite = tf.identity(finite_for(rule, gradients, variables), _AGREEMENT)
+    shown = iter(nan_unless(finite, gradients))
+    return [(None if gradient is None else next(shown), variable) for gradient, variable in pairs]
 
 
 def require_shown_to_all(rule: Rule, gradients: Sequence[Gradient]) -> None:

@@ -86,9 +86,7 @@ class _Ruled:
         if not any(map(scalers.skips, scalers.scalers_calling(self))):
             return pairs
         _refuse_eager_mode()
-        variables = [variable for _, variable in pairs]
-        gradients = overflow.shown_to_all(self._rule, [pair[0] for pair in pairs], variables)
-        return list(zip(gradients, variables))
+        return overflow.shown_to_all(self._rule, pairs)
 
     def _step(
         self,
