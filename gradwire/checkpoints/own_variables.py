@@ -107,12 +107,11 @@ def is_moving_statistic(variable: tf.Variable) -> bool:
 def holding(
     session: tf.Session, variables: Sequence[tf.Variable], values: Sequence[object]
 ) -> Iterator[None]:
-    """Gives the first variables these values, and afterwards their own again."""
-    changed = list(variables)[: len(values)]
+    """Gives the variables these values, and afterwards their own again."""
     # A fetched value may share its memory with the variable.
-    before = [np.copy(value) for value in session.run(changed)]
+    before = [np.copy(value) for value in session.run(variables)]
     try:
-        load_all(session, zip(changed, values))
+        load_all(session, zip(variables, values))
         yield
     finally:
-        load_all(session, zip(changed, before))
+        load_all(session, zip(variables, before))

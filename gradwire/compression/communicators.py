@@ -189,10 +189,8 @@ class Allreduce(Communicator):
 
     def _check_compressor(self) -> None:
         # Of a user's compressor, all that can be told is whether its payloads match in size.
-        codec, match = (
-            codec_of(self.compressor),
-            getattr(self.compressor, "tensors_size_are_same", True),
-        )
+        match = getattr(self.compressor, "tensors_size_are_same", True)
+        codec = codec_of(self.compressor)
         if not (codec.is_summable if codec else match):
             name = type(self.compressor).__name__
             raise UsageError(

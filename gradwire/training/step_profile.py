@@ -73,7 +73,7 @@ class StepProfile:
 
     def conclude(self, group: Group, trace_file: Optional[Path]) -> Dict[str, float]:
         """The mean seconds of each phase, over the traced steps and the ranks. All call it."""
-        phase_of = _Phases(self._graph)
+        phase_of = _phases_in(self._graph)
         if trace_file is not None:
             shown = self._traces[: self._window]
             mine = [span for trace in shown for span in _spans_in(trace, phase_of)]
@@ -116,31 +116,27 @@ def breakdown(by_rank: Sequence[Sequence[Dict[str, float]]]) -> Dict[str, float]
     return {phase: statistics.mean(step[phase] for step in steps) for phase in PHASES if steps}
 
 
-class _Phases(Dict[str, str]):
-    """By a node's name. Those that TensorFlow has added or renamed are computing."""
-
-    def __init__(self, graph: tf.Graph) -> None:
-        ops = graph.get_operations()
-        for op in ops:
-            typed = (phase for phase, types in _BY_TYPE.items() if types.match(op.type))
-            is_pair = op.type == "PyFunc" and op.name.rpartition("/")[2].startswith("gradwire_")
-            self[op.name] = next(typed, "exchange" if is_pair else "compute")
-        inside = [op for op in ops if _EXCHANGE_SCOPE.search(op.name)]
-        received = downstream(op for op in inside if self[op.name] == "exchange")
-        for op in inside:
-            if self[op.name] == "compute":
-                self[op.name] = "decode" if op in received else "encode"
-
-    def __missing__(self, name: str) -> str:
-        return "compute"
+def _phases_in(graph: tf.Graph) -> Dict[str, str]:
+    """By a node's name."""
+    ops, phases = graph.get_operations(), {}
+    for op in ops:
+        typed = (phase for phase, types in _BY_TYPE.items() if types.match(op.type))
+        is_pair = op.type == "PyFunc" and op.name.rpartition("/")[2].startswith("gradwire_")
+        phases[op.name] = next(typed, "exchange" if is_pair else "compute")
+    inside = [op for op in ops if _EXCHANGE_SCOPE.search(op.name)]
+    received = downstream(op for op in inside if phases[op.name] == "exchange")
+    for op in inside:
+        if phases[op.name] == "compute":
+            phases[op.name] = "decode" if op in received else "encode"
+    return phases
 
 
-def _spans_in(trace: tf.RunMetadata, phase_of: _Phases) -> List[Span]:
+def _spans_in(trace: tf.RunMetadata, phase_of: Dict[str, str]) -> List[Span]:
     return [
         Span(
             node.all_start_micros,
             node.all_start_micros + node.all_end_rel_micros,
-            phase_of[node.node_name],
+            phase_of.get(node.node_name, "compute"),  # TensorFlow adds and renames nodes.
             node.timeline_label.partition("(")[0] or node.node_name,
             node.thread_id,
         )

@@ -91,8 +91,7 @@ def communicator_in(params: Mapping[str, Any]) -> Communicator:
 
 def compressor_rate_factor(params: Mapping[str, Any]) -> float:
     """What the compressor advises to multiply Adam's learning rate by."""
-    compressor = getattr(communicator_in(params), "compressor", None)  # Auto has none.
-    return float(getattr(compressor, "learning_rate_factor", 1.0))
+    return float(getattr(communicator_in(params).compressor, "learning_rate_factor", 1.0))
 
 
 def minimize(

@@ -67,9 +67,9 @@ class TrainingInput(SavedInput, abc.ABC):
     def took(self, fetched: Any) -> BatchReceipt:
         """After each step, whether it was applied or not."""
 
-    @abc.abstractmethod
     def steps_left(self) -> Optional[int]:
         """Until the last epoch's end, if there is one and that is known."""
+        return None
 
     @abc.abstractmethod
     def before_save(self, session: tf.Session, is_last: bool) -> None:
@@ -156,8 +156,7 @@ class DatasetInput(TrainingInput):
         self._place = tf.Variable(
             [0] * 4, trainable=False, name="gradwire_input_place", dtype=tf.int64
         )
-        self._prefix: Optional[str] = None
-        self._saves_state = self._is_dealt = False
+        self._is_restored = self._saves_state = self._is_dealt = False
         self._waited = 0.0
 
     def restore(self, session: tf.Session, prefix: str) -> None:
@@ -166,7 +165,7 @@ class DatasetInput(TrainingInput):
             session.run(self._iterator.initializer, {self._skipped: 0})
             try:
                 self._state.restore(session, prefix)
-                self._prefix = prefix
+                self._is_restored = True
             except UsageError:  # The data set has changed, so `start` reads it again.
                 pass
 
@@ -180,7 +179,7 @@ class DatasetInput(TrainingInput):
                 "--epochs counts passes over input_fn's data set, which repeats for ever. Leave "
                 ".repeat() out, or give --steps."
             )
-        is_restored = self._prefix is not None and key == self._key
+        is_restored = self._is_restored and key == self._key
         if not is_restored:
             session.run(self._iterator.initializer, {self._skipped: self._batches})
         if self._is_fed:
@@ -218,9 +217,6 @@ class DatasetInput(TrainingInput):
         self._batches += self._group.size
         self.counts = self.counts._replace(read=self.counts.read + int(fetched[0]))
         return BatchReceipt(int(fetched[0]), float(fetched[1]) + self._waited)
-
-    def steps_left(self) -> Optional[int]:
-        return None
 
     def before_save(self, session: tf.Session, is_last: bool) -> None:
         seconds = time.monotonic() - self._began

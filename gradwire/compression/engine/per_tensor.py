@@ -103,9 +103,6 @@ def divide(tensor: tf.Tensor, divisor: int) -> tf.Tensor:
 def _check_traffic(
     plan: ExchangePlan, items: Sequence[Item], payloads: Sequence[tf.Tensor], ranks: int
 ) -> None:
-    def known_bytes(tensors: Sequence[tf.Tensor]) -> int:
-        return sum((tensor.shape.num_elements() or 0) * tensor.dtype.size for tensor in tensors)
-
+    sent = sum((each.shape.num_elements() or 0) * each.dtype.size for each in payloads)
     dense = sum((item.shape.num_elements() or 0) * item.tensor.dtype.size for item in items)
-    received = plan.received_share(ranks) * known_bytes(payloads)
-    traffic.warn_if_above_dense(plan.label, received, dense, ranks)
+    traffic.warn_if_above_dense(plan.label, plan.received_share(ranks) * sent, dense, ranks)

@@ -75,15 +75,13 @@ class StateAccess:
         values: Dict[str, np.ndarray] = {
             slot: session.run(self._export, {self._slot: slot}) for slot in self._slots
         }
-        session.run([initialise_once for _, initialise_once in self._variables.values()])
-        for name, value in session.run(
-            {name: own[0] for name, own in self._variables.items()}
-        ).items():
-            values[name] = np.asarray(value)
+        session.run([each.initialise_once for each in self._variables.values()])
+        variables = session.run({name: each.variable for name, each in self._variables.items()})
+        values.update({name: np.asarray(value) for name, value in variables.items()})
         return {name: value for name, value in values.items() if value.size}
 
     def set(self, session: tf.Session, values: Dict[str, np.ndarray]) -> None:
         for slot in self._slots:
             session.run(self._import, {self._slot: slot, self._value: values.get(slot, [])})
         saved = [name for name in self._variables if name in values]
-        load_all(session, [(self._variables[name][0], values[name]) for name in saved])
+        load_all(session, [(self._variables[name].variable, values[name]) for name in saved])

@@ -35,9 +35,8 @@ class CodecCost(NamedTuple):
     @property
     def name(self) -> str:
         ratio, compressor = self.params.get("compress_ratio"), self.params["compressor"]
-        return str(getattr(compressor, "__name__", compressor)) + (
-            f" at {ratio:g}" if ratio else ""
-        )
+        name = str(getattr(compressor, "__name__", compressor))
+        return f"{name} at {ratio:g}" if ratio else name
 
 
 class ExchangeCost(NamedTuple):
