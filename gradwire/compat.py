@@ -302,9 +302,6 @@ class OwnLoopRunner(tf.train.QueueRunner):
     ) -> None:
         raise NotImplementedError
 
-    def on_idle(self) -> None:
-        """Called when the last thread has ended, in all sessions."""
-
     def _run(
         self,
         sess: tf.Session,
@@ -316,8 +313,6 @@ class OwnLoopRunner(tf.train.QueueRunner):
         finally:
             with self._lock:
                 self._runs_per_session[sess] -= 1
-                if not any(self._runs_per_session.values()):
-                    self.on_idle()
 
 
 def record_reader_at(path: str, offset: int) -> pywrap_tensorflow.PyRecordReader:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from typing import Callable, Dict, Generator, List, Optional, Sequence, Union
 
 import horovod.tensorflow as hvd
@@ -101,30 +102,35 @@ class WatchedRunner(tf.train.QueueRunner):
     def __init__(self, name: str, queue: tf.QueueBase, enqueue_ops: Sequence[tf.Operation]) -> None:
         super().__init__(queue, list(enqueue_ops), queue_closed_exception_types=_CLOSED)
         self._stage = name
-        self._started = threading.Event()
+        self._sessions: weakref.WeakSet[tf.Session] = weakref.WeakSet()
+        self._started = threading.Condition()
         self.is_wanted = threading.Event()
         """Set once a reader has found the queue empty."""
 
-    def create_threads(self, *args: object, **kwargs: object) -> List[threading.Thread]:
-        threads = super().create_threads(*args, **kwargs)
-        self._started.set()
-        return threads
+    def create_threads(
+        self, sess: tf.Session, *args: object, **kwargs: object
+    ) -> List[threading.Thread]:
+        with self._started:
+            self._sessions.add(sess)
+            self._started.notify_all()
+        return super().create_threads(sess, *args, **kwargs)
 
     def require_started(self) -> tf.Operation:
-        def complain() -> str:
-            self.is_wanted.set()
-            if self._started.wait(START_SECONDS):
+        return require(tf.logical_or(self.queue.size() > 0, self.queue.is_closed()), self._complain)
+
+    def _complain(self) -> str:
+        self.is_wanted.set()
+        with self._started:
+            # The threads may have filled the queue and ended since the reader found it empty.
+            if self._started.wait_for(self._has_open_session, START_SECONDS):
                 return ""
-            return (
-                f"Nothing fills the queue {self._stage}. Call tf.train.start_queue_runners after "
-                "making the session, or use MonitoredTrainingSession, which does."
-            )
+        return (
+            f"Nothing fills the queue {self._stage}. Call tf.train.start_queue_runners after "
+            "making the session, or use MonitoredTrainingSession, which does."
+        )
 
-        return require(tf.logical_or(self.queue.size() > 0, self.queue.is_closed()), complain)
-
-    def on_idle(self) -> None:
-        """Only a runner with a loop of its own is told."""
-        self._started.clear()
+    def _has_open_session(self) -> bool:
+        return not all(map(compat.is_closed, self._sessions))
 
 
 class FeedingRunner(WatchedRunner, compat.OwnLoopRunner):

@@ -51,6 +51,22 @@ def test_runners_that_were_never_started_are_named(stage, monkeypatch):
             session.run(taken)
 
 
+def test_a_runner_that_ends_while_its_reader_looks_is_not_taken_for_missing(monkeypatch):
+    """The reader finds the queue empty, and only then do the threads fill it and end."""
+    monkeypatch.setattr(runners, "START_SECONDS", 0.05)
+    with tf.Graph().as_default() as graph:
+        _, labels = Pipeline(dataset=Echo(2), batch_size=2, training=False).get_batch()
+        (is_ready,) = [op for op in graph.get_operations() if op.type == "LogicalOr"]
+        (runner,) = tf.get_collection(tf.GraphKeys.QUEUE_RUNNERS)
+        with tf.Session() as session:
+            runner.is_wanted.set()
+            for thread in tf.train.start_queue_runners(session):
+                thread.join(30)
+            assert session.run(labels, dict.fromkeys(is_ready.inputs, False)).size == 2
+        with tf.Session() as session, pytest.raises(tf.errors.OpError, match="Nothing fills"):
+            session.run(labels)
+
+
 def test_a_bad_record_is_an_error_without_a_coordinator_too():
     with tf.Graph().as_default(), tf.Session() as session:
         _, labels = Pipeline(dataset=Echo(9, [4]), batch_size=2, training=False).get_batch()
