@@ -43,18 +43,7 @@ class AdapSparseCodec : public SparseCodec {
     RandomStream random;
   };
 
-  // The sum of the magnitudes up to `limit`, and the largest of all. NaN if one is not finite.
-  static double SumUpTo(Key limit, const Source& source, const Workers& workers, float* largest) {
-    double unit = 1;
-    const auto survey =
-        ScaledSurveyOf<1>(source, workers, &unit, [=](Floats values, float scale, Floats* addends) {
-          addends[0] = KeyOf(values) > limit ? Floats{} : Abs(values) * scale;
-        });
-    *largest = survey.largest();
-    return survey.finite() ? survey.sums[0] / unit : NAN;
-  }
-
-  // Zero if there are no more non-zero elements than may be sent.
+  // Zero if there are no more non-zero elements than may be sent. NaN if one is not finite.
   double Level(const Source& source, const Workers& workers) const {
     const double budget = ratio_.Times(source.size);
     // Fewer than `budget` elements can be certain, so only the largest few need to be looked at.
@@ -62,8 +51,12 @@ class AdapSparseCodec : public SparseCodec {
     const Selection top = SelectLargest(Feedback(WithoutWrites(source)), wanted, workers);
     Key smallest = top.size() < wanted ? 0 : kInfinityKey;
     for (size_t i = 0; i < top.size(); ++i) smallest = std::min(smallest, KeyOf(top.values[i]));
-    float largest = 0;
-    const double rest = SumUpTo(smallest, source, workers, &largest);
+    // The magnitudes up to `smallest` are never certain, so their sum will do.
+    const auto survey =
+        ScaledSurveyOf<1>(source, workers, [=](Floats values, float scale, Floats* addends) {
+          addends[0] = KeyOf(values) > smallest ? Floats{} : Abs(values) * scale;
+        });
+    const double rest = survey.finite() ? survey.sums[0] / survey.unit : NAN;
     if (!(rest > 0)) return rest;
 
     // Each round makes the elements above the level certain, which lowers it for the others.
@@ -79,7 +72,7 @@ class AdapSparseCodec : public SparseCodec {
       if (certain == certain_before) return level;
       certain_before = certain;
       level = std::min(level, uncertain_sum / (budget - static_cast<double>(certain)));
-      if (level >= largest) return level;
+      if (level >= survey.largest()) return level;
     }
   }
 

@@ -26,16 +26,30 @@ class Averager {
   Ints largest_ = {};
 };
 
+// One of `ranks` adds its values to the block [first, last).
+struct Turn {
+  size_t first, last, rank, ranks;
+};
+
+// Calls add(turn) for every rank, block after block. Returns whether all of the calls were true.
+template <typename Add>
+GRADWIRE_INLINE bool TakeTurns(size_t begin, size_t end, size_t ranks, Add add) {
+  bool all = true;
+  ForEachBlock(begin, end, [&](size_t first, size_t last) __attribute__((always_inline)) {
+    for (size_t rank = 0; rank < ranks; ++rank) all &= add(Turn{first, last, rank, ranks});
+  });
+  return all;
+}
+
 // Adds one rank's values to a block of the target, so that the target's memory is written once:
 // the first rank stores, and the last one averages. `value_at(i, lanes)` gives the rank's values.
 template <bool kVotes = false, typename ValueAt>
-GRADWIRE_INLINE bool AddToBlock(const Target target, size_t begin, size_t end, size_t rank,
-                                size_t ranks, ValueAt value_at) {
+GRADWIRE_INLINE bool AddToBlock(const Target target, const Turn turn, ValueAt value_at) {
   Averager average(target);
-  ForEachVector(begin, end, [&](size_t i, auto lanes) __attribute__((always_inline)) {
+  ForEachVector(turn.first, turn.last, [&](size_t i, auto lanes) __attribute__((always_inline)) {
     Floats sums = value_at(i, lanes);
-    if (rank > 0) sums = Load<Floats>(target.values + i, lanes) + sums;
-    if (rank + 1 == ranks) {
+    if (turn.rank > 0) sums = Load<Floats>(target.values + i, lanes) + sums;
+    if (turn.rank + 1 == turn.ranks) {
       if (kVotes) sums = Max(Min(sums, Floats{} + 1), Floats{} - 1);  // A sum of signs is whole.
       sums = average(FirstLanes(lanes) ? sums : Floats{});
     }

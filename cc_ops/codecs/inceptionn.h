@@ -29,7 +29,7 @@ class InceptionnCodec : public Codec {
 
   bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
     uint8_t* const tags = payload->Take(Tags(source.size).bytes());
-    return AppendInParts(source.size, sizeof(float), workers, payload,
+    return AppendInParts(source.size, workers, payload,
                          [&](size_t begin, size_t end, Writer* values) {
                            return EncodePart(Feedback(source), begin, end, tags, values);
                          });
@@ -47,14 +47,9 @@ class InceptionnCodec : public Codec {
       });
     }
     return workers.All(target.size, [&](size_t begin, size_t end) {
-      bool finite = true;
-      ForEachBlock(begin, end, [&](size_t first, size_t last) {
-        for (size_t rank = 0; rank < tags.size(); ++rank) {
-          finite &= AddBlock(tags[rank], blocks[rank][first / kBlock], first, last, rank,
-                             tags.size(), target);
-        }
+      return TakeTurns(begin, end, tags.size(), [&](const Turn turn) {
+        return AddBlock(tags[turn.rank], blocks[turn.rank][turn.first / kBlock], turn, target);
       });
-      return finite;
     });
   }
 
@@ -141,8 +136,8 @@ class InceptionnCodec : public Codec {
     return stored;
   }
 
-  bool AddBlock(const uint8_t* planes, const Stored& stored, size_t first, size_t last, size_t rank,
-                size_t ranks, const Target& target) const {
+  bool AddBlock(const uint8_t* planes, const Stored& stored, const Turn turn,
+                const Target& target) const {
     Lists lists;
     uint8_t bytes[kBlock + kLanes];
     std::memcpy(bytes, stored.bytes[0], stored.counts[0]);
@@ -156,11 +151,11 @@ class InceptionnCodec : public Codec {
     std::memcpy(lists.of[2], stored.bytes[2], stored.counts[2] * sizeof(float));
 
     CodeBlock<false> block;
-    Tags(target.size).Read(planes, first, last, &block);
+    Tags(target.size).Read(planes, turn.first, turn.last, &block);
     const int32_t* next[3] = {lists.of[0], lists.of[1], lists.of[2]};
     const float step = step_;
     const auto value_at = [&](size_t i, size_t) __attribute__((always_inline)) {
-      const Ints tags = block.Get(i - first);
+      const Ints tags = block.Get(i - turn.first);
       Ints taken[3] = {};
 #pragma GCC unroll 3
       for (int32_t list = 0; list < 3; ++list) {
@@ -171,7 +166,7 @@ class InceptionnCodec : public Codec {
       }
       return ToFloats(taken[0] | taken[1]) * step + reinterpret_cast<Floats>(taken[2]);
     };
-    return AddToBlock(target, first, last, rank, ranks, value_at);
+    return AddToBlock(target, turn, value_at);
   }
 
   float step_;

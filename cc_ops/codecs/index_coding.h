@@ -11,7 +11,6 @@
 #include <algorithm>
 #include <numeric>
 #include <string>
-#include <vector>
 
 #include "codecs/marked.h"
 #include "kernels/bytes.h"
@@ -56,28 +55,22 @@ class IndexCoding {
   // The indices that it returns are strictly ascending and below `size`.
   void Read(Reader* payload, uint32_t* indices) const {
     if (bytes() == 0) return std::iota(indices, indices + count_, 0u);
-    const std::vector<uint64_t> low = Words(payload, low_bytes_);
-    const std::vector<uint64_t> high = Words(payload, high_bytes_);
-    size_t marked = 0;
-    for (const uint64_t word : high) marked += OnesIn(word);
-    RequireCount(marked);
-    const auto* low_bytes = reinterpret_cast<const uint8_t*>(low.data());
+    const Bitmap low(payload, low_bytes_), high(payload, high_bytes_);
+    RequireCount(high.Count());
+    const uint8_t* const low_bytes = low.bytes();
     const uint64_t low_mask = (uint64_t{1} << width_) - 1;
     const IndexCoding coding = *this;
     size_t i = 0;
     uint64_t least = 0;
     bool ascending = true;
-    for (size_t w = 0; w < high.size(); ++w) {
-      for (uint64_t word = high[w]; word != 0; word &= word - 1, ++i) {
-        const size_t bit = 64 * w + static_cast<size_t>(__builtin_ctzll(word));
-        const size_t at = i * coding.width_;
-        const uint64_t index = (bit - i * coding.stride_) << coding.width_ |
-                               (LoadUnaligned<uint64_t>(low_bytes + at / 8) >> at % 8 & low_mask);
-        ascending &= index >= least;
-        least = index + 1;
-        indices[i] = static_cast<uint32_t>(index);
-      }
-    }
+    high.ForEach([&](size_t bit) __attribute__((always_inline)) {
+      const size_t at = i * coding.width_;
+      const uint64_t index = (bit - i * coding.stride_) << coding.width_ |
+                             (LoadUnaligned<uint64_t>(low_bytes + at / 8) >> at % 8 & low_mask);
+      ascending &= index >= least;
+      least = index + 1;
+      indices[i++] = static_cast<uint32_t>(index);
+    });
     if (!ascending) throw DamagedPayload("its indices do not ascend");
     if (least > size_) RefuseIndex(least - 1);
   }
@@ -91,9 +84,8 @@ class IndexCoding {
 
   // Exactly `count` of its bits are set, all below `size`.
   Bitmap ReadBitmap(Reader* payload) const {
-    Bitmap bitmap(size_);
     if (stride_ == 0) {
-      std::memcpy(bitmap.bytes(), payload->Take(bytes()), bytes());
+      Bitmap bitmap(payload, bytes());
       RequireCount(bitmap.Count());
       for (size_t index = size_; index < 8 * bytes(); ++index) {
         if (bitmap.Has(index)) RefuseIndex(index);
@@ -102,6 +94,7 @@ class IndexCoding {
     }
     Buffer<uint32_t> indices(count_);
     Read(payload, indices.data());
+    Bitmap bitmap(size_);
     for (size_t i = 0; i < count_; ++i) bitmap.Add(indices[i]);
     return bitmap;
   }
@@ -116,14 +109,6 @@ class IndexCoding {
   [[noreturn]] void RefuseIndex(size_t index) const {
     throw DamagedPayload("index " + std::to_string(index) + " is outside a tensor of " +
                          std::to_string(size_) + " elements");
-  }
-
-  // A copy with a word of zeros to spare, so that any byte can start an 8-byte load.
-  static std::vector<uint64_t> Words(Reader* payload, size_t bytes) {
-    const uint8_t* source = payload->Take(bytes);
-    std::vector<uint64_t> words(bytes / 8 + 2);
-    std::memcpy(words.data(), source, bytes);
-    return words;
   }
 
   void WriteLowBits(const uint32_t* indices, uint8_t* next) const {

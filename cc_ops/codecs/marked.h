@@ -2,7 +2,6 @@
 // elements in a hundred.
 #pragma once
 
-#include <algorithm>
 #include <vector>
 
 #include "codecs/averaging.h"
@@ -16,24 +15,36 @@ class Bitmap {
  public:
   explicit Bitmap(size_t size) : words_(size / 64 + 2) {}
 
+  // A copy of a payload's next `count` bytes.
+  Bitmap(Reader* payload, size_t count) : Bitmap(8 * count) {
+    std::memcpy(bytes(), payload->Take(count), count);
+  }
+
   uint8_t* bytes() { return reinterpret_cast<uint8_t*>(words_.data()); }
   const uint8_t* bytes() const { return reinterpret_cast<const uint8_t*>(words_.data()); }
   bool Has(size_t i) const { return words_[i / 64] >> i % 64 & 1; }
   void Add(size_t i) { words_[i / 64] |= uint64_t{1} << i % 64; }
 
-  // How many are set below `end`, a multiple of 64; or in all.
-  size_t Count(size_t end = SIZE_MAX) const {
+  // How many are set, in all or in the words that hold [begin, end).
+  size_t Count() const { return Count(0, 64 * words_.size()); }
+  size_t Count(size_t begin, size_t end) const {
     size_t count = 0;
-    for (size_t i = 0; i < std::min(words_.size(), end / 64); ++i) count += OnesIn(words_[i]);
+    for (size_t i = begin; i < end; i += 64) count += OnesIn(words_[i / 64]);
     return count;
   }
 
-  void ToIndices(uint32_t* indices) const {
+  // Calls visit(i) for each that is set, in ascending order.
+  template <typename Visit>
+  GRADWIRE_INLINE void ForEach(Visit visit) const {
     for (size_t i = 0; i < words_.size(); ++i) {
       for (uint64_t word = words_[i]; word != 0; word &= word - 1) {
-        *indices++ = static_cast<uint32_t>(64 * i + static_cast<size_t>(__builtin_ctzll(word)));
+        visit(64 * i + static_cast<size_t>(__builtin_ctzll(word)));
       }
     }
+  }
+
+  void ToIndices(uint32_t* indices) const {
+    ForEach([&](size_t i) { *indices++ = static_cast<uint32_t>(i); });
   }
 
  private:
@@ -66,42 +77,42 @@ bool PackPart(const Feedback feedback, const Take take, size_t begin, size_t end
 // The same for a whole tensor.
 template <typename Take>
 bool PackValues(const Source& source, const Workers& workers, Take take, Writer* payload) {
-  return AppendInParts(source.size, sizeof(float), workers, payload,
+  return AppendInParts(source.size, workers, payload,
                        [&](size_t begin, size_t end, Writer* packed) {
                          return PackPart(Feedback(source), take, begin, end, packed);
                        });
 }
 
-// Reads the values that belong to a bitmap, block after block.
-class MarkedReader {
- public:
-  MarkedReader(const Bitmap& bitmap, const uint8_t* values, size_t begin)
-      : bitmap_(bitmap.bytes()), next_(values + bitmap.Count(begin) * sizeof(float)) {}
+// As AddToBlock, for the values that `packed` points to, which it moves past them.
+inline bool AddMarked(const Bitmap& bitmap, const uint8_t** packed, const Turn turn,
+                      const Target& target) {
+  const size_t bytes = bitmap.Count(turn.first, turn.last) * sizeof(float);
+  // A copy, as unpacking reads a whole vector, and the payload may end sooner.
+  alignas(64) float values[kBlock + kLanes];
+  std::memcpy(values, *packed, bytes);
+  *packed += bytes;
+  const float* next = values;
+  const uint8_t* const marks = bitmap.bytes();
+  return AddToBlock(target, turn, [&](size_t i, size_t) __attribute__((always_inline)) {
+    const LaneSet set = LaneSet::At(marks, i);
+    next += set.size();
+    return set.Unpack<Floats>(next - set.size());
+  });
+}
 
-  // As AddToBlock.
-  bool AddTo(const Target& target, size_t first, size_t last, size_t rank, size_t ranks) {
-    size_t count = 0;
-    for (size_t i = first; i < last; i += 64) {
-      count += OnesIn(LoadUnaligned<uint64_t>(bitmap_ + i / 8));
+// Adds up the ranks' packed values, each at the places that its bitmap marks.
+inline bool SumMarked(const std::vector<Bitmap>& bitmaps, const std::vector<const uint8_t*>& values,
+                      const Workers& workers, const Target& target) {
+  return workers.All(target.size, [&](size_t begin, size_t end) {
+    std::vector<const uint8_t*> next = values;
+    for (size_t rank = 0; rank < next.size(); ++rank) {
+      next[rank] += bitmaps[rank].Count(0, begin) * sizeof(float);
     }
-    // A copy, as unpacking reads a whole vector, and the payload may end sooner.
-    alignas(64) float values[kBlock + kLanes];
-    std::memcpy(values, next_, count * sizeof(float));
-    next_ += count * sizeof(float);
-    const float* next = values;
-    const uint8_t* const bitmap = bitmap_;
-    return AddToBlock(target, first, last, rank, ranks,
-                      [&](size_t i, size_t) __attribute__((always_inline)) {
-                        const LaneSet set = LaneSet::At(bitmap, i);
-                        next += set.size();
-                        return set.Unpack<Floats>(next - set.size());
-                      });
-  }
-
- private:
-  const uint8_t* bitmap_;
-  const uint8_t* next_;
-};
+    return TakeTurns(begin, end, next.size(), [&](const Turn turn) {
+      return AddMarked(bitmaps[turn.rank], &next[turn.rank], turn, target);
+    });
+  });
+}
 
 }  // namespace GRADWIRE_ISA
 }  // namespace gradwire

@@ -32,19 +32,15 @@ bool DecodePlanes(const std::vector<Decoder>& decoders, const std::vector<const 
                   size_t codes, size_t begin, size_t end, const Target& target) {
   const BitPlanes layout(target.size, BitsFor(codes));
   CodeBlock<kHasHighByte> block;
-  bool finite = true;
   Ints highest = {};
-  ForEachBlock(begin, end, [&](size_t first, size_t last) {
-    for (size_t rank = 0; rank < decoders.size(); ++rank) {
-      layout.Read(planes[rank], first, last, &block);
-      const Decoder decoder = decoders[rank];
-      finite &= AddToBlock<kVotes>(target, first, last, rank, decoders.size(),
-                                   [&](size_t i, size_t) __attribute__((always_inline)) {
-                                     const Ints read = block.Get(i - first);
-                                     highest = Max(highest, read);
-                                     return decoder.Value(read);
-                                   });
-    }
+  const bool finite = TakeTurns(begin, end, decoders.size(), [&](const Turn turn) {
+    layout.Read(planes[turn.rank], turn.first, turn.last, &block);
+    const Decoder decoder = decoders[turn.rank];
+    return AddToBlock<kVotes>(target, turn, [&](size_t i, size_t) __attribute__((always_inline)) {
+      const Ints read = block.Get(i - turn.first);
+      highest = Max(highest, read);
+      return decoder.Value(read);
+    });
   });
   if (static_cast<size_t>(Largest(highest)) >= codes) {
     throw DamagedPayload("it has code " + std::to_string(Largest(highest)) + ", and there are " +

@@ -32,15 +32,9 @@ class RandomKCodec : public Sparsifier {
         Store(sums.data() + i, Load<Floats>(sums.data() + i, lanes) + more, lanes);
       });
     }
-    const Bitmap subset = Draw(target.size, target.stream);
-    return workers.All(target.size, [&](size_t begin, size_t end) {
-      MarkedReader reader(subset, reinterpret_cast<const uint8_t*>(sums.data()), begin);
-      bool finite = true;
-      ForEachBlock(begin, end, [&](size_t first, size_t last) {
-        finite &= reader.AddTo(target, first, last, 0, 1);
-      });
-      return finite;
-    });
+    std::vector<Bitmap> subset;
+    subset.push_back(Draw(target.size, target.stream));
+    return SumMarked(subset, {reinterpret_cast<const uint8_t*>(sums.data())}, workers, target);
   }
 
   size_t MaxCount(size_t size) const override { return ratio_.Of(size); }

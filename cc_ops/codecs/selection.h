@@ -63,11 +63,10 @@ inline Boundary KthLargest(const Buffer<float>& values, Key least, size_t k) {
   Buffer<Key> members(counts[bin] + kLanes);
   Key* const first = members.data();
   Key* last = first;
-  const Ints lane_numbers = LaneNumbers();
   ForEachVector(0, size, [&](size_t i, auto lanes) {
     const Ints keys = KeyOf(Load<Floats>(values.data() + i, lanes));
-    const Ints is_member = ((keys - least) >> shift == static_cast<int32_t>(bin)) &
-                           (lane_numbers < static_cast<int32_t>(lanes));
+    const Ints is_member =
+        ((keys - least) >> shift == static_cast<int32_t>(bin)) & FirstLanes(lanes);
     const LaneSet set = LaneSet::Where(is_member);
     set.Pack(keys, last);
     last += set.size();

@@ -59,11 +59,10 @@ struct ScaledSign : SignQuantiser<1> {
   using SignQuantiser::SignQuantiser;
 
   bool Fit(const Source& source, const Workers& workers) {
-    double unit = 1;
     const auto survey = ScaledSurveyOf<1>(
-        source, workers, &unit,
+        source, workers,
         [](Floats values, float scale, Floats* addends) { addends[0] = Abs(values * scale); });
-    scales[0] = static_cast<float>(survey.sums[0] / unit / static_cast<double>(source.size));
+    scales[0] = static_cast<float>(survey.sums[0] / survey.unit / static_cast<double>(source.size));
     return survey.finite();
   }
 
@@ -77,16 +76,16 @@ struct GroupMeans : SignQuantiser<2> {
   using SignQuantiser::SignQuantiser;
 
   bool Fit(const Source& source, const Workers& workers) {
-    double unit = 1;
     const auto survey =
-        ScaledSurveyOf<3>(source, workers, &unit, [](Floats values, float scale, Floats* addends) {
+        ScaledSurveyOf<3>(source, workers, [](Floats values, float scale, Floats* addends) {
           addends[0] = Max(values, Floats{}) * scale;
           addends[1] = Min(values, Floats{}) * scale;
           addends[2] = values < 0 ? Floats{} + 1 : Floats{};
         });
     const double counts[] = {static_cast<double>(source.size) - survey.sums[2], survey.sums[2]};
     for (size_t code = 0; code < 2; ++code) {
-      scales[code] = static_cast<float>(survey.sums[code] / unit / std::max(1.0, counts[code]));
+      scales[code] =
+          static_cast<float>(survey.sums[code] / survey.unit / std::max(1.0, counts[code]));
     }
     return survey.finite();
   }

@@ -115,6 +115,15 @@ class SparseCodec : public Sparsifier {
   size_t MaxBytes(size_t size) const final { return BytesWith(size, MaxCount(size)); }
   size_t ExpectedBytes(size_t size) const final { return BytesWith(size, ExpectedCount(size)); }
 
+  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
+    Selection selection;
+    if (!Select(source, workers, &selection)) return false;
+    payload->Put(static_cast<uint32_t>(selection.size()));
+    payload->Put(selection.values.data(), selection.size() * sizeof(float));
+    IndexCoding(source.size, selection.size()).Write(selection.indices.data(), payload);
+    return true;
+  }
+
   bool Decode(std::vector<Reader>* payloads, const Workers& workers,
               const Target& target) const final {
     const size_t ranks = payloads->size();
@@ -126,7 +135,13 @@ class SparseCodec : public Sparsifier {
       values.push_back(payload.Take(counts.back() * sizeof(float)));
       are_many &= counts.back() > target.size / 16;
     }
-    if (are_many) return SumMarked(payloads, counts, values, workers, target);
+    if (are_many) {
+      std::vector<Bitmap> bitmaps;
+      for (Reader& payload : *payloads) {
+        bitmaps.push_back(IndexCoding(target.size, counts[bitmaps.size()]).ReadBitmap(&payload));
+      }
+      return SumMarked(bitmaps, values, workers, target);
+    }
     std::vector<Selection> selections(ranks);
     for (size_t rank = 0; rank < ranks; ++rank) {
       selections[rank].Resize(counts[rank]);
@@ -142,13 +157,7 @@ class SparseCodec : public Sparsifier {
     return sizeof(uint32_t) + count * sizeof(float) + IndexCoding::MaxBytes(size, count);
   }
 
-  static void Write(const Selection& selection, size_t size, Writer* payload) {
-    payload->Put(static_cast<uint32_t>(selection.size()));
-    payload->Put(selection.values.data(), selection.size() * sizeof(float));
-    IndexCoding(size, selection.size()).Write(selection.indices.data(), payload);
-  }
-
-  // Selects and writes in one pass. `take` is as for PackPart.
+  // Writes what Encode does, in one pass. `take` is as for PackPart.
   template <typename Take>
   static bool WriteWhere(const Source& source, const Workers& workers, Take take, Writer* payload) {
     uint8_t* const written_count = payload->Take(sizeof(uint32_t));
@@ -158,30 +167,6 @@ class SparseCodec : public Sparsifier {
     StoreUnaligned(written_count, static_cast<uint32_t>(count));
     IndexCoding(source.size, count).Write(bitmap, payload);
     return true;
-  }
-
- private:
-  static bool SumMarked(std::vector<Reader>* payloads, const std::vector<size_t>& counts,
-                        const std::vector<const uint8_t*>& values, const Workers& workers,
-                        const Target& target) {
-    const size_t ranks = payloads->size();
-    std::vector<Bitmap> bitmaps;
-    for (Reader& payload : *payloads) {
-      bitmaps.push_back(IndexCoding(target.size, counts[bitmaps.size()]).ReadBitmap(&payload));
-    }
-    return workers.All(target.size, [&](size_t begin, size_t end) {
-      std::vector<MarkedReader> readers;
-      for (size_t rank = 0; rank < ranks; ++rank) {
-        readers.emplace_back(bitmaps[rank], values[rank], begin);
-      }
-      bool finite = true;
-      ForEachBlock(begin, end, [&](size_t first, size_t last) {
-        for (size_t rank = 0; rank < ranks; ++rank) {
-          finite &= readers[rank].AddTo(target, first, last, rank, ranks);
-        }
-      });
-      return finite;
-    });
   }
 };
 

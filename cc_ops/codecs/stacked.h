@@ -23,12 +23,12 @@ struct NearestSteps : Qsgd<kMoreThan127Levels> {
   // The steps reach the largest value, unless that would round most others to 0.
   bool Fit(const Source& source, const Workers& workers) {
     constexpr double kWidestStep = 1.224;  // Max's best for three levels, in root mean squares.
-    double norm = 0;
-    const auto survey = this->Measure(source, workers, &norm);
+    const auto squares = this->Squares(source, workers);
+    if (!squares.finite()) return false;
+    const double norm = this->Norm(squares);
     const double step = kWidestStep * norm / std::sqrt(static_cast<double>(source.size));
-    if (survey.finite())
-      this->Span(std::min<double>(survey.largest(), this->levels * step), source);
-    return survey.finite();
+    this->Span(std::min<double>(squares.largest(), this->levels * step), source);
+    return true;
   }
 
   GRADWIRE_INLINE Ints Code(Floats values, size_t, size_t) const {

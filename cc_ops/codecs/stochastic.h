@@ -54,21 +54,18 @@ struct Qsgd : EvenSteps {
   }
 
   bool Fit(const Source& source, const Workers& workers) {
-    double norm = 0;
-    const bool is_finite = Measure(source, workers, &norm).finite();
-    if (is_finite) Span(norm, source);
-    return is_finite;
+    const auto squares = Squares(source, workers);
+    if (squares.finite()) Span(Norm(squares), source);
+    return squares.finite();
   }
 
-  static Survey<1> Measure(const Source& source, const Workers& workers, double* norm) {
-    double unit = 1;
-    const auto survey =
-        ScaledSurveyOf<1>(source, workers, &unit, [](Floats values, float scale, Floats* addends) {
-          addends[0] = (values * scale) * (values * scale);
-        });
-    *norm = std::sqrt(survey.sums[0]) / unit;
-    return survey;
+  static Survey<1> Squares(const Source& source, const Workers& workers) {
+    return ScaledSurveyOf<1>(source, workers, [](Floats values, float scale, Floats* addends) {
+      addends[0] = (values * scale) * (values * scale);
+    });
   }
+
+  static double Norm(const Survey<1>& squares) { return std::sqrt(squares.sums[0]) / squares.unit; }
 };
 
 // TernGrad: one step, which reaches the largest magnitude or 2.5 standard deviations if that is
@@ -79,16 +76,15 @@ struct TernGrad : EvenSteps {
   bool Fit(const Source& source, const Workers& workers) {
     // Measuring from an element, not from zero, keeps a small spread from cancelling out.
     const float origin = Feedback(source).Compensated(source.size / 2, 1)[0];
-    double unit = 1;
     const auto survey =
-        ScaledSurveyOf<2>(source, workers, &unit, [=](Floats values, float scale, Floats* addends) {
+        ScaledSurveyOf<2>(source, workers, [=](Floats values, float scale, Floats* addends) {
           addends[0] = values * scale - origin * scale;
           addends[1] = addends[0] * addends[0];
         });
     if (!survey.finite()) return false;
     const auto size = static_cast<double>(source.size);
     const double mean = survey.sums[0] / size, variance = survey.sums[1] / size - mean * mean;
-    const double largest = survey.largest();
+    const double largest = survey.largest(), unit = survey.unit;
     Span(variance > 0 ? std::min(largest, 2.5 * std::sqrt(variance) / unit) : largest, source);
     return true;
   }

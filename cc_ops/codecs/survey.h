@@ -21,6 +21,7 @@ struct Survey {
 
   std::array<double, kSums> sums = {};
   Key largest_key = 0;
+  double unit = 1;  // What the values were multiplied by.
 };
 
 // Within a block, element i joins float32 accumulator i % 16. The rest is added in float64.
@@ -74,12 +75,12 @@ Survey<kSums> SurveyOf(const Source& source, const Workers& workers, Terms terms
 // For sums that float32 might not hold, such as those of squares. terms(values, unit, addends)
 // multiplies the values by `unit`: 1, or in a second pass a power of two that brings them near 1.
 template <size_t kSums, typename Terms>
-Survey<kSums> ScaledSurveyOf(const Source& source, const Workers& workers, double* unit,
-                             Terms terms) {
-  const auto survey_in = [&](float scale) {
-    *unit = scale;
-    return SurveyOf<kSums>(source, workers,
-                           [=](Floats values, Floats* addends) { terms(values, scale, addends); });
+Survey<kSums> ScaledSurveyOf(const Source& source, const Workers& workers, Terms terms) {
+  const auto survey_in = [&](float unit) {
+    const auto scaled = [=](Floats values, Floats* addends) { terms(values, unit, addends); };
+    Survey<kSums> survey = SurveyOf<kSums>(source, workers, scaled);
+    survey.unit = unit;
+    return survey;
   };
   const Survey<kSums> survey = survey_in(1);
   if (!survey.finite() || survey.largest_key == 0) return survey;

@@ -47,13 +47,6 @@ class TopKCodec : public SparseCodec {
     return LargestKey(selection->values) < kInfinityKey;
   }
 
-  bool Encode(const Source& source, const Workers& workers, Writer* payload) const override {
-    Selection selection;
-    if (!Select(source, workers, &selection)) return false;
-    Write(selection, source.size, payload);
-    return true;
-  }
-
  private:
   Ratio ratio_;
 };

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <vector>
 
+#include "kernels/bytes.h"
+
 namespace gradwire {
 namespace {
 
@@ -30,19 +32,15 @@ __m128 Blend(__m128 first, __m128 second, __m128 share) { return first + (second
 __m128 LoadFour(const float* values) { return _mm_loadu_ps(values); }
 
 __m128 LoadFour(const uint8_t* values) {
-  int bytes;
-  std::memcpy(&bytes, values, sizeof bytes);
-  const __m128i zero = _mm_setzero_si128();
-  return _mm_cvtepi32_ps(
-      _mm_unpacklo_epi16(_mm_unpacklo_epi8(_mm_cvtsi32_si128(bytes), zero), zero));
+  const __m128i bytes = _mm_cvtsi32_si128(LoadUnaligned<int>(values)), zero = _mm_setzero_si128();
+  return _mm_cvtepi32_ps(_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, zero), zero));
 }
 
 void StoreFour(__m128 values, float* place) { _mm_storeu_ps(place, values); }
 
 void StoreFour(__m128 values, uint8_t* place) {
   const __m128i words = _mm_packs_epi32(_mm_cvtps_epi32(values), _mm_setzero_si128());
-  const int bytes = _mm_cvtsi128_si32(_mm_packus_epi16(words, words));
-  std::memcpy(place, &bytes, sizeof bytes);
+  StoreUnaligned(place, _mm_cvtsi128_si32(_mm_packus_epi16(words, words)));
 }
 
 template <typename T>

@@ -70,15 +70,14 @@ class Workers {
 };
 
 // Lets several threads write a payload whose length is not known beforehand.
-// Appends what write(begin, end, writer) gives for each part, at most `width` bytes an element.
+// Appends what write(begin, end, writer) gives for each part, at most a float an element.
 // The first part writes in place. Returns whether every call returned true.
 template <typename Write>
-bool AppendInParts(size_t size, size_t width, const Workers& workers, Writer* payload,
-                   Write write) {
+bool AppendInParts(size_t size, const Workers& workers, Writer* payload, Write write) {
   std::vector<Buffer<uint8_t>> later(workers.Parts(size));
   std::atomic<bool> all{true};
   workers.Split(size, [&](size_t part, size_t begin, size_t end) {
-    const size_t room = part == 0 ? 0 : (end - begin) * width;
+    const size_t room = part == 0 ? 0 : (end - begin) * sizeof(float);
     later[part].Resize(room);
     Writer own(later[part].data(), room);
     if (!write(begin, end, part == 0 ? payload : &own)) all = false;
