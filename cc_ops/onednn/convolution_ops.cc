@@ -48,9 +48,9 @@ thread_local bool IntraOpPool::is_inside_ = false;
 
 // All four ops take the input, then the filter, with its shape in place of the unknown one.
 template <Unknown kUnknown, bool kIsBfloat16>
-class ConvolutionOp : public ShortcutOp {
+class ConvolutionOp : public WindowOp {
  public:
-  explicit ConvolutionOp(tf::OpKernelConstruction* context) : ShortcutOp(context) {
+  explicit ConvolutionOp(tf::OpKernelConstruction* context) : WindowOp(context) {
     if (padding_ == tf::EXPLICIT) {
       OP_REQUIRES_OK(context, tf::CheckValidPadding(padding_, paddings_, 4, tf::FORMAT_NHWC));
     }
@@ -72,8 +72,7 @@ class ConvolutionOp : public ShortcutOp {
     const tf::TensorShape input = ShapeOf(context->input(0), kUnknown == Unknown::kInput);
     const tf::TensorShape filter = ShapeOf(context->input(1), kUnknown == Unknown::kFilter);
     const Geometry geometry = GeometryOf(input, filter);
-    const tf::TensorShape output{geometry.batch, geometry.rows.output, geometry.columns.output,
-                                 geometry.output_channels};
+    const tf::TensorShape output = OutputShape(geometry);
     if (kUnknown != Unknown::kOutput) {
       const tf::TensorShape& given = context->input(2).shape();
       Require(given == output, "The gradient and the output differ in shape", given, output);
@@ -127,16 +126,8 @@ class ConvolutionOp : public ShortcutOp {
     Require(filter.dim_size(3) == 0 || filter.num_elements() > 0, "The filter is empty", input,
             filter);
     return {input.dim_size(0), input.dim_size(3), filter.dim_size(3),
-            AxisOf(1, input.dim_size(1), filter.dim_size(0)),
-            AxisOf(2, input.dim_size(2), filter.dim_size(1))};
-  }
-
-  Axis AxisOf(size_t axis, tf::int64 input, tf::int64 filter) const {
-    tf::int64 output = 0, before = 0, after = 0;
-    if (padding_ == tf::EXPLICIT) before = paddings_[2 * axis], after = paddings_[2 * axis + 1];
-    Require(tf::GetWindowedOutputSizeVerboseV2(input, filter, dilations_[axis], strides_[axis],
-                                               padding_, &output, &before, &after));
-    return {input, filter, output, strides_[axis], dilations_[axis], before, after};
+            AxisOf(1, input.dim_size(1), filter.dim_size(0), dilations_[1]),
+            AxisOf(2, input.dim_size(2), filter.dim_size(1), dilations_[2])};
   }
 
   // A node keeps its latest plan. oneDNN caches the machine code of earlier ones.
@@ -152,11 +143,7 @@ class ConvolutionOp : public ShortcutOp {
   const Choice choice_ = Chosen();
   ConvolutionKind kind_{kUnknown, kIsBfloat16, choice_ >= Choice::kWinograd, false,
                         Activation::kNone};
-  const std::vector<tf::int32> strides_ = AttributeOf<std::vector<tf::int32>>(def(), "strides");
   const std::vector<tf::int32> dilations_ = AttributeOf<std::vector<tf::int32>>(def(), "dilations");
-  const tf::Padding padding_ = AttributeOf<tf::Padding>(def(), "padding");
-  const std::vector<tf::int64> paddings_ =
-      AttributeOf<std::vector<tf::int64>>(def(), "explicit_paddings");
   std::mutex mutex_;
   Geometry geometry_{};
   std::shared_ptr<const Convolution> latest_;

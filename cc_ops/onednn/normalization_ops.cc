@@ -68,9 +68,7 @@ class NormalizationOp : public ShortcutOp {
 
   static Rows RowsOf(tf::OpKernelContext* context) {
     const tf::TensorShape& shape = context->input(0).shape();
-    if (shape.dims() != 4) {
-      throw std::invalid_argument("Images need four axes: " + shape.DebugString());
-    }
+    RequireImages(shape);
     return {context, shape.dim_size(0) * shape.dim_size(1) * shape.dim_size(2), shape.dim_size(3)};
   }
 

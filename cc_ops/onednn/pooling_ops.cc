@@ -1,5 +1,4 @@
 // Kernels for the pooling ops whose stock ones use no vector instructions.
-#include <array>
 #include <cmath>
 #include <vector>
 
@@ -9,9 +8,9 @@
 namespace gradwire {
 namespace {
 
-class PoolingOp : public ShortcutOp {
+class PoolingOp : public WindowOp {
  public:
-  using ShortcutOp::ShortcutOp;
+  using WindowOp::WindowOp;
 
  protected:
   struct Range {
@@ -25,27 +24,13 @@ class PoolingOp : public ShortcutOp {
   }
 
   Geometry GeometryOf(const tf::TensorShape& input) const {
-    if (input.dims() != 4) {
-      throw std::invalid_argument("Images need four axes: " + input.DebugString());
-    }
-    std::array<Axis, 2> axes{};
-    for (size_t axis = 1; axis < 3; ++axis) {
-      Index size = input.dim_size(static_cast<int>(axis)), output = 0, before = 0, after = 0;
-      Require(tf::GetWindowedOutputSizeVerbose(size, window_[axis], strides_[axis], padding_,
-                                               &output, &before, &after));
-      axes[axis - 1] = {size, window_[axis], output, strides_[axis], 1, before, after};
-    }
-    return {input.dim_size(0), input.dim_size(3), input.dim_size(3), axes[0], axes[1]};
-  }
-
-  static tf::TensorShape OutputShape(const Geometry& g) {
-    return {g.batch, g.rows.output, g.columns.output, g.output_channels};
+    RequireImages(input);
+    return {input.dim_size(0), input.dim_size(3), input.dim_size(3),
+            AxisOf(1, input.dim_size(1), window_[1]), AxisOf(2, input.dim_size(2), window_[2])};
   }
 
  private:
   const std::vector<tf::int32> window_ = AttributeOf<std::vector<tf::int32>>(def(), "ksize");
-  const std::vector<tf::int32> strides_ = AttributeOf<std::vector<tf::int32>>(def(), "strides");
-  const tf::Padding padding_ = AttributeOf<tf::Padding>(def(), "padding");
 };
 
 // The first of a window's largest values gets its gradient. As in the stock kernel, a NaN counts

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "onednn/convolution.h"
 #include "onednn/labelling.h"
 
 namespace gradwire {
@@ -42,6 +43,34 @@ class PlainOp : public ShortcutOp {
   using ShortcutOp::ShortcutOp;
   bool TakeShortcut(tf::OpKernelContext* context) override { return Shortcut(context); }
 };
+
+// One that slides a window over images.
+class WindowOp : public ShortcutOp {
+ public:
+  using ShortcutOp::ShortcutOp;
+
+ protected:
+  Axis AxisOf(size_t axis, Index input, Index filter, Index dilation = 1) const {
+    Index output = 0, before = 0, after = 0;
+    if (padding_ == tf::EXPLICIT) before = paddings_[2 * axis], after = paddings_[2 * axis + 1];
+    Require(tf::GetWindowedOutputSizeVerboseV2(input, filter, dilation, strides_[axis], padding_,
+                                               &output, &before, &after));
+    return {input, filter, output, strides_[axis], dilation, before, after};
+  }
+
+  static tf::TensorShape OutputShape(const Geometry& g) {
+    return {g.batch, g.rows.output, g.columns.output, g.output_channels};
+  }
+
+  const std::vector<tf::int32> strides_ = AttributeOf<std::vector<tf::int32>>(def(), "strides");
+  const tf::Padding padding_ = AttributeOf<tf::Padding>(def(), "padding");
+  const std::vector<Index> paddings_ = AttributeOf<std::vector<Index>>(def(), "explicit_paddings");
+};
+
+inline void RequireImages(const tf::TensorShape& shape) {
+  if (shape.dims() == 4) return;
+  throw std::invalid_argument("Images need four axes: " + shape.DebugString());
+}
 
 inline Index WidthOf(const tf::Tensor& tensor) { return tensor.dim_size(tensor.dims() - 1); }
 

@@ -15,7 +15,7 @@ namespace gradwire {
 // Keeps the slots that it has handed out locked for as long as it lives.
 class LockedSlots {
  public:
-  explicit LockedSlots(const SessionState& state) : state_(state) {}
+  explicit LockedSlots(tf::OpKernelContext* context) : state_(context) {}
 
   Slot& Lock(const Names& names, int tensor) {
     Slot& slot = state_[names.at(static_cast<size_t>(tensor))];
@@ -29,7 +29,7 @@ class LockedSlots {
   }
 
  private:
-  const SessionState& state_;
+  const SessionState state_;
   std::vector<std::unique_lock<std::mutex>> locks_;
 };
 
@@ -102,12 +102,13 @@ class EncodingOp : public BucketOp {
   }
 
  protected:
-  // Calls encode(sources) with the slots locked. `is_staged` if an earlier op has begun the step.
+  // The first output is what encode(sources, payload) has put into `room_bytes`, with the slots
+  // locked. `is_staged` if an earlier op has begun the step.
   template <typename Encode>
-  void WithSources(tf::OpKernelContext* context, bool is_staged, Encode encode) const {
+  void OutputPayload(tf::OpKernelContext* context, bool is_staged, size_t room_bytes,
+                     Encode encode) {
     const float gamma = ScalarInput<float>(context, "gamma");
-    const SessionState state(context);
-    LockedSlots locked(state);
+    LockedSlots locked(context);
     std::vector<Source> sources;
     for (int i = 0; i < tensors_; ++i) {
       const tf::Tensor& gradient = context->input(i);
@@ -121,16 +122,10 @@ class EncodingOp : public BucketOp {
       sources.push_back({DataOf<float>(gradient), size, gamma, carry(residuals_, beta_),
                          carry(momenta_, momentum_), Stream(context, i)});
     }
-    encode(sources);
-  }
-
-  // The first output is what write(room) has put into `room_bytes`.
-  template <typename Write>
-  void OutputPayload(tf::OpKernelContext* context, size_t room_bytes, Write write) {
     const tf::int64 width = tf::DataTypeSize(output_type(0));
     const tf::int64 room = (static_cast<tf::int64>(room_bytes) + width - 1) / width;
     const tf::Tensor payload = recycler_.Allocate(output_type(0), {room});
-    const size_t bytes = write(DataOf<uint8_t>(payload));
+    const size_t bytes = encode(sources, DataOf<uint8_t>(payload));
     context->set_output(0, payload.Slice(0, static_cast<tf::int64>(bytes) / width));
   }
 

@@ -52,10 +52,8 @@ class EncodeOp : public EncodingOp {
   void Run(tf::OpKernelContext* context) override {
     const Bucket bucket(make_codec_, codec_, Params(context), TransportOf(output_type(0)),
                         Sizes(context));
-    WithSources(context, false, [&](const std::vector<Source>& sources) {
-      OutputPayload(context, bucket.max_bytes(), [&](uint8_t* payload) {
-        return bucket.Encode(sources, IntraOpWorkers(context), payload);
-      });
+    OutputPayload(context, false, bucket.max_bytes(), [&](const auto& sources, uint8_t* payload) {
+      return bucket.Encode(sources, IntraOpWorkers(context), payload);
     });
   }
 };

@@ -107,14 +107,13 @@ class ProjectOp : public LowRankOp {
 
   void Run(tf::OpKernelContext* context) override {
     const Layout layout = LayOut(context);
-    const SessionState state(context);
     const float gamma = ScalarInput<float>(context, "gamma");
     if (gamma != 1 && residuals_.empty()) throw std::invalid_argument("gamma needs residuals");
     float* const p = Output(context, 0, VectorOf(layout.p_size));
     Buffer<float> q;
     for (const Layout::Entry& entry : layout.entries) {
       const Factoring& shape = entry.shape;
-      LockedSlots slots(state);
+      LockedSlots slots(context);
       Source source{DataOf<float>(context->input(entry.input)), shape.size(), gamma, {}, {}, 0};
       if (HasResidual(shape)) {
         Slot& slot = slots.Lock(residuals_, entry.input);
@@ -137,12 +136,11 @@ class RefineOp : public LowRankOp {
 
   void Run(tf::OpKernelContext* context) override {
     const Layout layout = LayOut(context);
-    const SessionState state(context);
     float* const p = Output(context, 0, VectorOf(layout.p_size));
     float* const q = Output(context, 1, VectorOf(layout.q_size));
     std::copy_n(Factors(context, 0, layout.p_size), layout.p_size, p);
     for (const Layout::Entry& entry : layout.entries) {
-      LockedSlots slots(state);
+      LockedSlots slots(context);
       const float* m = HasResidual(entry.shape)
                            ? slots.Lock(residuals_, entry.input).Staged(entry.shape.size())
                            : DataOf<float>(context->input(entry.input));
@@ -156,7 +154,6 @@ class ExpandOp : public LowRankOp {
 
   void Run(tf::OpKernelContext* context) override {
     const Layout layout = LayOut(context);
-    const SessionState state(context);
     const float* const p = Factors(context, 0, layout.p_size);
     const float* const q = Factors(context, 1, layout.q_size);
     const float factor = ScalarInput<float>(context, "factor");
@@ -164,7 +161,7 @@ class ExpandOp : public LowRankOp {
     for (const Layout::Entry& entry : layout.entries) {
       const Factoring& shape = entry.shape;
       const size_t size = shape.size();
-      LockedSlots slots(state);
+      LockedSlots slots(context);
       Expansion expansion = {};
       expansion.p = p + entry.p_at;
       expansion.q = q + entry.q_at;

@@ -107,8 +107,7 @@ class EncodeRowsOp : public RowOp {
 
   void Run(tf::OpKernelContext* context) override {
     const RowBucket bucket = MakeBucket(context);
-    const SessionState state(context);
-    LockedSlots slots(state);
+    LockedSlots slots(context);
     std::vector<RowSource> sources;
     for (int i = 0; i < tensors_; ++i) {
       const tf::Tensor &values = context->input(i), &ids = context->input(tensors_ + 2 + i);
@@ -141,8 +140,7 @@ class DecodeRowsOp : public RowOp {
   using RowOp::RowOp;
 
   void Run(tf::OpKernelContext* context) override {
-    const SessionState state(context);
-    LockedSlots slots(state);
+    LockedSlots slots(context);
     std::vector<RowTarget> targets;
     for (int i = 0; i < tensors_; ++i) {
       targets.push_back({divisor_,

@@ -59,27 +59,21 @@ template <typename Base>
 class Slicing : public Base {
  public:
   explicit Slicing(tf::OpKernelConstruction* context) : Base(context) {
-    const auto first_owners = AttributeOf<std::vector<int>>(context->def(), "first_owners");
-    const int ranks = AttributeOf<int>(context->def(), "ranks");
-    const int rank = AttributeOf<int>(context->def(), "rank");  // Decoding has none.
-    OP_REQUIRES(context, static_cast<int>(first_owners.size()) == this->tensors_ && rank < ranks,
+    OP_REQUIRES(context, static_cast<int>(first_owners_.size()) == this->tensors_ && rank_ < ranks_,
                 tf::errors::InvalidArgument("each tensor needs an owner, and the rank a place"));
-    first_owners_.assign(first_owners.begin(), first_owners.end());
-    ranks_ = static_cast<size_t>(ranks);
-    rank_ = static_cast<size_t>(rank);
   }
 
  protected:
   Slices MakeSlices(tf::OpKernelContext* context) const {
-    return {this->make_codec_,    this->codec_,  this->Params(context),
-            this->Sizes(context), first_owners_, ranks_};
+    const std::vector<size_t> first_owners(first_owners_.begin(), first_owners_.end());
+    return {this->make_codec_,    this->codec_, this->Params(context),
+            this->Sizes(context), first_owners, ranks_};
   }
 
-  size_t ranks_ = 1;
-  size_t rank_ = 0;
-
- private:
-  std::vector<size_t> first_owners_;
+  const std::vector<int> first_owners_ = AttributeOf<std::vector<int>>(this->def(), "first_owners");
+  const size_t ranks_ = static_cast<size_t>(AttributeOf<int>(this->def(), "ranks"));
+  // Decoding has none.
+  const size_t rank_ = static_cast<size_t>(AttributeOf<int>(this->def(), "rank"));
 };
 
 class EncodeSlicesOp : public Slicing<EncodingOp> {
@@ -94,19 +88,16 @@ class EncodeSlicesOp : public Slicing<EncodingOp> {
       throw std::invalid_argument("a payload exceeds the limit of 2 GiB");
     }
     tf::int32* const shares = Output<tf::int32>(context, 1, VectorOf(ranks_));
-    WithSources(context, false, [&](const std::vector<Source>& sources) {
-      OutputPayload(context, room, [&](uint8_t* payloads) {
-        size_t written = 0;
-        for (size_t owner = 0; owner < ranks_; ++owner) {
-          const size_t share =
-              owner == rank_
-                  ? 0
-                  : slices.EncodeFor(owner, sources, IntraOpWorkers(context), payloads + written);
-          shares[owner] = static_cast<tf::int32>(share);
-          written += share;
-        }
-        return written;
-      });
+    OutputPayload(context, false, room, [&](const auto& sources, uint8_t* payloads) {
+      const IntraOpWorkers workers(context);
+      size_t written = 0;
+      for (size_t owner = 0; owner < ranks_; ++owner) {
+        const size_t share =
+            owner == rank_ ? 0 : slices.EncodeFor(owner, sources, workers, payloads + written);
+        shares[owner] = static_cast<tf::int32>(share);
+        written += share;
+      }
+      return written;
     });
   }
 };
@@ -115,10 +106,8 @@ class ReduceSlicesOp : public Slicing<EncodingOp> {
   using Slicing::Slicing;
   void Run(tf::OpKernelContext* context) override {
     const Slices slices = MakeSlices(context);
-    WithSources(context, true, [&](const std::vector<Source>& sources) {
-      OutputPayload(context, slices.max_bytes(rank_), [&](uint8_t* payload) {
-        return slices.Reduce(rank_, sources, Arrived(context), IntraOpWorkers(context), payload);
-      });
+    OutputPayload(context, true, slices.max_bytes(rank_), [&](const auto& sources, uint8_t* to) {
+      return slices.Reduce(rank_, sources, Arrived(context), IntraOpWorkers(context), to);
     });
   }
 };
