@@ -2,8 +2,9 @@
 
 import csv
 import time
+import timeit
 from pathlib import Path
-from typing import Any, Callable, Iterator, List, NamedTuple, Tuple
+from typing import Iterator, List, NamedTuple, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -62,7 +63,7 @@ def share_of_stock(layer: Layer) -> float:
         shares: List[float] = []
         end = time.process_time() + _FEWEST_SECONDS
         while len(shares) < _FEWEST_TURNS or time.process_time() < end:
-            shares.append(_seconds(ours) / _seconds(stock))
+            shares.append(ours.timeit(1) / stock.timeit(1))
     return float(np.median(shares))
 
 
@@ -74,18 +75,12 @@ def _results_of(layer: Layer) -> List[tf.Tensor]:
     return [output, *gradients]
 
 
-def _ready(session: tf.Session, kernels: str, results: List[tf.Tensor]) -> Callable[[], Any]:
+def _ready(session: tf.Session, kernels: str, results: List[tf.Tensor]) -> timeit.Timer:
     """A session chooses the kernels when it first runs a set of ops, so each choice gets a set."""
     use_kernels(kernels)
-    run: Callable[[], Any] = session.make_callable([tf.identity(each).op for each in results])
+    run = session.make_callable([tf.identity(each).op for each in results])
     run()
-    return run
-
-
-def _seconds(run: Callable[[], Any]) -> float:
-    started = time.process_time()
-    run()
-    return time.process_time() - started
+    return timeit.Timer(run, timer=time.process_time)
 
 
 def main() -> None:

@@ -10,19 +10,12 @@ from benchmarks.harness import GRADWIRE, UNET, print_table, spread, train
 from gradwire.cc_ops.kernel_choice import describe_kernels
 
 _TURNS = 3
+_NO_PICTURES = ("--set", "inversion_images=0", "report_samples=0")
 # About four seconds of steps, and as little as possible to evaluate after them.
 _JOBS = {
     "unet": (*UNET, "--steps", "80"),
     "allcnn": ("--model", "allcnn", "--steps", "80"),
-    "flow": (
-        "--model",
-        "flow",
-        "--steps",
-        "150",
-        "--set",
-        "inversion_images=0",
-        "report_samples=0",
-    ),
+    "flow": ("--model", "flow", "--steps", "150", *_NO_PICTURES),
 }
 
 

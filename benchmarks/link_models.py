@@ -1,6 +1,6 @@
 """The models of the link benchmark, on generated input: a new batch each step, on each rank."""
 
-from typing import Any, Callable, Dict, NamedTuple
+from typing import Any, Callable, Dict, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -13,11 +13,9 @@ from gradwire.models.segmentation_losses import LOSSES
 
 _USERS, _ITEMS = 6040, 3706  # As in MovieLens 1M.
 
-
-class TimedModel(NamedTuple):
-    loss: tf.Tensor
-    optimizer: tf.train.Optimizer
-    feed: Callable[[np.random.RandomState], Dict[tf.Tensor, Any]]
+Feed = Callable[[np.random.RandomState], Dict[tf.Tensor, Any]]
+TimedModel = Tuple[tf.Tensor, tf.train.Optimizer, Feed]
+"""Its loss, its optimizer, and what draws a batch."""
 
 
 def dense_layers() -> TimedModel:
@@ -26,9 +24,7 @@ def dense_layers() -> TimedModel:
     for _ in range(4):
         features = tf.layers.dense(features, 1024, tf.nn.relu)
     loss = tf.reduce_mean((features - tf.abs(inputs)) ** 2)
-    return TimedModel(
-        loss, tf.train.AdamOptimizer(1e-4), lambda random: {inputs: random.randn(32, 1024)}
-    )
+    return loss, tf.train.AdamOptimizer(1e-4), lambda random: {inputs: random.randn(32, 1024)}
 
 
 def unet() -> TimedModel:
@@ -38,7 +34,7 @@ def unet() -> TimedModel:
     _, logits = UNet_v1().build_model(images)
     loss = LOSSES["adaptive_loss"](logits, tf.cast(images > 0.9, tf.float32))
     optimizer = tf.train.RMSPropOptimizer(1e-4, 0.9, 0.8, centered=True)
-    return TimedModel(loss, optimizer, lambda random: {images: random.uniform(-1, 1, shape)})
+    return loss, optimizer, lambda random: {images: random.uniform(-1, 1, shape)}
 
 
 def ncf() -> TimedModel:
@@ -54,7 +50,7 @@ def ncf() -> TimedModel:
     def feed(random: np.random.RandomState) -> Dict[tf.Tensor, Any]:
         return {users: random.randint(_USERS, size=4096), items: random.randint(_ITEMS, size=4096)}
 
-    return TimedModel(loss, tf.train.AdamOptimizer(0.002), feed)
+    return loss, tf.train.AdamOptimizer(0.002), feed
 
 
 MODELS = {"dense": dense_layers, "unet": unet, "ncf": ncf}
