@@ -1,7 +1,8 @@
 """The hosts that a scheduler has given to this job: Slurm, PBS, LSF or Kubeflow's MPI operator."""
 
 import os
-from typing import List, Mapping, NamedTuple, Optional, Tuple
+from collections import Counter
+from typing import Mapping, NamedTuple, Optional, Tuple
 
 from gradwire.errors import UsageError
 from gradwire.launcher.hosts import Host, expand_ranges, read_host_file
@@ -30,11 +31,9 @@ class Allocation(NamedTuple):
             for at, host in enumerate(self.hosts)
             for turn in range(host.slots + ranks // len(self.hosts) + 1)
         )
-        dealt: List[int] = [0] * len(self.hosts)
-        for _, _, at in turns[:ranks]:
-            dealt[at] += 1
+        dealt = Counter(at for _, _, at in turns[:ranks])
         # A host without a rank stays, for a job that grows.
-        return tuple(Host(host.name, max(1, count)) for host, count in zip(self.hosts, dealt))
+        return tuple(Host(host.name, max(1, dealt[at])) for at, host in enumerate(self.hosts))
 
 
 def find_allocation(environ: Mapping[str, str] = os.environ) -> Optional[Allocation]:

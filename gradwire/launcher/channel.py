@@ -52,10 +52,8 @@ class Channel:
 
     def send(self, **message: Any) -> None:
         """Sends a message. If the other end has gone, the next `receive` says so."""
-        try:
+        with contextlib.suppress(OSError):
             self._connection.sendall(json.dumps(message).encode() + b"\n")
-        except OSError:
-            return
 
     def receive(self) -> Optional[List[Message]]:
         """Reads once. Returns the messages now whole, or None if the other end has gone."""

@@ -20,19 +20,11 @@ LOST = Failure("ended by mpirun or from outside the job", 1, is_echo=True)
 
 class Verdict:
     def __init__(self) -> None:
-        self._causes: List[Tuple[int, Failure]] = []
-        self._echoes: List[Tuple[int, Failure]] = []
+        self.causes: List[Tuple[int, Failure]] = []
+        self.echoes: List[Tuple[int, Failure]] = []
+        """Of ranks that have failed only because of another, whose own report may yet come."""
         self._finished: List[int] = []
         self._failed: Set[int] = set()
-
-    @property
-    def has_cause(self) -> bool:
-        return bool(self._causes)
-
-    @property
-    def has_echo(self) -> bool:
-        """Whether a rank has failed only because of another, whose own report may yet come."""
-        return bool(self._echoes)
 
     def record(self, rank: int, message: Message) -> None:
         if message["kind"] == "failed":
@@ -49,11 +41,11 @@ class Verdict:
 
     def first_cause(self) -> Optional[Tuple[int, Failure]]:
         """The rank to blame and its failure, or None if no rank has failed."""
-        if self._causes:
-            return self._causes[0]
-        if not self._echoes:
+        if self.causes:
+            return self.causes[0]
+        if not self.echoes:
             return None
-        waiting = self._echoes[0][0]
+        waiting = self.echoes[0][0]
         for rank in self._finished:
             if rank not in self._failed:
                 cause = (
@@ -61,12 +53,12 @@ class Verdict:
                     "Every rank must call init and run the same collectives."
                 )
                 return rank, Failure(cause, 1)
-        return self._echoes[0]
+        return self.echoes[0]
 
     def fail(self, rank: int, failure: Failure) -> None:
         if rank not in self._failed:
             self._failed.add(rank)
-            (self._echoes if failure.is_echo else self._causes).append((rank, failure))
+            (self.echoes if failure.is_echo else self.causes).append((rank, failure))
 
 
 def _failure_from_exit(return_code: int) -> Failure:

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import List, NamedTuple, Optional
+from typing import List, Optional
 
 from gradwire.errors import GradwireError, SetupError
 from gradwire.launcher.network import addresses_on
@@ -20,23 +20,6 @@ INSTALL = "--install"
 _PACKAGE = Path(__file__).absolute().parents[1]
 
 
-class HostNeeds(NamedTuple):
-    """What the launcher's host has, and the others need."""
-
-    source_digest: str
-    working_folder: str
-    script: Optional[str]
-    interface: Optional[str]
-
-
-class Packages(NamedTuple):
-    """What `--requirements` has installed on the launcher's host."""
-
-    file: str
-    folder: str
-    distributions: List[str]
-
-
 def source_digest() -> str:
     """Ranks that run different code can hang or disagree, even under one version number."""
     digest = hashlib.sha256()
@@ -48,45 +31,44 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
-def _inspect(wants: HostNeeds) -> None:
-    if source_digest() != wants.source_digest:
+def _inspect(digest: str, folder: str, script: Optional[str], interface: Optional[str]) -> None:
+    """Takes what the launcher's host has, and the others need."""
+    if source_digest() != digest:
         raise SetupError(f"Its {_PACKAGE} differs from this host's. Copy this one there.")
     check_stack()
-    addresses_on(wants.interface)
-    if wants.script and not os.path.exists(wants.script):
-        raise SetupError(f"It lacks {wants.script}. Copy the script there, to the same path.")
+    addresses_on(interface)
+    if script and not os.path.exists(script):
+        raise SetupError(f"It lacks {script}. Copy the script there, to the same path.")
     try:
         # mpirun would fall back on the home folder, and relative paths would lead elsewhere.
-        os.makedirs(wants.working_folder, exist_ok=True)
+        os.makedirs(folder, exist_ok=True)
     except OSError as error:
-        raise SetupError(
-            f"It lacks the working folder, {wants.working_folder}: {error.strerror}."
-        ) from None
+        raise SetupError(f"It lacks the working folder, {folder}: {error.strerror}.") from None
 
 
-def _install(packages: Packages) -> None:
-    if not os.path.exists(packages.file):
-        raise SetupError(f"It lacks {packages.file}. Copy the file there, to the same path.")
-    stack, wanted, folder = own_stack(), Requirements(packages.file), Path(packages.folder)
-    if wanted.folder(stack) not in folder.parents:
+def _install(file: str, folder: str, distributions: List[str]) -> None:
+    """Takes what `--requirements` has installed on the launcher's host, and where."""
+    if not os.path.exists(file):
+        raise SetupError(f"It lacks {file}. Copy the file there, to the same path.")
+    stack, wanted = own_stack(), Requirements(file)
+    if wanted.folder(stack) not in Path(folder).parents:
         raise SetupError(
-            f"Its {packages.file}, a file named there, or the packages of its stack differ from "
-            "this host's."
+            f"Its {file}, a file named there, or the packages of its stack differ from this host's."
         )
-    differing = set(distributions_in(wanted.install(stack))) ^ set(packages.distributions)
+    differing = set(distributions_in(wanted.install(stack))) ^ set(distributions)
     if differing:
         raise SetupError(
             f"Its pip has chosen other versions than this host's: {', '.join(sorted(differing))}. "
-            f"Pin them in {packages.file}."
+            f"Pin them in {file}."
         )
 
 
 if __name__ == "__main__":
     try:
         if sys.argv[1] == INSTALL:
-            _install(Packages(*json.loads(sys.argv[2])))
+            _install(*json.loads(sys.argv[2]))
         else:
-            _inspect(HostNeeds(*json.loads(sys.argv[1])))
+            _inspect(*json.loads(sys.argv[1]))
     except GradwireError as fault:
         print(ANSWER + " ".join(str(fault).splitlines()))
         sys.exit(fault.exit_code)

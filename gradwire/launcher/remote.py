@@ -1,7 +1,6 @@
 """Adapts a launch to several hosts, and checks each of them before mpirun goes there."""
 
 import contextlib
-import functools
 import json
 import os
 import re
@@ -122,10 +121,12 @@ def forwarded(environ: Mapping[str, str]) -> Dict[str, str]:
 
 
 def prepare_hosts(
-    hosts: Sequence[Host], launch: Launch, stack: Stack, wants: inspection.HostNeeds
+    hosts: Sequence[Host], launch: Launch, stack: Stack, file: Optional[str], network: Optional[str]
 ) -> None:
-    """Raises SetupError unless each host can run the job. Builds the ops where they are missing."""
-    running = functools.partial(_running, launch, stack)
+    """Raises SetupError unless each host can run the job. Builds the ops where they are missing.
+
+    `file` is the user's script, and `network` is what --interface names.
+    """
     setup = "gradwire setup --gpu" if is_gpu_chosen() else "gradwire setup"
     set_up = f"Run `GRADWIRE_HOME={launch.environ['GRADWIRE_HOME']} {setup}` there."
     for_stack = set_up if stack.is_private else "Install the same stack there, at the same path."
@@ -139,9 +140,10 @@ def prepare_hosts(
         f"{{ echo {shlex.quote(f'{inspection.ANSWER}It lacks {path}. {remedy}')}; exit 1; }}; "
         for path, remedy in needs.items()
     )
-    script += running("-m", inspection.__name__, json.dumps(wants))
+    wants = [inspection.source_digest(), os.getcwd(), file, network]
+    script += _running(launch, stack, "-m", inspection.__name__, json.dumps(wants))
     _require_of_each(hosts, script, launch.environ, _ANSWER_SECONDS)
-    build = running("-m", "gradwire.cc_ops.build")
+    build = _running(launch, stack, "-m", "gradwire.cc_ops.build")
     for host, code, said in _on_each(hosts, build, launch.environ, None):
         if code != 0:
             raise SetupError(f"{said}The ops could not be built on host {host.address}. {set_up}")
@@ -153,7 +155,7 @@ def install_packages(
     """Has each host install what `stack` has from `requirements`, or raises SetupError."""
     assert stack.packages is not None
     file = os.path.abspath(user_path(requirements))
-    packages = inspection.Packages(file, str(stack.packages), distributions_in(stack.packages))
+    packages = [file, str(stack.packages), distributions_in(stack.packages)]
     program = ("-m", inspection.__name__, inspection.INSTALL, json.dumps(packages))
     script = f"cd {shlex.quote(os.getcwd())} && {_running(launch, stack, *program)}"
     _require_of_each(hosts, script, launch.environ, None)

@@ -14,7 +14,6 @@ from gradwire.errors import GradwireError, SetupError, UsageError
 from gradwire.launcher import remote
 from gradwire.launcher.allocation import find_allocation
 from gradwire.launcher.hosts import Host
-from gradwire.launcher.inspection import HostNeeds, source_digest
 from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.namespaces import MOST_HOSTS, linked_hosts
 from gradwire.launcher.network import addresses_on, is_this_host
@@ -22,7 +21,7 @@ from gradwire.launcher.options import JobOptions
 from gradwire.launcher.output import Output
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
 from gradwire.launcher.stopping import Interruption
-from gradwire.launcher.supervisor import supervise
+from gradwire.launcher.supervisor import Supervisor
 from gradwire.runtime import slurm
 from gradwire.runtime.environment import apply_defaults
 from gradwire.runtime.leaving import INIT_CHECKPOINT, MOST_RANKS
@@ -92,7 +91,8 @@ def run_to_the_end(launch: Launch, ranks: int, options: JobOptions) -> int:
     restarts = 0
     with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], interruption.note):
         while True:
-            outcome = supervise(launch.setting(variables), ranks, options, output, interruption)
+            job = Supervisor(launch.setting(variables), ranks, options, output, interruption)
+            outcome = job.run()
             if outcome.resize and not interruption.number:
                 ranks, variables[INIT_CHECKPOINT] = outcome.resize
             elif outcome.may_restart and restarts < options.max_restarts:
@@ -202,8 +202,7 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
         return _on_loopback(launch, stack)
     launch = remote.spread(launch, stack, hosts, options.interface, _starter(others))
     script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
-    wants = HostNeeds(source_digest(), os.getcwd(), script, options.interface)
-    remote.prepare_hosts(others, launch, stack, wants)
+    remote.prepare_hosts(others, launch, stack, script, options.interface)
     if options.requirements is not None:
         remote.install_packages(others, launch, stack, options.requirements)
     return launch

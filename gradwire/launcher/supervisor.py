@@ -1,5 +1,6 @@
 """Starts a job once, listens to the agents, and ends the whole job when one rank fails."""
 
+import dataclasses
 import selectors
 import signal
 import tempfile
@@ -36,41 +37,20 @@ class ExitReport(NamedTuple):
     resize: Optional[Tuple[int, str]] = None
 
 
-def supervise(
-    launch: Launch, ranks: int, options: JobOptions, output: Output, interruption: Interruption
-) -> ExitReport:
-    """Runs mpirun, which starts agents, and has each of them run the command."""
-    job = _Supervisor(launch, ranks, options, output, interruption)
-    with tempfile.TemporaryFile() as mpirun_log:
-        mpirun = Mpirun(launch, ranks, job.invitation, mpirun_log)
-        try:
-            job.watch(mpirun)
-            early_log = mpirun.read_log()
-        finally:
-            job.hang_up()
-            mpirun.reap(patient=job.is_complete)
-        return job.conclude(mpirun, early_log)
-
-
-class _Supervisor:
+@dataclasses.dataclass
+class Supervisor:
     """A job runs, may then be saving after SIGTERM, and may then be ending by force."""
 
-    def __init__(
-        self,
-        launch: Launch,
-        ranks: int,
-        options: JobOptions,
-        output: Output,
-        interruption: Interruption,
-    ) -> None:
-        self._launch = launch
-        self._size = ranks
-        self._options = options
-        self._output = output
-        self._interruption = interruption
+    _launch: Launch
+    _size: int
+    _options: JobOptions
+    _output: Output
+    _interruption: Interruption
+
+    def __post_init__(self) -> None:
+        launch = self._launch
         self._selector = selectors.DefaultSelector()
         self._listener = Listener(self._selector, launch.addresses)
-        self.invitation = self._listener.invitation
         self._agents: Dict[Channel, int] = {}
         self._has_started = False
         self._joined: Set[int] = set()
@@ -80,7 +60,7 @@ class _Supervisor:
         self._verdict = Verdict()
         self._departure = Departure()
         self._freezes = FreezeWatch(
-            ranks, launch.freeze_seconds, launch.idle_seconds, launch.stall_check
+            self._size, launch.freeze_seconds, launch.idle_seconds, launch.stall_check
         )
         self._is_interrupted = False
         self._echo_deadline: Optional[float] = None
@@ -88,11 +68,23 @@ class _Supervisor:
         self._stop_deadline: Optional[float] = None
         self._notice_time: Optional[float] = None
 
+    def run(self) -> ExitReport:
+        """Runs mpirun, which starts agents, and has each of them run the command."""
+        with tempfile.TemporaryFile() as mpirun_log:
+            mpirun = Mpirun(self._launch, self._size, self._listener.invitation, mpirun_log)
+            try:
+                self._watch(mpirun)
+                early_log = mpirun.read_log()
+            finally:
+                self._hang_up()
+                mpirun.reap(patient=self.is_complete)
+            return self._conclude(mpirun, early_log)
+
     @property
     def is_complete(self) -> bool:
         return len(self._ended) == self._size
 
-    def watch(self, mpirun: Mpirun) -> None:
+    def _watch(self, mpirun: Mpirun) -> None:
         """Returns when all ranks have ended, or will not end unless they are killed."""
         while not self.is_complete:
             mpirun_has_gone = mpirun.has_gone
@@ -120,13 +112,13 @@ class _Supervisor:
             if mpirun_has_gone and not events and not self._agents:
                 return
 
-    def hang_up(self) -> None:
+    def _hang_up(self) -> None:
         for channel in list(self._agents):
             self._close(channel)
         self._listener.close()
         self._selector.close()
 
-    def conclude(self, mpirun: Mpirun, early_log: str) -> ExitReport:
+    def _conclude(self, mpirun: Mpirun, early_log: str) -> ExitReport:
         """`early_log` lacks mpirun's complaints about the way in which we have ended the job."""
         self._output.flush(everything=True)
         blamed, step = self._verdict.first_cause(), self._departure.saved_step
@@ -258,7 +250,7 @@ class _Supervisor:
             self._release_ended_ranks()
 
     def _must_stop(self, mpirun_has_gone: bool) -> bool:
-        if self._verdict.has_cause or self._interruption.is_urgent:
+        if self._verdict.causes or self._interruption.is_urgent:
             return True
         if self._save_deadline is None:
             if self._is_interrupted or self._output.is_broken:
@@ -267,7 +259,7 @@ class _Supervisor:
             return True
         if mpirun_has_gone:
             return True
-        if self._verdict.has_echo and self._echo_deadline is None:
+        if self._verdict.echoes and self._echo_deadline is None:
             self._echo_deadline = time.monotonic() + _ECHO_SECONDS
         return self._echo_deadline is not None and time.monotonic() > self._echo_deadline
 
@@ -292,7 +284,7 @@ class _Supervisor:
         mpirun ends a job in which a rank left without starting or finishing MPI, but only if
         another rank has started MPI by then. Told sooner, it lets the others wait for ever.
         """
-        if self._joined - self._ended and not self._verdict.has_echo:
+        if self._joined - self._ended and not self._verdict.echoes:
             for channel, rank in list(self._agents.items()):
                 if rank in self._ended:
                     self._close(channel)
