@@ -65,6 +65,8 @@ class Installation:
         self._steps = steps
         self._progress = folder / "progress"
         self._log = folder / "setup.log"
+        # Temporary files go where room has been checked, and where the next run can clear them.
+        self._temporary = folder / "tmp"
 
     def is_complete(self) -> bool:
         """Reads one file and writes nothing."""
@@ -118,23 +120,27 @@ class Installation:
                 f"The set-up needs {step.needs_bytes / 1e9:.1f} GB more in {self._folder}, and the "
                 f"disk has {free / 1e9:.1f} GB. Free some, or set GRADWIRE_HOME to a larger disk."
             )
-        # Temporary files go where room has been checked, and where the next run can clear them.
-        temporary = self._folder / "tmp"
-        shutil.rmtree(temporary, ignore_errors=True)
-        temporary.mkdir(exist_ok=True)
-        environ = {**step.environ, "TMPDIR": str(temporary)}
+        shutil.rmtree(self._temporary, ignore_errors=True)
+        self._temporary.mkdir(exist_ok=True)
         _say(label)
         started = time.monotonic()
         batches = [step.commands] if step.side_by_side else [[one] for one in step.commands]
-        with self._log.open("ab", buffering=0) as log:
-            for batch in batches:
-                for command in batch:
-                    log.write(os.fsencode("\n$ " + " ".join(map(shlex.quote, command)) + "\n"))
-                offset = log.tell()
-                code = _run_at_once(batch, environ, step.working_folder or temporary, log, started)
-                if code != 0:
-                    raise SetupError(self._explain(step, code, offset))
-        shutil.rmtree(temporary, ignore_errors=True)
+        for batch in batches:
+            self._run_batch(batch, step, started)
+        shutil.rmtree(self._temporary, ignore_errors=True)
+
+    def _run_batch(self, batch: Sequence[Sequence[str]], step: InstallStage, since: float) -> None:
+        """Runs the commands at once, and explains the first of them that has failed."""
+        environ = {**step.environ, "TMPDIR": str(self._temporary)}
+        folder = step.working_folder or self._temporary
+        with self._log.open("ab", buffering=0) as log, contextlib.ExitStack() as cleanup:
+            for command in batch:
+                log.write(os.fsencode("\n$ " + " ".join(map(shlex.quote, command)) + "\n"))
+            offset = log.tell()
+            running = [cleanup.enter_context(_process(one, environ, folder, log)) for one in batch]
+            code = next(filter(None, (_wait_showing_time(one, since) for one in running)), 0)
+        if code != 0:
+            raise SetupError(self._explain(step, code, offset))
 
     def _explain(self, step: InstallStage, code: int, offset: int) -> str:
         output = self._log.read_bytes()[offset:].decode(errors="replace")
@@ -151,20 +157,6 @@ class Installation:
             f'The set-up failed at "{step.title}": {cause}\n'
             f"The log is {self._log}. Run the same command again to go on from this step."
         )
-
-
-def _run_at_once(
-    commands: Sequence[Sequence[str]],
-    environ: Mapping[str, str],
-    folder: Path,
-    log: BinaryIO,
-    started: float,
-) -> int:
-    """The exit code of the first command that has failed, or 0."""
-    with contextlib.ExitStack() as running:
-        processes = [running.enter_context(_process(one, environ, folder, log)) for one in commands]
-        code = next(filter(None, (_wait_showing_time(one, started) for one in processes)), 0)
-    return code
 
 
 @contextlib.contextmanager

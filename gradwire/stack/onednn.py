@@ -10,12 +10,13 @@ from gradwire.errors import SetupError
 from gradwire.stack.installation import Installation
 from gradwire.stack.private import conda_step, is_in_private_stack, private_folder
 
+_FOLDER = "onednn"  # Within the stack's prefix.
 _OLDEST_GLIBC = (2, 28)
 
 
 def ensure_onednn(tries_again: bool = False) -> None:
     """Installs it into the private stack. A failure is remembered, since it may take a while."""
-    folder = _folder(private_folder() / "env")
+    folder = private_folder() / "env" / _FOLDER
     if _glibc_fault() or ((folder / "failed").exists() and not tries_again):
         return
     installation = _installation(folder)
@@ -36,7 +37,7 @@ def ensure_onednn(tries_again: bool = False) -> None:
 
 def onednn_prefix() -> Optional[Path]:
     """Holds `include` and `lib`. None if the running Python's stack has no oneDNN."""
-    folder = _folder(Path(os.path.realpath(sys.base_prefix)))
+    folder = Path(os.path.realpath(sys.base_prefix)) / _FOLDER
     is_installed = _installation(folder).is_complete() and _has_library(folder)
     return folder / "env" if is_installed and _glibc_fault() is None else None
 
@@ -45,10 +46,6 @@ def why_no_onednn() -> str:
     if not is_in_private_stack(Path(sys.base_prefix)):
         return "oneDNN comes only with the private stack"
     return _glibc_fault() or "oneDNN is not installed; `gradwire setup` adds it"
-
-
-def _folder(stack_prefix: Path) -> Path:
-    return stack_prefix / "onednn"
 
 
 def _has_library(folder: Path) -> bool:

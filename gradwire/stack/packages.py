@@ -10,13 +10,13 @@ import os
 import re
 import site
 from pathlib import Path
-from typing import Dict, List
+from typing import List
 
 from gradwire.errors import UsageError
 from gradwire.files import gradwire_home, user_path
 from gradwire.stack.installation import Installation, InstallStage
 from gradwire.stack.interpreter import Stack
-from gradwire.stack.private import is_in_private_stack, with_compilers
+from gradwire.stack.private import is_in_private_stack, pip_environment, with_compilers
 from gradwire.stack.requirements_file import digest_of
 from gradwire.text import text_if_any
 
@@ -78,7 +78,7 @@ class Requirements:
         return InstallStage(
             f"pip install -r {self._file}",
             commands,
-            _pip_environment(stack),
+            pip_environment(stack.environment(), _MISLEADING),
             clears=[prefix],
             working_folder=Path.cwd(),
             on_failure=functools.partial(_refuse_other_versions, self._file, pins),
@@ -96,15 +96,6 @@ def _site_folders(stack: Stack) -> List[Path]:
     # Any other stack is the running Python.
     users = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     return [Path(folder) for folder in [*users, *site.getsitepackages()]]
-
-
-def _pip_environment(stack: Stack) -> Dict[str, str]:
-    environ = stack.environment()
-    environ = {name: value for name, value in environ.items() if not _MISLEADING.fullmatch(name)}
-    environ.update(PIP_USER="0", PIP_DISABLE_PIP_VERSION_CHECK="1", PIP_NO_INPUT="1")
-    if "SSL_CERT_FILE" in environ:
-        environ.setdefault("PIP_CERT", environ["SSL_CERT_FILE"])
-    return environ
 
 
 def _refuse_other_versions(file: Path, pins: Path, output: str) -> None:

@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Dict, List, Optional, Sequence
+from typing import Dict, List, Mapping, Optional, Pattern, Sequence
 
 from gradwire.errors import SetupError
 from gradwire.files import gradwire_home, write_text
@@ -235,11 +235,15 @@ def conda_step(
     )
 
 
+def pip_environment(environ: Mapping[str, str], misleading: Pattern[str]) -> Dict[str, str]:
+    """A copy without the `misleading` variables, in which pip asks nothing."""
+    kept = {name: value for name, value in environ.items() if not misleading.fullmatch(name)}
+    if "SSL_CERT_FILE" in kept:
+        kept.setdefault("PIP_CERT", kept["SSL_CERT_FILE"])
+    return dict(kept, PIP_USER="0", PIP_DISABLE_PIP_VERSION_CHECK="1", PIP_NO_INPUT="1")
+
+
 def _build_environment() -> Dict[str, str]:
-    environ = {name: value for name, value in os.environ.items() if not _MISLEADING.fullmatch(name)}
+    environ = pip_environment(os.environ, _MISLEADING)
     # Set, not just removed, so that they overrule pip's configuration files too.
-    environ.update(PIP_USER="0", PIP_REQUIRE_VIRTUALENV="0", PIP_REQUIRE_HASHES="0")
-    environ.update(PIP_DISABLE_PIP_VERSION_CHECK="1", PIP_NO_INPUT="1", PIP_PROGRESS_BAR="off")
-    if "SSL_CERT_FILE" in environ:
-        environ.setdefault("PIP_CERT", environ["SSL_CERT_FILE"])
-    return environ
+    return dict(environ, PIP_REQUIRE_VIRTUALENV="0", PIP_REQUIRE_HASHES="0", PIP_PROGRESS_BAR="off")
