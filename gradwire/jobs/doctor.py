@@ -1,11 +1,14 @@
-"""What `doctor` runs on every rank: tries the stack out, and has rank 0 describe it."""
+"""What `doctor` runs on every rank: tries the stack and the links out, and rank 0 reports."""
 
 import importlib
 import os
 import platform
+import socket
+import statistics
 import sys
+import time
 from pathlib import Path
-from typing import Any, Dict
+from typing import Any, Dict, List, Mapping, Tuple
 
 import horovod.tensorflow as hvd
 import tensorflow as tf
@@ -15,12 +18,16 @@ from gradwire import __version__, cc_ops
 from gradwire.cc_ops.build import ensure_built
 from gradwire.cc_ops.kernel_choice import describe_kernels
 from gradwire.errors import SetupError
-from gradwire.jobs.host_checks import describe_hosts, describe_transport
 from gradwire.runtime import check_stack, gpu_for_rank, open_mpi, slurm, threads_per_rank
 from gradwire.runtime.gpus import visible_gpus
 from gradwire.stack.private import is_in_private_stack
 
 _SAME_EVERYWHERE = ("gradwire", "Python", "TensorFlow", "Horovod", "MPI", "NumPy")
+
+_ROUND_TRIPS = 30
+_FIRST_BYTES = 1 << 16
+_MOST_BYTES = 1 << 26
+_LONG_ENOUGH_SECONDS = 0.25
 
 
 def main() -> None:
@@ -33,7 +40,7 @@ def main() -> None:
     if hvd.mpi_enabled() and hvd.mpi_threads_supported():
         own = f"{threads_per_rank()} thread(s) a rank, {cc_ops.instruction_set()} ops"
         own += f", {facts['kernels']}"
-        rows += describe_hosts(_mpi(), {name: facts[name] for name in _SAME_EVERYWHERE}, own)
+        rows += _describe_hosts({name: facts[name] for name in _SAME_EVERYWHERE}, own)
         _mpi().COMM_WORLD.Barrier()  # A rank that left would shut Horovod, and so MPI, down.
     if hvd.rank() == 0:
         for name, value in rows:
@@ -66,13 +73,14 @@ def _facts() -> Dict[str, str]:
     controllers = {"MPI": hvd.mpi_built(), "Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built()}
     built_with = ", ".join(name for name, built in controllers.items() if built)
     build = "CUDA" if tf.test.is_built_with_cuda() else "CPU"
+    vendor, release = _mpi().get_vendor()
     return {
         "gradwire": __version__,
         "stack": f"{'private' if is_private else 'your own'}, {sys.prefix}",
         "Python": platform.python_version(),
         "TensorFlow": f"{tf.version.VERSION}, {build} build",
         "Horovod": f"{_version('horovod')}, with {built_with}",
-        "MPI": f"{_mpi_version()}, mpi4py {_version('mpi4py')}",
+        "MPI": f"{vendor} {'.'.join(map(str, release))}, mpi4py {_version('mpi4py')}",
         "transport": describe_transport(
             open_mpi.transports_in_use(),
             open_mpi.infiniband_devices(),
@@ -116,9 +124,83 @@ def _mpi() -> Any:
     return importlib.import_module("mpi4py.MPI")
 
 
-def _mpi_version() -> str:
-    name, version = _mpi().get_vendor()
-    return f"{name} {'.'.join(map(str, version))}"
+def _describe_hosts(versions: Mapping[str, str], own: str) -> List[Tuple[str, str]]:
+    """Called on all ranks. Gives rank 0 the rows to print, which are none for a single host.
+
+    Args:
+        versions: what must be the same on all hosts.
+        own: what may differ, in words.
+    """
+    mpi = _mpi()
+    world = mpi.COMM_WORLD
+    local = world.Split_type(mpi.COMM_TYPE_SHARED)
+    leaders = world.Split(0 if local.rank == 0 else mpi.UNDEFINED, world.rank)
+    if local.rank != 0 or leaders.size == 1:
+        return []
+    hosts = leaders.allgather((socket.gethostname(), local.size, own, versions))
+    require_agreement([(name, theirs) for name, _, _, theirs in hosts])
+    rows = [("host", f"{name}: {ranks} rank(s), {rest}") for name, ranks, rest, _ in hosts]
+    for other in range(1, leaders.size):
+        if leaders.rank in (0, other):
+            rows.append(("link", f"{hosts[0][0]} to {hosts[other][0]}: {_link(leaders, other)}"))
+    return [*rows, ("versions", f"agree on {len(hosts)} hosts")]
+
+
+def describe_transport(in_use: List[str], infiniband: List[str], has_hosts: bool) -> str:
+    """Takes what `open_mpi` has found, and whether the job has several hosts."""
+    if not in_use:
+        return "not known for this MPI"
+    if not (has_hosts and infiniband and set(in_use) <= {"TCP", "shared memory"}):
+        return " and ".join(in_use)
+    return (
+        f"{' and '.join(in_use)}. Warning: InfiniBand ({', '.join(infiniband)}) is up, but MPI "
+        "does not use it directly. Leave --interface out, and set OMPI_MCA_pml=ucx to see why."
+    )
+
+
+def require_agreement(hosts: List[Tuple[str, Dict[str, str]]]) -> None:
+    (first, expected), *others = hosts
+    differences = [
+        f"{part} is {expected[part]} on {first} but {versions[part]} on {name}"
+        for name, versions in others
+        for part in expected
+        if versions[part] != expected[part]
+    ]
+    if differences:
+        raise SetupError(f"The hosts' stacks differ: {'; '.join(differences)}.")
+
+
+def _link(leaders: Any, other: int) -> str:
+    trip = statistics.median(_send(leaders, 0, other, 1) for _ in range(_ROUND_TRIPS))
+    out, back = _megabits(leaders, 0, other), _megabits(leaders, other, 0)
+    return f"round trip {trip * 1e3:.2f} ms, {out:.1f} Mb/s out, {back:.1f} Mb/s back"
+
+
+def _megabits(leaders: Any, source: int, target: int) -> float:
+    """Doubles the message until it takes long enough, so that a slow link is not kept busy."""
+    size = _FIRST_BYTES
+    while True:
+        seconds = _send(leaders, source, target, size)
+        if seconds >= _LONG_ENOUGH_SECONDS or size >= _MOST_BYTES:
+            return size * 8 / seconds / 1e6
+        size *= 2
+
+
+def _send(leaders: Any, source: int, target: int, size: int) -> float:
+    """The seconds until the source has its receipt. Both ends get the same figure."""
+    message, receipt = bytearray(size), bytearray(1)
+    if leaders.rank == target:
+        leaders.Send(receipt, source)
+        leaders.Recv(message, source)
+        leaders.Send(receipt, source)
+        return float(leaders.recv(source=source))
+    leaders.Recv(receipt, target)  # The target is ready.
+    started = time.perf_counter()
+    leaders.Send(message, target)
+    leaders.Recv(receipt, target)
+    seconds = time.perf_counter() - started
+    leaders.send(seconds, target)
+    return seconds
 
 
 if __name__ == "__main__":

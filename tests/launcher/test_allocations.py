@@ -8,7 +8,7 @@ import pytest
 
 from gradwire.errors import UsageError
 from gradwire.files import gradwire_home
-from gradwire.jobs.host_checks import describe_transport
+from gradwire.jobs.doctor import describe_transport
 from gradwire.launcher.allocation import find_allocation
 from gradwire.launcher.namespaces import NamespacesUnavailableError, linked_hosts
 from gradwire.runtime import open_mpi

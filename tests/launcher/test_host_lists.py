@@ -3,7 +3,7 @@
 import pytest
 
 from gradwire.errors import SetupError, UsageError
-from gradwire.jobs.host_checks import require_agreement
+from gradwire.jobs.doctor import require_agreement
 from gradwire.launcher import JobOptions, read_hosts
 
 EXPECTED = (("a", 2), ("b.example", 1))
