@@ -35,14 +35,12 @@ def install() -> None:
         ),
     }
     for theirs, ours, special in (
-        (stock.tensorflow, tensorflow, "DistributedGradientTape"),
-        (stock.keras, keras, "load_model"),
+        (stock.tensorflow, tensorflow, ["DistributedGradientTape", "grouped_allreduce"]),
+        (stock.keras, keras, ["load_model"]),
     ):
-        for name in ("DistributedOptimizer", "allreduce", special):
+        for name in ("DistributedOptimizer", "allreduce", *special):
             original = getattr(theirs, name)
             replacements[id(original)] = _with_grace(original, getattr(ours, name))
-    grouped = stock.tensorflow.grouped_allreduce
-    replacements[id(grouped)] = _with_grace(grouped, tensorflow.grouped_allreduce)
     compat.rebind(replacements)
     if stock.tensorflow.is_initialized():
         prepare_rank()  # Too late for MPI's settings, but not for the rest.

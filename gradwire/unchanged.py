@@ -16,7 +16,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import HOST
 from gradwire.optimizers.rules import updates
 from gradwire.report.numbers import format_bytes
-from gradwire.runtime.placement import find_placement
+from gradwire.runtime.placement import ALONE, find_placement
 from gradwire.runtime.program import run_as_main
 from gradwire.user_code import Reference, is_reference
 
@@ -70,8 +70,7 @@ def with_kernels() -> None:
     """Takes the kernels, the precision, and then what would follow `python`."""
     kernels, precision, *program = sys.argv[1:]
     kernel_choice.use_kernels(kernels, precision)
-    placement = find_placement()
-    if placement is None or placement.local_rank == 0:  # Hosts may differ.
+    if (find_placement() or ALONE).local_rank == 0:  # Hosts may differ.
         for caveat in kernel_choice.caveats(kernels, precision):
             print(f"gradwire: {caveat}", file=sys.stderr)
     run_as_main(program)
@@ -98,6 +97,5 @@ def main() -> None:
     except SystemExit as leaving:
         if leaving.code not in (None, 0):
             raise
-    placement = find_placement()
-    if placement is None or placement.rank == 0:
+    if (find_placement() or ALONE).rank == 0:
         print(f"gradwire: {tally.describe()}", file=sys.stderr)

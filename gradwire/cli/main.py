@@ -12,7 +12,7 @@ from gradwire.cli import config, flags, tools, trained, training
 from gradwire.errors import GradwireError, UsageError, did_you_mean
 from gradwire.files import reporting_storage_errors
 from gradwire.runtime.failure import end_rank
-from gradwire.runtime.placement import find_placement
+from gradwire.runtime.placement import ALONE, find_placement
 from gradwire.stack.choice import OpsNotBuiltError
 
 
@@ -68,9 +68,8 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
     except OpsNotBuiltError as error:
         return error.exit_code
     except GradwireError as error:
-        placement = find_placement()
         # Rank 0 has read the same command line, so this gives it the first word.
-        if placement and placement.rank > 0:
+        if (find_placement() or ALONE).rank > 0:
             end_rank(error)
         print(f"gradwire: error: {error}", file=sys.stderr)
         return error.exit_code

@@ -12,7 +12,7 @@ from gradwire.errors import UsageError
 from gradwire.files import user_path
 from gradwire.jobs import values
 from gradwire.launcher import run_ranks
-from gradwire.runtime.placement import find_placement
+from gradwire.runtime.placement import ALONE, find_placement
 from gradwire.stack import ensure_stack, run_in_stack
 from gradwire.stack.choice import own_stack_fault
 from gradwire.stack.private import choose_stack
@@ -109,8 +109,7 @@ def convert(args: argparse.Namespace) -> int:
     """Writes labelled images as sharded TFRecords in tf-slim's layout."""
     if not args.data or not args.out:
         raise UsageError("--data and --out must not be empty.")
-    placement = find_placement()
-    if placement and placement.rank > 0:
+    if (find_placement() or ALONE).rank > 0:
         return 0
     return run_in_stack(["-m", "gradwire.jobs.convert", json.dumps(vars(args))])
 

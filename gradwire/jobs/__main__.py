@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import traceback
-from typing import Any, Callable, NamedTuple, Optional, Type
+from typing import Any, Callable, Dict, Optional, Tuple, Type
 
 import tensorflow.compat.v1 as tf
 
@@ -23,32 +23,28 @@ _LIBRARIES = (
     "<",
 )
 
-
-class RankProgram(NamedTuple):
-    request: Type[request.Request]
-    run: Callable[[Any, Console], None]
-
-
-COMMANDS = {
-    "train": RankProgram(request.TrainRequest, train.train),
-    "evaluate": RankProgram(request.UseRequest, evaluate.evaluate),
-    "predict": RankProgram(request.UseRequest, predict.predict),
-    "sample": RankProgram(request.SampleRequest, predict.sample),
-    "export": RankProgram(request.UseRequest, predict.export),
-    "pipeline": RankProgram(request.Request, pipeline.run_input),
-    "tune": RankProgram(request.TuneRequest, tune.tune),
-    "compare": RankProgram(request.CompareRequest, compare.take_turn),
-    "estimate": RankProgram(request.EstimateRequest, estimate.estimate),
+# The kind of each command's request, and the function that takes it.
+COMMANDS: Dict[str, Tuple[Type[request.Request], Callable[[Any, Console], None]]] = {
+    "train": (request.TrainRequest, train.train),
+    "evaluate": (request.UseRequest, evaluate.evaluate),
+    "predict": (request.UseRequest, predict.predict),
+    "sample": (request.SampleRequest, predict.sample),
+    "export": (request.UseRequest, predict.export),
+    "pipeline": (request.Request, pipeline.run_input),
+    "tune": (request.TuneRequest, tune.tune),
+    "compare": (request.CompareRequest, compare.take_turn),
+    "estimate": (request.EstimateRequest, estimate.estimate),
 }
 
 
 def run(name: str, text: str) -> None:
     """On every rank, once Horovod has started."""
-    given, console = COMMANDS[name].request.from_json(text), Console(hvd.rank(), hvd.size())
+    kind, command = COMMANDS[name]
+    given, console = kind.from_json(text), Console(hvd.rank(), hvd.size())
     try:
         with reporting_storage_errors(given.model_dir or "--model-dir"):
             ensure_on_this_host(given.job.data_path)
-            COMMANDS[name].run(given, console)
+            command(given, console)
     except Exception as error:
         console.log(f"error: {error}")
         raise
@@ -80,7 +76,7 @@ def _main() -> None:
         hvd.init()
         run(name, text)
     except Exception as error:
-        has_code = COMMANDS[name].request.from_json(text).job.code
+        has_code = request.Request.from_json(text).job.code
         if isinstance(error, GradwireError) or not has_code or os.environ.get(_WHOLE_TRACEBACK):
             raise
         end_rank(error, _users_traceback(error))

@@ -43,8 +43,10 @@ def take_turn(request: CompareRequest, console: Console) -> None:
     if request.emulated_link:
         cluster += f" emulated at {request.emulated_link:g} Mb/s"
     roles = f" ({split.describe()})" if split.preprocessors else ""
-    comparison = _wanted(request, saved, cluster + roles)
-    turns = runs_of(_rows(request), request.seeds, comparison.flags.seed or 0)
+    named = list(map(Row.parse, request.compressors))
+    wanted = Comparison(request.job, named, cluster + roles, seeds=tuple(request.seeds))
+    comparison = _completed(wanted, saved, out)
+    turns = runs_of(named, request.seeds, comparison.flags.seed or 0)
     every_run = runs_of(comparison.rows, request.seeds, comparison.flags.seed or 0)
     # A setting that cannot work is refused now, and not after the runs before it.
     by_row = flags_of_rows(comparison.flags, turns, saved.flags.set if saved else ())
@@ -118,15 +120,10 @@ def with_change_step(flags: JobFlags) -> JobFlags:
     return dataclasses.replace(flags, set={**flags.set, _CHANGE_STEP: str(step)})
 
 
-def _rows(request: CompareRequest) -> List[Row]:
-    """The rows to train now. The table also has the rows of earlier commands."""
-    return list(map(Row.parse, request.compressors))
-
-
-def _wanted(request: CompareRequest, saved: Optional[Comparison], cluster: str) -> Comparison:
-    wanted = Comparison(request.job, _rows(request), cluster, seeds=tuple(request.seeds))
+def _completed(wanted: Comparison, saved: Optional[Comparison], out: Path) -> Comparison:
+    """With the defaults, and with the flags and the rows of earlier commands."""
     if saved:
-        wanted = saved.continued_by(wanted, Path(request.model_dir))
+        wanted = saved.continued_by(wanted, out)
     flags = dataclasses.replace(wanted.flags, evaluations=wanted.flags.evaluations or _EVALUATIONS)
     return wanted._replace(flags=with_change_step(flags))
 

@@ -136,17 +136,15 @@ class Comparison(NamedTuple):
             given = {"kernels": "stock", **fields["flags"]}
             saved = filled(JobFlags, given, set=dict(given["set"]), code=(), set_by={})
             names = fields["compressors"] if "compressors" in fields else _names_in_table(out)
-            found = Comparison(
-                saved, _rows(names), fields["cluster"], any(out.glob("*/checkpoint"))
-            )
-            found = found._replace(seeds=tuple(map(int, fields.get("seeds", ()))))
+            rows, has_trained = _rows(names), any(out.glob("*/checkpoint"))
+            seeds = tuple(map(int, fields.get("seeds", ())))
             model = saved.model or DEFAULT_MODEL
-            if "recipe" not in fields and model == "unet" and found.has_trained:
-                saved = _with_first_recipe(saved, found.rows)
-                found = found._replace(flags=saved)
+            if "recipe" not in fields and model == "unet" and has_trained:
+                saved = _with_first_recipe(saved, rows)
+            found = Comparison(saved, rows, fields["cluster"], has_trained, seeds)
             if flags.model and identity(flags.model, TASKS) == identity(model, TASKS):
                 return found._replace(flags=dataclasses.replace(saved, model=flags.model))
-        return found if found.has_trained or flags.model is None else None
+        return found if has_trained or flags.model is None else None
 
     def save(self, out: Path) -> None:
         flags = dict(vars(self.flags))
@@ -208,10 +206,8 @@ def _with_first_recipe(flags: JobFlags, rows: Sequence[Row]) -> JobFlags:
 
 def _names_in_table(out: Path) -> List[str]:
     """For a compare.json without its rows. `auto` is followed there by what it chose."""
-    names = []
-    with contextlib.suppress(FileNotFoundError), (out / "compare.csv").open(
-        errors="replace"
-    ) as file:
+    table, names = out / "compare.csv", []
+    with contextlib.suppress(FileNotFoundError), table.open(errors="replace") as file:
         names = [row[0].partition(":")[0] for row in csv.reader(file) if row]
     return names + sorted(path.parent.name for path in out.glob("*/checkpoint"))
 

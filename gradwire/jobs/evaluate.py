@@ -48,17 +48,8 @@ def evaluate(request: UseRequest, console: Console) -> None:
         console.say(notes[0])
     is_same = is_same_data(job.spec.data_fingerprint, data.fingerprint)
     own = (lambda: data.examples) if is_same else functools.partial(job.open_own_data, request.job)
-    publish(
-        job,
-        None,
-        data,
-        out,
-        notes,
-        console,
-        not notes,
-        options=request.options(),
-        open_own_data=own,
-    )
+    of_command = {"options": request.options(), "open_own_data": own}
+    publish(job, None, data, out, notes, console, is_own=not notes, **of_command)
 
 
 def publish(
@@ -77,21 +68,15 @@ def publish(
     `of_command` goes into the models' `ModelOptions`.
     """
     progress = functools.partial(console.on_progress, "evaluating")
-    use = ModelOptions(
-        lambda: data.examples,
-        job.spec.on_bad_record == "skip",
-        trainings is None,
-        progress,
-        out,
-        **of_command,
-    )
+    skips, is_new = job.spec.on_bad_record == "skip", trainings is not None
+    use = ModelOptions(lambda: data.examples, skips, not is_new, progress, out, **of_command)
     with job.model(use) as model:
         evaluated = _score(model)
         members = list(map(_score, model.members)) if job.is_ensemble else []
     console.list_skipped(evaluated.skipped)
     if Group.of_compute_ranks().rank > 0:
         return
-    if trainings is not None:
+    if is_new:
         _write_events(job.directory, evaluated.step, evaluated.metrics)
     saved = [
         results.of_earlier_training(member.directory, scores.step)
@@ -99,7 +84,7 @@ def publish(
     ]
     figures = trainings or saved
     training = results.of_ensemble(job, figures, members) if job.is_ensemble else figures[0]
-    outcome = results.MemberResult(training, evaluated, is_own, is_new=trainings is not None)
+    outcome = results.MemberResult(training, evaluated, is_own, is_new)
     results.publish(outcome, job, data, out, notes, console)
 
 

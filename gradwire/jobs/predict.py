@@ -18,9 +18,8 @@ from gradwire.training.trained import ModelOptions
 def predict(request: UseRequest, console: Console) -> None:
     job, given = Job.trained(request), request.job.data_path
     out = Path(request.out or job.directory / "predictions")
-    with job.model(
-        dataclasses.replace(_use(job, request, console, "predicting"), out=out)
-    ) as model:
+    use = _use(job, request, console, "predicting")
+    with job.model(dataclasses.replace(use, out=out)) as model:
         written = model.task.predict(model, Path(given) if given else None, out)
     if model.skipped and not written:
         count, first = len(model.skipped), model.skipped[0]

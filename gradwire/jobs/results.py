@@ -1,6 +1,5 @@
 """Writes what a job has found: result.json, report.html and the closing lines."""
 
-import functools
 from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
@@ -174,25 +173,6 @@ def publish(
     title = f"{spec.title} with {job.describe_compression()}"
     if job.is_ensemble:
         title += f": the majority vote of {len(job.members)}"
-    write_page = functools.partial(
-        write_report,
-        out / stored.REPORT,
-        title=title,
-        notes=[data.description, *notes, *advice, *skipped],
-        summary=summary,
-        metrics=evaluated.metrics,
-        headline=list(headline),
-        curves=_curves(history, next(iter(headline), goal.metric)),
-        pictures=shown.pictures,
-        lead=shown.summary,
-        charts=shown.charts,
-        titles=spec.task_class.TITLES,
-        choices=describe_choices(spec),
-        settings=spec.flat(),
-        layers=result.get("layers", ()),
-        step_breakdown=result.get("step_breakdown") or {},
-        step_advice=result.get("step_advice"),
-    )
     if outcome.is_new and (result.get("bytes_saved") or 0) < -0.001:
         console.warn(
             f"{spec.describe_compression()} moved more bytes than a dense allreduce would have."
@@ -211,7 +191,24 @@ def publish(
         stored.write_result(out, result)
         for name, table in shown.tables.items():
             write_csv(out / name, table)
-        write_page()
+        write_report(
+            out / stored.REPORT,
+            title=title,
+            notes=[data.description, *notes, *advice, *skipped],
+            summary=summary,
+            metrics=evaluated.metrics,
+            headline=list(headline),
+            curves=_curves(history, next(iter(headline), goal.metric)),
+            pictures=shown.pictures,
+            lead=shown.summary,
+            charts=shown.charts,
+            titles=spec.task_class.TITLES,
+            choices=describe_choices(spec),
+            settings=spec.flat(),
+            layers=result.get("layers", ()),
+            step_breakdown=result.get("step_breakdown") or {},
+            step_advice=result.get("step_advice"),
+        )
     if outcome.is_new:
         for text in advice:
             console.say(f"\n{text}")

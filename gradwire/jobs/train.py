@@ -121,20 +121,18 @@ def _files_to_write(request: TrainRequest, spec: JobSpec) -> List[str]:
 
 def _as_recipe(saved: FolderContents, request: TrainRequest) -> FolderContents:
     spec = saved.spec and saved.spec.as_recipe(request.job)
-    return FolderContents(
-        False, spec, saved.ensemble if spec and request.layout.delivery != "shard" else None
-    )
+    ensemble = saved.ensemble if spec and request.layout.delivery != "shard" else None
+    return FolderContents(False, spec, ensemble)
 
 
 def _continuing_ensemble(request: TrainRequest, ensemble: Optional[Ensemble]) -> TrainRequest:
     if ensemble is None:
         return request
     layout = dataclasses.replace(request.layout, delivery=request.layout.delivery or "replicate")
+    request = dataclasses.replace(request, layout=layout)
     if request.swept:
-        return dataclasses.replace(request, layout=layout)
-    return dataclasses.replace(
-        request, layout=layout, swept=ensemble.swept, swept_values=ensemble.values
-    )
+        return request
+    return dataclasses.replace(request, swept=ensemble.swept, swept_values=ensemble.values)
 
 
 def _resolved(request: TrainRequest, saved: FolderContents) -> JobSpec:
@@ -259,10 +257,8 @@ def _run(
     """Trains, or on a preprocessing rank serves batches and returns None."""
     spec, rank, feed = job.spec, Group.of_all_ranks().rank, None
     if data.examples:
-        options = FeedOptions(
-            on_skip=console.on_skip if spec.on_bad_record == "skip" else None,
-            log_dir=job.directory / f"rank_{rank}",
-        )
+        on_skip = console.on_skip if spec.on_bad_record == "skip" else None
+        options = FeedOptions(on_skip=on_skip, log_dir=job.directory / f"rank_{rank}")
         order = Order(spec.seed, spec.params["batch_size"])
         feed = Feed(data.examples.training, order, split, options)
         if not feed.computes:

@@ -84,21 +84,20 @@ def with_compressor_chosen(spec: JobSpec, data: Data, split: Split, console: Con
     )
     if split.shards > 1:
         console.say("Timing a step, the link and the codecs")
+        dense = spec.with_choice(choice)
         if data.examples:
-            workload = _workload(spec.with_choice(choice), data)
-            seconds = measure_step_alone(workload, split, _AUTO_SECONDS)
+            seconds = measure_step_alone(_workload(dense, data), split, _AUTO_SECONDS)
         else:
-            seconds = _step_alone_on_input_fn(spec.with_choice(choice))
-        shapes = list(weight_shapes.of(spec.with_choice(choice), data).values())
+            seconds = _step_alone_on_input_fn(dense)
+        shapes = list(weight_shapes.of(dense, data).values())
         ladder, every = LADDER, spec.sync_params.get("sync_every", 1)
         if spec.sync == "updates":  # A table's change is dense, whatever was looked up.
             ladder, shapes = UPDATES_LADDER, [tuple(shape) for shape in shapes]
         everyone, name = Group.of_all_ranks(), "gradwire_auto"
         choice = measure_and_choose(shapes, seconds * every, everyone, split.shards, name, ladder)
         if every > 1:
-            choice = choice._replace(
-                reason=choice.reason.replace("A step takes", f"{every} steps take")
-            )
+            reason = choice.reason.replace("A step takes", f"{every} steps take")
+            choice = choice._replace(reason=reason)
     return spec.with_choice(choice)
 
 

@@ -17,6 +17,7 @@ _OLDEST, _NEWEST = 3.5, 7.5
 _PARTS_OF_CUDA = ("cudart", "cublas", "cufft", "curand", "cusolver", "cusparse")
 CUDA_10_LIBRARIES = (*(f"lib{part}.so.10.0" for part in _PARTS_OF_CUDA), "libcudnn.so.7")
 _DRIVER = "libcuda.so.1"
+_BUILD_INFO = "python/platform/build_info.py"
 
 
 class Gpu(NamedTuple):
@@ -133,16 +134,12 @@ def _nvidia_smi(fields: str) -> Tuple[bool, str]:
     return result.returncode == 0, result.stdout or result.stderr
 
 
-def _build_info() -> str:
-    return tensorflow_file("python/platform/build_info.py")
-
-
 def _is_cuda_build() -> bool:
-    return "is_cuda_build = True" in _build_info()
+    return "is_cuda_build = True" in tensorflow_file(_BUILD_INFO)
 
 
 def _cuda_version() -> str:
-    match = re.search(r"cuda_version_number = ['\"]([\d.]+)", _build_info())
+    match = re.search(r"cuda_version_number = ['\"]([\d.]+)", tensorflow_file(_BUILD_INFO))
     return match.group(1) if match else ""
 
 

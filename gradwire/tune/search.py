@@ -113,12 +113,16 @@ def search(
 ) -> Tuning:
     """`splits` share their rank count and delivery, and the simplest comes first."""
     ranks, delivery = splits[0].ranks, splits[0].delivery
-    _check(ranks, delivery, seconds, is_plan, link_megabits)
-    steps_per_epoch(
-        len(workload.source),
-        workload.order.batch_size,
-        1 if splits[0].is_ensemble else roles.world_size(),
-    )
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"A timed run must last more than 0 seconds, got {seconds}.")
+    if link_megabits is not None and not (is_plan and 0 < link_megabits < math.inf):
+        raise UsageError(
+            "The link's rate must be above 0, and is for a plan; a real one is measured."
+        )
+    if is_plan and roles.world_size() == 1 and delivery == "shard" and ranks > 1:
+        raise UsageError("A plan needs two ranks or more to measure the gradient exchange on.")
+    shards = 1 if splits[0].is_ensemble else roles.world_size()
+    steps_per_epoch(len(workload.source), workload.order.batch_size, shards)
     workload = workload._replace(options=workload.options._replace(log_dir=None))
     on_stage("Measuring reading, preprocessing, transfer and compute")
     costs = measured = probes.measure(workload, delivery, seconds / 2)
@@ -154,16 +158,3 @@ def _worth_running(candidates: List[Candidate], count: int) -> List[Split]:
             by_count.setdefault(one.split.compute_ranks, one.split)
     splits = dict.fromkeys([*by_count.values(), *(one.split for one in ranked)])
     return [first.split, *list(splits)[:count]]
-
-
-def _check(
-    ranks: int, delivery: str, seconds: float, is_plan: bool, link_megabits: Optional[float]
-) -> None:
-    if not 0 < seconds < math.inf:
-        raise UsageError(f"A timed run must last more than 0 seconds, got {seconds}.")
-    if link_megabits is not None and not (is_plan and 0 < link_megabits < math.inf):
-        raise UsageError(
-            "The link's rate must be above 0, and is for a plan; a real one is measured."
-        )
-    if is_plan and roles.world_size() == 1 and delivery == "shard" and ranks > 1:
-        raise UsageError("A plan needs two ranks or more to measure the gradient exchange on.")
