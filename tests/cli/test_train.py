@@ -47,7 +47,7 @@ def test_the_report_and_the_summaries_are_written(trained):
 
 def test_fp16_records_its_scale_and_says_how_it_computes(calm):
     assert "loss_scale" in tags_in(calm.folder)
-    assert "computes in float32" in calm.job.stdout and calm.job.stderr == ""
+    assert "fp16 turns loss scaling on" in calm.job.stdout and calm.job.stderr == ""
 
 
 def test_a_job_that_diverges_ends_with_one_message(tmp_path):

@@ -28,9 +28,10 @@ def test_dense_training_on_three_ranks_resumes_exactly_and_counts_epochs(shared_
 
 @pytest.mark.ranks(2)
 def test_loss_scaling_skips_the_first_steps_and_counts_them(shared_dir):
-    run(*TINY, "--precision", "fp16", "--steps", 2, "--model-dir", shared_dir)
+    said = run(*TINY, "--precision", "fp16", "--steps", 2, "--model-dir", shared_dir)
     result = result_in(shared_dir)
     assert result["steps"] == 2 and 0 < result["skipped_steps"] < 50
+    assert "computes in float32" in said
 
 
 @pytest.mark.ranks(1)
