@@ -269,8 +269,8 @@ def raw_session(session: Union[tf.Session, tf.train.MonitoredSession]) -> tf.Ses
 
 
 def is_closed(session: tf.Session) -> bool:
-    """`run` only tells by an error that looks like any other."""
-    return bool(session._closed)
+    """`run` only tells by an error that looks like any other. A debugger's wrapper never tells."""
+    return bool(getattr(session, "_closed", False))
 
 
 class _Function(tf.Session._Callable):

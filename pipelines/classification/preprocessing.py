@@ -42,7 +42,7 @@ def check_channels(channels: int) -> None:
         raise UsageError(f"Images have 1 channel (grey) or 3 (RGB), got {channels!r}.")
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Preprocessing:
     """`apply` works on one example where it is read, and `normalize` on a batch in the model."""
 

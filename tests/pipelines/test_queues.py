@@ -3,6 +3,7 @@ import time
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python.debug import DumpingDebugWrapperSession
 
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, TrainingError, UsageError
@@ -65,6 +66,18 @@ def test_a_runner_that_ends_while_its_reader_looks_is_not_taken_for_missing(monk
             assert session.run(labels, dict.fromkeys(is_ready.inputs, False)).size == 2
         with tf.Session() as session, pytest.raises(tf.errors.OpError, match="Nothing fills"):
             session.run(labels)
+
+
+def test_a_stage_works_in_a_debuggers_session(tmp_path):
+    with tf.Graph().as_default(), tf.Session() as plain:
+        slow = tf.py_func(lambda: time.sleep(0.2) or 1.0, [], tf.float64)
+        taken = create_qr("slow", 2, [slow], None, [tf.float64], 1, False, False)
+        session = DumpingDebugWrapperSession(plain, str(tmp_path), log_usage=False)
+        coordinator = tf.train.Coordinator()
+        tf.train.start_queue_runners(session, coordinator)
+        assert session.run(taken) == 1
+        coordinator.request_stop()
+        coordinator.join(stop_grace_period_secs=30)
 
 
 def test_a_bad_record_is_an_error_without_a_coordinator_too():

@@ -77,11 +77,11 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(tmp_pat
     calm_folder, tmp_path = tmp_path_factory.mktemp("calm"), tmp_path_factory.mktemp("compared")
     succeed(*WAVES_JOB, "--model-dir", calm_folder)
     calm = result_in(calm_folder)
-    flags = ("compare", "--model-dir", tmp_path, "--evaluations", 3)
+    flags = ("compare", "--model-dir", tmp_path, "--evaluations", 4)
     flags += ("--compressors", "auto,topk@0.01")
     flags, job = (*flags, *WAVES[:2]), WAVES[2:]
     process = start_cli(*flags, *job, env=ONE_THREAD)
-    wait_until(lambda: list(tmp_path.glob("topk@0.01/model.ckpt-100.ranks.json")), 180)
+    wait_until(lambda: list(tmp_path.glob("topk@0.01/model.ckpt-50.ranks.json")), 180)
     process.send_signal(signal.SIGINT)
     first = finish(process)
     assert first.returncode == 130 and "auto chose" in first.stdout
@@ -106,7 +106,7 @@ def test_an_interrupted_comparison_goes_on_and_each_run_is_the_plain_job(tmp_pat
     wanted = 200 * calm["received_bytes_per_step"]
     assert int(row["received_bytes"]) == pytest.approx(wanted, abs=200)
     assert float(row["training_seconds"]) > 150 * result["step_seconds"]
-    assert (tmp_path / "report.html").read_text().count("<circle") == 3 * 2 * 3
+    assert (tmp_path / "report.html").read_text().count("<circle") == 3 * 2 * 4
 
 
 def test_a_job_on_an_emulated_link_records_it_and_goes_on_at_another_size(tmp_path):
