@@ -15,7 +15,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.ranks import CHECKOUT, OBJECTS_BETWEEN_COLLECTIONS, run_cli
+from tests.ranks import CHECKOUT, run_cli
 from tests.shortcuts import quick_graphs, unoptimized_sessions
 
 # Each case has a much shorter limit of its own, in tests/rank_worker.py.
@@ -40,11 +40,18 @@ def pytest_configure(config):
     # Hundreds of processes would otherwise each compile gradwire and the tests anew.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    # Collecting after each test walks through its graphs once, and not again and again.
+    gc.disable()
+    # TensorFlow imports distutils, which would otherwise bring all of setuptools along.
+    os.environ.setdefault("SETUPTOOLS_USE_DISTUTILS", "stdlib")
     # XLA compiles nothing here, and yet would look up a kernel for each op of each graph.
     os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_clustering_fuel=0")
     config.addinivalue_line("markers", "unoptimized: TensorFlow does not rewrite the test's graphs")
     config.addinivalue_line("markers", "ranks(*sizes): run on every rank of a job of each size")
+
+
+def pytest_runtest_logstart():
+    gc.collect(0)
 
 
 def pytest_generate_tests(metafunc):

@@ -18,7 +18,6 @@ from mpi4py import MPI
 import gradwire.tensorflow as hvd
 from gradwire.collectives import serving
 from gradwire.errors import GradwireWarning
-from tests.ranks import OBJECTS_BETWEEN_COLLECTIONS
 from tests.shortcuts import quick_graphs, unoptimized_sessions
 
 CASE_SECONDS = 150
@@ -57,7 +56,7 @@ def run_case(folder, module, name, params, wants_folder=False, is_unoptimized=Fa
 def run_cases(folder):
     from tests.graph_helpers import OUTER_RANKS
 
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    gc.disable()  # As in tests/conftest.py.
     hvd.init(process_sets=[OUTER_RANKS] if MPI.COMM_WORLD.size == 3 else [])
     gc.freeze()
     for number, case in enumerate(json.loads((folder / "cases.json").read_text())):
@@ -65,6 +64,7 @@ def run_cases(folder):
         faulthandler.dump_traceback_later(CASE_SECONDS, exit=True)
         run_case(folder / str(number), **case)
         (folder / f"{number}.passed-{hvd.rank()}").write_text(str(time.monotonic() - started))
+        gc.collect(0)
         MPI.COMM_WORLD.barrier()
         serving.close_all()  # Or pair averaging's thread would poll through all later cases.
     faulthandler.cancel_dump_traceback_later()

@@ -11,9 +11,6 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 RUN_PY = CHECKOUT / "run.py"
 TIMEOUT_SECONDS = 180
 
-# At Python's 700, the garbage collector keeps walking through TensorFlow's many modules.
-OBJECTS_BETWEEN_COLLECTIONS = 50_000
-
 
 def start_cli(*args, env=None, python=(sys.executable,), program=RUN_PY, **options):
     """Starts `run.py`. `env` is added to this process's environment; None removes a variable."""

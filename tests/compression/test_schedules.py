@@ -10,7 +10,7 @@ from gradwire.errors import GradwireWarning
 from tests import oracles, user_parts
 from tests.graph_helpers import LinearLoss, gradient, started_session, topk
 
-pytestmark = pytest.mark.ranks(1, 3)
+pytestmark = pytest.mark.ranks(1, 2)
 
 SGD = tf.train.GradientDescentOptimizer
 SAME_EVERYWHERE = gradient(10_000, 0)

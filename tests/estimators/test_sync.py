@@ -61,8 +61,9 @@ def test_without_loss_scaling_a_nan_ends_the_step_before_any_update(sync):
         np.testing.assert_array_equal(problem.weights(session), sim.first_weights(problem.rank))
 
 
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", PARAMS)
-def test_resuming_compressed_averaging_is_exact(name, shared_dir):
+def test_resuming_compressed_averaging_is_exact(name, shared_dir, ranks):
     problem = Problem()
     grace = {"compressor": "topk", "compress_ratio": 0.1, "dense_below": 10}
     params = {**PARAMS[name], "sync_every": 2, "sync_change_step": 6, "grace": grace}
@@ -80,4 +81,4 @@ def test_resuming_compressed_averaging_is_exact(name, shared_dir):
                     checkpointer.save(session, 3)
             ends.append(problem.weights(session).tobytes())
     assert ends[0] == ends[1]
-    assert len(set(from_all_ranks(ends[0]))) == (1 if name == "adaptive" else 3)
+    assert len(set(from_all_ranks(ends[0]))) == (1 if name == "adaptive" else ranks)

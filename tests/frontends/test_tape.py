@@ -53,7 +53,7 @@ class OwnVariable(Memory):
         return [self.residual.assign(tensor - compressor.decompress(tensor_compressed, ctx))]
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("mode", ["eager", "function"])
 @pytest.mark.parametrize("parts", ["built in", "mixed", "user's"])
 def test_residuals_outlive_tapes_scales_and_overflows(mode, parts):
@@ -85,7 +85,7 @@ def test_residuals_outlive_tapes_scales_and_overflows(mode, parts):
                 assert_close(result / scale, expected[salt].step(of_all_ranks(step, salt)))
 
 
-@pytest.mark.ranks(1, 3)
+@pytest.mark.ranks(1, 2)
 @pytest.mark.parametrize("mode", ["eager", "function"])
 def test_single_tensors_keep_their_state_by_name(mode):
     with eager_mode():

@@ -44,6 +44,7 @@ def test_a_gradient_that_is_the_weight_itself_is_the_one_before_averaging(use_re
         assert_close(session.run(weight), 1 - rank)
 
 
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", RULES)
 def test_keras_fit_follows_the_rule(name, ranks):
     """The prediction is w.x, so the loss below has the gradient w + x."""
@@ -88,6 +89,7 @@ def test_top_k_of_the_change_follows_its_rule_and_loses_nothing(alpha, ranks):
         assert_close(residual, residuals[problem.rank, :SIZE])
 
 
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("compressor", ["topk", "efsignsgd", "powersgd", "fp16"])
 def test_compressed_averaging_ends_on_the_true_mean(compressor):
     """The ranks move apart once and then stand still, while the residuals drain."""

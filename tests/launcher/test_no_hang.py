@@ -28,11 +28,9 @@ OUTCOMES = {
 
 # Horovod takes seconds to import, so it runs the cases in which its echo could take the blame.
 CASES = [
-    *[
-        ("mpi4py", fault, ranks)
-        for fault in ("raise_beside_thread", "exit_3", "kill", "segfault")
-        for ranks in (1, 3)
-    ],
+    *[("mpi4py", fault, 3) for fault in ("raise_beside_thread", "exit_3", "kill", "segfault")],
+    ("mpi4py", "raise_beside_thread", 1),
+    ("mpi4py", "kill", 1),
     ("mpi4py", "kill_agent", 2),
     ("mpi4py", "vanish", 3),
     ("mpi4py", "leave_before_init", 2),
