@@ -54,6 +54,7 @@ executing_eagerly_outside_functions = ops.executing_eagerly_outside_functions
 stop_recording = tape.stop_recording
 signatures_for = model_utils.build_all_signature_defs
 by_saved_name = saveable_object_util.op_list_to_dict
+saveable_objects_of = saveable_object_util.validate_and_slice_inputs
 keras_graph = backend.get_graph
 track_in_keras = backend.track_variable
 # Unlike those of `tf.raw_ops`, they take reference variables too.
@@ -137,7 +138,7 @@ def names_in(saver: object) -> Dict[str, str]:
     """For each variable that a `Saver` was given, by its op's name, its name in a checkpoint."""
     listed = saver._var_list if isinstance(saver, tf.train.Saver) else None
     names = {}
-    for saveable in saveable_object_util.validate_and_slice_inputs(listed or {}):
+    for saveable in saveable_objects_of(listed or {}):
         variable = getattr(saveable, "handle_op", saveable.op)
         if isinstance(variable, (tf.Tensor, tf.Variable)):
             names[variable.op.name] = saveable.name

@@ -140,7 +140,7 @@ class _Loop:
         self._feeds: datasets.Feeds = {}
 
     def run(self) -> TrainingSummary:
-        scaffold = RestoringScaffold(self._graph.spec.scaffold, self._restore)
+        scaffold = RestoringScaffold(self._graph.spec, self._restore)
         with tf.train.SingularMonitoredSession(
             self._model_hooks.hooks, scaffold, config=self._graph.config
         ) as self._monitored:

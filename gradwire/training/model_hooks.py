@@ -46,8 +46,13 @@ class RestoringScaffold:
     is left to `restore`, which needs it only for a new job.
     """
 
-    def __init__(self, scaffold: tf.train.Scaffold, restore: Callable[[tf.Session], None]) -> None:
-        self._scaffold, self._restore = scaffold, restore
+    def __init__(
+        self, spec: tf.estimator.EstimatorSpec, restore: Callable[[tf.Session], None]
+    ) -> None:
+        scaffold = spec.scaffold
+        starts = scaffold.init_fn, scaffold.init_op, scaffold.local_init_op
+        is_seen = has_hooks(spec) or any(each is not None for each in starts)
+        self._scaffold, self._restore = scaffold if is_seen else _unseen(scaffold), restore
         self._variables = tf.global_variables() if scaffold.init_op is not None else []
         self._are_set = [tf.is_variable_initialized(each) for each in self._variables]
 
@@ -59,3 +64,12 @@ class RestoringScaffold:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._scaffold, name)
+
+
+def _unseen(scaffold: tf.train.Scaffold) -> tf.train.Scaffold:
+    """Without a second saver and the checks that all is set, which are a sixth of a graph."""
+    nothing = tf.constant([], tf.string)
+    parts = {"ready_op": nothing, "ready_for_local_init_op": nothing}
+    parts["saver"] = tf.train.Saver([], allow_empty=True)
+    missing = {name: part for name, part in parts.items() if getattr(scaffold, name) is None}
+    return tf.train.Scaffold(**missing, copy_from_scaffold=scaffold)

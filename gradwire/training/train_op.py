@@ -184,14 +184,14 @@ def train_step(
     else:
         step = step._replace(op=_require_progress(step.op, scaler, step_count))
         mean_loss = tf.where(tf.is_finite(mean_loss), mean_loss, 0.0)
-    rows = [bytes_of(each) for each in gradients if is_sparse(each) and rule.exchanges_gradients]
+    rows = [each for each in gradients if is_sparse(each) and rule.exchanges_gradients]
     per_graph(_Minimizations).append(
         Minimization(
             step=step,
             rule=rule,
             loss=mean_loss,
             has_heard_notice=outcomes.has_notice,
-            row_bytes=sum(rows, tf.constant(0, tf.int64)),
+            row_bytes=bytes_of(*rows),
             scaler=scaler,
             increment=given.count,
             slots=given.variables(),

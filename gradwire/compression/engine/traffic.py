@@ -1,6 +1,6 @@
 """Counts the bytes that an exchange hands to its collectives."""
 
-from typing import Iterable, List, NamedTuple, Sequence
+from typing import Iterable, List, NamedTuple, Sequence, Union
 
 import horovod.tensorflow as hvd
 import tensorflow.compat.v1 as tf
@@ -11,6 +11,8 @@ from gradwire.sparse import Gradient, is_sparse
 
 # Below this many dense bytes, headers decide the comparison and nobody minds the result.
 _WORTH_A_WARNING = 256
+
+Count = Union[int, tf.Tensor]
 
 
 class Traffic(NamedTuple):
@@ -36,10 +38,18 @@ def ring_share(ranks: int) -> float:
     return 2 * (ranks - 1) / ranks
 
 
-def bytes_of(tensor: Gradient) -> tf.Tensor:
+def bytes_of(*tensors: Gradient) -> tf.Tensor:
+    return _total(list(map(_count, tensors)))
+
+
+def _count(tensor: Gradient) -> Count:
+    """Its bytes. Where the graph knows them, no op is built."""
     if is_sparse(tensor):
-        return bytes_of(tensor.values) + bytes_of(tensor.indices)
-    return tf.size(tensor, out_type=tf.int64) * tensor.dtype.size
+        return _count(tensor.values) + _count(tensor.indices)
+    elements = tensor.shape.num_elements()
+    return (
+        tf.size(tensor, out_type=tf.int64) if elements is None else elements
+    ) * tensor.dtype.size
 
 
 def measure(
@@ -50,7 +60,7 @@ def measure(
     repeated_sums: Sequence[tf.Tensor] = (),
 ) -> Traffic:
     """Reads the traffic off the collectives among `ops`. One rank has none, only `payloads`."""
-    sent = list(repeated_sums)
+    sent: List[Count] = list(repeated_sums)
     received = [count * (2 * (ranks - 1)) // ranks for count in sent]
     for op in ops:
         # Tensors inside a user's tf.cond or tf.while_loop cannot be read from outside it.
@@ -58,25 +68,27 @@ def measure(
             continue
         for mine, result in zip(op.inputs, op.outputs):
             if op.type in ALLREDUCES:
-                sent.append(bytes_of(mine))
+                sent.append(_count(mine))
                 received.append(sent[-1] * (2 * (ranks - 1)) // ranks)
             elif op.type in ALLGATHERS:
-                sent.append(bytes_of(mine))
-                received.append(bytes_of(result) - sent[-1])
+                sent.append(_count(mine))
+                received.append(_count(result) - sent[-1])
             elif op.type == ALLTOALL:
-                sent.append(bytes_of(mine))
-                received.append(bytes_of(result))
+                sent.append(_count(mine))
+                received.append(_count(result))
                 break  # The second input holds the shares.
             elif op.type == "HorovodBroadcast":
                 is_root = op.get_attr("root_rank") == hvd.rank()
-                (sent if is_root else received).append(bytes_of(result))
+                (sent if is_root else received).append(_count(result))
     if ranks == 1:
-        sent, received = [bytes_of(payload) for payload in payloads], []
-    return Traffic(_total(sent), _total([bytes_of(each) for each in gradients]), _total(received))
+        sent, received = [_count(payload) for payload in payloads], []
+    return Traffic(_total(sent), bytes_of(*gradients), _total(received))
 
 
-def _total(counts: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n(counts) if counts else tf.constant(0, tf.int64)
+def _total(counts: Sequence[Count]) -> tf.Tensor:
+    known = tf.constant(sum(each for each in counts if isinstance(each, int)), tf.int64)
+    others = [each for each in counts if not isinstance(each, int)]
+    return tf.add_n([known, *others]) if others else known
 
 
 def warn_if_above_dense(setting: str, received: float, dense: int, ranks: int) -> None:

@@ -197,6 +197,6 @@ def no_traffic() -> Traffic:
 def total_traffic(update: Update, *parts: Traffic) -> Traffic:
     return Traffic(
         tf.add_n([part.sent for part in parts]),
-        tf.add_n([bytes_of(gradient) for gradient in update.gradients]),
+        bytes_of(*update.gradients),
         tf.add_n([part.received for part in parts]),
     )
