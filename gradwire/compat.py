@@ -36,6 +36,7 @@ from tensorflow.python.ops import control_flow_ops, resource_variable_ops
 from tensorflow.python.saved_model import model_utils
 from tensorflow.python.training import checkpoint_state_pb2
 from tensorflow.python.training.experimental.loss_scale import FixedLossScale
+from tensorflow.python.training.saver import BulkSaverBuilder
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 from tensorflow_estimator.python.estimator import estimator
 
@@ -55,6 +56,10 @@ stop_recording = tape.stop_recording
 signatures_for = model_utils.build_all_signature_defs
 by_saved_name = saveable_object_util.op_list_to_dict
 saveable_objects_of = saveable_object_util.validate_and_slice_inputs
+save_op = BulkSaverBuilder().save_op
+restore_op = functools.partial(
+    BulkSaverBuilder()._AddRestoreOps, restore_sequentially=False, reshape=False
+)
 keras_graph = backend.get_graph
 track_in_keras = backend.track_variable
 # Unlike those of `tf.raw_ops`, they take reference variables too.

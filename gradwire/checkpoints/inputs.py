@@ -5,12 +5,7 @@ from typing import List, Set
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.checkpoints.variables import (
-    CheckpointReader,
-    CheckpointWriter,
-    is_iterator,
-    saveable_objects,
-)
+from gradwire.checkpoints.variables import Saveables, is_iterator, saveable_objects
 from gradwire.graphs import op_of, upstream
 from gradwire.pipelines.transport.runners import FeedingRunner
 
@@ -35,17 +30,16 @@ class SaveableIterators(SavedInput):
         # Or else Estimator's saver would give every rank the iterators of rank 0.
         collection = tf.get_collection_ref(tf.GraphKeys.SAVEABLE_OBJECTS)
         collection[:] = [each for each in collection if not is_iterator(each)]
-        self._writer, self._reader = CheckpointWriter(found), CheckpointReader(found)
-        self._is_restored = False
+        self._iterators, self._is_restored = Saveables(found, saves=True, restores=True), False
         self._saved = {each.specs[0].tensor.op.inputs[0].op for each in found}
         self._unsaved = _sources_of_training() - self._saved
         self._reads_csv = bool(found) and reads_csv()
 
     def save(self, session: tf.Session, prefix: str) -> None:
-        self._writer.save(session, prefix)
+        self._iterators.save(session, prefix)
 
     def restore(self, session: tf.Session, prefix: str) -> None:
-        self._reader.restore(session, prefix)
+        self._iterators.restore(session, prefix)
         self._is_restored = True
 
     def inexact_resume(self) -> List[str]:

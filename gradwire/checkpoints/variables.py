@@ -31,7 +31,6 @@ from gradwire.collectives.host import allgather_value
 from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
-from gradwire.graphs import HOST, op_of
 
 Names = Mapping[str, str]
 """For the names of some variables' ops, other names that they have in a checkpoint."""
@@ -41,79 +40,47 @@ _DAMAGE = (tf.errors.DataLossError, tf.errors.OutOfRangeError, tf.errors.Interna
 _MISFIT = (tf.errors.NotFoundError, tf.errors.InvalidArgumentError)
 
 
-Saveable = Union[tf.Variable, SaveableObject]
+class Saveables:
+    """Some variables or saveable objects, of which there may be none.
 
-
-class CheckpointWriter:
-    """Saves some variables or saveable objects, of which there may be none.
-
-    It writes what a `tf.train.Saver` would. That builds the ops of both directions, which for
-    each use would be a tenth of a training graph.
+    Unlike a `tf.train.Saver`, it builds only the directions that are asked for.
     """
 
-    def __init__(self, saveables: Sequence[Saveable], names: Optional[Names] = None) -> None:
-        self._op = None
-        specs = [spec for each in _as_objects(saveables, names) for spec in each.specs]
-        if specs:
-            with tf.name_scope("gradwire_save"):
-                self._prefix, tensors = tf.placeholder(tf.string, []), [one.tensor for one in specs]
-                with tf.device(HOST):
-                    self._op = tf.raw_ops.SaveV2(
-                        prefix=self._prefix, tensors=tensors, **_places_of(specs)
-                    )
+    def __init__(
+        self,
+        saveables: Sequence[Union[tf.Variable, SaveableObject]],
+        names: Optional[Names] = None,
+        saves: bool = False,
+        restores: bool = False,
+    ) -> None:
+        by_name: Dict[str, Any] = {}
+        others = []
+        for each in saveables:
+            if not (names and isinstance(each, tf.Variable)):
+                others.append(each)
+            elif compat.partition_of(each):
+                by_name.setdefault(saved_name(each, names), []).append(each)
+            else:
+                by_name[saved_name(each, names)] = each
+        by_name.update(compat.by_saved_name(others))
+        with tf.name_scope("gradwire_checkpoint"):
+            objects, self._prefix = compat.saveable_objects_of(by_name), tf.placeholder(tf.string)
+            self._save = compat.save_op(self._prefix, objects) if objects and saves else None
+            self._load = compat.restore_op(self._prefix, objects) if objects and restores else None
 
     def save(self, session: tf.Session, prefix: str) -> None:
-        if self._op is None:
+        if self._save is None:
             return
         with directory_alias(Path(prefix).parent) as directory:
-            session.run(self._op, {self._prefix: str(directory / Path(prefix).name)})
+            session.run(self._save, {self._prefix: str(directory / Path(prefix).name)})
         for path in (f"{prefix}.index", f"{prefix}.data-00000-of-00001"):
             with Path(path).open("rb") as handle:
                 os.fsync(handle.fileno())
 
-
-class CheckpointReader:
-    """The other direction of `CheckpointWriter`."""
-
-    def __init__(self, saveables: Sequence[Saveable], names: Optional[Names] = None) -> None:
-        self._ops = []
-        objects = _as_objects(saveables, names)
-        specs = [spec for each in objects for spec in each.specs]
-        if specs:
-            with tf.name_scope("gradwire_restore"):
-                self._prefix, types = tf.placeholder(tf.string, []), [one.dtype for one in specs]
-                with tf.device(HOST):
-                    read = tf.raw_ops.RestoreV2(
-                        prefix=self._prefix, dtypes=types, **_places_of(specs)
-                    )
-                values = iter(read)
-                for each in objects:
-                    self._ops.append(op_of(each.restore([next(values) for _ in each.specs], None)))
-
     def restore(self, session: tf.Session, prefix: str) -> None:
-        if self._ops:
+        if self._load is not None:
             with reading(prefix) as alias:
-                session.run(self._ops, {self._prefix: alias})
-
-
-def _as_objects(saveables: Sequence[Saveable], names: Optional[Names]) -> List[SaveableObject]:
-    by_name: Dict[str, Any] = {}
-    others = []
-    for each in saveables:
-        if not (names and isinstance(each, tf.Variable)):
-            others.append(each)
-        elif compat.partition_of(each):
-            by_name.setdefault(saved_name(each, names), []).append(each)
-        else:
-            by_name[saved_name(each, names)] = each
-    return list(compat.saveable_objects_of({**by_name, **compat.by_saved_name(others)}))
-
-
-def _places_of(specs: Sequence[Any]) -> Dict[str, List[str]]:
-    return {
-        "tensor_names": [spec.name for spec in specs],
-        "shape_and_slices": [spec.slice_spec for spec in specs],
-    }
+                session.run(self._load, {self._prefix: alias})
 
 
 class SharedVariables:
@@ -132,27 +99,25 @@ class SharedVariables:
         # A checkpoint written without gradwire lacks our own variables, and still restores.
         self._own = [each for each in variables if each.op.name.startswith("gradwire_")]
         self._model = [each for each in variables if not each.op.name.startswith("gradwire_")]
-        self._writer = CheckpointWriter(variables + saveable_objects(), self.names)
-        self._model_reader = CheckpointReader(self._model + others)
-        self._renaming_reader = (
-            CheckpointReader(self._model + others, self.names) if self.names else None
-        )
-        self._own_readers = [CheckpointReader([variable]) for variable in self._own]
+        self._all = Saveables(variables + saveable_objects(), self.names, saves=True)
+        self._plain = self._renamed = Saveables(self._model + others, restores=True)
+        if self.names:
+            self._renamed = Saveables(self._model + others, self.names, restores=True)
+        self._each_own = [Saveables([variable], restores=True) for variable in self._own]
         self._variables, self._broadcast = variables, tf.no_op()
         if group.size > 1:
             with tf.name_scope(None), tf.name_scope("gradwire_restore"):
                 self._broadcast = hvd.broadcast_variables(variables, 0)
 
     def save(self, session: tf.Session, prefix: str) -> None:
-        self._writer.save(session, prefix)
+        self._all.save(session, prefix)
 
     def restore(self, session: tf.Session, prefix: str, is_renamed: bool = True) -> None:
-        renaming_reader = self._renaming_reader if is_renamed else None
         shapes = require_variables(prefix, self._model, self.names if is_renamed else None)
-        (renaming_reader or self._model_reader).restore(session, prefix)
-        for variable, reader in zip(self._own, self._own_readers):
+        (self._renamed if is_renamed else self._plain).restore(session, prefix)
+        for variable, alone in zip(self._own, self._each_own):
             if variable.op.name in shapes:
-                reader.restore(session, prefix)
+                alone.restore(session, prefix)
 
     def broadcast(self, session: tf.Session, own: Collection[str] = ()) -> None:
         """Ranks that have drawn from one seed agree already, and spare a slow link the model.

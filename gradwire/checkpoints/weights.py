@@ -45,7 +45,8 @@ def restore_weights(
         shapes = variables.require_variables(prefix, needed, listed)
         others = [each for each in wanted if each.op.name not in listed]
         found = [each for each in others if variables.saved_name(each) in shapes]
-        variables.CheckpointReader(found + variables.saveable_objects()).restore(session, prefix)
+        found += variables.saveable_objects()
+        variables.Saveables(found, restores=True).restore(session, prefix)
         if saver and listed:
             saver.build()
             with variables.reading(prefix) as alias:

@@ -69,7 +69,8 @@ class InputOrder:
         if len(set(map(tuple, others))) > 1 or any(set(top) != names for top in tops):
             self._has_own_data = True
         elif differing:
-            lists = [_value_of(constants[name]) for name in differing if "seed" not in name.lower()]
+            unseeded = [constants[name] for name in differing if "seed" not in name.lower()]
+            lists = [tf.make_ndarray(constant.get_attr("value")) for constant in unseeded]
             contents = [digest([np.sort(values, None)]) for values in lists]
             is_reordered = len(set(allgather_value(group, tuple(contents)))) == 1
             # A mask that selects a rank's shard has the same elements on all, too.
@@ -164,10 +165,6 @@ def _set_value(constant: tf.Operation, serialized: bytes) -> None:
     value = tf.AttrValue()
     value.tensor.ParseFromString(serialized)
     compat.set_attr(constant, "value", value)
-
-
-def _value_of(constant: tf.Operation) -> np.ndarray:
-    return tf.make_ndarray(constant.get_attr("value"))
 
 
 def _digest_of(proto: Any) -> int:

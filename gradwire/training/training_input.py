@@ -10,7 +10,7 @@ from typing import Any, Callable, Iterator, List, NamedTuple, Optional, Set
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.inputs import SavedInput, reads_csv
-from gradwire.checkpoints.variables import CheckpointReader, CheckpointWriter
+from gradwire.checkpoints.variables import Saveables
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.graphs import HOST, load_all
@@ -150,8 +150,7 @@ class DatasetInput(TrainingInput):
             with tf.control_dependencies([examples]):
                 self.fetches = examples, tf.timestamp() - asked_at
             state = tf.data.experimental.make_saveable_from_iterator(self._iterator)
-        self._writer, self._reader = CheckpointWriter([state]), CheckpointReader([state])
-        self._has_state = not reads_csv()
+        self._state = None if reads_csv() else Saveables([state], saves=True, restores=True)
         self._serialized = [spec.tensor.op for spec in state.specs]
         # The batches taken, their size, `_key`, and the milliseconds that training has taken.
         self._place = tf.Variable(
@@ -162,10 +161,10 @@ class DatasetInput(TrainingInput):
 
     def restore(self, session: tf.Session, prefix: str) -> None:
         # Only rank 0 has its variables yet, and these files may be gone when `start` is called.
-        if self._has_state:
+        if self._state is not None:
             session.run(self._iterator.initializer, {self._skipped: 0})
             try:
-                self._reader.restore(session, prefix)
+                self._state.restore(session, prefix)
                 self._is_restored = True
             except UsageError:  # The data set has changed, so `start` reads it again.
                 pass
@@ -227,11 +226,11 @@ class DatasetInput(TrainingInput):
         self._saves_state = seconds > REPLAY_SECONDS and self.counts.read > 0 and not self.has_ended
 
     def save(self, session: tf.Session, prefix: str) -> None:
-        if not self._has_state or not self._saves_state:
+        if self._state is None or not self._saves_state:
             return
         try:
             session.run(self._serialized)
         except tf.errors.OpError:  # As with a generator, or random ops in `map`.
-            self._has_state = False
+            self._state = None
         else:
-            self._writer.save(session, prefix)
+            self._state.save(session, prefix)

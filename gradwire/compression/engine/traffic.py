@@ -46,10 +46,9 @@ def _count(tensor: Gradient) -> Count:
     """Its bytes. Where the graph knows them, no op is built."""
     if is_sparse(tensor):
         return _count(tensor.values) + _count(tensor.indices)
-    elements = tensor.shape.num_elements()
-    return (
-        tf.size(tensor, out_type=tf.int64) if elements is None else elements
-    ) * tensor.dtype.size
+    known = tensor.shape.num_elements()
+    elements = tf.size(tensor, out_type=tf.int64) if known is None else known
+    return elements * tensor.dtype.size
 
 
 def measure(
