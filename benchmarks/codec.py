@@ -53,7 +53,3 @@ def main() -> None:
         ["", "ms", "floors"],
         [[name, f"{1000 * each:.2f}", f"{each / floor:.1f}"] for name, each in medians.items()],
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -95,7 +95,3 @@ def main() -> None:
     )
     least, median, most = np.percentile(list(shares.values()), [0, 50, 100])
     print(f"All take from {least:.2f}x to {most:.2f}x, and {median:.2f}x at the median.")
-
-
-if __name__ == "__main__":
-    main()

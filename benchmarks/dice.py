@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import sys
 from typing import Dict, List
 
 import numpy as np
@@ -68,7 +67,3 @@ def main(data: str) -> None:
         [[name, *_cells(of_seeds)] for name, of_seeds in curves.items()],
     )
     save_chart(draw(curves, slow_step), "dice.svg")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1])

@@ -49,7 +49,3 @@ def main() -> None:
             milliseconds = [1000 * turn[name] for turn in turns]
             rows.append([f"{model}, {name}", spread(milliseconds, statistics.median, 0)])
     print_table(f"The job's step. Kernels: {describe_kernels()}", ["", "ms"], rows)
-
-
-if __name__ == "__main__":
-    main()

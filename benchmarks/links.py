@@ -53,7 +53,3 @@ def main() -> None:
             jobs[link] = _whole_jobs(hosts)
     print_table("A step on two hosts", ["", ALONE, *CONTENDERS, ""], rows)
     save_chart(draw(jobs), "links.svg")
-
-
-if __name__ == "__main__":
-    main()

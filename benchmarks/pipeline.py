@@ -1,6 +1,5 @@
 """The CPU time that a photograph costs, from its file to a float32 batch, beside `tf.data`'s."""
 
-import sys
 from pathlib import Path
 from typing import Callable, Sequence, Tuple
 
@@ -94,17 +93,13 @@ def _milliseconds(load: Callable[[Path], tf.Tensor], folder: Path) -> float:
             return 1000 * (working_seconds() - started) / (_BATCHES * BATCH_SIZE)
 
 
-def main(folder: Path) -> None:
+def main(data: str) -> None:
     hvd.init()
     horovod_thread()
     turns = [
-        [_milliseconds(by, folder) for by in (_by_tf_data, _by_gradwire)] for _ in range(_TURNS)
+        [_milliseconds(by, Path(data)) for by in (_by_tf_data, _by_gradwire)] for _ in range(_TURNS)
     ]
     theirs, ours = np.transpose(turns)
     # The ratio is taken within a turn, since the machine's speed drifts between turns.
     cells = [f"{np.median(figures):.2f}" for figures in (theirs, ours, ours / theirs)]
     print_table("CPU ms a photograph", ["tf.data", "local", "ratio"], [cells])
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

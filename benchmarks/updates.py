@@ -19,7 +19,3 @@ def main() -> None:
         ["", "step", "payload, bytes", "fewer than dense"],
         rows,
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -17,7 +17,7 @@ from gradwire.stack import ensure_stack, run_in_stack
 from gradwire.stack.choice import own_stack_fault
 from gradwire.stack.private import choose_stack
 
-# Each is a module of benchmarks/, with the data that it needs.
+# Each is a module of benchmarks/ that has a `main`, with the data that it needs.
 _BENCHMARKS = {
     **dict.fromkeys(["codec", "convolutions", "kernels", "links", "updates"]),
     "dice": "--data DIR, with a class of DAGM 2007",
@@ -160,7 +160,8 @@ def bench(args: argparse.Namespace) -> int:
     data = [os.path.abspath(user_path(args.data))] if needed else []
     os.chdir(_checkout("bench"))
     os.environ["GRADWIRE_HOST_PYTHON"] = sys.executable
-    return run_in_stack(["-m", f"benchmarks.{args.name}", *data], dev=True)
+    program = f"import sys; from benchmarks.{args.name} import main; main(*sys.argv[1:])"
+    return run_in_stack(["-c", program, *data], dev=True)
 
 
 def add_test(parser: argparse.ArgumentParser) -> None:
