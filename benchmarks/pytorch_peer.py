@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Dict, Optional
 
-from gradwire.errors import GradwireError, SetupError
+from gradwire.errors import GradwireError, SetupError, tell
 from gradwire.files import gradwire_home
 from gradwire.launcher.namespaces import INTERFACE, EmulatedHosts
 from gradwire.stack.installation import Installation, InstallStage
@@ -39,7 +39,7 @@ def install() -> None:
     try:
         _INSTALLATION.complete(f"Installing PyTorch {VERSION} for this benchmark, once.")
     except SetupError as error:
-        print(f"{error}\nSo PyTorch is not measured.", file=sys.stderr)
+        tell(f"{error}\nSo PyTorch is not measured.")
 
 
 def step_seconds(hosts: Optional[EmulatedHosts]) -> Dict[str, float]:

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Sequence
 
-from gradwire.errors import SetupError
+from gradwire.errors import SetupError, tell
 from gradwire.files import atomic_write, file_lock, file_sha256, gradwire_home, write_text
 from gradwire.stack.onednn import onednn_prefix
 
@@ -103,7 +103,7 @@ def ensure_built(library: Optional[Library] = None) -> Path:
     try:
         with file_lock(path.with_name("lock")):
             if not _is_whole(path):
-                print(f"Compiling gradwire's {library.announcement}", file=sys.stderr, flush=True)
+                tell(f"Compiling gradwire's {library.announcement}")
                 _build(library, path)
     except OSError as error:
         raise SetupError(
@@ -255,7 +255,7 @@ def main() -> int:
             for line in pool.map(lambda each: _make(each, strict), libraries):
                 print(line)
     except SetupError as error:
-        print(error, file=sys.stderr)
+        tell(error)
         return error.exit_code
     return 0
 

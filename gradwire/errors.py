@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import sys
 import warnings
 from typing import Iterable
 
@@ -37,6 +38,11 @@ class GradwireWarning(UserWarning):
 def warn(message: str, stacklevel: int = 2) -> None:
     """Gives a `GradwireWarning`. `stacklevel` counts from the caller, as in `warnings.warn`."""
     warnings.warn(message, GradwireWarning, stacklevel=stacklevel + 1)
+
+
+def tell(text: object) -> None:
+    """Writes a line for the user, apart from a command's own output."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any, Callable, List, NamedTuple, NoReturn, Optional, Sequence
 
 from gradwire import __version__
 from gradwire.cli import config, flags, tools, trained, training
-from gradwire.errors import GradwireError, UsageError, did_you_mean
+from gradwire.errors import GradwireError, UsageError, did_you_mean, tell
 from gradwire.files import reporting_storage_errors
 from gradwire.runtime.failure import end_rank
 from gradwire.runtime.placement import ALONE, find_placement
@@ -71,10 +71,10 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         # Rank 0 has read the same command line, so this gives it the first word.
         if (find_placement() or ALONE).rank > 0:
             end_rank(error)
-        print(f"gradwire: error: {error}", file=sys.stderr)
+        tell(f"gradwire: error: {error}")
         return error.exit_code
     except KeyboardInterrupt:
-        print("gradwire: interrupted.", file=sys.stderr)
+        tell("gradwire: interrupted.")
         return 128 + signal.SIGINT
 
 

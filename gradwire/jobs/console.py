@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import time
 import warnings
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, Iterator, List, Mapping, Optional, Sequence
 from tqdm import tqdm
 
 from gradwire.compression.engine.traffic import ring_share
-from gradwire.errors import GradwireWarning
+from gradwire.errors import GradwireWarning, tell
 from gradwire.report.numbers import format_bytes
 from gradwire.training.history import Point, merge
 from gradwire.training.hooks import LoopHook
@@ -140,7 +139,7 @@ class Console(LoopHook):
 
     def _warn_here(self, text: str) -> None:
         self._end_bar()
-        print(f"gradwire: warning: {text}", file=sys.stderr, flush=True)
+        tell(f"gradwire: warning: {text}")
         self.log(f"warning: {text}")
 
     def _is_due(self, done: int, total: Optional[int]) -> bool:

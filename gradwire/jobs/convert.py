@@ -5,6 +5,7 @@ import signal
 import sys
 from typing import Any, Dict
 
+from gradwire.errors import tell
 from gradwire.files import reporting_storage_errors, user_path
 from gradwire.pipelines.classification.conversion import convert
 
@@ -18,7 +19,7 @@ def main(request: Dict[str, Any]) -> None:
     with reporting_storage_errors(out):
         result = convert(data, out, request["shards"], request["on_bad_record"] == "skip")
     for message in result.skipped[:_SHOWN_FAULTS]:
-        print(f"gradwire: warning: skipped {message}", file=sys.stderr)
+        tell(f"gradwire: warning: skipped {message}")
     counts = ", ".join(f"{count:,} {split}" for split, count in result.written.items())
     print(f"Read {result.description}.")
     print(f"Wrote {counts} records to {out}, and skipped {len(result.skipped):,}.")

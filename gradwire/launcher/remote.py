@@ -8,12 +8,11 @@ import shlex
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from typing import Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 
-from gradwire.errors import SetupError
+from gradwire.errors import SetupError, tell
 from gradwire.files import gradwire_home, user_path
 from gradwire.launcher import inspection
 from gradwire.launcher.hosts import Host
@@ -112,7 +111,7 @@ def interface_settings(interface: Optional[str], environ: Mapping[str, str]) -> 
     left = open_mpi.left_open(wanted, environ)
     if interface and open_mpi.settings({**environ, **left}).get("btl_tcp_if_include") != interface:
         warning = f"Open MPI's own choice of interfaces wins over --interface {interface}."
-        print(f"gradwire: warning: {warning}", file=sys.stderr)
+        tell(f"gradwire: warning: {warning}")
     return left
 
 

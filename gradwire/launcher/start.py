@@ -10,7 +10,7 @@ import subprocess
 import sys
 from typing import Dict, Optional, Sequence
 
-from gradwire.errors import GradwireError, SetupError, UsageError
+from gradwire.errors import GradwireError, SetupError, UsageError, tell
 from gradwire.launcher import remote
 from gradwire.launcher.allocation import find_allocation
 from gradwire.launcher.hosts import Host
@@ -136,7 +136,7 @@ def main() -> None:
     try:
         sys.exit(run_ranks(python_args, None, options))
     except GradwireError as error:
-        print(f"gradwire: error: {error}", file=sys.stderr)
+        tell(f"gradwire: error: {error}")
         sys.exit(error.exit_code)
 
 
@@ -180,7 +180,7 @@ def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch
     hosts = allocation.hosts_for(ranks) if allocation else options.hosts
     if allocation:
         where = f"{min(ranks, len(hosts))} host(s) of {allocation.source}"
-        print(f"gradwire: {ranks} rank(s) on {where}.", file=sys.stderr)
+        tell(f"gradwire: {ranks} rank(s) on {where}.")
     others = [host for host in hosts if not is_this_host(host.address)]
     if not others:
         # "isolated" does not even look for ssh.

@@ -15,6 +15,7 @@ import threading
 from types import FrameType
 from typing import Iterator, NoReturn, Optional
 
+from gradwire.errors import tell
 from gradwire.runtime.failure import has_launcher, report
 
 STOPPED_EXIT_CODE = 128 + signal.SIGTERM
@@ -67,7 +68,7 @@ def exit_after_stop(step: Optional[int], speaks: bool) -> NoReturn:
     if report(kind="stopped", step=step):
         sys.exit(0)  # So that MPI ends in order. The launcher gives the job its code.
     if speaks:
-        print(f"gradwire: stopped by SIGTERM; step {step} is saved.", file=sys.stderr)
+        tell(f"gradwire: stopped by SIGTERM; step {step} is saved.")
     sys.stdout.flush()
     os._exit(STOPPED_EXIT_CODE)
 

@@ -16,7 +16,7 @@ import types
 import warnings
 from typing import List, Optional
 
-from gradwire.errors import GradwireError
+from gradwire.errors import GradwireError, tell
 from gradwire.runtime.environment import apply_defaults, prepare_rank
 from gradwire.runtime.failure import end_rank, report
 from gradwire.runtime.gpus import gpu_warnings, visible_gpus
@@ -43,7 +43,7 @@ def run_program(python_args: List[str]) -> None:
     prepare_rank()
     if placement and placement.local_rank == 0:
         for warning in gpu_warnings(placement.local_size):
-            print(f"gradwire: warning: {warning}", file=sys.stderr)
+            tell(f"gradwire: warning: {warning}")
         if visible_gpus():
             report(kind="gpus")
     process = os.getpid()

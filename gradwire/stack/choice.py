@@ -5,9 +5,9 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import List, Optional, Sequence
+from typing import Optional, Sequence
 
-from gradwire.errors import SetupError
+from gradwire.errors import SetupError, tell
 from gradwire.runtime.placement import find_placement
 from gradwire.runtime.processes import signal_on_parent_death
 from gradwire.runtime.requirements import check_stack, horovod_has_mpi, package_folder
@@ -73,10 +73,10 @@ def ensure_stack(
     else:
         if package_folder("horovod") is not None:
             # This user has a stack and may think that it is in use.
-            print(f"gradwire: using the private stack, because {fault}", file=sys.stderr)
+            tell(f"gradwire: using the private stack, because {fault}")
         stack = ensure_private_stack(verify)
         ensure_onednn(tries_again=verify)
-    stack = stack._replace(loopback_library=_ensure_ops(stack)[-1])
+    stack = stack._replace(loopback_library=_ensure_ops(stack))
     return stack._replace(packages=wanted.install(stack)) if wanted else stack
 
 
@@ -107,8 +107,8 @@ def own_stack_fault(library_only: bool = False, dev: bool = False) -> Optional[s
     return None
 
 
-def _ensure_ops(stack: Stack) -> List[str]:
-    """Returns the files of the compiled libraries."""
+def _ensure_ops(stack: Stack) -> str:
+    """Returns the file of the loopback library, which is the last that the build names."""
     result = subprocess.run(
         stack.command(["-m", "gradwire.cc_ops.build"]),
         env=stack.environment(),
@@ -118,4 +118,4 @@ def _ensure_ops(stack: Stack) -> List[str]:
     )
     if result.returncode != 0:
         raise OpsNotBuiltError("the compiled ops could not be built")
-    return os.fsdecode(result.stdout).splitlines()
+    return os.fsdecode(result.stdout).splitlines()[-1]

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO, Callable, Iterator, Mapping, NamedTuple, Optional, Sequence
 
-from gradwire.errors import SetupError
+from gradwire.errors import SetupError, tell
 from gradwire.files import file_lock, write_text
 from gradwire.text import text_if_any
 
@@ -79,7 +79,7 @@ class Installation:
         with self._locked():
             done = self._steps_done()
             if done < len(self._steps):
-                _say(announcement + (" Going on from an earlier attempt." if done else ""))
+                tell(announcement + (" Going on from an earlier attempt." if done else ""))
             for number, step in enumerate(self._steps[done:], done + 1):
                 self._run(step, f"[{number}/{len(self._steps)}] {step.title}")
                 write_text(self._progress, f"{number} {self._folder}")
@@ -98,7 +98,7 @@ class Installation:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         def on_wait() -> None:
-            _say(f"Waiting for another set-up of {self._folder}.")
+            tell(f"Waiting for another set-up of {self._folder}.")
 
         try:
             with file_lock(self._folder / "lock", on_wait):
@@ -122,7 +122,7 @@ class Installation:
             )
         shutil.rmtree(self._temporary, ignore_errors=True)
         self._temporary.mkdir(exist_ok=True)
-        _say(label)
+        tell(label)
         started = time.monotonic()
         batches = [step.commands] if step.side_by_side else [[one] for one in step.commands]
         for batch in batches:
@@ -190,7 +190,3 @@ def _wait_showing_time(process: "subprocess.Popen[bytes]", started: float) -> in
         except subprocess.TimeoutExpired:
             elapsed = f"      {time.monotonic() - started:.0f} s"
             print(elapsed, end="\r" if on_terminal else "\n", file=sys.stderr, flush=True)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -13,6 +13,7 @@ _BOOT = Path(__file__).absolute().with_name("boot")
 
 # Settings meant for the host's Python or MPI, which would mislead the private ones.
 _HOST_ONLY = ("PYTHONHOME", "PYTHONUSERBASE", "VIRTUAL_ENV", "OPAL_PREFIX")
+_OF_ANOTHER_PYTHON = re.compile(r"/python(?!3\.7/)[\d.]*/(site|dist)-packages")
 
 
 class Stack(NamedTuple):
@@ -46,7 +47,7 @@ class Stack(NamedTuple):
                 environ.pop(name, None)
             environ["PYTHONNOUSERSITE"] = "1"
             environ["GRADWIRE_USER_PATH"] = os.pathsep.join(
-                os.path.abspath(entry) for entry in entries if not _is_for_another_python(entry)
+                os.path.abspath(entry) for entry in entries if not _OF_ANOTHER_PYTHON.search(entry)
             )
             entries = []
         if self.packages:
@@ -61,7 +62,3 @@ class Stack(NamedTuple):
     def _search_path(self) -> str:
         entries = [str(self.python.parent), *os.environ.get("PATH", os.defpath).split(os.pathsep)]
         return os.pathsep.join(dict.fromkeys(entries))
-
-
-def _is_for_another_python(entry: str) -> bool:
-    return bool(re.search(r"/python(?!3\.7/)[\d.]*/(site|dist)-packages", entry))

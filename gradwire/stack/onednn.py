@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Optional
 
-from gradwire.errors import SetupError
+from gradwire.errors import SetupError, tell
 from gradwire.stack.installation import Installation
 from gradwire.stack.private import conda_step, is_in_private_stack, private_folder
 
@@ -26,10 +26,9 @@ def ensure_onednn(tries_again: bool = False) -> None:
         installation.complete("Adding oneDNN, for fast convolutions.")
     except SetupError as error:
         cause = str(error).splitlines()[0]
-        print(
+        tell(
             f"gradwire: going on with TensorFlow's slower kernels. {cause} "
-            "`gradwire setup` tries again.",
-            file=sys.stderr,
+            "`gradwire setup` tries again."
         )
         with contextlib.suppress(OSError):
             (folder / "failed").touch()

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Dict, List, Mapping, Optional, Pattern, Sequence
 
-from gradwire.errors import SetupError
+from gradwire.errors import SetupError, tell
 from gradwire.files import gradwire_home, write_text
 from gradwire.runtime.cores import cores_per_rank
 from gradwire.runtime.placement import ALONE
@@ -100,7 +100,7 @@ def ensure_private_stack(verify: bool = False, gpu: Optional[bool] = None) -> St
     stack = Stack(folder / "env" / "bin" / "python", is_private=True)
     installation = Installation(folder, _steps(folder, stack, gpu))
     if installation.is_complete() and not _is_sound(stack, verify):
-        print(f"gradwire: the stack in {folder} is damaged.", file=sys.stderr)
+        tell(f"gradwire: the stack in {folder} is damaged.")
         installation.forget()
     if not installation.is_complete():
         _check_host(folder)

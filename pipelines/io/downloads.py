@@ -19,7 +19,7 @@ import zlib
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator, List, Optional, Union, cast
 
-from gradwire.errors import DataError
+from gradwire.errors import DataError, tell
 from gradwire.files import atomic_write, file_lock, gradwire_home, user_path
 from gradwire.lazy import import_needed
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS, Download
@@ -63,10 +63,10 @@ def fetch(name: str) -> Path:
     if not _missing(name):
         return folder
     try:
-        with file_lock(folder.with_suffix(".lock"), lambda: _say(f"Waiting for {name} to arrive")):
+        with file_lock(folder.with_suffix(".lock"), lambda: tell(f"Waiting for {name} to arrive")):
             folder.mkdir(exist_ok=True)
             if _missing(name):
-                _say(f"{name}: {PUBLIC_SETS[name].credit}")
+                tell(f"{name}: {PUBLIC_SETS[name].credit}")
             for download in _missing(name):
                 _provide(name, download, folder)
     except OSError as error:
@@ -133,7 +133,7 @@ def _download(name: str, download: Download, archive: Path) -> None:
 def _receive_checked(url: str, partial: Path, download: Download) -> None:
     """Keeps what a failed transfer has brought, and nothing that has proved wrong."""
     is_resumed = _size(partial) > 0
-    _say(f"Downloading {url}")
+    tell(f"Downloading {url}")
     try:
         if url.startswith("file:"):  # requests speaks only HTTP.
             urllib.request.urlretrieve(url, partial)
@@ -223,10 +223,6 @@ def _members(download: Download, archive: Path) -> Iterator[Callable[[str], IO[b
     else:
         with tarfile.open(archive) as packed:
             yield cast(Callable[[str], IO[bytes]], packed.extractfile)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ steps are dense and timed.
 """
 
 import functools
-import sys
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
@@ -25,7 +24,7 @@ from gradwire.compression.memory import ResidualMemory
 from gradwire.compression.params import build
 from gradwire.compression.planning import choosing
 from gradwire.compression.planning.probes import Table
-from gradwire.errors import UsageError
+from gradwire.errors import UsageError, tell
 from gradwire.graphs import HOST
 from gradwire.sparse import Gradient, is_sparse, parts_of
 
@@ -127,7 +126,7 @@ class _DenseTrial:
             shapes, seconds, self._group, self._group.size, collective_name(self._slot)
         )
         if self._group.rank == 0:
-            print(f"gradwire: {choice.reason}", file=sys.stderr, flush=True)
+            tell(f"gradwire: {choice.reason}")
         return np.full(1, choice.rung + 1, np.float32)
 
 
