@@ -6,7 +6,9 @@ from unittest import mock
 import tensorflow.compat.v1 as tf
 from tensorflow.python.autograph.pyct import inspect_utils
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.framework.traceable_stack import TraceableObject
 from tensorflow.python.ops import variables
+from tensorflow.python.training import training_util
 from tensorflow.python.util import deprecation, tf_stack
 
 from gradwire.estimators.unet import encoder  # noqa: F401
@@ -44,6 +46,9 @@ def quick_graphs():
         stack.enter_context(deprecation.silence())
         for module, name, stand_in in [
             (tf_stack, "extract_stack", innermost_frames),
+            (TraceableObject, "set_filename_and_line_from_caller", lambda *_, **__: 0),
+            # Estimators and monitored sessions write the whole graph as text.
+            (training_util, "write_graph", lambda *_, **__: None),
             # For each function that it converts, AutoGraph would look into every module.
             (inspect_utils, "_fix_linecache_record", lambda function: None),
             (variables, "report_uninitialized_variables", uninitialized_variables),

@@ -23,10 +23,11 @@ import os, runpy, sys
 import tensorflow.compat.v1 as tf
 from gradwire.collectives import group, host, roles
 from gradwire.pipelines.transport import distributor
+from tests.shortcuts import small_unet
 
 for path in sys.argv[1:]:
     os.chdir(os.path.dirname(path))
-    with tf.Graph().as_default():
+    with tf.Graph().as_default(), small_unet:
         try:
             runpy.run_path(path, run_name="__main__")
         except SystemExit as leaving:
@@ -53,7 +54,7 @@ def run_the_documentation(ranks, tmp_path):
             paths.append(tmp_path / name / "example.py")
             paths[-1].write_text(block)
     (tmp_path / "run_blocks.py").write_text(RUN_BLOCKS)
-    job = launch(tmp_path / "run_blocks.py", ranks, *paths)
+    job = launch(tmp_path / "run_blocks.py", ranks, *paths, env={"PYTHONPATH": CHECKOUT})
     assert job.returncode == 0 and "Warning" not in job.stderr, job.stderr
     assert job.stdout.count("ran /") == ranks * len(paths) > 0
 

@@ -1,6 +1,7 @@
 """Every row of the porting table, on real ranks."""
 
 import argparse
+import importlib
 import re
 import shlex
 
@@ -12,7 +13,7 @@ import gradwire.tensorflow as hvd
 from gradwire import compression, kungfu, pipelines
 from gradwire.cli import main
 from gradwire.jobs import size_schedule
-from tests.ranks import CHECKOUT, launch
+from tests.ranks import CHECKOUT
 
 ROWS = [
     tuple((re.findall("`(.*?)`", cell) or [""])[0] for cell in line.split("|")[1:3])
@@ -40,14 +41,13 @@ def test_the_commands_mean_what_kungfus_do():
     assert sizes == [2] * 3 + [4] * 3
 
 
-def test_graces_names_are_ours(tmp_path):
-    """In a process of its own, since the import patches Horovod."""
-    lines = ["from gradwire import compression"]
+def check_graces_names():
+    """The import patches Horovod, so tests/frontends/grace_script.py calls this."""
+    assert len(ALIASES) == 7
     for old, new in ALIASES.items():
-        lines += [f"import {old.rpartition('.')[0]}", f"assert {old} is {new}", "print('same')"]
-    (tmp_path / "names.py").write_text("\n".join(lines))
-    job = launch(tmp_path / "names.py", 1)
-    assert job.stdout.count("same") == len(ALIASES) == 7, job.stderr
+        module, _, name = old.rpartition(".")
+        found = getattr(importlib.import_module(module), name)
+        assert found is eval(new, {"compression": compression}), old
 
 
 @pytest.mark.ranks(3)

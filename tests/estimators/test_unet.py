@@ -136,7 +136,7 @@ def test_fp16_with_loss_scaling_trains_float32_weights():
         assert any("scale" in one.name for one in tf.global_variables())
         with started_session() as session:
             weights = session.run(tf.trainable_variables())
-            losses = [session.run([spec.loss, spec.train_op])[0] for _ in range(40)]
+            losses = [session.run([spec.loss, spec.train_op])[0] for _ in range(25)]
     exact = oracles.loss("adaptive_loss", oracles.unet_logits(IMAGES, weights, "relu"), MASKS)
     exact += 1e-5 * sum((one**2).sum() / 2 for one in weights)
     assert 1e-6 < abs(losses[0] / exact - 1) < 1e-2

@@ -100,4 +100,5 @@ for kind, table in (
             module = importlib.import_module(f"grace_dl.tensorflow.{kind}.{key}")
             assert getattr(module, built_in.__name__) is built_in
         assert issubclass(built_in, getattr(sys.modules["grace_dl.tensorflow"], kind.title()))
+importlib.import_module("tests.test_porting").check_graces_names()
 print("all is well")

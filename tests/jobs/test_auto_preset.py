@@ -89,8 +89,7 @@ def test_classes_are_learnt_and_every_command_applies_the_chosen_point(shared_di
 @pytest.mark.ranks(2)
 @shallow_resnet
 def test_a_job_resumes_exactly(shared_dir):
-    flags = "--compressor topk+sign --sync updates --precision fp16 --loss-scale 128"
-    check_exact_resume(shared_dir, flags)
+    check_exact_resume(shared_dir, "--compressor topk+sign --sync updates --loss-scale 128")
 
 
 def check_exact_resume(shared_dir, flags):

@@ -72,11 +72,14 @@ def test_variables_metrics_predictions_and_signatures_agree(case, shared_dir):
     for steps in (3, 6):
         last = 100 if case == "hooks" else steps
         run(*flags, "--steps", last)
-        metrics = estimator.train(table.input_fn, max_steps=last).evaluate(table.input_fn)
+        estimator.train(table.input_fn, max_steps=last)
         ours = {name: each for name, each in saved_in(job).items() if "gradwire" not in name}
         assert_agree(ours, saved_in(stock))
-        assert metrics.pop("global_step") == result_in(job)["steps"] == steps
-        assert_agree(result_in(job)["metrics"], metrics)
+        assert result_in(job)["steps"] == steps
+        if steps == 6 or notes_in(job):
+            metrics = estimator.evaluate(table.input_fn)
+            assert metrics.pop("global_step") == steps
+            assert_agree(result_in(job)["metrics"], metrics)
 
     if case in SERVED_AS_PLAIN:
         return

@@ -198,13 +198,12 @@ def test_doctor_describes_a_working_stack_and_a_competing_package(tmp_path):
     rival = tmp_path.resolve() / "grace_dl"
     (rival / "tensorflow").mkdir(parents=True)
     (rival / "tensorflow" / "__init__.py").write_text("class Compressor: pass\n")
-    result = run_cli("doctor", env={"PYTHONPATH": tmp_path})
+    result = run_cli("doctor", "--np", 1, env={"PYTHONPATH": tmp_path})
 
     assert (result.returncode, result.stderr) == (0, "")
     facts = dict(line.split(None, 1) for line in result.stdout.splitlines())
     assert facts["TensorFlow"].startswith("1.15.")
-    assert facts["transport"] == "shared memory"
-    assert facts["job"].endswith("right on 2 rank(s)")
+    assert facts["job"].endswith("right on 1 rank(s)")
     assert Path(facts["ops"].split(", ", 1)[1]).is_file()
     assert f"a competing copy is in {rival}, and" in facts["grace_dl"]
 

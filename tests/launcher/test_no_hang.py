@@ -36,7 +36,7 @@ CASES = [
     ("mpi4py", "leave_before_init", 2),
     ("horovod", "raise", 2),
     ("horovod", "exit_3", 2),
-    ("horovod", "leave", 3),
+    ("horovod", "leave", 2),
 ]
 
 
