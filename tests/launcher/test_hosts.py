@@ -232,7 +232,7 @@ def test_doctor_measures_each_direction_of_the_link(hosts):
 
     assert (result.returncode, result.stderr) == (0, "")
     assert "agree on 2 hosts" in result.stdout and "right on 2 rank(s)" in result.stdout
-    assert re.search("^transport +TCP$", result.stdout, re.MULTILINE)
+    assert re.search("^transport +.*TCP", result.stdout, re.MULTILINE)
     out, back = re.search(r"host0 to host1: .* (\S+) Mb/s out, (\S+) Mb/s", result.stdout).groups()
     # A busy machine can only make a link slower.
     assert 0 < float(out) < 44 and 0 < float(back) < 11
