@@ -117,17 +117,18 @@ def residual_norms(params, gradients, steps):
     return np.array(norms) / np.linalg.norm(gradients[0].astype(np.float64))
 
 
-@pytest.mark.parametrize("coder", catalog.CODERS)
 @pytest.mark.parametrize("sparsifier", ["topk", "dgc", "randomk", "threshold"])
-def test_a_coder_keeps_the_residual_near_the_sparsifiers_own(sparsifier, coder):
+def test_a_coder_keeps_the_residual_near_the_sparsifiers_own(sparsifier):
     # So many values for 3 steps of QSGD are like 16 million for 127. All are of one sign, which
     # TernGrad's clipping would cut off, and add up to more than float16 holds.
     gradients = np.float32(3e4 * (1 + np.random.RandomState(0).rand(7, 40_000)))
     params = {"compress_ratio": 0.25, "threshold": 1e5, "quantum_num": 3}
     alone = residual_norms({"compressor": sparsifier, **params}, gradients, 20)
-    with tf.Graph().as_default():
-        found = residual_norms({"compressor": f"{sparsifier}+{coder}", **params}, gradients, 60)
-    assert found.max() < 3 * alone.max() and found[45:].max() < 1.1 * found[:45].max()
+    for coder in catalog.CODERS:
+        with tf.Graph().as_default():
+            found = residual_norms({"compressor": f"{sparsifier}+{coder}", **params}, gradients, 60)
+        assert found.max() < 3 * alone.max(), coder
+        assert found[45:].max() < 1.1 * found[:45].max(), coder
 
 
 def test_qsgd_leaves_less_than_it_was_given_of_16_million_elements():

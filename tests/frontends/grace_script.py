@@ -1,10 +1,14 @@
-"""A script as users wrote them for GRACE. Its argument says which package it imports first."""
+"""A script as users wrote them for GRACE. Its argument says which package comes first."""
 
 import importlib
+import os
 import sys
 
 if sys.argv[1] == "grace_dl":
     importlib.import_module("grace_dl.tensorflow")
+else:
+    del os.environ["HOROVOD_FUSION_THRESHOLD"]  # As under plain mpirun.
+    importlib.import_module("horovod.tensorflow").init()
 
 import horovod.tensorflow as hvd
 import horovod.tensorflow.keras as hvd_keras
@@ -16,6 +20,7 @@ from grace_dl.tensorflow.communicator.allgather import Allgather
 from grace_dl.tensorflow.compressor.topk import TopKCompressor
 from grace_dl.tensorflow.helper import grace_from_params
 from grace_dl.tensorflow.memory.residual import ResidualMemory
+from gradwire.graphs import upstream
 from tests import oracles
 from tests.graph_helpers import LinearLoss
 
@@ -82,7 +87,17 @@ def a_keras_optimizer():
     check(model, results, session)
 
 
+def sums_that_keep_their_order():
+    tensors = [tf.zeros([2**20]), tf.zeros([2**20])]
+    hvd.grouped_allreduce(tensors, grace=grace_from_params({"compressor": "none"}))
+    ops = tf.get_default_graph().get_operations()
+    first, second = [op for op in ops if op.type == "HorovodAllreduce"]
+    assert first in upstream([second])
+
+
 hvd.init()
+if hvd.size() > 2:
+    sums_that_keep_their_order()
 assert hvd.init.__module__.startswith("gradwire") and hvd_keras.init is hvd.init
 importlib.import_module("gradwire.runtime").check_stack()
 for part in (a_fresh_grc_for_each_gradient, an_optimizer_and_the_hook, a_tape, a_keras_optimizer):

@@ -5,7 +5,7 @@ import pytest
 from tests.ranks import CHECKOUT, run_cli
 
 
-@pytest.mark.parametrize("first, size", [("horovod", 2), ("grace_dl", 1)])
+@pytest.mark.parametrize("first, size", [("horovod", 3), ("grace_dl", 1)])
 def test_a_script_for_grace_runs_unchanged(first, size):
     script = ("-m", "tests.frontends.grace_script", first)
     job = run_cli("launch", "--np", size, *script, cwd=CHECKOUT, timeout=90)

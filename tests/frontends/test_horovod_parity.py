@@ -17,7 +17,6 @@ from gradwire.compression.engine.state import StateAccess
 from gradwire.errors import UsageError
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session, topk
 from tests.pipelines.jobs import Echo, job
-from tests.ranks import launch
 
 
 def plain(**others):
@@ -241,26 +240,3 @@ def check_sizes():
     assert warm_up.multiplier(0) == pytest.approx(1 / 2)
     with pytest.raises(UsageError, match="preprocessing ranks"):
         hvd.join()
-
-
-LATE_IMPORT = """
-import os
-del os.environ["HOROVOD_FUSION_THRESHOLD"]  # As under plain mpirun.
-import horovod.tensorflow as hvd
-import tensorflow.compat.v1 as tf
-hvd.init()
-from grace_dl.tensorflow.helper import grace_from_params
-from gradwire.graphs import upstream
-hvd.init()
-tensors = [tf.zeros([2**20]), tf.zeros([2**20])]
-hvd.grouped_allreduce(tensors, grace=grace_from_params({"compressor": "none"}))
-ops = tf.get_default_graph().get_operations()
-first, second = [op for op in ops if op.type == "HorovodAllreduce"]
-print("one at a time:", first in upstream([second]))
-"""
-
-
-def test_sums_keep_their_order_if_horovod_was_started_first(tmp_path):
-    (tmp_path / "late.py").write_text(LATE_IMPORT)
-    ended = launch(tmp_path / "late.py", 3)
-    assert ended.stdout.count("one at a time: True") == 3, ended.stdout + ended.stderr

@@ -73,6 +73,8 @@ INPUTS = {
     "generator_with_constants": (False, "generated(lambda: range(MY_RANK, 24, 2))"),
     "generator_with_flags": (False, "generated(lambda: range(MY_FLAGS.rank, 24, 2))"),
 }
+# Prediction reads its batches as evaluation does, so one input of each kind is enough.
+PREDICTED = ("sloppy", "unseeded_generator", "shard", "slice", "sharded_generator")
 # The gradient counts how often training has met each number, and so does the metric.
 COUNTING = [
     ("initializer=0.0", "initializer=[0.0] * 24"),
@@ -112,6 +114,8 @@ def test_training_evaluation_and_prediction_use_each_example_once(name, shared_d
     assert "data ended at step 6 " in said and ("rank 0 sends" in said) == INPUTS[name][0]
     assert saved_in(job)["weight"] == pytest.approx([1] * 24)
     assert evaluated(job) == [1] * 24
+    if name not in PREDICTED:
+        return
     run("predict", *flags)
     with (job / "predictions/predictions.csv").open() as table:
         numbers = [int(float(row["y"])) for row in csv.DictReader(table)]

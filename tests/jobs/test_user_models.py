@@ -263,7 +263,7 @@ def test_the_code_may_move_and_an_edit_is_noticed(shared_dir):
 )
 def test_a_mistake_in_the_file_is_named_before_any_training(shared_dir, old, new, message):
     with pytest.raises(UsageError, match=message):
-        run(*write_model(shared_dir, (old, new)))
+        run(*write_model(shared_dir, (old, new)), rehearses=True)
     assert not list(shared_dir.glob("job/model.ckpt*"))
 
 
