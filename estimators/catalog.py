@@ -2,13 +2,12 @@
 
 import functools
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, Dict, Mapping, Tuple, Type
+from typing import TYPE_CHECKING, Any, Mapping, Tuple, Type
 
 from gradwire.errors import UsageError, did_you_mean
 from gradwire.estimators.classifier.params import declared_for
 from gradwire.models.classifiers import CLASSIFIERS
-from gradwire.user_code import Reference, call_with, is_importable, is_reference
+from gradwire.user_code import Reference, is_importable, is_reference
 
 if TYPE_CHECKING:
     from gradwire.training.task import Task
@@ -53,38 +52,16 @@ def declared_by(model: str) -> Tuple[Mapping[str, Any], Mapping[str, Any]]:
 
 @functools.lru_cache(maxsize=None)
 def task_class(model: str) -> Type["Task"]:
+    from gradwire.training.plain_estimator import members_of
     from gradwire.training.task import Task
 
     reference = Reference.parse(TASKS.get(model, model))
     if reference.name:
         task = reference.load_class(Task)
     else:
-        task = type(reference.title, (Task,), _members_of(reference.load(), model, Task))
+        task = type(reference.title, (Task,), members_of(reference.load(), model))
     _check(task, model)
     return task
-
-
-def _members_of(module: ModuleType, model: str, base: type) -> Dict[str, Any]:
-    """A plain Estimator's functions, as those of a task."""
-    names = vars(module)
-    classes = [
-        name
-        for name, value in names.items()
-        if isinstance(value, type) and issubclass(value, base) and value is not base
-    ]
-    for needed in ("model_fn", "input_fn"):
-        if not callable(names.get(needed)):
-            hint = f" For its task, write --model {model}:{classes[-1]}." if classes else ""
-            raise UsageError(
-                f"{model} has no function {needed}.{hint or did_you_mean(needed, names)}"
-            )
-    members = {name: names[name] for name in ("PARAMS", "PRESETS", "METRICS") if name in names}
-    members["input_fn"] = staticmethod(names["input_fn"])
-    members["model_fn"] = staticmethod(names["model_fn"])
-    if "serving_input_receiver_fn" in names:
-        serve = names["serving_input_receiver_fn"]
-        members["serving_input_receiver_fn"] = lambda task: call_with(serve, params=task.params)
-    return members
 
 
 def _check(task: Type["Task"], model: str) -> None:

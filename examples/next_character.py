@@ -9,8 +9,6 @@ import pydoc_data.topics
 
 import tensorflow.compat.v1 as tf
 
-import gradwire.estimators
-
 PARAMS = {"steps": 600, "batch_size": 16, "learning_rate": 0.005, "length": 64, "width": 96}
 METRICS = {"accuracy": "max", "loss": "min"}
 
@@ -51,5 +49,5 @@ def model_fn(features, labels, mode, params):
         return tf.estimator.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics)
 
     optimizer = tf.train.AdamOptimizer(params["learning_rate"])
-    train_op = gradwire.estimators.minimize(optimizer, loss, params)
+    train_op = optimizer.minimize(loss, tf.train.get_global_step())
     return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=train_op)

@@ -14,6 +14,7 @@ from typing import (
     Any,
     Callable,
     Collection,
+    ContextManager,
     Dict,
     Iterator,
     List,
@@ -29,16 +30,23 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.python import pywrap_tensorflow
-from tensorflow.python.eager import lift_to_graph, tape
+from tensorflow.python.client.session import BaseSession
+from tensorflow.python.eager import imperative_grad, lift_to_graph, tape
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.keras import backend, optimizers
-from tensorflow.python.ops import control_flow_ops, resource_variable_ops
+from tensorflow.python.ops import (
+    control_flow_ops,
+    gen_image_ops,
+    gradients_util,
+    resource_variable_ops,
+)
 from tensorflow.python.saved_model import model_utils
-from tensorflow.python.training import checkpoint_state_pb2
+from tensorflow.python.training import checkpoint_state_pb2, monitored_session
 from tensorflow.python.training.experimental.loss_scale import FixedLossScale
 from tensorflow.python.training.saver import BulkSaverBuilder
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 from tensorflow_estimator.python.estimator import estimator
+from tensorflow_estimator.python.estimator import keras as keras_estimator
 
 GradsAndVars = List[Tuple[Union[None, tf.Tensor, tf.IndexedSlices], tf.Variable]]
 Loss = Union[tf.Tensor, Callable[[], tf.Tensor]]
@@ -74,6 +82,12 @@ def run_after(op: tf.Operation, earlier: tf.Operation) -> None:
     op._add_control_input(earlier)
 
 
+def run_only_after(op: tf.Operation, earlier: Sequence[tf.Operation]) -> None:
+    """Replaces all of its control inputs."""
+    op._remove_all_control_inputs()
+    op._add_control_inputs(earlier)
+
+
 def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
     op._update_input(index, tensor)
 
@@ -98,6 +112,11 @@ def set_attr(op: tf.Operation, name: str, attr_value: tf.AttrValue) -> None:
 def is_in_control_flow(op: tf.Operation) -> bool:
     """Whether `op` is inside a `tf.cond` or a `tf.while_loop`."""
     return op._get_control_flow_context() is not None
+
+
+def control_flow_of(op: tf.Operation) -> object:
+    """The same for the ops of one branch or loop."""
+    return op._get_control_flow_context()
 
 
 def is_in_loop(op: tf.Operation) -> bool:
@@ -198,6 +217,12 @@ def calling_model_dir() -> Optional[str]:
     return getattr(next(callers("_train_with_estimator_spec"), None), "model_dir", None)
 
 
+def is_horovods_fp16(tensor: tf.Tensor) -> bool:
+    """Whether the `compression=` of the allreduce that is calling has cast it to float16."""
+    is_asked = next(callers("allreduce", "compression"), None) is not None
+    return is_asked and tensor.dtype == tf.float16 and tensor.op.type == "Cast"
+
+
 def saver_directories() -> Iterator[str]:
     """Those of the `CheckpointSaverHook`s of the session that is calling a hook.
 
@@ -264,6 +289,15 @@ class KerasGradients:
 def make_optimizer_variables(model: tf.keras.Model) -> None:
     """Keras would only make them with the first batch."""
     model._make_train_function()
+
+
+# Estimators.
+
+
+def warm_start(built: tf.estimator.Estimator) -> None:
+    """What its `warm_start_from` asks for, in the default graph."""
+    if built._warm_start_settings:
+        tf.train.warm_start(*built._warm_start_settings)
 
 
 # Sessions and input.
@@ -350,6 +384,11 @@ def sum_op(tensor: tf.Tensor, **options: object) -> tf.Tensor:
     return horovod.mpi_ops._allreduce(tensor, op=horovod.Sum, **options)
 
 
+def allreduce_op(tensor: tf.Tensor, **attributes: object) -> tf.Tensor:
+    """The op that the others end in."""
+    return stock_horovod().tensorflow.mpi_ops.MPI_LIB.horovod_allreduce(tensor, **attributes)
+
+
 def join_op() -> tf.Tensor:
     """The bare op. The public `join` runs at once."""
     return stock_horovod().tensorflow.mpi_ops.MPI_LIB.horovod_join()
@@ -362,6 +401,138 @@ def process_sets() -> Dict[int, List[int]]:
 
 
 # Patches.
+
+
+@contextlib.contextmanager
+def _patched(owner: object, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper` takes the original function, and then that one's arguments."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patch(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, patch)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def patched_gradients(differentiate: Callable[..., List[Any]]) -> Iterator[None]:
+    """Every optimizer, `tf.gradients` and tape ends in one of two functions.
+
+    `differentiate(compute, targets, sources, seeds)` takes their place, with lists for the last
+    three. `compute(seeds)` builds the gradients. A seed of None stands for ones.
+    """
+
+    def listed(value: Any) -> List[Any]:
+        return list(value) if isinstance(value, (list, tuple)) else [value]
+
+    def call(original: Callable[..., Any], names: Sequence[str], *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        targets, sources, seeds = (given.get(name) for name in names)
+        targets = listed(targets)
+        seeds = [None] * len(targets) if seeds is None else listed(seeds)
+        return differentiate(
+            lambda seeds: original(**{**given, names[-1]: seeds}), targets, listed(sources), seeds
+        )
+
+    def of_graph(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return call(original, ("ys", "xs", "grad_ys"), *args, **kwargs)
+
+    def of_tape(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return call(original, ("target", "sources", "output_gradients"), *args, **kwargs)
+
+    in_graphs = _patched(gradients_util, "_GradientsHelper", of_graph)
+    with in_graphs, _patched(imperative_grad, "imperative_grad", of_tape):
+        yield
+
+
+@contextlib.contextmanager
+def patched_collectives(
+    allreduce: Callable[..., Optional[List[tf.Tensor]]],
+    allgather: Callable[..., Optional[tf.Tensor]],
+) -> Iterator[None]:
+    """Offers Horovod's ops to two functions, by whatever name they are called. None declines.
+
+    They take the op's attributes as keywords, and `allreduce` takes and returns a list.
+    """
+    library = stock_horovod().tensorflow.mpi_ops.MPI_LIB
+
+    def one(original: Callable[..., Any], tensor: Any, **options: Any) -> tf.Tensor:
+        tensor = tf.convert_to_tensor(tensor)
+        return (allreduce([tensor], **options) or [original(tensor, **options)])[0]
+
+    def group(original: Callable[..., Any], tensors: Any, **options: Any) -> List[tf.Tensor]:
+        tensors = list(map(tf.convert_to_tensor, tensors))
+        return allreduce(tensors, **options) or original(tensors, **options)
+
+    def gather(original: Callable[..., Any], tensor: Any, **options: Any) -> tf.Tensor:
+        found = allgather(tensor, **options)
+        return original(tensor, **options) if found is None else found
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_patched(library, "horovod_allreduce", one))
+        stack.enter_context(_patched(library, "horovod_grouped_allreduce", group))
+        stack.enter_context(_patched(library, "horovod_allgather", gather))
+        yield
+
+
+@contextlib.contextmanager
+def patched_runs(before_use: Callable[[tf.Graph, List[tf.Operation]], None]) -> Iterator[None]:
+    """Calls `before_use(graph, ops)` before a session runs the ops, which is too late to edit them.
+
+    It is also called without ops before a graph is finalised, and before hooks look at it.
+    """
+
+    def run(original: Callable[..., Any], session: tf.Session, *args: Any) -> Any:
+        _, targets, fetches, *_ = args
+        before_use(session.graph, [*targets, *(tensor.op for tensor in fetches)])
+        return original(session, *args)
+
+    def make_callable(original: Callable[..., Any], session: tf.Session, options: Any) -> Any:
+        names = [name.partition(":")[0] for name in [*options.target, *options.fetch]]
+        before_use(session.graph, list(map(session.graph.get_operation_by_name, names)))
+        return original(session, options)
+
+    def finalize(original: Callable[..., Any], graph: tf.Graph) -> None:
+        before_use(graph, [])
+        original(graph)
+
+    def monitor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        before_use(tf.get_default_graph(), [])
+        original(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_patched(BaseSession, "_do_run", run))
+        stack.enter_context(_patched(BaseSession, "_make_callable_from_options", make_callable))
+        stack.enter_context(_patched(tf.Graph, "finalize", finalize))
+        stack.enter_context(_patched(monitored_session._MonitoredSession, "__init__", monitor))
+        yield
+
+
+def seeded_crops() -> ContextManager[None]:
+    """`sample_distorted_bounding_box` is the one random op that ignores the graph's seed."""
+
+    def sample(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if not options.get("seed") and not options.get("seed2"):
+            options["seed"], options["seed2"] = tf.random.get_seed(None)
+        return original(*args, **options)
+
+    return _patched(gen_image_ops, "sample_distorted_bounding_box_v2", sample)
+
+
+def keras_weights_in(folder: str) -> ContextManager[None]:
+    """Every rank's `model_to_estimator` would write the first weights into the model directory."""
+
+    def save(
+        original: Callable[..., str], model: Any, objects: Any, config: Any, *rest: Any
+    ) -> str:
+        return original(model, objects, config.replace(model_dir=folder), *rest)
+
+    return _patched(keras_estimator, "_save_first_checkpoint", save)
 
 
 def on_close(session: tf.Session, action: Callable[[], object]) -> None:

@@ -1,6 +1,7 @@
 """Small tools for looking at, and keeping notes on, a TensorFlow graph."""
 
 import contextlib
+import re
 from typing import (
     Any,
     Callable,
@@ -35,6 +36,11 @@ TensorLike = Union[tf.Tensor, tf.Variable, ArrayLike]
 DTypeLike = Union[tf.DType, np.dtype, type, str]
 
 T = TypeVar("T")
+
+_WRITES = re.compile(
+    "Assign(Add|Sub)?(VariableOp)?"
+    "|(Resource)?((Sparse)?Apply.*|Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|StridedSliceAssign)"
+)
 
 _EAGER_INSTANCES: Dict[Callable[[], object], Any] = {}
 
@@ -86,7 +92,7 @@ def per_graph(make: Callable[[], T]) -> T:
     """The home graph's own instance of a class. Eager mode has one for the process.
 
     It is for parts that a user's code builds apart, and passes nothing between. There are three:
-    `RankState`, `StopVote`, and the calls of `minimize`. Anything else is passed as an argument.
+    `RankState`, `StopVote` and `Minimizations`. Anything else is passed as an argument.
     """
     graph = home_graph()
     instances = _EAGER_INSTANCES if graph is None else vars(graph).setdefault("_gradwire", {})
@@ -108,15 +114,28 @@ def upstream(
     ops: Iterable[tf.Operation], stop_at: Optional[Callable[[tf.Operation], bool]] = None
 ) -> Set[tf.Operation]:
     """The ops that run when `ops` do, without those that are only behind a `stop_at`."""
-    return _reached(ops, lambda op: [] if stop_at and stop_at(op) else predecessors(op))
+    return reached(ops, lambda op: [] if stop_at and stop_at(op) else predecessors(op))
 
 
 def downstream(ops: Iterable[tf.Operation]) -> Set[tf.Operation]:
     """`ops` and every op that computes with their results."""
-    return _reached(ops, lambda op: [user for tensor in op.outputs for user in tensor.consumers()])
+    return reached(ops, users_of)
 
 
-def _reached(
+def users_of(op: tf.Operation) -> List[tf.Operation]:
+    return [user for tensor in op.outputs for user in tensor.consumers()]
+
+
+def followers(ops: Iterable[tf.Operation], among: Iterable[tf.Operation]) -> Set[tf.Operation]:
+    """As `downstream`, and with the ops that only wait for them."""
+    successors: Dict[tf.Operation, List[tf.Operation]] = {}
+    for op in among:
+        for earlier in predecessors(op):
+            successors.setdefault(earlier, []).append(op)
+    return reached(ops, lambda op: successors.get(op, []))
+
+
+def reached(
     ops: Iterable[tf.Operation], neighbours: Callable[[tf.Operation], List[tf.Operation]]
 ) -> Set[tf.Operation]:
     seen = set(ops)
@@ -126,6 +145,25 @@ def _reached(
         seen |= found
         pending.extend(found)
     return seen
+
+
+def is_write(op: tf.Operation) -> bool:
+    """Whether it changes a variable."""
+    return bool(_WRITES.fullmatch(op.type))
+
+
+def written_by(write: tf.Operation) -> List[tf.Operation]:
+    """The ops of its variables. An optimizer's op has the weight first, and then the slots."""
+    pairs = zip(write.op_def.input_arg, write.inputs)
+    return [root_of(each) for kind, each in pairs if kind.is_ref or each.dtype == tf.resource]
+
+
+def root_of(reference: tf.Tensor) -> tf.Operation:
+    """The op of the variable, through the switches of a `tf.cond`."""
+    op = reference.op
+    while op.inputs:
+        op = op.inputs[0].op
+    return op
 
 
 def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, ArrayLike]]) -> None:

@@ -7,7 +7,7 @@ passes nothing from them to its hooks. A checkpointer is then handed the whole.
 import collections
 import threading
 import weakref
-from typing import Any, Callable, DefaultDict, Dict, List, NamedTuple, Set
+from typing import Any, Callable, DefaultDict, Dict, List, NamedTuple, Optional, Sequence, Set
 
 import tensorflow.compat.v1 as tf
 
@@ -54,6 +54,9 @@ class RankState:
         """For each communicator, the exchanges that were built as functions."""
         self.has_join = self.has_gathers = False
         """`hvd.join` and gathered payloads exclude each other, and either may be built first."""
+        self.take_exchange: Optional[Callable[[Any, Sequence[Any]], bool]] = None
+        """Set while a job builds its model. Takes a communicator and the tensors that it is about
+        to exchange, and says whether the job will exchange them in its place."""
 
         # The ranks' copies of the model.
         self.may_differ = False

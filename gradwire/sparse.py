@@ -27,6 +27,14 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Gradient) -
     return with_values(gradient, function(values_of(gradient)))
 
 
+def times(gradient: Gradient, factor: Union[float, tf.Tensor]) -> Gradient:
+    if not tf.is_tensor(factor) and factor == 1:
+        return gradient
+    if tf.is_tensor(factor):
+        factor = tf.cast(factor, gradient.dtype.base_dtype)
+    return map_values(lambda values: values * factor, gradient)
+
+
 def parts_of(gradients: Sequence[Gradient]) -> List[tf.Tensor]:
     """The tensors that they consist of."""
     return list(tf.nest.flatten(list(gradients), expand_composites=True))

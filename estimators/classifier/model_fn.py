@@ -14,7 +14,8 @@ from gradwire.models.precision import precision_named
 from gradwire.models.randomness import RandomKey
 from gradwire.models.small_networks import allcnn_logits, mnist_logits
 from gradwire.training.batch_count import BatchCount
-from gradwire.training.train_op import communicator_in, compressor_rate_factor, train_step
+from gradwire.training.minimization import communicator_in
+from gradwire.training.train_op import compressor_rate_factor, train_step
 
 TOP = 5
 

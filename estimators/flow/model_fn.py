@@ -17,7 +17,8 @@ from gradwire.models.flow.base import VarConfig
 from gradwire.models.flow.flowpp import bits_per_dim
 from gradwire.models.randomness import keyed_randomness
 from gradwire.training.batch_count import BatchCount
-from gradwire.training.train_op import communicator_in, compressor_rate_factor, train_step
+from gradwire.training.minimization import communicator_in
+from gradwire.training.train_op import compressor_rate_factor, train_step
 
 GRADIENT_NORM, LEARNING_RATE = "gradient_norm", "scheduled_learning_rate"
 """The names of two ops of a training step."""

@@ -10,9 +10,9 @@ from gradwire.estimators.ncf.params import MODEL_DEFAULTS, check_model, layer_si
 from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains
 from gradwire.models.precision import precision_named
 from gradwire.training.batch_count import BatchCount
+from gradwire.training.minimization import communicator_in
 from gradwire.training.train_op import (
     TrainStep,
-    communicator_in,
     compressor_rate_factor,
     train_step,
 )

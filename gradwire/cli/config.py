@@ -79,6 +79,8 @@ def _without_overruled(
     given = getattr(args, "compressor", "each row's own")
     if saved and given and identity(given, NAMES) != identity(saved, NAMES):
         dropped.add("grace")
+    if fields.get("prefers_own_grace") and saved == "none":  # No flag had named it.
+        dropped.add("grace")
     return {key: value for key, value in fields.items() if key not in dropped}
 
 

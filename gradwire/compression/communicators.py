@@ -19,7 +19,7 @@ from gradwire.compression.engine.plan import (
     fusable,
     is_fusable,
 )
-from gradwire.compression.engine.traffic import ExchangeResult, ring_share
+from gradwire.compression.engine.traffic import ExchangeResult, no_traffic, ring_share
 from gradwire.compression.engine.transaction import (
     ExchangeOptions,
     Item,
@@ -29,7 +29,8 @@ from gradwire.compression.engine.transaction import (
 from gradwire.compression.memory import Memory, NoneMemory, check_pair, usual_memory
 from gradwire.errors import UsageError, warn
 from gradwire.graphs import all_finite
-from gradwire.sparse import Gradient, checked, is_sparse, shape_of
+from gradwire.rank_state import rank_state
+from gradwire.sparse import Gradient, checked, is_sparse, shape_of, times, values_of
 
 _GATHERABLE = frozenset(
     {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}
@@ -97,6 +98,22 @@ class Communicator:
         self.refuse_single_tensors()
         return reduce_tensors(self, [tensor], name, ExchangeOptions(Group()), self._step_in_turn)[0]
 
+    def reduce_items(
+        self,
+        items: Sequence[Item],
+        options: ExchangeOptions,
+        local: Sequence[Gradient] = (),
+        step: Optional[TensorStep] = None,
+    ) -> ExchangeResult:
+        """`exchange_items`, unless they are gradients that a job exchanges itself."""
+        take, tensors = rank_state().take_exchange, [item.tensor for item in items]
+        if take is None or not take(self, tensors):
+            return self.exchange_items(items, options, local, step)
+        is_sum = not options.average and getattr(self.compressor, "average", True)
+        factor = options.prescale * options.postscale * (options.group.size if is_sum else 1)
+        results = [*(times(tensor, factor) for tensor in tensors), *local]
+        return ExchangeResult(results, all_finite(map(values_of, results)), no_traffic())
+
     def exchange_items(
         self,
         items: Sequence[Item],
@@ -112,6 +129,13 @@ class Communicator:
         """
         self._check_use(options.group)
         return exchange.exchange(self._plan(step), self._dense_rule(), items, options, local)
+
+    def describe(self) -> str:
+        """As it might have been written."""
+        ratio = getattr(self.compressor, "compress_ratio", None)
+        setting = f"({ratio:g})" if isinstance(ratio, float) else ""
+        compressor, memory = type(self.compressor).__name__, type(self.memory).__name__
+        return f"{type(self).__name__}({compressor}{setting}, {memory})"
 
     def weight_in(self, group: Group) -> float:
         """What it multiplies this rank's tensors by before the memory sees them."""
@@ -278,7 +302,7 @@ def reduce_tensors(
     """One exchange of tensors that are not an optimizer's, in any execution mode."""
 
     def build(items: Sequence[Item], options: ExchangeOptions) -> List[Gradient]:
-        return grc.exchange_items(items, options, step=step).results
+        return grc.reduce_items(items, options, step=step).results
 
     tensors = [checked(each) if is_sparse(each) else tf.convert_to_tensor(each) for each in tensors]
     if name is None and tf.executing_eagerly():

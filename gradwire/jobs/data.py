@@ -58,7 +58,9 @@ def with_params_chosen(spec: JobSpec, flags: JobFlags) -> JobSpec:
     spec = dataclasses.replace(spec, params=params)
     names = typed | {name for name in preset if params[name] != preset[name]}
     everyone = Group.of_all_ranks()
-    given = Constraints(names, everyone.size, spec.epochs, _params_at(spec.init_from))
+    given = Constraints(
+        names, everyone.size * spec.accumulate, spec.epochs, _params_at(spec.init_from)
+    )
     task, skips = spec.task(trains=False), spec.on_bad_record == "skip"
     found = task.choose_params(_path_of(spec), skips, given)
     mine = {name: tuple(choice) for name, choice in found.items() if name not in names}

@@ -86,6 +86,7 @@ def publish(
     training = results.of_ensemble(job, figures, members) if job.is_ensemble else figures[0]
     outcome = results.MemberResult(training, evaluated, is_own, is_new)
     results.publish(outcome, job, data, out, notes, console)
+    model.task.on_evaluation(evaluated.step, dict(evaluated.metrics))
 
 
 class ScoringHook(LoopHook):
@@ -122,6 +123,7 @@ class ScoringHook(LoopHook):
                 metrics = _score(model).metrics
         if Group.of_compute_ranks().rank == 0:
             _write_events(member.directory, step, metrics)
+            model.task.on_evaluation(step, dict(metrics))
         leading = results.leading(member.spec, metrics)
         scores = [f"{name} {results.format_metric(value)}" for name, value in leading.items()]
         self._console.say("  ".join([f"step {step}", *scores]))

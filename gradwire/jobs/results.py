@@ -78,6 +78,8 @@ def of_training(
         "ranks": ranks,
         "weights_sha256": trained.weights_sha256,
     }
+    if trained.own_grace:
+        result["own_grace"] = result["compressor"] = trained.own_grace
     if trained.ending is not Ending.FINISHED:
         result["ending"] = trained.ending.name.lower()
     factor = member.spec.task().learning_rate_factor()
@@ -101,7 +103,7 @@ def of_training(
         "input_advice": input_advice(trained.input_wait_share, split, has_pipeline),
         "step_seconds": trained.step_seconds,
         "step_breakdown": trained.step_breakdown,
-        "step_advice": step_advice(trained.step_breakdown, _timed_settings(member.spec)),
+        "step_advice": step_advice(trained.step_breakdown, _timed_settings(member.spec, trained)),
         "kernels": member.spec.kernels,
         **({"link_mbits": link} if link else {}),
         **({"layers": [layer._asdict() for layer in trained.layers]} if trained.layers else {}),
@@ -113,10 +115,10 @@ def of_training(
     }
 
 
-def _timed_settings(spec: JobSpec) -> StepSettings:
+def _timed_settings(spec: JobSpec, trained: TrainingSummary) -> StepSettings:
     is_stock = spec.kernels == kernel_choice.STOCK
     return StepSettings(
-        spec.grace["compressor"],
+        trained.own_grace or spec.grace["compressor"],
         spec.sync,
         is_stock and not has_gpu() and onednn_prefix() is not None,
         not (is_stock or has_gpu()) and spec.precision == "fp32" and kernel_choice.has_bfloat16(),
@@ -170,13 +172,12 @@ def publish(
     advice = [result["input_advice"]] if result.get("input_advice") else []
     shown = evaluated.shown
     advice += [shown.advice] if shown.advice else []
-    title = f"{spec.title} with {job.describe_compression()}"
+    compression = result.get("own_grace") or job.describe_compression()
+    title = f"{spec.title} with {compression}"
     if job.is_ensemble:
         title += f": the majority vote of {len(job.members)}"
     if outcome.is_new and (result.get("bytes_saved") or 0) < -0.001:
-        console.warn(
-            f"{spec.describe_compression()} moved more bytes than a dense allreduce would have."
-        )
+        console.warn(f"{compression} moved more bytes than a dense allreduce would have.")
     suffix = " of the vote" if job.is_ensemble else ""
     rows = {**shown.summary, **{name + suffix: format_metric(headline[name]) for name in headline}}
     # After `evaluate`, the ranks and times of training would be taken for its own.

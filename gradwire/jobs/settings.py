@@ -77,6 +77,16 @@ class JobSettings:
     seed: int = _setting(
         0, "batches", "(default: 0)", whole_number(0), metavar="N", names_job=True, per_row=True
     )
+    accumulate: int = _setting(
+        1,
+        "training",
+        "batches whose mean gradient a rank takes for each step and exchange (default: 1)",
+        whole_number(1),
+        metavar="N",
+        resumable=True,
+        names_job=True,
+        per_row=True,
+    )
     epochs: Optional[int] = _setting(
         None,
         "length",

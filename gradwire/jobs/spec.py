@@ -61,6 +61,8 @@ class JobSpec(JobSettings):
     """The defaults that a user's `PARAMS` had at the last run, so that an edit is noticed."""
     auto_reason: str = ""
     """Why `--compressor auto` chose `grace`, if it did."""
+    prefers_own_grace: bool = False
+    """Whether no flag has named a compressor for a user's model, whose own `grace=` then holds."""
     chosen: Dict[str, str] = dataclasses.field(default_factory=dict)
     """The `params` that `--preset auto` took from the data, each with its reason."""
 
@@ -112,7 +114,8 @@ class JobSpec(JobSettings):
         params.update(precision=precision, loss_scale=self.loss_scale)
         grace = self.grace_params() if trains or self._may_load_compressor() else {}
         task = self.task_class({**params, "grace": {**grace, "compress_seed": self.seed}})
-        task.model_dir = self.directory
+        task.model_dir, task.accumulate = self.directory, self.accumulate
+        task.prefers_own_grace = self.prefers_own_grace
         return task
 
     def chosen_kernels(self, trains: bool = True) -> Kernels:
@@ -187,6 +190,8 @@ def resolve(flags: JobFlags, saved: Optional[JobSpec] = None) -> JobSpec:
     model = flags.model or (saved.model if saved else catalog.DEFAULT_MODEL)
     code = [*flags.code, *(saved.code if saved else ())]
     spec = dataclasses.replace(saved or JobSpec(model), model=model, code=code)
+    is_open = saved.prefers_own_grace if saved else model not in catalog.TASKS
+    spec = dataclasses.replace(spec, prefers_own_grace=is_open and flags.compressor is None)
     spec = _with_preset(spec, flags, saved)
     spec = _with_exchange(spec, flags)
     spec = _with_assignments(spec, flags)

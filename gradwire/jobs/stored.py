@@ -18,7 +18,8 @@ RESULT, REPORT, TRACE = "result.json", "report.html", "trace.json"
 # Version 1 has no `sync`, `sync_params` and `auto_reason`. Up to 2, `params` holds the derived
 # parameters too, and there are no `init_from`, `evaluations`, `patience`, `ranks`, `defaults` and
 # `kernels`, which are the stock ones. Up to 3, there is no `chosen`, and a U-Net has no `layout`.
-# Up to 4, a built-in model has no `reading_version`.
+# Up to 4, there are no `accumulate` and `prefers_own_grace`, and a built-in model has no
+# `reading_version`.
 SETTINGS_VERSION = 5
 ENSEMBLE_VERSION = RESULT_VERSION = 1
 # Version 1 may lack `compressors` and the flag `evaluations`, and has no `seeds`, `patience` or
@@ -50,6 +51,7 @@ FACTS = {
     "derived_params": dict,
     "defaults": dict,
     "auto_reason": str,
+    "prefers_own_grace": bool,
     "chosen": dict,
 }
 """These describe the run that wrote the file."""

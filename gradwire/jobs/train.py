@@ -212,6 +212,7 @@ def _with_checkpoints_spaced(spec: JobSpec, data: Data) -> JobSpec:
     elif spec.epochs:
         counted = datasets.count_batches(spec.task()) if Group().rank == 0 else None
         steps = spec.epochs * (allgather_value(Group(), counted)[0] or 0) // ranks
+    steps //= spec.accumulate if spec.epochs else 1
     return dataclasses.replace(spec, checkpoint_every=max(1, math.ceil(steps / spec.evaluations)))
 
 
@@ -221,9 +222,12 @@ def _announce(
     """Says what the job is about to do, and returns the notes that its report repeats."""
     graces = [member.spec.grace for member in job.members]
     parts = dict.fromkeys(f"memory {one['memory']}, {one['communicator']}" for one in graces)
+    compression = f" with {job.describe_compression()} ({' / '.join(parts)})"
+    if job.spec.prefers_own_grace:  # The loop says it, once it has built the model.
+        compression = ""
     console.say(
         f"{'Resuming' if is_resumed else 'Training'} {job.spec.title} on {split.compute_ranks} "
-        f"rank(s) with {job.describe_compression()} ({' / '.join(parts)}), in {job.directory}"
+        f"rank(s){compression}, in {job.directory}"
     )
     if job.spec.chosen and not is_resumed:
         lines = map(": ".join, describe_choices(job.spec).items())

@@ -1,6 +1,7 @@
 """What each rank of `tune`, and of `train --preprocessors auto`, runs."""
 
 import contextlib
+import dataclasses
 import statistics
 import time
 from pathlib import Path
@@ -84,11 +85,12 @@ def with_compressor_chosen(spec: JobSpec, data: Data, split: Split, console: Con
     )
     if split.shards > 1:
         console.say("Timing a step, the link and the codecs")
-        dense = spec.with_choice(choice)
+        dense = dataclasses.replace(spec.with_choice(choice), accumulate=1)
         if data.examples:
             seconds = measure_step_alone(_workload(dense, data), split, _AUTO_SECONDS)
         else:
             seconds = _step_alone_on_input_fn(dense)
+        seconds *= spec.accumulate
         shapes = list(weight_shapes.of(dense, data).values())
         ladder, every = LADDER, spec.sync_params.get("sync_every", 1)
         if spec.sync == "updates":  # A table's change is dense, whatever was looked up.

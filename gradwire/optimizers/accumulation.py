@@ -12,7 +12,7 @@ from gradwire.collectives.group import collective_name
 from gradwire.compression.engine import state
 from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.exchange import all_ranks_agree, rerouted
-from gradwire.compression.engine.traffic import ExchangeResult, Traffic
+from gradwire.compression.engine.traffic import ExchangeResult, no_traffic
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.graphs import all_finite
 from gradwire.rank_state import rank_state
@@ -57,8 +57,8 @@ def accumulate(
 
     def wait(totals: List[tf.Tensor]) -> ExchangeResult:
         with tf.control_dependencies([tf.identity(totals[0])]):
-            zeros, nothing = list(map(_zeros_like, items, totals)), tf.constant(0, tf.int64)
-            return ExchangeResult(zeros, tf.constant(True), Traffic(nothing, nothing, nothing))
+            zeros = list(map(_zeros_like, items, totals))
+            return ExchangeResult(zeros, tf.constant(True), no_traffic())
 
     totals = [tf.cast(total, item.tensor.dtype) for item, total in zip(items, sums)]
     values, arrived, counted = either(is_last, totals, exchange_sums, wait)

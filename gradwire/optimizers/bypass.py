@@ -8,6 +8,7 @@ from gradwire.collectives.group import EXCHANGES
 from gradwire.compat import GradsAndVars
 from gradwire.errors import warn
 from gradwire.graphs import upstream
+from gradwire.rank_state import rank_state
 
 
 def is_exchange(op: tf.Operation) -> bool:
@@ -16,6 +17,8 @@ def is_exchange(op: tf.Operation) -> bool:
 
 def find_bypassed(pairs: GradsAndVars, exchanged_variables: Collection[str]) -> List[str]:
     """`exchanged_variables` names those that `compute_gradients` has exchanged a gradient for."""
+    if rank_state().take_exchange:  # The job exchanges every gradient, and checks that itself.
+        return []
     bypassed = []
     for gradient, variable in pairs:
         if not isinstance(gradient, (tf.Tensor, tf.IndexedSlices)):

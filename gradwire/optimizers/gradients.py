@@ -13,7 +13,7 @@ from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.optimizers import scalers
 from gradwire.optimizers.accumulation import accumulate
-from gradwire.sparse import Gradient, densify, map_values
+from gradwire.sparse import Gradient, densify, times
 
 Source = Union[tf.Variable, tf.Tensor]
 
@@ -65,8 +65,8 @@ class Reduction(NamedTuple):
             local = [item for item in items if item.key in local_keys]
             share = options.prescale * options.postscale
             share /= options.group.size if self.scale_local_gradients else 1
-            kept = [map_values(lambda x: x * tf.cast(share, x.dtype), one.tensor) for one in local]
-            exchanged = self.grace.exchange_items(shared, options, kept)
+            kept = [times(item.tensor, share) for item in local]
+            exchanged = self.grace.reduce_items(shared, options, kept)
             results = {item.key: value for item, value in zip(shared + local, exchanged.results)}
             return exchanged._replace(results=[results[item.key] for item in items])
 

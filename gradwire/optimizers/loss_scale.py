@@ -21,27 +21,12 @@ class _ScaleVariables(NamedTuple):
     skipped_in_a_row: tf.Variable
 
 
-class LossScaleOptimizer(OptimizerWrapper):
-    """Multiplies the loss by a scale, divides the gradients by it, and skips a step that overflows.
-
-    A skipped step changes no variable of the model or the optimizer, and not the global step.
-    Inside or outside `DistributedOptimizer`, all ranks skip together and share one scale.
-
-    Args:
-        optimizer: the `tf.train.Optimizer` to wrap.
-        loss_scale: a fixed number, or "dynamic". A dynamic scale halves at each overflow, down to
-            1, and doubles after `growth_interval` steps without one.
-        initial_scale: where a dynamic scale starts.
-    """
+class LossScaler:
+    """A loss scale, and the counts of the steps that have overflowed at it."""
 
     def __init__(
-        self,
-        optimizer: tf.train.Optimizer,
-        loss_scale: Union[str, float] = "dynamic",
-        initial_scale: float = 2.0**15,
-        growth_interval: int = 1000,
+        self, loss_scale: Union[str, float], initial_scale: float, growth_interval: int = 1000
     ) -> None:
-        super().__init__(optimizer, "LossScale")
         self._is_dynamic = loss_scale == "dynamic"
         self._initial_scale = arguments.number(
             "initial_scale" if self._is_dynamic else "loss_scale",
@@ -67,32 +52,9 @@ class LossScaleOptimizer(OptimizerWrapper):
         """How many have been skipped since the last one that was applied."""
         return self._state().skipped_in_a_row
 
-    def compute_gradients(self, loss: Loss, *args: object, **kwargs: object) -> GradsAndVars:
-        scale = self.loss_scale
-
-        def scaled(value: tf.Tensor) -> tf.Tensor:
-            return _widen(value) * tf.cast(scale, _widen(value).dtype)
-
-        scaled_loss = (lambda: scaled(loss())) if callable(loss) else scaled(loss)
-        pairs = self._optimizer.compute_gradients(scaled_loss, *args, **kwargs)
-        return [(_unscale(gradient, scale), variable) for gradient, variable in pairs]
-
-    def apply_gradients(
-        self,
-        grads_and_vars: Iterable[Tuple[Optional[Gradient], tf.Variable]],
-        global_step: Optional[tf.Variable] = None,
-        name: Optional[str] = None,
-    ) -> tf.Operation:
-        pairs = list(grads_and_vars)
-        state, apply = self._state(), self._apply_later(pairs, global_step)
-        with tf.name_scope(name, self.get_name()):
-            finite = all_finite(
-                values_of(gradient) for gradient, _ in pairs if gradient is not None
-            )
-            applied = tf.cond(finite, apply, tf.no_op)
-            return as_train_op(tf.group(applied, self._update(state, finite)))
-
-    def _update(self, state: _ScaleVariables, finite: tf.Tensor) -> tf.Operation:
+    def record_step(self, finite: tf.Tensor) -> tf.Operation:
+        """Counts a step, and moves a dynamic scale."""
+        state = self._state()
         went, skipped = tf.cast(finite, tf.int64), tf.cast(~finite, tf.int64)
         streak = (state.finite_in_a_row + 1) * went
         grows = streak >= self._growth_interval
@@ -121,6 +83,55 @@ class LossScaleOptimizer(OptimizerWrapper):
         return self._by_graph[graph]
 
 
+class LossScaleOptimizer(OptimizerWrapper, LossScaler):
+    """Multiplies the loss by a scale, divides the gradients by it, and skips a step that overflows.
+
+    A skipped step changes no variable of the model or the optimizer, and not the global step.
+    Inside or outside `DistributedOptimizer`, all ranks skip together and share one scale.
+
+    Args:
+        optimizer: the `tf.train.Optimizer` to wrap.
+        loss_scale: a fixed number, or "dynamic". A dynamic scale halves at each overflow, down to
+            1, and doubles after `growth_interval` steps without one.
+        initial_scale: where a dynamic scale starts.
+    """
+
+    def __init__(
+        self,
+        optimizer: tf.train.Optimizer,
+        loss_scale: Union[str, float] = "dynamic",
+        initial_scale: float = 2.0**15,
+        growth_interval: int = 1000,
+    ) -> None:
+        OptimizerWrapper.__init__(self, optimizer, "LossScale")
+        LossScaler.__init__(self, loss_scale, initial_scale, growth_interval)
+
+    def compute_gradients(self, loss: Loss, *args: object, **kwargs: object) -> GradsAndVars:
+        scale = self.loss_scale
+
+        def scaled(value: tf.Tensor) -> tf.Tensor:
+            return _widen(value) * tf.cast(scale, _widen(value).dtype)
+
+        scaled_loss = (lambda: scaled(loss())) if callable(loss) else scaled(loss)
+        pairs = self._optimizer.compute_gradients(scaled_loss, *args, **kwargs)
+        return [(unscaled(gradient, scale), variable) for gradient, variable in pairs]
+
+    def apply_gradients(
+        self,
+        grads_and_vars: Iterable[Tuple[Optional[Gradient], tf.Variable]],
+        global_step: Optional[tf.Variable] = None,
+        name: Optional[str] = None,
+    ) -> tf.Operation:
+        pairs = list(grads_and_vars)
+        apply = self._apply_later(pairs, global_step)
+        with tf.name_scope(name, self.get_name()):
+            finite = all_finite(
+                values_of(gradient) for gradient, _ in pairs if gradient is not None
+            )
+            applied = tf.cond(finite, apply, tf.no_op)
+            return as_train_op(tf.group(applied, self.record_step(finite)))
+
+
 def _variable(name: str, value: Union[int, float]) -> tf.Variable:
     dtype = tf.float32 if isinstance(value, float) else tf.int64
     return tracked(tf.Variable(value, trainable=False, name=name, dtype=dtype, use_resource=True))
@@ -131,7 +142,7 @@ def _widen(tensor: tf.Tensor) -> tf.Tensor:
     return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
 
 
-def _unscale(gradient: Optional[Gradient], scale: tf.Tensor) -> Optional[Gradient]:
+def unscaled(gradient: Optional[Gradient], scale: tf.Tensor) -> Optional[Gradient]:
     if gradient is None:
         return None
     wide = _widen(values_of(gradient))

@@ -44,7 +44,7 @@ def skips(optimizer: object) -> bool:
     return is_scaler(optimizer) and not compat.has_fixed_loss_scale(optimizer)
 
 
-def scalers_calling(optimizer: Optimizer) -> List[Optimizer]:
+def scalers_calling(optimizer: Optional[Optimizer]) -> List[Optimizer]:
     """The loss-scale optimizers that are computing or applying gradients through this one.
 
     They pass on nothing but the scaled loss, so only the call stack identifies them for certain.
@@ -53,7 +53,7 @@ def scalers_calling(optimizer: Optimizer) -> List[Optimizer]:
     return list(filter(is_scaler, callers.values()))
 
 
-def enclosing_scale(optimizer: Optimizer) -> Optional[tf.Tensor]:
+def enclosing_scale(optimizer: Optional[Optimizer]) -> Optional[tf.Tensor]:
     """What `scalers_calling` have multiplied the loss by, if there are any."""
     scales = [tf.cast(_scale_of(scaler), tf.float32) for scaler in scalers_calling(optimizer)]
     return tf.reduce_prod(scales) if scales else None

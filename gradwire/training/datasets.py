@@ -5,16 +5,21 @@ import functools
 import inspect
 import random
 import tempfile
-from typing import Any, Callable, Dict, Iterator, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2
 
+from gradwire import compat
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, session_config
+from gradwire.graphs import HOST, per_graph, session_config
 from gradwire.pipelines.source import ExampleSource
+from gradwire.training import tensor_input
+from gradwire.training.minimization import Minimizations
+from gradwire.training.model_hooks import has_hooks
+from gradwire.training.takeover import Takeover
 from gradwire.training.task import Task
 from gradwire.user_code import call_with
 
@@ -35,13 +40,23 @@ def dataset_of(task: Task, mode: str, shard: int = 0, shards: int = 1) -> tf.dat
     So all ranks get the same order, and a resumed job gets it again.
     """
     context = tf.distribute.InputContext(shards, shard, shards)
-    seed_everything(task.params["seed"])
-    with tf.device(HOST):
-        dataset = _call(task.input_fn, task, mode=mode, input_context=context)
+
+    def call() -> Any:
+        seed_everything(task.params["seed"])
+        with tf.device(HOST), compat.seeded_crops():
+            return call_for(task, task.input_fn, mode=mode, input_context=context)
+
+    collections = tensor_input.collections_of(tf.get_default_graph())
+    dataset = call()
     if not isinstance(dataset, AnyDataset):
-        raise UsageError(
-            f"input_fn must return a tf.data.Dataset; in {mode} mode, got {dataset!r}."
-        )
+        if not tensor_input.is_batch(dataset):
+            raise UsageError(
+                f"input_fn must return a tf.data.Dataset, or a batch of tensors; in {mode} mode, "
+                f"got {dataset!r}."
+            )
+        tensor_input.put_back(tf.get_default_graph(), collections)
+        with tf.device(HOST):
+            dataset = tensor_input.as_dataset(dataset, call, repeats=mode == Modes.TRAIN)
     shapes = tf.nest.flatten(split_element(tf.data.get_output_shapes(dataset))[0])
     if any(shape.ndims == 0 for shape in shapes) and not any(shape.ndims for shape in shapes):
         raise UsageError(
@@ -114,10 +129,28 @@ def count_examples(features: Any) -> tf.Tensor:
     return tf.constant(1, tf.int64)
 
 
+def ops_of(features: Any, labels: Any) -> List[tf.Operation]:
+    parts = tf.nest.flatten([features, labels], expand_composites=True)
+    return [part.op for part in parts if isinstance(part, tf.Tensor)]
+
+
 def build_model(task: Task, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
-    """Calls `model_fn` as Estimator would."""
+    """Calls `model_fn` as Estimator would. In training, its gradients are then exchanged."""
     tf.train.get_or_create_global_step()
-    spec = _call(task.model_fn, task, features=features, labels=labels, mode=mode)
+    if mode != Modes.TRAIN:
+        return _spec_of(task, features, labels, mode)
+    per_graph(Minimizations).prefers_own_grace = task.prefers_own_grace
+    takeover = Takeover(task.params, ops_of(features, labels))
+    with takeover.watching():
+        spec = _spec_of(task, features, labels, mode)
+    spec = spec._replace(train_op=takeover.edit(spec.train_op, spec.loss, has_hooks(spec)))
+    return spec._replace(training_hooks=[*spec.training_hooks, *task.training_hooks()])
+
+
+def _spec_of(task: Task, features: Any, labels: Any, mode: str) -> tf.estimator.EstimatorSpec:
+    spec = call_for(task, task.model_fn, features=features, labels=labels, mode=mode)
+    if hasattr(spec, "as_estimator_spec"):  # A TPUEstimatorSpec.
+        spec = spec.as_estimator_spec()
     if not isinstance(spec, tf.estimator.EstimatorSpec):
         raise UsageError(f"model_fn must return an EstimatorSpec; in {mode} mode, got {spec!r}.")
     return spec
@@ -131,16 +164,16 @@ class _RankConfig(tf.estimator.RunConfig):
         return Group().rank == 0
 
 
-def _call(function: Callable[..., Any], task: Task, **offered: Any) -> Any:
-    """With a copy of the parameters, so that no call sees what another has done to them."""
+def call_for(task: Task, function: Callable[..., Any], **offered: Any) -> Any:
+    """Also offers `config`, and a copy of `params`, so that no call sees another's changes."""
     config = None
     if "config" in inspect.signature(function).parameters:
-        folder = task.model_dir or _scratch_folder().name
+        folder = task.model_dir or scratch_folder().name
         config = _RankConfig(model_dir=str(folder), tf_random_seed=task.params["seed"])
     return call_with(function, **offered, params=dict(task.params), config=config)
 
 
 @functools.lru_cache(maxsize=None)
-def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":
-    """For a command that has no model directory."""
+def scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    """This process's own. It also serves a command that has no model directory."""
     return tempfile.TemporaryDirectory(prefix="gradwire-")

@@ -13,8 +13,8 @@ from gradwire.checkpoints.weights import AVERAGE_SUFFIX, model_variables, read_w
 from gradwire.errors import UsageError
 from gradwire.graphs import downstream, load_all, op_of, upstream
 from gradwire.models.randomness import is_draw
+from gradwire.training.minimization import Minimization
 from gradwire.training.task import Task, TaskData, Weights
-from gradwire.training.train_op import Minimization
 
 _LISTED_NAMES = 4
 _READS = ("Identity", "ReadVariableOp", "Cast", "Enter", "Switch")
@@ -32,8 +32,8 @@ class FirstWeights:
     ) -> None:
         self._task, self._data, self._say, self._steps = task, data, say, steps
         self._all = model_variables()
-        slots = {slot.op for step in steps for slot in step.slots}
-        self._forward = forward = upstream(step.own_loss.op for step in steps)
+        slots = {slot.op for step in steps for slot in step.descent.slots()}
+        self._forward = forward = upstream(step.descent.means.batch_loss.op for step in steps)
         self._variables = [
             each for each in self._all if each.op not in slots and _is_of_the_model(each, forward)
         ]
@@ -94,7 +94,7 @@ class FirstWeights:
         has a new name, and no weight of the checkpoint comes after it.
         """
         forward = self._forward
-        trained = {saved_name(of) for step in self._steps for _, of in step.own_gradients}
+        trained = {saved_name(of) for step in self._steps for _, of in step.descent.pairs}
         weights = [each for each in self._variables if _is_weight(each, forward)]
         names = list(dict.fromkeys(map(saved_name, weights)))
         new = [name for name in names if name not in saved]

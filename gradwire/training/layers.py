@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
-from gradwire.compression import NoneCompressor
+from gradwire.compression import Communicator, NoneCompressor
 from gradwire.compression.engine.exchange import make_item
 from gradwire.compression.engine.state import StateAccess
 from gradwire.compression.engine.transaction import ExchangeOptions
@@ -21,8 +21,8 @@ from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 from gradwire.sparse import densify, parts_of
 from gradwire.training.datasets import Feeds
+from gradwire.training.minimization import Minimization
 from gradwire.training.params import Params
-from gradwire.training.train_op import Minimization, communicator_in
 
 FEWEST_STEPS = 50
 """In a shorter run, what is unsent is far from its usual size."""
@@ -50,15 +50,16 @@ class LayerProbe:
     """Built in the training graph."""
 
     def __init__(self, recorded: Sequence[Minimization], params: Params) -> None:
-        self._params, self._sync = params, params.get("sync") or "sgd"
-        self._gradients = {of.name: own for each in recorded for own, of in each.own_gradients}
-        self._weights = {of.name: of for each in recorded for _, of in each.own_gradients}
+        self._grace, self._sync = recorded[0].grace, params.get("sync") or "sgd"
+        self._gradients = {of.name: own for each in recorded for own, of in each.descent.pairs}
+        self._weights = {of.name: of for each in recorded for _, of in each.descent.pairs}
         self._state, self._step = StateAccess(), tf.train.get_global_step()
         self._before: Optional[Dict[str, np.ndarray]] = None
         sources = upstream(part.op for part in parts_of(list(self._gradients.values())))
         self._can_measure = (
             self._sync in ("sgd", "updates")
-            and type(communicator_in(params).compressor) is not NoneCompressor
+            and type(self._grace.compressor) is not NoneCompressor
+            and not recorded[0].descent.means.additions
             and sum(of.shape.num_elements() for of in self._weights.values()) <= _MOST_ELEMENTS
             and not any(op.type.startswith("Horovod") for op in sources)
         )
@@ -74,7 +75,7 @@ class LayerProbe:
         with contextlib.suppress(tf.errors.OutOfRangeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", GradwireWarning)
             pending = self._to_send(session, feeds)
-            return _compressed(pending, session.run(self._step), self._params)
+            return _compressed(pending, session.run(self._step), self._grace)
         return []
 
     def _to_send(self, session: tf.Session, feeds: Feeds) -> Dict[str, _Backlog]:
@@ -102,8 +103,8 @@ class LayerProbe:
         return gradients
 
 
-def _compressed(pending: Dict[str, _Backlog], step: int, params: Params) -> List[Layer]:
-    grace = copy.copy(communicator_in(params))
+def _compressed(pending: Dict[str, _Backlog], step: int, grace: Communicator) -> List[Layer]:
+    grace = copy.copy(grace)
     grace.dense_steps, grace.world_size = 0, None
     with own_session() as session:
         options = ExchangeOptions(Group.alone(), step=tf.constant(step, tf.int64))

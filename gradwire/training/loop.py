@@ -9,7 +9,7 @@ import hashlib
 import statistics
 import time
 from pathlib import Path
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -27,10 +27,10 @@ from gradwire.training.graph import TrainingGraph
 from gradwire.training.history import Goal, History, Point, merge
 from gradwire.training.hooks import Ending, LoopHook
 from gradwire.training.layers import FEWEST_STEPS, Layer, LayerProbe
+from gradwire.training.minimization import divergence_in
 from gradwire.training.model_hooks import ModelHooks, RestoringScaffold, has_hooks
 from gradwire.training.step_profile import StepProfile
 from gradwire.training.task import Task, TaskData
-from gradwire.training.train_op import divergence_in
 from gradwire.training.training_input import Counts
 
 _POINTS_PER_JOB = 200
@@ -78,6 +78,8 @@ class TrainingSummary(NamedTuple):
     """Seconds by phase. Empty after too few steps."""
     layers: Sequence[Layer] = ()
     """On rank 0 alone."""
+    own_grace: Optional[str] = None
+    """Describes the `grace=` of the model's code, if that was used."""
 
 
 def train(
@@ -118,6 +120,7 @@ class _Loop:
         self._plan, self._hooks = plan, hooks
         self._graph = graph = TrainingGraph(task, feed, group, plan.epochs, self._say)
         graph.warn_of_idle_statistics()
+        self._own_grace = self._announce_grace()
         self._input = graph.input
         self._layers = LayerProbe(graph.minimizations, task.params)
         self._model_hooks = ModelHooks(graph.spec, plan.directory, is_first=group.rank == 0)
@@ -206,8 +209,8 @@ class _Loop:
         """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
         if self._plan.epochs is None:
             return int(self._task.params["steps"])
-        left = self._input.steps_left()
-        return None if left is None else self._step + left
+        left = self._input.batches_left()
+        return None if left is None else self._step + left // self._graph.batches
 
     def _is_finished_at(self, step: int) -> bool:
         return self._last_step is not None and step >= self._last_step
@@ -222,13 +225,13 @@ class _Loop:
             self._layers.before_last_step(self._session)
         started = time.perf_counter()
         arguments = self._profile.run_arguments(len(self._seconds), self._graph.options)
-        values = self._run_step(arguments)
-        if values is None:
+        runs = self._run_step(arguments)
+        if runs is None:
             return None
-        seconds = time.perf_counter() - started
-        batch = self._input.took(values["input"])
+        seconds, values = time.perf_counter() - started, runs[-1]
+        batches = [self._input.took(each["input"]) for each in runs]
         if len(self._seconds) >= _UNTYPICAL_STEPS:  # The first wait for the queues to start.
-            self._waited += batch.waited_seconds
+            self._waited += sum(batch.waited_seconds for batch in batches)
             self._timed += seconds
         if not values["applied"]:
             return None
@@ -238,12 +241,13 @@ class _Loop:
         self._profile.add(len(self._seconds), arguments, seconds)
         self._seconds.append(seconds)
         sent, dense, received, rows = map(float, values["traffic"])
+        examples = sum(batch.examples for batch in batches)
         point = Point(
             step=self._step,
             steps=1,
             loss=float(values["loss"]),
             step_seconds=seconds,
-            examples_per_second=max(1, batch.examples) * self._group.size / seconds,
+            examples_per_second=max(1, examples) * self._group.size / seconds,
             sent=sent,
             dense=dense,
             received=received,
@@ -252,21 +256,42 @@ class _Loop:
         )
         return point, bool(values["has_heard_notice"])
 
-    def _run_step(self, arguments: Dict[str, Any]) -> Optional[Dict[str, Any]]:
-        """The values of the graph's fetches. None if the loop ends in place of the step."""
+    def _run_step(self, arguments: Dict[str, Any]) -> Optional[List[Dict[str, Any]]]:
+        """What each of its batches has fetched. None if the loop ends in place of the step."""
+        graph, runs = self._graph, []
+        fetches: Dict[str, Any] = dict(graph.fetches)
+        # On all ranks, since TensorFlow rewrites, and so rounds, an update by what is fetched.
+        if self._step % _SUMMARY_STEPS == 0:
+            fetches["summaries"] = graph.summaries
+
+        def run_early(feeds: datasets.Feeds) -> Any:
+            return self._model_hooks.run_without_fetching(
+                self._session,
+                graph.early_fetches,
+                {**feeds, **graph.early_feeds},
+                options=graph.options,
+            )
+
+        def run_last(feeds: datasets.Feeds) -> Any:
+            return self._monitored.run(fetches, feeds, **arguments)
+
+        for run in [*[run_early] * (graph.batches - 1), run_last]:
+            values = self._run_batch(run)
+            if values is None:
+                return None
+            runs.append(values)
+        return runs
+
+    def _run_batch(self, run: Callable[[datasets.Feeds], Any]) -> Optional[Dict[str, Any]]:
         if self._monitored.should_stop():
             self._input.leave()
             self._ending = Ending.HOOK_STOPPED
             return None
-        fetches: Dict[str, Any] = dict(self._graph.fetches)
-        # On all ranks, since TensorFlow rewrites, and so rounds, an update by what is fetched.
-        if self._step % _SUMMARY_STEPS == 0:
-            fetches["summaries"] = self._graph.summaries
         feeds = self._input.next_feeds()
         if feeds is not None:
             self._feeds = feeds
             try:
-                return dict(self._monitored.run(fetches, feeds, **arguments))
+                return dict(run(feeds))
             except tf.errors.OutOfRangeError:  # On this rank, or by the vote of another.
                 pass
             except tf.errors.InvalidArgumentError as error:
@@ -308,6 +333,7 @@ class _Loop:
             read_examples=sum(one.counts.read for one in ranks),
             step_breakdown=breakdown,
             layers=self._layers.measure(self._session, self._feeds) if has_layers else (),
+            own_grace=self._own_grace,
         )
 
     def _summary_writer(self) -> EventFile:
@@ -337,6 +363,20 @@ class _Loop:
         with datasets.keeping_random_state():
             for hook in self._hooks:
                 hook.after_save(step, self._history, self._is_last(step))
+
+    def _announce_grace(self) -> Optional[str]:
+        """Describes the `grace=` in the model's own code, if that is what the job uses."""
+        graces = [each.descent.own_grace for each in self._graph.minimizations]
+        owns = [grace.describe() for grace in graces if grace is not None]
+        described = " / ".join(dict.fromkeys(owns))
+        if owns and self._task.prefers_own_grace:
+            self._say(f"Compression: the model's own {described}. --compressor replaces it.")
+            return described
+        if owns:
+            self._say(f"--compressor replaces the model's own {described}.")
+        elif self._task.prefers_own_grace:
+            self._say("Compression: none. The model has no grace=, and no --compressor was given.")
+        return None
 
     def _say(self, text: str) -> None:
         for hook in self._hooks:

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any, Callable, List
+from typing import Any, Callable, Dict, List
 
 import tensorflow.compat.v1 as tf
 
@@ -37,6 +37,17 @@ class ModelHooks:
                 self.hooks.append(hook)
         if has_hooks(spec):
             keep_events_apart(directory)
+
+    def run_without_fetching(
+        self, session: tf.Session, fetches: Any, feeds: Dict[Any, Any], **arguments: Any
+    ) -> Any:
+        """For a step's early batch. What a hook fetches may need the exchange, which is not due."""
+        context = tf.train.SessionRunContext(tf.train.SessionRunArgs(fetches, feeds), session)
+        for hook in self.hooks:
+            wishes = hook.before_run(context)
+            if wishes and wishes.feed_dict:
+                feeds = {**feeds, **wishes.feed_dict}
+        return session.run(fetches, feeds, **arguments)
 
 
 class RestoringScaffold:

@@ -1,32 +1,36 @@
 """Keeps a step that is not applied, and any Inf or NaN, out of batch normalisation's averages."""
 
-from typing import List
+from typing import Iterable, List
 
 import tensorflow.compat.v1 as tf
 
 from gradwire import compat
-from gradwire.graphs import op_of, upstream
+from gradwire.graphs import op_of, root_of, upstream
 
 _INCREMENTS = {"AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp"}
 ASSIGNMENTS = {"Assign", "AssignVariableOp", *_INCREMENTS}
 
 
 def updates_if(condition: tf.Tensor) -> tf.Operation:
-    """Runs the graph's `UPDATE_OPS`, which from now on change nothing unless `condition` holds.
-
-    The layers have built them already, so they cannot move into a `tf.cond`. Each assignment is
-    given a value instead that leaves its variable as it is. One that `condition` itself waits for,
-    through the caller's control dependencies, can only be guarded against Inf and NaN.
-    """
+    """Runs the graph's `UPDATE_OPS`, which from now on change nothing unless `condition` holds."""
     updates = tf.group(tf.get_collection(tf.GraphKeys.UPDATE_OPS))
-    if not updates.control_inputs:
-        return updates
+    if updates.control_inputs:
+        guard_all(upstream([updates]), condition)
+    return updates
+
+
+def guard_all(ops: Iterable[tf.Operation], condition: tf.Tensor) -> None:
+    """Guards the assignments among them.
+
+    They are built already, so they cannot move into a `tf.cond`. Each is given a value instead
+    that leaves its variable as it is. One that `condition` itself waits for, through the caller's
+    control dependencies, can only be guarded against Inf and NaN.
+    """
     earlier = upstream([condition.op])
-    assignments = [op for op in upstream([updates]) if op.type in ASSIGNMENTS]
+    assignments = [op for op in ops if op.type in ASSIGNMENTS]
     with tf.control_dependencies(None), tf.name_scope("gradwire_guard_updates"):
         for op in sorted(assignments, key=lambda op: op.name):
             guard(op, tf.constant(True) if op in earlier else condition)
-    return updates
 
 
 def never_updated(train_op: tf.Operation) -> List[str]:
@@ -43,10 +47,7 @@ def never_updated(train_op: tf.Operation) -> List[str]:
 
 def target_of(assignment: tf.Operation) -> str:
     """The name of its variable's op."""
-    op = assignment
-    while op.inputs:  # Through the switches of a `tf.cond`.
-        op = op.inputs[0].op
-    return str(op.name)
+    return str(root_of(assignment.inputs[0]).name)
 
 
 def guard(assignment: tf.Operation, condition: tf.Tensor) -> None:

@@ -71,6 +71,8 @@ class Constraints(NamedTuple):
     """The parameters that the user has set."""
 
     ranks: int
+    """Times `--accumulate`: the batches in one step."""
+
     epochs: Optional[int]
 
     start: Optional[Params]
@@ -215,6 +217,12 @@ class Task:
     model_dir: Optional[Path] = None
     """Set by a job that has one, for `config.model_dir`."""
 
+    accumulate = 1
+    """Set by a job: the batches in a rank's step."""
+
+    prefers_own_grace = False
+    """Set by a job without `--compressor`, in which a `grace=` of `model_fn` holds."""
+
     def __init__(self, params: Params) -> None:
         """Refuses `params` that cannot work. They also hold the job's `data`, `seed` and so on."""
         check(self.PARAMS, params)
@@ -227,8 +235,12 @@ class Task:
     def model_fn(
         self, features: Any, labels: Any, mode: str, params: Params
     ) -> tf.estimator.EstimatorSpec:
-        """An Estimator's model function, whose `train_op` comes from `minimize`."""
+        """An Estimator's model function."""
         raise NotImplementedError
+
+    def training_hooks(self) -> Sequence[tf.train.SessionRunHook]:
+        """Built in the training graph. They run on every rank, after those of `model_fn`."""
+        return ()
 
     def input_fn(self, mode: str, params: Params) -> tf.data.Dataset:
         """Batches of (features, labels). With an `input_context`, it shards them itself."""
@@ -277,6 +289,9 @@ class Task:
     def evaluate(self, model: TrainedModel) -> Evaluation:
         """Runs on every compute rank."""
         return Evaluation(model.eval_metrics())
+
+    def on_evaluation(self, step: int, metrics: Metrics) -> None:
+        """Runs on the first rank each time that a checkpoint has been scored."""
 
     def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
         """Runs on every compute rank, writes predictions into `out`, and returns their number."""

@@ -47,7 +47,7 @@ class TrainingInput(SavedInput, abc.ABC):
     features: Any
     labels: Any
     fetches: Any
-    """To fetch with each step, for `took`."""
+    """To fetch with each batch, for `took`."""
     counts = Counts()
     has_ended = False
     """Set by the loop."""
@@ -57,7 +57,7 @@ class TrainingInput(SavedInput, abc.ABC):
         """Once the variables are restored."""
 
     def next_feeds(self) -> Optional[Feeds]:
-        """Before each step. None if the input has ended."""
+        """Before each batch. None if the input has ended."""
         return {}
 
     def leave(self) -> None:
@@ -65,9 +65,9 @@ class TrainingInput(SavedInput, abc.ABC):
 
     @abc.abstractmethod
     def took(self, fetched: Any) -> BatchReceipt:
-        """After each step, whether it was applied or not."""
+        """For each batch of a step that has ended, whether it was applied or not."""
 
-    def steps_left(self) -> Optional[int]:
+    def batches_left(self) -> Optional[int]:
         """Until the last epoch's end, if there is one and that is known."""
         return None
 
@@ -102,7 +102,7 @@ class FeedInput(TrainingInput):
         )
         return BatchReceipt(self._batch_size, float(waited))
 
-    def steps_left(self) -> Optional[int]:
+    def batches_left(self) -> Optional[int]:
         return self._epochs and self._feed.steps_left(self._position, self._epochs)
 
     def before_save(self, session: tf.Session, is_last: bool) -> None:
@@ -206,7 +206,7 @@ class DatasetInput(TrainingInput):
             return {}
         started = time.perf_counter()
         batch = next(self._mine, None)
-        self._waited = time.perf_counter() - started
+        self._waited += time.perf_counter() - started
         return None if batch is None else dict(zip(self._next, batch))
 
     def leave(self) -> None:
@@ -216,7 +216,8 @@ class DatasetInput(TrainingInput):
     def took(self, fetched: Any) -> BatchReceipt:
         self._batches += self._group.size
         self.counts = self.counts._replace(read=self.counts.read + int(fetched[0]))
-        return BatchReceipt(int(fetched[0]), float(fetched[1]) + self._waited)
+        waited, self._waited = self._waited, 0.0
+        return BatchReceipt(int(fetched[0]), float(fetched[1]) + waited)
 
     def before_save(self, session: tf.Session, is_last: bool) -> None:
         seconds = time.monotonic() - self._began

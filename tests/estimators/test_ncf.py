@@ -12,9 +12,10 @@ from gradwire.estimators import ncf_model_fn, ncf_model_ops
 from gradwire.estimators.ncf.catalogue import Catalogue
 from gradwire.estimators.ncf.evaluation import positive_ranks
 from gradwire.estimators.ncf.recommending import recommend_in_graph
+from gradwire.graphs import per_graph
 from gradwire.models.ncf import duplicate_mask, hits_and_gains
 from gradwire.training import trained
-from gradwire.training.train_op import minimizations_in
+from gradwire.training.minimization import Minimizations
 from tests.cli.jobs import result_in
 from tests.estimators.models import answering, model_of, task_of
 from tests.jobs.commands import run, spec_of
@@ -76,7 +77,7 @@ def test_the_ops_learn_and_compress_the_embeddings(more):
         assert {one.dtype.base_dtype for one in tf.trainable_variables()} == {tf.float32}
         start(session)
         for _ in range(80):
-            _, traffic = session.run([train, minimizations_in(train)[0].step.traffic])
+            _, traffic = session.run([train, per_graph(Minimizations).all[0].step.traffic])
         assert traffic.sent < traffic.dense < 4 * 500 * 8 / 10
         session.run(evaluate)
         assert session.run([hit_rate, ndcg]) == pytest.approx([1, 1])

@@ -6,8 +6,10 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.collectives.group import Group
+from gradwire.graphs import per_graph
 from gradwire.rank_state import rank_state
-from gradwire.training.train_op import divergence_in, minimizations_in, train_step
+from gradwire.training.minimization import Minimizations, divergence_in
+from gradwire.training.train_op import train_step
 from tests.graph_helpers import assert_same_on_all_ranks, from_all_ranks, started_session
 from tests.kungfu import simulation as sim
 from tests.kungfu.simulation import Problem, Simulation, assert_close, momentum
@@ -32,7 +34,7 @@ def test_ranks_skip_together_and_clip_what_they_apply(name, ranks):
     tf.add_to_collection(tf.GraphKeys.UPDATE_OPS, statistic.assign_add(1))
     params = {**PARAMS[name], "loss_scale": 4.0}
     train = train_step(momentum(), problem.loss, params, max_norm=5, gradient_scale=8)
-    (recorded,) = minimizations_in(train.op)
+    (recorded,) = per_graph(Minimizations).run_by(train.op)
     with started_session() as session:
         for step in range(5):
             for overflows in (True, False):

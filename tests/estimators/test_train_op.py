@@ -7,7 +7,8 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire import kungfu
 from gradwire.errors import UsageError
-from gradwire.training.train_op import divergence_in, train_step
+from gradwire.training.minimization import divergence_in
+from gradwire.training.train_op import train_step
 from tests.graph_helpers import LinearLoss, assert_same_on_all_ranks, started_session, topk
 
 SGD = tf.train.GradientDescentOptimizer
@@ -71,14 +72,22 @@ class Wrapper(tf.train.Optimizer):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", ["horovod", "grace", "averaging"])
-def test_an_optimizer_that_exchanges_is_refused_within_any_wrapper(kind):
-    inner = {
-        "horovod": hvd.DistributedOptimizer,
-        "grace": lambda optimizer: hvd.DistributedOptimizer(optimizer, grace=topk()),
-        "averaging": kungfu.SynchronousAveragingOptimizer,
-    }[kind](SGD(1))
-    with pytest.raises(UsageError, match="Leave DistributedOptimizer out"):
+@pytest.mark.parametrize("grace", [None, "topk"])
+def test_a_distributed_optimizer_is_exchanged_once_within_any_wrapper(grace):
+    model, own = LinearLoss([(10,)]), grace and topk(0.2)
+    step = train_step(Wrapper(hvd.DistributedOptimizer(SGD(1), grace=own)), model.loss, {})
+    sent = [model.gradients(rank, 0)[0] for rank in range(2)]
+    if grace:
+        sent = [np.where(np.abs(each) >= np.sort(np.abs(each))[-2], each, 0) for each in sent]
+    with started_session() as session:
+        session.run(step.op, model.feed(0))
+        np.testing.assert_allclose(session.run(model.variables[0]), -np.mean(sent, 0), 1e-6)
+
+
+@pytest.mark.ranks(2)
+def test_an_optimizer_that_exchanges_the_weights_is_refused_within_any_wrapper():
+    inner = kungfu.SynchronousAveragingOptimizer(SGD(1))
+    with pytest.raises(UsageError, match="Give it the optimizer that this one wraps"):
         train_step(Wrapper(inner), LinearLoss([(10,)]).loss, {})
 
 

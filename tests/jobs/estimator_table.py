@@ -1,26 +1,41 @@
 """Small Estimators as people write them, for gradwire and for `tf.estimator.Estimator` alike.
 
-`params["case"]` names one. With `params["stock"]`, the one changed line is as it was before.
+`params["case"]` names one. `CASES` call `gradwire.estimators.minimize`, unless `params["stock"]`.
+`FORMS` never do: they are the ways in which people write a training op.
 """
 
 import os
 
+import horovod.tensorflow as horovod
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 import gradwire.estimators
+import gradwire.tensorflow as hvd
+from gradwire.compression import Allgather, TopKCompressor
 
 PARAMS = {"steps": 6, "batch_size": 4, "case": "plain", "start": "", "stock": False}
 POINTS = np.random.RandomState(0).randn(12, 3).astype(np.float32)
 CLASSES = (POINTS[:, 0] > POINTS[:, 1]).astype(np.int64)
 Modes = tf.estimator.ModeKeys
 
-CASES = {}
+CASES, FORMS = {}, {}
 
 
 def case(change):
     CASES[change.__name__] = change
     return change
+
+
+def form(train):
+    """It takes a built model, and returns the training op."""
+
+    def build(model):
+        model.build_with_everything()
+        return model.spec(lambda: train(model))
+
+    FORMS[train.__name__] = build
+    return train
 
 
 def input_fn(mode, params, config):
@@ -72,8 +87,22 @@ class Model:
         if self.mode != Modes.PREDICT:
             self.loss = tf.losses.sparse_softmax_cross_entropy(self.labels, self.logits)
 
+    def build_with_everything(self):
+        """Both kinds of variable, and an embedding with a row for each point."""
+        points = self.features["x"]
+        table = tf.get_variable(
+            "table", initializer=np.sin(np.arange(48, dtype="f")).reshape(-1, 4)
+        )
+        rows = tf.gather(table, tf.argmin(tf.abs(points[:, :1] - POINTS[:, 0]), 1))
+        with tf.variable_scope("", use_resource=True):
+            hidden = self.dense(points, 4, "body")
+        self.build(hidden + rows)
+
+    def momentum(self):
+        return tf.train.MomentumOptimizer(self.rate, 0.5)
+
     def minimize(self, optimizer=None, loss=None, counts=True, **options):
-        optimizer = optimizer or tf.train.MomentumOptimizer(self.rate, 0.5)
+        optimizer = optimizer or self.momentum()
         loss = self.loss if loss is None else loss
         if not self.params["stock"]:
             return gradwire.estimators.minimize(optimizer, loss, self.params, **options)
@@ -99,7 +128,7 @@ class Model:
 
 def model_fn(features, labels, mode, params, config):
     params.pop("steps")  # The next call must not miss it.
-    return CASES[params["case"]](Model(features, labels, mode, params, config))
+    return {**CASES, **FORMS}[params["case"]](Model(features, labels, mode, params, config))
 
 
 @case
@@ -357,3 +386,154 @@ def keras_metrics_and_tables(model):
         area = tf.metrics.auc(model.labels, tf.sigmoid(model.logits[:, 1]))
         model.metrics.update(accuracy=accuracy, area=area)
     return model.spec()
+
+
+@form
+def optimizer_minimize(model):
+    return model.minimize(tf.train.AdamOptimizer(model.rate / 10))
+
+
+@form
+def clipped_by_hand(model):
+    weights = tf.trainable_variables()
+    gradients, norm = tf.clip_by_global_norm(tf.gradients(model.loss, weights), 0.1)
+    tf.summary.histogram("norm", tf.check_numerics(norm, "norm"))
+    update = OwnDescent(0.3).apply_gradients(zip(gradients, weights))
+    return tf.group(update, model.step.assign(model.step + 1))
+
+
+@form
+def optimize_loss(model):
+    import tf_slim
+
+    return tf_slim.optimize_loss(model.loss, model.step, 0.3, "Adagrad", clip_gradients=0.1)
+
+
+@form
+def create_train_op(model):
+    import tf_slim
+
+    loss = tf_slim.learning.create_train_op(
+        model.loss, model.momentum(), clip_gradient_norm=0.1, check_numerics=False
+    )
+    with tf.control_dependencies([loss]):
+        return tf.train.ExponentialMovingAverage(0.9, model.step).apply(tf.trainable_variables())
+
+
+@form
+def keras_optimizer(model):
+    optimizer = tf.keras.optimizers.Adam(0.05)
+    optimizer.iterations = model.step
+    return tf.group(optimizer.get_updates(model.loss, tf.trainable_variables("body")))
+
+
+@form
+def keras_tape(model):
+    def loss():
+        return tf.reduce_mean(tf.tanh(tf.matmul(model.features["x"], kernel)))
+
+    (kernel,) = tf.trainable_variables("body/kernel")
+    with tf.control_dependencies([tf.keras.optimizers.RMSprop(0.05).minimize(loss, [kernel])]):
+        return model.step.assign_add(1)
+
+
+@form
+def assigned_with_decay(model):
+    """No optimizer at all, and a write that comes before the update."""
+    weights, updates = tf.trainable_variables("body|head"), []
+    for gradient, weight in zip(tf.tuple(tf.gradients(model.loss, weights)), weights):
+        with tf.control_dependencies([gradient]):
+            decayed = weight.assign_sub(0.1 * weight.read_value())
+        with tf.control_dependencies([decayed]):
+            updates.append(weight.assign(weight.read_value() - 0.3 * gradient))
+    with tf.control_dependencies(updates):
+        return model.step.assign_add(1)
+
+
+@form
+def side_by_side(model):
+    """The gradients come first, so that neither update can be seen by the other's."""
+    optimizers = {"body": model.momentum(), "table|head": tf.train.AdagradOptimizer(0.3)}
+    pairs = {
+        optimizer: optimizer.compute_gradients(model.loss, tf.trainable_variables(scope))
+        for scope, optimizer in optimizers.items()
+    }
+    gradients = [pair[0] for each in pairs.values() for pair in each]
+    with tf.control_dependencies([tf.group(gradients)]):
+        updates = [optimizer.apply_gradients(each) for optimizer, each in pairs.items()]
+    with tf.control_dependencies(updates):
+        return model.step.assign_add(1)
+
+
+@form
+def one_after_another(model):
+    first = model.momentum().minimize(model.loss, var_list=tf.trainable_variables("body"))
+    with tf.control_dependencies([first]):
+        kernel, bias = tf.trainable_variables("head")
+        hidden = tf.matmul(model.features["x"], tf.trainable_variables("body")[0].read_value())
+        second = tf.reduce_mean(tf.tanh(tf.matmul(hidden, kernel) + bias))
+        return tf.train.AdamOptimizer(0.05).minimize(second, model.step, [kernel, bias])
+
+
+@form
+def towers(model):
+    weights = tf.trainable_variables("body|head")
+    both = [tf.gradients(loss, weights) for loss in (model.loss, tf.reduce_mean(model.logits))]
+    means = [tf.reduce_mean(tf.stack(each), 0) for each in zip(*both)]
+    return model.momentum().apply_gradients(zip(tf.tuple(means), weights), model.step)
+
+
+@form
+def inner_gradient(model):
+    """As a penalty on the slope, or meta-learning, takes it. It is no update's."""
+    (kernel,) = tf.trainable_variables("head/kernel")
+    slope = tf.gradients(tf.reduce_sum(kernel**3), kernel)[0]
+    return model.momentum().minimize(model.loss + 0.1 * tf.nn.l2_loss(slope), model.step)
+
+
+@form
+def own_loss_scale(model):
+    scale = tf.train.experimental.DynamicLossScale(2.0**10, increment_period=2)
+    scaling = tf.train.experimental.MixedPrecisionLossScaleOptimizer(model.momentum(), scale)
+    return scaling.minimize(model.loss, model.step)
+
+
+def distributed(model, wrap):
+    return (model.momentum() if model.params["stock"] else wrap(model.momentum())).minimize(
+        model.loss, model.step
+    )
+
+
+@form
+def horovods_optimizer(model):
+    return distributed(model, horovod.DistributedOptimizer)
+
+
+@form
+def horovods_sum_by_hand(model):
+    pairs = model.momentum().compute_gradients(model.loss)
+    if not model.params["stock"]:
+        pairs = [(horovod.allreduce(each, op=horovod.Sum), weight) for each, weight in pairs]
+        pairs = [(tf.scalar_mul(1 / hvd.size(), each), weight) for each, weight in pairs]
+    return model.momentum().apply_gradients(pairs, model.step)
+
+
+@form
+def own_grace(model):
+    grace = Allgather(TopKCompressor(0.25))
+    return distributed(model, lambda plain: hvd.DistributedOptimizer(plain, grace=grace))
+
+
+def tpu_spec(model):
+    def metrics(logits):
+        return {"mean": tf.metrics.mean(logits[:, 0])}
+
+    model.build()
+    spec = tf.estimator.tpu.TPUEstimatorSpec
+    if model.mode == Modes.PREDICT:
+        return spec(model.mode, {"logits": model.logits})
+    train_op = model.momentum().minimize(model.loss, model.step) if model.is_training else None
+    return spec(model.mode, None, model.loss, train_op, (metrics, [model.logits]))
+
+
+FORMS["tpu_spec"] = tpu_spec

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from tests.cli.jobs import result_in
 from tests.jobs import estimator_table as table
+from tests.jobs import made_estimators as made
 from tests.jobs.commands import run
 from tests.jobs.test_fine_tuning import copy_without_checkpoint, on_first, saved_in
 
@@ -19,7 +20,8 @@ SERVED_AS_PLAIN = ("own_optimizer", "own_count", "counted_in_branches", "two_opt
 
 def write_start(folder):
     with tf.Graph().as_default(), tf.Session() as session:
-        for name, shape in (("body/kernel", (3, 4)), ("head/kernel", (4, 2))):
+        shapes = {"body/kernel": (3, 4), "head/kernel": (4, 2), "small": (2, 2), "narrow": (2, 1)}
+        for name, shape in shapes.items():
             tf.Variable(np.random.RandomState(3).randn(*shape).astype(np.float32), name=name)
         session.run(tf.global_variables_initializer())
         return tf.train.Saver().save(session, str(folder / "start"), write_meta_graph=False)
@@ -111,12 +113,14 @@ def check_exact_resume(case, exchange, shared_dir):
     flags = (*flags_of(case, shared_dir), *exchange.split(), "--checkpoint-every", 3)
     run(*flags, "--model-dir", shared_dir / "whole/job")
     copy_without_checkpoint(6, shared_dir / "whole/job", shared_dir / "job")
-    assert "Resuming" in run(*flags)
+    output = run(*flags)
+    assert "Resuming" in output
     resumed, whole = result_in(shared_dir / "job"), result_in(shared_dir / "whole/job")
     assert resumed["weights_sha256"] == whole["weights_sha256"]
     assert saved_in(shared_dir / "job")["global_step"] == 6
     if case in ("own_count", "canned"):
         assert len(set(resumed["weights_sha256"])) == 1
+    return output
 
 
 @pytest.mark.ranks(3)
@@ -125,3 +129,37 @@ def test_hooks_see_all_held_out_examples_once_and_one_rank_is_the_chief(shared_d
     flags = flags_of("hooks", shared_dir)
     run(*flags), run("predict", *flags)
     assert notes_in(shared_dir / "job").splitlines() == ["train 0 12", "eval 3 11", "infer 3 11"]
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("case", ["canned", "keras"])
+@pytest.mark.unoptimized
+def test_an_estimator_fn_gives_what_its_estimator_does_and_a_script_can_follow(case, shared_dir):
+    job, stock, params = shared_dir / "job", shared_dir / "stock", {**made.PARAMS, "case": case}
+    write_start(shared_dir)
+    flags = ("--model", made.__file__, "--model-dir", job, "--set", f"case={case}")
+    assert "Compression: none" in run(*flags, "--evaluations", 2)
+    config = tf.estimator.RunConfig(str(stock), save_summary_steps=0, log_step_count_steps=None)
+    estimator = made.estimator_fn(config, params)
+
+    def input_fn(mode, config):
+        return made.input_fn(mode, params, config)
+
+    metrics = estimator.train(input_fn, max_steps=6).evaluate(input_fn)
+    ours = {name: each for name, each in saved_in(job).items() if "gradwire" not in name}
+    assert_agree(ours, saved_in(stock))
+    assert metrics.pop("global_step") == 6 and not (job / "keras").exists()
+    assert_agree(result_in(job)["metrics"], metrics)
+    early, ended, late = map(json.loads, notes_in(job).splitlines())
+    assert (early["step"], ended, late["step"]) == (3, {"ended": 6}, 6)
+    assert late["loss"] == result_in(job)["metrics"]["loss"] != early["loss"]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.unoptimized
+def test_a_job_says_that_it_uses_the_models_grace_and_resumes_accumulated_steps(shared_dir):
+    described = "Allgather(TopKCompressor(0.25), ResidualMemory)"
+    output = check_exact_resume("own_grace", "--accumulate 2 --loss-scale 4", shared_dir)
+    result = result_in(shared_dir / "job")
+    assert f"the model's own {described}" in output and result["compressor"] == described
+    assert saved_in(shared_dir / "job")["gradwire_input_place"][0] == 6 * 2 * 2

@@ -3,7 +3,10 @@
 import csv
 
 import pytest
+import tensorflow.compat.v1 as tf
 
+from gradwire.training.datasets import dataset_of
+from gradwire.training.task import Task
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
@@ -132,3 +135,45 @@ def test_a_resumed_job_goes_on_in_the_data_and_one_rank_can_score_all_of_it(name
     run(*flags)
     assert saved_in(shared_dir / "job")["weight"] == pytest.approx([1] * 24)
     assert evaluated(shared_dir / "job") == [1] * 24
+
+
+TENSORS = {
+    "an iterator's": """
+    numbers = Dataset.range(24).batch(2).make_one_shot_iterator().get_next()
+    table = tf.lookup.StaticHashTable(
+        tf.lookup.KeyValueTensorInitializer(np.arange(24), np.arange(24, dtype="f")), -1
+    )
+    sparse = tf.strings.split(tf.as_string(numbers))
+    return {"x": table.lookup(numbers), "words": sparse}, table.lookup(numbers)
+""",
+    "a queue's": """
+    numbers = np.arange(24, dtype="f")
+    return tf.estimator.inputs.numpy_input_fn({"x": numbers}, numbers, 2, shuffle=True)()
+""",
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", TENSORS)
+def test_an_input_fn_may_return_tensors(name, shared_dir):
+    own = f"def input_fn(mode, params):{TENSORS[name]}\ndef unused(mode, params):"
+    flags = write_input(shared_dir, "shard", ("def input_fn(mode, params):", own))
+    assert "data ended at step 6 " in run(*flags, "--steps", 100)
+    assert saved_in(shared_dir / "job")["weight"] == pytest.approx([1] * 24)
+    assert evaluated(shared_dir / "job") == [1] * 24
+
+
+def test_random_crops_follow_the_seed():
+    class Crops(Task):
+        def input_fn(self, mode, params):
+            def corner(_):
+                return tf.image.sample_distorted_bounding_box([99, 99, 3], [[[0, 0, 1, 1]]])[0]
+
+            return tf.data.Dataset.range(5).map(corner).batch(5)
+
+    def corners(seed):
+        with tf.Graph().as_default(), tf.Session() as session:
+            data = dataset_of(Crops({"seed": seed}), "train")
+            return session.run(tf.data.make_one_shot_iterator(data).get_next()).tolist()
+
+    assert corners(1) == corners(1) != corners(2)

@@ -241,16 +241,12 @@ def test_the_code_may_move_and_an_edit_is_noticed(shared_dir):
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ("def model_fn", "def modelfn", "no function model_fn. Did you mean modelfn"),
+        ("def model_fn", "def modelfn", "nor an estimator_fn. Did you mean modelfn"),
         ("def input_fn(mode, params)", "def input_fn(mode, size)", "takes an argument size"),
         ('.batch(params["batch_size"])', "", "gives single examples"),
         ("return numbers.map(", "return None and numbers.map(", "must return a tf.data.Dataset"),
         ('({"x": x}, x)', "(x, x, x)", "have 3 parts"),
-        (
-            "gradwire.estimators.minimize(optimizer, loss, params)",
-            "optimizer.minimize(loss)",
-            "alone",
-        ),
+        ("gradwire.estimators.minimize(optimizer, loss, params)", "tf.no_op()", "train alone"),
         (
             "tf.train.GradientDescentOptimizer",
             "tf.keras.optimizers.SGD",

@@ -38,6 +38,11 @@ def ring_share(ranks: int) -> float:
     return 2 * (ranks - 1) / ranks
 
 
+def no_traffic() -> Traffic:
+    nothing = tf.constant(0, tf.int64)
+    return Traffic(nothing, nothing, nothing)
+
+
 def bytes_of(*tensors: Gradient) -> tf.Tensor:
     return _total(list(map(_count, tensors)))
 

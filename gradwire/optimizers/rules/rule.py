@@ -13,7 +13,7 @@ from gradwire.collectives.group import Group
 from gradwire.compression.communicators import Communicator, uncompressed
 from gradwire.compression.engine.branches import Branch, either
 from gradwire.compression.engine.exchange import make_item
-from gradwire.compression.engine.traffic import ExchangeResult, Traffic, bytes_of
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic, bytes_of, no_traffic
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.graphs import BRANCH
 from gradwire.optimizers.wrapper import tracked
@@ -114,7 +114,7 @@ def exchange(
 ) -> ExchangeResult:
     """`step` is what schedules follow, for an exchange that comes after the update."""
     options = ExchangeOptions(Group(), step=step, follows_global_step=update.follows_global_step)
-    return (grace or uncompressed()).exchange_items(items, options)
+    return (grace or uncompressed()).reduce_items(items, options)
 
 
 def gradients_of(update: Update) -> List[Gradient]:
@@ -187,11 +187,6 @@ def with_settled_gradients(update: Update) -> Update:
         gradients = [map_values(lambda x: tf.raw_ops.DeepCopy(x=x), each) for each in gradients]
     with tf.control_dependencies([values_of(gradient) for gradient in gradients]):
         return update._replace(gradients=gradients, finite=tf.identity(update.finite))
-
-
-def no_traffic() -> Traffic:
-    nothing = tf.constant(0, tf.int64)
-    return Traffic(nothing, nothing, nothing)
 
 
 def total_traffic(update: Update, *parts: Traffic) -> Traffic:

@@ -21,7 +21,7 @@ from gradwire.compression.engine import state
 from gradwire.compression.engine.branches import one_of
 from gradwire.compression.engine.codecs import ByteCodec, Feedback
 from gradwire.compression.engine.plan import fusable, is_fusable
-from gradwire.compression.engine.traffic import ExchangeResult, Traffic
+from gradwire.compression.engine.traffic import ExchangeResult, Traffic, no_traffic
 from gradwire.compression.engine.transaction import Item, Transaction, key_of, slot_of
 from gradwire.compression.memory import Memory, NoneMemory
 from gradwire.compression.planning.auto import Auto
@@ -122,7 +122,7 @@ class _Anchors(Memory):
             are_same = tf.reduce_all(tf.equal(sums, sums[0]))
             stored = [*map(_store, wide, self._slots()), _store(are_same, self._are_set)]
             with tf.control_dependencies(stored):
-                return ExchangeResult([], tf.identity(are_same), rule.no_traffic())
+                return ExchangeResult([], tf.identity(are_same), no_traffic())
 
         is_first = state.read(self._are_set, 0.0) < 1
         return rule.once_voted_on(self._update, is_first, start).finite
