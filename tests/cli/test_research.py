@@ -52,10 +52,72 @@ def test_a_plain_horovod_script_is_compressed_and_told_what_it_saved(tmp_path, f
     job = succeed("launch", *flags, tmp_path / "plain.py")
     means = list(map(float, re.findall(r"mean (\S+)", job.stdout)))
     assert sum(means) / 2 == pytest.approx(1, abs=0.1)
-    factor = re.fullmatch(
-        r"gradwire: in 200 exchange.* of 16 MB: ([\d.]+)x fewer bytes.\n", job.stderr
-    )
+    first, last = job.stderr.splitlines()
+    assert re.fullmatch(rf"gradwire: {re.escape(flags[1])} compresses .*, 80 kB a step.", first)
+    factor = re.fullmatch(r"gradwire: in 200 exchange.* of 16 MB: ([\d.]+)x fewer bytes.", last)
     assert least < float(factor[1]) < 1.2 * least, job.stderr
+
+
+BARE_ALLREDUCES = """
+import sys
+import horovod.tensorflow as hvd
+import numpy as np
+import tensorflow.compat.v1 as tf
+from gradwire.compression import Allgather, TopKCompressor
+
+hvd.init()
+values = np.random.RandomState(hvd.rank()).randn(4, 1000).astype("f")
+
+
+def trained(reduce, session):
+    weights = [tf.Variable(tf.zeros([1000])) for _ in range(3)] + [tf.Variable(tf.zeros([100, 10]))]
+    parts = [*weights[:3], tf.reshape(tf.gather(weights[3], np.arange(100)[::-1]), [-1])]
+    loss = tf.reduce_sum(tf.square(tf.stack(parts) - values))
+    gradients = tf.gradients(loss, weights)
+    descent = tf.train.GradientDescentOptimizer(0.1)
+    train = descent.apply_gradients(zip(reduce(gradients), weights))
+    exact = [hvd.allreduce(each) for each in (loss, gradients[0] ** 2, tf.norm(gradients[0]))]
+    session.run(tf.global_variables_initializer())
+    session.graph.finalize()
+    squares = session.run([train, exact])[1][1]
+    both = [np.random.RandomState(rank).randn(1000) for rank in range(2)]
+    np.testing.assert_allclose(squares, np.mean(np.square(both) * 4, 0), 1e-5)
+    print("step", file=sys.stderr, flush=True)
+    session.run(train)
+    return session.run(weights)
+
+
+def by_hand(gradients):
+    first, second, third, rows = gradients
+    return [
+        hvd.allreduce(first),
+        hvd.mpi_ops._allreduce(tf.clip_by_value(second, -9.0, 9.0)) / 2,
+        hvd.grouped_allreduce([third, third**2], compression=hvd.Compression.fp16)[0],
+        hvd.allreduce(rows),
+    ]
+
+
+def with_grace(gradients):
+    return hvd.grouped_allreduce(gradients, grace=Allgather(TopKCompressor(0.1)))
+
+
+results = []
+for reduce in (by_hand, with_grace):
+    with tf.Graph().as_default(), tf.Session() as session:
+        results.append(trained(reduce, session))
+for found, expected in zip(*results):
+    assert 0 < np.mean(found != 0) < 0.5
+    np.testing.assert_allclose(found, expected, 1e-5, 1e-6)
+"""
+
+
+def test_allreduces_of_gradients_are_compressed_and_statistics_stay_exact(tmp_path):
+    (tmp_path / "bare.py").write_text(BARE_ALLREDUCES)
+    job = succeed("launch", "--compressor", "topk", "--ratio", 0.1, tmp_path / "bare.py")
+    said = [line for line in job.stderr.splitlines() if line.startswith("gradwire: ")]
+    assert "no gradient there: 3 collective(s)" in said[0], job.stderr
+    assert sum("topk compresses 2 gradient(s) (Variable" in line for line in said) == 2
+    assert "the script's own grace=" in said[3] and "warning" not in job.stderr
 
 
 def test_a_script_goes_on_from_its_own_checkpoint_and_hears_that_a_table_costs_more(tmp_path):
