@@ -97,8 +97,8 @@ class TrainingGraph:
         if idle and self._group.rank == 0:
             warn(
                 f"Training never updates {idle[0]}, so evaluation and export use its first value. "
-                "Keras layers keep their updates to themselves: before minimize, add each of "
-                "layer.get_updates_for(inputs) to the collection tf.GraphKeys.UPDATE_OPS."
+                "Keras layers keep their updates to themselves: group layer.get_updates_for(inputs)"
+                " into train_op, or add them to tf.GraphKeys.UPDATE_OPS before gradwire's minimize."
             )
 
     def _count_once(self, op: tf.Operation) -> tf.Operation:
