@@ -37,6 +37,7 @@ DTypeLike = Union[tf.DType, np.dtype, type, str]
 
 T = TypeVar("T")
 
+ADDITIONS = ("AssignAdd", "AssignAddVariableOp")
 _WRITES = re.compile(
     "Assign(Add|Sub)?(VariableOp)?"
     "|(Resource)?((Sparse)?Apply.*|Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|StridedSliceAssign)"

@@ -27,6 +27,11 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Gradient) -
     return with_values(gradient, function(values_of(gradient)))
 
 
+def widened(tensor: tf.Tensor) -> tf.Tensor:
+    """Float16 cannot hold a large scale."""
+    return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
+
+
 def times(gradient: Gradient, factor: Union[float, tf.Tensor]) -> Gradient:
     if not tf.is_tensor(factor) and factor == 1:
         return gradient

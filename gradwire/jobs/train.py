@@ -212,7 +212,8 @@ def _with_checkpoints_spaced(spec: JobSpec, data: Data) -> JobSpec:
     elif spec.epochs:
         counted = datasets.count_batches(spec.task()) if Group().rank == 0 else None
         steps = spec.epochs * (allgather_value(Group(), counted)[0] or 0) // ranks
-    steps //= spec.accumulate if spec.epochs else 1
+    if spec.epochs:
+        steps //= spec.accumulate
     return dataclasses.replace(spec, checkpoint_every=max(1, math.ceil(steps / spec.evaluations)))
 
 

@@ -13,14 +13,13 @@ import tensorflow.compat.v1 as tf
 from gradwire import compat
 from gradwire.collectives.group import Group
 from gradwire.compression.engine.transaction import ExchangeOptions, Transaction
-from gradwire.graphs import is_write, reached, root_of, users_of
+from gradwire.graphs import ADDITIONS, is_write, reached, root_of, users_of
 from gradwire.optimizers import scalers
 from gradwire.sparse import Gradient, is_sparse, map_values, values_of
 
 _VARIABLES = ("VariableV2", "VarHandleOp")
 _READS = ("Identity", "ReadVariableOp")
 _SWITCHES = ("Switch", "RefSwitch")
-_SUMS = ("AssignAdd", "AssignAddVariableOp")
 
 # What one of these makes of gradients is still a gradient: a copy, a part, a sum, a clipped one.
 _OF_THE_FIRST_INPUT = {
@@ -259,4 +258,5 @@ def _added_to(variable: tf.Operation) -> List[tf.Tensor]:
     start = tf.get_static_value(writes[0].inputs[1]) if writes and variable not in weights else None
     if start is None or start.any():
         return []
-    return [op.inputs[1] for op in writes if op.type in _SUMS and root_of(op.inputs[0]) is variable]
+    additions = [op for op in writes if op.type in ADDITIONS]
+    return [op.inputs[1] for op in additions if root_of(op.inputs[0]) is variable]

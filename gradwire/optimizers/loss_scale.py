@@ -8,7 +8,7 @@ from gradwire import arguments
 from gradwire.compat import GradsAndVars, Loss
 from gradwire.graphs import all_finite, home_graph
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op, tracked
-from gradwire.sparse import Gradient, values_of, with_values
+from gradwire.sparse import Gradient, values_of, widened, with_values
 
 _LARGEST_SCALE = 2.0**64
 
@@ -110,7 +110,7 @@ class LossScaleOptimizer(OptimizerWrapper, LossScaler):
         scale = self.loss_scale
 
         def scaled(value: tf.Tensor) -> tf.Tensor:
-            return _widen(value) * tf.cast(scale, _widen(value).dtype)
+            return widened(value) * tf.cast(scale, widened(value).dtype)
 
         scaled_loss = (lambda: scaled(loss())) if callable(loss) else scaled(loss)
         pairs = self._optimizer.compute_gradients(scaled_loss, *args, **kwargs)
@@ -137,13 +137,8 @@ def _variable(name: str, value: Union[int, float]) -> tf.Variable:
     return tracked(tf.Variable(value, trainable=False, name=name, dtype=dtype, use_resource=True))
 
 
-def _widen(tensor: tf.Tensor) -> tf.Tensor:
-    """Float16 cannot hold a large scale."""
-    return tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
-
-
 def unscaled(gradient: Optional[Gradient], scale: tf.Tensor) -> Optional[Gradient]:
     if gradient is None:
         return None
-    wide = _widen(values_of(gradient))
+    wide = widened(values_of(gradient))
     return with_values(gradient, tf.cast(wide * tf.cast(1 / scale, wide.dtype), gradient.dtype))

@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.compat import GradsAndVars
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient, checked, is_sparse
+from gradwire.sparse import Gradient, checked, is_sparse, widened
 
 
 class Accumulation:
@@ -49,7 +49,7 @@ class Accumulation:
         return tf.IndexedSlices(values / self._batches, indices, rows.dense_shape)
 
     def _mean(self, tensor: tf.Tensor) -> tf.Tensor:
-        wide = tf.cast(tensor, tf.float32) if tensor.dtype.size < 4 else tensor
+        wide = widened(tensor)
         # A lone zero broadcasts, so that a step need not clear as many numbers as it has weights.
         total = self._collected(wide, tf.add, lambda: tf.zeros([], wide.dtype))
         total.set_shape(tensor.shape)

@@ -26,7 +26,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import EXCHANGES, Group
 from gradwire.errors import DataError, UsageError, warn
 from gradwire.gathering.values import allgather_object
-from gradwire.graphs import load_all, session_config, upstream
+from gradwire.graphs import ADDITIONS, load_all, session_config, upstream
 from gradwire.models.randomness import is_draw
 from gradwire.pipelines.source import ExampleSource
 from gradwire.training import datasets
@@ -43,7 +43,6 @@ _LANES = 60
 _LARGEST_METRIC = 1024
 # TensorFlow cannot tell that a generator is endless, so a pass of this length gets a warning.
 SUSPECT_SECONDS = 120.0
-_INCREMENTS = ("AssignAdd", "AssignAddVariableOp")
 _OTHER_EFFECTS = re.compile(
     "Assign.*|(Resource)?Scatter(Nd)?[A-MO-Z].*|.*PyFunc|LookupTableInsert.*|Stateful.*|If|While"
     "|Horovod.*"
@@ -226,7 +225,7 @@ def _running_totals(update: tf.Operation) -> Optional[List[tf.Variable]]:
     local = {variable.op: variable for variable in tf.local_variables()}
     totals = {}
     for op in upstream([update]):
-        if op.type in _INCREMENTS:
+        if op.type in ADDITIONS:
             target = op.inputs[0].op
             if target not in local or upstream([op.inputs[1].op]) & set(local):
                 return None

@@ -109,15 +109,16 @@ class Takeover:
                 f"model_fn's optimizer exchanges the weights itself, so {names[0]} would be "
                 "exchanged twice. Use the optimizer that it wraps, and choose the rule with --sync."
             )
-        names += [variable.name for each in given for _, variable in each.descent.pairs]
+        trained = names + [variable.name for each in given for _, variable in each.descent.pairs]
         sync = self._params.get("sync") or "sgd"
-        for each in found if sync != "sgd" else ():
-            for variable in each.variables:
-                if names.count(variable.name) > 1:
-                    raise UsageError(
-                        f"Two optimizers train {variable.name}, so --sync {sync} would exchange "
-                        "it twice. Use --sync sgd, which exchanges each gradient once."
-                    )
+        if sync == "sgd":
+            return
+        for name in names:
+            if trained.count(name) > 1:
+                raise UsageError(
+                    f"Two optimizers train {name}, so --sync {sync} would exchange it twice. Use "
+                    "--sync sgd, which exchanges each gradient once."
+                )
 
     def _scaler_for(self, found: Sequence[FoundDescent]) -> Optional[LossScaler]:
         if any(each.backprops[0].own_scale is not None for each in found):

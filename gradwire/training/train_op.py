@@ -14,6 +14,7 @@ from gradwire.optimizers.bypass import is_exchange
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.rules.wrappers import slots_of, with_gradients
 from gradwire.optimizers.wrapper import OptimizerWrapper
+from gradwire.sparse import times
 from gradwire.training import global_step
 from gradwire.training.accumulation import Accumulation
 from gradwire.training.minimization import (
@@ -92,14 +93,12 @@ def train_step(
     own = means.pairs
     if max_own_norm is not None:
         own = _clipped(own, tf.global_norm([gradient for gradient, _ in own]), max_own_norm)
-    if gradient_scale != 1:
-        own = _times(own, gradient_scale)
+    own = _times(own, gradient_scale)
     counted = tf.train.get_or_create_global_step() if increments_step else None
     norms: List[tf.Tensor] = []
 
     def apply(pairs: GradsAndVars, finite: tf.Tensor) -> tf.Operation:
-        if gradient_scale != 1:
-            pairs = _times(pairs, 1 / gradient_scale)
+        pairs = _times(pairs, 1 / gradient_scale)
         if max_norm is not None:
             norms.append(tf.global_norm([gradient for gradient, _ in pairs]))
         if max_norm is not None and max_norm < math.inf:
@@ -169,7 +168,4 @@ def _clipped(pairs: GradsAndVars, norm: tf.Tensor, max_norm: float) -> GradsAndV
 
 
 def _times(pairs: GradsAndVars, factor: Union[float, tf.Tensor]) -> GradsAndVars:
-    return [
-        (None if gradient is None else tf.scalar_mul(factor, gradient), variable)
-        for gradient, variable in pairs
-    ]
+    return [(times(gradient, factor), variable) for gradient, variable in pairs]
