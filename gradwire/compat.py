@@ -36,7 +36,6 @@ from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.keras import backend, optimizers
 from tensorflow.python.ops import (
     control_flow_ops,
-    gen_image_ops,
     gradients_util,
     resource_variable_ops,
 )
@@ -141,16 +140,15 @@ def beside(op: tf.Operation) -> Iterator[None]:
             yield
 
 
-def function_nodes(graph: tf.Graph) -> Iterator[tf.NodeDef]:
-    """`as_graph_def` only lists them by copying the whole graph."""
-    for function in graph._functions.values():
-        yield from function.definition.node_def
+def function_named(graph: tf.Graph, name: str) -> Optional[Any]:
+    """Its `FunctionDef`, which `as_graph_def` only gives by copying the whole graph."""
+    return graph._functions[name].definition if name in graph._functions else None
 
 
 def op_types(graph: tf.Graph) -> Iterator[str]:
     """With those in functions."""
     yield from (op.type for op in graph.get_operations())
-    yield from (node.op for node in function_nodes(graph))
+    yield from (node.op for each in graph._functions.values() for node in each.definition.node_def)
 
 
 def is_of_a_gradient(op: tf.Operation) -> bool:
@@ -319,19 +317,28 @@ class _Function(tf.Session._Callable):
 
 
 def as_function(
-    session: tf.Session, inputs: Sequence[tf.Tensor], outputs: Sequence[tf.Tensor]
+    session: tf.Session,
+    inputs: Sequence[tf.Tensor],
+    outputs: Sequence[tf.Tensor],
+    targets: Sequence[tf.Operation] = (),
+    is_inline: bool = True,
 ) -> Callable[..., List[np.ndarray]]:
-    """A function that runs on the thread that calls it, without the GIL.
+    """A function that runs without the GIL, and if it `is_inline`, on the thread that calls it.
 
     It takes arrays of exactly the inputs' types; a string is an array of type object. With feeds,
     the public `make_callable` is `Session.run`, which parses them on every call.
     """
-    options = CallableOptions(
-        feed=[tensor.name for tensor in inputs], fetch=[tensor.name for tensor in outputs]
-    )
-    options.run_options.inter_op_thread_pool = -1  # The calling thread.
+    feed, fetch, target = ([each.name for each in some] for some in (inputs, outputs, targets))
+    options = CallableOptions(feed=feed, fetch=fetch, target=target)
+    options.run_options.inter_op_thread_pool = -1 if is_inline else 0
+    session = getattr(session, "session", session)  # That of a debugger's wrapper.
     session._extend_graph()
     return _Function(session, options)
+
+
+def optimized(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """With the rewrites that its options ask for, as `make_initializable_iterator` would."""
+    return dataset._apply_options()
 
 
 class OwnLoopRunner(tf.train.QueueRunner):
@@ -513,15 +520,26 @@ def patched_runs(before_use: Callable[[tf.Graph, List[tf.Operation]], None]) -> 
         yield
 
 
-def seeded_crops() -> ContextManager[None]:
-    """`sample_distorted_bounding_box` is the one random op that ignores the graph's seed."""
+@contextlib.contextmanager
+def noting_iterators(elements: List[Tuple[tf.data.Dataset, Any]]) -> Iterator[None]:
+    """Adds a data set and what `get_next` has returned, since an iterator forgets its data set."""
+    sources = {}
 
-    def sample(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        if not options.get("seed") and not options.get("seed2"):
-            options["seed"], options["seed2"] = tf.random.get_seed(None)
-        return original(*args, **options)
+    def make(original: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        iterator = original(dataset, *args, **kwargs)
+        sources[iterator] = dataset
+        return iterator
 
-    return _patched(gen_image_ops, "sample_distorted_bounding_box_v2", sample)
+    def get_next(original: Callable[..., Any], iterator: Any, *args: Any, **kwargs: Any) -> Any:
+        element = original(iterator, *args, **kwargs)
+        elements.append((sources.get(iterator), element))
+        return element
+
+    with contextlib.ExitStack() as stack:
+        for name in ("_make_one_shot_iterator", "_make_initializable_iterator"):
+            stack.enter_context(_patched(tf.data.Dataset, name, make))
+        stack.enter_context(_patched(tf.data.Iterator, "get_next", get_next))
+        yield
 
 
 def keras_weights_in(folder: str) -> ContextManager[None]:
@@ -575,14 +593,17 @@ def patch_estimator_start(start_step: Callable[[str, int, int, Sequence[object]]
 
 
 @contextlib.contextmanager
-def noting_calls(called: Set[str], as_lone_rank: bool = False) -> Iterator[None]:
-    """Adds "rank" or "size" to `called` when any thread asks Horovod for it, by any name."""
+def noting_calls(called: Set[str], answers: Dict[str, int]) -> Iterator[None]:
+    """Adds "rank" or "size" to `called` when any thread asks Horovod for it, by any name.
+
+    `answers` replace the true ones.
+    """
     library = stock_horovod().tensorflow.mpi_ops._basics.MPI_LIB_CTYPES
     originals = {"rank": library.horovod_rank, "size": library.horovod_size}
 
     def answer(name: str) -> int:
         called.add(name)
-        return {"rank": 0, "size": 1}[name] if as_lone_rank else int(originals[name]())
+        return answers[name] if name in answers else int(originals[name]())
 
     library.horovod_rank, library.horovod_size = (functools.partial(answer, n) for n in originals)
     try:

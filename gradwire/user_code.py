@@ -17,6 +17,12 @@ from gradwire.files import user_path
 
 T = TypeVar("T")
 
+_LIBRARIES = (
+    *(os.path.join(folder, "lib", "") for folder in (sys.prefix, sys.base_prefix)),
+    os.path.join(os.path.dirname(__file__), ""),
+    "<",
+)
+
 
 class Reference(NamedTuple):
     """`path/to/file.py` or `package.module`, and perhaps a `:Class` in it."""
@@ -88,6 +94,11 @@ class Reference(NamedTuple):
     def sha256(self) -> Optional[str]:
         file = getattr(self.load(), "__file__", None)
         return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else None
+
+
+def is_users_file(name: str) -> bool:
+    """For a frame of a traceback."""
+    return not name.startswith(_LIBRARIES)
 
 
 def is_reference(text: str) -> bool:

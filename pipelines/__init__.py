@@ -11,7 +11,7 @@ __all__, __getattr__ = exports(
             "read_and_decode",
             "read_arrs_from_tfrecords",
         ],
-        ".pipeline": ["Pipeline"],
+        ".pipeline": ["Pipeline", "next_batch"],
         ".source": ["ExampleSource"],
         ".transport.runners": ["create_qr"],
     },

@@ -1,8 +1,9 @@
 """The input pipeline of a user's own job, and its arguments."""
 
 import os
+import sys
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Tuple, Union
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
 import tensorflow.compat.v1 as tf
 
@@ -12,14 +13,17 @@ from gradwire.collectives.group import Group
 from gradwire.errors import UsageError, did_you_mean, warn
 from gradwire.models.classifiers import inputs_of
 from gradwire.pipelines.classification.preprocessing import PREPROCESSINGS
+from gradwire.pipelines.datasets.input import AnyDataset, DatasetInput, Hints
+from gradwire.pipelines.examples import ExampleInput
 from gradwire.pipelines.factory import OpenedSource, open_source
 from gradwire.pipelines.io.downloads import fetch
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS
-from gradwire.pipelines.layout import choose_split
+from gradwire.pipelines.layout import Split, choose_split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport import distributor
-from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions
+from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions, as_it_is, take_roles
 from gradwire.pipelines.transport.runners import create_qr
+from gradwire.pipelines.transport.stream import Input
 
 _SLIM_PREPROCESSINGS = {"cifarnet": "cifar", "lenet": "none"}
 
@@ -109,10 +113,13 @@ class Pipeline:
             docs/pipelines.md lists them.
 
     Attributes:
-        num_examples: in an epoch.
+        num_examples: in an epoch. None for a `Dataset`.
         class_names: empty where the data has none.
         log_dir: `<train_dir>/rank_<r>`, or None. A preprocessor's queue summaries go there.
     """
+
+    num_examples: Optional[int] = None
+    class_names: Sequence[str] = ()
 
     def __init__(self, FLAGS: object = None, **keywords: object) -> None:
         arguments = _read_arguments(FLAGS, keywords)
@@ -129,33 +136,19 @@ class Pipeline:
             arguments.also_compute,
             arguments.delivery,
         )
-        opened = _open(arguments)
-        if everyone.rank == 0:
-            for message in opened.skipped:
-                _warn_of_skip(message)
-        self.num_examples = len(opened.source)
-        self.class_names = list(opened.class_names)
         self.log_dir = None
         if arguments.train_dir:
             self.log_dir = Path(arguments.train_dir) / f"rank_{everyone.rank}"
-        training = arguments.training
-        epochs = arguments.num_epochs or (None if training else 1)
-        self._order = Order(
-            arguments.seed,
-            arguments.batch_size,
-            epochs,
-            keep_remainder=not training,
-            shuffle=training,
-        )
-        self._options = FeedOptions(
-            threads=arguments.num_data_readers,
-            queued_batches=arguments.batch_queue_size,
-            block_bytes=arguments.block_bytes,
-            on_skip=_warn_of_skip if arguments.on_bad_record == "skip" else None,
-            log_dir=self.log_dir,
-        )
-        self._source, self._training = opened.source, training
-        self._feed = Feed(opened.source, self._order, split, self._options)
+        self._arguments = arguments
+        self._options = FeedOptions(arguments.batch_queue_size, arguments.block_bytes, self.log_dir)
+        self._opened = None if isinstance(arguments.dataset, AnyDataset) else _open(arguments)
+        if self._opened is not None:
+            self.num_examples = len(self._opened.source)
+            self.class_names = list(self._opened.class_names)
+            for message in self._opened.skipped if everyone.rank == 0 else ():
+                _warn_of_skip(message)
+        epochs = arguments.num_epochs or (None if arguments.training else 1)
+        self._feed = Feed(self._input_for(split, epochs), split, self._options)
 
     def take_role(self) -> str:
         """Returns "compute" at once on a compute rank.
@@ -168,13 +161,16 @@ class Pipeline:
         distributor.serve_all()
         return "preprocessor"
 
-    def get_batch(self) -> Tuple[tf.Tensor, tf.Tensor]:
-        """This rank's next (images, labels), or (images, masks). It serves as an `input_fn`."""
-        return images_and_targets(self.get_examples())
+    def get_batch(self) -> Any:
+        """This rank's next (images, labels), (images, masks), or element of a `Dataset`.
 
-    def get_examples(self) -> Dict[str, tf.Tensor]:
+        It serves as an `input_fn`.
+        """
+        return self._next("position") if self._opened is None else self._pair("position")
+
+    def get_examples(self) -> Any:
         """The next batch as all of the source's arrays by name, and each example's `position`."""
-        return self._examples("position")
+        return self._next("position")
 
     def get_image_labels(self) -> Tuple[tf.Tensor, tf.Tensor]:
         """One (image, label), for a script that does its own batching.
@@ -182,21 +178,62 @@ class Pipeline:
         How many examples that has taken cannot be known. So a resumed job goes on from where
         `batch_size` of them for each global step would have led.
         """
-        pair = images_and_targets(self._examples("step"))
-        capacity = self._options.queued_batches * self._order.batch_size
+        pair = self._next("step") if self._opened is None else self._pair("step")
+        capacity = self._options.queued_batches * self._arguments.batch_size
         shapes, dtypes = [one.shape[1:] for one in pair], [one.dtype for one in pair]
         image, label = create_qr("to_batch", capacity, pair, shapes, dtypes, 1, True, False)
         return image, label
 
     def get_preprocessing_eater(self) -> tf.Operation:
         """An op that only takes a batch, to time the input side alone."""
-        return tf.group(*self.get_examples().values())
+        return tf.group(*tf.nest.flatten(self.get_examples(), expand_composites=True))
 
-    def _examples(self, resume: str) -> Dict[str, tf.Tensor]:
-        return self._examples_in(self._feed.dequeue(resume if self._training else None))
+    def _input_for(self, split: Split, epochs: Optional[int]) -> Input:
+        """With `epochs` of None a source is endless, and a `Dataset` is left as it is."""
+        arguments, threads = self._arguments, self._arguments.num_data_readers
+        training = arguments.training
+        if self._opened is not None:
+            order = Order(arguments.seed, arguments.batch_size, epochs, not training, training)
+            on_skip = _warn_of_skip if arguments.on_bad_record == "skip" else None
+            return ExampleInput(self._opened.source, order, on_skip, threads)
+        take_roles(split, training)
+        dataset: Any = arguments.dataset
+        with tf.data.experimental.to_variant(dataset).graph.as_default():
+            dataset = dataset if epochs in (None, 1) else dataset.repeat(epochs)
+            hints = Hints(module=vars(sys.modules["__main__"]))
+            input = DatasetInput(dataset, as_it_is(split), arguments.seed, hints, threads)
+        if input.has_own_data and split.compute_ranks < split.ranks:
+            raise UsageError(
+                "The Dataset differs from rank to rank, so a preprocessor's part of the data would "
+                "be lost. Give every rank the whole, and the pipeline shards it."
+            )
+        for place in input.unrepeatable if Group.of_all_ranks().rank == 0 else ():
+            warn(f"Timing decides the Dataset's batches, in {place}. So a resume is not exact.")
+        input.trains = training
+        return input
 
-    def _examples_in(self, delivered: Delivered) -> Dict[str, tf.Tensor]:
-        return {"position": delivered.positions, **self._source.finish(delivered.arrays)}
+    def _pair(self, resume: str) -> Tuple[tf.Tensor, tf.Tensor]:
+        return images_and_targets(self._next(resume))
+
+    def _next(self, resume: str) -> Any:
+        return self._examples_in(self._feed.dequeue(resume if self._arguments.training else None))
+
+    def _examples_in(self, delivered: Delivered) -> Any:
+        if self._opened is None:
+            return delivered.arrays
+        return {"position": delivered.positions, **self._opened.source.finish(delivered.arrays)}
+
+
+def next_batch(dataset: tf.data.Dataset, **keywords: object) -> Any:
+    """This rank's next element of a data set of batches, each of which is made once in the job.
+
+    It takes the place of an iterator's `get_next()`, and the keywords of `Pipeline`. A dedicated
+    preprocessor serves the others in this call, and then ends the script with `SystemExit`.
+    """
+    pipeline = Pipeline(dataset=dataset, **keywords)
+    if pipeline.take_role() == "preprocessor":
+        sys.exit()
+    return pipeline.get_batch()
 
 
 def images_and_targets(batch: Dict[str, tf.Tensor]) -> Tuple[tf.Tensor, tf.Tensor]:

@@ -28,9 +28,6 @@ class ExampleSource(abc.ABC):
         Several threads call it at once. It raises `DataError` for a record that cannot be read.
         """
 
-    def read(self, index: int) -> object:  # noqa: B027 - optional.
-        """The part of `load` that only reads from storage, for the tuner to time by itself."""
-
     def finish(self, batch: Dict[str, "tf.Tensor"]) -> Dict[str, "tf.Tensor"]:
         """The steps, in TensorFlow ops, that are left until a batch has reached its compute rank.
 

@@ -37,10 +37,7 @@ class PixelSource(ExampleSource):
         return len(self._images)
 
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
-        return {"image": fitted(self._images.read(index), self._shape)}
-
-    def read(self, index: int) -> StoredExample:
-        return self._images.read(index)
+        return {"image": fitted(self._images.read(index)._replace(recurs=True), self._shape)}
 
 
 def shape_for(images: LabelledImages, size: int, channels: int) -> Tuple[int, int, int]:

@@ -128,7 +128,7 @@ class FunctionImageSource(ExampleSource):
         return len(self._images)
 
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
-        record = self._images.read(index)
+        record = self._images.read(index)._replace(recurs=True)
         pixels, shape = record_pixels(record, self._channels), self._images.shape
         if shape and pixels.shape[:2] != shape[:2]:
             raise DataError(f"{record.place}: has shape {pixels.shape}, unlike the rest: {shape}.")

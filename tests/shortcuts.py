@@ -34,6 +34,10 @@ def uninitialized_variables(var_list=None, name=None):
         return tf.gather_nd([each.op.name for each in var_list], tf.where(~are_ready))
 
 
+whole_stacks = mock.patch.object(tf_stack, "extract_stack", tf_stack.extract_stack)
+"""For a test of a message that names the line at which an op was built."""
+
+
 @contextlib.contextmanager
 def quick_graphs():
     """Spares TensorFlow work that only its messages need. Real launches go without this."""

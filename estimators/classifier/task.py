@@ -61,8 +61,7 @@ class ClassifierTask(ImageTask):
         return rate_factor(self.params)
 
     def model_inputs(self, batch: Dict[str, tf.Tensor]) -> Tuple[Any, Any]:
-        preprocessing = preprocessing_for(self.params, training=True)
-        return preprocessing.normalize(batch["image"]), batch["label"]
+        return batch["image"], batch["label"]
 
     def serving_input_receiver_fn(self) -> Any:
         side, channels = self.params["image_size"], self.params["input_channels"]

@@ -115,12 +115,8 @@ class UNetTask(ImageTask):
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
         """A pixel's median is above a threshold if most members put it there."""
-        voted = {"probabilities": np.median([one["probabilities"] for one in outputs], axis=0)}
-        if "classes" in outputs[0]:
-            classes = np.array([one["classes"] for one in outputs])
-            backing = np.array([np.sum(classes == one, axis=0) for one in classes])
-            voted["classes"] = np.take_along_axis(classes, backing.argmax(0)[None], 0)[0]
-        return voted
+        median = np.median([one["probabilities"] for one in outputs], axis=0)
+        return {**super().vote(outputs), "probabilities": median}
 
     def evaluate(self, model: TrainedModel) -> Evaluation:
         data, point = model.open_data(), self._operating_point(model)

@@ -64,7 +64,10 @@ def world_local_size() -> int:
 def size() -> int:
     """The number of compute ranks: all ranks, unless a pipeline has dedicated preprocessors."""
     roles = current()
-    return int(_horovod.size()) if roles is None else roles.compute_ranks
+    if roles is not None and not hvd.is_initialized():
+        return roles.compute_ranks
+    everyone = int(_horovod.size())  # Always asked, for `compat.noting_calls` to hear and answer.
+    return everyone if roles is None else min(everyone, roles.compute_ranks)
 
 
 def hosts() -> List[str]:

@@ -15,13 +15,9 @@ from gradwire.jobs import compare, estimate, evaluate, pipeline, predict, reques
 from gradwire.jobs.console import Console
 from gradwire.pipelines.io.downloads import ensure_on_this_host
 from gradwire.runtime.failure import end_rank
+from gradwire.user_code import is_users_file
 
 _WHOLE_TRACEBACK = "GRADWIRE_TRACEBACK"
-_LIBRARIES = (
-    *(os.path.join(folder, "lib", "") for folder in (sys.prefix, sys.base_prefix)),
-    os.path.join(os.path.dirname(os.path.dirname(__file__)), ""),
-    "<",
-)
 
 # The kind of each command's request, and the function that takes it.
 COMMANDS: Dict[str, Tuple[Type[request.Request], Callable[[Any, Console], None]]] = {
@@ -58,7 +54,7 @@ def _users_traceback(error: Exception) -> Optional[str]:
         if error.op is not None:  # Where it was built says more than where it ran.
             frames += [traceback.FrameSummary(*each[:3]) for each in error.op.traceback]
         message = f"{type(error).__name__}: {error.message}\n"
-    frames = [each for each in frames if not each.filename.startswith(_LIBRARIES)]
+    frames = [each for each in frames if is_users_file(each.filename)]
     if not frames and not isinstance(error, (tf.errors.OpError, SyntaxError)):
         return None
     heading = f"Traceback (your code alone; {_WHOLE_TRACEBACK}=1 shows all):\n"

@@ -15,7 +15,12 @@ from gradwire.jobs import stored
 from gradwire.jobs.console import Console
 from gradwire.jobs.request import AUTO, JobFlags
 from gradwire.jobs.spec import JobSpec, preset_values
-from gradwire.training import sync
+from gradwire.pipelines.examples import ExampleInput, OnSkip
+from gradwire.pipelines.layout import Split
+from gradwire.pipelines.order import Order
+from gradwire.pipelines.transport.stream import Input
+from gradwire.training import datasets, sync
+from gradwire.training.input_fn import InputFn
 from gradwire.training.params import Params, storable
 from gradwire.training.task import Constraints, TaskData
 
@@ -119,6 +124,21 @@ def open_data(spec: JobSpec, console: Optional[Console] = None) -> Data:
         console.say(f"Data: {data.description}")
         console.list_skipped(data.skipped)
     return data
+
+
+def open_input(
+    spec: JobSpec, data: Data, split: Split, epochs: Optional[int], on_skip: OnSkip
+) -> Input:
+    """All ranks of the split call it, in the graph that is to read it.
+
+    `epochs` are passes over an `input_fn`. A source has no end.
+    """
+    if data.examples is None:
+        return InputFn(spec.task(), datasets.Modes.TRAIN, split).open(epochs)
+    order = Order(spec.seed, spec.params["batch_size"])
+    return ExampleInput(
+        data.examples.training, order, on_skip if spec.on_bad_record == "skip" else None
+    )
 
 
 def require_the_same_everywhere(data: Data, console: Console) -> None:

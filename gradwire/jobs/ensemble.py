@@ -2,7 +2,9 @@
 
 import dataclasses
 from pathlib import Path
-from typing import List, NamedTuple, Optional
+from typing import List, NamedTuple, Optional, Set
+
+import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.store import member_directory
 from gradwire.compression.catalog import PARTS
@@ -11,6 +13,8 @@ from gradwire.files import parsing, read_stored, write_stored
 from gradwire.jobs import stored
 from gradwire.jobs.request import JobFlags, filled
 from gradwire.jobs.spec import JobSpec, resolve
+from gradwire.pipelines.layout import Split
+from gradwire.training.input_fn import InputFn
 from gradwire.training.params import settings_in
 from gradwire.user_code import is_reference
 
@@ -60,7 +64,6 @@ class Ensemble(NamedTuple):
 
     def check(self, shared: JobSpec) -> None:
         """Refuses members that cannot be built, or that would need other examples."""
-        shared.require("An ensemble", "open_data", "evaluate", "vote")
         if shared.sync != "sgd":
             raise UsageError(
                 f"--sync {shared.sync} keeps the ranks of one model together, and an ensemble "
@@ -72,7 +75,9 @@ class Ensemble(NamedTuple):
         if self.swept == "compressor" and any(map(is_reference, self.values)):
             raise UsageError("--sweep takes built-in compressors. For your own, use compare.")
         setting = settings_in(shared.task_class.PARAMS).get(self.swept or "")
-        if setting and setting.of_data:
+        if self.swept and (
+            (setting and setting.of_data) or self.swept in _read_by_input_fn(shared)
+        ):
             raise UsageError(
                 f"--sweep {self.swept}: the members get the same batches, which depend on it. "
                 "Train one job for each value instead."
@@ -88,3 +93,10 @@ class Ensemble(NamedTuple):
     def describe(self) -> str:
         swept = f" with --sweep {self.swept}={','.join(self.values)}" if self.swept else ""
         return f"an ensemble of {self.members}{swept}"
+
+
+def _read_by_input_fn(spec: JobSpec) -> Set[str]:
+    if not spec.task_class.defines("input_fn"):
+        return set()
+    with tf.Graph().as_default():
+        return InputFn(spec.task(), tf.estimator.ModeKeys.TRAIN, Split(1)).read_params

@@ -27,10 +27,11 @@ from gradwire.files import user_path
 from gradwire.gathering.values import allgather_object
 from gradwire.jobs.spec import JobSpec
 from gradwire.models.flow.base import Flow
+from gradwire.pipelines.examples import ExampleInput
 from gradwire.pipelines.io.downloads import locate
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order, steps_per_epoch
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.transport.feed import Feed
 from gradwire.training import loop
 from gradwire.training.params import Params, defaults_in
 from gradwire.training.task import TaskData
@@ -142,8 +143,9 @@ def train(
         # Resuming is exact, so stopping to validate changes nothing.
         pause = int(min(last, *((step // period + 1) * period for period in periods)))
         task = LoggedFlowTask({**params, "steps": pause}, log)
-        feed = Feed(data.training, Order(seed, batch_size), Split(group.size), FeedOptions())
-        step = loop.train(task, data, feed, loop.Context(group), plan, [log]).steps
+        feed = Feed(ExampleInput(data.training, Order(seed, batch_size)), Split(group.size))
+        with tf.Graph().as_default():
+            step = loop.train(task, data, feed, loop.Context(group), plan, [log]).steps
         with Model(task, directory, ModelOptions(lambda: data)) as model:
             if step % periods[0] == 0 or step >= last:
                 log.validated(step, task.evaluate(model))

@@ -92,7 +92,7 @@ def of_training(
         earlier = of_earlier_training(model_dir, trained.steps)
         earlier.pop("ending", None)
         return {**earlier, **result, "ranks": earlier.get("ranks", ranks)}
-    total, has_pipeline = merge(ran), member.spec.task_class.defines("open_data")
+    total = merge(ran)
     return {
         **result,
         **of_split(split),
@@ -100,7 +100,7 @@ def of_training(
         "skipped_examples": trained.skipped_examples,
         "skipped_share": trained.skipped_examples / max(1, trained.read_examples),
         "input_wait_share": trained.input_wait_share,
-        "input_advice": input_advice(trained.input_wait_share, split, has_pipeline),
+        "input_advice": input_advice(trained.input_wait_share, split),
         "step_seconds": trained.step_seconds,
         "step_breakdown": trained.step_breakdown,
         "step_advice": step_advice(trained.step_breakdown, _timed_settings(member.spec, trained)),
@@ -174,11 +174,12 @@ def publish(
     advice += [shown.advice] if shown.advice else []
     compression = result.get("own_grace") or job.describe_compression()
     title = f"{spec.title} with {compression}"
+    is_voted = spec.task_class.defines("evaluate")
     if job.is_ensemble:
-        title += f": the majority vote of {len(job.members)}"
+        title += f": the {'majority vote' if is_voted else 'mean'} of {len(job.members)}"
     if outcome.is_new and (result.get("bytes_saved") or 0) < -0.001:
         console.warn(f"{compression} moved more bytes than a dense allreduce would have.")
-    suffix = " of the vote" if job.is_ensemble else ""
+    suffix = (" of the vote" if is_voted else ", the members' mean") * job.is_ensemble
     rows = {**shown.summary, **{name + suffix: format_metric(headline[name]) for name in headline}}
     # After `evaluate`, the ranks and times of training would be taken for its own.
     rows.update(summary if outcome.is_new else scored)

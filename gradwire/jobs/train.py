@@ -6,6 +6,8 @@ import math
 from pathlib import Path
 from typing import Callable, List, Optional, Tuple
 
+import tensorflow.compat.v1 as tf
+
 from gradwire import ownership
 from gradwire.cc_ops import kernel_choice
 from gradwire.checkpoints.resizing import check_size
@@ -20,6 +22,7 @@ from gradwire.jobs.data import (
     Data,
     describe_choices,
     open_data,
+    open_input,
     require_the_same_everywhere,
     with_params_chosen,
 )
@@ -30,15 +33,17 @@ from gradwire.jobs.record import RunRecord
 from gradwire.jobs.request import AUTO, TrainRequest
 from gradwire.jobs.spec import JobSpec, is_same_data, refuse_contradictions, resolve
 from gradwire.pipelines.layout import Split
-from gradwire.pipelines.order import Order, steps_per_epoch
+from gradwire.pipelines.order import steps_per_epoch
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Feed, FeedOptions
 from gradwire.runtime import leaving
-from gradwire.training import datasets, held_out, loop
+from gradwire.training import held_out, loop
 from gradwire.training.hooks import Ending, LoopHook
+from gradwire.training.input_fn import count_batches
 from gradwire.training.loop import TrainingSummary
 from gradwire.training.trained import CALIBRATION
 
+_QUEUED_BATCHES = 2
 _FILES_OF_MODELS = {"unet": (CALIBRATION, "held_out.csv"), "ncf": ("ids.npz",)}
 
 
@@ -100,7 +105,8 @@ def train(
     before = saved.spec if saved.has_checkpoint else None
     record = RunRecord(model_dir, request.command_line, before, spec, console)
     try:
-        trained = _run(job, data, split, request, console)
+        with tf.Graph().as_default():
+            trained = _run(job, data, split, request, console)
     except Exception as error:
         record.end("failed", error=str(error))
         raise
@@ -139,10 +145,7 @@ def _resolved(request: TrainRequest, saved: FolderContents) -> JobSpec:
     spec = resolve(request.job, saved.spec and saved.spec.following_edits())
     if saved.spec and saved.has_checkpoint:
         spec = dataclasses.replace(spec, init_from=saved.spec.init_from)  # It has been used.
-    spec, layout = dataclasses.replace(spec, directory=Path(request.model_dir)), request.layout
-    if layout.preprocessors or layout.also_compute or layout.pipeline not in (None, "local"):
-        spec.require("A preprocessing rank", "open_data")
-    return spec
+    return dataclasses.replace(spec, directory=Path(request.model_dir))
 
 
 def _with_data(
@@ -210,7 +213,7 @@ def _with_checkpoints_spaced(spec: JobSpec, data: Data) -> JobSpec:
         length = len(data.examples.training)
         steps = spec.epochs * steps_per_epoch(length, spec.params["batch_size"], ranks)
     elif spec.epochs:
-        counted = datasets.count_batches(spec.task()) if Group().rank == 0 else None
+        counted = count_batches(spec.task()) if Group().rank == 0 else None
         steps = spec.epochs * (allgather_value(Group(), counted)[0] or 0) // ranks
     if spec.epochs:
         steps //= spec.accumulate
@@ -260,15 +263,12 @@ def _run(
     job: Job, data: Data, split: Split, request: TrainRequest, console: Console
 ) -> Optional[TrainingSummary]:
     """Trains, or on a preprocessing rank serves batches and returns None."""
-    spec, rank, feed = job.spec, Group.of_all_ranks().rank, None
-    if data.examples:
-        on_skip = console.on_skip if spec.on_bad_record == "skip" else None
-        options = FeedOptions(on_skip=on_skip, log_dir=job.directory / f"rank_{rank}")
-        order = Order(spec.seed, spec.params["batch_size"])
-        feed = Feed(data.examples.training, order, split, options)
-        if not feed.computes:
-            distributor.serve_all()
-            return None
+    spec, rank = job.spec, Group.of_all_ranks().rank
+    options = FeedOptions(_QUEUED_BATCHES, log_dir=job.directory / f"rank_{rank}")
+    feed = Feed(open_input(spec, data, split, spec.epochs, console.on_skip), split, options)
+    if not feed.computes:
+        distributor.serve_all()
+        return None
     member = job.members[rank if job.is_ensemble else 0]
     if job.is_ensemble:
         member.directory.mkdir(parents=True, exist_ok=True)
@@ -288,7 +288,10 @@ def _run(
     )
     context = loop.Context(Group(), member.spec.chosen_kernels())
     with leaving.noting_sigterm():
-        return loop.train(member.spec.task(), data.examples, feed, context, plan, hooks)
+        trained = loop.train(member.spec.task(), data.examples, feed, context, plan, hooks)
+    if not split.preprocessors:  # Those must stay until the job ends, or Horovod ends with them.
+        feed.close()
+    return trained
 
 
 class _ResizingHook(LoopHook):

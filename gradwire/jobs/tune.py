@@ -2,14 +2,12 @@
 
 import contextlib
 import dataclasses
-import statistics
-import time
+import functools
 from pathlib import Path
-from typing import Any, List, Optional
+from typing import Any, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.catalog import AUTO
@@ -24,16 +22,16 @@ from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.graphs import session_config
 from gradwire.jobs import stored, weight_shapes
 from gradwire.jobs.console import Console
-from gradwire.jobs.data import Data, open_data, with_params_chosen
+from gradwire.jobs.data import Data, open_data, open_input, with_params_chosen
 from gradwire.jobs.directory import FolderContents
 from gradwire.jobs.request import LayoutFlags, TrainRequest, TuneRequest
 from gradwire.jobs.spec import JobSpec, resolve
 from gradwire.ownership import require_own
+from gradwire.pipelines.datasets.input import FOR_EVER
 from gradwire.pipelines.layout import Split
-from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport.feed import Delivered, FeedOptions
+from gradwire.pipelines.transport.stream import Input
 from gradwire.training import datasets
-from gradwire.training.graph import TrainingGraph
 from gradwire.tune import Tuning
 from gradwire.tune.costs import all_splits
 from gradwire.tune.probes import measure_step_alone
@@ -43,7 +41,7 @@ from gradwire.tune.trials import Workload
 FILE_NAME, CHART_NAME = "tune.json", "tune.html"
 FORMAT_VERSION = 1
 
-_AUTO_SECONDS, _FEWEST_STEPS = 0.5, 5
+_AUTO_SECONDS = 0.5
 
 
 def tune(request: TuneRequest, console: Console) -> None:
@@ -52,7 +50,6 @@ def tune(request: TuneRequest, console: Console) -> None:
     _require_not_newer(out)
     require_own(out, [FILE_NAME, CHART_NAME])
     spec = resolve(request.job)
-    spec.require("The command tune", "open_data")
     splits = all_splits(request.plan_for or everyone.size, request.layout.delivery or "shard")
     spec = with_params_chosen(spec, request.job)
     spec.chosen_kernels().use()
@@ -86,11 +83,7 @@ def with_compressor_chosen(spec: JobSpec, data: Data, split: Split, console: Con
     if split.shards > 1:
         console.say("Timing a step, the link and the codecs")
         dense = dataclasses.replace(spec.with_choice(choice), accumulate=1)
-        if data.examples:
-            seconds = measure_step_alone(_workload(dense, data), split, _AUTO_SECONDS)
-        else:
-            seconds = _step_alone_on_input_fn(dense)
-        seconds *= spec.accumulate
+        seconds = spec.accumulate * measure_step_alone(_workload(dense, data), split, _AUTO_SECONDS)
         shapes = list(weight_shapes.of(dense, data).values())
         ladder, every = LADDER, spec.sync_params.get("sync_every", 1)
         if spec.sync == "updates":  # A table's change is dense, whatever was looked up.
@@ -139,30 +132,16 @@ def _allowed_splits(layout: LayoutFlags, ranks: int, members: Optional[int]) -> 
 
 
 def _workload(spec: JobSpec, data: Data) -> Workload:
-    assert data.examples is not None
-    task, order = spec.task(), Order(spec.seed, spec.params["batch_size"])
+    task = spec.task()
 
-    def build_step(batch: Delivered) -> Any:
+    def build_step(input: Input, batch: Delivered) -> Tuple[Any, tf.train.Scaffold]:
         datasets.seed_everything(spec.seed)
-        features, labels = task.model_inputs(batch.arrays)
-        return datasets.build_model(task, features, labels, datasets.Modes.TRAIN).train_op
+        parts = task.model_inputs if data.examples else datasets.split_element
+        built = datasets.build_model(task, *parts(input.finish(batch.arrays)), datasets.Modes.TRAIN)
+        return built.train_op, built.scaffold
 
-    options = FeedOptions(on_skip=_ignore if spec.on_bad_record == "skip" else None)
-    return Workload(data.examples.training, order, options, build_step, session_config())
-
-
-def _step_alone_on_input_fn(spec: JobSpec) -> float:
-    seconds: List[float] = []
-    with roles.alone(), tf.Graph().as_default():
-        graph = TrainingGraph(spec.task(), None, Group())
-        scaffold, config = graph.spec.scaffold, session_config()
-        with tf.train.SingularMonitoredSession(scaffold=scaffold, config=config) as session:
-            graph.input.start(session.raw_session())
-            while len(seconds) < _FEWEST_STEPS or sum(seconds[1:]) < _AUTO_SECONDS:
-                started = time.perf_counter()
-                session.run(graph.fetches)  # The session ends quietly where the data does.
-                seconds.append(time.perf_counter() - started)
-    return float(max(allgather_value(Group.of_all_ranks(), statistics.median(seconds or [0]))))
+    opener = functools.partial(open_input, spec, data, epochs=FOR_EVER, on_skip=_ignore)
+    return Workload(opener, spec.params["batch_size"], FeedOptions(), build_step, session_config())
 
 
 def _ignore(message: str) -> None:

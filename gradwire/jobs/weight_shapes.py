@@ -10,8 +10,11 @@ from gradwire.compression.planning.probes import Shape, Table
 from gradwire.graphs import session_config, upstream
 from gradwire.jobs.data import Data, open_data
 from gradwire.jobs.spec import JobSpec
+from gradwire.pipelines.layout import Split
+from gradwire.pipelines.transport.feed import Feed
 from gradwire.training import datasets
 from gradwire.training.graph import TrainingGraph
+from gradwire.training.input_fn import InputFn
 from gradwire.training.serving import ServingGraph
 from gradwire.training.task import Task
 
@@ -47,12 +50,13 @@ def of(spec: JobSpec, data: Optional[Data] = None) -> Shapes:
 def _from_a_batch(task: Task) -> Shapes:
     """Only the data says how many rows a step looks up."""
     with roles.alone(), tf.Graph().as_default():
-        graph = TrainingGraph(task, None, Group())
+        split = Split(roles.size(), delivery="replicate")
+        feed = Feed(InputFn(task, datasets.Modes.TRAIN, split).open(), split)
+        graph = TrainingGraph(task, feed, Group())
         looked_up = _looked_up(upstream([graph.spec.loss.op]))
         sizes = {name: tf.add_n(list(map(tf.size, ids))) for name, ids in looked_up.items()}
         scaffold, config, counts = graph.spec.scaffold, session_config(), {}
         with tf.train.SingularMonitoredSession(scaffold=scaffold, config=config) as session:
-            graph.input.start(session.raw_session())
             counts = session.run(sizes)
         return _shapes(counts)
 

@@ -1,22 +1,18 @@
-"""Calls a task's `input_fn`, and says what is wrong with its result."""
+"""Calls a task's functions as Estimator would, and says what is wrong with their results."""
 
-import contextlib
 import functools
 import inspect
-import random
 import tempfile
-from typing import Any, Callable, Dict, Iterator, List, Tuple
+from typing import Any, Callable, Dict, List, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-import tensorflow.compat.v2
 
-from gradwire import compat
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, per_graph, session_config
+from gradwire.graphs import per_graph
+from gradwire.pipelines.datasets import random_state
 from gradwire.pipelines.source import ExampleSource
-from gradwire.training import tensor_input
 from gradwire.training.minimization import Minimizations
 from gradwire.training.model_hooks import has_hooks
 from gradwire.training.takeover import Takeover
@@ -24,55 +20,8 @@ from gradwire.training.task import Task
 from gradwire.user_code import call_with
 
 Modes = tf.estimator.ModeKeys
-AnyDataset = tensorflow.compat.v2.data.Dataset
-"""The base of both versions' classes."""
 Arrays = Dict[str, tf.Tensor]
 Feeds = Dict[tf.Tensor, np.ndarray]
-
-
-def shards_itself(task: Task) -> bool:
-    return "input_context" in inspect.signature(task.input_fn).parameters
-
-
-def dataset_of(task: Task, mode: str, shard: int = 0, shards: int = 1) -> tf.data.Dataset:
-    """In the default graph, whose seed also serves `random` and NumPy.
-
-    So all ranks get the same order, and a resumed job gets it again.
-    """
-    context = tf.distribute.InputContext(shards, shard, shards)
-
-    def call() -> Any:
-        seed_everything(task.params["seed"])
-        with tf.device(HOST), compat.seeded_crops():
-            return call_for(task, task.input_fn, mode=mode, input_context=context)
-
-    collections = tensor_input.collections_of(tf.get_default_graph())
-    dataset = call()
-    if not isinstance(dataset, AnyDataset):
-        if not tensor_input.is_batch(dataset):
-            raise UsageError(
-                f"input_fn must return a tf.data.Dataset, or a batch of tensors; in {mode} mode, "
-                f"got {dataset!r}."
-            )
-        tensor_input.put_back(tf.get_default_graph(), collections)
-        with tf.device(HOST):
-            dataset = tensor_input.as_dataset(dataset, call, repeats=mode == Modes.TRAIN)
-    shapes = tf.nest.flatten(split_element(tf.data.get_output_shapes(dataset))[0])
-    if any(shape.ndims == 0 for shape in shapes) and not any(shape.ndims for shape in shapes):
-        raise UsageError(
-            'input_fn gives single examples. End it with .batch(params["batch_size"]).'
-        )
-    return dataset
-
-
-def count_batches(task: Task) -> int:
-    """Of one pass over the training data, by reading it. An endless one counts as none."""
-    with tf.Graph().as_default():
-        dataset = dataset_of(task, Modes.TRAIN)
-        count = dataset.reduce(np.int64(0), lambda total, _: total + 1)
-        endless = is_endless(dataset)
-        with tf.train.SingularMonitoredSession(config=session_config()) as session:
-            return 0 if session.run(endless) else int(session.run(count))
 
 
 def placeholders_for(source: ExampleSource) -> Tuple[Arrays, Arrays]:
@@ -86,19 +35,7 @@ def placeholders_for(source: ExampleSource) -> Tuple[Arrays, Arrays]:
 
 def seed_everything(seed: int) -> None:
     tf.set_random_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-
-
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """A generator of training data may draw from `random` or NumPy, and must not start over."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    random_state.seed_python(seed)
 
 
 def split_element(element: Any) -> Tuple[Any, Any]:
@@ -111,12 +48,6 @@ def split_element(element: Any) -> Tuple[Any, Any]:
             "the features alone. Put several features into a dict."
         )
     return element[0], element[1]
-
-
-def is_endless(dataset: tf.data.Dataset) -> tf.Tensor:
-    """False also where TensorFlow cannot tell."""
-    cardinality = tf.data.experimental.cardinality(dataset)
-    return tf.equal(cardinality, tf.data.experimental.INFINITE_CARDINALITY)
 
 
 def count_examples(features: Any) -> tf.Tensor:
@@ -170,7 +101,8 @@ def call_for(task: Task, function: Callable[..., Any], **offered: Any) -> Any:
     if "config" in inspect.signature(function).parameters:
         folder = task.model_dir or scratch_folder().name
         config = _RankConfig(model_dir=str(folder), tf_random_seed=task.params["seed"])
-    return call_with(function, **offered, params=dict(task.params), config=config)
+    with random_state.IN_USE:
+        return call_with(function, **{"params": dict(task.params), **offered}, config=config)
 
 
 @functools.lru_cache(maxsize=None)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from typing import Any, Callable, Dict, List, Optional, Set, Tuple
+from typing import Any, Dict, List, Optional, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 
@@ -33,26 +33,18 @@ from gradwire.training.minimization import Minimizations
 from gradwire.training.model_hooks import has_hooks
 from gradwire.training.moving_statistics import never_updated, updates_if
 from gradwire.training.task import Task
-from gradwire.training.training_input import DatasetInput, FeedInput, TrainingInput
+from gradwire.training.training_input import training_input
 
 
 class TrainingGraph:
-    """Built in the default graph. Without a `feed`, it reads the task's `input_fn`."""
+    """Built in the default graph."""
 
-    def __init__(
-        self,
-        task: Task,
-        feed: Optional[Feed],
-        group: Group,
-        epochs: Optional[int] = None,
-        say: Callable[[str], None] = lambda text: None,
-    ) -> None:
+    def __init__(self, task: Task, feed: Feed, group: Group) -> None:
         self._seed, self._group = task.params["seed"], group
+        self._may_run_dry = task.defines("input_fn")
         datasets.seed_everything(self._seed)
         self.global_step = tf.train.get_or_create_global_step()
-        self.input: TrainingInput = (
-            FeedInput(task, feed, epochs) if feed else DatasetInput(task, group, epochs, say)
-        )
+        self.input = training_input(task, feed)
         built = per_graph(Minimizations)
         built.batches = self.batches = task.accumulate
         self.spec = datasets.build_model(
@@ -88,8 +80,7 @@ class TrainingGraph:
         scaler = self.leading.descent.scaler
         self.skipped_steps = scaler.skipped_steps if scaler else tf.constant(0)
         self.summaries = self._summaries(sent)
-        may_block = feed is None or self.state.is_asynchronous
-        self.config, self.options = _step_config(may_block)
+        self.config, self.options = _step_config(may_block=self.state.is_asynchronous)
         self.weights = sorted(tf.trainable_variables(), key=lambda variable: variable.name)
 
     def warn_of_idle_statistics(self) -> None:
@@ -165,7 +156,7 @@ class TrainingGraph:
 
         It comes last, since it must see every collective and all that they depend on.
         """
-        if self._group.size > 1 and (has_hooks(self.spec) or isinstance(self.input, DatasetInput)):
+        if self._group.size > 1 and (has_hooks(self.spec) or self._may_run_dry):
             self.vote = per_graph(StopVote)
         return op
 
@@ -182,7 +173,7 @@ def _step_config(may_block: bool) -> Tuple[tf.ConfigProto, tf.RunOptions]:
     """`session_config`, and the options of its training steps.
 
     On one core, two threads of a step evict each other's data from the caches, which costs it a
-    tenth. So it gets a thread to itself, unless its ops `may_block` it, as a generator's can.
+    tenth. So it gets a thread to itself, unless its ops `may_block` it, as waiting for a peer can.
     """
     config, options = session_config(), tf.RunOptions()
     is_chosen = "TF_NUM_INTEROP_THREADS" in without_defaults(os.environ)

@@ -12,7 +12,6 @@ from typing import (
     Callable,
     ContextManager,
     Dict,
-    Iterable,
     Iterator,
     List,
     Optional,
@@ -26,13 +25,17 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import EXCHANGES, Group
 from gradwire.errors import DataError, UsageError, warn
 from gradwire.gathering.values import allgather_object
-from gradwire.graphs import ADDITIONS, load_all, session_config, upstream
+from gradwire.graphs import ADDITIONS, load_all, upstream
 from gradwire.models.randomness import is_draw
+from gradwire.pipelines.datasets.input import dtypes_of, element_of
+from gradwire.pipelines.layout import Split
 from gradwire.pipelines.source import ExampleSource
+from gradwire.pipelines.transport.feed import Feed
+from gradwire.pipelines.transport.stream import Batch
 from gradwire.training import datasets
 from gradwire.training.datasets import Feeds
-from gradwire.training.input_order import Batch, InputOrder, dealt, read_batches
-from gradwire.training.task import Metrics, Task
+from gradwire.training.input_fn import InputFn
+from gradwire.training.task import Metrics, Outputs, Task
 
 Restore = Callable[[tf.train.Scaffold], ContextManager[tf.Session]]
 Load = Callable[[Callable[[int], Any], Sequence[int]], List[Any]]
@@ -54,30 +57,27 @@ class Batches:
 
     def __init__(self, task: Task, mode: str, source: Optional[ExampleSource], load: Load) -> None:
         self._source, self._load, self._size = source, load, task.params["batch_size"]
-        self._group, self.are_alike = Group.of_compute_ranks(), True
+        self._group, self._mode, self.is_sharded = Group.of_compute_ranks(), mode, False
         datasets.seed_everything(task.params["seed"])
         if source is None:
-            self._order = InputOrder(task, mode)
-            dataset = self._order.dataset
-            self._mode, self._is_endless = mode, datasets.is_endless(dataset)
-            self._iterator = tf.data.make_initializable_iterator(dataset.prefetch(2))
-            element = self._iterator.get_next()
-            self._next = tf.nest.flatten(element, expand_composites=True)
-            # Not the iterator's own tensors: a control dependency on one would use up a batch.
-            self._fed = [tf.placeholder(each.dtype, each.shape) for each in self._next]
-            element = tf.nest.pack_sequence_as(element, self._fed, expand_composites=True)
+            self._split = Split(self._group.size)
+            self._called = called = InputFn(task, mode, self._split)
+            self._fed = list(map(tf.placeholder, dtypes_of(called.element_spec)))
+            element = element_of(called.element_spec, self._fed)
             self.features, self.labels = datasets.split_element(element)
         else:
             self._arrays, finished = datasets.placeholders_for(source)
             self.features, self.labels = task.model_inputs(finished)
 
-    def align(self) -> None:
-        """All ranks call it, before they open a session."""
+    def open(self) -> None:
+        """All ranks call it, before they build the model."""
         if self._source is None:
-            self.are_alike = self._order.align(self._group)
+            self.require_an_end()
+            self._input = self._called.open(cycle=_LANES)
+            self.is_sharded = self._input.route(self._split).is_sharded
 
-    def require_an_end(self, session: tf.Session) -> None:
-        if self._source is None and session.run(self._is_endless):
+    def require_an_end(self) -> None:
+        if self._called.is_endless():
             raise UsageError(
                 f"input_fn repeats for ever in {self._mode} mode. Call .repeat() only if "
                 "mode == tf.estimator.ModeKeys.TRAIN."
@@ -89,21 +89,23 @@ class Batches:
         if self._source is not None:
             yield from self._from_source(self._source, lambda at: at % _LANES % size == rank)
             return
-        self.require_an_end(session)
-        session.run(self._iterator.initializer)
-        batches, is_sharded = self._watched(read_batches(session, self._next)), False
-        if not self.are_alike:
-            is_sharded, batches = self._order.is_sharded(batches, self._group)
-        numbered: Iterable[Tuple[int, Optional[Batch]]]
-        if is_shared and not self.are_alike:
-            mine = batches if is_sharded else dealt(batches, self._group)
-            numbered = zip(itertools.count(rank, size), mine)
+        self._input.follow(session)
+        numbers: Iterator[int] = itertools.count()
+        if is_shared:
+            numbers, batches = self._input.route(self._split).numbers_for(rank), self._own_share()
         else:
-            everything = enumerate(_of_all_ranks(batches) if is_sharded else batches)
-            numbered = (pair for pair in everything if pair[0] % _LANES % size == rank)
-        for number, batch in numbered:
-            if batch is not None:
-                yield number, dict(zip(self._fed, batch))
+            batches = (
+                _of_all_ranks(self._own_share()) if self.is_sharded else self._input.all_batches()
+            )
+        for batch, number in zip(self._watched(batches), numbers):
+            yield number, dict(zip(self._fed, batch.arrays))
+
+    def _own_share(self) -> Iterator[Batch]:
+        feed = Feed(self._input, self._split)
+        yield from feed.batches()
+        if not self.is_sharded:
+            allgather_object(None)  # Until then, this rank may have to load for another.
+        feed.close()
 
     def _watched(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         suspect_at = time.monotonic() + SUSPECT_SECONDS
@@ -133,8 +135,7 @@ def rehearse(task: Task) -> None:
     with tf.Graph().as_default():
         batches = Batches(task, datasets.Modes.EVAL, None, lambda load, indices: [])
         datasets.build_model(task, batches.features, batches.labels, datasets.Modes.EVAL)
-        with tf.Session(config=session_config()) as session:
-            batches.require_an_end(session)
+        batches.require_an_end()
 
 
 def eval_metrics(task: Task, batches: Batches, restore: Restore) -> Metrics:
@@ -195,7 +196,7 @@ def _run_all(
     with contextlib.ExitStack() as stack:
         creator = _LateSession(lambda: stack.enter_context(restore()))
         with tf.train.MonitoredSession(creator, list(hooks) if is_needed else []) as monitored:
-            if is_needed or not batches.are_alike:  # Rank 0 may need this rank's shard.
+            if is_needed or batches.is_sharded:  # Rank 0 may need this rank's shard.
                 for number, feeds in batches.feeds(creator.session, is_shared=False):
                     if is_needed and not monitored.should_stop():
                         yield number, monitored.run(fetches, feeds)
@@ -247,10 +248,8 @@ def _as_numbers(values: Dict[str, Any]) -> Metrics:
     return metrics
 
 
-def prediction_rows(
-    task: Task, batches: Batches, restore: Restore
-) -> Tuple[List[str], List[List[Any]]]:
-    """The names of the predictions, and their values for each example, in the input's order."""
+def predictions(task: Task, batches: Batches, restore: Restore) -> Tuple[List[str], List[Outputs]]:
+    """Their names, and their values for each batch, in the input's order."""
     spec = datasets.build_model(task, batches.features, None, datasets.Modes.PREDICT)
     outputs, open_session = named_predictions(spec), functools.partial(restore, spec.scaffold)
     fetches, mine = list(outputs.values()), {}
@@ -263,9 +262,14 @@ def prediction_rows(
         if len({each.shape[:1] for each in columns}) > 1 or not columns[0].ndim:
             shapes = ", ".join(f"{name} {each.shape}" for name, each in zip(outputs, columns))
             raise UsageError(f"Each prediction needs one row for each example; got {shapes}.")
-        mine[number] = [list(map(_cell, row)) for row in zip(*columns)]
+        mine[number] = dict(zip(outputs, columns))
     found = dict(ChainMap(*allgather_object(mine)))
-    return list(outputs), [row for number in sorted(found) for row in found[number]]
+    return list(outputs), [found[number] for number in sorted(found)]
+
+
+def rows_of(names: List[str], batches: List[Outputs]) -> List[List[Any]]:
+    rows = (row for batch in batches for row in zip(*(batch[name] for name in names)))
+    return [list(map(_cell, row)) for row in rows]
 
 
 def _run_share(

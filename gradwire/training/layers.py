@@ -20,7 +20,6 @@ from gradwire.compression.planning.probes import own_session
 from gradwire.errors import GradwireWarning
 from gradwire.graphs import upstream
 from gradwire.sparse import densify, parts_of
-from gradwire.training.datasets import Feeds
 from gradwire.training.minimization import Minimization
 from gradwire.training.params import Params
 
@@ -68,17 +67,17 @@ class LayerProbe:
         if self._can_measure and self._sync == "updates":
             self._before = {key: np.copy(one) for key, one in session.run(self._weights).items()}
 
-    def measure(self, session: tf.Session, feeds: Feeds) -> List[Layer]:
-        """Empty where it cannot be told. Without `feeds`, it may use up a batch."""
+    def measure(self, session: tf.Session) -> List[Layer]:
+        """Empty where it cannot be told. It may use up a batch."""
         if not self._can_measure or (self._sync == "updates" and self._before is None):
             return []
         with contextlib.suppress(tf.errors.OutOfRangeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", GradwireWarning)
-            pending = self._to_send(session, feeds)
+            pending = self._to_send(session)
             return _compressed(pending, session.run(self._step), self._grace)
         return []
 
-    def _to_send(self, session: tf.Session, feeds: Feeds) -> Dict[str, _Backlog]:
+    def _to_send(self, session: tf.Session) -> Dict[str, _Backlog]:
         """What is unsent, and one more gradient, or one more change like the last."""
         kept = self._state.get(session)
 
@@ -92,7 +91,7 @@ class LayerProbe:
                 for name, now in weights
             }
         gradients = {}
-        for name, value in session.run(self._gradients, feeds).items():
+        for name, value in session.run(self._gradients).items():
             rows = None
             if not isinstance(value, (np.ndarray, np.generic)):
                 rows = value.values, value.indices

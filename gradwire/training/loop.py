@@ -19,9 +19,9 @@ from gradwire.checkpoints.stopper import stopper_for
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import TrainingError, warn
+from gradwire.pipelines.datasets.random_state import keeping_random_state
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.transport.feed import Feed
-from gradwire.training import datasets
 from gradwire.training.first_weights import FirstWeights
 from gradwire.training.graph import TrainingGraph
 from gradwire.training.history import Goal, History, Point, merge
@@ -85,13 +85,13 @@ class TrainingSummary(NamedTuple):
 def train(
     task: Task,
     data: Optional[TaskData],
-    feed: Optional[Feed],
+    feed: Feed,
     context: Context,
     plan: TrainingPlan,
     hooks: Sequence[LoopHook] = (),
 ) -> TrainingSummary:
-    """Trains to the end, or until SIGTERM or a hook. `data` and `feed` go with `open_data`."""
-    with using(context.kernels), tf.Graph().as_default():
+    """Trains to the end, or until SIGTERM or a hook, in the default graph."""
+    with using(context.kernels):
         return _Loop(task, data, feed, context.group, plan, hooks).run()
 
 
@@ -111,14 +111,14 @@ class _Loop:
         self,
         task: Task,
         data: Optional[TaskData],
-        feed: Optional[Feed],
+        feed: Feed,
         group: Group,
         plan: TrainingPlan,
         hooks: Sequence[LoopHook],
     ) -> None:
         self._task, self._data, self._group = task, data, group
         self._plan, self._hooks = plan, hooks
-        self._graph = graph = TrainingGraph(task, feed, group, plan.epochs, self._say)
+        self._graph = graph = TrainingGraph(task, feed, group)
         graph.warn_of_idle_statistics()
         self._own_grace = self._announce_grace()
         self._input = graph.input
@@ -140,7 +140,6 @@ class _Loop:
         self._recent: List[Point] = []
         self._writer: Optional[EventFile] = None
         self._ending: Optional[Ending] = None
-        self._feeds: datasets.Feeds = {}
 
     def run(self) -> TrainingSummary:
         scaffold = RestoringScaffold(self._graph.spec, self._restore)
@@ -171,7 +170,7 @@ class _Loop:
         self._graph.state.announce_restore(self._session)
         self._step = int(self._session.run(self._graph.global_step))
         self._history = History(self._plan.directory, self._step)
-        self._input.start(self._session)
+        self._input.start(self._session, self._say)
         self._last_step = self._find_last_step()
         self._stopper.start(self._session, self._step, self._is_saved, self._save)
         if self._is_saved:
@@ -209,7 +208,7 @@ class _Loop:
         """Under `--epochs` it comes nearer with each skipped step, which uses up a batch."""
         if self._plan.epochs is None:
             return int(self._task.params["steps"])
-        left = self._input.batches_left()
+        left = self._input.batches_left(self._plan.epochs)
         return None if left is None else self._step + left // self._graph.batches
 
     def _is_finished_at(self, step: int) -> bool:
@@ -264,16 +263,13 @@ class _Loop:
         if self._step % _SUMMARY_STEPS == 0:
             fetches["summaries"] = graph.summaries
 
-        def run_early(feeds: datasets.Feeds) -> Any:
+        def run_early() -> Any:
             return self._model_hooks.run_without_fetching(
-                self._session,
-                graph.early_fetches,
-                {**feeds, **graph.early_feeds},
-                options=graph.options,
+                self._session, graph.early_fetches, graph.early_feeds, options=graph.options
             )
 
-        def run_last(feeds: datasets.Feeds) -> Any:
-            return self._monitored.run(fetches, feeds, **arguments)
+        def run_last() -> Any:
+            return self._monitored.run(fetches, **arguments)
 
         for run in [*[run_early] * (graph.batches - 1), run_last]:
             values = self._run_batch(run)
@@ -282,25 +278,20 @@ class _Loop:
             runs.append(values)
         return runs
 
-    def _run_batch(self, run: Callable[[datasets.Feeds], Any]) -> Optional[Dict[str, Any]]:
+    def _run_batch(self, run: Callable[[], Any]) -> Optional[Dict[str, Any]]:
         if self._monitored.should_stop():
-            self._input.leave()
             self._ending = Ending.HOOK_STOPPED
             return None
-        feeds = self._input.next_feeds()
-        if feeds is not None:
-            self._feeds = feeds
-            try:
-                return dict(run(feeds))
-            except tf.errors.OutOfRangeError:  # On this rank, or by the vote of another.
-                pass
-            except tf.errors.InvalidArgumentError as error:
-                message = divergence_in(error)
-                if message is None:
-                    raise
-                raise TrainingError(message) from None
-        self._ending, self._input.has_ended = Ending.INPUT_ENDED, True
-        return None
+        try:
+            return dict(run())
+        except tf.errors.OutOfRangeError:  # On this rank, or by the vote of another.
+            self._ending = Ending.INPUT_ENDED
+            return None
+        except tf.errors.InvalidArgumentError as error:
+            message = divergence_in(error)
+            if message is None:
+                raise
+            raise TrainingError(message) from None
 
     def _summarize(self, first_step: int, saved_step: int) -> TrainingSummary:
         digest = hashlib.sha256()
@@ -332,7 +323,7 @@ class _Loop:
             skipped_examples=sum(one.counts.skipped for one in ranks),
             read_examples=sum(one.counts.read for one in ranks),
             step_breakdown=breakdown,
-            layers=self._layers.measure(self._session, self._feeds) if has_layers else (),
+            layers=self._layers.measure(self._session) if has_layers else (),
             own_grace=self._own_grace,
         )
 
@@ -360,7 +351,7 @@ class _Loop:
         self._after_save(step)
 
     def _after_save(self, step: int) -> None:
-        with datasets.keeping_random_state():
+        with keeping_random_state():
             for hook in self._hooks:
                 hook.after_save(step, self._history, self._is_last(step))
 

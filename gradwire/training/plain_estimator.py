@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.errors import UsageError, did_you_mean
+from gradwire.pipelines.datasets.random_state import keeping_random_state
 from gradwire.training import datasets
 from gradwire.training.task import Metrics, Task
 
@@ -76,7 +77,7 @@ def _model_fn_of(estimator_fn: Callable[..., Any]) -> Callable[..., Any]:
 def _made_by(estimator_fn: Callable[..., Any], task: Task) -> tf.estimator.Estimator:
     """In a graph of its own, where a Keras model's variables stay behind."""
     folder = tempfile.mkdtemp(dir=datasets.scratch_folder().name)
-    with tf.Graph().as_default(), datasets.keeping_random_state(), compat.keras_weights_in(folder):
+    with tf.Graph().as_default(), keeping_random_state(), compat.keras_weights_in(folder):
         datasets.seed_everything(task.params["seed"])
         estimator = datasets.call_for(task, estimator_fn)
     if not hasattr(estimator, "model_fn"):

@@ -189,7 +189,7 @@ class TrainedModel(abc.ABC):
 
     @abc.abstractmethod
     def eval_metrics(self) -> Metrics:
-        """`eval_metric_ops` and `loss` over all held-out examples."""
+        """`eval_metric_ops` and `loss` over all held-out examples. An ensemble's are the mean."""
 
     @abc.abstractmethod
     def write_predictions(self, out: Path) -> int:
@@ -247,7 +247,7 @@ class Task:
         raise NotImplementedError
 
     def open_data(self, path: Optional[Path], skip_bad_records: bool) -> TaskData:
-        """Opens `--data` as examples that any rank can load, as preprocessing ranks need."""
+        """Opens `--data` as examples that any rank can load, in any order."""
         raise NotImplementedError
 
     def choose_params(
@@ -298,8 +298,16 @@ class Task:
         return model.write_predictions(out)
 
     def vote(self, outputs: Sequence[Outputs]) -> Outputs:
-        """An ensemble's predictions, from those of its members."""
-        raise NotImplementedError
+        """An ensemble's predictions: the mean of floats, and of other values the most frequent."""
+        voted = {}
+        for name in outputs[0]:
+            values = np.array([each[name] for each in outputs])
+            if values.dtype.kind == "f":
+                voted[name] = values.mean(0)
+            else:
+                backing = np.array([np.sum(values == each, 0) for each in values])
+                voted[name] = np.take_along_axis(values, backing.argmax(0)[None], 0)[0]
+        return voted
 
     def sample(self, model: TrainedModel, count: int, seed: int) -> np.ndarray:
         """Generates uint8 NHWC images. It runs on every compute rank."""

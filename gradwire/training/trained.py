@@ -6,6 +6,7 @@ import itertools
 from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence, Tuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.cc_ops.kernel_choice import Kernels, using
@@ -82,6 +83,7 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
         self.is_first = Group.of_compute_ranks().rank == 0
         self._source, self._use, self._voters = source, use, voters
         self._step: Optional[int] = None
+        self._metrics: Optional[Metrics] = None
         self._serving: Optional[Tuple[ServingGraph, tf.Session]] = None
         self._sessions = contextlib.ExitStack()
         self._faults: List[str] = []
@@ -169,12 +171,24 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
         return [result for results, _ in batches for result in results]
 
     def eval_metrics(self) -> Metrics:
-        with self._batches(datasets.Modes.EVAL) as batches:
-            return held_out.eval_metrics(self.task, batches, self.restore)
+        if self._voters:
+            scores = [voter.eval_metrics() for voter in self._voters]
+            columns = {name: [each[name] for each in scores] for name in scores[0]}
+            return {name: None if None in all_ else np.mean(all_) for name, all_ in columns.items()}
+        if self._metrics is None:
+            with self._batches(datasets.Modes.EVAL) as batches:
+                self._metrics = held_out.eval_metrics(self.task, batches, self.restore)
+        return dict(self._metrics)
 
     def write_predictions(self, out: Path) -> int:
-        with self._batches(datasets.Modes.PREDICT) as batches:
-            columns, rows = held_out.prediction_rows(self.task, batches, self.restore)
+        by_member = []
+        for member in self.members:
+            with member._batches(datasets.Modes.PREDICT) as batches:
+                columns, found = held_out.predictions(member.task, batches, member.restore)
+            by_member.append(found)
+        if self._voters:
+            found, self.skipped = list(map(self.task.vote, zip(*by_member))), member.skipped
+        rows = held_out.rows_of(columns, found)
         if self.is_first:
             prediction_table.require_replaceable(out, columns)
             prediction_table.write(out, columns, rows)
@@ -201,11 +215,9 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
 
     @contextlib.contextmanager
     def _batches(self, mode: str) -> Iterator[held_out.Batches]:
-        if self._voters:
-            raise UsageError(f"{type(self.task).__name__} needs its own method for an ensemble.")
         with tf.Graph().as_default():
             batches = self._build_batches(mode)
-            batches.align()
+            batches.open()
             yield batches
         faults, self._faults = allgather_object(self._faults), []
         self.skipped += sorted(set(itertools.chain(*faults)))

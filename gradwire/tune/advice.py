@@ -61,9 +61,7 @@ def _compute_advice(share: float, settings: StepSettings) -> str:
     return f"Computing takes {share:.0%} of a step, {remedy}."
 
 
-def input_advice(
-    wait_share: Optional[float], split: Split, has_pipeline: bool = True
-) -> Optional[str]:
+def input_advice(wait_share: Optional[float], split: Split) -> Optional[str]:
     """None where there is nothing to change."""
     if wait_share is None:
         return None
@@ -76,18 +74,12 @@ def input_advice(
             f"more than it needs. Try --preprocessors {dedicated - 1}; `tune` measures each split."
         )
     waited = f"The job waited for input for {wait_share:.0%} of its time."
-    if not has_pipeline:
-        return (
-            f"{waited} In input_fn, give map a num_parallel_calls, or cache what it makes. For "
-            "preprocessing ranks, see docs/tasks.md."
-        )
     if dedicated:
-        enough = max(dedicated + 1, round(dedicated / max(0.1, 1 - wait_share)))
+        loaders = round(split.ranks / max(0.1, 1 - wait_share))  # The compute ranks load too.
+        enough = max(dedicated + 1, loaders - split.compute_ranks)
         remedy = f"Try --preprocessors {enough} --np {split.compute_ranks + enough}"
     elif split.is_ensemble and not split.preprocessors:
         remedy = "Try --pipeline all_shared, which loads each example once for all members"
-    elif 0 < split.preprocessors < split.ranks:
-        remedy = f"Try --preprocessors {split.ranks} --also-compute"
     else:
         remedy = f"If more cores are at hand, add --preprocessors 1 --np {split.ranks + 1}"
     return f"{waited} {remedy}; `tune` measures each split."

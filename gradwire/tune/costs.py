@@ -1,23 +1,25 @@
 """What was measured, and the step time that follows from it for any split.
 
 A step takes as long as the slowest of: the computation with its gradient exchange, the busiest
-loader, the cores of the busiest rank or host, and the busiest rank's link.
+loader, the cores of the busiest rank or host, and the busiest rank's link. All of these follow from
+the share of the examples that the preprocessors load, and the ranks settle on the best share.
 """
 
 import math
-from typing import Dict, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
 from gradwire.compression.planning.costs import Link, received_bytes
 from gradwire.errors import UsageError
 from gradwire.pipelines.layout import ARRANGEMENTS, Split, choose_split
-from gradwire.pipelines.transport.feed import rows_per_block
+from gradwire.pipelines.transport.stream import Route
 
 MOST_RANKS = 1024
 
-# A round of blocks keeps a core busy for about this long, and waits for the rest of its latency.
-_ROUND_CPU_SECONDS = 0.0005
+_SHARES = np.linspace(0, 1, 51)[:, None]
+# What is left of a rank's time beside the rounds in which the work is shared out.
+_BESIDE_ROUNDS = 0.97
 
 
 class RankTimings(NamedTuple):
@@ -26,6 +28,7 @@ class RankTimings(NamedTuple):
     host: int
     threads: int
     reading: float
+    """The part that goes in order."""
     loading: float
     """Reading and preprocessing, on one thread."""
     loading_cpu: float
@@ -51,8 +54,10 @@ class Measurements(NamedTuple):
     crosses_hosts: bool
     compute: ComputeTimings
     batch_size: int
-    row_bytes: int
+    row_bytes: float
     block_bytes: int
+    route: Route = Route(Split(1))
+    """What the input allows, under any split."""
 
 
 class Throughput(NamedTuple):
@@ -75,39 +80,74 @@ def all_splits(ranks: int, delivery: str) -> List[Split]:
 
 def predict(costs: Measurements, split: Split) -> Throughput:
     """Counts the examples that all compute ranks together train on."""
-    computes = np.arange(split.ranks) < split.compute_ranks
-    loaded = _examples_loaded(costs, split)
-    moved, rounds = _bytes_moved(costs, split)
-    link, ranks = costs.link, costs.ranks
-    image_seconds = moved / link.bytes_per_second
-    gradient_seconds = costs.compute.received_bytes(split.shards) / link.bytes_per_second
-    round_seconds = link.latency * math.log2(split.ranks)
-
-    loading_cpu = loaded * [rank.loading_cpu for rank in ranks]
-    cpu = (
-        computes * costs.compute.step_cpu
-        + loading_cpu
-        + rounds * min(round_seconds, _ROUND_CPU_SECONDS)
-    )
-    if not costs.crosses_hosts:
-        cpu = cpu + image_seconds  # Shared memory is a copy by the ranks' own cores.
-    hosts, host_cores = np.array([rank.host for rank in ranks]), np.array(costs.host_cores)
-    # A busy rank gets little of its neighbours' cores, on which their Horovod threads spin.
-    own_cores = np.maximum((host_cores / np.bincount(hosts))[hosts], [one.threads for one in ranks])
-    # On average a gradient finds half of a round in front of it, for as long as rounds are moving.
-    hold_up = image_seconds.max() / max(1, rounds) / 2 if split.shards > 1 else 0
-    seconds = {
-        "compute": _compute_seconds(costs, split.compute_ranks) + hold_up,
-        "preprocessing": (loaded * [rank.loading / rank.threads for rank in ranks]).max(),
-        "cores": max((np.bincount(hosts, cpu) / host_cores).max(), (cpu / own_cores).max()),
-        "link": (image_seconds + computes * gradient_seconds).max() + rounds * round_seconds,
-    }
-    limit = max(seconds, key=seconds.__getitem__)
-    rate = split.compute_ranks * costs.batch_size / float(seconds[limit])
+    route = costs.route._replace(split=split)
+    shares = _SHARES if split.preprocessors else _SHARES[:1]
+    least, most = (_demands(costs, route, share) for share in (0, float(shares[-1])))
+    by_share = {name: (least[name] + shares * (most[name] - least[name])).max(1) for name in least}
+    best = np.max(list(by_share.values()), 0).argmin()
+    limit = max(by_share, key=lambda name: by_share[name][best])
+    rate = split.compute_ranks * costs.batch_size / float(by_share[limit][best])
     if limit == "cores":
-        is_input = cpu.sum() > 2 * split.compute_ranks * costs.compute.step_cpu
+        loading = costs.batch_size * split.shards * costs.ranks[0].loading_cpu
+        is_input = loading > split.compute_ranks * costs.compute.step_cpu
         limit = "preprocessing" if is_input else "compute"
-    return Throughput(rate, limit)
+    return Throughput(rate * (_BESIDE_ROUNDS if route.needs_exchange else 1), limit)
+
+
+def cores_to_load(costs: Measurements) -> float:
+    """How many cores load one compute rank's batch in the time of its step."""
+    loading = np.mean([rank.loading_cpu for rank in costs.ranks])
+    return float(costs.batch_size * loading / costs.compute.step_seconds[1])
+
+
+def _demands(costs: Measurements, route: Route, share: float) -> Dict[str, np.ndarray]:
+    """The seconds that a step takes of each resource, if the preprocessors load that share."""
+    split, link = route.split, costs.link
+    hosts, threads, reading, loading, loading_cpu = np.array(costs.ranks).T
+    computes = np.arange(split.ranks) < split.compute_ranks
+    helps = (
+        (np.arange(split.ranks) >= split.first_preprocessor) * threads / np.maximum(loading, 1e-12)
+    )
+    examples = costs.batch_size * split.shards
+    helped = share * examples * helps / (helps.sum() or 1)
+    own = computes * (1 - share) * examples / split.compute_ranks
+    if route.is_replicated and not route.needs_exchange:
+        own = computes * float(examples)
+    read = loaded = helped + own
+    if route.reader is not None and route.needs_exchange:
+        read = examples * (np.arange(split.ranks) == split.first_preprocessor % split.ranks)
+        loaded = read if route.is_pinned else loaded
+    sent = (
+        loaded
+        if route.is_replicated
+        else np.maximum(loaded - own - computes * helped / split.shards, 0)
+    )
+    sent = sent * (route.needs_exchange and split.ranks > 1)
+    received = sent.sum() - sent
+    if split.arrangement in ("local", "scatter") and not route.is_replicated:
+        received = computes * sent.sum() / split.shards
+    elif split.arrangement == "single_bcast":  # The middle man takes all in, and then passes it on.
+        received[split.first_preprocessor] += sent.sum() * (split.first_preprocessor > 0)
+    sending, receiving = (
+        each * costs.row_bytes / link.bytes_per_second for each in (sent, received)
+    )
+    gradients = computes * costs.compute.received_bytes(split.shards) / link.bytes_per_second
+
+    cpu = computes * costs.compute.step_cpu + (read - loaded) * reading + loaded * loading_cpu
+    if not costs.crosses_hosts:
+        cpu = cpu + sending + receiving  # Shared memory is a copy by the ranks' own cores.
+    hosts, host_cores = hosts.astype(int), np.array(costs.host_cores)
+    # A busy rank gets little of its neighbours' cores, on which their Horovod threads spin.
+    own_cores = np.maximum((host_cores / np.bincount(hosts))[hosts], threads)
+    # On average a gradient finds half of a transfer in front of it, while any are moving.
+    transfer = min(receiving.max(), costs.block_bytes / link.bytes_per_second)
+    hold_up = transfer / 2 if split.shards > 1 else 0
+    return {
+        "compute": np.array([_compute_seconds(costs, split.compute_ranks) + hold_up]),
+        "preprocessing": np.append(loaded * (loading - reading) / threads, read * reading),
+        "cores": np.append(np.bincount(hosts, cpu) / host_cores, cpu / own_cores),
+        "link": np.append(sending + gradients, receiving + gradients),
+    }
 
 
 def planned_for(
@@ -139,31 +179,3 @@ def planned_for(
 def _compute_seconds(costs: Measurements, compute_ranks: int) -> float:
     counts, seconds = zip(*sorted(costs.compute.step_seconds.items()))
     return float(np.interp(compute_ranks, counts, seconds))
-
-
-def _examples_loaded(costs: Measurements, split: Split) -> np.ndarray:
-    """How many examples each rank loads in one step."""
-    if not split.preprocessors:
-        return np.full(split.ranks, float(costs.batch_size))
-    share = costs.batch_size * split.shards / split.preprocessors
-    return share * (np.arange(split.ranks) >= split.first_preprocessor)
-
-
-def _bytes_moved(costs: Measurements, split: Split) -> Tuple[np.ndarray, float]:
-    """What each rank sends or receives in one step, whichever is more; and the step's rounds."""
-    if not split.preprocessors:
-        return np.zeros(split.ranks), 0
-    examples = costs.batch_size * split.shards
-    rows = rows_per_block(split, costs.batch_size, costs.row_bytes, costs.block_bytes)
-    loaded = _examples_loaded(costs, split)
-    computes = np.arange(split.ranks) < split.compute_ranks
-    moved: List[np.ndarray] = [examples - loaded]
-    if split.arrangement == "scatter" and not split.is_ensemble:
-        kept = computes * loaded / split.shards
-        moved = [computes * costs.batch_size - kept, loaded - kept]
-    elif split.arrangement == "single_bcast":
-        # The middle man takes in the other blocks, and then passes all of them on.
-        moved[0][split.first_preprocessor] += examples * (split.first_preprocessor > 0)
-    else:
-        moved.append(loaded)
-    return np.max(moved, axis=0) * costs.row_bytes, examples / (rows * split.preprocessors)

@@ -7,7 +7,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 from gradwire.pipelines.layout import Split
 from gradwire.report.layout import definitions, section, text, write_page
 from gradwire.report.numbers import format_number
-from gradwire.tune.costs import Measurements
+from gradwire.tune.costs import Measurements, cores_to_load
 
 # Short runs cannot tell closer rates apart, so the simpler split keeps its place.
 _WORTHWHILE_GAIN = 1.04
@@ -149,6 +149,10 @@ class Tuning:
             + ", ".join(f"{_ms(seconds)} on {count}" for count, seconds in steps)
             + " rank(s)",
         }
+        cores = cores_to_load(costs)
+        facts["Cores to load"] = f"{cores:.2g} for each compute rank, for its step never to wait"
+        if costs.route.reader is not None:
+            facts["Reading"] += ", on one rank only"
         if len(costs.ranks) > 1:
             facts["Transfer"] = (
                 f"{_ms(costs.row_bytes / link.bytes_per_second)} an example, at "

@@ -3,17 +3,17 @@
 import functools
 import inspect
 import math
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives import roles
 from gradwire.errors import UsageError
+from gradwire.pipelines.datasets.input import FOR_EVER
 from gradwire.pipelines.layout import Split
-from gradwire.pipelines.order import steps_per_epoch
 from gradwire.pipelines.pipeline import Pipeline, images_and_targets
 from gradwire.pipelines.transport.feed import NETWORK_BLOCK_BYTES, Delivered
-from gradwire.pipelines.transport.rows import row_type
+from gradwire.pipelines.transport.stream import Input
 from gradwire.tune import probes
 from gradwire.tune.costs import all_splits, planned_for, predict
 from gradwire.tune.outcome import Candidate, Tuning
@@ -45,6 +45,7 @@ def tune(
             the training op. It is called several times, with several `hvd.size()`. It gets the
             (images, labels) of `get_batch` if it can; else the arrays that its parameters are
             named after; else, as its one argument, the dict of `get_examples`.
+            Of a `Dataset` it gets the parts of an element, as a `map` does.
         seconds: about how long each split is timed for, in three turns together.
         confirm: how many of the splits that are predicted best are run, besides `local`.
         plan_for: predicts for this many ranks, on hosts like the first, and confirms nothing.
@@ -64,19 +65,20 @@ def tune(
 def _workload_of(
     pipeline: Pipeline, build_step: Callable[..., Any], config: Optional[tf.ConfigProto]
 ) -> Workload:
-    def build(batch: Delivered) -> Any:
-        return _bound(build_step, pipeline._examples_in(batch))()
+    def bound(batch: Any) -> Callable[[], Any]:
+        if pipeline.num_examples is not None:
+            return _bound(build_step, batch)
+        return functools.partial(build_step, *batch if isinstance(batch, tuple) else [batch])
+
+    def build(input: Input, batch: Delivered) -> Tuple[Any, None]:
+        return bound(pipeline._examples_in(batch))(), None
 
     # All ranks refuse together here. In a trial only some build the step, and the others wait.
     with tf.Graph().as_default():
-        rows, fields = pipeline._order.batch_size, row_type(pipeline._source.signature)["arrays"]
-        arrays = {
-            name: tf.placeholder(fields[name].base, [rows, *fields[name].shape])
-            for name in pipeline._source.signature
-        }
-        positions = tf.placeholder(tf.int64, [rows])
-        _bound(build_step, {"position": positions, **pipeline._source.finish(arrays)})
-    return Workload(pipeline._source, pipeline._order, pipeline._options, build, config)
+        bound(pipeline.get_examples())
+    epochs = None if pipeline.num_examples is not None else FOR_EVER
+    open_input = functools.partial(pipeline._input_for, epochs=epochs)
+    return Workload(open_input, pipeline._arguments.batch_size, pipeline._options, build, config)
 
 
 def _bound(build_step: Callable[..., Any], examples: Dict[str, tf.Tensor]) -> Callable[[], Any]:
@@ -121,8 +123,6 @@ def search(
         )
     if is_plan and roles.world_size() == 1 and delivery == "shard" and ranks > 1:
         raise UsageError("A plan needs two ranks or more to measure the gradient exchange on.")
-    shards = 1 if splits[0].is_ensemble else roles.world_size()
-    steps_per_epoch(len(workload.source), workload.order.batch_size, shards)
     workload = workload._replace(options=workload.options._replace(log_dir=None))
     on_stage("Measuring reading, preprocessing, transfer and compute")
     costs = measured = probes.measure(workload, delivery, seconds / 2)

@@ -9,28 +9,27 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles
 from gradwire.collectives.group import ALLGATHERS, ALLREDUCES, ALLTOALL, EXCHANGES, Group
 from gradwire.collectives.host import allgather_value
+from gradwire.errors import DataError
 from gradwire.graphs import op_of, upstream
 from gradwire.pipelines.layout import Split
-from gradwire.pipelines.order import Order
-from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.transport import distributor
 from gradwire.pipelines.transport.feed import Delivered, Feed, FeedOptions
+from gradwire.pipelines.transport.stream import Input
 from gradwire.runtime.thread_times import working_seconds
 
-BuildStep = Callable[[Delivered], Any]
-"""Takes a batch as it arrives, and returns what one step runs."""
-
 # More than all the queues hold. What they took in during the slow first step is then used up.
-_WARM_UP_STEPS = 16
+_WARM_UP_STEPS = 24
 _FEWEST_STEPS = 4
 _STARVED_SECONDS = 0.002
 
 
 class Workload(NamedTuple):
-    source: ExampleSource
-    order: Order
+    open_input: Callable[[Split], Input]
+    """All ranks of the split call it, in a trial's graph. The input has no end."""
+    batch_size: int
     options: FeedOptions
-    build_step: BuildStep
+    build_step: Callable[[Input, Delivered], Tuple[Any, Optional[tf.train.Scaffold]]]
+    """Takes a batch as it arrives. Returns what one step runs, and how its session starts."""
     config: Optional[tf.ConfigProto]
 
 
@@ -46,11 +45,14 @@ def run_trial(workload: Workload, split: Split, seconds: float, idle_ranks: int 
     """Times about `seconds` of steps. `idle_ranks` more ranks than `split` has only look on."""
     if idle_ranks:
         roles.assign(roles.Roles(split.compute_ranks, split.is_ensemble))
-    feed = Feed(workload.source, workload.order._replace(epochs=None), split, workload.options)
-    mine = _time_steps(workload, feed, seconds) if feed.computes else None
-    if not feed.computes:
-        distributor.serve_all()
-    feed.close()
+    mine = None
+    if Group.of_all_ranks().rank < split.ranks:
+        with tf.Graph().as_default():
+            feed = Feed(workload.open_input(split), split, workload.options)
+            mine = _time_steps(workload, feed, seconds) if feed.computes else None
+        if not feed.computes:
+            distributor.serve_all()
+        feed.close()
     trials = [trial for trial in allgather_value(Group.of_all_ranks(), mine) if trial]
     roles.release()
     return trials[0]._replace(
@@ -60,17 +62,19 @@ def run_trial(workload: Workload, split: Split, seconds: float, idle_ranks: int 
 
 
 def _time_steps(workload: Workload, feed: Feed, seconds: float) -> Trial:
-    with tf.Graph().as_default():
-        batch = feed.dequeue(resume=None)
-        fetches = workload.build_step(batch)
-        ops = upstream(map(op_of, tf.nest.flatten(fetches)))
-        kinds = [ALLREDUCES, ALLGATHERS]
-        if any(op.type == ALLTOALL for op in ops):
-            kinds = [EXCHANGES, frozenset()]
-        payloads = [_bytes_into(ops, each) for each in kinds]
-        with tf.train.SingularMonitoredSession(config=workload.config) as session:
-            times = _time(lambda: session.run([fetches, batch.waited_seconds])[1], seconds)
-            return Trial(*times, *map(float, session.run([fetches, payloads])[1]))
+    batch = feed.dequeue(resume=None)
+    fetches, scaffold = workload.build_step(feed.input, batch)
+    ops = upstream(map(op_of, tf.nest.flatten(fetches)))
+    kinds = [ALLREDUCES, ALLGATHERS]
+    if any(op.type == ALLTOALL for op in ops):
+        kinds = [EXCHANGES, frozenset()]
+    payloads = [_bytes_into(ops, each) for each in kinds]
+    with tf.train.SingularMonitoredSession(scaffold=scaffold, config=workload.config) as session:
+        times = _time(lambda: session.run([fetches, batch.waited_seconds])[1], seconds)
+        trial = Trial(*times, *map(float, session.run([fetches, payloads])[1]))
+        allgather_value(Group.of_compute_ranks(), None)
+        return trial
+    raise DataError("The data ended within a timed run. Give the tuner data that repeats.")
 
 
 def _time(step: Callable[[], float], seconds: float) -> Tuple[float, float]:
@@ -90,7 +94,6 @@ def _time(step: Callable[[], float], seconds: float) -> Tuple[float, float]:
     for _ in range(steps):
         step()
     duration, cpu = time.perf_counter() - started, working_seconds() - cpu
-    allgather_value(group, None)
     return duration / steps, cpu / steps
 
 

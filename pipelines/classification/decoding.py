@@ -1,5 +1,6 @@
 """From a stored record to pixels."""
 
+import functools
 from typing import NamedTuple, Optional, Tuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from PIL import Image
 from gradwire.errors import DataError
 from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.io import image_files
+from gradwire.pipelines.io.image_cache import image_cache
 
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 """The shares of red, green and blue in grey (ITU-R BT.601)."""
@@ -19,10 +21,11 @@ _UPRIGHT, _SIDEWAYS = 1, range(5, 9)
 
 
 def record_pixels(record: StoredExample, channels: int) -> np.ndarray:
-    """The whole upright image, [height, width, channels]. It may be the source's own array."""
+    """The whole upright image, [height, width, channels]. It may be shared: do not change it."""
     image = record.image
     if isinstance(image, bytes):
-        return image_files.read_image(record.place, channels, image)
+        decode = functools.partial(image_files.read_image, record.place, channels, image)
+        return image_cache().get(decode, channels, image) if record.recurs else decode()
     if image.shape[2] == channels:
         return image
     if channels == 3:

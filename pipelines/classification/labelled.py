@@ -22,6 +22,9 @@ class StoredExample(NamedTuple):
     place: str
     """Where it came from, for messages: the file, and the record's number if it has many."""
 
+    recurs: bool = False
+    """It will be read in each epoch, so its pixels are worth keeping."""
+
 
 class LabelledImages(abc.ABC):
     """One split. It holds an index only, and any thread may read any record."""

@@ -137,12 +137,9 @@ class ImageSource(ExampleSource):
         return len(self.images)
 
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
-        record = self.images.read(index)
+        record = self.images.read(index)._replace(recurs=self.preprocessing.training)
         image = self.preprocessing.apply(record, seed)
         return {"image": image, "label": np.array(record.label, np.int64)}
-
-    def read(self, index: int) -> StoredExample:
-        return self.images.read(index)
 
     def finish(self, batch: Dict[str, tf.Tensor]) -> Dict[str, tf.Tensor]:
         return {**batch, "image": self.preprocessing.normalize_quickly(batch["image"])}

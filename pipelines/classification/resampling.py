@@ -1,8 +1,8 @@
-"""Crops, resizes, tints and flips a record in one call, decoding no more of a JPEG than it must."""
+"""Crops, resizes, tints and flips a record, decoding no more of a JPEG than it must."""
 
 import contextlib
 import functools
-from typing import Callable, Optional
+from typing import Callable, List, Optional, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -13,11 +13,12 @@ from gradwire.graphs import private_session
 from gradwire.pipelines.classification.colours import Tint
 from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
 from gradwire.pipelines.classification.labelled import StoredExample
-from gradwire.pipelines.classification.windows import Window
+from gradwire.pipelines.classification.windows import Window, whole
+from gradwire.pipelines.io.image_cache import image_cache
 
 # A JPEG decoder can shrink by these factors, and does less work for it.
 _RATIOS = (8, 4, 2)
-_UINT8 = np.dtype(np.uint8)
+_MARGIN = 4
 
 
 def resample(
@@ -29,45 +30,65 @@ def resample(
     tint: Optional[Tint] = None,
 ) -> np.ndarray:
     """The window that is chosen from the image's height and width, as [size, size, channels]."""
-    content = record.image
+    content, crop = record.image, None
     header = read_header(content) if isinstance(content, bytes) and is_jpeg(content) else None
     if header and header.is_plain:
         window = choose_window(*header.shape[:2])
-        shorter = min(window.height, window.width)
-        ratio = next((ratio for ratio in _RATIOS if shorter >= ratio * size), 1)
-        inputs = np.array(content, object), np.array(window.shrunk(ratio), np.int32)
+        ratio = next((one for one in _RATIOS if min(window[2:]) >= one * size), 1)
+        shape = (*(-(-side // ratio) for side in header.shape[:2]), channels)
         # Pillow either reads what TensorFlow refuses, or says what is wrong with it.
         with contextlib.suppress(tf.errors.InvalidArgumentError):
-            return _resampler(size, channels, _UINT8, ratio)(flip, tint, *inputs)
-    pixels = record_pixels(record, channels)
-    top, left, height, width = choose_window(*pixels.shape[:2])
-    crop = np.ascontiguousarray(pixels[top : top + height, left : left + width])
-    return _resampler(size, channels, crop.dtype, None)(flip, tint, crop)
+            crop = _crop_of_jpeg(record, shape, ratio, window.shrunk(ratio))
+    if crop is None:
+        pixels = record_pixels(record, channels)
+        crop = _cut(pixels, choose_window(*pixels.shape[:2]))
+    rows = np.eye(4, 3, dtype=np.float32)
+    if tint is not None:
+        rows[3] = (255.0 if crop.dtype == np.uint8 else 1.0) * tint.brightness
+        if channels == 3:
+            rows[:3] = tint.mix
+    return _resampler(size, crop.dtype)(np.ascontiguousarray(crop), np.array(flip), rows)[0]
+
+
+def _crop_of_jpeg(
+    record: StoredExample, shape: Tuple[int, ...], ratio: int, window: Window
+) -> np.ndarray:
+    """`shape` and `window` are those of the image, shrunk by `ratio`."""
+    height, width, channels = shape
+
+    def decoded(part: Window) -> np.ndarray:
+        inputs = np.array(record.image, object), np.array(part, np.int32)
+        return _decoder(channels, ratio)(*inputs)[0]
+
+    if record.recurs:
+        cache, key = image_cache(), ("JPEG", channels, ratio, record.image)
+        with contextlib.suppress(tf.errors.InvalidArgumentError):  # The window may still be whole.
+            decode = functools.partial(decoded, whole(height, width))
+            pixels = cache.get(decode, *key) if cache.has_room else cache.find(*key)
+            if pixels is not None:
+                return _cut(pixels, window)
+    # The decoder blends colours with the next column. Without it, the bits would not be the cache's.
+    left, right = max(0, window.left - _MARGIN), min(width, window.left + window.width + _MARGIN)
+    wider = decoded(window._replace(left=left, width=right - left))
+    return _cut(wider, window._replace(top=0, left=window.left - left))
+
+
+def _cut(pixels: np.ndarray, window: Window) -> np.ndarray:
+    top, left, height, width = window
+    return pixels[top : top + height, left : left + width]
 
 
 @functools.lru_cache(maxsize=None)
-def _resampler(
-    size: int, channels: int, dtype: np.dtype, jpeg_ratio: Optional[int]
-) -> Callable[..., np.ndarray]:
-    """With a `jpeg_ratio` its inputs are a file and a window; without, the window's pixels."""
+def _decoder(channels: int, ratio: int) -> Callable[..., List[np.ndarray]]:
     with tf.Graph().as_default() as graph:
-        if jpeg_ratio:
-            fed = [tf.placeholder(tf.string, []), tf.placeholder(tf.int32, [4])]
-            crop = tf.image.decode_and_crop_jpeg(*fed, channels, jpeg_ratio)
-        else:
-            crop = tf.placeholder(dtype, [None, None, channels])
-            fed = [crop]
-        flip_and_tint = [tf.placeholder(tf.bool, []), tf.placeholder(tf.float32, [4, 3])]
-        image = cc_ops.load().gradwire_resample(crop, *flip_and_tint, size=size)
-    function = as_function(private_session(graph), [*fed, *flip_and_tint], [image])
-    white = 255.0 if dtype == np.uint8 else 1.0
+        fed = [tf.placeholder(tf.string, []), tf.placeholder(tf.int32, [4])]
+        crop = tf.image.decode_and_crop_jpeg(*fed, channels, ratio)
+    return as_function(private_session(graph), fed, [crop])
 
-    def run(flip: bool, tint: Optional[Tint], *inputs: np.ndarray) -> np.ndarray:
-        rows = np.eye(4, 3, dtype=np.float32)
-        if tint is not None:
-            rows[3] = white * tint.brightness
-            if channels == 3:
-                rows[:3] = tint.mix
-        return function(*inputs, np.array(flip), rows)[0]
 
-    return run
+@functools.lru_cache(maxsize=None)
+def _resampler(size: int, dtype: np.dtype) -> Callable[..., List[np.ndarray]]:
+    with tf.Graph().as_default() as graph:
+        fed = [tf.placeholder(each) for each in (dtype, tf.bool, tf.float32)]
+        image = cc_ops.load().gradwire_resample(*fed, size=size)
+    return as_function(private_session(graph), fed, [image])

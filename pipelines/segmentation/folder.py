@@ -12,7 +12,6 @@ from gradwire.pipelines.io import image_files
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.conventions import Conventions, extent_of
 from gradwire.pipelines.segmentation.annotations.folder import Folder
-from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.holdout import Photograph, choose_held_out, original_of
 from gradwire.pipelines.segmentation.layouts import AUTO, files_of, find_layout, layout_of
 from gradwire.pipelines.segmentation.reading import (
@@ -28,6 +27,7 @@ from gradwire.pipelines.segmentation.samples import (
     Pair,
     Sample,
     SegmentationSet,
+    cached_pair,
     describe_split,
     usual_validation_share,
 )
@@ -62,7 +62,7 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
         first = f" The first: {bad.messages[0]}" if bad.messages else ""
         raise DataError(f"{root}: no record can be read.{first}")
     *parts, split_notes = _split(root, checked, options, reading)
-    cache, names = PairCache(), reading.class_names
+    names = reading.class_names
     extents = [
         [one.extent for one in part if one.extent is not None] for part in (parts[0], checked)
     ]
@@ -70,7 +70,7 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
 
     def sample(one: _CheckedImage) -> Sample:
         read = functools.partial(_read_pair, one.record, options.channels, reading, conventions)
-        load = functools.partial(cache.get, one.record.image, read)
+        load = functools.partial(cached_pair, read, one.image_digest, one.mask_digest, conventions)
         name = one.record.image.relative_to(root).as_posix()
         return Sample(name, one.defect_share > 0, load, is_numbered=bool(names))
 

@@ -13,11 +13,11 @@ from numpy.random import RandomState
 from PIL import Image, ImageDraw, ImageFilter
 
 from gradwire.pipelines.io.image_files import skimage_photograph
-from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.samples import (
     Pair,
     Sample,
     SegmentationSet,
+    cached_pair,
     describe_split,
     usual_validation_share,
 )
@@ -35,7 +35,6 @@ _Defect = Callable[[np.ndarray, RandomState], Tuple[np.ndarray, np.ndarray]]
 
 def generated_set(channels: int, validation_share: Optional[float] = 0.0) -> SegmentationSet:
     """The same images in every job, whatever its seed. Each is drawn when it is first used."""
-    cache = PairCache()
     photographs = [skimage_photograph(name, 1)[..., 0] for name in TEXTURES]
 
     def samples(split: str, rows: slice, numbers: range) -> List[Sample]:
@@ -45,7 +44,8 @@ def generated_set(channels: int, validation_share: Optional[float] = 0.0) -> Seg
             defective = turn % _CLEAN_EVERY != 0
             draw = functools.partial(_draw, photographs[texture][rows], number, defective, channels)
             name = f"generated/{split}/{TEXTURES[texture]}_{number}"
-            result.append(Sample(name, defective, functools.partial(cache.get, number, draw)))
+            load = functools.partial(cached_pair, draw, name, channels)
+            result.append(Sample(name, defective, load))
         return result
 
     numbers = range(_TRAINING_IMAGES + _HELD_OUT_IMAGES)

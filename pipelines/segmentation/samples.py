@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from gradwire.pipelines.io.conventions import NEW_JOB, Conventions
+from gradwire.pipelines.io.image_cache import image_cache
 
 DEFECT_LEVEL = 128
 """A mask pixel at or above this level is part of a defect."""
@@ -49,6 +50,12 @@ class FolderLayout(NamedTuple):
 
     class_names: Sequence[str] = ()
     """Of the numbers from 1 up. With any, the masks come from `ImageFiles.paint`."""
+
+
+def cached_pair(load: Callable[[], Pair], *key: object) -> Pair:
+    """So that a crop of a large photograph does not decode it again."""
+    planes = image_cache().get(lambda: np.dstack(load()), *key)
+    return planes[..., :-1], planes[..., -1]
 
 
 class Sample(NamedTuple):

@@ -1,32 +1,33 @@
 """The one thread on each rank that drives a pipeline's collectives, for as long as the job lasts.
 
-Every round of blocks comes with a vote, in which each compute rank says what it needs. So all
-ranks start, pause and stop after the same round, and none is left inside a collective. While there
-is nothing to move they still vote now and then, which keeps Horovod from reporting a stall.
+Every round comes with a vote, in which each compute rank says what it needs. So all ranks start and
+stop after the same round, and none is left inside a collective. While there is nothing to move they
+still vote now and then, which keeps Horovod from reporting a stall.
 """
 
 import atexit
 import collections
+import contextlib
 import enum
 import itertools
 import threading
+import time
 from pathlib import Path
-from typing import Any, Callable, Deque, Iterator, List, Optional, Sequence
+from typing import Callable, Counter, Iterator, List, Optional, Sequence
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire.collectives.group import collective_name
+from gradwire.collectives.group import Group, collective_name
 from gradwire.collectives.host import HostChannel
-from gradwire.errors import DataError, TrainingError, UsageError
-from gradwire.pipelines.order import Order, Schedule
-from gradwire.pipelines.transport.loading import Loader
-from gradwire.pipelines.transport.rounds import Arrangement, Rounds
-from gradwire.pipelines.transport.rows import Assembler, Batch
+from gradwire.errors import TrainingError, UsageError
+from gradwire.pipelines.io.events import EventFile
+from gradwire.pipelines.transport.parcels import Carrier
+from gradwire.pipelines.transport.shares import POLL_SECONDS, Shares
+from gradwire.pipelines.transport.stream import Batch, Input, Route, Stopped
 from gradwire.runtime import leaving
 
-_INBOX_CAPACITY = 2
-_POLL_SECONDS = 0.05
+# A round takes about a millisecond of each rank's time. The first ones come sooner, for the start.
+ROUND_SECONDS, _FIRST_ROUNDS = 0.04, 20
 _PAUSE_SECONDS = 1.0
 # A process's first session fixes its thread counts, so the user's gets time to be the first.
 _FIRST_PAUSE_SECONDS = 40.0
@@ -34,83 +35,55 @@ _FIRST_PAUSE_SECONDS = 40.0
 _PATIENT_VOTES = 4
 _SHUT_DOWN = ("Horovod has been shut down", "Horovod has not been initialized")
 
-_serial_numbers = itertools.count()
+_QUEUE_NAMES = {"multi_bcast": "to_bcast", "scatter": "to_scatter"}
+_QUEUED_PARCELS, _SUMMARY_SECONDS = 4, 10.0
+
+# By the size of the group, since preprocessors take no part in the compute ranks' own pipelines.
+_made: Counter[int] = collections.Counter()
 _running: List["Distributor"] = []
 
 
+class _Restart(Exception):
+    """The stream starts again, for a member of an ensemble that has come late."""
+
+
 class Inbox:
-    """Batches on their way from the thread that receives them to the session that asked for them.
+    """A session's request for batches."""
 
-    Putting never blocks: the receiver asks `is_full`, and has the preprocessors pause.
-    """
-
-    def __init__(self, position: int, changed: threading.Condition) -> None:
+    def __init__(self, position: int) -> None:
         self.position = position
-        """Where the next batch to be put starts."""
+        """Where its next batch starts."""
+        self.shares: Optional[Shares] = None
+        """The stream that has begun to serve it."""
         self.is_abandoned = False
-        self._changed = changed
-        self._batches: Deque[Batch] = collections.deque()
-        self._has_ended = False
-        self._error: Optional[BaseException] = None
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._batches) >= _INBOX_CAPACITY
-
-    def put(self, batch: Batch) -> None:
-        with self._changed:
-            self._batches.append(batch)
-            self.position = batch.step.next_position
-            self._changed.notify_all()
-
-    def end(self, error: Optional[BaseException] = None) -> None:
-        with self._changed:
-            self._has_ended, self._error = True, error
-            self._changed.notify_all()
-
-    def batches(self, stopped: Callable[[], bool]) -> Iterator[Batch]:
-        try:
-            while not stopped():
-                with self._changed:
-                    self._changed.wait_for(lambda: self._batches or self._has_ended, _POLL_SECONDS)
-                    if not self._batches and self._has_ended:
-                        break
-                    if not self._batches:
-                        continue
-                    batch = self._batches.popleft()
-                    self._changed.notify_all()
-                yield batch
-            if self._error is not None:
-                raise self._error
-        finally:
-            with self._changed:
-                self.is_abandoned = True
-                self._changed.notify_all()
 
 
 class Vote(enum.IntEnum):
     NOTHING = 0
     BATCHES = 1
-    PAUSE = 2
-    QUIT = 3
-    JOIN = 4
+    QUIT = 2
+    JOIN = 3
     """A member of an ensemble has opened a session that the running stream does not serve."""
 
 
-_READING = (Vote.BATCHES, Vote.PAUSE)
-
-
 class Distributor:
-    """Every rank makes one for each pipeline, in the same order."""
+    """Every rank of `group` makes one for each pipeline, in the same order."""
 
     def __init__(
-        self, arrangement: Arrangement, loader: Loader, order: Order, log_dir: Optional[Path]
+        self,
+        input: Input,
+        route: Route,
+        group: Group,
+        transfer_bytes: Optional[int],
+        log_dir: Optional[Path],
     ) -> None:
-        self._arrangement, self._loader, self._order = arrangement, loader, order
-        self._log_dir, self._split = log_dir, arrangement.split
-        self._rank = arrangement.everyone.rank
-        self._computes = self._rank < self._split.compute_ranks
-        self._name = collective_name(f"pipeline {next(_serial_numbers)}")
+        self._input, self._route, self._split, self._group = input, route, route.split, group
+        self._computes = group.rank < self._split.compute_ranks
+        self._log_dir = log_dir if group.rank >= self._split.first_preprocessor else None
+        _made[group.size] += 1
+        self._name = collective_name(f"pipeline {_made[group.size]} of {group.size}")
+        self._carrier = Carrier(route.split, group, self._name, transfer_bytes)
+        self._transfer_bytes = transfer_bytes
         self._changed = threading.Condition()
         self._inbox: Optional[Inbox] = None
         self._is_quitting = False
@@ -120,7 +93,7 @@ class Distributor:
         _running.append(self)
         atexit.register(self.close)  # Handlers run last first, so before Horovod's.
 
-    def batches(self, position: int, stopped: Callable[[], bool]) -> Iterator[Batch]:
+    def batches(self, position: int, stopped: Stopped) -> Iterator[Batch]:
         """This compute rank's batches. One model's start to come once all its ranks have asked."""
         with self._changed:
             if self._inbox is not None and not self._inbox.is_abandoned:
@@ -128,11 +101,30 @@ class Distributor:
                     "Two sessions are reading one Pipeline. Close the first, or make another "
                     "Pipeline for the second."
                 )
-            inbox = self._inbox = Inbox(position, self._changed)
-            if self.has_ended.is_set():
-                inbox.end(self._reason_for_ending())
+            inbox = self._inbox = Inbox(position)
             self._changed.notify_all()
-        return inbox.batches(stopped)
+        try:
+            while not stopped():
+                with self._changed:
+                    self._changed.wait_for(lambda: inbox.shares, POLL_SECONDS)
+                    shares, inbox.shares = inbox.shares, None
+                if shares is None and self.has_ended.is_set():
+                    raise self._reason_for_ending()
+                if shares is not None:
+                    with contextlib.suppress(_Restart):
+                        yield from self._unseen(shares.batches(stopped), inbox)
+                        return
+        finally:
+            with self._changed:
+                inbox.is_abandoned = True
+                self._changed.notify_all()
+
+    def _unseen(self, batches: Iterator[Batch], inbox: Inbox) -> Iterator[Batch]:
+        """A member of an ensemble may be further on than the others."""
+        for batch in batches:
+            if not self._split.is_ensemble or batch.next_position > inbox.position:
+                inbox.position = batch.next_position
+                yield batch
 
     def close(self) -> None:
         """On a compute rank, ends the pipeline. A dedicated preprocessor waits for that."""
@@ -147,16 +139,16 @@ class Distributor:
     def _main(self) -> None:
         try:
             self._wait(lambda: self._inbox is not None or self._is_quitting, _FIRST_PAUSE_SECONDS)
-            self._channel = HostChannel(self._arrangement.everyone, self._name)
+            self._channel = HostChannel(self._group, self._name)
             self._require_same_pipeline()
             self._serve_sessions()
         except BaseException as error:
-            if not any(text in str(error) for text in _SHUT_DOWN):
-                self._error = error
-        with self._changed:
-            if self._inbox is not None:
-                self._inbox.end(self._reason_for_ending())
-            self.has_ended.set()
+            self._fail(error)
+        self.has_ended.set()
+
+    def _fail(self, error: BaseException) -> None:
+        if not any(text in str(error) for text in _SHUT_DOWN):
+            self._error = error
 
     def _reason_for_ending(self) -> BaseException:
         return self._error or TrainingError(
@@ -164,14 +156,7 @@ class Distributor:
         )
 
     def _require_same_pipeline(self) -> None:
-        source = self._loader.source
-        mine = {
-            "number of examples": len(source),
-            "form of an example": str(source.signature),
-            **self._order._asdict(),
-            **self._split._asdict(),
-            "block size": len(self._arrangement.slots(0)),
-        }
+        mine = {**self._input.terms, **self._split._asdict(), "block size": self._transfer_bytes}
         everyone = self._channel.allgather(mine)
         for rank, theirs in enumerate(everyone):
             for key, value in theirs.items():
@@ -191,7 +176,7 @@ class Distributor:
             votes, positions = zip(*gathered[: self._split.compute_ranks])
             if self._is_over(votes):
                 return
-            asked = [at for vote, at in zip(votes, positions) if vote in _READING]
+            asked = [at for vote, at in zip(votes, positions) if vote == Vote.BATCHES]
             times_asked = times_asked + 1 if asked else 0
             # A member may never ask: it has no steps left, and is waiting for the others.
             is_agreed = Vote.NOTHING not in votes or (
@@ -207,52 +192,49 @@ class Distributor:
 
     def _stream(self, inbox: Optional[Inbox], position: int) -> bool:
         """Serves one session of every compute rank. Returns whether the job is over."""
-        schedule = Schedule(len(self._loader.source), self._order, self._split.shards, position)
-        assembler = Assembler(schedule, self._rank % schedule.shards)
-        votes: Sequence[int] = [Vote.BATCHES]
-        with tf.Graph().as_default():
-            rounds = Rounds(self._arrangement, self._loader, schedule, self._name)
-            with rounds.running(self._log_dir):
-                while not rounds.is_done:
-                    votes = votes[: self._split.compute_ranks]
-                    if self._is_over(votes):
-                        return True
-                    if Vote.JOIN in votes:
-                        return False  # The inboxes stay open, for a stream that serves them all.
-                    if Vote.PAUSE in votes:
-                        self._wait(lambda: self._own_vote(inbox) != Vote.PAUSE, _PAUSE_SECONDS)
-                        votes = self._channel.allgather(self._own_vote(inbox))
-                        continue
-                    if Vote.BATCHES not in votes:
-                        break
-                    votes, has_failed, blocks = rounds.run(self._own_vote(inbox))
-                    if has_failed:
-                        raise self._share_error(rounds.error)
-                    if inbox is not None and not inbox.is_abandoned:
-                        self._deliver(blocks, assembler, inbox)
-        with self._changed:
-            if inbox is not None:
-                inbox.end()
-            if self._inbox is inbox:
-                self._inbox = None
-        return False
+        shares = Shares(self._input, position, self._route, self._group.rank, self._changed)
+        if inbox is not None:
+            with self._changed:
+                inbox.shares = shares
+                self._changed.notify_all()
+        is_over = True
+        try:
+            is_over = self._play_rounds(inbox, shares)
+        except BaseException as error:
+            self._fail(error)
+        shares.close(self._reason_for_ending() if is_over else _Restart())
+        return is_over
 
-    def _deliver(self, blocks: Sequence[np.ndarray], assembler: Assembler, inbox: Inbox) -> None:
-        for block in blocks:
-            for batch in assembler.add(block):
-                # A member of an ensemble may be further on than the others.
-                if not self._split.is_ensemble or batch.step.next_position > inbox.position:
-                    inbox.put(batch)
+    def _play_rounds(self, inbox: Optional[Inbox], shares: Shares) -> bool:
+        def is_wanted() -> bool:
+            return self._own_vote(inbox) != Vote.BATCHES or not shares.is_resting()
 
-    def _share_error(self, error: Optional[Exception]) -> Exception:
-        mine = error and [isinstance(error, DataError), f"{type(error).__name__}: ", str(error)]
-        faults: List[Any] = self._channel.allgather(mine)
-        if error is not None:
-            return error
-        rank, (is_data, kind, text) = next(each for each in enumerate(faults) if each[1])
-        if is_data:
-            return DataError(text)
-        return TrainingError(f"Preprocessing failed on rank {rank}: {kind}{text}")
+        with contextlib.ExitStack() as stack:
+            events = self._log_dir and EventFile(self._log_dir)
+            if events:
+                stack.callback(events.close)
+            logged_at = 0.0
+            for number in itertools.count():
+                if events and time.monotonic() > logged_at + _SUMMARY_SECONDS:
+                    logged_at = time.monotonic()
+                    events.add(number, summary=self._fullness(shares))
+                self._wait(is_wanted, _PAUSE_SECONDS)
+                vote = self._own_vote(inbox)
+                mine = vote, shares.ballot(vote == Vote.BATCHES)
+                votes, ballots = zip(*self._channel.allgather(mine))
+                due = time.monotonic() + ROUND_SECONDS * min(1, number / _FIRST_ROUNDS)
+                votes = votes[: self._split.compute_ranks]
+                if self._is_over(votes) or Vote.JOIN in votes or Vote.BATCHES not in votes:
+                    break
+                shares.play(list(ballots), self._carrier)
+                time.sleep(max(0.0, due - time.monotonic()))
+        return self._is_over(votes)
+
+    def _fullness(self, shares: Shares) -> tf.Summary:
+        name = _QUEUE_NAMES.get(self._split.arrangement, "to_allgather")
+        tag = f"{name}_fraction_of_{_QUEUED_PARCELS}_full"
+        fraction = min(1.0, len(shares.outbox) / _QUEUED_PARCELS)
+        return tf.Summary(value=[tf.Summary.Value(tag=tag, simple_value=fraction)])
 
     def _own_vote(self, inbox: Optional[Inbox]) -> Vote:
         if self._is_quitting:
@@ -260,9 +242,7 @@ class Distributor:
         newest = self._inbox
         if self._split.is_ensemble and newest and newest is not inbox and not newest.is_abandoned:
             return Vote.JOIN
-        if inbox is None or inbox.is_abandoned:
-            return Vote.NOTHING
-        return Vote.PAUSE if inbox.is_full else Vote.BATCHES
+        return Vote.NOTHING if inbox is None or inbox.is_abandoned else Vote.BATCHES
 
     def _is_over(self, votes: Sequence[int]) -> bool:
         """One model cannot go on without a rank, but the rest of an ensemble can."""

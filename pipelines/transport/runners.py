@@ -17,7 +17,8 @@ from gradwire.graphs import HOST, ArrayLike, DTypeLike, TensorLike, downstream, 
 
 START_SECONDS = 10.0
 
-Items = Generator[Dict[str, ArrayLike], None, None]
+Items = Generator[Sequence[ArrayLike], None, None]
+"""Each has the values of one element, in the order of the queue's types."""
 OpenItems = Callable[[tf.Session, Callable[[], bool]], Items]
 """Takes the session, and a function that says whether it has been told to stop."""
 
@@ -173,18 +174,21 @@ class FeedingRunner(WatchedRunner, compat.OwnLoopRunner):
         def stopped() -> bool:
             return bool(compat.is_closed(sess) or (coord is not None and coord.should_stop()))
 
-        def put(item: Dict[str, ArrayLike], failed: bool) -> None:
-            values = {"failed": failed, **item}
-            sess.run(enqueue_op, {self._inputs[key]: value for key, value in values.items()})
+        fed = list(self._inputs.values())
+        dtypes = [each.dtype.as_numpy_dtype for each in fed]
+
+        def put(item: Sequence[ArrayLike], failed: bool) -> None:
+            enqueue(*map(np.asarray, [*item, failed], dtypes))
 
         self._coordinator, self.error = coord, None
         # A closed queue or session is the reader's way of leaving.
         with contextlib.suppress(*_CLOSED, RuntimeError):
+            enqueue = compat.as_function(sess, fed, [], [enqueue_op])
             with contextlib.closing(self._until_error(sess, stopped)) as items:
                 for item in items:
                     put(item, False)
             while self.error is not None and not stopped():
-                put({key: [] for key in self._inputs if key != "failed"}, True)
+                put([[]] * (len(fed) - 1), True)
             sess.run(self.close_op)
         self.is_wanted.clear()
 

@@ -13,9 +13,10 @@ from gradwire.estimators.flow.task import FlowTask
 from gradwire.estimators.flow.trained import TrainedFlow
 from gradwire.gathering import allgather_object
 from gradwire.models import flow as layers
+from gradwire.pipelines.examples import ExampleInput
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.transport.feed import Feed
 from gradwire.training import loop
 from gradwire.training.params import defaults_in
 from gradwire.training.train_op import train_step
@@ -52,7 +53,7 @@ def train_to(steps, directory, data, init_from=None):
     grace = {"compressor": "topk", "compress_ratio": 0.1}
     task = FlowTask({**TASK_PARAMS, "steps": steps, "grace": grace})
     opened = task.open_data(data, False)
-    feed = Feed(opened.training, Order(0, 2), Split(Group().size), FeedOptions())
+    feed = Feed(ExampleInput(opened.training, Order(0, 2)), Split(Group().size))
     directory.mkdir(exist_ok=True)
     loop.train(
         task, opened, feed, loop.Context(Group()), loop.TrainingPlan(directory, init_from=init_from)

@@ -3,10 +3,7 @@
 import csv
 
 import pytest
-import tensorflow.compat.v1 as tf
 
-from gradwire.training.datasets import dataset_of
-from gradwire.training.task import Task
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import write_model
@@ -44,37 +41,31 @@ def racing(numbers):
     options.experimental_deterministic = False
     return numbers.map(slowly, 4).with_options(options)
 """
-# Whether rank 0 has to send batches, and the numbers from 0 to 23.
+# Each gives the numbers from 0 to 23.
 INPUTS = {
-    "sloppy": (False, "Dataset.range(4).apply(interleave(files(slowly), 4, sloppy=True))"),
-    "not_deterministic": (False, "racing(Dataset.range(24))"),
-    "seeded_by_rank": (False, "Dataset.range(24).shuffle(24, seed=hvd.rank())"),
+    "sloppy": ("Dataset.range(4).apply(interleave(files(slowly), 4, sloppy=True))"),
+    "not_deterministic": "racing(Dataset.range(24))",
+    "seeded_by_rank": "Dataset.range(24).shuffle(24, seed=hvd.rank())",
     "listed_in_any_order": (
-        False,
-        "Dataset.from_tensor_slices(np.roll(range(4), RANK)).flat_map(files())",
+        "Dataset.from_tensor_slices(np.roll(range(4), RANK)).flat_map(files())"
     ),
-    "unseeded_generator": (True, "generated(lambda: fresh().permutation(24))"),
-    "same_generator": (False, "generated(lambda: np.random.permutation(24))"),
-    "shard": (False, "Dataset.range(24).shard(hvd.size(), hvd.rank())"),
-    "shard_and_take": (
-        False,
-        "Dataset.range(99).shard(hvd.size(), hvd.rank()).take(24 // hvd.size())",
-    ),
-    "shard_with_noise": (False, "noisy(Dataset.range(24).shard(hvd.size(), hvd.rank()))"),
+    "unseeded_generator": "generated(lambda: fresh().permutation(24))",
+    "same_generator": "generated(lambda: np.random.permutation(24))",
+    "shard": "Dataset.range(24).shard(hvd.size(), hvd.rank())",
+    "shard_and_take": ("Dataset.range(99).shard(hvd.size(), hvd.rank()).take(24 // hvd.size())"),
+    "shard_with_noise": "noisy(Dataset.range(24).shard(hvd.size(), hvd.rank()))",
     "permuted_by_rank": (
-        False,
-        "Dataset.from_tensor_slices(fresh(hvd.size() + hvd.rank()).permutation(24))",
+        "Dataset.from_tensor_slices(fresh(hvd.size() + hvd.rank()).permutation(24))"
     ),
-    "slice": (False, "Dataset.from_tensor_slices(np.arange(24)[RANK::2])"),
-    "filter": (False, "Dataset.range(24).filter(lambda n: tf.equal(n % 2, RANK))"),
+    "slice": "Dataset.from_tensor_slices(np.arange(24)[RANK::2])",
+    "filter": "Dataset.range(24).filter(lambda n: tf.equal(n % 2, RANK))",
     "mask": (
-        False,
         "Dataset.from_tensor_slices((np.arange(24), np.arange(24) % hvd.size() == hvd.rank()))"
-        ".filter(lambda n, is_mine: is_mine).map(lambda n, _: n)",
+        ".filter(lambda n, is_mine: is_mine).map(lambda n, _: n)"
     ),
-    "sharded_generator": (False, "generated(lambda: range(hvd.rank(), 24, hvd.size()))"),
-    "generator_with_constants": (False, "generated(lambda: range(MY_RANK, 24, 2))"),
-    "generator_with_flags": (False, "generated(lambda: range(MY_FLAGS.rank, 24, 2))"),
+    "sharded_generator": "generated(lambda: range(hvd.rank(), 24, hvd.size()))",
+    "generator_with_constants": "generated(lambda: range(MY_RANK, 24, 2))",
+    "generator_with_flags": "generated(lambda: range(MY_FLAGS.rank, 24, 2))",
 }
 # Prediction reads its batches as evaluation does, so one input of each kind is enough.
 PREDICTED = ("sloppy", "unseeded_generator", "shard", "slice", "sharded_generator")
@@ -99,7 +90,7 @@ def totals(values):
 
 
 def write_input(folder, name, *changes):
-    source = ('tf.data.Dataset.range(params["count"])', INPUTS[name][1])
+    source = ('tf.data.Dataset.range(params["count"])', INPUTS[name])
     constants = ["MY_RANK = int(RANK)", "MY_FLAGS = types.SimpleNamespace(rank=int(RANK))"]
     constant = "".join(line for line in constants if line.split()[0] in source[1])
     return write_model(folder, source, *COUNTING, *changes, more=HEAD + TAIL + constant)
@@ -114,7 +105,7 @@ def evaluated(folder):
 def test_training_evaluation_and_prediction_use_each_example_once(name, shared_dir):
     flags, job = write_input(shared_dir, name), shared_dir / "job"
     said = run(*flags, "--steps", 100)
-    assert "data ended at step 6 " in said and ("rank 0 sends" in said) == INPUTS[name][0]
+    assert "data ended at step 6 " in said
     assert saved_in(job)["weight"] == pytest.approx([1] * 24)
     assert evaluated(job) == [1] * 24
     if name not in PREDICTED:
@@ -158,22 +149,22 @@ TENSORS = {
 def test_an_input_fn_may_return_tensors(name, shared_dir):
     own = f"def input_fn(mode, params):{TENSORS[name]}\ndef unused(mode, params):"
     flags = write_input(shared_dir, "shard", ("def input_fn(mode, params):", own))
-    assert "data ended at step 6 " in run(*flags, "--steps", 100)
+    said = run(*flags, "--steps", 100)
+    assert "data ended at step 6 " in said and ("is not exact" in said) == (name == "a queue's")
     assert saved_in(shared_dir / "job")["weight"] == pytest.approx([1] * 24)
     assert evaluated(shared_dir / "job") == [1] * 24
 
 
-def test_random_crops_follow_the_seed():
-    class Crops(Task):
-        def input_fn(self, mode, params):
-            def corner(_):
-                return tf.image.sample_distorted_bounding_box([99, 99, 3], [[[0, 0, 1, 1]]])[0]
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("name", ["shard", "sharded_generator", "generator_with_constants"])
+def test_a_preprocessor_takes_no_shard_of_its_own(name, shared_dir):
+    run(*write_input(shared_dir, name), "--steps", 100, "--preprocessors", 1)
+    assert saved_in(shared_dir / "job")["weight"] == pytest.approx([1] * 24)
+    assert evaluated(shared_dir / "job") == [1] * 24
 
-            return tf.data.Dataset.range(5).map(corner).batch(5)
 
-    def corners(seed):
-        with tf.Graph().as_default(), tf.Session() as session:
-            data = dataset_of(Crops({"seed": seed}), "train")
-            return session.run(tf.data.make_one_shot_iterator(data).get_next()).tolist()
-
-    assert corners(1) == corners(1) != corners(2)
+@pytest.mark.ranks(1)
+def test_a_job_says_when_its_resume_is_not_exact(shared_dir):
+    flags = write_input(shared_dir, "unseeded_generator")
+    assert "not exact" not in run(*flags, "--steps", 1)
+    assert "starts with other data than in the job's last run" in run(*flags, "--steps", 2)

@@ -11,7 +11,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import GradwireWarning, UsageError
-from gradwire.training import held_out, training_input
+from gradwire.training import held_out
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
 from tests.jobs.plain_models import PLAIN, RECORDING, write_model
@@ -85,9 +85,6 @@ def test_a_shuffled_input_and_dropout_resume_exactly(shared_dir):
     assert train("other", "--steps", 14, "--seed", 1) != whole
     copy_without_checkpoint(14, shared_dir / "whole", shared_dir / "replayed")
     assert train("replayed") == whole
-    with mock.patch.object(training_input, "REPLAY_SECONDS", 0):
-        train("restored", "--steps", 7)
-        assert train("restored", "--steps", 14) == whole
 
 
 @pytest.mark.ranks(1)
@@ -263,15 +260,58 @@ def test_a_mistake_in_the_file_is_named_before_any_training(shared_dir, old, new
     assert not list(shared_dir.glob("job/model.ckpt*"))
 
 
+NOISY = ("tf.cast(x, tf.float32))", "tf.cast(x, tf.float32) + tf.random.uniform([]), 3)")
+
+
 @pytest.mark.ranks(2)
-def test_what_needs_a_task_says_which_method(shared_dir):
-    flags = write_model(shared_dir)
-    with pytest.raises(
-        UsageError, match="preprocessing rank needs a Task with the method open_data"
-    ):
-        run(*flags, "--preprocessors", 1)
-    with pytest.raises(UsageError, match="ensemble needs .* open_data and the method evaluate"):
-        run(*flags, "--delivery", "replicate")
+def test_an_ensemble_trains_as_its_members_would_alone_and_votes(shared_dir):
+    flags = write_model(shared_dir, RECORDING, SHUFFLED, NOISY)
+    job, alone = shared_dir / "job", shared_dir / "alone"
+    with pytest.raises(UsageError, match="--sweep count: the members get the same batches"):
+        run(*flags, "--sweep", "count=24,12")
+    said = run(*flags, "--sweep", "learning_rate=1,0.5")
+    run(*flags[:2], "--model-dir", alone, "--steps", 2, "--preprocessors", 1)
+    run(*flags[:2], "--model-dir", alone, "--steps", 4, "--preprocessors", 1)
+    weights = [weight_in(job / f"member-{member}") for member in range(2)]
+    assert weights[0] == weight_in(alone) != weights[1]
+    assert "nearness, the members' mean" in said
+    assert result_in(job)["metrics"]["nearness"] == pytest.approx(3 - np.mean(weights))
+    tables = []
+    for folder in (job, alone):
+        run("predict", *flags[:2], "--model-dir", folder)
+        tables.append(np.loadtxt(folder / "predictions/predictions.csv", skiprows=1))
+    assert tables[0] == pytest.approx(tables[1] * np.mean(weights) / weights[0], rel=1e-5)
+
+
+@pytest.mark.ranks(2)
+def test_pipeline_and_tune_take_an_input_fn(shared_dir):
+    model, digests = write_model(shared_dir, NOISY)[:2], []
+    for name in ("local", "all_shared"):
+        run("pipeline", *model, "--model-dir", shared_dir / name, "--pipeline", name, "--epochs", 2)
+        assert result_in(shared_dir / name)["delivered"] == [24, 24]
+        digests.append(result_in(shared_dir / name)["stream_sha256"])
+    assert digests[0] == digests[1] and len(set(digests[0])) == 2
+    said = run(
+        "tune", *model, "--model-dir", shared_dir / "tune", "--seconds", 0.02, "--confirm", 1
+    )
+    assert "Cores to load" in said and "--np 2 --pipeline" in said
+
+
+@pytest.mark.ranks(1)
+def test_the_data_may_follow_the_global_step_and_share_a_table_with_the_model(shared_dir):
+    shared = """
+    KEPT = {}
+
+    def following(count):
+        start = tf.lookup.KeyValueTensorInitializer([0], [2.0])
+        KEPT["table"] = tf.lookup.StaticHashTable(start, -1)
+        return tf.data.Dataset.from_tensors(tf.train.get_global_step() + 1).repeat(count)
+    """
+    source = ('tf.data.Dataset.range(params["count"])', 'following(params["count"])')
+    loss = ("-weight +", '-weight * labels[0] * KEPT["table"].lookup(tf.constant(0)) +')
+    flags = write_model(shared_dir, source, loss, more=shared)
+    run(*flags, "--steps", 2), run(*flags, "--steps", 3)
+    assert weight_in(shared_dir / "job") == 2 * (1 + 1 + 3)
 
 
 @pytest.mark.ranks(2)

@@ -1,5 +1,6 @@
 """Every arrangement delivers the same stream, and ends on all ranks."""
 
+import re
 import time
 from unittest import mock
 
@@ -12,10 +13,10 @@ import gradwire.tensorflow as hvd
 from gradwire import compat
 from gradwire.errors import DataError, GradwireWarning, TrainingError, UsageError
 from gradwire.pipelines import Pipeline
-from gradwire.pipelines.layout import ARRANGEMENTS, Split
+from gradwire.pipelines.layout import ARRANGEMENTS
 from gradwire.pipelines.source import BulkSource
 from gradwire.pipelines.transport import distributor
-from gradwire.pipelines.transport.feed import rows_per_block
+from gradwire.pipelines.transport.parcels import Carrier
 from tests.pipelines.jobs import Echo, end_job, expected_batches, job, read_all, rows_of
 
 pytestmark = pytest.mark.unoptimized
@@ -52,7 +53,7 @@ def test_the_stream_does_not_depend_on_the_arrangement(ranks, arch):
         loads = MPI.COMM_WORLD.allgather(len(source.loaded))
         stride = 3 * (1 if delivery == "replicate" else compute_ranks)
         assert sum(loads) == 2 * (37 // stride) * stride
-        assert not any(loads[: ranks - count])
+        assert any(loads[ranks - count :])
         assert hvd.size() == ranks
 
 
@@ -143,15 +144,19 @@ def test_a_skipped_record_leaves_a_hole(arch, count):
 @pytest.mark.parametrize("fault", ["DataError", "ZeroDivisionError"])
 def test_a_fault_reaches_every_rank_and_is_not_the_end_of_the_data(also_compute, fault):
     error = {"DataError": DataError, "ZeroDivisionError": ZeroDivisionError}[fault]
-    is_origin = MPI.COMM_WORLD.rank == 2
-    expected = error if is_origin or error is DataError else TrainingError
-    where = "on rank 2: ZeroDivisionError: " * (expected is TrainingError)
-    # In the last round, after which there is no other to bring the news.
+    # In the last block, which the ranks that have none of it might take for the end.
     arguments = {"arch": "scatter", "num_pre": 1, "also_compute": also_compute, "training": False}
-    pipeline = Pipeline(dataset=Echo(40, [39], error), batch_size=2, **arguments)
-    with pytest.raises(expected, match=f"{where}echo.data: record 39"):
-        if pipeline.take_role() == "compute":
+    source = Echo(40, [39], error)
+    pipeline = Pipeline(dataset=source, batch_size=2, **arguments)
+    if pipeline.take_role() == "compute":
+        with pytest.raises(Exception, match="echo.data: record 39") as caught:
             read_all(pipeline)
+        is_told = error is not DataError and 39 not in source.loaded
+        assert caught.type is (TrainingError if is_told else error)
+        assert (
+            bool(re.match(r"Preprocessing failed on rank \d: Zero", str(caught.value))) == is_told
+        )
+        hvd_barrier()
     end_job(pipeline)
 
 
@@ -181,13 +186,46 @@ def test_one_preprocessor_serves_two_pipelines():
     end_job(training, held_out)
 
 
-def test_a_round_stays_within_its_bytes():
-    photograph = 224 * 224 * 3
-    for split in (Split(9, "scatter", 1), Split(9, "multi_bcast", 3)):
-        rows = rows_per_block(split, 64, photograph, 512 << 10)
-        assert rows * split.preprocessors == 3
-    assert rows_per_block(Split(99, "all_shared", 99, True), 64, photograph, 512 << 10) == 1
-    assert rows_per_block(Split(3, "scatter", 1), 64, np.dtype(float).itemsize, 512 << 10) == 128
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("arch", SHARED)
+def test_a_large_block_travels_in_transfers_of_the_given_size(arch):
+    class Wide(Echo):
+        def load(self, index, seed):
+            return {"image": np.full(5000, index, np.float64), "label": np.int32(index)}
+
+    source, sizes, transfer = Wide(12), [], Carrier._transfer
+    source.signature["image"] = np.dtype(np.float64), (5000,)
+
+    def noting(self, labels, sent):
+        sizes.append(sum(labels.values()))
+        return transfer(self, labels, sent)
+
+    arguments = {"arch": arch, "num_pre": 1, "block_bytes": 30_000, "num_epochs": 1}
+    with mock.patch.object(Carrier, "_transfer", noting), job(
+        source, batch_size=2, **arguments
+    ) as pipeline:
+        if pipeline:
+            batches = [each.arrays for each in pipeline._feed.batches()]
+            assert len(batches) == 3
+            assert all((images == labels[:, None]).all() for images, labels in batches)
+            hvd_barrier()
+    assert 20_000 < max(sizes) <= 30_010
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_the_faster_rank_loads_more(slow_rank):
+    class Uneven(Echo):
+        def load(self, index, seed):
+            time.sleep(0.05 * (MPI.COMM_WORLD.rank == slow_rank))
+            return super().load(index, seed)
+
+    source = Uneven(60)
+    with job(source, batch_size=1, num_pre=1, num_epochs=1, num_data_readers=1) as pipeline:
+        if pipeline:
+            assert read_all(pipeline) == expected_batches(60, 1, 1, 0, 0, 1)
+    loads = MPI.COMM_WORLD.allgather(len(source.loaded))
+    assert sum(loads) == 60 and loads[slow_rank] < loads[1 - slow_rank]
 
 
 @pytest.mark.ranks(3)

@@ -1,14 +1,12 @@
 import functools
-import tempfile
 import tracemalloc
 
 import numpy as np
 import pytest
 
 from gradwire.pipelines.segmentation import generated
-from gradwire.pipelines.segmentation.cache import PairCache
 from gradwire.pipelines.segmentation.crops import CropOptions, CropSource
-from gradwire.pipelines.segmentation.samples import Sample
+from gradwire.pipelines.segmentation.samples import Sample, cached_pair
 from tests.pipelines.image_sets import spot, texture
 
 
@@ -51,42 +49,32 @@ def test_more_tries_show_a_defect_whole():
     assert whole_share(1) < 0.4 and whole_share(16) > 0.9
 
 
-def cached_source(cache, loaded, shape=(600, 800)):
+def cached_source(loaded, key, shape=(600, 800)):
     def decode(number):
         loaded.append(number)
         return texture(number, (*shape, 3)), spot(50 * number, shape)
 
-    loads = [functools.partial(cache.get, n, functools.partial(decode, n)) for n in range(4)]
+    loads = [functools.partial(cached_pair, functools.partial(decode, n), key, n) for n in range(4)]
     samples = [Sample("part", True, load) for load in loads]
     return CropSource(samples, 3, CropOptions(32, 1, 0.75, "flips"))
 
 
-def test_after_a_first_pass_a_crop_neither_decodes_nor_scans_its_image():
+def test_after_a_first_pass_a_crop_neither_decodes_nor_scans_its_image(tmp_path):
     loaded, plane = [], 600 * 800
     tracemalloc.start()
     try:
-        source = cached_source(PairCache(memory=4 * plane), loaded)
+        source = cached_source(loaded, tmp_path)
         for seed in range(24):
             source.load(seed % 4, seed)
-        assert tracemalloc.get_traced_memory()[0] < 5 * plane
+        assert tracemalloc.get_traced_memory()[0] < plane
         tracemalloc.clear_traces()
         crops = [source.load(seed % 4, seed) for seed in range(24, 40)]
         assert tracemalloc.get_traced_memory()[1] < plane / 2
     finally:
         tracemalloc.stop()
     assert sorted(loaded) == [0, 1, 2, 3]
-    in_memory = cached_source(PairCache(), [])
-    np.testing.assert_equal(crops, [in_memory.load(seed % 4, seed) for seed in range(24, 40)])
-
-
-@pytest.mark.parametrize("cause", ["limit", "no folder"])
-def test_without_room_on_disk_images_are_decoded_again(tmp_path, monkeypatch, cause):
-    if cause == "no folder":
-        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
-    loaded, cache = [], PairCache(memory=0, disk=100 if cause == "limit" else 10**9)
-    source = cached_source(cache, loaded, (40, 40))
-    np.testing.assert_equal(source.load(0, 0), source.load(0, 0))
-    assert loaded == [0, 0]
+    afresh = [cached_source([], (tmp_path, seed)).load(seed % 4, seed) for seed in range(24, 28)]
+    np.testing.assert_equal(crops[:4], afresh)
 
 
 def test_many_clean_images_do_not_crowd_out_the_defects():

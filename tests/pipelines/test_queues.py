@@ -8,11 +8,12 @@ from tensorflow.python.debug import DumpingDebugWrapperSession
 import gradwire.tensorflow as hvd
 from gradwire.errors import DataError, TrainingError, UsageError
 from gradwire.pipelines import Pipeline, create_qr
+from gradwire.pipelines.examples import ExampleInput
 from gradwire.pipelines.io.events import EventFile
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.order import Order
 from gradwire.pipelines.transport import runners
-from gradwire.pipelines.transport.feed import Feed, FeedOptions
+from gradwire.pipelines.transport.feed import Feed
 from tests.pipelines.jobs import Echo, read_all
 from tests.processes import wait_until
 
@@ -160,9 +161,9 @@ def test_examples_from_one_bad_record_count_as_that_record():
             return super().load(index // 4, seed)
 
     told = []
-    options = FeedOptions(on_skip=told.append)
+    examples = ExampleInput(Crops(20, [3]), Order(0, 20, 1), told.append)
     with tf.Graph().as_default():
-        holes = Feed(Crops(20, [3]), Order(0, 20, 1), Split(1), options).dequeue().holes
+        holes = Feed(examples, Split(1)).dequeue().holes
         with tf.train.MonitoredSession() as session:
             holes = session.run(holes).tolist()
     assert (len(holes), len(set(holes)), len(told)) == (4, 1, 1)

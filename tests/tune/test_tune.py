@@ -10,6 +10,7 @@ from gradwire.compression.planning.costs import Link
 from gradwire.errors import UsageError
 from gradwire.pipelines import ExampleSource, Pipeline
 from gradwire.pipelines.layout import Split
+from gradwire.pipelines.transport.stream import Route
 from gradwire.tune import Tuning, tune
 from gradwire.tune.advice import input_advice
 from gradwire.tune.costs import (
@@ -17,6 +18,7 @@ from gradwire.tune.costs import (
     Measurements,
     RankTimings,
     all_splits,
+    cores_to_load,
     planned_for,
     predict,
 )
@@ -41,17 +43,23 @@ def tuning_of(costs, delivery="shard"):
 def test_local_wins_where_the_same_cores_load_and_compute():
     costs = costs_of(0.01, {1: 0.1, 4: 0.1}, 0.1)
     assert predict(costs, Split(4)).examples_per_second == pytest.approx(40 / 0.2)
-    assert predict(costs, Split(4, "scatter", 1)) == (pytest.approx(30 / 0.3), "preprocessing")
+    # Three steps and three batches take 0.6 s of four cores, and the rounds 3% more.
+    assert predict(costs, Split(4, "scatter", 1))[0] == pytest.approx(0.97 * 30 / 0.15)
     assert tuning_of(costs).arguments["arch"] == "local"
 
 
-def test_a_rank_that_loads_for_its_neighbour_cannot_use_the_neighbours_core():
-    costs = costs_of(0.01, {1: 0.05}, 0.05)
-    costs = costs._replace(ranks=[costs.ranks[0]] * 2, host_cores=[2])
-    rates = [
-        predict(costs, Split(2, "all_shared", count, True, "replicate"))[0] for count in (1, 2)
-    ]
-    assert rates == pytest.approx([20 / 0.15, 20 / 0.1])
+def test_a_step_that_leaves_its_core_free_shares_the_loading_with_a_helper():
+    costs = costs_of(0.01, {1: 0.06}, 0, threads=(1, 1))
+    assert predict(costs, Split(2))[0] == pytest.approx(20 / 0.1)
+    assert predict(costs, Split(2, "scatter", 1)) == (pytest.approx(0.97 * 10 / 0.06), "compute")
+    assert cores_to_load(costs) == pytest.approx(0.1 / 0.06)
+
+
+def test_what_one_rank_must_read_limits_every_split():
+    costs = costs_of(0.01, {1: 0.001}, 0)._replace(route=Route(Split(1), reader=0))
+    costs = costs._replace(ranks=[rank._replace(reading=0.008) for rank in costs.ranks])
+    rates = [predict(costs, split)[0] for split in all_splits(4, "shard")]
+    assert 100 < max(rates) <= 1 / 0.008
 
 
 def test_a_host_with_many_cores_and_no_gpu_is_made_a_preprocessor():
@@ -61,11 +69,11 @@ def test_a_host_with_many_cores_and_no_gpu_is_made_a_preprocessor():
 
 def test_an_ensemble_shares_its_loading_unless_the_link_is_too_slow():
     fast, slow = (costs_of(0.02, {1: 0.05}, 0.05, rate) for rate in (1e9, 1e6))
-    assert tuning_of(fast, "replicate").arguments["num_pre"] == 4
+    assert tuning_of(fast, "replicate").arguments["also_compute"]
     assert tuning_of(slow, "replicate").arguments["arch"] == "local"
     # Each rank receives the three quarters of a batch that the others load.
     shared = predict(slow, Split(4, "all_shared", 4, True, "replicate"))
-    assert shared == (pytest.approx(40 / (7.5 * ROW / 1e6)), "link")
+    assert shared == (pytest.approx(0.97 * 40 / (7.5 * ROW / 1e6)), "link")
 
 
 @pytest.mark.parametrize(
@@ -85,12 +93,14 @@ def test_a_lucky_run_does_not_displace_local(predicted, runs, arch):
 
 
 def test_scatter_moves_less_than_the_others():
-    costs = costs_of(0.001, {1: 0.01}, 0.01, 1e6)
+    costs = costs_of(0.001, {1: 0.01}, 0.01, 1e6)._replace(block_bytes=1)
+    unable = costs.ranks[0]._replace(loading=1e3)
+    costs = costs._replace(ranks=[unable, unable._replace(host=1), *costs.ranks[2:]])
     rates = {
         name: predict(costs, Split(4, name, 2)).examples_per_second
         for name in ("scatter", "all_shared", "multi_bcast", "single_bcast")
     }
-    assert list(rates.values()) == pytest.approx([20 / 1, 20 / 2, 20 / 2, 20 / 3])
+    assert list(rates.values()) == pytest.approx(0.97 * 20 / np.array([1, 2, 2, 3]))
 
 
 def test_a_plan_counts_the_gradients_on_the_planned_link():
@@ -106,7 +116,7 @@ def test_a_plan_counts_the_gradients_on_the_planned_link():
     "share, split, advice",
     [
         (0.01, Split(2), None),
-        (0.5, Split(4, "scatter", 2), "50% of its time. Try --preprocessors 4 --np 6"),
+        (0.5, Split(4, "scatter", 2), "50% of its time. Try --preprocessors 6 --np 8"),
         (0.0, Split(4, "scatter", 2), "Try --preprocessors 1"),
         (0.3, Split(2), "--preprocessors 1 --np 3"),
         (0.3, Split(2, delivery="replicate"), "--pipeline all_shared"),
@@ -167,3 +177,15 @@ def test_any_source_can_be_tuned():
         tuned(lambda images, labels: None)
     assert sum(bool(one["measured"]) for one in tuned(whole, confirm=1).as_dict()["splits"]) == 2
     assert hvd.size() == 2 and tuned(by_name, plan_for=2).arguments
+
+
+@pytest.mark.unoptimized
+@pytest.mark.ranks(2)
+def test_a_dataset_can_be_tuned():
+    def build_step(features, labels):
+        loss = tf.reduce_sum(tf.get_variable("w", []) * features["x"])
+        return hvd.DistributedOptimizer(tf.train.GradientDescentOptimizer(0.1)).minimize(loss)
+
+    data = tf.data.Dataset.from_tensor_slices(({"x": np.ones(9, "f")}, np.ones(9))).batch(2)
+    tuning = tune(Pipeline(dataset=data, batch_size=2), build_step, seconds=0.002, confirm=1)
+    assert sum(bool(one["measured"]) for one in tuning.as_dict()["splits"]) == 2

@@ -1,0 +1,280 @@
+"""Runs a stage of a data set, in a session of its own."""
+
+import contextlib
+import hashlib
+import queue
+import re
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+from tensorflow.compat.v1.data import Dataset
+
+from gradwire import cc_ops, compat
+from gradwire.errors import DataError
+from gradwire.graphs import host_only, op_of, upstream
+from gradwire.pipelines.datasets import random_state
+from gradwire.pipelines.datasets.definition import Definition, kind_of, untraced
+from gradwire.pipelines.datasets.random_state import RandomState
+from gradwire.pipelines.datasets.stages import (
+    Planner,
+    Stage,
+    again,
+    parsed,
+    specs_in,
+    variant_of,
+)
+from gradwire.pipelines.transport.stream import Block
+from gradwire.user_code import is_users_file
+
+_LONGEST_NAME = 300
+
+
+def portable(spec: tf.TensorSpec) -> tf.DType:
+    """A sparse tensor leaves a session as a string."""
+    return tf.string if spec.dtype == tf.variant else spec.dtype
+
+
+def restored(values: Sequence[tf.Tensor], specs: Sequence[tf.TensorSpec]) -> List[tf.Tensor]:
+    tensors = [parsed(x, spec) if spec.dtype == tf.variant else x for x, spec in zip(values, specs)]
+    for tensor, spec in zip(tensors, specs):
+        tensor.set_shape(spec.shape)
+    return tensors
+
+
+class _Reader(NamedTuple):
+    start: tf.Operation
+    fed: List[tf.Tensor]
+    fetched: List[tf.Tensor]
+
+
+class Program:
+    """The ops that read a stage's head, and that apply its maps on so many threads at once."""
+
+    def __init__(
+        self, stage: Stage, planner: Planner, definition: Definition, threads: int
+    ) -> None:
+        self.stage, self.definition, self.threads = stage, definition, threads
+        self.graph = tf.get_default_graph()
+        self.reads_in_python, self.maps_in_python = (
+            any("PyFunc" in name for name in planner.types_in(ops))
+            for ops in (upstream(stage.bases), stage.ops)
+        )
+        self.is_inline = threads == 1 or not planner.is_parallel(stage)
+        self.head = _reader_of(stage.head.with_options(_options_for_head(definition.options)))
+        self.makers: List[_Reader] = []
+        self.specs = specs_in(stage.head)
+        if stage.maps is not None:
+            self._add_makers(stage.maps)
+
+    def _add_makers(self, maps: Callable[[Dataset], Dataset]) -> None:
+        """Each has an iterator that lasts, since a new one would build its functions' kernels anew.
+
+        It finds its next raw element in a staging area, under its own number.
+        """
+        raw = self.specs
+        dtypes, indices = list(map(portable, raw)), list(range(len(raw)))
+        area = {"dtypes": dtypes, "shared_name": self.graph.unique_name("gradwire_raw")}
+
+        def made(maker: tf.Tensor) -> Dataset:
+            values = tf.raw_ops.MapUnstage(key=maker, indices=indices, **area)
+            return maps(Dataset.from_tensors(tuple(restored(values, raw))))
+
+        model = Dataset.range(0).flat_map(untraced(made))
+        self.specs = specs_in(model)
+        for maker in map(np.int64, range(self.threads)):
+            key, *values = (tf.placeholder(dtype) for dtype in [tf.int64, *dtypes])
+            put = tf.raw_ops.MapStage(key=maker, indices=indices, values=values, **area)
+            ready = [put, cc_ops.load().gradwire_key_draws(key)]
+            dataset = again(variant_of(model).op, Dataset.from_tensors(maker).repeat())
+            self.makers.append(_reader_of(dataset, ready)._replace(fed=[key, *values]))
+
+
+def _options_for_head(own: tf.data.Options) -> tf.data.Options:
+    """It is optimised as the whole data set would be, since that decides a shuffle's order."""
+    options = tf.data.Options()
+    for name in ("apply_default_optimizations", "noop_elimination", "shuffle_and_repeat_fusion"):
+        value = getattr(own.experimental_optimization, name)
+        if value is not None:
+            setattr(options.experimental_optimization, name, value)
+    options.experimental_optimization.autotune = False
+    return options
+
+
+def _reader_of(dataset: Dataset, after: Optional[List[tf.Operation]] = None) -> _Reader:
+    """With `after` it is a maker's, which is not optimised and runs on the calling thread."""
+    specs = specs_in(dataset)
+    form = {"output_types": [s.dtype for s in specs], "output_shapes": [s.shape for s in specs]}
+    iterator = tf.raw_ops.IteratorV2(shared_name="", container="", **form)
+    variant = variant_of(dataset if after else compat.optimized(dataset))
+    start = tf.raw_ops.MakeIterator(dataset=variant, iterator=iterator)
+    with tf.control_dependencies(after):
+        values = tf.raw_ops.IteratorGetNextSync(iterator=iterator, **form)
+    fetched = [
+        tf.io.serialize_tensor(each) if each.dtype == tf.variant else each for each in values
+    ]
+    return _Reader(start, [], fetched)
+
+
+class Running:
+    """A program's session, which ends with the last reference to it.
+
+    Args:
+        python_state: what Python code in the head draws from.
+        model: the session whose variables the data set follows.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        python_state: RandomState,
+        model: Optional[tf.Session],
+        feeds: Optional[Dict[tf.Tensor, Any]] = None,
+    ) -> None:
+        self._program, self._python_state, self.model = program, python_state, model
+        config = host_only(use_per_session_threads=True)
+        config.inter_op_parallelism_threads = program.threads + 2  # Reading blocks one.
+        config.graph_options.rewrite_options.disable_meta_optimizer = True
+        self._session = session = tf.Session(graph=program.graph, config=config)
+        try:
+            for name in program.definition.setup:
+                session.run(name)
+            self._follow_model()
+            session.run([each.start for each in [program.head, *program.makers]], feeds)
+        except tf.errors.OpError as error:
+            raise DataError(f"The data set cannot be opened: {_cause_of(error)}") from None
+        self._next = compat.as_function(session, [], program.head.fetched, (), program.is_inline)
+        self._makers: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
+        for each in program.makers:
+            self._makers.put((each.start, compat.as_function(session, each.fed, each.fetched)))
+        self._may_draw_in_python, self._has_drawn = program.maps_in_python, False
+        self._count, self._is_peeking, self._has_ended = 0, False, False
+        self._kept: Dict[int, Block] = {}
+        self._error: Optional[DataError] = None
+
+    @contextlib.contextmanager
+    def peeking(self) -> Iterator[None]:
+        """What is read within can be read once more."""
+        self._is_peeking = True
+        try:
+            yield
+        finally:
+            self._is_peeking = False
+
+    def read(self, index: int) -> Optional[Block]:
+        """The head's element of that index, which is above the earlier ones. None past the end."""
+        found = self._kept.get(index)
+        while self._count <= index and not self._has_ended:
+            found = self._read_next()
+            if found is not None:
+                if self._is_peeking:
+                    self._kept[self._count] = found
+                self._count += 1
+        if found is None and self._error is not None:
+            raise self._error
+        return found
+
+    def make(self, raw: Block, *key: int) -> Block:
+        """Its random numbers follow from `key`."""
+        if not self._program.makers:
+            return raw
+        seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
+        start, function = self._makers.get()
+
+        def run(arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+            try:
+                return list(map(np.asarray, function(np.array(seed), *arrays)))
+            except tf.errors.OpError:
+                self._session.run(start)  # It has stopped in the middle of an element.
+                raise
+
+        try:
+            with self._seeded_python(seed):
+                return Block(run(raw.arrays))
+        except tf.errors.OpError as error:
+            element = _failing(run, raw.arrays) if self._program.stage.is_grouped else raw.arrays
+            raise self._explain(error, self._program.stage.ops, element) from None
+        finally:
+            self._makers.put((start, function))
+
+    @contextlib.contextmanager
+    def _seeded_python(self, seed: int) -> Iterator[None]:
+        """The threads take turns, unless the first block shows that the maps draw nothing there."""
+        if not self._may_draw_in_python:
+            yield
+            return
+        with RandomState().resumed():
+            random_state.seed_python(seed)
+            before = RandomState()
+            yield
+            self._has_drawn |= not before.is_current()
+            self._may_draw_in_python = self._has_drawn
+
+    def _read_next(self) -> Optional[Block]:
+        self._follow_model()
+        is_python = self._program.reads_in_python
+        try:
+            with self._python_state.resumed() if is_python else contextlib.nullcontext():
+                return Block(list(map(np.asarray, self._next())))
+        except tf.errors.OpError as error:
+            self._has_ended = True
+            if not isinstance(error, tf.errors.OutOfRangeError):
+                ops = sorted(upstream(self._program.stage.bases), key=compat.build_order)
+                self._error = self._explain(error, ops, ())
+            return None
+
+    def _follow_model(self) -> None:
+        if self.model is not None:
+            for variable in self._program.definition.followed:
+                initializer, value = op_of(variable.initializer), self.model.run(variable)
+                self._session.run(initializer.name, {initializer.inputs[1].name: value})
+
+    def _explain(
+        self, error: tf.errors.OpError, ops: Sequence[tf.Operation], element: Sequence[np.ndarray]
+    ) -> DataError:
+        definition, named = self._program.definition, re.findall(r"{{node ([^}]+)}}", error.message)
+        ops = [op for op in ops if kind_of(op.type) and definition.place_of(op.name)]
+        guilty = [op for op in ops if any(node.name in named for node in definition.inside(op))]
+        places = dict.fromkeys(definition.place_of(op.name) for op in guilty or ops[-1:])
+        names = ", ".join(filter(None, map(_name_of, element[:3])))
+        where = f" at {' or '.join(places)}" * bool(places) + f", on the element {names}" * bool(
+            names
+        )
+        return DataError(f"The data set failed{where}: {_cause_of(error)}")
+
+
+def _failing(run: Callable[..., object], arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+    """The row of a group on which `run` fails, by bisection. Empty if no row does by itself."""
+
+    def fails(rows: np.ndarray) -> bool:
+        try:
+            run([each[np.resize(rows, len(each))] if each.ndim else each for each in arrays])
+        except tf.errors.OpError:
+            return True
+        return False
+
+    rows = np.arange(max(len(each) for each in arrays if each.ndim))
+    while len(rows) > 1:
+        first, second = np.array_split(rows, 2)
+        rows = first if fails(first) else second
+    columns = [each for each in arrays if each.ndim and len(each) > rows[0]]
+    return [np.asarray(each[rows[0]]) for each in columns] if fails(rows) else []
+
+
+def _name_of(value: np.ndarray) -> str:
+    """A whole number, or a text such as a file's name or a line."""
+    if value.ndim or value.dtype.kind not in "iuOS":
+        return ""
+    item = value.item()
+    text = item.decode(errors="replace") if isinstance(item, bytes) else item
+    return (
+        repr(text)[:_LONGEST_NAME] if "\ufffd" not in str(text) and str(text).isprintable() else ""
+    )
+
+
+def _cause_of(error: tf.errors.OpError) -> str:
+    """Its first line, and the user's own line if Python code has raised it."""
+    frames = re.findall(r'File "(.+)", line (\d+)', error.message)
+    mine = [f" ({file}:{line})" for file, line in frames if is_users_file(file)]
+    first = re.sub(r"{{function_node [^}]*}} ?", "", error.message).strip().splitlines()
+    return "".join([*first[:1], *mine[-1:]])
