@@ -5,7 +5,6 @@ import time
 from pathlib import Path
 from typing import Any, Dict, Tuple
 
-import numpy as np
 import tensorflow.compat.v1 as tf
 
 PARAMS = {"kind": "photographs", "sleep": 0.0, "count_in": ""}
@@ -15,11 +14,11 @@ Params = Dict[str, Any]
 
 
 def _counted(value: tf.Tensor, params: Params) -> tf.Tensor:
-    """Adds a byte to a file, whenever an example is made."""
+    """Adds a line to a file, whenever an example is made."""
 
     def count(value: bytes) -> bytes:
         with Path(params["count_in"], str(os.getpid())).open("ab") as tally:
-            tally.write(b".")
+            tally.write(b"\n")
         return value
 
     if not params["count_in"]:
@@ -75,7 +74,7 @@ def model_fn(features: Any, labels: Any, mode: str, params: Params) -> tf.estima
     else:
         inputs = tf.stack(list(features.values()), 1)
     if params["sleep"]:  # As a GPU's step does, it leaves the core free.
-        nap = tf.py_func(lambda _: time.sleep(params["sleep"]) or np.int8(0), [labels], tf.int8)
+        nap = tf.py_func(lambda _: time.sleep(params["sleep"]), [labels], [])
         with tf.control_dependencies([nap]):
             inputs = tf.identity(inputs)
     loss = tf.losses.sparse_softmax_cross_entropy(labels, tf.layers.dense(inputs, 2))

@@ -45,6 +45,11 @@ def _c_api() -> ctypes.CDLL:
     return library
 
 
+def give_way() -> None:
+    """Lets the threads of an exchange have this core for a moment."""
+    _c_api().gradwire_give_way()
+
+
 def instruction_set() -> str:
     """The build of the kernels that this processor runs: avx512, avx2 or portable."""
     name = _c_api().gradwire_instruction_set()

@@ -7,6 +7,8 @@ from typing import Callable, Dict, Iterator, List, Optional, Set
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire import cc_ops
+from gradwire.collectives import roles
 from gradwire.errors import DataError, TrainingError, UsageError
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.layout import Split
@@ -89,7 +91,7 @@ class _ExampleStream(Stream):
     """A block's arrays are the positions, then the source's. Its note has the faults, by row."""
 
     def __init__(self, input: ExampleInput, schedule: Schedule, stopped: Stopped) -> None:
-        self._input, self._source = input, input.source
+        self._input, self._source, self._is_shared = input, input.source, roles.world_size() > 1
         self._schedule, self._stopped, size = schedule, stopped, schedule.order.batch_size
         row_bytes = sum(np.dtype(spec).itemsize for spec in self._source.signature.values())
         self._parts = np.array_split(range(size), min(size, 1 + size * row_bytes // _BLOCK_BYTES))
@@ -118,6 +120,8 @@ class _ExampleStream(Stream):
         for row, (position, index) in enumerate(zip(*map(np.ndarray.tolist, places))):
             if self._stopped():
                 break
+            if self._is_shared:
+                cc_ops.give_way()
             try:
                 example = self._example(index, self._schedule.seed(position, index))
             except DataError as error:

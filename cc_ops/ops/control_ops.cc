@@ -1,5 +1,23 @@
 // Ops that keep the ranks in step.
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+
 #include "ops/op_support.h"
+
+// A loader calls it between examples. An exchange takes many short turns of several threads, each
+// of which would else wait for the end of the loader's time slice. The loader then works for at
+// least as long as it has waited, so a thread that computes takes no more than its fair half.
+extern "C" __attribute__((visibility("default"))) void gradwire_give_way() {
+  using Clock = std::chrono::steady_clock;
+  thread_local Clock::time_point due;
+  const Clock::time_point left = Clock::now();
+  if (left < due) return;
+  sched_yield();
+  const Clock::time_point back = Clock::now();
+  due = back + std::max<Clock::duration>(std::chrono::microseconds(250), back - left);
+}
 
 namespace gradwire {
 namespace {
@@ -20,6 +38,15 @@ REGISTER_OP("GradwireStopIf")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
+// Calls gradwire_give_way.
+REGISTER_OP("GradwireGiveWay").SetIsStateful().SetShapeFn(tf::shape_inference::NoOutputs);
+
+class GiveWayOp : public tf::OpKernel {
+  using tf::OpKernel::OpKernel;
+  void Compute(tf::OpKernelContext*) override { gradwire_give_way(); }
+  bool IsExpensive() override { return false; }
+};
+
 class OpaqueOp : public tf::OpKernel {
   using tf::OpKernel::OpKernel;
   void Compute(tf::OpKernelContext* context) override { context->set_output(0, context->input(0)); }
@@ -36,6 +63,7 @@ class StopIfOp : public CatchingOp {
   }
 };
 
+REGISTER_KERNEL_BUILDER(Name("GradwireGiveWay").Device(tf::DEVICE_CPU), GiveWayOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireOpaque").Device(tf::DEVICE_CPU), OpaqueOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireStopIf").Device(tf::DEVICE_CPU), StopIfOp);
 

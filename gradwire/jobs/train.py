@@ -290,6 +290,7 @@ def _run(
     with leaving.noting_sigterm():
         trained = loop.train(member.spec.task(), data.examples, feed, context, plan, hooks)
     if not split.preprocessors:  # Those must stay until the job ends, or Horovod ends with them.
+        allgather_value(Group.of_compute_ranks(), None)
         feed.close()
     return trained
 

@@ -36,7 +36,7 @@ def extents_in(images: LabelledImages) -> List[np.ndarray]:
     extents = []
     for index in range(0, len(images), len(images) // _MEASURED_RECORDS + 1):
         with contextlib.suppress(DataError):  # It is reported, or skipped, in its turn.
-            image, _, place = images.read(index)
+            image, _, place, _ = images.read(index)
             if isinstance(image, bytes):
                 values = own_values(place, image)
             else:

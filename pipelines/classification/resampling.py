@@ -67,7 +67,7 @@ def _crop_of_jpeg(
             pixels = cache.get(decode, *key) if cache.has_room else cache.find(*key)
             if pixels is not None:
                 return _cut(pixels, window)
-    # The decoder blends colours with the next column. Without it, the bits would not be the cache's.
+    # The decoder blends colours with the next column, and must do so as it does for the cache.
     left, right = max(0, window.left - _MARGIN), min(width, window.left + window.width + _MARGIN)
     wider = decoded(window._replace(left=left, width=right - left))
     return _cut(wider, window._replace(top=0, left=window.left - left))

@@ -66,6 +66,10 @@ class Definition:
         bodies = [self.graph_def.node, *(each.node_def for each in self._functions.values())]
         self._draws = [node for body in bodies for node in body if DRAWS.fullmatch(node.op)]
         self._seed(bodies, seed)
+        for node in self.graph_def.node:
+            if "Map" in kind_of(node.op):
+                body = self._functions[node.attr["f"].func.name].node_def
+                body.add(name="gradwire_give_way", op="GradwireGiveWay")
         self.differing: Set[str] = set()
         self.do_functions_differ = False
 

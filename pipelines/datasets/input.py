@@ -237,7 +237,7 @@ class _Passes:
         self._blocks = blocks
         self._ahead: List[Block] = []
         self.error: Optional[Exception] = None
-        """TensorFlow keeps only its text."""
+        """It ends the pass, since TensorFlow would log it and keep only its text."""
 
     def next_pass(self) -> Iterator[Tuple[np.ndarray, ...]]:
         ahead, self._ahead = self._ahead, []
@@ -249,7 +249,6 @@ class _Passes:
                 yield tuple(block.arrays[1:])
         except Exception as error:
             self.error = error
-            raise
 
 
 class _Numbered(Work):
@@ -264,6 +263,16 @@ class _Numbered(Work):
     def make(self, number: int, raw: Block) -> Block:
         index, lane = divmod(number, self._lanes)
         return self._running.make(raw, *self._key, self._start + index, lane)
+
+
+class _AfterPasses(_Numbered):
+    passes: _Passes
+
+    def read(self, number: int) -> Optional[Block]:
+        raw = super().read(number)
+        if self.passes.error is not None:  # What was read may be what a false end has left over.
+            raise self.passes.error
+        return raw
 
 
 class _DatasetStream(_Numbered, Stream):
@@ -285,10 +294,10 @@ class _DatasetStream(_Numbered, Stream):
         passes = input._chunks[id(self)] = _Passes(chunks)
         try:
             running = input._open(second, {input._stream_id: id(self)})
-            work = _Numbered(running, self._position // route.lanes, route.lanes, (input._seed, 0))
+            start = self._position // route.lanes
+            work = _AfterPasses(running, start, route.lanes, (input._seed, 0))
+            work.passes = passes
             yield from made_here(work, route.numbers_for(self._rank), input.threads)
-        except DataError as error:
-            raise passes.error or error from None
         finally:
             del input._chunks[id(self)]
 

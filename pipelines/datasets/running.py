@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import queue
 import re
+import weakref
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
 import numpy as np
@@ -46,6 +47,7 @@ class _Reader(NamedTuple):
     start: tf.Operation
     fed: List[tf.Tensor]
     fetched: List[tf.Tensor]
+    end: tf.Operation
 
 
 class Program:
@@ -113,7 +115,7 @@ def _reader_of(dataset: Dataset, after: Optional[List[tf.Operation]] = None) -> 
     fetched = [
         tf.io.serialize_tensor(each) if each.dtype == tf.variant else each for each in values
     ]
-    return _Reader(start, [], fetched)
+    return _Reader(start, [], fetched, tf.raw_ops.DestroyResourceOp(resource=iterator))
 
 
 class Running:
@@ -143,6 +145,8 @@ class Running:
             session.run([each.start for each in [program.head, *program.makers]], feeds)
         except tf.errors.OpError as error:
             raise DataError(f"The data set cannot be opened: {_cause_of(error)}") from None
+        # A generator is told of its end, which must not wait until Python has gone.
+        weakref.finalize(self, session.run, program.head.end)
         self._next = compat.as_function(session, [], program.head.fetched, (), program.is_inline)
         self._makers: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
         for each in program.makers:

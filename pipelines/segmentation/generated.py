@@ -6,6 +6,7 @@ linolafett. Held-out images come from a strip of each photograph that training n
 
 import functools
 import hashlib
+import zlib
 from typing import Callable, List, Optional, Tuple
 
 import numpy as np
@@ -36,6 +37,7 @@ _Defect = Callable[[np.ndarray, RandomState], Tuple[np.ndarray, np.ndarray]]
 def generated_set(channels: int, validation_share: Optional[float] = 0.0) -> SegmentationSet:
     """The same images in every job, whatever its seed. Each is drawn when it is first used."""
     photographs = [skimage_photograph(name, 1)[..., 0] for name in TEXTURES]
+    checksum = zlib.crc32(np.array(photographs).tobytes())
 
     def samples(split: str, rows: slice, numbers: range) -> List[Sample]:
         result = []
@@ -44,7 +46,7 @@ def generated_set(channels: int, validation_share: Optional[float] = 0.0) -> Seg
             defective = turn % _CLEAN_EVERY != 0
             draw = functools.partial(_draw, photographs[texture][rows], number, defective, channels)
             name = f"generated/{split}/{TEXTURES[texture]}_{number}"
-            load = functools.partial(cached_pair, draw, name, channels)
+            load = functools.partial(cached_pair, draw, name, channels, checksum)
             result.append(Sample(name, defective, load))
         return result
 

@@ -227,7 +227,8 @@ class Distributor:
                 if self._is_over(votes) or Vote.JOIN in votes or Vote.BATCHES not in votes:
                     break
                 shares.play(list(ballots), self._carrier)
-                time.sleep(max(0.0, due - time.monotonic()))
+                if not any(ballot.has_backlog for ballot in ballots):
+                    time.sleep(max(0.0, due - time.monotonic()))
         return self._is_over(votes)
 
     def _fullness(self, shares: Shares) -> tf.Summary:

@@ -19,7 +19,7 @@ from gradwire.pipelines.transport.stream import Batch, Block, Input, Route, Stop
 
 POLL_SECONDS = 0.05
 # A rank sends further parcels in a round until it has this much, so that rounds stay short.
-_ROUND_BYTES = 64 << 20
+_ROUND_BYTES = 8 << 20
 # How much of the best pace, in blocks a round, is remembered from one round to the next.
 _MEMORY = 0.9
 # The rounds that a block may take from its assignment to its arrival.
@@ -42,6 +42,7 @@ class Ballot(NamedTuple):
     owed: Set[int]
     ends: List[End]
     labels: List[Label]
+    has_backlog: bool
 
 
 class Shares:
@@ -96,7 +97,9 @@ class Shares:
             wanted = self._wanted if is_reading else None
             if not is_reading:
                 self._arrived.clear()
-            return Ballot(wanted, self._threads, quota, {*self._owed}, found, labels)
+            return Ballot(
+                wanted, self._threads, quota, {*self._owed}, found, labels, bool(self.outbox)
+            )
 
     def play(self, ballots: List[Ballot], carrier: Carrier) -> None:
         """The rest of a round. All ranks call it with the same ballots."""
