@@ -1,6 +1,7 @@
 """The CPU time that a photograph costs, from its file to a float32 batch, beside `tf.data`'s."""
 
 import functools
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Callable, Dict, List, Sequence, Tuple
@@ -122,13 +123,10 @@ def _measure(load: Callable[[Path], tf.Tensor], folder: Path) -> Tuple[float, fl
 
 
 def _tenfold(folder: Path, into: Path) -> Path:
-    """Copies that differ in a comment, which is the segment FF FE."""
-    for path in _photographs(folder):
-        content = path.read_bytes()
-        for copy in range(10):
-            (into / str(copy)).mkdir(exist_ok=True)
-            comment = bytes([0xFF, 0xFE, 0, 3, copy])
-            (into / str(copy) / path.name).write_bytes(content[:2] + comment + content[2:])
+    for copy in range(10):
+        (into / str(copy)).mkdir()
+        for path in _photographs(folder):
+            shutil.copy(path, into / str(copy))
     return into
 
 

@@ -171,11 +171,12 @@ def test_the_quick_normalization_gives_the_same_values(name, shape):
         np.testing.assert_allclose(*session.run(both), atol=1e-6)
 
 
-def test_the_baseline_does_the_same_work(tmp_path):
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_baseline_does_the_same_work(tmp_path, is_cached):
     Image.open(io.BytesIO(JPEG)).save(tmp_path / "photo.jpg")
     with tf.Graph().as_default(), tf.Session() as session:
-        batches = photo_batches([tmp_path / "photo.jpg"], [7], 16, 4, threads=1)
-        images, labels = session.run(tf.data.make_one_shot_iterator(batches).get_next())
-    assert (images.shape, labels.tolist()) == ((4, 16, 16, 3), [7] * 4)
+        batches = photo_batches([tmp_path / "photo.jpg"], 16, 4, 1, is_cached)
+        images = session.run(tf.data.make_one_shot_iterator(batches).get_next())
+    assert images.shape == (4, 16, 16, 3)
     assert -1 <= images.min() < 0 < images.max() <= 1
     assert distance(images[0], images[1]) > 0
