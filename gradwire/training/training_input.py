@@ -1,14 +1,19 @@
 """The training batches of a rank, and its place in them."""
 
 import abc
+import contextlib
 import zlib
 from typing import Any, Callable, NamedTuple, Optional, Set
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.checkpoints.inputs import SavedInput
+from gradwire.checkpoints.variables import Saveables
+from gradwire.errors import UsageError
 from gradwire.graphs import load_all
 from gradwire.pipelines.datasets.input import DatasetInput
+from gradwire.pipelines.datasets.running import Bookmark
 from gradwire.pipelines.examples import ExampleInput
 from gradwire.pipelines.io.bad_records import require_most_readable
 from gradwire.pipelines.order import Schedule
@@ -105,7 +110,8 @@ class _FromExamples(TrainingInput):
 class _FromDataset(TrainingInput):
     """The place is the number of batches that all ranks together have taken.
 
-    That is exact for any repeatable data set, also at another rank count.
+    That is exact for any repeatable data set, also at another rank count. A rank's own file holds
+    a bookmark, and only saves time.
     """
 
     def __init__(self, task: Task, feed: Feed, input: DatasetInput) -> None:
@@ -116,6 +122,10 @@ class _FromDataset(TrainingInput):
         )
         described = ascii([task.params["data"], self._batch_size, input.is_chunked])
         self._mark = zlib.crc32(described.encode()), input.checksum or 0
+        self._lanes = input.route(feed.split).lanes
+        # The data set's fingerprint, and the bookmark's two fields.
+        self._bookmark = tf.Variable([""] * 3, False, [], name="gradwire_bookmark")
+        self._file = Saveables([self._bookmark], saves=True, restores=True)
         batch = feed.dequeue(self._saved_position)
         self.features, self.labels = datasets.split_element(batch.arrays)
         examples = datasets.count_examples(self.features)
@@ -139,6 +149,22 @@ class _FromDataset(TrainingInput):
 
     def before_save(self, session: tf.Session, is_last: bool) -> None:
         load_all(session, [(self._place, [self._position, self._batch_size, *self._mark])])
+
+    def save(self, session: tf.Session, prefix: str) -> None:
+        taken = self._position // self._lanes
+        usable = [mark for mark in self._input.bookmarks or () if 0 < mark.elements <= taken]
+        if usable:
+            fields = [b"%d" % self._input.fingerprint(), b"%d" % usable[-1][0], usable[-1].state]
+            load_all(session, [(self._bookmark, np.array(fields, object))])
+            self._file.save(session, prefix)
+            session.run(self._bookmark.initializer)
+
+    def restore(self, session: tf.Session, prefix: str) -> None:
+        with contextlib.suppress(UsageError):  # The file has something else, and is not needed.
+            self._file.restore(session, prefix)
+            fingerprint, elements, state = session.run(self._bookmark)
+            if self._input.bookmarks is not None and int(fingerprint) == self._input.fingerprint():
+                self._input.bookmarks.append(Bookmark(int(elements), state))
 
     def _saved_position(self, session: tf.Session) -> int:
         batches, batch_size = session.run(self._place).tolist()[:2]

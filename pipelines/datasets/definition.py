@@ -73,6 +73,9 @@ class Definition:
         self.differing: Set[str] = set()
         self.do_functions_differ = False
 
+    def fingerprint(self) -> int:
+        return digest([np.array(_digests(n for n in self.graph_def.node if n.op == "Const"))])
+
     def inside(self, op: tf.Operation) -> List[tf.NodeDef]:
         """The nodes of the functions that an op calls, at any depth."""
         return [] if op.type == "Const" else self._inside(op.node_def)

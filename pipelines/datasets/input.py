@@ -26,9 +26,9 @@ from gradwire import cc_ops, compat
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import DataError, UsageError
 from gradwire.graphs import upstream
-from gradwire.pipelines.datasets.definition import DRAWS, Definition, digest
+from gradwire.pipelines.datasets.definition import DRAWS, Definition, digest, kind_of
 from gradwire.pipelines.datasets.random_state import RandomState
-from gradwire.pipelines.datasets.running import Program, Running, restored
+from gradwire.pipelines.datasets.running import Bookmark, Program, Running, restored
 from gradwire.pipelines.datasets.stages import Planner, Stage
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.transport.feed import group_of
@@ -112,6 +112,8 @@ class DatasetInput(Input):
         self._plan(not has_own_data, is_shared or bool(split.preprocessors))
         self._route = self._find_route(split, hints, has_own_data)
         self.has_own_data, self.is_chunked = has_own_data, self._second is not None
+        is_markable = not (self.is_chunked or self._first.reads_in_python or self._reads_csv)
+        self.bookmarks: Optional[List[Bookmark]] = [] if is_markable else None
         self.dtypes = dtypes_of(self._definition.element_spec)
 
     def route(self, split: Split) -> Route:
@@ -119,12 +121,16 @@ class DatasetInput(Input):
             raise UsageError("Make a Pipeline of a Dataset after any that has preprocessors.")
         return self._route
 
+    def fingerprint(self) -> int:
+        """Changes with the files' names, the seeds and every other constant."""
+        return self._definition.fingerprint()
+
     def follow(self, session: tf.Session) -> None:
         self._model = session
 
     def stream(self, position: int, route: Route, rank: int, stopped: Stopped) -> Stream:
         first, self._primed = self._primed or self._open(self._first), None
-        first.model = self._model
+        first.model, first.bookmarks = self._model, self.bookmarks
         return _DatasetStream(self, first, position, route, rank)
 
     def shaped(self, arrays: List[tf.Tensor]) -> Any:
@@ -137,7 +143,9 @@ class DatasetInput(Input):
             ops = sorted(upstream([planner.root]), key=compat.build_order)
             timed = filter(planner.is_left_to_timing, ops)
             self.unrepeatable = [definition.place_of(op.name) for op in timed]
-            self._asks_in_graph = "HorovodRank" in planner.types_in(ops)
+            types = planner.types_in(ops)
+            self._asks_in_graph = "HorovodRank" in types
+            self._reads_csv = "CSV" in map(kind_of, types)  # TensorFlow restores that wrongly.
             first = None if is_whole else planner.first_stage()
             # Two stages cost time. But random numbers must not depend on who shares the work.
             types = planner.types_in(first.ops if first else ())

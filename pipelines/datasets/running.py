@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import queue
 import re
+import time
 import weakref
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
 
@@ -28,7 +29,15 @@ from gradwire.pipelines.datasets.stages import (
 from gradwire.pipelines.transport.stream import Block
 from gradwire.user_code import is_users_file
 
+BOOKMARK_SECONDS = 120.0
 _LONGEST_NAME = 300
+
+
+class Bookmark(NamedTuple):
+    """The state of a head's iterator after so many elements, which a resume need not read."""
+
+    elements: int
+    state: bytes
 
 
 def portable(spec: tf.TensorSpec) -> tf.DType:
@@ -47,7 +56,7 @@ class _Reader(NamedTuple):
     start: tf.Operation
     fed: List[tf.Tensor]
     fetched: List[tf.Tensor]
-    end: tf.Operation
+    iterator: tf.Tensor
 
 
 class Program:
@@ -64,6 +73,11 @@ class Program:
         )
         self.is_inline = threads == 1 or not planner.is_parallel(stage)
         self.head = _reader_of(stage.head.with_options(_options_for_head(definition.options)))
+        iterator, self.fed_state = self.head.iterator, tf.placeholder(tf.string, [])
+        self.end = tf.raw_ops.DestroyResourceOp(resource=iterator)
+        self.state = tf.io.serialize_tensor(tf.raw_ops.SerializeIterator(resource_handle=iterator))
+        state = tf.io.parse_tensor(self.fed_state, tf.variant)
+        self.restore = tf.raw_ops.DeserializeIterator(resource_handle=iterator, serialized=state)
         self.makers: List[_Reader] = []
         self.specs = specs_in(stage.head)
         if stage.maps is not None:
@@ -115,7 +129,7 @@ def _reader_of(dataset: Dataset, after: Optional[List[tf.Operation]] = None) -> 
     fetched = [
         tf.io.serialize_tensor(each) if each.dtype == tf.variant else each for each in values
     ]
-    return _Reader(start, [], fetched, tf.raw_ops.DestroyResourceOp(resource=iterator))
+    return _Reader(start, [], fetched, iterator)
 
 
 class Running:
@@ -146,7 +160,7 @@ class Running:
         except tf.errors.OpError as error:
             raise DataError(f"The data set cannot be opened: {_cause_of(error)}") from None
         # A generator is told of its end, which must not wait until Python has gone.
-        weakref.finalize(self, session.run, program.head.end)
+        weakref.finalize(self, session.run, program.end)
         self._next = compat.as_function(session, [], program.head.fetched, (), program.is_inline)
         self._makers: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
         for each in program.makers:
@@ -155,6 +169,9 @@ class Running:
         self._count, self._is_peeking, self._has_ended = 0, False, False
         self._kept: Dict[int, Block] = {}
         self._error: Optional[DataError] = None
+        self.bookmarks: Optional[List[Bookmark]] = None
+        """It starts from one of these if it can, and keeps its latest two there."""
+        self._marked_at = time.monotonic()
 
     @contextlib.contextmanager
     def peeking(self) -> Iterator[None]:
@@ -168,6 +185,8 @@ class Running:
     def read(self, index: int) -> Optional[Block]:
         """The head's element of that index, which is above the earlier ones. None past the end."""
         found = self._kept.get(index)
+        if self.bookmarks is not None and not self._has_ended:
+            self._use_bookmarks(self.bookmarks, index)
         while self._count <= index and not self._has_ended:
             found = self._read_next()
             if found is not None:
@@ -213,6 +232,21 @@ class Running:
             yield
             self._has_drawn |= not before.is_current()
             self._may_draw_in_python = self._has_drawn
+
+    def _use_bookmarks(self, bookmarks: List[Bookmark], index: int) -> None:
+        program, run = self._program, self._session.run
+        for mark in bookmarks[::-1]:
+            if self._count == 0 < mark.elements <= index:
+                try:
+                    run(program.restore, {program.fed_state: mark.state})
+                    self._count = mark.elements
+                except tf.errors.OpError:  # It is that of another data set.
+                    run(program.head.start)
+        if time.monotonic() > self._marked_at + BOOKMARK_SECONDS:
+            # TensorFlow cannot save an iterator with random ops, or one of over 2 GB.
+            with contextlib.suppress(tf.errors.OpError):
+                bookmarks[:] = [*bookmarks[-1:], Bookmark(self._count, run(program.state))]
+            self._marked_at = time.monotonic()
 
     def _read_next(self) -> Optional[Block]:
         self._follow_model()

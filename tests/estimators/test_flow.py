@@ -55,9 +55,9 @@ def train_to(steps, directory, data, init_from=None):
     opened = task.open_data(data, False)
     feed = Feed(ExampleInput(opened.training, Order(0, 2)), Split(Group().size))
     directory.mkdir(exist_ok=True)
-    loop.train(
-        task, opened, feed, loop.Context(Group()), loop.TrainingPlan(directory, init_from=init_from)
-    )
+    plan = loop.TrainingPlan(directory, init_from=init_from)
+    with tf.Graph().as_default():
+        loop.train(task, opened, feed, loop.Context(Group()), plan)
     saved = tf.train.load_checkpoint(str(directory))
     return saved.get_tensor(GAIN), saved.get_tensor(f"{GAIN}/weight_average")
 

@@ -140,14 +140,10 @@ def test_it_is_compared_exported_estimated_and_tuned(name, shared_dir):
     assert not [kind for kind in kinds if kind.startswith(("Horovod", "Gradwire", "PyFunc"))]
 
     assert "topk at 0.01" in run("estimate", *trained, "--compressors", "topk")
-    tune = ("tune", *flags, "--seconds", 0.01, "--model-dir", shared_dir / "tune")
-    if name == "estimator":
-        with pytest.raises(UsageError, match="tune needs a Task with the method open_data"):
-            run(*tune)
-    else:
-        run(*tune)
-        (split,) = json.loads((shared_dir / "tune/tune.json").read_text())["splits"][:1]
-        assert split["measured"] > 0
+    run("tune", *flags, "--seconds", 0.01, "--model-dir", shared_dir / "tune")
+    (split,) = json.loads((shared_dir / "tune/tune.json").read_text())["splits"][:1]
+    assert split["measured"] > 0
+
     if name != "flow":
         with pytest.raises(UsageError, match="Sampling needs a Task with the method sample"):
             run("sample", *trained)

@@ -280,7 +280,7 @@ def test_the_stated_factor_is_the_one_that_the_optimizer_gets(model, compressor,
     job = spec_of(model=model, compressor=compressor, set=changes)
     derived = {"num_classes": 2, "class_names": ["a", "b"], "num_users": 3, "num_items": 3}
     task = dataclasses.replace(job, derived_params={} if model == "unet" else derived).task()
-    images = tf.zeros([2, 32, 32, 1] if model == "unet" else [2, 28, 28, 1], tf.uint8)
+    images = tf.zeros([2, 32, 32, 1], tf.uint8) if model == "unet" else tf.zeros([2, 28, 28, 1])
     numbers = dict.fromkeys(["label", "user", "item"], tf.zeros([2], tf.int32))
     inputs = task.model_inputs({"image": images, "mask": images, **numbers})
     step = tf.train.get_or_create_global_step()

@@ -11,7 +11,10 @@ import gradwire.tensorflow as hvd
 from gradwire.collectives.group import EXCHANGES, Group
 from gradwire.errors import UsageError
 from gradwire.graphs import upstream
+from gradwire.pipelines.layout import Split
+from gradwire.pipelines.transport.feed import Feed
 from gradwire.training.graph import TrainingGraph
+from gradwire.training.input_fn import InputFn
 from gradwire.training.task import Task
 from tests.graph_helpers import from_all_ranks
 from tests.jobs import estimator_table as table
@@ -61,17 +64,22 @@ def trained_alone(model, batches):
         return values_in(session)
 
 
+def graph_of(task):
+    split = Split(Group().size)
+    return TrainingGraph(task, Feed(InputFn(task, "train", split).open(), split), Group())
+
+
 def trained(model, accumulate=1, prefers_own_grace=False, **params):
     """By a job's graph. Returns the variables, and what each step has fetched."""
     task, runs = Table(model, **{"stock": False, **params}), []
     task.accumulate, task.prefers_own_grace = accumulate, prefers_own_grace
     with tf.Graph().as_default(), tf.Session() as session:
-        graph = TrainingGraph(task, None, Group())
+        graph = graph_of(task)
         with tf.control_dependencies([graph.fetches["train"]]):
             afterwards = graph.global_step.read_value()  # A skipped op would leave it no value.
         session.run(tf.global_variables_initializer())
         graph.state.announce_restore(session)
-        graph.input.start(session)
+        tf.train.start_queue_runners(session)
         while sum(each["applied"] for each in runs) < STEPS:
             for _ in range(accumulate - 1):
                 session.run(graph.early_fetches, graph.early_feeds)
@@ -187,7 +195,7 @@ def test_horovods_fp16_counts_as_the_models_own_and_no_second_exchange_is_left()
 
     task = Table(with_train_op(train))
     task.prefers_own_grace = True
-    graph = TrainingGraph(task, None, Group())
+    graph = graph_of(task)
     assert "FP16" in graph.leading.grace.describe()
     exchanges = [op for op in tf.get_default_graph().get_operations() if op.type in EXCHANGES]
     assert exchanges and all("gradwire" in op.name for op in exchanges)
@@ -227,7 +235,7 @@ def test_an_update_that_a_hook_could_run_is_refused():
         return spec._replace(training_hooks=[tf.train.SessionRunHook()])
 
     with pytest.raises(UsageError, match="update of head/bias:0 that its train_op does not run"):
-        TrainingGraph(Table(build), None, Group())
+        graph_of(Table(build))
 
 
 @pytest.mark.ranks(2)
@@ -279,7 +287,7 @@ def test_an_early_batch_moves_the_statistics_draws_anew_and_touches_no_link(stoc
     assert found["seen"] == 3 * STEPS and len(set(found["drawn"])) == 2
     task = Table(build, stock=stock)
     task.accumulate = 3
-    graph = TrainingGraph(task, None, Group())
+    graph = graph_of(task)
     fed = {each.op for each in graph.early_feeds}
     early = upstream([graph.early_fetches["train"]], stop_at=fed.__contains__)
     assert not any(op.type in EXCHANGES for op in early)
@@ -353,4 +361,4 @@ def test_what_is_not_exchanged_exactly_once_is_refused_by_name(name):
     task = Table(with_train_op(train), sync="updates" if train is twice else "sgd")
     task.accumulate = 2
     with pytest.raises(UsageError, match=REFUSED[train]):
-        TrainingGraph(task, None, Group())
+        graph_of(task)

@@ -11,6 +11,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import GradwireWarning, UsageError
+from gradwire.pipelines.datasets import running
 from gradwire.training import held_out
 from tests.cli.jobs import result_in
 from tests.jobs.commands import run
@@ -85,6 +86,24 @@ def test_a_shuffled_input_and_dropout_resume_exactly(shared_dir):
     assert train("other", "--steps", 14, "--seed", 1) != whole
     copy_without_checkpoint(14, shared_dir / "whole", shared_dir / "replayed")
     assert train("replayed") == whole
+
+
+@pytest.mark.ranks(2)
+def test_a_resumed_job_reads_on_from_a_bookmark(shared_dir):
+    flags = write_model(shared_dir, RECORDING, SHUFFLED)
+    run(*flags[:2], "--model-dir", shared_dir / "whole", "--steps", 14)
+    use, starts = running.Running._use_bookmarks, []
+
+    def marking_once(self, bookmarks, index):
+        self._marked_at = -np.inf if index in (10, 11) else np.inf
+        use(self, bookmarks, index)
+        starts.append(self._count)
+
+    with mock.patch.object(running.Running, "_use_bookmarks", marking_once):
+        run(*flags, "--steps", 7)
+        starts.clear()
+        run(*flags, "--steps", 14)
+    assert starts[0] in (9, 10) and weight_in(shared_dir / "job") == weight_in(shared_dir / "whole")
 
 
 @pytest.mark.ranks(1)
