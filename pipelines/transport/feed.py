@@ -151,7 +151,7 @@ class Feed:
             runner = FeedingRunner("to_compute", capacity, dtypes, open_items)
             tf.train.add_queue_runner(runner)
             summarize_fullness("to_compute", runner.queue, capacity)
-            # The time also holds that of other ops, so it only counts if the queue was empty.
+            # The time may also hold that of other ops, so it only counts if the queue was empty.
             asked_at, was_empty = tf.timestamp(), tf.equal(runner.queue.size(), 0)
             with tf.control_dependencies([asked_at, was_empty]):
                 element = runner.dequeue()
@@ -159,6 +159,7 @@ class Feed:
             done = [next_position] if variable is None else [variable.assign(next_position)]
             with tf.control_dependencies(done):
                 waited = (tf.timestamp() - asked_at) * tf.cast(was_empty, tf.float64)
+            with tf.control_dependencies([waited]):  # Or the model's ops may come before the clock.
                 element = {key: tf.identity(value) for key, value in element.items()}
             for key, shape in zip(Batch._fields[1:], [(), (None,), (None,), ()]):
                 element[key].set_shape(shape)
