@@ -82,7 +82,7 @@ class InputFn:
         has_context = "input_context" in inspect.signature(function).parameters
         hints = Hints(
             is_sharded=has_context and self._context.num_input_pipelines > 1,
-            has_asked=self._asked >= PLACE,
+            asked=self._asked,
             module=getattr(function, "__globals__", {}),
             is_apart=self._mode == Modes.TRAIN and params.get("sync") == "pair",
             cycle=cycle,

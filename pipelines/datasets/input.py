@@ -7,6 +7,7 @@ import itertools
 from typing import (
     Any,
     Callable,
+    Collection,
     Dict,
     Iterator,
     List,
@@ -58,8 +59,8 @@ class Hints(NamedTuple):
     """What the data set's graph does not show."""
 
     is_sharded: bool = False
-    has_asked: bool = False
-    """The code that built it has asked for `PLACE`."""
+    asked: Collection[str] = ()
+    """What the code that built it has asked for, of `PLACE`."""
     module: Mapping[str, Any] = {}
     """That code's globals, which may hold the rank's number."""
     is_apart: bool = False
@@ -145,6 +146,7 @@ class DatasetInput(Input):
             self.unrepeatable = [definition.place_of(op.name) for op in timed]
             types = planner.types_in(ops)
             self._asks_in_graph = "HorovodRank" in types
+            self._has_python = any("PyFunc" in name for name in types)
             self._reads_csv = "CSV" in map(kind_of, types)  # TensorFlow restores that wrongly.
             first = None if is_whole else planner.first_stage()
             # Two stages cost time. But random numbers must not depend on who shares the work.
@@ -158,10 +160,8 @@ class DatasetInput(Input):
             stage = self._first.stage
             self._is_plain = planner.is_plain(upstream(stage.bases))
             captured = upstream(each.op for op in stage.ops for each in op.inputs[1:])
-            differs = definition.do_functions_differ or definition.differing & {
-                op.name for op in captured
-            }
-            self._is_pinned = stage.maps is None or bool(differs)
+            differs = any(op.name in definition.differing for op in captured)
+            self._is_pinned = stage.maps is None or differs or definition.do_functions_differ
 
     def _program_after(self, first: Stage, planner: Planner) -> Program:
         streams, specs = self._chunks, self._first.specs[1:]
@@ -181,20 +181,21 @@ class DatasetInput(Input):
 
     def _find_route(self, split: Split, hints: Hints, has_own_data: bool) -> Route:
         """Only its questions, or a constant of its module, show that Python code takes a shard."""
-        group = self._group
-        asked: Set[str] = set()
+        group, first = self._group, self._first
         reader = split.first_preprocessor if split.preprocessors else 0
-        checksum = None
-        if self._first.reads_in_python and group.rank == reader:
+        asked, checksum = set(hints.asked), None
+        if group.rank == reader:
             with compat.noting_calls(asked, {} if reader < split.compute_ranks else {"rank": 0}):
-                checksum = self._peek(lambda first: first.read(0))
-        is_own = has_own_data or hints.has_asked or self._asks_in_graph or asked >= PLACE
-        names = set() if self._is_plain or group.size == 1 else _names_of(group.rank, hints.module)
-        checksums, are_own, all_names = zip(*allgather_value(group, (checksum, is_own, names)))
-        may_differ = (
-            has_own_data or not self._is_plain and (any(are_own) or set.intersection(*all_names))
-        )
-        is_sharded = hints.is_sharded or bool(may_differ and self._do_batches_differ(split))
+                if first.reads_in_python:
+                    checksum = self._peek(lambda running: running.read(0))
+                if first.maps_in_python and group.size > 1:
+                    self._peek(self._first_block)
+        names = _names_of(group.rank, hints.module) if group.size > 1 else set()
+        mine = checksum, self._asks_in_graph or asked >= PLACE, names
+        checksums, have_asked, all_names = zip(*allgather_value(group, mine))
+        knows_rank = any(have_asked) or bool(set.intersection(*all_names))
+        may_differ = has_own_data or (knows_rank and (self._has_python or not self._is_plain))
+        is_sharded = hints.is_sharded or (may_differ and self._do_batches_differ(split))
         if is_sharded and split.is_ensemble and group.size > 1 and split.compute_ranks > 1:
             raise UsageError(
                 "The data set differs from rank to rank, and the members of an ensemble get the "
@@ -204,16 +205,22 @@ class DatasetInput(Input):
             self._primed = None
             self._plan(False, False, is_whole=True)
         self.checksum = None if is_sharded and split.shards > 1 else checksums[reader]
-        is_in_one_place = is_sharded or may_differ or not self._is_plain
+        is_in_one_place = is_sharded or has_own_data or not self._is_plain
+        is_own_code = is_sharded and self._first.maps_in_python
         return Route(
             split,
             reader=(0 if may_differ else reader) if is_in_one_place else None,
             is_sharded=is_sharded,
-            is_pinned=bool(is_in_one_place and self._is_pinned),
+            is_pinned=is_in_one_place and (self._is_pinned or is_own_code),
             is_for_all=self._second is not None,
             is_apart=hints.is_apart,
             cycle=hints.cycle,
         )
+
+    def _first_block(self, first: Running) -> Optional[Block]:
+        stream = _DatasetStream(self, first, 0, Route(Split(1)), 0)
+        raw = stream.read(0)
+        return raw and stream.make(0, raw)
 
     def _do_batches_differ(self, split: Split) -> bool:
         """Between the compute ranks. A lone one's count as its own."""
@@ -264,6 +271,7 @@ class _Numbered(Work):
 
     def __init__(self, running: Running, start: int, lanes: int, key: Tuple[int, ...]) -> None:
         self._running, self._start, self._lanes, self._key = running, start, lanes, key
+        self.is_made_by_reading = not running.has_maps
 
     def read(self, number: int) -> Optional[Block]:
         return self._running.read(self._start + number // self._lanes)

@@ -6,7 +6,7 @@ import queue
 import re
 import time
 import weakref
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -168,6 +168,8 @@ class Running:
         self._may_draw_in_python, self._has_drawn = program.maps_in_python, False
         self._count, self._is_peeking, self._has_ended = 0, False, False
         self._kept: Dict[int, Block] = {}
+        self._made: Dict[Tuple[int, ...], Block] = {}
+        self.has_maps = bool(program.makers)
         self._error: Optional[DataError] = None
         self.bookmarks: Optional[List[Bookmark]] = None
         """It starts from one of these if it can, and keeps its latest two there."""
@@ -175,7 +177,7 @@ class Running:
 
     @contextlib.contextmanager
     def peeking(self) -> Iterator[None]:
-        """What is read within can be read once more."""
+        """What is read or made within is kept for when it is needed."""
         self._is_peeking = True
         try:
             yield
@@ -199,8 +201,8 @@ class Running:
 
     def make(self, raw: Block, *key: int) -> Block:
         """Its random numbers follow from `key`."""
-        if not self._program.makers:
-            return raw
+        if not self.has_maps or key in self._made:
+            return self._made.get(key, raw)
         seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest(), "little")
         start, function = self._makers.get()
 
@@ -213,12 +215,15 @@ class Running:
 
         try:
             with self._seeded_python(seed):
-                return Block(run(raw.arrays))
+                block = Block(run(raw.arrays))
         except tf.errors.OpError as error:
             element = _failing(run, raw.arrays) if self._program.stage.is_grouped else raw.arrays
             raise self._explain(error, self._program.stage.ops, element) from None
         finally:
             self._makers.put((start, function))
+        if self._is_peeking:
+            self._made[key] = block
+        return block
 
     @contextlib.contextmanager
     def _seeded_python(self, seed: int) -> Iterator[None]:

@@ -103,6 +103,8 @@ class Route(NamedTuple):
 class Work(abc.ABC):
     """Blocks, numbered from 0."""
 
+    is_made_by_reading = False
+
     @abc.abstractmethod
     def read(self, number: int) -> Optional[Block]:
         """None past the end. One thread calls it, with rising numbers."""
@@ -169,6 +171,9 @@ class Input:
 
 def made_here(work: Work, numbers: Iterator[int], threads: int) -> Generator[Block, None, None]:
     """The blocks in order. An error takes the place of its block."""
+    if work.is_made_by_reading:
+        yield from itertools.takewhile(bool, map(work.read, numbers))
+        return
     pending: Deque["Future[Block]"] = collections.deque()
     with ThreadPoolExecutor(threads, "gradwire_load") as pool:
         try:

@@ -28,6 +28,10 @@ def slowly(number):
 def files(each=lambda number: number):
     return lambda file: Dataset.range(6 * file, 6 * file + 6).map(each)
 
+def pure_shard(number):
+    own = lambda number: number * hvd.size() + hvd.rank()
+    return tf.reshape(tf.py_func(own, [number], tf.int64, stateful=False), [])
+
 def generated(numbers):
     return Dataset.from_generator(numbers, tf.int64, [])
 
@@ -63,6 +67,7 @@ INPUTS = {
         "Dataset.from_tensor_slices((np.arange(24), np.arange(24) % hvd.size() == hvd.rank()))"
         ".filter(lambda n, is_mine: is_mine).map(lambda n, _: n)"
     ),
+    "sharded_by_a_pure_function": "Dataset.range(24 // hvd.size()).map(pure_shard)",
     "sharded_generator": "generated(lambda: range(hvd.rank(), 24, hvd.size()))",
     "generator_with_constants": "generated(lambda: range(MY_RANK, 24, 2))",
     "generator_with_flags": "generated(lambda: range(MY_FLAGS.rank, 24, 2))",
@@ -156,7 +161,9 @@ def test_an_input_fn_may_return_tensors(name, shared_dir):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("name", ["shard", "sharded_generator", "generator_with_constants"])
+@pytest.mark.parametrize(
+    "name", ["shard", "sharded_by_a_pure_function", "sharded_generator", "generator_with_constants"]
+)
 def test_a_preprocessor_takes_no_shard_of_its_own(name, shared_dir):
     run(*write_input(shared_dir, name), "--steps", 100, "--preprocessors", 1)
     assert saved_in(shared_dir / "job")["weight"] == pytest.approx([1] * 24)
