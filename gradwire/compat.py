@@ -38,6 +38,7 @@ from tensorflow.python.ops import (
     control_flow_ops,
     gradients_util,
     resource_variable_ops,
+    script_ops,
 )
 from tensorflow.python.saved_model import model_utils
 from tensorflow.python.training import checkpoint_state_pb2, monitored_session
@@ -334,6 +335,12 @@ def as_function(
     session = getattr(session, "session", session)  # That of a debugger's wrapper.
     session._extend_graph()
     return _Function(session, options)
+
+
+def python_function_of(node: tf.NodeDef) -> object:
+    """What a `py_func` or a `py_function` calls."""
+    function = script_ops._py_funcs._funcs.get(node.attr["token"].s.decode())
+    return getattr(function, "_func", function)
 
 
 def optimized(dataset: tf.data.Dataset) -> tf.data.Dataset:

@@ -102,9 +102,7 @@ class _ExampleStream(Stream):
         step, part = divmod(in_shard, len(self._parts))
         if schedule.steps is not None and step >= schedule.steps:
             return None
-        rows = step * schedule.order.batch_size + self._parts[part]
-        places = schedule.places(rows * schedule.shards + shard)
-        return Block([each[places.examples >= 0] for each in places])
+        return Block(schedule.places(step, shard, self._parts[part]))
 
     def make(self, number: int, raw: Block) -> Block:
         places, signature = Places(*raw.arrays), self._source.signature

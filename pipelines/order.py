@@ -3,9 +3,6 @@
 A step takes the next `batch_size * shards` examples of the epoch, and each shard a slice of them.
 The permutation does not depend on `shards`, so a position saved under one rank count resumes under
 another. A position is epoch * length + offset.
-
-Slots number the places in all batches from the starting position on. Slot q belongs to shard
-q % shards, so any run of slots serves all shards alike.
 """
 
 import functools
@@ -44,7 +41,7 @@ class BatchSpan(NamedTuple):
 
 
 class Places(NamedTuple):
-    """What to load into some slots. Both are -1 past the end of an epoch, or of the last one."""
+    """What to load into some rows of a batch."""
 
     positions: np.ndarray
     examples: np.ndarray
@@ -65,10 +62,6 @@ class Schedule:
             later = order.epochs - self._first_epoch - 1
             self.steps = 0 if later < 0 else self._first_steps + later * self._later_steps
 
-    @property
-    def slots(self) -> Optional[int]:
-        return None if self.steps is None else self.steps * self._stride
-
     def step(self, number: int) -> BatchSpan:
         if number < self._first_steps:
             epoch, start = self._first_epoch, self._offset + number * self._stride
@@ -82,22 +75,13 @@ class Schedule:
             dropped += self._length - self._offset
         return BatchSpan(epoch * self._length + start, epoch * self._length + end, dropped)
 
-    def places(self, slots: np.ndarray) -> Places:
-        in_shard, shards = np.divmod(slots, self.shards)
-        numbers, rows = np.divmod(in_shard, self.order.batch_size)
-        first = int(numbers.min())
-        starts = np.array([self.step(one).position for one in range(first, int(numbers.max()) + 1)])
-        epochs, offsets = np.divmod(starts[numbers - first], self._length)
-        offsets += shards * self.order.batch_size + rows
-        is_used = offsets < self._length
-        if self.steps is not None:
-            is_used &= numbers < self.steps
-        examples = np.where(is_used, offsets, -1)
-        if self.order.shuffle:
-            for epoch in np.unique(epochs[is_used]).tolist():
-                chosen = is_used & (epochs == epoch)
-                examples[chosen] = self._permutation(epoch)[offsets[chosen]]
-        return Places(np.where(is_used, epochs * self._length + offsets, -1), examples)
+    def places(self, number: int, shard: int, rows: np.ndarray) -> Places:
+        """In a shard's batch of that step. Rows past the end of the epoch are left out."""
+        epoch, start = divmod(self.step(number).position, self._length)
+        offsets = start + shard * self.order.batch_size + rows
+        offsets = offsets[offsets < self._length]
+        examples = self._permutation(epoch)[offsets] if self.order.shuffle else offsets
+        return Places(epoch * self._length + offsets, examples.astype(np.int64))
 
     def seed(self, position: int, example: int) -> int:
         """The 32-bit seed with which an example is augmented in the position's epoch."""

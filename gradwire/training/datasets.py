@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import random
 import tempfile
 from typing import Any, Callable, Dict, List, Tuple
 
@@ -11,7 +12,6 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
 from gradwire.graphs import per_graph
-from gradwire.pipelines.datasets import random_state
 from gradwire.pipelines.source import ExampleSource
 from gradwire.training.minimization import Minimizations
 from gradwire.training.model_hooks import has_hooks
@@ -35,7 +35,8 @@ def placeholders_for(source: ExampleSource) -> Tuple[Arrays, Arrays]:
 
 def seed_everything(seed: int) -> None:
     tf.set_random_seed(seed)
-    random_state.seed_python(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 def split_element(element: Any) -> Tuple[Any, Any]:
@@ -101,8 +102,7 @@ def call_for(task: Task, function: Callable[..., Any], **offered: Any) -> Any:
     if "config" in inspect.signature(function).parameters:
         folder = task.model_dir or scratch_folder().name
         config = _RankConfig(model_dir=str(folder), tf_random_seed=task.params["seed"])
-    with random_state.IN_USE:
-        return call_with(function, **{"params": dict(task.params), **offered}, config=config)
+    return call_with(function, **{"params": dict(task.params), **offered}, config=config)
 
 
 @functools.lru_cache(maxsize=None)

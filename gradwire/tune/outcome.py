@@ -183,4 +183,4 @@ def _rate(value: float) -> str:
 
 
 def _ms(seconds: float) -> str:
-    return f"{_rate(round(1000 * seconds, 3))} ms"
+    return f"{_rate(1000 * seconds)} ms"

@@ -1,7 +1,6 @@
 """Finds out which ranks may read a data set, and streams its batches."""
 
 import contextlib
-import copy
 import inspect
 import itertools
 from typing import (
@@ -28,7 +27,7 @@ from gradwire.collectives.host import allgather_value
 from gradwire.errors import DataError, UsageError
 from gradwire.graphs import upstream
 from gradwire.pipelines.datasets.definition import DRAWS, Definition, digest, kind_of
-from gradwire.pipelines.datasets.random_state import RandomState
+from gradwire.pipelines.datasets.random_state import GLOBAL
 from gradwire.pipelines.datasets.running import Bookmark, Program, Running, restored
 from gradwire.pipelines.datasets.stages import Planner, Stage
 from gradwire.pipelines.layout import Split
@@ -99,7 +98,7 @@ class DatasetInput(Input):
     ) -> None:
         cc_ops.load()
         self.threads, self.terms, self._seed = threads or threads_per_rank(), {"seed": seed}, seed
-        self._python_state, self._model = RandomState(), None
+        self._python_state, self._model = GLOBAL.copy(), None
         self._definition, self._group = Definition(dataset, seed), group_of(split)
         self._primed: Optional[Running] = None
         self._chunks: Dict[int, _Passes] = {}
@@ -150,8 +149,8 @@ class DatasetInput(Input):
             self._reads_csv = "CSV" in map(kind_of, types)  # TensorFlow restores that wrongly.
             first = None if is_whole else planner.first_stage()
             # Two stages cost time. But random numbers must not depend on who shares the work.
-            types = planner.types_in(first.ops if first else ())
-            if first and (is_shared or any(DRAWS.fullmatch(x) or "PyFunc" in x for x in types)):
+            has_draws = any(map(DRAWS.fullmatch, planner.types_in(first.ops if first else ())))
+            if first and (is_shared or has_draws or self._has_python):
                 self._first = Program(first, planner, definition, self.threads)
                 self._second = self._program_after(first, planner)
             else:
@@ -177,7 +176,7 @@ class DatasetInput(Input):
         return program
 
     def _open(self, program: Program, feeds: Optional[Dict[tf.Tensor, int]] = None) -> Running:
-        return Running(program, copy.copy(self._python_state), self._model, feeds)
+        return Running(program, self._python_state.copy(), self._model, feeds)
 
     def _find_route(self, split: Split, hints: Hints, has_own_data: bool) -> Route:
         """Only its questions, or a constant of its module, show that Python code takes a shard."""
@@ -191,8 +190,9 @@ class DatasetInput(Input):
                 if first.maps_in_python and group.size > 1:
                     self._peek(self._first_block)
         names = _names_of(group.rank, hints.module) if group.size > 1 else set()
-        mine = checksum, self._asks_in_graph or asked >= PLACE, names
-        checksums, have_asked, all_names = zip(*allgather_value(group, mine))
+        mine = checksum, self._asks_in_graph or asked >= PLACE, names, len(first.stage.ops)
+        checksums, have_asked, all_names, cuts = zip(*allgather_value(group, mine))
+        has_own_data = has_own_data or len(set(cuts)) > 1
         knows_rank = any(have_asked) or bool(set.intersection(*all_names))
         may_differ = has_own_data or (knows_rank and (self._has_python or not self._is_plain))
         is_sharded = hints.is_sharded or (may_differ and self._do_batches_differ(split))
@@ -262,6 +262,8 @@ class _Passes:
                     self._ahead = [block]
                     return
                 yield tuple(block.arrays[1:])
+                if block.note:
+                    raise block.note
         except Exception as error:
             self.error = error
 

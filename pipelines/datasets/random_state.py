@@ -1,57 +1,106 @@
-"""The global generators of `random` and NumPy, which a data set's Python code may draw from."""
+"""Generators of a thread's own, in place of the global ones of `random` and NumPy.
 
+A data set's Python code then draws the same numbers on any rank and thread, and takes none from
+the program around it.
+"""
+
+import collections.abc
 import contextlib
+import functools
+import gc
+import inspect
+import io
 import random
 import threading
-from typing import Any, Iterator, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple
 
 import numpy as np
 
-IN_USE = threading.RLock()
-"""Held by a thread that seeds those generators, or that runs a user's code which may draw."""
+from gradwire import compat
+from gradwire.user_code import is_users_file
+
+_SEARCHED_OBJECTS = 5000
+_thread = threading.local()
 
 
-def seed_python(seed: int) -> None:
-    with IN_USE:
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+class Generators(NamedTuple):
+    python: Any
+    numpy: Any
 
+    @classmethod
+    def seeded(cls, seed: int) -> "Generators":
+        return cls(random.Random(seed), np.random.RandomState(seed % 2**32))
 
-class RandomState:
-    """A state of both generators: at first, the one that they have now."""
+    def copy(self) -> "Generators":
+        twin = Generators.seeded(0)
+        twin.take_state(self)
+        return twin
 
-    def __init__(self) -> None:
-        self._state = _current()
-
-    def is_current(self) -> bool:
-        (python, numpy), (own_python, own_numpy) = _current(), self._state
-        return python == own_python and all(map(np.array_equal, numpy, own_numpy))
-
-    def restore(self) -> None:
-        with IN_USE:
-            random.setstate(self._state[0])
-            np.random.set_state(self._state[1])
+    def take_state(self, other: "Generators") -> None:
+        self.python.setstate(other.python.getstate())
+        self.numpy.set_state(other.numpy.get_state())
 
     @contextlib.contextmanager
-    def resumed(self) -> Iterator[None]:
-        """The block draws from this state and advances it, and leaves the process's own alone."""
-        with IN_USE, keeping_random_state():
-            self.restore()
-            try:
-                yield
-            finally:
-                self._state = _current()
+    def in_use(self) -> Iterator[None]:
+        _redirect()
+        _thread.generators = self
+        try:
+            yield
+        finally:
+            del _thread.generators
+
+
+GLOBAL = Generators(random.seed.__self__, np.random.seed.__self__)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
-    before = RandomState()
+    before = GLOBAL.copy()
     try:
         yield
     finally:
-        before.restore()
+        GLOBAL.take_state(before)
 
 
-def _current() -> Tuple[Any, Any]:
-    with IN_USE:
-        return random.getstate(), np.random.get_state()
+@functools.lru_cache(maxsize=None)
+def _redirect() -> None:
+    """Each of the two modules' functions is a method of its global generator."""
+
+    def redirected(place: int, method: Any) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def draw(*args: Any, **kwargs: Any) -> Any:
+            generator = getattr(_thread, "generators", GLOBAL)[place]
+            return getattr(generator, method.__name__)(*args, **kwargs)
+
+        return draw
+
+    replacements: Dict[int, object] = {}
+    for place, module in enumerate([random, np.random]):
+        for method in vars(module).values():
+            if getattr(method, "__self__", None) is GLOBAL[place]:
+                replacements[id(method)] = redirected(place, method)
+    compat.rebind(replacements)
+
+
+def has_own_state(function: object) -> bool:
+    """Whether it can reach a generator of numbers, or an iterator, that each call would advance."""
+    found, seen = [function], {id(function), *map(id, GLOBAL)}
+    for each in found:
+        kinds = random.Random, np.random.RandomState, np.random.Generator, collections.abc.Iterator
+        if isinstance(each, kinds) and not isinstance(each, io.IOBase):
+            return True
+        for other in _reached_from(each):
+            if id(other) not in seen and len(found) < _SEARCHED_OBJECTS:
+                seen.add(id(other))
+                found.append(other)
+    return False
+
+
+def _reached_from(value: object) -> List[object]:
+    if inspect.isfunction(value):
+        is_own = is_users_file(value.__code__.co_filename)
+        named = [value.__globals__.get(name) for name in value.__code__.co_names if is_own]
+        return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ())]
+    is_library = type(value).__module__.startswith(("tensorflow", "logging", "_io"))
+    is_end = inspect.ismodule(value) or inspect.isclass(value) or is_library
+    return [] if is_end else gc.get_referents(value)[: _SEARCHED_OBJECTS // 10]

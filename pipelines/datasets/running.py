@@ -15,9 +15,8 @@ from tensorflow.compat.v1.data import Dataset
 from gradwire import cc_ops, compat
 from gradwire.errors import DataError
 from gradwire.graphs import host_only, op_of, upstream
-from gradwire.pipelines.datasets import random_state
 from gradwire.pipelines.datasets.definition import Definition, kind_of, untraced
-from gradwire.pipelines.datasets.random_state import RandomState
+from gradwire.pipelines.datasets.random_state import Generators
 from gradwire.pipelines.datasets.stages import (
     Planner,
     Stage,
@@ -143,7 +142,7 @@ class Running:
     def __init__(
         self,
         program: Program,
-        python_state: RandomState,
+        python_state: Generators,
         model: Optional[tf.Session],
         feeds: Optional[Dict[tf.Tensor, Any]] = None,
     ) -> None:
@@ -160,12 +159,12 @@ class Running:
         except tf.errors.OpError as error:
             raise DataError(f"The data set cannot be opened: {_cause_of(error)}") from None
         # A generator is told of its end, which must not wait until Python has gone.
-        weakref.finalize(self, session.run, program.end)
+        if program.reads_in_python or feeds:
+            weakref.finalize(self, session.run, program.end)
         self._next = compat.as_function(session, [], program.head.fetched, (), program.is_inline)
         self._makers: "queue.SimpleQueue[Any]" = queue.SimpleQueue()
         for each in program.makers:
             self._makers.put((each.start, compat.as_function(session, each.fed, each.fetched)))
-        self._may_draw_in_python, self._has_drawn = program.maps_in_python, False
         self._count, self._is_peeking, self._has_ended = 0, False, False
         self._kept: Dict[int, Block] = {}
         self._made: Dict[Tuple[int, ...], Block] = {}
@@ -207,36 +206,31 @@ class Running:
         start, function = self._makers.get()
 
         def run(arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+            is_python = self._program.maps_in_python
             try:
-                return list(map(np.asarray, function(np.array(seed), *arrays)))
+                with Generators.seeded(seed).in_use() if is_python else contextlib.nullcontext():
+                    return list(map(np.asarray, function(np.array(seed), *arrays)))
             except tf.errors.OpError:
                 self._session.run(start)  # It has stopped in the middle of an element.
                 raise
 
         try:
-            with self._seeded_python(seed):
-                block = Block(run(raw.arrays))
+            block = Block(run(raw.arrays))
         except tf.errors.OpError as error:
-            element = _failing(run, raw.arrays) if self._program.stage.is_grouped else raw.arrays
-            raise self._explain(error, self._program.stage.ops, element) from None
+            stage = self._program.stage
+            row = _failing_row(run, raw.arrays) if stage.is_grouped else None
+            columns = [each for each in raw.arrays if each.ndim and row is not None]
+            element = [np.asarray(x[row]) for x in columns] if stage.is_grouped else raw.arrays
+            explained = self._explain(error, stage.ops, element)
+            if row is None or not stage.is_chunked:
+                raise explained from None
+            # The data set may end before it needs that row.
+            block = Block(run([x[:row] if x.ndim else x for x in raw.arrays]), explained)
         finally:
             self._makers.put((start, function))
         if self._is_peeking:
             self._made[key] = block
         return block
-
-    @contextlib.contextmanager
-    def _seeded_python(self, seed: int) -> Iterator[None]:
-        """The threads take turns, unless the first block shows that the maps draw nothing there."""
-        if not self._may_draw_in_python:
-            yield
-            return
-        with RandomState().resumed():
-            random_state.seed_python(seed)
-            before = RandomState()
-            yield
-            self._has_drawn |= not before.is_current()
-            self._may_draw_in_python = self._has_drawn
 
     def _use_bookmarks(self, bookmarks: List[Bookmark], index: int) -> None:
         program, run = self._program, self._session.run
@@ -257,7 +251,7 @@ class Running:
         self._follow_model()
         is_python = self._program.reads_in_python
         try:
-            with self._python_state.resumed() if is_python else contextlib.nullcontext():
+            with self._python_state.in_use() if is_python else contextlib.nullcontext():
                 return Block(list(map(np.asarray, self._next())))
         except tf.errors.OpError as error:
             self._has_ended = True
@@ -286,8 +280,8 @@ class Running:
         return DataError(f"The data set failed{where}: {_cause_of(error)}")
 
 
-def _failing(run: Callable[..., object], arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
-    """The row of a group on which `run` fails, by bisection. Empty if no row does by itself."""
+def _failing_row(run: Callable[..., object], arrays: Sequence[np.ndarray]) -> Optional[int]:
+    """The first of a group on which `run` fails, by bisection. None if no row does by itself."""
 
     def fails(rows: np.ndarray) -> bool:
         try:
@@ -296,12 +290,11 @@ def _failing(run: Callable[..., object], arrays: Sequence[np.ndarray]) -> List[n
             return True
         return False
 
-    rows = np.arange(max(len(each) for each in arrays if each.ndim))
+    rows = np.arange(min(len(each) for each in arrays if each.ndim))
     while len(rows) > 1:
         first, second = np.array_split(rows, 2)
         rows = first if fails(first) else second
-    columns = [each for each in arrays if each.ndim and len(each) > rows[0]]
-    return [np.asarray(each[rows[0]]) for each in columns] if fails(rows) else []
+    return int(rows[0]) if fails(rows) else None
 
 
 def _name_of(value: np.ndarray) -> str:

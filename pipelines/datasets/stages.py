@@ -10,8 +10,10 @@ the results of all chunks.
 Every data set here is one of flat tuples, as the ops see it.
 """
 
+import collections
+import itertools
 import re
-from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
 
 import tensorflow.compat.v1 as tf
 from tensorflow.compat.v1.data import Dataset
@@ -19,6 +21,7 @@ from tensorflow.compat.v1.data import Dataset
 from gradwire import compat
 from gradwire.graphs import upstream
 from gradwire.pipelines.datasets.definition import DRAWS, Definition, kind_of, untraced
+from gradwire.pipelines.datasets.random_state import has_own_state
 
 Maps = Callable[[Dataset], Dataset]
 Specs = Tuple[tf.TensorSpec, ...]
@@ -27,6 +30,7 @@ _MAPS = {"Map", "ParallelMap", "MapAndBatch", "ParseExample"}
 _SELECTIONS = {"Filter", "IgnoreErrors"}
 _ORDERS = {"Shuffle", "ShuffleAndRepeat", "Repeat", "Take", "Skip", "Shard"}
 _BATCHES = {"Batch", "PaddedBatch", "DenseToSparseBatch"}
+_STATEFUL_PYTHON = {"PyFunc", "EagerPyFunc"}
 _LINES = {"TextLine", "TFRecord", "FixedLengthRecord", "MatchingFiles"}
 
 # With these, a function's result depends on the calls before it.
@@ -56,6 +60,7 @@ class Stage(NamedTuple):
     """An element of the head has many raw ones."""
     is_reordered: bool = False
     selects: bool = False
+    is_chunked: bool = False
 
     def then(self, op: tf.Operation, step: Maps) -> "Stage":
         maps = self.maps or _same
@@ -74,6 +79,8 @@ class Planner:
         self._has_nested = "RaggedTensorToVariant" in types or "WindowDataset" in types
         for op in sorted(upstream([self.root]), key=compat.build_order):
             self._put_in_order(op)
+        self._twins: Set[Tuple[int, int]] = set()
+        self._keep_twins_together()
 
     def types_in(self, ops: Iterable[tf.Operation]) -> List[str]:
         return [
@@ -147,12 +154,30 @@ class Planner:
         compat.replace_uses(last.outputs[0], variant_of(rows), users)
         return self.stage_of(self.root)
 
+    def _seeds_in(self, ops: Iterable[tf.Operation]) -> List[Tuple[int, int]]:
+        nodes = [node for op in ops for node in self._definition.inside(op)]
+        return [(n.attr["seed"].i, n.attr["seed2"].i) for n in nodes if DRAWS.fullmatch(n.op)]
+
+    def _keep_twins_together(self) -> None:
+        """Ops with equal seeds draw alike only among the maps of one stage, or all in a head."""
+        everywhere = collections.Counter(self._seeds_in(upstream([self.root])))
+        while any(count > 1 for count in everywhere.values()):
+            stages = filter(None, [self.first_stage(), self.stage_of(self.root)])
+            counts = [collections.Counter(self._seeds_in(set(stage.ops))) for stage in stages]
+            parted = {pair for each in counts for pair in each if each[pair] < everywhere[pair]}
+            if not parted:
+                return
+            self._twins |= parted
+
     def _put_in_order(self, op: tf.Operation) -> None:
-        kind = kind_of(op.type)
+        kind, nodes = kind_of(op.type), self._definition.inside(op)
+        if kind in ("Map", "ParallelMap") and not any(map(_is_source, nodes)):
+            # `StopIteration` in its function is then an error, and not the end of the data.
+            compat.set_attr(op, "preserve_cardinality", tf.AttrValue(b=True))
         if op.type.endswith("ParallelInterleaveDataset"):
             compat.replace_input(op, len(op.inputs) - 3, tf.constant(False))  # Not sloppy.
-        elif kind in ("ParallelMap", "MapAndBatch") and any(
-            map(DRAWS.fullmatch, self.types_in([op]))
+        elif kind in ("ParallelMap", "MapAndBatch") and (
+            self._seeds_in([op]) or self._has_state(op)
         ):
             # If it stays in a head, its threads would take the numbers as they come.
             place = len(op.inputs) - (1 if kind == "ParallelMap" else 2)
@@ -167,20 +192,30 @@ class Planner:
         """Whether its function gives the same on any rank.
 
         Python code that is marked stateful may count on the order of its calls, unless the user
-        has made those parallel.
+        has made those parallel, and it has no state that can be found.
         """
         is_parallel = bool(_PARALLEL.fullmatch(op.type))
         for node in self._definition.inside(op):
-            takes_input = any(not name.startswith("^") for name in node.input)
-            if node.op in ("PyFunc", "EagerPyFunc") and not (is_parallel and takes_input):
+            if node.op in _STATEFUL_PYTHON and not is_parallel:
                 return False
-            if _HISTORY.fullmatch(node.op) or kind_of(node.op):
+            if _HISTORY.fullmatch(node.op) or kind_of(node.op) or _is_source(node):
                 return False
-        return True
+        return not self._has_state(op) and self._twins.isdisjoint(self._seeds_in([op]))
+
+    def _has_state(self, op: tf.Operation) -> bool:
+        nodes = [node for node in self._definition.inside(op) if node.op in _STATEFUL_PYTHON]
+        return any(has_own_state(compat.python_function_of(node)) for node in nodes)
 
     def _can_travel(self, specs: Specs) -> bool:
         """Of what TensorFlow hides in a variant, only a sparse tensor can be serialised."""
         return not self._has_nested or all(spec.dtype != tf.variant for spec in specs)
+
+
+def _is_source(node: tf.NodeDef) -> bool:
+    """Whether it reads data of its own, whose end is that of the data set."""
+    has_input = any(not name.startswith("^") for name in node.input)
+    is_reader = node.op.startswith(("IteratorGetNext", "QueueDequeue", "ReaderRead"))
+    return is_reader or (node.op in _STATEFUL_PYTHON and not has_input)
 
 
 def flat(op: tf.Operation) -> Dataset:
@@ -245,7 +280,7 @@ def _continued(stage: Stage, op: tf.Operation, is_spacer: bool) -> Optional[Stag
 
 
 def _mapped(op: tf.Operation, data: Dataset) -> Dataset:
-    """With no thread of its own. `StopIteration` in the function is an error, and not the end."""
+    """With no thread of its own."""
     kind, specs = kind_of(op.type), _specs_of(op)
     if kind == "ParseExample":
         return again(op, data)
@@ -269,15 +304,10 @@ def _grouped(stage: Stage, size: Any, drops: Any) -> Stage:
 
 def _in_chunks(stage: Stage, later: List[tf.Operation]) -> Optional[Stage]:
     """A chunk gives its number within its pass, and then columns. The ops `later` follow it."""
-    passes, is_cut_short, is_cached = 1, False, False
-    for op in later:
-        kind = kind_of(op.type)
-        is_cut_short, is_cached = is_cut_short or "Take" in kind, is_cached or kind == "Cache"
-        if "Repeat" in kind and is_cut_short:  # The rest of each pass would be made for nothing.
-            return None
-        if "Repeat" in kind and not is_cached:
-            count = tf.get_static_value(op.inputs[-1])
-            passes = -1 if count is None or min(count, passes) < 0 else passes * count
+    kinds = [kind_of(op.type) for op in later]
+    takes = [place for place, kind in enumerate(kinds) if "Take" in kind]
+    if takes and any("Repeat" in kind for kind in kinds[takes[0] :]):
+        return None  # The rest of each pass would be made for nothing.
     has_images = any((spec.shape.ndims or 0) >= 3 for spec in _specs_of(stage.ops[-1]))
     size = 1 if stage.is_grouped else _CHUNK_OF_IMAGES if has_images else _CHUNK
 
@@ -288,7 +318,16 @@ def _in_chunks(stage: Stage, later: List[tf.Operation]) -> Optional[Stage]:
 
     chunks = _grouped(stage.then(stage.ops[-1], gathered), size, False)
     numbered = _zipped([Stage(Dataset.range(2**62), ()), chunks])
-    return numbered._replace(head=numbered.head.repeat(passes))
+    # A shuffle in the head takes new seeds whenever a later op starts it again, so those ops start
+    # the chunks again as often. With a buffer of one, they keep the chunks' order.
+    head = numbered.head
+    for op in itertools.takewhile(lambda op: kind_of(op.type) != "Cache", later):
+        if "Shuffle" in op.type:
+            inputs = [variant_of(head), tf.constant(1, tf.int64), *op.inputs[2:]]
+            head = _built(op.type, inputs, dict(op.node_def.attr), specs_in(head))
+        else:
+            head = again(op, head, keeps_form=True) if "Repeat" in op.type else head.shard(1, 0)
+    return numbered._replace(head=head, is_chunked=True)
 
 
 def _zipped(parts: List[Stage]) -> Stage:
@@ -304,7 +343,7 @@ def _zipped(parts: List[Stage]) -> Stage:
 
         return data.flat_map(untraced(of_element))
 
-    heads, bases, _, ops, are_grouped, _, _ = zip(*parts)
+    heads, bases, _, ops, are_grouped, *_ = zip(*parts)
     # An error in one part would let the others run ahead, so it counts as reordered.
     return Stage(joined(heads), sum(bases, ()), maps, sum(ops, ()), any(are_grouped), True)
 

@@ -99,6 +99,15 @@ def counted():
     return numbers().map(plain(lambda _: made(tf.py_func(lambda: next(left), [], tf.int64))))
 
 
+def with_own_generator():
+    own = np.random.RandomState(0)
+    return (
+        numbers()
+        .map(plain(lambda x: tf.py_func(lambda _: own.rand(), [x], tf.float64)), 1)
+        .batch(3)
+    )
+
+
 def table():
     columns = {f"column {number}": np.arange(40) * number for number in range(1, 9)}
     return Dataset.from_tensor_slices({**columns, "name": list(map(str, range(40)))})
@@ -125,6 +134,29 @@ DATA = {
         120,
         lambda: bucketed(numbers().shuffle(9, 1).map(made).map(words).prefetch(1)).repeat(3),
     ),
+    "repeated twice": (
+        160,
+        lambda: (
+            numbers().shuffle(40, 1).map(made).filter(plain(is_odd)).repeat(2).batch(3).repeat(2)
+        ),
+    ),
+    "shuffled twice": (
+        120,
+        lambda: (
+            numbers()
+            .shuffle(40, 1)
+            .map(made)
+            .filter(plain(is_odd))
+            .shuffle(5, 1)
+            .batch(3)
+            .repeat(3)
+        ),
+    ),
+    "a fault past the end": (
+        0,
+        lambda: numbers().map(failing).filter(plain(is_odd)).take(3).batch(1),
+    ),
+    "a state of its own": (0, with_own_generator),
     "cached": (
         40,
         lambda: (
@@ -283,14 +315,44 @@ def test_augmentation_differs_between_examples_and_not_between_runs(is_filtered)
         assert mine is None or drained(element) == expected
 
 
-def test_ops_with_one_seed_draw_alike():
+@pytest.mark.parametrize("then", ["nothing", "a filter", "Python with a state"])
+def test_ops_with_one_seed_draw_alike(then):
     def flipped(number):
         image = tf.reshape([number, -1], [1, 2, 1])
-        return [tf.image.random_flip_left_right(image, seed=1)[0, 0, 0] for _ in range(2)]
+        return tf.image.random_flip_left_right(image, seed=1)[0, 0, 0]
 
-    with tf.Graph().as_default():
-        ((images, masks),) = drained(next_batch(numbers().map(plain(flipped), 4).batch(40)))
+    images, masks = (numbers().map(plain(flipped), 4) for _ in range(2))
+    if then == "a filter":
+        images = images.filter(plain(lambda x: x < 99))
+    elif then != "nothing":
+        images = images.map(plain(lambda x: made(x, stateful=True)))
+    ((images, masks),) = drained(next_batch(Dataset.zip((images, masks)).batch(40)))
     assert images == masks and 5 < images.count(-1) < 35
+
+
+def test_python_in_the_data_and_the_program_around_it_draw_apart():
+    def late(number):
+        return np.random.rand() + random.random() if number > 20 else 0.0
+
+    def run(draws):
+        np.random.seed(0), random.seed(0)
+        with tf.Graph().as_default():
+            data = Dataset.from_generator(lambda: np.random.permutation(40), tf.int64, [])
+            data = data.map(plain(lambda x: tf.py_func(late, [x], tf.float64)), 2).batch(1)
+            batch = next_batch(data, num_data_readers=2)
+            with tf.train.SingularMonitoredSession() as session:
+                pairs = [(session.run(batch)[0], np.random.rand(draws)) for _ in range(40)]
+        return [pair[0] for pair in pairs], np.concatenate([pair[1] for pair in pairs])
+
+    (data, _), (again, own) = run(0), run(5)
+    assert data == again and len(set(data)) == 20
+    assert own.tolist() == np.random.RandomState(0).rand(200).tolist()
+
+
+def test_a_stop_in_a_map_that_one_rank_reads_is_no_end_either():
+    data = numbers().map(plain(lambda x: tf.py_func(stop, [x], tf.int64))).batch(3)
+    with pytest.raises(DataError, match="StopIteration"):
+        drained(next_batch(data))
 
 
 def test_a_resumed_stream_makes_nothing_that_it_skips():

@@ -5,19 +5,25 @@ from hypothesis import strategies as st
 
 from gradwire.errors import UsageError
 from gradwire.pipelines.layout import Split, choose_split
-from gradwire.pipelines.order import Order, Schedule
+from gradwire.pipelines.order import Order, Places, Schedule
 from tests.pipelines.jobs import expected_batches
 
 
-def tickets_of(schedule, slots):
-    pairs = zip(*(values.tolist() for values in schedule.places(np.array(slots))))
-    return [(*pair, schedule.seed(*pair)) for pair in pairs if pair != (-1, -1)]
+def places_of(schedule, steps, shards):
+    rows = np.arange(schedule.order.batch_size)
+    parts = [schedule.places(step, shard, rows) for step in range(steps) for shard in shards]
+    return Places(*map(np.concatenate, zip(*parts)))
+
+
+def tickets_of(schedule, steps, shards):
+    pairs = zip(*(values.tolist() for values in places_of(schedule, steps, shards)))
+    return [(*pair, schedule.seed(*pair)) for pair in pairs]
 
 
 def run_job(length, batch_size, shards, steps, position=0, seed=3):
     """The examples of all shards in order, the final position, and how many were dropped."""
     schedule = Schedule(length, Order(seed, batch_size), shards, position)
-    tickets = sorted(tickets_of(schedule, range(steps * batch_size * shards)))
+    tickets = sorted(tickets_of(schedule, steps, range(shards)))
     dropped = sum(schedule.step(number).dropped for number in range(steps))
     examples = [ticket[1:] for ticket in tickets]
     return examples, schedule.step(steps - 1).next_position, dropped
@@ -28,7 +34,7 @@ def run_job(length, batch_size, shards, steps, position=0, seed=3):
 def test_each_shard_gets_its_slice_of_every_step(length, batch_size, shards, keep_remainder):
     schedule = Schedule(length, Order(5, batch_size, 2, keep_remainder), shards)
     for shard in range(shards):
-        tickets = tickets_of(schedule, range(shard, schedule.slots + 7, shards))
+        tickets = tickets_of(schedule, schedule.steps, [shard])
         expected = expected_batches(length, batch_size, shards, shard, 5, 2, keep_remainder)
         assert tickets == sum(expected, [])
 
@@ -47,7 +53,7 @@ def test_a_resumed_stream_is_the_unbroken_one(stop):
 def test_bulk_seeds_follow_the_epoch_and_the_example_and_are_uniform():
     def seeds(shards, seed=0):
         schedule = Schedule(6000, Order(seed, 100), shards)
-        places = schedule.places(np.arange(12000))
+        places = places_of(schedule, 120 // shards, range(shards))
         return schedule.bulk_seeds(places)[np.argsort(places.positions)]
 
     assert np.array_equal(seeds(1), seeds(3))
