@@ -14,6 +14,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import HOST, host_only, private_session, upstream
 from gradwire.pipelines.datasets.definition import untraced
 from gradwire.pipelines.datasets.input import FOR_EVER, PLACE, AnyDataset, DatasetInput, Hints
+from gradwire.pipelines.datasets.random_state import GLOBAL
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.transport.feed import take_roles
 from gradwire.training.datasets import Modes, call_for, seed_everything, split_element
@@ -85,6 +86,7 @@ class InputFn:
             asked=self._asked,
             module=getattr(function, "__globals__", {}),
             is_apart=self._mode == Modes.TRAIN and params.get("sync") == "pair",
+            generators=GLOBAL.copy(),
             cycle=cycle,
         )
         dataset = self.dataset.repeat(epochs) if epochs else self.dataset

@@ -13,6 +13,7 @@ from gradwire.checkpoints.variables import Saveables
 from gradwire.errors import UsageError
 from gradwire.graphs import load_all
 from gradwire.pipelines.datasets.input import DatasetInput
+from gradwire.pipelines.datasets.random_state import GLOBAL
 from gradwire.pipelines.datasets.running import Bookmark
 from gradwire.pipelines.examples import ExampleInput
 from gradwire.pipelines.io.bad_records import require_most_readable
@@ -133,6 +134,8 @@ class _FromDataset(TrainingInput):
 
     def start(self, session: tf.Session, say: Callable[[str], None]) -> None:
         self._position = self._saved_position(session)
+        if self._input.checksum:  # Or a hook would draw the very numbers that a generator does.
+            GLOBAL.take_state(GLOBAL.branch())
         key, checksum = session.run(self._place).tolist()[2:]
         for place in self._input.unrepeatable:
             say(f"Timing decides input_fn's batches, in {place}. So a resume is not exact.")

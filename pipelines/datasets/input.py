@@ -27,7 +27,7 @@ from gradwire.collectives.host import allgather_value
 from gradwire.errors import DataError, UsageError
 from gradwire.graphs import upstream
 from gradwire.pipelines.datasets.definition import DRAWS, Definition, digest, kind_of
-from gradwire.pipelines.datasets.random_state import GLOBAL
+from gradwire.pipelines.datasets.random_state import GLOBAL, Generators
 from gradwire.pipelines.datasets.running import Bookmark, Program, Running, restored
 from gradwire.pipelines.datasets.stages import Planner, Stage
 from gradwire.pipelines.layout import Split
@@ -64,6 +64,8 @@ class Hints(NamedTuple):
     """That code's globals, which may hold the rank's number."""
     is_apart: bool = False
     """The ranks must not wait for each other, so without preprocessors each reads everything."""
+    generators: Optional[Generators] = None
+    """What its Python code starts from. By default, a branch of the global ones."""
     cycle: Optional[int] = None
     """See `Route`."""
 
@@ -98,7 +100,7 @@ class DatasetInput(Input):
     ) -> None:
         cc_ops.load()
         self.threads, self.terms, self._seed = threads or threads_per_rank(), {"seed": seed}, seed
-        self._python_state, self._model = GLOBAL.copy(), None
+        self._python_state, self._model = hints.generators or GLOBAL.branch(), None
         self._definition, self._group = Definition(dataset, seed), group_of(split)
         self._primed: Optional[Running] = None
         self._chunks: Dict[int, _Passes] = {}

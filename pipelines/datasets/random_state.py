@@ -36,6 +36,13 @@ class Generators(NamedTuple):
         twin.take_state(self)
         return twin
 
+    def branch(self) -> "Generators":
+        """Others, whose numbers follow from the state of these and are not theirs."""
+        python, numpy = self.copy()
+        return Generators(
+            random.Random(python.random()), np.random.RandomState(numpy.randint(2**32))
+        )
+
     def take_state(self, other: "Generators") -> None:
         self.python.setstate(other.python.getstate())
         self.numpy.set_state(other.numpy.get_state())

@@ -346,6 +346,9 @@ def test_python_in_the_data_and_the_program_around_it_draw_apart():
 
     (data, _), (again, own) = run(0), run(5)
     assert data == again and len(set(data)) == 20
+    assert (
+        np.not_equal(data, 0).tolist() != (np.random.RandomState(0).permutation(40) > 20).tolist()
+    )
     assert own.tolist() == np.random.RandomState(0).rand(200).tolist()
 
 
