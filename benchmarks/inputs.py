@@ -5,6 +5,7 @@ import os
 import statistics
 import string
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Dict, List, Sequence
 
@@ -53,8 +54,21 @@ def _loads_per_example(job: Flags, ranks: int) -> str:
     return f"{loads / (_STEPS * ranks * int(str(job[job.index('--batch-size') + 1]))):.2f}"
 
 
+def _two_lone_jobs(hosts: EmulatedHosts, job: Flags) -> Dict[str, Any]:
+    """The most that two ranks can do, on a machine whose busy cores slow each other."""
+    commands = [
+        hosts.command(host, *GRADWIRE, "--np", 1, "--steps", _STEPS, *job) for host in (0, 1)
+    ]
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda command: train(*command), commands))
+    return {"examples_per_second": sum(one["examples_per_second"] for one in results)}
+
+
 def scaling(hosts: EmulatedHosts, job: Flags) -> List[str]:
-    turns = [[_train(hosts, *job, *_ALONE), _train(hosts, *job)] for _ in range(_TURNS)]
+    turns = [
+        [_train(hosts, *job, *_ALONE), _train(hosts, *job), _two_lone_jobs(hosts, job)]
+        for _ in range(_TURNS)
+    ]
     return [*_gains(turns), *(_loads_per_example(job, ranks) for ranks in (4, 8))]
 
 
@@ -93,7 +107,7 @@ def main(data: str) -> None:
     photographs = (*MODEL, "--data", data, "--batch-size", 16)
     with tempfile.TemporaryDirectory() as folder, linked_hosts(cores_each=1) as hosts:
         jobs = {"photographs": photographs, **_generated(Path(folder))}
-        header = ["", "One rank", "Two ranks", "Loads on 4", "Loads on 8"]
+        header = ["", "One rank", "Two ranks", "Two lone jobs", "Loads on 4", "Loads on 8"]
         print_table(
             "Examples a second",
             header,
