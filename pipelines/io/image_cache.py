@@ -113,13 +113,15 @@ def _opened() -> ImageCache:
             descriptor = os.dup(file.fileno())
     except OSError:
         return ImageCache(-1, 0)
-    # The first rank leaves a link to its own descriptor, in the folder that MPI keeps for the job.
+    # Each rank notes its descriptor in the folder that MPI keeps for the job, and takes the first.
     with contextlib.suppress(OSError, KeyError):
-        link = os.path.join(os.environ[_JOB_FOLDER], "gradwire_images")
-        with contextlib.suppress(FileExistsError):
-            os.symlink(f"/proc/{os.getpid()}/fd/{descriptor}", link)
-        if os.stat(link).st_nlink == 0:
-            descriptor = os.open(link, os.O_RDWR)
+        note = os.path.join(os.environ[_JOB_FOLDER], "gradwire_images")
+        with open(note, "a+") as lines:
+            print(f"/proc/{os.getpid()}/fd/{descriptor}", file=lines, flush=True)
+            lines.seek(0)
+            first = lines.readline().strip()
+        if os.stat(first).st_nlink == 0:
+            descriptor = os.open(first, os.O_RDWR)
     # Checkpoints may need the same disk.
     free = shutil.disk_usage(tempfile.gettempdir()).free
     return ImageCache(descriptor, min(int(float(text) * 2**30), free // 2))
