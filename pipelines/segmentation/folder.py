@@ -70,7 +70,8 @@ def open_folder(path: Path, options: FolderOptions) -> SegmentationSet:
 
     def sample(one: _CheckedImage) -> Sample:
         read = functools.partial(_read_pair, one.record, options.channels, reading, conventions)
-        load = functools.partial(cached_pair, read, one.image_digest, one.mask_digest, conventions)
+        key = one.image_digest, one.mask_digest, options.channels, conventions
+        load = functools.partial(cached_pair, read, *key)
         name = one.record.image.relative_to(root).as_posix()
         return Sample(name, one.defect_share > 0, load, is_numbered=bool(names))
 

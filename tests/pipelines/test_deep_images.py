@@ -161,3 +161,10 @@ def test_a_job_with_settings_of_version_4_keeps_the_types_full_range(tmp_path, m
     assert data.fingerprint != fields["data_fingerprint"]
     if model == "unet":  # As 0.1.0 has it. Other models hash the files, which depend on zlib.
         assert data.fingerprint.startswith("8bcce30d1f8de2ca")
+
+
+def test_a_set_that_is_opened_again_has_the_channels_now_asked_for(tmp_path):
+    write_set(tmp_path, "unet")
+    for channels in (1, 3):
+        image, _ = opened(tmp_path, channels=channels).training[0].load()
+        assert image.shape == (32, 32, channels) and is_among_the_levels(image)
