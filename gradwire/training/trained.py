@@ -183,11 +183,13 @@ class Model(TrainedModel, contextlib.AbstractContextManager):
     def write_predictions(self, out: Path) -> int:
         by_member = []
         for member in self.members:
-            with member._batches(datasets.Modes.PREDICT) as batches:
+            # Under each member's own seed, a shuffled input would give them other rows to vote on.
+            with self.members[0]._batches(datasets.Modes.PREDICT) as batches:
                 columns, found = held_out.predictions(member.task, batches, member.restore)
             by_member.append(found)
         if self._voters:
-            found, self.skipped = list(map(self.task.vote, zip(*by_member))), member.skipped
+            found = list(map(self.task.vote, zip(*by_member)))
+            self.skipped = sorted(set(self._voters[0].skipped))
         rows = held_out.rows_of(columns, found)
         if self.is_first:
             prediction_table.require_replaceable(out, columns)

@@ -303,6 +303,16 @@ def test_an_ensemble_trains_as_its_members_would_alone_and_votes(shared_dir):
 
 
 @pytest.mark.ranks(2)
+def test_members_with_their_own_seeds_vote_on_the_same_rows_of_a_shuffled_input(shared_dir):
+    flags, job = write_model(shared_dir, RECORDING, SHUFFLED), shared_dir / "job"
+    run(*flags, "--delivery", "replicate")
+    run("predict", *flags[:2], "--model-dir", job)
+    table = np.loadtxt(job / "predictions/predictions.csv", skiprows=1)
+    weight = np.mean([weight_in(job / f"member-{member}") for member in range(2)])
+    assert np.sort(table) == pytest.approx(np.arange(24).repeat(9) * weight, rel=1e-5)
+
+
+@pytest.mark.ranks(2)
 def test_pipeline_and_tune_take_an_input_fn(shared_dir):
     model, digests = write_model(shared_dir, NOISY)[:2], []
     for name in ("local", "all_shared"):
