@@ -23,7 +23,7 @@ from torch.nn import functional
 _DOWN = (32, 32, 64, 128)
 _UP = ((256, 256, 128), (128, 64, 64), (64, 32, 32), (32, 16, 16))
 _PARAMETERS = 1_850_305
-_WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 4, 3, 2.0
+_WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 5, 5, 2.0
 
 
 def _twice(channels: int, first: int, second: int) -> nn.Module:

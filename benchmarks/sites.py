@@ -4,15 +4,14 @@ import statistics
 from pathlib import Path
 from typing import Sequence
 
-from benchmarks.harness import GRADWIRE, spread, train
+from benchmarks.harness import GRADWIRE, UPDATES, spread, train
 
 SEEDS, STEPS = (0, 1, 2), 2500
-_UPDATES = ("--compressor", "topk+sign", "--sync", "updates", "--ratio")
 _EXCHANGES = {
     "dense": (),
-    "0.01": (*_UPDATES, 0.01),
-    "0.01, not corrected": (*_UPDATES, 0.01, "--set", "sync_correction=false"),
-    "0.001": (*_UPDATES, 0.001),
+    "0.01": (*UPDATES, "--ratio", 0.01),
+    "0.01, not corrected": (*UPDATES, "--ratio", 0.01, "--set", "sync_correction=false"),
+    "0.001": UPDATES,
 }
 _SITES = f"{Path(__file__).with_name('site_models.py')}:Sites"
 # Each has its model, its ranks, and the exchanges that it tries.

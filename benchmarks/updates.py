@@ -8,14 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Dict, List, Sequence
 
-from benchmarks import pytorch_peer
+from benchmarks import pytorch_peer, turns
 from benchmarks.harness import GRADWIRE, UNET, UPDATES, print_table, spread, train
 from gradwire.launcher.namespaces import linked_hosts
 
-_TURNS, _WHOLE_TURNS = 3, 2
+_WHOLE_TURNS = 3
 _FAR = ("--link", 10, "--link-delay", 100)
 _TOPK = ("--compressor", "topk")
-_SHORT = {"unet": (*UNET, "--steps", 100), "ncf": ("--model", "ncf", "--steps", 800)}
+_SHORT = {
+    "unet": (*UNET, "--steps", 300, "--checkpoint-every", 300),
+    "ncf": ("--model", "ncf", "--steps", 2500, "--checkpoint-every", 2500),
+}
 _CONTENDERS: Dict[str, Dict[str, Sequence[object]]] = {
     "unet": {
         "updates, 10 Mb/s and 100 ms": (*UPDATES, *_FAR),
@@ -29,26 +32,15 @@ _LONE = "two lone jobs at once"
 _OUTAGE_SECONDS = 10
 
 
-def _take_turn(model: str) -> Dict[str, float]:
-    def alone(core: int) -> float:
-        pinned = ("taskset", "--cpu-list", core, *GRADWIRE, "--np", 1)
-        return float(train(*pinned, *_SHORT[model])["step_seconds"])
-
-    with ThreadPoolExecutor(2) as pool:
-        seconds = {_LONE: max(pool.map(alone, sorted(os.sched_getaffinity(0))[:2]))}
-    for name, flags in _CONTENDERS[model].items():
-        seconds[name] = train(*GRADWIRE, *_SHORT[model], *flags)["step_seconds"]
-    return seconds
-
-
 def _steps() -> None:
     rows = []
-    for model in _SHORT:
-        turns = [_take_turn(model) for _ in range(_TURNS)]
-        for name in turns[0]:
-            milliseconds = spread([1000 * turn[name] for turn in turns], statistics.median, 1)
-            multiple = spread([turn[name] / turn[_LONE] for turn in turns], statistics.median, 2)
-            rows.append([f"{model}, {name}", milliseconds, multiple])
+    for model, short in _SHORT.items():
+        cores = sorted(os.sched_getaffinity(0))[:2]
+        lone = [("taskset", "--cpu-list", core, *GRADWIRE, "--np", 1, *short) for core in cores]
+        jobs = {name: [(*GRADWIRE, *short, *flags)] for name, flags in _CONTENDERS[model].items()}
+        seconds = turns.step_seconds({_LONE: lone, **jobs})
+        for name, step in seconds.items():
+            rows.append([f"{model}, {name}", f"{1000 * step:.1f}", f"{step / seconds[_LONE]:.2f}"])
     print_table("The job's median step", ["", "ms", f"over {_LONE}"], rows)
     with linked_hosts(mbits=10, cores_each=1, delay_ms=100) as hosts:
         peers = pytorch_peer.step_seconds(hosts, "PowerSGD").items()
@@ -61,10 +53,11 @@ def _whole_job() -> None:
     for _ in range(_WHOLE_TURNS):
         for times, link in zip(seconds.values(), ((), _FAR)):
             started = time.perf_counter()
-            train(*GRADWIRE, "--model", "unet", *UPDATES, *link)
+            result = train(*GRADWIRE, "--model", "unet", *UPDATES, *link)
             times.append(time.perf_counter() - started)
     rows = [[name, spread(times, statistics.median, 0)] for name, times in seconds.items()]
     print_table("The default U-Net job with updates, from command to exit", ["", "seconds"], rows)
+    print(f"It sends {result['bytes_per_step']:,.0f} bytes a step.")
 
 
 def _on_eight_hosts(is_disturbed: bool) -> Dict[str, Any]:
