@@ -48,8 +48,21 @@ inline bool SumSelectionsPart(const std::vector<Selection>& ranks, size_t begin,
   return average.finite();
 }
 
+inline bool ListSelections(const std::vector<Selection>& ranks, const Target& target) {
+  Entries& entries = *target.entries;
+  entries.are_given = true;
+  for (const Selection& rank : ranks) {
+    for (size_t i = 0; i < rank.size(); ++i) {
+      entries.indices.push_back(rank.indices[i]);
+      entries.values.push_back(rank.values[i] / target.divisor * target.factor);
+    }
+  }
+  return AreFinite(entries.values.data(), entries.values.size());
+}
+
 inline bool SumSelections(const std::vector<Selection>& ranks, const Workers& workers,
                           const Target& target) {
+  if (target.entries) return ListSelections(ranks, target);
   return workers.All(target.size, [&](size_t begin, size_t end) {
     return SumSelectionsPart(ranks, begin, end, target);
   });

@@ -43,7 +43,16 @@ inline int32_t LargestMagnitude(const float* values, size_t size) {
 }
 
 inline bool AreFinite(const float* values, size_t size) {
-  return LargestMagnitude(values, size) < 0x7f800000;
+  // An exponent of all ones carries into the sign.
+  using Words = uint32_t __attribute__((vector_size(16)));
+  Words carries = {};
+  size_t i = 0;
+#pragma GCC unroll 4
+  for (; i + 4 <= size; i += 4) {
+    carries |= (LoadUnaligned<Words>(values + i) & 0x7f800000u) + 0x00800000u;
+  }
+  const bool has_carry = (carries[0] | carries[1] | carries[2] | carries[3]) >> 31;
+  return !has_carry && LargestMagnitude(values + i, size - i) < 0x7f800000;
 }
 
 class Writer {

@@ -38,6 +38,13 @@ struct Source {
   uint64_t stream = 0;
 };
 
+// Some elements of a tensor. Those that share an index add up, and all others are 0.
+struct Entries {
+  bool are_given = false;
+  std::vector<uint32_t> indices;
+  std::vector<float> values;
+};
+
 // Where a decoded tensor goes: values = (sum over ranks, in rank order) / divisor * factor.
 struct Target {
   float* values;
@@ -46,6 +53,8 @@ struct Target {
   float factor;
   // As in Source. Only of use where all ranks have the same.
   uint64_t stream;
+  // If there are any, a sparse codec may give its result here, and leave `values` untouched.
+  Entries* entries = nullptr;
 };
 
 // A codec never sees an empty tensor.

@@ -12,25 +12,50 @@ namespace {
 // times `scale`. That result is the ranks' mean change, and `share` of the staged part stays in the
 // weights. Any other result is the ranks' mean weight, and becomes the anchor. Unless `finite`, the
 // results pass through and no anchor moves.
-//
-// With `own`, the results belong to an earlier exchange, in which this rank has sent `own`, or to
-// none unless `has_arrived`. Each correction that has a name grows by its gain times what the
-// results add to the weights.
+// Each correction that has a name grows by its gain times what the results add to the weights.
 REGISTER_OP("GradwireMoveAnchors")
     .Input("results: N * float")
     .Input("weights: N * float")
-    .Input("own: M * float")
     .Input("finite: bool")
-    .Input("has_arrived: bool")
     .Input("gains: float")
     .Output("moved: N * float")
     .Output("is_finite: bool")
     .Attr("N: int >= 1")
-    .Attr("M: int >= 0")
     .Attr("anchors: list(string)")
     .Attr("corrections: list(string)")
     .Attr("scale: float")
     .Attr("share: float")
+    .SetIsStateful()
+    .SetShapeFn(LikeInputsThenFlag);
+
+// Ends a bucket's delayed exchange, and touches only the elements that its payloads have.
+//
+// The anchors gain what this rank has just `sent`, over `scale`. If an earlier exchange
+// `has_arrived`, they also gain its result, as GradwireDecode would give it, less this rank's `own`
+// part over `scale`. So do the weights, and by their gains the corrections. Weights that do not
+// keep what is unsent become their anchors. After an overflow they are NaN, and `finite` is false.
+REGISTER_OP("GradwireArrive")
+    .Input("weights: N * float")
+    .Input("params: double")
+    .Input("streams: int64")
+    .Input("payloads: uint8")
+    .Input("factor: float")
+    .Input("own: uint8")
+    .Input("has_arrived: bool")
+    .Input("sent_params: double")
+    .Input("sent_streams: int64")
+    .Input("sent: uint8")
+    .Input("gains: float")
+    .Output("moved: N * float")
+    .Output("finite: bool")
+    .Attr("N: int >= 1")
+    .Attr("codec: string")
+    .Attr("count: int >= 1")
+    .Attr("divisor: float")
+    .Attr("anchors: list(string)")
+    .Attr("corrections: list(string)")
+    .Attr("scale: float")
+    .Attr("keeps_unsent: bool")
     .SetIsStateful()
     .SetShapeFn(LikeInputsThenFlag);
 
@@ -70,9 +95,9 @@ bool IsZeroLine(const float* values) {
 }
 
 struct Move {
-  const float *result, *weights, *own, *unsent;
+  const float *result, *weights, *unsent;
   float *anchor, *correction, *moved;
-  float unscale, share, arrival, gain;
+  float unscale, share, gain;
 
   // For elements that the exchange has not touched, and whose anchor so stays.
   template <typename T>
@@ -84,8 +109,7 @@ struct Move {
   void Apply(size_t i) const {
     const auto at = [i](const float* values) { return LoadUnaligned<T>(values + i); };
     const T with_own = at(weights) - unscale * at(unsent);
-    const T next =
-        own ? with_own + arrival * (at(result) - unscale * at(own)) : at(anchor) + at(result);
+    const T next = at(anchor) + at(result);
     if (correction) StoreUnaligned(correction + i, at(correction) + gain * (next - with_own));
     StoreUnaligned(anchor + i, next);
     Keep<T>(i);
@@ -95,11 +119,9 @@ struct Move {
     size_t line = begin;
     for (; line + kLine <= end; line += kLine) {
       // Most of a sparse change is zeros, and a line that is not written is not sent to memory.
-      const bool is_kept = !own && IsZeroLine(result + line);
-      Move here = *this;
-      if (own && correction && IsZeroLine(result + line)) here.correction = nullptr;
+      const bool is_kept = IsZeroLine(result + line);
 #pragma GCC unroll 4
-      for (size_t i = line; i < line + kLine; i += 4) is_kept ? Keep<Quad>(i) : here.Apply<Quad>(i);
+      for (size_t i = line; i < line + kLine; i += 4) is_kept ? Keep<Quad>(i) : Apply<Quad>(i);
     }
     for (size_t i = line; i < end; ++i) Apply<float>(i);
   }
@@ -129,11 +151,8 @@ class MoveAnchorsOp : public PerWeightOp {
 
   void Run(tf::OpKernelContext* context) override {
     const bool finite = ScalarInput<bool>(context, "finite");
-    const float arrival = ScalarInput<bool>(context, "has_arrived") ? 1 : 0;
     const tf::Tensor& gains = context->input(num_inputs() - 1);
-    if (gains.NumElements() != count_ || (owns_ != 0 && owns_ != count_)) {
-      throw std::invalid_argument("each result needs a gain, and all or none an own part");
-    }
+    if (gains.NumElements() != count_) throw std::invalid_argument("each result needs a gain");
     for (int i = 0; i < count_; ++i) {
       const tf::Tensor& result = context->input(i);
       const size_t size = SizeOf(result);
@@ -148,14 +167,12 @@ class MoveAnchorsOp : public PerWeightOp {
       const bool is_corrected = !corrections_.at(static_cast<size_t>(i)).empty();
       const Move move{DataOf<float>(result),
                       Matching(context, i, count_),
-                      owns_ ? Matching(context, i, 2 * count_) : nullptr,
                       unsent,
                       anchor.Current(size),
                       is_corrected ? locked.Lock(corrections_, i).Current(size) : nullptr,
                       Output(context, i, result.shape(), {i}),
                       1 / scale_,
                       share_,
-                      arrival,
                       DataOf<float>(gains)[i]};
       IntraOpWorkers(context).Split(
           size, [&](size_t, size_t begin, size_t end) { move.Run(begin, end); });
@@ -163,10 +180,111 @@ class MoveAnchorsOp : public PerWeightOp {
     OutputFlag(context, finite);
   }
 
-  const int owns_ = AttributeOf<int>(def(), "M");
   const Names anchors_ = AttributeOf<Names>(def(), "anchors");
   const float scale_ = AttributeOf<float>(def(), "scale");
   const float share_ = AttributeOf<float>(def(), "share");
+};
+
+// The tensors of some payloads. A sparse codec leaves their memory untouched, which is then free.
+class Decoded {
+ public:
+  Decoded(const Bucket& bucket, Reader payloads, size_t count, const Workers& workers,
+          std::vector<Target> targets)
+      : values_(targets.size()), entries_(targets.size()) {
+    for (size_t i = 0; i < targets.size(); ++i) {
+      values_[i].Resize(targets[i].size);
+      targets[i].values = values_[i].data();
+      targets[i].entries = &entries_[i];
+    }
+    finite_ = bucket.Decode(payloads, count, workers, targets);
+  }
+
+  bool finite() const { return finite_; }
+
+  void AddTo(float* sums, size_t tensor, float times) const {
+    const Entries& entries = entries_[tensor];
+    const Buffer<float>& values = values_[tensor];
+    if (entries.are_given) {
+      for (size_t i = 0; i < entries.values.size(); ++i) {
+        sums[entries.indices[i]] += times * entries.values[i];
+      }
+      return;
+    }
+    size_t i = 0;
+    for (; i + 4 <= values.size(); i += 4) {
+      const Quad added = times * LoadUnaligned<Quad>(values.data() + i);
+      StoreUnaligned(sums + i, LoadUnaligned<Quad>(sums + i) + added);
+    }
+    for (; i < values.size(); ++i) sums[i] += times * values[i];
+  }
+
+ private:
+  std::vector<Buffer<float>> values_;
+  std::vector<Entries> entries_;
+  bool finite_;
+};
+
+class ArriveOp : public BucketOp {
+  using BucketOp::BucketOp;
+
+  // Counted from the parameters.
+  enum Input { kEarlier = 0, kPayloads = 2, kOwn = 4, kLatest = 6, kSent = 8, kGains = 9 };
+
+  Decoded Decode(tf::OpKernelContext* context, Input encoding, Input payloads, size_t count,
+                 float divisor, float factor) const {
+    const std::vector<size_t> sizes = Sizes(context);
+    std::vector<Target> targets;
+    for (int i = 0; i < tensors_; ++i) {
+      const size_t size = sizes[static_cast<size_t>(i)];
+      targets.push_back({nullptr, size, divisor, factor, Stream(context, i, encoding)});
+    }
+    const Bucket bucket(make_codec_, codec_, Params(context, encoding), Transport::kGathered,
+                        sizes);
+    const tf::Tensor& bytes = context->input(tensors_ + payloads);
+    return {bucket, {DataOf<uint8_t>(bytes), SizeOf(bytes)}, count, IntraOpWorkers(context),
+            targets};
+  }
+
+  void Run(tf::OpKernelContext* context) override {
+    const tf::Tensor& gains = context->input(tensors_ + kGains);
+    if (gains.NumElements() != tensors_) throw std::invalid_argument("each weight needs a gain");
+    const Decoded sent = Decode(context, kLatest, kSent, 1, scale_, 1);
+    std::vector<Decoded> arrived;
+    if (ScalarInput<bool>(context, "has_arrived")) {
+      const float factor = ScalarInput<float>(context, "factor");
+      arrived.push_back(Decode(context, kEarlier, kOwn, 1, scale_, -1));
+      arrived.push_back(Decode(context, kEarlier, kPayloads, count_, divisor_, factor));
+    }
+    bool finite = sent.finite();
+    for (const Decoded& part : arrived) finite &= part.finite();
+    for (int i = 0; i < tensors_; ++i) {
+      const size_t size = SizeOf(context->input(i)), tensor = static_cast<size_t>(i);
+      const float* const weights = DataOf<float>(context->input(i));
+      float* const moved = Output(context, i, context->input(i).shape(), {i});
+      if (!finite) {
+        std::fill_n(moved, size, std::numeric_limits<float>::quiet_NaN());
+        continue;
+      }
+      LockedSlots locked(context);
+      float* const anchor = locked.Lock(anchors_, i).Current(size);
+      const bool is_corrected = !corrections_.at(tensor).empty();
+      float* const correction = is_corrected ? locked.Lock(corrections_, i).Current(size) : nullptr;
+      if (keeps_unsent_ && moved != weights) std::copy_n(weights, size, moved);
+      sent.AddTo(anchor, tensor, 1);
+      for (const Decoded& part : arrived) {
+        part.AddTo(anchor, tensor, 1);
+        if (keeps_unsent_) part.AddTo(moved, tensor, 1);
+        if (correction) part.AddTo(correction, tensor, DataOf<float>(gains)[i]);
+      }
+      if (!keeps_unsent_) std::copy_n(anchor, size, moved);
+    }
+    OutputFlag(context, finite);
+  }
+
+  const Names anchors_ = AttributeOf<Names>(def(), "anchors");
+  const Names corrections_ = AttributeOf<Names>(def(), "corrections");
+  const float scale_ = AttributeOf<float>(def(), "scale");
+  const bool keeps_unsent_ = AttributeOf<bool>(def(), "keeps_unsent");
 };
 
 // A gauge's slot holds these mean squares, and then the sample of the weights before the step.
@@ -237,6 +355,7 @@ class GaugeOp : public PerWeightOp {
 };
 
 REGISTER_KERNEL_BUILDER(Name("GradwireMoveAnchors").Device(tf::DEVICE_CPU), MoveAnchorsOp);
+REGISTER_KERNEL_BUILDER(Name("GradwireArrive").Device(tf::DEVICE_CPU), ArriveOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireCorrect").Device(tf::DEVICE_CPU), CorrectOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireGauge").Device(tf::DEVICE_CPU), GaugeOp);
 

@@ -68,13 +68,14 @@ class BucketOp : public ExchangeOp {
     return sizes;
   }
 
-  CodecParams Params(tf::OpKernelContext* context) const {
-    const tf::Tensor& params = context->input(tensors_);
+  // An op may take a second set of parameters and streams, `offset` places on.
+  CodecParams Params(tf::OpKernelContext* context, int offset = 0) const {
+    const tf::Tensor& params = context->input(tensors_ + offset);
     return CodecParams(DataOf<double>(params), DataOf<double>(params) + SizeOf(params));
   }
 
-  uint64_t Stream(tf::OpKernelContext* context, int tensor) const {
-    const tf::Tensor& streams = context->input(tensors_ + 1);
+  uint64_t Stream(tf::OpKernelContext* context, int tensor, int offset = 0) const {
+    const tf::Tensor& streams = context->input(tensors_ + offset + 1);
     if (streams.NumElements() == 0) return 0;
     if (streams.NumElements() != tensors_) {
       throw std::invalid_argument("each tensor needs a stream");
@@ -116,6 +117,7 @@ class EncodingOp : public BucketOp {
       const auto carry = [&](const Names& slots, float decay) -> Carried {
         if (slots.empty()) return {};
         Slot& slot = locked.Lock(slots, i);
+        if (!stages_) return {slot.Current(size), nullptr, decay};
         return {slot.Current(size),
                 is_staged ? slot.Staged(size) : slot.Stage(size, context->step_id()), decay};
       };
@@ -130,6 +132,7 @@ class EncodingOp : public BucketOp {
   }
 
  private:
+  const bool stages_ = !tf::HasNodeAttr(def(), "stages") || AttributeOf<bool>(def(), "stages");
   Recycler recycler_;
 };
 

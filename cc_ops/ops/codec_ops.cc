@@ -7,7 +7,7 @@ namespace {
 // Compresses p = beta * residual + gamma * gradient for each gradient, and stages p - C(p) as the
 // next residual. `residuals`, `momenta` and `streams` each have one entry for each gradient, or
 // none (Source in kernels/codec.h). A uint8 payload is for gathering, and a floating-point one for
-// summing (kernels/bucket.h).
+// summing (kernels/bucket.h). Unless it `stages`, the residuals are only read.
 REGISTER_OP("GradwireEncode")
     .Input("gradients: N * float")
     .Input("params: double")
@@ -21,6 +21,7 @@ REGISTER_OP("GradwireEncode")
     .Attr("beta: float = 1.0")
     .Attr("momenta: list(string) = []")
     .Attr("momentum: float = 0.0")
+    .Attr("stages: bool = true")
     .SetIsStateful()
     .SetShapeFn(Vectors);
 

@@ -54,6 +54,13 @@ REGISTER_OP("GradwireStopIf")
     .SetIsStateful()
     .SetShapeFn(tf::shape_inference::NoOutputs);
 
+// One pass over the tensors, where IsFinite and All take two and a buffer.
+REGISTER_OP("GradwireAllFinite")
+    .Input("tensors: N * float")
+    .Output("finite: bool")
+    .Attr("N: int >= 1")
+    .SetShapeFn(tf::shape_inference::ScalarShape);
+
 // Calls gradwire_give_way.
 REGISTER_OP("GradwireGiveWay").SetIsStateful().SetShapeFn(tf::shape_inference::NoOutputs);
 
@@ -69,6 +76,21 @@ class OpaqueOp : public tf::OpKernel {
   bool IsExpensive() override { return false; }
 };
 
+class AllFiniteOp : public CatchingOp {
+  using CatchingOp::CatchingOp;
+
+  void Run(tf::OpKernelContext* context) override {
+    bool finite = true;
+    for (int i = 0; finite && i < num_inputs(); ++i) {
+      const float* const values = DataOf<float>(context->input(i));
+      finite = IntraOpWorkers(context).All(SizeOf(context->input(i)), [=](size_t from, size_t to) {
+        return AreFinite(values + from, to - from);
+      });
+    }
+    OutputFlag(context, finite);
+  }
+};
+
 class StopIfOp : public CatchingOp {
   using CatchingOp::CatchingOp;
   void Run(tf::OpKernelContext* context) override {
@@ -79,6 +101,7 @@ class StopIfOp : public CatchingOp {
   }
 };
 
+REGISTER_KERNEL_BUILDER(Name("GradwireAllFinite").Device(tf::DEVICE_CPU), AllFiniteOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireGiveWay").Device(tf::DEVICE_CPU), GiveWayOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireOpaque").Device(tf::DEVICE_CPU), OpaqueOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireStopIf").Device(tf::DEVICE_CPU), StopIfOp);

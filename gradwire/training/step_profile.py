@@ -26,7 +26,7 @@ _BY_TYPE = {
     "input": re.compile("QueueDequeue|IteratorGetNext"),
     "exchange": re.compile("Horovod(All|Grouped|Broadcast|Reducescatter)|GradwireAll"),
     "encode": re.compile("Gradwire(Encode|LowRankProject|LowRankRefine|ReduceSlices)"),
-    "decode": re.compile("Gradwire(Decode|LowRankExpand|MoveAnchors|Correct|Gauge)"),
+    "decode": re.compile("Gradwire(Decode|LowRankExpand|MoveAnchors|Arrive|Correct|Gauge)"),
 }
 # The name scopes of an exchange, which hold the ops of a compressor that is written in Python.
 _EXCHANGE_SCOPE = re.compile(r"(^|/)gradwire(_\d+|_\w+_[0-9a-f]{12}(_\d+)?)?/")

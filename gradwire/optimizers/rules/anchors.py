@@ -11,7 +11,7 @@ from gradwire.compression.communicators import Communicator, uncompressed
 from gradwire.compression.compressor import Compressor, Context
 from gradwire.compression.engine import state
 from gradwire.compression.engine.codecs import Feedback
-from gradwire.compression.engine.delay import Delayed
+from gradwire.compression.engine.delay import Arrival, Delayed
 from gradwire.compression.engine.plan import fusable
 from gradwire.compression.engine.traffic import ExchangeResult, Traffic, bytes_of, no_traffic
 from gradwire.compression.engine.transaction import (
@@ -88,19 +88,23 @@ class UpdateExchange:
             if delayed
             else self._group.allgather(news, name)
         )
-        options = ExchangeOptions(self._group, step=step, riders=(heard,), transport=delayed)
-        items = [item._replace(tensor=new) for item, new in zip(self._items, wide)]
-        exchanged = (self._grace or uncompressed()).reduce_items(items, options)
-
         rows = tf.reshape(heard, [ranks, -1])
         pairs = tf.reshape(rows[:, 4:], [ranks, tf.size(ratios), 2])
         gains = self.drift.gains(
             tf.reduce_mean(tf.cast(tf.bitcast(pairs, tf.bfloat16), tf.float32), 0)
         )
+        if delayed:
+            places = {item.key: place for place, item in enumerate(self._items)}
+            scale, share = self._anchors.shares
+            delayed.arrival = Arrival(places, gains, self.drift.slots, scale, share > 0)
+        options = ExchangeOptions(self._group, step=step, riders=(heard,), transport=delayed)
+        items = [item._replace(tensor=new) for item, new in zip(self._items, wide)]
+        exchanged = (self._grace or uncompressed()).reduce_items(items, options)
         sent, dense, received = exchanged.traffic
         extra = bytes_of(ratios) // 2
         traffic = Traffic(sent + extra, dense, received + (ranks - 1) * extra)
-        moved = self._adopt(exchanged._replace(traffic=traffic), wide, gains, delayed)
+        exchanged = exchanged._replace(traffic=traffic)
+        moved = self._write(exchanged) if delayed else self._adopt(exchanged, wide, gains)
         with tf.control_dependencies([moved.finite]):
             ends = [self._note_losses(tf.bitcast(rows[:, :4], tf.float32))]
             return rule.done(ends + ([delayed.advance()] if delayed else []), moved)
@@ -119,28 +123,23 @@ class UpdateExchange:
         return state.assign(self._others_loss, tf.reduce_sum(known, 1))
 
     def _adopt(
-        self,
-        exchanged: ExchangeResult,
-        sent: Sequence[tf.Tensor],
-        gains: tf.Tensor,
-        delayed: Optional[Delayed] = None,
+        self, exchanged: ExchangeResult, sent: Sequence[tf.Tensor], gains: tf.Tensor
     ) -> ExchangeResult:
-        """After an Inf or NaN in any rank's weights, all ranks' are NaN."""
         weights, finite, _ = exchanged
-        own: Sequence[tf.Tensor] = []
-        if delayed:
-            sent, own = zip(*(delayed.own[item.key] for item in self._items))
         if self._grace is not None:
-            flags = finite, delayed.has_arrived if delayed else True
             slots, shares = (self._slots(), self.drift.slots), self._anchors.shares
             with tf.device(HOST):
                 move = cc_ops.load().gradwire_move_anchors
-                weights, _ = move(weights, sent, own, *flags, gains, *slots, *shares)
+                weights, _ = move(weights, sent, finite, gains, *slots, *shares)
+        return self._write(exchanged._replace(results=weights))
+
+    def _write(self, moved: ExchangeResult) -> ExchangeResult:
+        """After an Inf or NaN in any rank's weights, all ranks' are NaN."""
         written = [
             variable.assign(tf.cast(value, variable.dtype.base_dtype), read_value=False)
-            for variable, value in zip(self._update.variables, weights)
+            for variable, value in zip(self._update.variables, moved.results)
         ]
-        return rule.done(written, exchanged)
+        return rule.done(written, moved)
 
     def _slots(self) -> List[str]:
         items: Sequence[Item] = self._items if self._grace else ()
