@@ -31,7 +31,7 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.python import pywrap_tensorflow
-from tensorflow.python.client.session import BaseSession, SessionInterface
+from tensorflow.python.client.session import BaseSession
 from tensorflow.python.eager import imperative_grad, lift_to_graph, tape
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.keras import backend, optimizers
@@ -52,6 +52,8 @@ from tensorflow_estimator.python.estimator import keras as keras_estimator
 GradsAndVars = List[Tuple[Union[None, tf.Tensor, tf.IndexedSlices], tf.Variable]]
 Loss = Union[tf.Tensor, Callable[[], tf.Tensor]]
 Optimizer = Union[tf.train.Optimizer, tf.keras.optimizers.Optimizer]
+BeforeRun = Callable[[tf.Session, List[tf.Operation]], Optional[Dict[tf.Tensor, np.ndarray]]]
+"""Takes the ops of a run, and may return values that some tensors are to have in it."""
 
 # Names that TensorFlow 1.15 does not export.
 
@@ -496,13 +498,17 @@ def patched_collectives(
 
 
 @contextlib.contextmanager
-def _watched_runs(before_run: Callable[[tf.Session, List[tf.Operation]], None]) -> Iterator[None]:
+def _watched_runs(before_run: BeforeRun) -> Iterator[None]:
     """Keras's function counts as one run, when it is made."""
 
     def run(original: Callable[..., Any], session: tf.Session, *args: Any) -> Any:
-        _, targets, fetches, *_ = args
-        before_run(session, [*targets, *(tensor.op for tensor in fetches)])
-        return original(session, *args)
+        handle, targets, fetches, feeds, *others = args
+        given = before_run(session, [*targets, *(tensor.op for tensor in fetches)])
+        if not given:
+            return original(session, *args)
+        feeds = {**{each: given[each] for each in given.keys() - set(fetches)}, **feeds}
+        values = original(session, handle, targets, fetches, feeds, *others)
+        return [given.get(tensor, value) for tensor, value in zip(fetches, values)]
 
     def make_callable(original: Callable[..., Any], session: tf.Session, options: Any) -> Any:
         names = [name.partition(":")[0] for name in [*options.target, *options.fetch]]
@@ -590,10 +596,7 @@ def patch_summary_writers(redirect: Callable[[str], str]) -> None:
 
 
 @functools.lru_cache(maxsize=None)
-def patch_sessions(
-    before_run: Callable[[tf.Session, List[tf.Operation]], None],
-    before_close: Callable[[tf.Session], None],
-) -> None:
+def patch_sessions(before_run: BeforeRun, before_close: Callable[[tf.Session], None]) -> None:
     """Nothing lists a graph's sessions, or their runs."""
 
     def close(original: Callable[..., Any], session: tf.Session) -> None:
@@ -609,31 +612,9 @@ def patch_sessions(
     atexit.register(stack.close)  # Left to the collector, they would end in a traceback.
 
 
-class _FedSession(SessionInterface):
-    """Adds some feeds to every run."""
-
-    def __init__(self, session: tf.Session, feeds: Dict[tf.Tensor, Any]) -> None:
-        self._session, self._feeds = session, feeds
-
-    @property
-    def graph(self) -> tf.Graph:
-        return self._session.graph
-
-    def run(self, fetches: Any, feed_dict: Any = None, *others: Any, **options: Any) -> Any:
-        return self._session.run(fetches, {**self._feeds, **(feed_dict or {})}, *others, **options)
-
-
-@functools.lru_cache(maxsize=None)
-def patch_saver(feeds_for: Callable[[tf.train.Saver, Any], Dict[tf.Tensor, Any]]) -> None:
-    """Every `Saver.save` runs with `feeds_for(it, its session)`. Hooks and exports end in that."""
-    original = tf.train.Saver.save
-
-    @functools.wraps(original)
-    def save(saver: tf.train.Saver, sess: Any, *args: Any, **kwargs: Any) -> Any:
-        feeds = feeds_for(saver, sess) if isinstance(sess, SessionInterface) else {}
-        return original(saver, _FedSession(sess, feeds) if feeds else sess, *args, **kwargs)
-
-    tf.train.Saver.save = save
+def is_saving_keras_model() -> bool:
+    """Whether this thread is writing HDF5, for which Keras fetches the weights layer by layer."""
+    return next(callers("save_weights_to_hdf5_group", "layers"), None) is not None
 
 
 @functools.lru_cache(maxsize=None)

@@ -147,6 +147,12 @@ class Store:
             raise DamagedCheckpoint(f"{path} lists other hosts than parts")
         return Manifest(step, digests, bool(fields.get("renamed")), hosts, has_mean)
 
+    def has_mean(self, step: int) -> bool:
+        """True also where no manifest says."""
+        with contextlib.suppress(DamagedCheckpoint):
+            return self.read_manifest(step).has_mean
+        return True
+
     def require_known_version(self) -> None:
         """Of the newest checkpoint."""
         steps = self.steps()
@@ -196,8 +202,13 @@ class Store:
         return str(prefix) if name and is_there else None
 
     def _list_for_tensorflow(self, steps: List[int]) -> None:
+        """Only those that hold the model, since TensorFlow's readers would take any for it."""
         # Bare names, so that the directory can be moved.
-        names = [Path(self.prefix(step)).name for step in sorted(steps)]
+        names = [Path(self.prefix(step)).name for step in sorted(steps) if self.has_mean(step)]
+        if not names:
+            with contextlib.suppress(FileNotFoundError):
+                (self.directory / "checkpoint").unlink()
+            return
         lines = [f'model_checkpoint_path: "{names[-1]}"']
         lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
         write_text(self.directory / "checkpoint", "\n".join(lines) + "\n")

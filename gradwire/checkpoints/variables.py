@@ -32,6 +32,7 @@ from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
 from gradwire.graphs import holding
+from gradwire.optimizers.rules.mean_saving import CHECKPOINT_SCOPE
 
 Names = Mapping[str, str]
 """For the names of some variables' ops, other names that they have in a checkpoint."""
@@ -64,7 +65,7 @@ class Saveables:
             else:
                 by_name[saved_name(each, names)] = each
         by_name.update(compat.by_saved_name(others))
-        with tf.name_scope("gradwire_checkpoint"):
+        with tf.name_scope(CHECKPOINT_SCOPE):
             objects, self._prefix = compat.saveable_objects_of(by_name), tf.placeholder(tf.string)
             self._save = compat.save_op(self._prefix, objects) if objects and saves else None
             self._load = compat.restore_op(self._prefix, objects) if objects and restores else None

@@ -21,7 +21,7 @@ from gradwire.compression.planning.choosing import (
     Recommendation,
     measure_and_choose,
 )
-from gradwire.compression.planning.costs import describe_rate, is_delayed
+from gradwire.compression.planning.costs import describe_link, is_delayed
 from gradwire.compression.planning.probes import known_link
 from gradwire.errors import DataError, UsageError
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
@@ -50,7 +50,7 @@ FORMAT_VERSION = 1
 
 _AUTO_SECONDS, _DELAY_SECONDS = 0.5, 0.05
 _NO_DELAY_SECONDS = 0.001
-_MOST_CHOSEN_DELAY = 64  # The longest whose effect on the scores has been measured.
+_MOST_CHOSEN_DELAY = 64  # The staler a message, the further the ranks' models drift apart.
 
 
 def tune(request: TuneRequest, console: Console) -> None:
@@ -137,8 +137,7 @@ def with_delay_chosen(spec: JobSpec, data: Data, split: Split, console: Console)
             )
             delay = min(delay + math.ceil(link.round_trip / step), max(delay, _MOST_CHOSEN_DELAY))
         console.say(
-            f"The link has {describe_rate(link.bytes_per_second)} and a round trip of "
-            f"{1000 * link.round_trip:.3g} ms, so a message is used {delay} step(s) later "
+            f"The link has {describe_link(link)}, so a message is used {delay} step(s) later "
             f"(sync_delay={delay})."
         )
     return dataclasses.replace(spec, sync_params={**spec.sync_params, "sync_delay": delay})

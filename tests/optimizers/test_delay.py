@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
+import gradwire.keras
 import gradwire.tensorflow as hvd
 from gradwire import kungfu
 from gradwire.checkpoints import remote
@@ -128,6 +129,7 @@ def test_on_a_slow_link_each_host_keeps_its_part(shared_dir):
         assert not list(first.glob("*rank-1*"))
         with pytest.raises(DataError, match=r"only rank 0's own weights.* up to step 4"):
             read_weights(first, ["w0"])
+        assert tf.train.latest_checkpoint(str(first)) is None
         job(own, 4)
         assert_close(saved_in(first), mean_after(4, 3))
         np.testing.assert_equal(job(own, 11), calm)
@@ -187,6 +189,33 @@ def test_a_saver_keeps_what_the_script_has_set_and_tells_sessions_apart(shared_d
         for prefix in (first, saver.save(longer, str(shared_dir / "restored"))):
             assert_close(tf.train.load_variable(prefix, "w0"), mean_after(3, 2))
             assert tf.train.load_variable(prefix, "best") == 0.75
+    from_all_ranks(None)
+
+
+@pytest.mark.ranks(2)
+def test_keras_and_object_checkpoints_on_rank_0_hold_the_mean_model(shared_dir):
+    def network():
+        return tf.keras.Sequential([tf.keras.layers.Dense(4, input_shape=[20])])
+
+    model, random = network(), np.random.RandomState(hvd.rank())
+    optimizer = gradwire.keras.DistributedOptimizer(
+        tf.keras.optimizers.Adam(0.05), grace=grace("topk+sign"), exchange="updates"
+    )
+    model.compile(optimizer, "mse")
+    model.fit(random.randn(64, 20), random.randn(64, 4), batch_size=8, verbose=0)
+    own = model.get_weights()[0].copy()
+    mean = np.mean(from_all_ranks(own), 0)
+    assert np.abs(mean - own).max() > 0.01
+    if hvd.rank() == 0:
+        model.save(str(shared_dir / "whole.h5"))
+        for name in ("weights.h5", "objects"):
+            model.save_weights(str(shared_dir / name))
+        np.testing.assert_equal(model.get_weights()[0], own)
+        for name in ("whole.h5", "weights.h5", "objects"):
+            with tf.Graph().as_default(), tf.Session().as_default():
+                loaded = network()
+                loaded.load_weights(str(shared_dir / name))
+                np.testing.assert_allclose(loaded.get_weights()[0], mean, atol=1e-6)
     from_all_ranks(None)
 
 

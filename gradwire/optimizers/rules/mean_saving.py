@@ -1,4 +1,4 @@
-"""Has a script's own `Saver` write the ranks' mean model, although one rank alone calls it.
+"""Has a script save the ranks' mean model, although one rank alone does the saving.
 
 That rank asks the others for their weights. They answer from a thread while they train, and from a
 copy once their session is closed, until all ranks have exited. The mean takes the place only of
@@ -11,7 +11,8 @@ import pickle
 import threading
 import time
 import weakref
-from typing import Callable, Counter, Dict, FrozenSet, List, Optional, Sequence, Set, Tuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import Callable, Counter, Dict, FrozenSet, List, NamedTuple, Optional, Sequence, Set
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -32,6 +33,9 @@ Weights = Dict[str, np.ndarray]
 _PATIENCE_SECONDS, _LOOK_SECONDS = 10.0, 0.02
 
 _SAVES = ("Save", "SaveSlices", "SaveV2")
+_READS = ("ReadVariableOp", "Identity", "VariableV2")
+CHECKPOINT_SCOPE = "gradwire_checkpoint"
+"""The saves in this name scope are left alone."""
 _QUESTION = "mean_model"
 # Attributes, since a weak table would be cleared before a collected session is closed.
 _OF_A_GRAPH, _OF_A_SESSION = "_gradwire_trained_graph", "_gradwire_training"
@@ -50,14 +54,13 @@ def save_the_mean(key: str, step: tf.Operation, count: tf.Tensor) -> None:
         setattr(count.graph, _OF_A_GRAPH, _TrainedGraph(key, step, count))
         box.serve(_QUESTION, lambda *both: threading.Thread(target=_answer, args=both).start())
         compat.patch_sessions(_before_run, _before_close)
-        compat.patch_saver(_mean_for)
 
 
 def fetch_before_shutdown() -> None:
     """For a script that shuts Horovod down, and then saves on its first rank."""
     for training in list(_trainings.values()):
         if training.kept is None and training.graph.is_first:
-            training.last_mean = training.mean()
+            training.mean()
 
 
 def distance_between(models: Sequence[np.ndarray]) -> float:
@@ -67,6 +70,14 @@ def distance_between(models: Sequence[np.ndarray]) -> float:
     return float(np.sqrt(squares / max(np.sum(np.square(mean)), np.finfo(float).tiny)))
 
 
+class _Effect(NamedTuple):
+    """Of one kind of run."""
+
+    is_step: bool
+    written: Set[str]
+    saved: List[tf.Tensor]
+
+
 class _TrainedGraph:
     def __init__(self, key: str, step: tf.Operation, count: tf.Tensor) -> None:
         self.members, self.is_first = Group().members, Group().rank == 0
@@ -74,15 +85,16 @@ class _TrainedGraph:
         self.count, self.state, self._step = count, rank_state(), step
         self.trained: Set[str] = set()
         """The variables that a run with the step writes."""
-        self._runs: Dict[FrozenSet[tf.Operation], Tuple[bool, Set[str]]] = {}
+        self._runs: Dict[FrozenSet[tf.Operation], _Effect] = {}
 
-    def effect_of(self, fetched: List[tf.Operation]) -> Tuple[bool, Set[str]]:
-        """Whether the run takes a step, and the variables that it writes."""
+    def effect_of(self, fetched: List[tf.Operation]) -> _Effect:
         run = frozenset(fetched)
         if run not in self._runs:
             ops = upstream(run)
             written = {each.name for op in ops if is_write(op) for each in written_by(op)}
-            self._runs[run] = self._step in ops, written
+            saves = [op for op in ops if op.type in _SAVES and CHECKPOINT_SCOPE not in op.name]
+            saved = [tensor for op in saves for tensor in op.inputs]
+            self._runs[run] = _Effect(self._step in ops, written, saved)
             self.trained |= written if self._step in ops else set()
         return self._runs[run]
 
@@ -96,8 +108,8 @@ class _Training:
         self.name = f"{graph.name} {_started[graph.name]}"
         self.kept: Optional[Weights] = None
         """Once the session is closed."""
-        self.last_mean: Weights = {}
-        self._has_spoken = False
+        self._mean: Weights = {}
+        self._steps_of_mean: Optional[int] = None
         _trainings[self.name] = self
 
     def weights(self, session: tf.Session) -> Weights:
@@ -126,19 +138,28 @@ class _Training:
         """Empty if it cannot be had."""
         box, session = mailbox.current(), self.session()
         if box is None or session is None:
-            return self.last_mean
-        question = pickle.dumps((self.name, int(session.run(self.graph.count))))
-        own, asked = self.weights(session), box.ask(_QUESTION, self.graph.members, question)
+            return self._mean
+        steps = int(session.run(self.graph.count))
+        if steps == self._steps_of_mean:
+            return self._mean
+        asked = box.ask(_QUESTION, self.graph.members, pickle.dumps((self.name, steps)))
+        # On another thread, since a fetch on one that is saving would be given the mean.
+        with ThreadPoolExecutor(1) as pool:
+            own = pool.submit(self.weights, session).result()
         models = [own, *(pickle.loads(part.content) for _, part in sorted(asked.result().items()))]
         names = sorted(set(own).intersection(*models))
-        if names and not self._has_spoken:
-            self._has_spoken = True
+        if names and self._steps_of_mean is None:
             flat = [np.concatenate([np.ravel(each[name]) for name in names]) for each in models]
             tell(
-                f"gradwire: a Saver writes the mean of {len(models)} ranks' models, which are "
+                f"gradwire: the script saves the mean of {len(models)} ranks' models, which are "
                 f"{distance_between(flat):.2%} apart."
             )
-        return {name: np.mean([each[name] for each in models], 0, np.float64) for name in names}
+        self._steps_of_mean = steps
+        self._mean = {
+            name: np.mean([each[name] for each in models], 0, np.float64).astype(own[name].dtype)
+            for name in names
+        }
+        return self._mean
 
 
 def _answer(question: Bytes, reply: Callable[[Bytes], None]) -> None:
@@ -152,13 +173,22 @@ def _answer(question: Bytes, reply: Callable[[Bytes], None]) -> None:
         end_rank(error)
 
 
-def _before_run(session: tf.Session, fetched: List[tf.Operation]) -> None:
+def _before_run(session: tf.Session, fetched: List[tf.Operation]) -> Dict[tf.Tensor, np.ndarray]:
     graph: Optional[_TrainedGraph] = getattr(session.graph, _OF_A_GRAPH, None)
-    is_step, written = graph.effect_of(fetched) if graph else (False, set())
-    if graph and is_step and not hasattr(session, _OF_A_SESSION):
-        setattr(session, _OF_A_SESSION, _Training(graph, session))
-    if graph and not is_step and not written.isdisjoint(graph.trained):
+    if graph is None:
+        return {}
+    is_step, written, saved = graph.effect_of(fetched)
+    training: Optional[_Training] = getattr(session, _OF_A_SESSION, None)
+    if is_step:
+        setattr(session, _OF_A_SESSION, training or _Training(graph, session))
+    elif not written.isdisjoint(graph.trained):
         edits_in(session).update(dict.fromkeys(written, int(session.run(graph.count))))
+    elif training:
+        weights = [op.outputs[0] for op in fetched if op.type in _READS]
+        if weights and compat.is_saving_keras_model():
+            saved = weights
+        return _means_for(saved, training, session)
+    return {}
 
 
 def _before_close(session: tf.Session) -> None:
@@ -169,20 +199,18 @@ def _before_close(session: tf.Session) -> None:
             training.kept = training.weights(session)
 
 
-def _mean_for(saver: tf.train.Saver, session: tf.Session) -> Dict[tf.Tensor, np.ndarray]:
+def _means_for(
+    saved: List[tf.Tensor], training: _Training, session: tf.Session
+) -> Dict[tf.Tensor, np.ndarray]:
     """Feeds, and no assignment: a Supervisor saves on one thread while another trains."""
-    training: Optional[_Training] = getattr(session, _OF_A_SESSION, None)
-    if training is None or saver.saver_def is None:
-        return {}
-    end = session.graph.as_graph_element(saver.saver_def.save_tensor_name)
-    saved = [tensor for op in upstream([end.op]) if op.type in _SAVES for tensor in op.inputs]
-    steps, edits = int(session.run(training.graph.count)), edits_in(session)
     names = {tensor: root_of(tensor).name for tensor in saved}
-    wanted = {name for name in names.values() if edits.get(name) != steps} & training.graph.trained
+    wanted = training.graph.trained.intersection(names.values())
+    steps = int(session.run(training.graph.count)) if wanted else 0
+    wanted = {name for name in wanted if edits_in(session).get(name) != steps}
     mean = training.mean() if wanted else {}
     if wanted and not mean:
         warn(
-            "The Saver writes this rank's own weights, and not the ranks' mean, since the others' "
+            "The script saves this rank's own weights, and not the ranks' mean, since the others' "
             "are gone. Save before hvd.shutdown(), and before they close a later model's session."
         )
     return {tensor: mean[name] for tensor, name in names.items() if name in wanted and name in mean}
