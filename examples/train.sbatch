@@ -5,12 +5,14 @@
 #
 # Submit it in the checkout, after `python run.py setup`. With gradwire installed, put `gradwire`
 # for `python3 run.py`. sbatch's own flags, such as -N4 or --gpus-per-node=4, go before the script.
+# --no-kill keeps the allocation when it loses a node, which gradwire's --min-hosts can then survive.
 #
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@120
 #SBATCH --requeue
+#SBATCH --no-kill
 #SBATCH --open-mode=append
 
 # No srun and no mpirun: gradwire starts a rank for each task. In the background, since bash runs

@@ -209,6 +209,11 @@ def callers(method_suffix: str = "", argument: str = "self") -> Iterator[Any]:
         frame = frame.f_back
 
 
+def objects_to_save(saveables: Sequence[object]) -> List[Any]:
+    """As a `Saver` reads a list of them, in which some may be factories."""
+    return list(saveable_objects_of(by_saved_name(saveables)))
+
+
 def calling_scaffold() -> Optional[tf.train.Scaffold]:
     """That of the session that is calling a hook's `begin`."""
     return getattr(next(callers("__init__", "session_creator"), None), "_scaffold", None)

@@ -17,6 +17,8 @@ IN_FLIGHT = "in flight"
 """Ends the names of the state that only the same ranks, with the same delay, can go on from."""
 STEPS = "steps"
 """Ends that of a count of steps, which all ranks must have alike to go on from their own state."""
+CORRECTION = "correction"
+"""Ends that of state whose sum over the ranks is 0."""
 
 
 class Names:

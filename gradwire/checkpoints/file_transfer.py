@@ -4,11 +4,12 @@ import contextlib
 import functools
 import os
 from pathlib import Path
-from typing import Iterator, List, Sequence, Tuple
+from typing import Callable, Iterator, List, Sequence, Tuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire.collectives import mailbox
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value, on_vectors
 from gradwire.files import atomic_write
@@ -49,18 +50,14 @@ def send(group: Group, outgoing: Sequence[Tuple[int, Path]], into: Path) -> None
                 offers.append((to, path, path.stat().st_size))
         except OSError as error:
             failures.append(error)
-    everyones = allgather_value(group, offers)
+    everyones = allgather_value(group, offers, _NAME)
     if not failures and not any(everyones):
         return
-    alltoall = on_vectors(
-        functools.partial(group.by_messages().alltoall, name=_NAME), tf.uint8, tf.int32
-    )
+    carry = _carrier(group)
 
     def arriving(sent: Iterator[bytes], receiver: int, size: int) -> Iterator[bytes]:
         for _ in range(0, size, _CHUNK_BYTES):
-            chunk = np.frombuffer(next(sent, b""), np.uint8)
-            shares = chunk.size * (np.arange(group.size) == receiver)
-            yield alltoall(chunk, shares).tobytes()
+            yield carry(next(sent, b""), receiver)
 
     for sender, files in enumerate(everyones):
         for receiver, path, size in files:
@@ -76,6 +73,21 @@ def send(group: Group, outgoing: Sequence[Tuple[int, Path]], into: Path) -> None
                 pass
     if failures:
         raise failures[0]
+
+
+def _carrier(group: Group) -> Callable[[bytes, int], bytes]:
+    """A function that takes this rank's chunk and its receiver, and returns what arrives here."""
+    box, members, ranks = mailbox.current(), group.members, np.arange(group.size)
+    if box is None:
+        build = functools.partial(group.alltoall, name=f"{_NAME}_chunks")
+        alltoall = on_vectors(build, tf.uint8, tf.int32)
+        return lambda chunk, to: bytes(
+            alltoall(np.frombuffer(chunk, np.uint8), len(chunk) * (ranks == to))
+        )
+    name, exchange = mailbox.name_among(members, f"{_NAME}_chunks"), box.exchange
+    return lambda chunk, to: b"".join(
+        exchange(name, {**dict.fromkeys(members, b""), members[to]: chunk})
+    )
 
 
 def _read(path: Path, failures: List[OSError]) -> Iterator[bytes]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import os
 from pathlib import Path
 from typing import Optional, Sequence, Union
@@ -17,7 +18,7 @@ from gradwire.checkpoints.session_guards import (
     refuse_second_session,
     warn_of_misread_model_dir,
 )
-from gradwire.checkpoints.stopper import stopper_for
+from gradwire.checkpoints.stopper import Intervals, stopper_for
 from gradwire.checkpoints.store import member_directory
 from gradwire.checkpoints.variables import saver_of
 from gradwire.collectives import roles
@@ -47,6 +48,8 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         keep: how many checkpoints to keep.
         listeners: `CheckpointSaverListener`s. They run on rank 0, and one that asks to stop stops
             all ranks.
+        save_secs: how long training goes on before a further checkpoint is written beside it. By
+            default that costs under 2% of the time, and it is ten minutes at most. 0 writes none.
     """
 
     # Estimator adds a saver of its own unless it finds a CheckpointSaverHook. None of the base
@@ -58,6 +61,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         last_step: Optional[int] = None,
         keep: int = 3,
         listeners: Optional[Sequence[tf.train.CheckpointSaverListener]] = None,
+        save_secs: Optional[float] = None,
     ) -> None:
         if not checkpoint_dir:
             raise UsageError(
@@ -66,7 +70,9 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
         self._directory = Path(checkpoint_dir)
         super().__init__()
         keep_events_apart(self._directory)
-        self._save_steps = arguments.count("save_steps", save_steps)
+        if save_secs is not None and not (isinstance(save_secs, numbers.Real) and save_secs >= 0):
+            raise UsageError(f"save_secs must be None, or 0 or more seconds; got {save_secs!r}.")
+        self._intervals = Intervals(arguments.count("save_steps", save_steps), save_secs)
         self._keep = arguments.count("keep", keep)
         self._last_step = last_step
         self._listeners = list(listeners or [])
@@ -92,7 +98,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
             saver=saver_of(compat.calling_scaffold()),
             listeners=self._listeners,
         )
-        self._stopper = stopper_for(self._checkpointer, self._save_steps, self._vote)
+        self._stopper = stopper_for(self._checkpointer, self._intervals, self._vote)
         self._has_session = False
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:

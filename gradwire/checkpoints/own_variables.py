@@ -1,14 +1,14 @@
 """The global variables whose values differ between ranks, so that each rank saves its own."""
 
 import zlib
-from typing import Callable, ContextManager, Dict, Iterable, List, Optional
+from typing import Callable, Dict, Iterable, List, Optional
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
-from gradwire.graphs import holding, load_all
+from gradwire.graphs import load_all
 from gradwire.rank_state import RankState
 
 # Before a variable's name in a rank's part of a checkpoint.
@@ -45,15 +45,15 @@ class OwnVariables:
         weights = {PREFIX + each.op.name for each in tf.trainable_variables()}
         self._alike = sorted(weights.difference(self._by_design))
 
-    def find_differing(self, session: tf.Session) -> Dict[str, List[int]]:
+    def find_differing(self, variables: Values) -> Dict[str, List[int]]:
         """Those that do not differ by design, each with the ranks whose value is not rank 0's.
 
-        All ranks call it.
+        All ranks call it, with their values by the names of the variables' ops.
         """
         keys = sorted(set(self._variables).difference(self._by_design))
         if self._group.size == 1 or not keys:
             return {}
-        values = session.run([self._variables[key] for key in keys])
+        values = [variables[self._variables[key].op.name] for key in keys]
         mine = [zlib.crc32(np.ascontiguousarray(value).data) for value in values]
         sums = np.array(allgather_value(self._group, mine))
         differs = (sums != sums[0]).T
@@ -70,9 +70,9 @@ class OwnVariables:
             f"{len(self._alike)} weights, such as {self._variables[weights[0]].op.name}"
         )
 
-    def get(self, session: tf.Session, differing: Iterable[str]) -> Values:
-        wanted = {key: self._variables[key] for key in [*self._by_design, *differing]}
-        return {key: np.asarray(value) for key, value in session.run(wanted).items()}
+    def get(self, variables: Values, differing: Iterable[str]) -> Values:
+        keys = [*self._by_design, *differing]
+        return {key: variables[self._variables[key].op.name] for key in keys}
 
     def set(self, session: tf.Session, values: Values) -> None:
         load_all(
@@ -84,9 +84,6 @@ class OwnVariables:
         """Those of the variables whose mean over the ranks is the model's."""
         keys = sorted({*self._by_design, *differing}.intersection(self.averaged))
         return [key for key in keys if with_slots or self._is_of_the_model(self._variables[key])]
-
-    def holding(self, session: tf.Session, values: Values) -> ContextManager[None]:
-        return holding(session, [self._variables[key] for key in values], list(values.values()))
 
 
 def mean_of_parts(parts: Iterable[Values], is_wanted: Callable[[str], bool]) -> Values:

@@ -30,9 +30,12 @@ from gradwire.files import (
     write_text,
 )
 
-# 2 lets a part hold variables, and 3 adds `renamed`, `hosts` and `has_mean`. Both earlier ones are
-# read as they are.
+# 2 lets a part hold variables, and 3 adds the fields after `parts`. Both earlier ones are read as
+# they are.
 FORMAT_VERSION = 3
+_FIELDS = ("step", "parts", "renamed", "hosts", "has_mean", "gathered", "timed", "job", "time")
+
+_KEPT_BY_THE_CLOCK = 2
 
 DAMAGED_FOLDER = "damaged"
 
@@ -50,9 +53,17 @@ class Manifest(NamedTuple):
     is_renamed: bool = False
     """Whether the model's own saver has given variables other names than theirs."""
     hosts: Sequence[Optional[str]] = ()
-    """If any part has stayed on its own host: that host for each rank, or else None."""
+    """That of each rank."""
     has_mean: bool = True
-    """False if the variables are rank 0's own where they should be the ranks' mean."""
+    """False if the variables are one rank's own where they should be the ranks' mean."""
+    is_gathered: bool = True
+    """Whether all parts lie beside the manifest. Otherwise each has stayed on its host."""
+    is_timed: bool = False
+    """Whether it was due by the clock."""
+    job: Optional[str] = None
+    """A random name that all checkpoints of one job share."""
+    time: float = 0
+    """When it was written, in seconds since 1970."""
 
 
 def step_of(prefix: str) -> int:
@@ -116,22 +127,18 @@ class Store:
             handle.write(archive.getbuffer())
         return hashlib.sha256(archive.getbuffer()).hexdigest()
 
-    def part_digest(self, step: int, rank: int) -> str:
-        return file_sha256(self._part_path(step, rank))
+    def has_part(self, manifest: Manifest, rank: int) -> bool:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return file_sha256(self._part_path(manifest.step, rank)) == manifest.part_digests[rank]
+        return False
 
-    def read_part(
-        self, manifest: Manifest, rank: int, original: Optional["Store"] = None
-    ) -> Dict[str, np.ndarray]:
-        """If this store holds a copy, errors name the file in the `original`."""
+    def read_part(self, manifest: Manifest, rank: int) -> Dict[str, np.ndarray]:
         path = self._part_path(manifest.step, rank)
-        name = (original or self)._part_path(manifest.step, rank)
-        try:
-            if self.part_digest(manifest.step, rank) != manifest.part_digests[rank]:
-                raise DamagedCheckpoint(f"{name} is not the file that was written")
-            with np.load(str(path), allow_pickle=False) as part:
-                return {str(name): part[f"arr_{i}"] for i, name in enumerate(part["names"])}
-        except FileNotFoundError:
-            raise DamagedCheckpoint(f"{name} is missing") from None
+        if not self.has_part(manifest, rank):
+            fault = "is not the file that was written" if path.exists() else "is missing"
+            raise DamagedCheckpoint(f"{path} {fault}")
+        with np.load(str(path), allow_pickle=False) as part:
+            return {str(name): part[f"arr_{i}"] for i, name in enumerate(part["names"])}
 
     def read_manifest(self, step: int) -> Manifest:
         path = self._manifest_path(step)
@@ -142,16 +149,23 @@ class Store:
         digests = fields.get("parts")
         if not isinstance(digests, list) or not digests:
             raise DamagedCheckpoint(f"{path} lists no parts")
-        hosts, has_mean = fields.get("hosts") or (), fields.get("has_mean") is not False
-        if hosts and not (isinstance(hosts, list) and len(hosts) == len(digests)):
+        hosts = fields.get("hosts") or ()
+        is_gathered = bool(fields.get("gathered", not hosts))
+        if not is_gathered and not (isinstance(hosts, list) and len(hosts) == len(digests)):
             raise DamagedCheckpoint(f"{path} lists other hosts than parts")
-        return Manifest(step, digests, bool(fields.get("renamed")), hosts, has_mean)
+        stored = {own: fields[key] for own, key in zip(Manifest._fields, _FIELDS) if key in fields}
+        return Manifest(**{**stored, "step": step, "hosts": hosts, "is_gathered": is_gathered})
 
-    def has_mean(self, step: int) -> bool:
-        """True also where no manifest says."""
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_stored(
+            self._manifest_path(manifest.step), FORMAT_VERSION, dict(zip(_FIELDS, manifest))
+        )
+
+    def describe(self, step: int) -> Manifest:
+        """Its manifest, or the defaults if that cannot be read."""
         with contextlib.suppress(DamagedCheckpoint):
-            return self.read_manifest(step).has_mean
-        return True
+            return self.read_manifest(step)
+        return Manifest(step, [])
 
     def require_known_version(self) -> None:
         """Of the newest checkpoint."""
@@ -163,18 +177,20 @@ class Store:
     def publish(self, manifest: Manifest, keep: int, spared: Optional[int] = None) -> List[int]:
         """Makes a checkpoint count. Returns the earlier steps whose files are no longer kept.
 
-        The newest `keep` are kept, and the step `spared`.
+        The newest `keep` are kept, the step `spared`, and any by the clock among the newest two.
         """
-        fields = dict(zip(("step", "parts", "renamed", "hosts", "has_mean"), manifest))
-        write_stored(self._manifest_path(manifest.step), FORMAT_VERSION, fields)
+        self.write_manifest(manifest)
         steps = [step for step in self.steps() if step <= manifest.step]
-        outdated = [step for step in steps[keep:] if step != spared]
-        self._list_for_tensorflow([step for step in steps if step not in outdated])
-        return outdated + [step for step in self.unfinished_steps() if step < manifest.step]
+        timed = [step for step in steps if self.describe(step).is_timed]
+        latest = steps[: _KEPT_BY_THE_CLOCK if manifest.is_timed else 1]
+        kept = [*latest, *[step for step in steps if step not in timed][:keep], spared]
+        self.list_for_tensorflow([step for step in steps if step in kept])
+        unfinished = [step for step in self.unfinished_steps() if step < manifest.step]
+        return [step for step in steps if step not in kept] + unfinished
 
     def remove(self, steps: List[int]) -> None:
         with contextlib.suppress(OSError):
-            for path in self._manifests_first(steps):
+            for path in reversed(self.manifests_last(steps)):
                 with contextlib.suppress(OSError):
                     path.unlink()
 
@@ -184,8 +200,8 @@ class Store:
     def fall_back_to(self, step: int) -> None:
         """Sets the later checkpoints aside, so that no reader takes one for the job's newest."""
         steps = self.steps()
-        self._list_for_tensorflow([each for each in steps if each <= step])
-        for path in self._manifests_first([each for each in steps if each > step]):
+        self.list_for_tensorflow([each for each in steps if each <= step])
+        for path in reversed(self.manifests_last([each for each in steps if each > step])):
             (self.directory / DAMAGED_FOLDER).mkdir(exist_ok=True)
             path.replace(self.directory / DAMAGED_FOLDER / path.name)
 
@@ -201,10 +217,12 @@ class Store:
         is_there = Path(f"{prefix}.index").exists() or paths_matching(prefix)
         return str(prefix) if name and is_there else None
 
-    def _list_for_tensorflow(self, steps: List[int]) -> None:
-        """Only those that hold the model, since TensorFlow's readers would take any for it."""
+    def list_for_tensorflow(self, steps: List[int]) -> None:
+        """Only those that hold the model and will stay, since its readers would take any."""
+        manifests = map(self.describe, sorted(steps))
+        usable = [each.step for each in manifests if each.has_mean and not each.is_timed]
         # Bare names, so that the directory can be moved.
-        names = [Path(self.prefix(step)).name for step in sorted(steps) if self.has_mean(step)]
+        names = [Path(self.prefix(step)).name for step in usable]
         if not names:
             with contextlib.suppress(FileNotFoundError):
                 (self.directory / "checkpoint").unlink()
@@ -213,10 +231,10 @@ class Store:
         lines += [f'all_model_checkpoint_paths: "{name}"' for name in names]
         write_text(self.directory / "checkpoint", "\n".join(lines) + "\n")
 
-    def _manifests_first(self, steps: List[int]) -> List[Path]:
-        """The files of these steps, in an order in which a half-gone checkpoint does not count."""
+    def manifests_last(self, steps: List[int]) -> List[Path]:
+        """The files of these steps, in an order in which half a copy does not count."""
         files = {path: step for path, step in self._files().items() if step in steps}
-        return sorted(files, key=lambda path: path != self._manifest_path(files[path]))
+        return sorted(files, key=lambda path: path == self._manifest_path(files[path]))
 
     def _files(self) -> Dict[Path, int]:
         paths = self.directory.iterdir() if self.directory.is_dir() else []

@@ -2,23 +2,25 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
+import pickle
 from pathlib import Path
 from typing import (
     Any,
+    Callable,
     Collection,
-    ContextManager,
     Dict,
     Iterator,
     List,
     Mapping,
+    NamedTuple,
     Optional,
     Sequence,
     Union,
 )
 
-import horovod.tensorflow as hvd
 import numpy as np
 import tensorflow.compat.v1 as tf
 
@@ -27,12 +29,11 @@ from gradwire.checkpoints.aliases import cause_of, directory_alias, prefix_alias
 from gradwire.checkpoints.own_variables import PREFIX
 from gradwire.checkpoints.store import DamagedCheckpoint
 from gradwire.collectives.group import Group
-from gradwire.collectives.host import allgather_value
+from gradwire.collectives.host import allgather_value, broadcast_arrays
 from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
-from gradwire.graphs import holding
-from gradwire.optimizers.rules.mean_saving import CHECKPOINT_SCOPE
+from gradwire.graphs import host_only, load_all
 
 Names = Mapping[str, str]
 """For the names of some variables' ops, other names that they have in a checkpoint."""
@@ -65,7 +66,7 @@ class Saveables:
             else:
                 by_name[saved_name(each, names)] = each
         by_name.update(compat.by_saved_name(others))
-        with tf.name_scope(CHECKPOINT_SCOPE):
+        with tf.name_scope("gradwire_checkpoint"):
             objects, self._prefix = compat.saveable_objects_of(by_name), tf.placeholder(tf.string)
             self._save = compat.save_op(self._prefix, objects) if objects and saves else None
             self._load = compat.restore_op(self._prefix, objects) if objects and restores else None
@@ -73,16 +74,73 @@ class Saveables:
     def save(self, session: tf.Session, prefix: str) -> None:
         if self._save is None:
             return
-        with directory_alias(Path(prefix).parent) as directory:
-            session.run(self._save, {self._prefix: str(directory / Path(prefix).name)})
-        for path in (f"{prefix}.index", f"{prefix}.data-00000-of-00001"):
-            with Path(path).open("rb") as handle:
-                os.fsync(handle.fileno())
+        with _writing(prefix) as alias:
+            session.run(self._save, {self._prefix: alias})
 
     def restore(self, session: tf.Session, prefix: str) -> None:
         if self._load is not None:
             with reading(prefix) as alias:
                 session.run(self._load, {self._prefix: alias})
+
+
+@contextlib.contextmanager
+def _writing(prefix: str) -> Iterator[str]:
+    """Gives the name by which TensorFlow is to write a checkpoint, and sees it onto the disk."""
+    with directory_alias(Path(prefix).parent) as directory:
+        yield str(directory / Path(prefix).name)
+    for path in (f"{prefix}.index", f"{prefix}.data-00000-of-00001"):
+        with Path(path).open("rb") as handle:
+            os.fsync(handle.fileno())
+
+
+class _Entry(NamedTuple):
+    """One tensor of TensorFlow's checkpoint."""
+
+    name: str
+    slice_spec: str
+    dtype: tf.DType
+
+
+class Snapshot(NamedTuple):
+    """The values to save. Writing them needs neither their graph nor its session."""
+
+    variables: Dict[str, np.ndarray]
+    """By the names of their ops."""
+    others: List[np.ndarray]
+    save: Callable[[str, List[np.ndarray]], None]
+
+    def replacing(self, values: Mapping[str, Any]) -> "Snapshot":
+        return self._replace(variables={**self.variables, **values})
+
+    def write(self, prefix: str) -> None:
+        with _writing(prefix) as alias:
+            self.save(alias, [*self.variables.values(), *self.others])
+
+
+def _saving(entries: Sequence[_Entry]) -> Callable[[str, List[np.ndarray]], None]:
+    """A function that writes these entries under a prefix. It takes a variant serialised."""
+
+    @functools.lru_cache(maxsize=None)
+    def build() -> Callable[..., None]:
+        with tf.Graph().as_default():
+            prefix, inputs, tensors = tf.placeholder(tf.string), [], []
+            for entry in entries:
+                is_variant = entry.dtype == tf.variant
+                inputs.append(tf.placeholder(tf.string if is_variant else entry.dtype))
+                tensors.append(
+                    tf.io.parse_tensor(inputs[-1], tf.variant) if is_variant else inputs[-1]
+                )
+            names, slices, _ = zip(*entries)
+            save = tf.raw_ops.SaveV2(
+                prefix=prefix, tensor_names=names, shape_and_slices=slices, tensors=tensors
+            )
+            # It then runs on the caller's thread, and holds up none of training's.
+            config = host_only(inter_op_parallelism_threads=-1)
+            config.graph_options.rewrite_options.disable_meta_optimizer = True
+            session = tf.Session(config=config)
+        return lambda *values: session.run(save, dict(zip([prefix, *inputs], values)))
+
+    return lambda prefix, values: build()(prefix, *values)
 
 
 class SharedVariables:
@@ -101,24 +159,35 @@ class SharedVariables:
         # A checkpoint written without gradwire lacks our own variables, and still restores.
         self._own = [each for each in variables if each.op.name.startswith("gradwire_")]
         self._model = [each for each in variables if not each.op.name.startswith("gradwire_")]
-        self._all = Saveables(variables + saveable_objects(), self.names, saves=True)
+        self._variables = {each.op.name: each for each in variables}
+        specs = [spec for each in compat.objects_to_save(saveable_objects()) for spec in each.specs]
+        self._others = [
+            tf.io.serialize_tensor(spec.tensor) if spec.dtype == tf.variant else spec.tensor
+            for spec in specs
+        ]
+        entries = [self._entry_of(each) for each in self._variables.values()]
+        entries += [_Entry(spec.name, spec.slice_spec, spec.dtype.base_dtype) for spec in specs]
+        self._save = _saving(entries)
         self._plain = self._renamed = Saveables(self._model + others, restores=True)
         if self.names:
             self._renamed = Saveables(self._model + others, self.names, restores=True)
         self._each_own = [Saveables([variable], restores=True) for variable in self._own]
-        self._variables, self._broadcasts = variables, []
         self.size = sum(
             (each.shape.num_elements() or 0) * each.dtype.size
             for each in variables
             if each.dtype.is_floating
         )
         """In bytes."""
-        if group.size > 1:
-            with tf.name_scope(None), tf.name_scope("gradwire_restore"):
-                self._broadcasts = [hvd.broadcast_variables([each], 0) for each in variables]
 
-    def save(self, session: tf.Session, prefix: str) -> None:
-        self._all.save(session, prefix)
+    def _entry_of(self, variable: tf.Variable) -> _Entry:
+        partition, name = compat.partition_of(variable), saved_name(variable, self.names)
+        return _Entry(name, partition.spec if partition else "", variable.dtype.base_dtype)
+
+    def snapshot(self, session: tf.Session) -> Snapshot:
+        values, others = session.run([list(self._variables.values()), self._others])
+        # A fetched value that does not own its memory may share that with the variable.
+        arrays = [np.require(each, requirements="O") for each in values]
+        return Snapshot(dict(zip(self._variables, arrays)), others, self._save)
 
     def restore(self, session: tf.Session, prefix: str, is_renamed: bool = True) -> None:
         shapes = require_variables(prefix, self._model, self.names if is_renamed else None)
@@ -132,40 +201,39 @@ class SharedVariables:
 
         The `own` variables may differ, and the caller sets them again.
         """
-        pairs = zip(self._variables, self._broadcasts)
-        shared = [pair for pair in pairs if PREFIX + pair[0].op.name not in own]
-        if self._group.size > 1:
-            values = session.run([variable for variable, _ in shared])
-            digests = {
-                variable.name: hashlib.sha256(np.ascontiguousarray(value).tobytes()).digest()[:16]
-                for (variable, _), value in zip(shared, values)
-            }
-            everyone = allgather_value(self._group, digests)
-            session.run(
-                [
-                    op
-                    for variable, op in zip(self._variables, self._broadcasts)
-                    if len({each.get(variable.name) for each in everyone}) > 1
-                ]
-            )
+        if self._group.size == 1:
+            return
+        values = self.snapshot(session).variables
+        digests = {name: _digest(values[name]) for name in values if PREFIX + name not in own}
+        everyone = allgather_value(self._group, digests)
+        common = sorted(set(digests).intersection(*everyone))
+        names = [name for name in common if len({each[name] for each in everyone}) > 1]
+        firsts = broadcast_arrays(self._group, [values[name] for name in names])
+        if self._group.rank > 0:
+            load_all(session, zip(map(self._variables.__getitem__, names), firsts))
 
     def forget_positions(self, session: tf.Session) -> None:
         session.run([variable.initializer for variable in self._positions])
 
-    def positions(self, session: tf.Session) -> List[int]:
-        return list(map(int, session.run(self._positions)))
+    def positions(self, snapshot: Snapshot) -> List[int]:
+        return [int(snapshot.variables[each.op.name]) for each in self._positions]
 
     def at_the_earliest(
-        self, session: tf.Session, step: int, positions: Sequence[Sequence[int]]
-    ) -> ContextManager[None]:
-        """For a while, this rank is at `step`, and at the earliest of all ranks' `positions`.
+        self, snapshot: Snapshot, step: int, positions: Sequence[Sequence[int]]
+    ) -> Snapshot:
+        """The snapshot at `step`, and at the earliest of all ranks' `positions`.
 
         A rank may be ahead, or have taken the batch of a step that the others have called off.
         """
-        places = list(map(min, zip(*positions)))
-        if self._step is None:
-            return holding(session, self._positions, places)
-        return holding(session, [*self._positions, self._step], [*places, step])
+        places = {each.op.name: min(at) for each, at in zip(self._positions, zip(*positions))}
+        return snapshot.replacing(
+            {**places, **({self._step.op.name: step} if self._step is not None else {})}
+        )
+
+
+def _digest(value: np.ndarray) -> bytes:
+    content = pickle.dumps(value.tolist()) if value.dtype == object else value.tobytes()
+    return hashlib.sha256(content).digest()[:16]
 
 
 def saver_of(scaffold: Optional[tf.train.Scaffold]) -> Optional[tf.train.Saver]:

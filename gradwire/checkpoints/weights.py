@@ -87,14 +87,10 @@ def _from_newest_readable(source: Path, read: Callable[[str], T]) -> Tuple[str, 
 
 def _require_the_mean(prefix: str) -> None:
     step = step_of(prefix)
-    try:
-        has_mean = Store(Path(prefix).parent).read_manifest(step).has_mean
-    except DamagedCheckpoint:  # Or it has none, and the variables may still be whole.
-        return
-    if not has_mean:
+    if not Store(Path(prefix).parent).describe(step).has_mean:
         raise DamagedCheckpoint(
-            f"{prefix} holds only rank 0's own weights, since the link was too slow to fetch the "
-            f"others' while training. To save the mean model, train again up to step {step}"
+            f"{prefix} holds only rank 0's own weights, since fetching the others' would have "
+            f"held training up. To save the mean model, train again up to step {step}"
         )
 
 

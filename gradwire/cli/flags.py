@@ -13,7 +13,8 @@ from gradwire.jobs.request import AUTO, JobFlags, LayoutFlags, Request, filled
 from gradwire.jobs.settings import FLAGS, spelling
 from gradwire.jobs.values import whole_number
 from gradwire.launcher import JobOptions, read_hosts
-from gradwire.launcher.options import FREEZE_SECONDS, STOP_SECONDS
+from gradwire.launcher.hosts import host_file_in
+from gradwire.launcher.options import FREEZE_SECONDS, HOST_SECONDS, STOP_SECONDS
 from gradwire.pipelines.io import downloads
 from gradwire.pipelines.io.public_sets import PUBLIC_SETS
 from gradwire.pipelines.layout import ARRANGEMENTS, DELIVERIES
@@ -205,10 +206,28 @@ def add_restarts(group: Group) -> None:
     )
 
 
+def add_losses(group: Group) -> None:
+    group.add_argument(
+        "--min-hosts",
+        type=whole_number(1),
+        metavar="N",
+        help="goes on without hosts that die, are cut off or get SIGTERM, as long as N are left, "
+        "and takes them in when they return (default: the job needs all of them)",
+    )
+    group.add_argument(
+        "--host-timeout",
+        type=values.seconds,
+        metavar="SECONDS",
+        help=f"how long it waits below --min-hosts, before it ends (default: {HOST_SECONDS:g})",
+    )
+
+
 def job_options(args: argparse.Namespace) -> JobOptions:
     given = {name: getattr(args, name, None) for name in JobOptions._fields}
     if given["hosts"] is not None:
-        given["hosts"] = read_hosts(given["hosts"])
+        given.update(hosts=read_hosts(args.hosts), host_file=host_file_in(args.hosts))
+    if given["host_timeout"] is not None and given["min_hosts"] is None:
+        raise UsageError("--host-timeout goes with --min-hosts.")
     options: Any = {name: value for name, value in given.items() if value is not None}
     return JobOptions(**options)
 

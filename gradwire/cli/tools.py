@@ -30,6 +30,7 @@ def add_launch(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--np N] [option ...] (script.py | -m module) [argument ...]"
     flags.add_ranks(parser)
     flags.add_restarts(parser)
+    flags.add_losses(parser)
     flags.add_requirements(parser)
     flags.add_link(parser)
     exchange = parser.add_argument_group("for a plain Horovod script, which need not be changed")

@@ -41,6 +41,13 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     flags.add_training(job)
     flags.add_section(job.add_mutually_exclusive_group(), "saving")
     job.add_argument(
+        "--checkpoint-seconds",
+        type=values.seconds,
+        metavar="SECONDS",
+        help="the longest time without a checkpoint; 0 has them come only by steps (default: as "
+        "short as costs under 2%% of the time, and at most 600)",
+    )
+    job.add_argument(
         "--profile",
         action="store_true",
         help="writes trace.json, ten steps of every rank for Perfetto or chrome://tracing",
@@ -59,6 +66,7 @@ def add_train(parser: argparse.ArgumentParser) -> None:
         help="changes the number of ranks: 4@step100,1@step200 is 4 from step 100, and 1 from 200",
     )
     flags.add_restarts(ranks)
+    flags.add_losses(ranks)
     flags.add_link(ranks)
     flags.add_exchange(parser)
 
@@ -72,6 +80,8 @@ def train(args: argparse.Namespace) -> int:
     swept, swept_values = args.sweep or (None, None)
     request = flags.request_from(args, TrainRequest, swept=swept, swept_values=swept_values)
     model_dir = request.model_dir or default_model_dir(request, args.compressor or "none")
+    if args.min_hosts and args.delivery == "replicate":
+        raise UsageError("--min-hosts cannot resize an ensemble, which has a member on each rank.")
     if args.schedule:
         _check_schedule(args)
         args.np = size_schedule.size_at(args.schedule, 0) or args.np
@@ -84,6 +94,8 @@ def _check_schedule(args: argparse.Namespace) -> None:
         raise UsageError(f"--np {args.np} contradicts --schedule {first}@step0. Leave --np out.")
     if args.delivery == "replicate":
         raise UsageError("--schedule cannot resize an ensemble, which has a member on each rank.")
+    if args.min_hosts:
+        raise UsageError("--schedule and --min-hosts both choose the number of ranks. Give one.")
     if args.preprocessors == AUTO:
         raise UsageError("--schedule needs a number for --preprocessors. `tune` finds one.")
 

@@ -3,6 +3,8 @@
 import functools
 import io
 import pickle
+import threading
+from concurrent.futures import Future
 from typing import Any, Callable, Dict, List, Sequence, Tuple, TypeVar
 
 import numpy as np
@@ -15,7 +17,7 @@ from gradwire.errors import UsageError
 from gradwire.graphs import host_only
 
 MAX_BYTES = 2**31 - 1  # MPI counts in a C int.
-_MEAN_ELEMENTS = 1 << 24
+_MEAN_ELEMENTS, _BUCKET_BYTES = 1 << 24, 1 << 26
 
 T = TypeVar("T")
 
@@ -84,6 +86,41 @@ def allgather_value(group: Group, value: T, name: str = "gradwire_gathering") ->
     if key not in _channels:
         _channels[key] = HostChannel(group, name)
     return _channels[key].allgather(value)
+
+
+def in_the_background(action: Callable[[], T]) -> "Future[T]":
+    """For one that waits for other ranks. A pool's thread would keep a failed rank from exiting."""
+    future: "Future[T]" = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def broadcast_arrays(group: Group, arrays: Sequence[np.ndarray]) -> List[np.ndarray]:
+    """The first rank's. The others give arrays of the same shapes and types."""
+    results = list(arrays)
+    texts = [place for place, each in enumerate(arrays) if each.dtype == object]
+    for place in texts:
+        results[place] = allgather_value(group, arrays[place])[0]
+    places = [place for place in range(len(arrays)) if place not in texts]
+    if not places:
+        return results
+    root = group.members[0]
+    send = on_vectors(lambda flat: group.broadcast(flat, root, "gradwire_first"), tf.uint8)
+    for bucket in fill_buckets(places, lambda place: arrays[place].nbytes, _BUCKET_BYTES):
+        flat = np.concatenate([np.ravel(arrays[place]).view(np.uint8) for place in bucket])
+        for start in range(0, flat.size, _BUCKET_BYTES):
+            flat[start : start + _BUCKET_BYTES] = send(flat[start : start + _BUCKET_BYTES])
+        ends = np.cumsum([arrays[place].nbytes for place in bucket])
+        for place, part in zip(bucket, np.split(flat, ends)):
+            results[place] = part.view(arrays[place].dtype).reshape(arrays[place].shape)
+    return results
 
 
 def mean_of(group: Group, arrays: Sequence[np.ndarray]) -> List[np.ndarray]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Iterator, NamedTuple, Optional
 
 from gradwire import ownership
-from gradwire.checkpoints import file_transfer, lock, remote
+from gradwire.checkpoints import disks, file_transfer, lock
 from gradwire.checkpoints.store import Store
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
@@ -109,11 +109,12 @@ def with_weights(model_dir: Path, step: int) -> Iterator[Path]:
     """A directory or a checkpoint in which this compute rank can read the variables of `step`."""
     group, store = Group.of_compute_ranks(), Store(model_dir)
     outsiders = file_transfer.remote_ranks(group, model_dir)
-    if outsiders and allgather_value(group, group.rank == 0 and store.read_manifest(step).hosts)[0]:
-        kept = remote.own_store(model_dir, group.rank).prefix(step)
-        has_own = allgather_value(group, Path(f"{kept}.index").exists())
-        if all(has_own[rank] for rank in outsiders):
-            yield Path(kept) if group.rank in outsiders else model_dir
+    if outsiders:
+        allgather_value(group, None)  # One rank of each host has been writing its copy.
+        own = disks.copy_in(model_dir) if group.rank in outsiders else store
+        manifests = allgather_value(group, own.describe(step))
+        if all(each.has_mean and each.time == manifests[0].time != 0 for each in manifests):
+            yield Path(own.prefix(step)) if group.rank in outsiders else model_dir
             return
     files = store.model_files(step) if group.rank == 0 else []
     with contextlib.ExitStack() as stack:

@@ -7,22 +7,28 @@ import os
 import platform
 import shlex
 import socket
+import time
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence
 
 import gradwire
+from gradwire.checkpoints.restoring import Restored
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.jobs.console import Console
 from gradwire.jobs.spec import JobSpec, changes
 from gradwire.runtime import threads_per_rank
+from gradwire.runtime.leaving import RESTART_CAUSE
 from gradwire.stack.packages import distributions_in
+from gradwire.training.history import Point
+from gradwire.training.hooks import LoopHook
 from gradwire.user_code import Reference
 
 FILE_NAME = "runs.json"
 FORMAT_VERSION = 1
 
+_FIRST_STEP = "first_step_time"
 _PACKAGES = ("tensorflow", "horovod", "numpy")
 
 
@@ -34,7 +40,13 @@ def read(model_dir: Path) -> List[Dict[str, Any]]:
     return []
 
 
-class RunRecord:
+def interruptions(model_dir: Path) -> List[Dict[str, Any]]:
+    """Those that each run has recorded of its start, with the time of that."""
+    runs = [run for run in read(model_dir) if isinstance(run.get("interruption"), dict)]
+    return [{"at": run.get("started"), **run["interruption"]} for run in runs]
+
+
+class RunRecord(LoopHook):
     """Of the present run. All ranks make one, and rank 0 writes it."""
 
     def __init__(
@@ -68,10 +80,45 @@ class RunRecord:
             "changed_settings": changes(saved, spec) if saved else {},
             "ended": None,
         }
+        self._interruption = self._describe_interruption()
+        if self._interruption:
+            self._run["interruption"] = self._interruption
+        self._saved_at = 0.0
         before = self._earlier[-1].get("code_sha256", {}) if saved and self._earlier else {}
         for name in [name for name in code if before.get(name, code[name]) != code[name]]:
             console.warn(f"The code of {name} has changed since the job's last run.")
         self._write()
+
+    def after_restore(self, restored: Restored) -> None:
+        self._saved_at = restored.manifest.time
+        if self._interruption:
+            self._interruption.update(step=restored.manifest.step, lost_parts=restored.lost_parts)
+
+    def after_step(self, point: Point, last_step: Optional[int]) -> None:
+        if _FIRST_STEP in self._run:
+            return
+        self._run[_FIRST_STEP] = now = time.time()
+        # The time since the checkpoint is lost, but an earlier run may have counted some of it.
+        since = max([self._saved_at, *(run.get(_FIRST_STEP, 0) for run in self._earlier)])
+        if self._interruption and since:
+            self._interruption["seconds"] = round(max(0, now - since), 1)
+        self._write()
+
+    def _describe_interruption(self) -> Dict[str, Any]:
+        """Empty unless the launcher has started this run by itself, or the hosts have changed."""
+        cause, hosts = os.environ.get(RESTART_CAUSE), self._run["hosts"]
+        before = self._earlier[-1].get("hosts", hosts) if self._earlier else hosts
+        is_cut_off = bool(self._earlier) and self._earlier[-1].get("ending") != "finished"
+        if not cause and not (is_cut_off and set(before) != set(hosts)):
+            return {}
+        return {
+            "cause": cause or "the command was run again on other hosts",
+            "lost_hosts": sorted(set(before) - set(hosts)),
+            "joined_hosts": sorted(set(hosts) - set(before)),
+            "step": 0,
+            "lost_parts": [],
+            "seconds": None,
+        }
 
     def end(self, ending: str, **facts: Any) -> None:
         self._run.update(ended=_now(), ending=ending, **facts)

@@ -87,6 +87,7 @@ class TrainRequest(Request):
     swept_values: Sequence[str] = ()
     schedule: Sequence[Sequence[int]] = ()
     profile: bool = False
+    checkpoint_seconds: Optional[float] = None
 
 
 @dataclasses.dataclass(frozen=True)

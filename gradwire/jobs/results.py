@@ -10,7 +10,7 @@ from gradwire.compression.planning.probes import measure_round_trip
 from gradwire.errors import warn
 from gradwire.files import write_csv
 from gradwire.graphs import has_gpu
-from gradwire.jobs import stored
+from gradwire.jobs import record, stored
 from gradwire.jobs.console import Console, bytes_saved
 from gradwire.jobs.data import Data, describe_choices
 from gradwire.jobs.job import Job, Member
@@ -195,6 +195,10 @@ def publish(
         result["best"] = {"step": best.step, "metrics": best.metrics}
     scored = {**_members(result, goal.metric), **_summary(result, goal.metric)}
     summary = {**scored, **_costs(result)}
+    interruptions = record.interruptions(job.directory)
+    if interruptions:
+        lost = sum(each.get("seconds") or 0 for each in interruptions)
+        summary["Interruptions"] = f"{len(interruptions)}, which cost {lost:,.0f} s"
     advice = [result["input_advice"]] if result.get("input_advice") else []
     shown = evaluated.shown
     advice += [shown.advice] if shown.advice else []
@@ -236,6 +240,7 @@ def publish(
             layers=result.get("layers", ()),
             step_breakdown=result.get("step_breakdown") or {},
             step_advice=result.get("step_advice"),
+            interruptions=interruptions,
         )
     if outcome.is_new:
         for text in advice:

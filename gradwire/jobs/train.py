@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import ownership
 from gradwire.cc_ops import kernel_choice
+from gradwire.checkpoints.disks import catch_up
 from gradwire.checkpoints.resizing import check_size
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
@@ -56,6 +57,7 @@ def train(
     before its folder is made. Such a job takes no defaults from a settings.json in that folder.
     """
     model_dir, everyone = Path(request.model_dir), Group.of_all_ranks()
+    catch_up(everyone, model_dir)
     claim = directory.Claim(model_dir)
     saved = directory.read_on_all_ranks(model_dir, request.job)
     if not saved.has_checkpoint:
@@ -107,7 +109,7 @@ def train(
     record = RunRecord(model_dir, request.command_line, before, spec, console)
     try:
         with tf.Graph().as_default():
-            trained = _run(job, data, split, request, console)
+            trained = _run(job, data, split, request, console, record)
     except Exception as error:
         record.end("failed", error=str(error))
         raise
@@ -261,7 +263,7 @@ def _announce(
 
 
 def _run(
-    job: Job, data: Data, split: Split, request: TrainRequest, console: Console
+    job: Job, data: Data, split: Split, request: TrainRequest, console: Console, record: RunRecord
 ) -> Optional[TrainingSummary]:
     """Trains, or on a preprocessing rank serves batches and returns None."""
     spec, rank = job.spec, Group.of_all_ranks().rank
@@ -276,7 +278,7 @@ def _run(
         member.spec.save(member.directory)
         member.spec.task(trains=False).keep(data.examples, member.directory)
     console.ranks = split.shards
-    hooks: List[LoopHook] = [console]
+    hooks: List[LoopHook] = [console, record]
     scores = bool(spec.evaluations or spec.patience)
     if scores:
         hooks.append(evaluate.ScoringHook(member, data, console))
@@ -288,6 +290,7 @@ def _run(
         init_from=Path(spec.init_from) if spec.init_from else None,
         trace_file=member.directory / stored.TRACE if request.profile else None,
         scores_checkpoints=scores,
+        checkpoint_seconds=request.checkpoint_seconds,
     )
     context = loop.Context(Group(), member.spec.chosen_kernels())
     with leaving.noting_sigterm():

@@ -14,7 +14,7 @@ _HINTS: Dict[int, str] = {
     signal.SIGILL: " (illegal instruction; TensorFlow 1.15 needs a processor with AVX)",
 }
 
-LOST = Failure("ended by mpirun or from outside the job", 1, is_echo=True)
+LOST = Failure("ended by mpirun or from outside the job", 1, is_echo=True, is_from_outside=True)
 """Of a rank that was ended together with its agent, which is what mpirun does."""
 
 
@@ -67,4 +67,5 @@ def _failure_from_exit(return_code: int) -> Failure:
     name = f"signal {-return_code}"
     with contextlib.suppress(ValueError):
         name = signal.Signals(-return_code).name
-    return Failure(f"killed by {name}{_HINTS.get(-return_code, '')}", shell_exit_code(return_code))
+    cause = f"killed by {name}{_HINTS.get(-return_code, '')}"
+    return Failure(cause, shell_exit_code(return_code), is_from_outside=True)

@@ -1,7 +1,7 @@
 """Tells a frozen rank from a slow one, by the agents' beats and Horovod's stall warnings."""
 
 import time
-from typing import Dict, Optional, Set, Tuple
+from typing import Dict, List, Optional, Set, Tuple
 
 from gradwire.launcher import process_state
 from gradwire.launcher.stalls import StallLog
@@ -59,6 +59,9 @@ class FreezeWatch:
         """Reads Horovod's stall warnings in a rank's log, and leaves out the early ones."""
         return self._stalls.sift(rank, lines, self._awake)
 
+    def silent_for(self, seconds: float) -> List[int]:
+        return [rank for rank in self._live if self._awake - self._heard.get(rank, 0) > seconds]
+
     def find(self, ended: Set[int]) -> Optional[Tuple[int, Failure]]:
         """The rank that has frozen, if one has. Call it several times a second."""
         now = time.monotonic()
@@ -106,4 +109,4 @@ class FreezeWatch:
 
 
 def _frozen(cause: str, seconds: float) -> Failure:
-    return Failure(f"frozen: {cause} for {seconds:g} s (--freeze-timeout)", 1)
+    return Failure(f"frozen: {cause} for {seconds:g} s (--freeze-timeout)", 1, is_from_outside=True)

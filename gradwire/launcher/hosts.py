@@ -43,10 +43,17 @@ class Host(NamedTuple):
         return self.name.partition(":")[2] or None
 
 
+def host_file_in(text: str) -> Optional[str]:
+    """None if the text is a list of hosts."""
+    path = os.path.expanduser(text)
+    is_file = os.path.exists(path) and not os.path.isdir(path)
+    return path if is_file or _LIKE_A_FILE.fullmatch(text) else None
+
+
 def read_hosts(text: str) -> Tuple[Host, ...]:
     """The hosts in order. A name without a count has one slot, and repeated names add up."""
-    path = os.path.expanduser(text)
-    if os.path.exists(path) and not os.path.isdir(path) or _LIKE_A_FILE.fullmatch(text):
+    path = host_file_in(text)
+    if path:
         return read_host_file(path)
     where = f"--hosts {text!r}"
     hosts = _hosts_of((where, entry) for entry in _COMMA.split(text))

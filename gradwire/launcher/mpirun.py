@@ -12,6 +12,7 @@ from gradwire.runtime.environment import apply_defaults
 from gradwire.runtime.processes import has_pending_sigterm, signal_on_parent_death
 
 _EXIT_SECONDS = 5.0  # For mpirun to clean up and exit.
+_HOPELESS_SECONDS = 1.5  # If it will wait in vain for a host to answer.
 _LOOK_SECONDS = 0.25
 
 # mpirun takes this as it does SIGTERM, which is kept from it.
@@ -86,9 +87,10 @@ class Mpirun:
         self._next_look = time.monotonic() + _LOOK_SECONDS
         return has_pending_sigterm(self._process.pid)
 
-    def reap(self, patient: bool) -> None:
+    def reap(self, patient: bool, has_lost_a_host: bool) -> None:
         """Waits for mpirun, first of its own accord if `patient`, then with more and more force."""
-        steps = ((_EXIT_SECONDS if patient else 0, _END), (_EXIT_SECONDS, signal.SIGKILL))
+        seconds = _HOPELESS_SECONDS if has_lost_a_host else _EXIT_SECONDS
+        steps = ((seconds if patient else 0, _END), (seconds, signal.SIGKILL))
         for seconds, number in steps:
             try:
                 self._process.wait(seconds)

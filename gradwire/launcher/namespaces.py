@@ -51,6 +51,14 @@ for _ in range(3):
 shutil.rmtree(folder, ignore_errors=True)
 """
 
+# A host that refuses a connection is there.
+_KNOCK = """
+import errno, socket, sys
+with socket.socket() as knock:
+    knock.settimeout(10)
+    sys.exit(knock.connect_ex((sys.argv[1], 1)) != errno.ECONNREFUSED)
+"""
+
 _FIND_GRADWIRE = "import sys; sys.path[:1] = []; sys.path.append(sys.argv.pop(1)); "
 
 
@@ -90,23 +98,25 @@ class EmulatedHosts:
             pinned = [_tool("taskset"), "--cpu-list", cores]
         return [*self._enter(host), *pinned, *in_folder, *map(str, words)]
 
-    def gradwire(self, *args: object, slots: int = 1, cwd: Optional[Path] = None) -> List[str]:
-        """gradwire's command line on host 0. Unless `args` has --hosts, it names all hosts."""
+    def gradwire(
+        self, *args: object, slots: int = 1, cwd: Optional[Path] = None, host: int = 0
+    ) -> List[str]:
+        """gradwire's command line on a host. Unless `args` has --hosts, it names all hosts."""
         words = list(map(str, args))
         if "--hosts" not in words:
             after_command = int(bool(words) and not words[0].startswith("-"))
             listed = ",".join(f"{name}:{slots}" for name in self.names)
             words[after_command:after_command] = ["--hosts", listed]
         code = "from gradwire.cli.main import main; sys.exit(main())"
-        return self.python(code, *words, cwd=cwd)
+        return self.python(code, *words, cwd=cwd, host=host)
 
-    def python(self, code: str, *args: str, cwd: Optional[Path] = None) -> List[str]:
-        """A command line that runs `code` on host 0, where it can start ranks on the others."""
+    def python(self, code: str, *args: str, cwd: Optional[Path] = None, host: int = 0) -> List[str]:
+        """A command line that runs `code` on a host, where it can start ranks on the others."""
         package_parent = Path(sys.modules["gradwire"].__path__[0]).parent
         program = [sys.executable, "-c", _FIND_GRADWIRE + code, package_parent]
         agent = f"OMPI_MCA_plm_rsh_agent={self.agent}"
         # UCX would take the machine's InfiniBand, and not the link.
-        return self.command(0, "env", agent, "OMPI_MCA_pml=ob1", *program, *args, cwd=cwd)
+        return self.command(host, "env", agent, "OMPI_MCA_pml=ob1", *program, *args, cwd=cwd)
 
     def run(self, host: int, tool: str, *args: object) -> None:
         """Runs a tool such as `ip` or `mount` on a host."""
@@ -132,6 +142,10 @@ class EmulatedHosts:
     def set_outage(self, is_out: bool) -> None:
         """During an outage, all that the hosts send each other is lost."""
         self._tell_relay(self._conditions._replace(is_out=is_out))
+
+    def set_connected(self, host: int, is_connected: bool) -> None:
+        """A host that is cut off goes on running, but no packet or login reaches it."""
+        self.run(host, "ip", "link", "set", INTERFACE, "up" if is_connected else "down")
 
     def counters(self, host: int) -> Counters:
         table = Path(f"/proc/{self._holders[host].pid}/net/dev").read_text()
@@ -229,7 +243,9 @@ class EmulatedHosts:
             words = self.command(host, *login, "sh", "-c", cwd=home if home.is_dir() else Path("/"))
             if self._as_user:  # It is called on a host, so it is in the user namespace already.
                 words.remove("--user")
-            lines.append(f'{name}|{address}) exec {" ".join(map(shlex.quote, words))} "$*";;')
+            knock = " ".join(map(shlex.quote, [sys.executable, "-I", "-S", "-c", _KNOCK, address]))
+            enter = " ".join(map(shlex.quote, words))
+            lines.append(f'{name}|{address}) {knock} && exec {enter} "$*";;')
         lines += ["esac", 'echo "no route to $host" >&2; exit 255', ""]
         self.agent.write_text("\n".join(lines))
         self.agent.chmod(0o700)

@@ -13,6 +13,8 @@ STOP_SECONDS = 25.0
 
 FREEZE_SECONDS = 60.0
 
+HOST_SECONDS = 600.0
+
 # A user's script may have good reason to sleep while the other ranks wait for it.
 SCRIPT_IDLE_SECONDS = 600.0
 
@@ -33,6 +35,9 @@ class JobOptions(NamedTuple):
         link_delay_ms: a round trip, which asks for such hosts too.
         link_hosts: how many such hosts there are, if not one for each rank.
         separate_folder: with a delay, the folder of which each host has its own.
+        min_hosts: if given, the job goes on without hosts that it loses, down to so many.
+        host_timeout: the seconds for which it waits when there are fewer.
+        host_file: where `hosts` are from. Such a job reads it again as it runs.
     """
 
     hosts: Tuple[Host, ...] = ()
@@ -45,6 +50,9 @@ class JobOptions(NamedTuple):
     link_delay_ms: Optional[float] = None
     link_hosts: Optional[int] = None
     separate_folder: Optional[str] = None
+    min_hosts: Optional[int] = None
+    host_timeout: float = HOST_SECONDS
+    host_file: Optional[str] = None
 
     @property
     def emulating_flag(self) -> Optional[str]:

@@ -27,7 +27,7 @@ from gradwire.stack.private import is_gpu_chosen
 
 _AGENT = "OMPI_MCA_plm_rsh_agent"
 _SSH = "ssh -o BatchMode=yes -o ConnectTimeout=10 -o ServerAliveInterval=5"
-_ANSWER_SECONDS = 25
+_ANSWER_SECONDS, _LOGIN_SECONDS = 25, 5
 
 # What remote ranks get of the launcher's environment, besides the OMPI_ variables that mpirun
 # takes along. The rest, such as HOME and CUDA_VISIBLE_DEVICES, describes one host.
@@ -119,6 +119,11 @@ def forwarded(environ: Mapping[str, str]) -> Dict[str, str]:
     return {name: value for name, value in environ.items() if _FORWARDED.fullmatch(name)}
 
 
+def why_unreachable(host: Host, launch: Launch) -> Optional[str]:
+    ((_, code, said),) = _on_each([host], "true", launch.environ, _LOGIN_SECONDS)
+    return None if code == 0 else _cause(code, said, _LOGIN_SECONDS)
+
+
 def prepare_hosts(
     hosts: Sequence[Host], launch: Launch, stack: Stack, file: Optional[str], network: Optional[str]
 ) -> None:
@@ -177,9 +182,13 @@ def _require_of_each(
             raise SetupError(_unreachable(host, code, said, environ))
 
 
-def _unreachable(host: Host, code: Optional[int], said: str, environ: Mapping[str, str]) -> str:
+def _cause(code: Optional[int], said: str, seconds: float) -> str:
     last_words = said.strip().splitlines()[-1:] or [f"exit code {code}"]
-    cause = f"no answer within {_ANSWER_SECONDS} s" if code is None else last_words[0].rstrip(".")
+    return f"no answer within {seconds} s" if code is None else last_words[0].rstrip(".")
+
+
+def _unreachable(host: Host, code: Optional[int], said: str, environ: Mapping[str, str]) -> str:
+    cause = _cause(code, said, _ANSWER_SECONDS)
     name, login = host.address, _login(host, environ)
     if "Traceback" in said or "No module named" in said:
         return f"Host {name} cannot run gradwire: {cause}. Give it this version and its stack."

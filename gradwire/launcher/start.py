@@ -5,29 +5,27 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Dict, Optional, Sequence
+from typing import Dict, List, Optional, Sequence, Tuple
 
 from gradwire.errors import GradwireError, SetupError, UsageError, tell
 from gradwire.launcher import remote
 from gradwire.launcher.allocation import find_allocation
-from gradwire.launcher.hosts import Host
+from gradwire.launcher.hosts import Host, read_host_file
 from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.namespaces import MOST_HOSTS, linked_hosts
 from gradwire.launcher.network import addresses_on, is_this_host
 from gradwire.launcher.options import JobOptions
 from gradwire.launcher.output import Output
+from gradwire.launcher.restarts import Restarts
+from gradwire.launcher.roster import Roster
 from gradwire.launcher.stalls import STALL_CHECK, stall_check_seconds
-from gradwire.launcher.stopping import Interruption
-from gradwire.launcher.supervisor import Supervisor
 from gradwire.runtime import slurm
 from gradwire.runtime.environment import apply_defaults
-from gradwire.runtime.leaving import INIT_CHECKPOINT, MOST_RANKS
 from gradwire.runtime.placement import Placement, find_placement
-from gradwire.runtime.processes import handling_signals, run_forwarding_signals
+from gradwire.runtime.processes import run_forwarding_signals
 from gradwire.stack import Stack, ensure_stack
 from gradwire.stack.choice import is_our_program
 
@@ -79,35 +77,20 @@ def run_ranks(
         stack = ensure_stack(not is_our_program(python_args), requirements=options.requirements)
         slurm.check_tasks_can_join(stack.environment(), _typed_command())
         return stack.run(python_args)
-    ranks = options.count_ranks(ranks)
-    return run_to_the_end(_plan(python_args, ranks, options), ranks, options)
-
-
-def run_to_the_end(launch: Launch, ranks: int, options: JobOptions) -> int:
-    """Runs the job as often as it takes, and returns its exit code."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    output, interruption = Output(), Interruption()
-    variables: Dict[str, str] = {MOST_RANKS: str(launch.most_ranks)}
-    restarts = 0
-    with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], interruption.note):
-        while True:
-            job = Supervisor(launch.setting(variables), ranks, options, output, interruption)
-            outcome = job.run()
-            if outcome.resize and not interruption.number:
-                ranks, variables[INIT_CHECKPOINT] = outcome.resize
-            elif outcome.may_restart and restarts < options.max_restarts:
-                restarts += 1
-                if not interruption.number:
-                    count = f"restart {restarts} of {options.max_restarts}"
-                    output.conclude(f"gradwire: {count}, after an {outcome.summary}\n")
-            elif not outcome.resize:
-                if outcome.summary:
-                    output.conclude(f"{outcome.details}gradwire: {outcome.summary}\n")
-                return outcome.exit_code
-            if interruption.number:
-                output.conclude(f"gradwire: {interruption.describe()}; all ranks have ended.\n")
-                return 128 + interruption.number
+    count, output = options.count_ranks(ranks), Output()
+    plan = _Plan(python_args, count, options)
+    roster = None
+    if options.min_hosts:
+        roster = Roster(
+            plan.list_hosts,
+            plan.log_in,
+            lambda host: plan.prepare([host]),
+            lambda text: output.conclude(f"gradwire: {text}\n"),
+        )
+        roster.most_ranks = ranks
+    else:
+        plan.prepare(plan.hosts)
+    return Restarts(plan.launch_on, options, output, roster).run(count)
 
 
 def _run_on_emulated_hosts(
@@ -151,8 +134,9 @@ def _join(placement: Placement, ranks: Optional[int], options: JobOptions) -> No
             f"--np {ranks} contradicts the job that this process is in, which has "
             f"{placement.size} rank(s). Leave --np out."
         )
-    for flag, value in (("--hosts", options.hosts), ("--max-restarts", options.max_restarts)):
-        if value:
+    for name in ("hosts", "max_restarts", "min_hosts"):
+        if getattr(options, name):
+            flag = f"--{name.replace('_', '-')}"
             raise UsageError(
                 f"{flag} needs gradwire to start the ranks, but mpirun, horovodrun or srun has "
                 f"started them. Run gradwire by itself, or leave {flag} out."
@@ -167,50 +151,83 @@ def _typed_command() -> str:
     return " ".join(map(shlex.quote, [*program, *sys.argv[1:]]))
 
 
-def _plan(python_args: Sequence[str], ranks: int, options: JobOptions) -> Launch:
-    if options.interface:
-        addresses_on(options.interface)  # Refuses a wrong name before any set-up.
-    is_ours = is_our_program(python_args)
-    stack = ensure_stack(library_only=not is_ours, requirements=options.requirements)
-    environ = stack.environment()
-    defaults = dict(_MPIRUN_DEFAULTS)
-    if sys.stdout.isatty():
-        defaults["GRADWIRE_TERMINAL_COLUMNS"] = str(shutil.get_terminal_size().columns or 80)
-    freeze_seconds, idle_seconds = options.freeze_limits(is_ours)
-    stall_check = None
-    if freeze_seconds and STALL_CHECK not in environ:
-        stall_check = stall_check_seconds(idle_seconds)
-        defaults[STALL_CHECK] = str(stall_check)
-    allocation = options.allocation()
-    hosts = allocation.hosts_for(ranks) if allocation else options.hosts
-    if allocation:
-        where = f"{min(ranks, len(hosts))} host(s) of {allocation.source}"
-        tell(f"gradwire: {ranks} rank(s) on {where}.")
-    others = [host for host in hosts if not is_this_host(host.address)]
-    if not others:
-        # "isolated" does not even look for ssh.
-        defaults.update(OMPI_MCA_oob_tcp_if_include="lo", OMPI_MCA_plm="isolated")
-    environ.pop("OMPI_MCA_ras", None)
-    apply_defaults(environ, defaults)
-    launch = Launch(
-        mpirun=[_open_mpirun(stack), *_ONLY_OUR_HOSTS],
-        agent=[str(stack.python), "-c", _AGENT],
-        command=stack.command(python_args),
-        environ=environ,
-        most_ranks=options.slots,
-        freeze_seconds=freeze_seconds,
-        idle_seconds=idle_seconds,
-        stall_check=stall_check,
-        is_script=not is_ours,
-    )
-    if not others:
-        return _on_loopback(launch, stack)
-    launch = remote.spread(launch, stack, hosts, options.interface, _starter(others))
-    script = None if python_args[0] in ("-m", "-c") else os.path.abspath(python_args[0])
-    remote.prepare_hosts(others, launch, stack, script, options.interface)
-    if options.requirements is not None:
-        remote.install_packages(others, launch, stack, options.requirements)
-    return launch
+class _Plan:
+    """How a command is started on the job's hosts, or on some of them."""
+
+    def __init__(self, python_args: Sequence[str], ranks: int, options: JobOptions) -> None:
+        if options.interface:
+            addresses_on(options.interface)  # Refuses a wrong name before any set-up.
+        allocation = options.allocation()
+        self.hosts = allocation.hosts_for(ranks) if allocation else options.hosts
+        if options.min_hosts and not options.host_file and options.min_hosts > len(self.hosts):
+            raise UsageError(
+                f"--min-hosts is {options.min_hosts}, and the job has {len(self.hosts)} host(s) "
+                "from --hosts or a scheduler."
+            )
+        self._python_args, self._options = python_args, options
+        self._is_ours = is_our_program(python_args)
+        self._stack = ensure_stack(not self._is_ours, requirements=options.requirements)
+        if allocation and not options.min_hosts:
+            where = f"{min(ranks, len(self.hosts))} host(s) of {allocation.source}"
+            tell(f"gradwire: {ranks} rank(s) on {where}.")
+        self._launches: Dict[Tuple[Host, ...], Launch] = {}
+
+    def list_hosts(self) -> Sequence[Host]:
+        return read_host_file(self._options.host_file) if self._options.host_file else self.hosts
+
+    def log_in(self, host: Host) -> Optional[str]:
+        return remote.why_unreachable(host, self.launch_on([host]))
+
+    def prepare(self, hosts: Sequence[Host]) -> None:
+        others, stack, options = _others_among(hosts), self._stack, self._options
+        if not others:
+            return
+        first, launch = self._python_args[0], self.launch_on(hosts)
+        script = None if first in ("-m", "-c") else os.path.abspath(first)
+        remote.prepare_hosts(others, launch, stack, script, options.interface)
+        if options.requirements is not None:
+            remote.install_packages(others, launch, stack, options.requirements)
+
+    def launch_on(self, hosts: Optional[Sequence[Host]]) -> Launch:
+        key = tuple(self.hosts if hosts is None else hosts)
+        if key not in self._launches:
+            self._launches[key] = self._build(key)
+        return self._launches[key]
+
+    def _build(self, hosts: Sequence[Host]) -> Launch:
+        stack, options, others = self._stack, self._options, _others_among(hosts)
+        environ = stack.environment()
+        defaults = dict(_MPIRUN_DEFAULTS)
+        if sys.stdout.isatty():
+            defaults["GRADWIRE_TERMINAL_COLUMNS"] = str(shutil.get_terminal_size().columns or 80)
+        freeze_seconds, idle_seconds = options.freeze_limits(self._is_ours)
+        stall_check = None
+        if freeze_seconds and STALL_CHECK not in environ:
+            stall_check = stall_check_seconds(idle_seconds)
+            defaults[STALL_CHECK] = str(stall_check)
+        if not others:
+            # "isolated" does not even look for ssh.
+            defaults.update(OMPI_MCA_oob_tcp_if_include="lo", OMPI_MCA_plm="isolated")
+        environ.pop("OMPI_MCA_ras", None)
+        apply_defaults(environ, defaults)
+        launch = Launch(
+            mpirun=[_open_mpirun(stack), *_ONLY_OUR_HOSTS],
+            agent=[str(stack.python), "-c", _AGENT],
+            command=stack.command(self._python_args),
+            environ=environ,
+            most_ranks=sum(host.slots for host in hosts) if options.hosts else 0,
+            freeze_seconds=freeze_seconds,
+            idle_seconds=idle_seconds,
+            stall_check=stall_check,
+            is_script=not self._is_ours,
+        )
+        if not others:
+            return _on_loopback(launch, stack)
+        return remote.spread(launch, stack, hosts, options.interface, _starter(others))
+
+
+def _others_among(hosts: Sequence[Host]) -> List[Host]:
+    return [host for host in hosts if not is_this_host(host.address)]
 
 
 def _on_loopback(launch: Launch, stack: Stack) -> Launch:

@@ -16,13 +16,18 @@ from gradwire.launcher.options import JobOptions
 from gradwire.launcher.output import Output
 from gradwire.launcher.remote import forwarded
 from gradwire.launcher.rendezvous import Listener
+from gradwire.launcher.roster import SILENT_SECONDS, Roster
 from gradwire.launcher.stopping import Departure, Interruption
+from gradwire.runtime.failure import Failure
 from gradwire.runtime.leaving import STOPPED_EXIT_CODE
 from gradwire.runtime.processes import shell_exit_code
 
 _POLL_SECONDS = 0.1
 _ECHO_SECONDS = 2.0  # For the first cause to arrive after its echo.
 _STOP_SECONDS = 3.0  # For ranks to obey a signal before they are killed.
+
+# Under --min-hosts, so that ranks which are cut off have ended when the next ones start.
+_CUT_OFF_SECONDS = 20.0
 
 _FINAL_CODES = (UsageError.exit_code, 128 + signal.SIGINT)
 
@@ -35,6 +40,12 @@ class ExitReport(NamedTuple):
     details: str = ""
     may_restart: bool = False
     resize: Optional[Tuple[int, str]] = None
+    is_for_other_hosts: bool = False
+    """Whether it was ended because a host is to leave or to join."""
+    may_be_of_a_host: bool = False
+    """Whether the loss of a host could explain the failure."""
+    lost_rank: Optional[int] = None
+    """The one that was killed, or has frozen or vanished, if that was the first cause."""
 
 
 @dataclasses.dataclass
@@ -46,6 +57,7 @@ class Supervisor:
     _options: JobOptions
     _output: Output
     _interruption: Interruption
+    _roster: Optional[Roster] = None
 
     def __post_init__(self) -> None:
         launch = self._launch
@@ -63,6 +75,8 @@ class Supervisor:
             self._size, launch.freeze_seconds, launch.idle_seconds, launch.stall_check
         )
         self._is_interrupted = False
+        self._change: Optional[str] = None
+        """Of the hosts, once the ranks have been asked to stop for it."""
         self._echo_deadline: Optional[float] = None
         self._save_deadline: Optional[float] = None
         self._stop_deadline: Optional[float] = None
@@ -77,7 +91,7 @@ class Supervisor:
                 early_log = mpirun.read_log()
             finally:
                 self._hang_up()
-                mpirun.reap(patient=self.is_complete)
+                mpirun.reap(self.is_complete, self._has_lost_a_host())
             return self._conclude(mpirun, early_log)
 
     @property
@@ -122,6 +136,10 @@ class Supervisor:
         """`early_log` lacks mpirun's complaints about the way in which we have ended the job."""
         self._output.flush(everything=True)
         blamed, step = self._verdict.first_cause(), self._departure.saved_step
+        if self._change and not self._interruption.number and not self._has_finished():
+            saved = "no checkpoint was saved" if step is None else f"step {step} is saved"
+            if step is not None or not blamed or self._roster and self._roster.leavers():
+                return ExitReport(1, f"{self._change}; {saved}.", is_for_other_hosts=True)
         if step is not None:
             return ExitReport(STOPPED_EXIT_CODE, f"stopped by SIGTERM; step {step} is saved.")
         # A failure that came before the signal is the news, unless the same signal caused it.
@@ -135,11 +153,14 @@ class Supervisor:
             rank, failure = blamed
             # Only mpirun can say more about a rank that reported nothing itself.
             log = early_log if rank not in self._reported else ""
+            may_pass = not failure.would_repeat and failure.exit_code not in _FINAL_CODES
             return ExitReport(
                 failure.exit_code,
                 f"error on rank {rank}: {failure.cause}",
                 (mpirun.read_log() if failure is LOST else log) + failure.traceback,
-                may_restart=not failure.would_repeat and failure.exit_code not in _FINAL_CODES,
+                may_restart=may_pass,
+                may_be_of_a_host=may_pass,
+                lost_rank=rank if failure.is_from_outside else None,
             )
         if self.is_complete and self._stop_deadline is None:
             return self._normal_end()
@@ -147,7 +168,15 @@ class Supervisor:
         summary = f"error: mpirun ended with code {code}."
         # An mpirun that gives up before it has started a rank would only do so again.
         may_restart = self._has_started or mpirun.return_code < 0
-        return ExitReport(code, summary, mpirun.read_log(), may_restart)
+        return ExitReport(code, summary, mpirun.read_log(), may_restart, may_be_of_a_host=True)
+
+    def _has_finished(self) -> bool:
+        """Whether all ranks have come to their own end."""
+        was_stopped = self._departure.has_stopped or self._stop_deadline is not None
+        return self.is_complete and not was_stopped and not self._verdict.first_cause()
+
+    def _has_lost_a_host(self) -> bool:
+        return self._roster is not None and self._roster.lost_rank() is not None
 
     def _normal_end(self) -> ExitReport:
         if self._departure.has_stopped:
@@ -207,6 +236,8 @@ class Supervisor:
             self._reported.add(rank)
         elif kind == "gpus":
             self._output.ranks_with_gpus.add(rank)
+        elif self._roster and (kind == "terminated" or kind == "notice" and not self._change):
+            self._roster.note_notice(rank)
         elif kind == "terminated":
             self._interruption.note(signal.SIGTERM)
         elif kind == "ended":
@@ -226,7 +257,7 @@ class Supervisor:
                 command=self._launch.command,
                 variables=forwarded(self._launch.environ) if self._launch.addresses else {},
                 beat_seconds=beat_seconds(self._launch.freeze_seconds),
-                patience=self._launch.freeze_seconds,
+                patience=_CUT_OFF_SECONDS if self._roster else self._launch.freeze_seconds,
             )
         else:
             self._ended.add(rank)
@@ -244,10 +275,36 @@ class Supervisor:
         if frozen:
             self._verdict.fail(*frozen)
             self._frozen.add(frozen[0])
+        if self._roster and not self._is_interrupted:
+            self._follow(self._roster)
         if self._must_stop(mpirun_has_gone):
             self._stop()
         elif not self._is_interrupted:
             self._release_ended_ranks()
+
+    def _follow(self, roster: Roster) -> None:
+        """Gives up a host that has vanished, and has the ranks save for any other change."""
+        silent = self._freezes.silent_for(SILENT_SECONDS)
+        roster.poll(silent)
+        lost = roster.lost_rank()
+        if lost in silent and lost is not None:
+            cause = f"its host, {roster.host_of(lost)}, has stopped answering"
+            self._verdict.fail(lost, Failure(cause, 1, is_from_outside=True))
+            self._frozen.update(silent)
+        if self._change or lost is not None:
+            return
+        stoppable = self._departure.stoppable - self._ended
+        if roster.leavers():
+            self._change = f"{', '.join(roster.leavers())} must leave"
+            seconds = self._options.stop_timeout if stoppable else 0
+            self._save_deadline = time.monotonic() + seconds
+        elif roster.newcomers() and stoppable and self._joined.issuperset(range(self._size)):
+            self._change = f"{', '.join(roster.newcomers())} can join"
+        else:
+            return
+        for channel, rank in self._agents.items():
+            if rank in stoppable:
+                channel.send(kind="signal", number=int(signal.SIGTERM))
 
     def _must_stop(self, mpirun_has_gone: bool) -> bool:
         if self._verdict.causes or self._interruption.is_urgent:

@@ -45,6 +45,7 @@ def write_report(
     charts: Sequence["Chart"] = (),
     titles: Optional[Mapping[str, str]] = None,
     choices: Optional[Mapping[str, str]] = None,
+    interruptions: Sequence[Mapping[str, Any]] = (),
 ) -> None:
     """Writes the report atomically. A section with nothing in it is left out.
 
@@ -59,6 +60,7 @@ def write_report(
         lead: What the task says of its result, before all numbers.
         titles: Plain names of metrics.
         choices: What the preset took from the data, and why.
+        interruptions: As runs.json has them.
     """
     titles, choices = titles or {}, choices or {}
     top = [
@@ -69,6 +71,7 @@ def write_report(
         definitions(top, "tiles", "card"),
         section("Held-out results", "charts", "".join(chart_of_several(*each) for each in charts)),
         section("Job", "stack", definitions(summary.items(), "pairs card")),
+        section("Interruptions", "stack", _interruptions(interruptions) if interruptions else ""),
         section("Training", "charts", "".join(chart(*curve) for curve in curves.items())),
         section("Where a step's time goes", "stack", _phases(step_breakdown or {}, step_advice)),
         section("Examples", "stack", "".join(map(_picture, pictures))),
@@ -94,6 +97,26 @@ def _phases(seconds: Mapping[str, float], advice: Optional[str]) -> str:
         '<p class="quiet">The mean of a few traced steps, over the ranks. Time on the wire that '
         "is hidden behind computing does not count.</p>"
         f'<div class="card bars">{rows}</div>' + (f"<p>{text(advice)}</p>" if advice else "")
+    )
+
+
+def _interruptions(interruptions: Sequence[Mapping[str, Any]]) -> str:
+    rows = [
+        [
+            each["cause"],
+            str(each["at"]).replace("T", " "),
+            ", ".join(each["lost_hosts"]),
+            ", ".join(each["joined_hosts"]),
+            f"{each['step']:,}",
+            ", ".join(map(str, each["lost_parts"])),
+            "-" if each["seconds"] is None else f"{each['seconds']:,.1f} s",
+        ]
+        for each in interruptions
+    ]
+    header = ["cause", "new start", "hosts lost", "joined", "from step", "parts lost", "cost"]
+    return (
+        '<p class="quiet">The cost is the time from the checkpoint to the first step after it. '
+        "A lost part is what that rank had not sent yet.</p>" + table(header, rows)
     )
 
 

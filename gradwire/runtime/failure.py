@@ -40,6 +40,8 @@ class Failure(NamedTuple):
     traceback: str = ""
     is_echo: bool = False
     would_repeat: bool = False
+    is_from_outside: bool = False
+    """Whether it was killed, froze or vanished, as opposed to an error in its program."""
 
     def describe(self, rank: Optional[int]) -> str:
         """The text for the user, whose last line names the cause and the rank."""

@@ -3,6 +3,7 @@
 The launcher hears of it through `report`:
 
     stoppable   `is_stoppable`: whether this rank now answers SIGTERM with a checkpoint
+    notice      this rank has got such a SIGTERM
     stopped     `step`: the ranks have saved that step after a SIGTERM, and now exit
     resize      `ranks`, `checkpoint`: once all ranks have exited with 0, start that many
 """
@@ -26,6 +27,12 @@ INIT_CHECKPOINT = "KUNGFU_INIT_CKPT"
 # Set by the launcher: the most ranks that it can start. On one host there is no limit, and it is 0.
 MOST_RANKS = "GRADWIRE_MOST_RANKS"
 
+# Set by the launcher under --min-hosts.
+MIN_HOSTS = "GRADWIRE_MIN_HOSTS"
+
+# Set by the launcher for a start that is not its first: why the one before has ended.
+RESTART_CAUSE = "GRADWIRE_RESTART_CAUSE"
+
 
 class _StopRequest:
     is_asked_to_stop = False
@@ -34,6 +41,10 @@ class _StopRequest:
 
 def is_asked_to_stop() -> bool:
     return _StopRequest.is_asked_to_stop
+
+
+def may_lose_hosts() -> bool:
+    return MIN_HOSTS in os.environ
 
 
 def next_size() -> Optional[int]:
@@ -49,6 +60,7 @@ def noting_sigterm() -> Iterator[None]:
 
     def note(number: int, frame: Optional[FrameType]) -> None:
         _StopRequest.is_asked_to_stop = True
+        report(kind="notice")
         if callable(previous):
             previous(number, frame)
 

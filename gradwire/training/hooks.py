@@ -3,6 +3,7 @@
 import enum
 from typing import Optional
 
+from gradwire.checkpoints.restoring import Restored
 from gradwire.training.history import History, Point
 
 
@@ -21,6 +22,9 @@ class LoopHook:
 
     def on_message(self, text: str) -> None:
         """The loop has something to tell the user."""
+
+    def after_restore(self, restored: Restored) -> None:
+        """If the run goes on from one of the job's checkpoints."""
 
     def after_step(self, point: Point, last_step: Optional[int]) -> None:
         """After each applied step. `last_step` is where the job will end, if that is known."""

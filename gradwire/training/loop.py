@@ -16,8 +16,8 @@ import tensorflow.compat.v1 as tf
 
 from gradwire.cc_ops.kernel_choice import Kernels, using
 from gradwire.checkpoints.checkpointer import Checkpointer
-from gradwire.checkpoints.remote import Purpose
-from gradwire.checkpoints.stopper import stopper_for
+from gradwire.checkpoints.stopper import Intervals, stopper_for
+from gradwire.checkpoints.writing import Purpose
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import TrainingError, warn
@@ -61,6 +61,8 @@ class TrainingPlan(NamedTuple):
     """Gives the first weights of a job that has no checkpoint yet."""
     trace_file: Optional[Path] = None
     scores_checkpoints: bool = False
+    checkpoint_seconds: Optional[float] = None
+    """As in `Intervals`."""
 
 
 class TrainingSummary(NamedTuple):
@@ -150,8 +152,10 @@ class _Loop:
             inputs=graph.input,
             saver=self._model_hooks.saver,
             listeners=self._model_hooks.listeners,
+            is_watched=has_hooks(graph.spec),
         )
-        self._stopper = stopper_for(self._checkpointer, plan.checkpoint_every, graph.vote)
+        intervals = Intervals(plan.checkpoint_every, plan.checkpoint_seconds)
+        self._stopper = stopper_for(self._checkpointer, intervals, graph.vote)
         self._profile = StepProfile(tf.get_default_graph(), graph.leading.rule.every)
         self._waited = self._timed = 0.0
         self._seconds = array.array("f")
@@ -169,6 +173,8 @@ class _Loop:
                 return self._train()
             except tf.errors.OutOfRangeError as error:  # The session would swallow it.
                 raise TrainingError(f"An input ended outside of a step: {error.message}") from error
+            finally:
+                self._checkpointer.release()
 
     def _restore(self, session: tf.Session) -> None:
         self._session, init_fn = session, self._graph.spec.scaffold.init_fn
@@ -191,6 +197,9 @@ class _Loop:
         self._input.start(self._session, self._say)
         self._last_step = self._find_last_step()
         self._stopper.start(self._session, self._step, self._is_saved, self._save)
+        if self._checkpointer.restored:
+            for hook in self._hooks:
+                hook.after_restore(self._checkpointer.restored)
         if self._is_saved:
             self._warn_of_unsaved_draws()
         if self._is_saved and self._checkpointer.serves >= Purpose.USING:
@@ -365,7 +374,8 @@ class _Loop:
             self._recent = []
 
     def _save(self, step: int, purpose: Purpose, has_ended: bool) -> None:
-        if not has_ended and (self._plan.scores_checkpoints or self._is_finished_at(step)):
+        is_used = self._plan.scores_checkpoints or self._is_finished_at(step)
+        if is_used and purpose is Purpose.RESUMING and not has_ended:
             purpose = Purpose.USING
         self._input.before_save(self._session, self._is_last(self._step))
         self._record()

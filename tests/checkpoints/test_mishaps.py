@@ -156,7 +156,7 @@ def test_an_io_error_in_carrying_or_saving_may_pass(shared_dir):
     )
 
     def fail_for_rank_1(path, *arguments, **keywords):
-        if path.match("host-0/*6.rank-1.npz"):
+        if path.match("host-0/*7.rank-1.npz*"):
             raise failure
         return original(path, *arguments, **keywords)
 

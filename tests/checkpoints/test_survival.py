@@ -37,7 +37,7 @@ def test_resume_is_exact_without_a_shared_directory(shared_dir):
         job(own_folder(shared_dir), 10, killed_at=5)
     taken, values = job(own_folder(shared_dir), 10)
     transfer._CHUNK_BYTES = chunk_bytes
-    assert taken == list(range(3, 10)) and not (shared_dir / "host-1").exists()
+    assert taken == list(range(3, 10))
     np.testing.assert_equal(values, expected)
     # Rank 0's directory alone is enough, wherever it is taken.
     np.testing.assert_equal(job(shared_dir / "host-0", 12)[1], job(shared_dir / "calm", 12)[1])
@@ -46,8 +46,11 @@ def test_resume_is_exact_without_a_shared_directory(shared_dir):
 @pytest.mark.ranks(2)
 def test_a_remote_rank_falls_back_with_the_others(shared_dir):
     _, expected = job(own_folder(shared_dir), 6)
+    on_first((shared_dir / "host-0" / "model.ckpt-6.rank-1.npz").unlink)
+    assert job(own_folder(shared_dir), 6)[0] == []  # Its host has a copy.
     for lost in ("rank-1.npz", "ranks.json"):
-        on_first((shared_dir / "host-0" / f"model.ckpt-6.{lost}").unlink)
+        paths = list(shared_dir.glob(f"host-*/**/model.ckpt-6.{lost}"))
+        on_first(lambda paths=paths: [path.unlink() for path in paths])
         (taken, values), warned = warnings_of(lambda: job(own_folder(shared_dir), 6))
         assert taken == [3, 4, 5]
         np.testing.assert_equal(values, expected)

@@ -12,7 +12,7 @@ import tensorflow.compat.v1 as tf
 import gradwire.keras
 import gradwire.tensorflow as hvd
 from gradwire import kungfu
-from gradwire.checkpoints import remote
+from gradwire.checkpoints import writing
 from gradwire.checkpoints.weights import read_weights
 from gradwire.errors import DataError
 from gradwire.runtime import leaving
@@ -115,7 +115,7 @@ def test_a_rank_that_leaves_stops_the_others_soon_after(leaves_at, others_reach,
 
 @contextlib.contextmanager
 def on_a_slow_link():
-    with mock.patch.object(remote, "is_quick", lambda group, size, seconds: size == 0):
+    with mock.patch.object(writing, "is_quick", lambda group, size, seconds: size == 0):
         yield
 
 
@@ -135,8 +135,6 @@ def test_on_a_slow_link_each_host_keeps_its_part(shared_dir):
         np.testing.assert_equal(job(own, 11), calm)
     assert_close(saved_in(first), mean_after(11, 3))
 
-    with pytest.raises(DataError, match="To resume, list that host first"):
-        job(shared_dir / f"host-{1 - hvd.rank() % 2}", 13)
     with pytest.raises(DataError, match=r"Rank 1's part of .*ckpt-11 has stayed on .* copy its"):
         job(first, 13)
     on_first(lambda: shutil.copytree(shared_dir / "host-1" / "remote", first / "remote"))

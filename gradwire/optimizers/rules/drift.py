@@ -18,6 +18,7 @@ from gradwire.compression.engine.transaction import Item, slot_of
 from gradwire.graphs import HOST
 from gradwire.optimizers.rules import rule
 from gradwire.optimizers.rules.rule import Update
+from gradwire.rank_state import CORRECTION
 from gradwire.sparse import Gradient, is_sparse
 
 _RAREST_TURN = 1000
@@ -51,7 +52,7 @@ class DriftCorrection:
         self.slots = [""] * len(items)
         """For each variable, that of its h, if it has one."""
         for place in self._places:
-            self.slots[place] = slot_of(self, items[place].key, "correction")
+            self.slots[place] = slot_of(self, items[place].key, CORRECTION)
         self._gauges = [slot_of(self, items[place].key, "gauge") for place in self._places]
 
     def corrected(self) -> List[Gradient]:

@@ -34,8 +34,6 @@ _PATIENCE_SECONDS, _LOOK_SECONDS = 10.0, 0.02
 
 _SAVES = ("Save", "SaveSlices", "SaveV2")
 _READS = ("ReadVariableOp", "Identity", "VariableV2")
-CHECKPOINT_SCOPE = "gradwire_checkpoint"
-"""The saves in this name scope are left alone."""
 _QUESTION = "mean_model"
 # Attributes, since a weak table would be cleared before a collected session is closed.
 _OF_A_GRAPH, _OF_A_SESSION = "_gradwire_trained_graph", "_gradwire_training"
@@ -92,8 +90,7 @@ class _TrainedGraph:
         if run not in self._runs:
             ops = upstream(run)
             written = {each.name for op in ops if is_write(op) for each in written_by(op)}
-            saves = [op for op in ops if op.type in _SAVES and CHECKPOINT_SCOPE not in op.name]
-            saved = [tensor for op in saves for tensor in op.inputs]
+            saved = [tensor for op in ops if op.type in _SAVES for tensor in op.inputs]
             self._runs[run] = _Effect(self._step in ops, written, saved)
             self.trained |= written if self._step in ops else set()
         return self._runs[run]
