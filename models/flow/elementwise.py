@@ -19,6 +19,7 @@ from gradwire.models.flow.base import (
 from gradwire.models.flow.network import standardizing
 
 _SMALLEST_GAIN = 1e-10
+_MATRIX_NOISE = 0.001
 
 
 class Sigmoid(Flow):
@@ -51,8 +52,7 @@ class ImgProc(Flow):
 class Norm(Flow):
     """g x + b, with one g and b for each position and channel of each half."""
 
-    def __init__(self, init_scale: float = 1.0) -> None:
-        self._init_scale = init_scale
+    def __init__(self) -> None:
         self._weights = scoped("norm", self._gain_and_bias)
 
     def forward(self, x: Values, **options: Any) -> Result:
@@ -74,7 +74,7 @@ class Norm(Flow):
             gain = vcfg.weights("gain", x.shape[1:], tf.ones_initializer())
             bias = vcfg.weights("bias", x.shape[1:], tf.zeros_initializer())
         if vcfg.init:
-            factor, shift = standardizing(x, [0], self._init_scale)
+            factor, shift = standardizing(x, [0], 1.0)
             gain, bias = gain.assign(factor), bias.assign(shift)
         return tf.maximum(gain, _SMALLEST_GAIN), bias
 
@@ -82,8 +82,7 @@ class Norm(Flow):
 class Pointwise(Flow):
     """Multiplies each position's channels by a matrix, one for each half."""
 
-    def __init__(self, noise: float = 0.001) -> None:
-        self._noise = noise
+    def __init__(self) -> None:
         self._matrix = scoped("pointwise", self._weights)
 
     def forward(self, x: Values, **options: Any) -> Result:
@@ -105,7 +104,7 @@ class Pointwise(Flow):
 
     def _weights(self, channels: int, half: int, vcfg: VarConfig) -> Any:
         def near_identity(shape: Any, dtype: Any, partition_info: Any = None) -> tf.Tensor:
-            return np.eye(channels, dtype=np.float32) + tf.random.normal(shape, 0, self._noise)
+            return np.eye(channels, dtype=np.float32) + tf.random.normal(shape, 0, _MATRIX_NOISE)
 
         with tf.variable_scope(f"half_{half}"):
             return vcfg.weights("matrix", [channels, channels], near_identity)

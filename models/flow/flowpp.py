@@ -54,12 +54,9 @@ class Dequantizer(Flow):
         given = Pass(**options)
         if given.key is None:
             raise UsageError("A dequantiser draws noise, and needs key=RandomKey(...).")
-        return self.with_noise(x, given.key.normal("dequantizer", tf.shape(x)), **options)
-
-    def with_noise(self, x: tf.Tensor, noise: tf.Tensor, **options: Any) -> Result:
-        """As `forward`, from standard normal noise of the caller's."""
+        noise = given.key.normal("dequantizer", tf.shape(x))
         noise.set_shape(x.shape)
-        options["context"] = self._context(x, Pass(**options))
+        options["context"] = self._context(x, given)
         shares, log_determinant = self.noise_flow.forward(noise, **options)
         return x + shares, log_determinant - normal_log_density(noise)
 

@@ -22,10 +22,10 @@ class _Rearranging(Flow):
     @abc.abstractmethod
     def _back(self, y: Values) -> Values: ...
 
-    def _require_multiple(self, x: tf.Tensor, axis: int, factor: int) -> None:
-        if int(x.shape[axis]) % factor:
+    def _require_even(self, x: tf.Tensor, axis: int) -> None:
+        if int(x.shape[axis]) % 2:
             raise UsageError(
-                f"{type(self).__name__} needs axis {axis} to be a multiple of {factor}, but the "
+                f"{type(self).__name__} needs axis {axis} to be a multiple of 2, but the "
                 f"images are {x.shape}."
             )
 
@@ -34,7 +34,7 @@ class CheckerboardSplit(_Rearranging):
     """Into the even and the odd columns. The name is Flow++'s."""
 
     def _there(self, x: tf.Tensor) -> Values:
-        self._require_multiple(x, 2, 2)
+        self._require_even(x, 2)
         height, width, channels = x.shape.as_list()[1:]
         return tuple(tf.split(tf.reshape(x, [-1, height, width // 2, 2 * channels]), 2, axis=3))
 
@@ -45,7 +45,7 @@ class CheckerboardSplit(_Rearranging):
 
 class ChannelSplit(_Rearranging):
     def _there(self, x: tf.Tensor) -> Values:
-        self._require_multiple(x, 3, 2)
+        self._require_even(x, 3)
         return tuple(tf.split(x, 2, axis=3))
 
     def _back(self, y: Values) -> tf.Tensor:
@@ -61,13 +61,10 @@ class TupleFlip(_Rearranging):
 
 
 class SpaceToDepth(_Rearranging):
-    def __init__(self, block_size: int = 2) -> None:
-        self.block_size = block_size
-
     def _there(self, x: tf.Tensor) -> tf.Tensor:
         for axis in (1, 2):
-            self._require_multiple(x, axis, self.block_size)
-        return tf.space_to_depth(x, self.block_size)
+            self._require_even(x, axis)
+        return tf.space_to_depth(x, 2)
 
     def _back(self, y: tf.Tensor) -> tf.Tensor:
-        return tf.depth_to_space(y, self.block_size)
+        return tf.depth_to_space(y, 2)

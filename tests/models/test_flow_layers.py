@@ -1,5 +1,7 @@
 """Flow++'s layers, against numerical Jacobians."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -85,7 +87,8 @@ def test_the_dequantisers_density_is_that_of_its_noise():
         dequantizer, _ = flow.construct(TINY)
         given = tf.placeholder(tf.float32, [None, 4, 4, 1])
         pixels = tf.zeros_like(given) + random.randint(3, size=(4, 4, 1))
-        y, minus_log_q = dequantizer.with_noise(pixels, given)
+        key = SimpleNamespace(normal=lambda layer, shape: given)
+        y, minus_log_q = dequantizer.forward(pixels, key=key)
         session.run(tf.global_variables_initializer())
         volume = numerical_log_determinant(
             lambda batch: session.run(y, {given: batch}), noise, 0.02
