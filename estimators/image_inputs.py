@@ -8,6 +8,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.errors import DataError, UsageError
 from gradwire.pipelines.classification.deep_images import stretched
 from gradwire.pipelines.classification.labelled import StoredExample
+from gradwire.pipelines.io.binary_files import reading
 from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import list_files, quiet_decoders
 from gradwire.training import prediction_table
@@ -78,18 +79,13 @@ def predict_files(
     root = path if path.is_dir() else path.parent
 
     def row(file: Path) -> prediction_table.Row:
+        with reading(file):
+            stored = StoredExample(file.read_bytes(), 0, str(file))
         with quiet_decoders():
-            record = stretched(_record_of(file), Conventions.of(model.params))
+            record = stretched(stored, Conventions.of(model.params))
             return [file.relative_to(root).as_posix(), *predict(record)]
 
     rows = model.map(row, files)
     if model.is_first and rows:
         prediction_table.write(out, ["file", *columns], rows)
     return len(rows)
-
-
-def _record_of(file: Path) -> StoredExample:
-    try:
-        return StoredExample(file.read_bytes(), 0, str(file))
-    except OSError as error:
-        raise DataError(f"{file}: {error.strerror}.") from None

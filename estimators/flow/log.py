@@ -30,11 +30,8 @@ class TrainingLog(tf.train.SessionRunHook, LoopHook):
         self._recent: List[List[float]] = []
         self._norm = self._rate = math.nan
 
-    def begin(self) -> None:
-        self._fetches = tf.train.SessionRunArgs([f"{GRADIENT_NORM}:0", f"{LEARNING_RATE}:0"])
-
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs:
-        return self._fetches
+        return tf.train.SessionRunArgs([f"{GRADIENT_NORM}:0", f"{LEARNING_RATE}:0"])
 
     def after_run(self, run_context: tf.train.SessionRunContext, run_values: Any) -> None:
         self._norm, self._rate = map(float, run_values.results)
@@ -79,7 +76,5 @@ class LoggedFlowTask(FlowTask):
         super().__init__(params)
         self._log = log
 
-    def model_fn(
-        self, features: Any, labels: Any, mode: str, params: Params
-    ) -> tf.estimator.EstimatorSpec:
-        return super().model_fn(features, labels, mode, params)._replace(training_hooks=[self._log])
+    def training_hooks(self) -> List[tf.train.SessionRunHook]:
+        return [self._log]
