@@ -73,6 +73,12 @@ def read_text(
     return Text(content.replace("\r\n", "\n").replace("\r", "\n"), name)
 
 
+def read_lines(path: Path) -> Dict[str, str]:
+    """Those that hold anything, by their place for messages."""
+    lines = enumerate(read_text(path).content.split("\n"), 1)
+    return {f"{path}, line {number}": line for number, line in lines if line.strip()}
+
+
 def text_if_any(path: Path) -> str:
     """Empty if the file cannot be read. For the system's files and other programs'."""
     try:

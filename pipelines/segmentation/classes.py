@@ -4,7 +4,7 @@ import functools
 import re
 import unicodedata
 from pathlib import Path
-from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Dict, Iterable, List, NamedTuple, Optional, Tuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from gradwire.pipelines.io.class_names import read_class_names
 from gradwire.pipelines.segmentation.mask_rules import MaskRule
 from gradwire.pipelines.segmentation.masks import VOC_IGNORE_COLOUR, decode_mask, pack_colours
 from gradwire.pipelines.segmentation.samples import IGNORE
-from gradwire.text import read_text
+from gradwire.text import read_lines
 
 MOST_CLASSES = IGNORE - 1
 NAME_FILES = ("labelmap.txt", "class_names.txt", "_classes.csv")
@@ -143,11 +143,10 @@ def read_label_map(path: Path, highest: int, is_version_1: bool) -> Optional[Lab
 
 
 def _entries(path: Path) -> List[Tuple[str, Optional[int]]]:
-    entries = []
-    for number, line in enumerate(read_text(path).content.split("\n"), 1):
-        if not line.strip() or line.lstrip().startswith("#"):
+    entries, is_cvat = [], path.name.casefold() == NAME_FILES[0]
+    for place, line in read_lines(path).items():
+        if line.lstrip().startswith("#"):
             continue
-        place, is_cvat = f"{path}, line {number}", path.name.casefold() == NAME_FILES[0]
         match = _LABELMAP_LINE.fullmatch(line.strip()) if is_cvat else None
         is_sound = match and (
             max(map(int, match.groups()[1:4])) <= 255 if match[2] else ":" not in match[1]
@@ -166,10 +165,6 @@ def kinds_in(path: Path, rule: MaskRule) -> List[int]:
     return list(np.unique(rule.kinds(path)[0][rule.read(path) > 0]))
 
 
-def name_of_kind(kind: int, rule: MaskRule) -> str:
-    return f"#{kind:06x}" if rule.kind == "colours" else str(kind)
-
-
 def read_kinds(
     rule: MaskRule, numbers: Dict[int, int], path: Path, size: Tuple[int, int]
 ) -> np.ndarray:
@@ -177,13 +172,6 @@ def read_kinds(
     kinds, ignored = rule.kinds(path)
     found = np.where(rule.read(path) > 0, _looked_up(kinds, numbers), 0)
     return np.where(ignored, IGNORE, found).astype(np.uint8)
-
-
-def renumbering(names: Sequence[str], wanted: Sequence[str]) -> np.ndarray:
-    """A table from the numbers of `names` to those that they have in `wanted`."""
-    table = np.arange(256, dtype=np.uint8)
-    table[1 : len(names) + 1] = [wanted.index(name) + 1 for name in names]
-    return table
 
 
 def _looked_up(keys: np.ndarray, table: Dict[int, int]) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Dict, Iterator, List, NamedTuple, Optional, Sequence, Set
 from gradwire.errors import DataError
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.image_files import IMAGE_SUFFIXES, Listing
+from gradwire.pipelines.segmentation.annotations.folder import folded
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
 from gradwire.text import Rows, read_text, split_rows
@@ -41,7 +42,8 @@ def dagm_layout(listing: Listing, bad: BadRecords) -> Optional[FolderLayout]:
     lists = list(_find_lists(listing))
     if not lists:
         return None
-    files = {_folded(path): path for path in listing.images}
+    # Lists written on Windows need not match the letter case of the files.
+    files = {folded(path): path for path in listing.images}
     records: List[ImageFiles] = []
     named: Set[Path] = set()
     notes: List[str] = []
@@ -120,7 +122,7 @@ def _read_row(
 ) -> ImageFiles:
     def find(folder: Path, cell: str) -> Path:
         path = folder / PureWindowsPath(cell).name  # Takes either kind of slash.
-        found = path if path.is_file() else files.get(_folded(path))
+        found = path if path.is_file() else files.get(folded(path))
         if found is None:
             raise DataError(f"{path} does not exist.")
         named.add(found)
@@ -141,7 +143,7 @@ def _read_row(
         raise DataError(f"{image.name} is flagged as defective, but no mask is named.")
     if defective:
         return ImageFiles(image, find(source.folder / "Label", mask_name), source.split)
-    on_disk = files.get(_folded(source.folder / "Label" / f"{image.stem}_label{image.suffix}"))
+    on_disk = files.get(folded(source.folder / "Label" / f"{image.stem}_label{image.suffix}"))
     if has_mask or on_disk:
         raise DataError(
             f"{image.name} is flagged as clean, but has the mask {on_disk or mask_name}."
@@ -168,8 +170,3 @@ def _has_record_shape(row: List[str], columns: _Columns) -> bool:
 
 def _names_an_image(row: List[str]) -> bool:
     return any(PureWindowsPath(cell).suffix.lower() in IMAGE_SUFFIXES for cell in row)
-
-
-def _folded(path: Path) -> str:
-    """Lists written on Windows need not match the letter case of the files."""
-    return str(path).casefold()

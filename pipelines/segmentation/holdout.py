@@ -48,26 +48,19 @@ def choose_held_out(candidates: Sequence[Photograph], share: float) -> Set[int]:
 
 
 def _subjects(candidates: Sequence[Photograph]) -> List[List[int]]:
-    leaders = list(range(len(candidates)))
-
-    def leader(index: int) -> int:
-        while leaders[index] != index:
-            leaders[index] = leaders[leaders[index]]
-            index = leaders[index]
-        return index
-
     first_copy: Dict[str, int] = {}
     copies = [
         (first_copy.setdefault(key, index), index)
         for index, candidate in enumerate(candidates)
         for key in filter(None, [candidate.pixels_digest, candidate.original])
     ]
+    subject_of = [[index] for index in range(len(candidates))]
     for one, other in [*copies, *_exposure_links(candidates)]:
-        leaders[leader(other)] = leader(one)
-    subjects: Dict[int, List[int]] = {}
-    for index in range(len(candidates)):
-        subjects.setdefault(leader(index), []).append(index)
-    return list(subjects.values())
+        if subject_of[one] is not subject_of[other]:
+            for index in subject_of[other]:
+                subject_of[one].append(index)
+                subject_of[index] = subject_of[one]
+    return [subject for index, subject in enumerate(subject_of) if subject[0] == index]
 
 
 def _exposure_links(candidates: Sequence[Photograph]) -> Iterator[Tuple[int, int]]:

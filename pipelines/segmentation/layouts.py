@@ -1,6 +1,5 @@
 """Recognises how a folder is laid out."""
 
-import functools
 import os
 import re
 from pathlib import Path
@@ -19,7 +18,6 @@ AUTO, MASKS = "auto", "masks"
 
 _DESCRIPTIONS = {".json": (".json",), ".yaml": (".yaml", ".yml"), ".yml": (".yaml", ".yml")}
 
-_Readers = Dict[str, Callable[[], FolderLayout]]
 
 _HEAD_BYTES, _MOST_FILES = 1 << 16, 100
 # By words that only this tool's JSON and CSV files have.
@@ -59,24 +57,32 @@ def find_layout(folder: Folder, setting: str) -> FolderLayout:
         layout = dagm_layout(Listing(folder.images, folder.others), folder.bad)
         if layout:
             return layout
-    readers: _Readers = {}
+    readers: Dict[str, Callable[[], FolderLayout]] = {}
     if voc.voc_homes(folder):
-        readers["voc"] = functools.partial(voc.voc_layout, folder)
+        readers["voc"] = lambda: voc.voc_layout(folder)
     if mvtec.mvtec_homes(folder):
-        readers["mvtec"] = functools.partial(mvtec.mvtec_layout, folder)
+        readers["mvtec"] = lambda: mvtec.mvtec_layout(folder)
     if setting == MASKS or (setting == AUTO and not readers and _has_masks(folder)):
         return _paired(folder)
     documents, unreadable = _documents(folder)
-    readers.update(_readers_of_shapes(folder, documents, unreadable))
+    of_labelme = {path: one for path, one in documents.items() if labelme.is_labelme(one)}
+    of_coco = {path: one for path, one in documents.items() if coco.is_coco(one)}
+    if of_labelme:
+        readers["labelme"] = lambda: labelme.labelme_layout(folder, of_labelme, unreadable)
+    if of_coco:
+        readers["coco"] = lambda: coco.coco_layout(folder, of_coco)
+    if yolo.is_yolo(folder):
+        readers["yolo"] = lambda: yolo.yolo_layout(folder)
     if setting != AUTO:
         readers = {name: read for name, read in readers.items() if name == setting}
     if len(readers) > 1:
         choices = " or ".join(f"--set layout={name}" for name in readers)
         raise DataError(f"{folder.root}: is annotated in several forms. Choose with {choices}.")
+    # An unreadable file may be a whole split of COCO's, or the only annotation.
+    if unreadable and set(readers) <= {"coco"}:
+        raise DataError(next(iter(unreadable.values())))
     if readers:
         return next(iter(readers.values()))()
-    if unreadable:
-        raise DataError(next(iter(unreadable.values())))
     if setting != AUTO:
         require_known_form(folder)
         raise DataError(f"{folder.root}: has no annotations for layout={setting}.")
@@ -115,27 +121,6 @@ def _documents(folder: Folder) -> Tuple[Dict[Path, Any], Dict[Path, str]]:
         if labelme.is_labelme(document):  # All of its images may not fit in memory.
             document["imageData"] = bool(document.get("imageData"))
     return documents, unreadable
-
-
-def _readers_of_shapes(
-    folder: Folder, documents: Dict[Path, Any], unreadable: Dict[Path, str]
-) -> _Readers:
-    of_labelme = {path: one for path, one in documents.items() if labelme.is_labelme(one)}
-    of_coco = {path: one for path, one in documents.items() if coco.is_coco(one)}
-
-    def read_coco() -> FolderLayout:
-        if unreadable:  # It may be a whole split's.
-            raise DataError(next(iter(unreadable.values())))
-        return coco.coco_layout(folder, of_coco)
-
-    readers: _Readers = {}
-    if of_labelme:
-        readers["labelme"] = lambda: labelme.labelme_layout(folder, of_labelme, unreadable)
-    if of_coco:
-        readers["coco"] = read_coco
-    if yolo.is_yolo(folder):
-        readers["yolo"] = lambda: yolo.yolo_layout(folder)
-    return readers
 
 
 def require_known_form(folder: Folder) -> None:

@@ -114,7 +114,7 @@ def _reading_of(folder: Folder, layout: FolderLayout, options: FolderOptions) ->
         return Reading(records, f"masks: {rule.describe()}{unused}", rule)
     found = _read_masks(lambda mask: classes.kinds_in(mask, rule), records, folder.bad)
     kinds = sorted({kind for each in found.values() for kind in each or ()})
-    names = [classes.name_of_kind(kind, rule) for kind in kinds]
+    names = [f"#{kind:06x}" if rule.kind == "colours" else str(kind) for kind in kinds]
     numbers = {-1: 0, **{kind: number for number, kind in enumerate(kinds, 1)}}
     has_one_kind = max(len(kinds), len(options.known_classes)) == 1
     if is_named or has_one_kind or not 0 < len(kinds) <= _MOST_UNNAMED_CLASSES:
@@ -164,7 +164,9 @@ def _renumbered(reading: Reading, options: FolderOptions, root: Path) -> Reading
     wanted = classes.Classes(known + names, root).names
     if not names or wanted == list(reading.class_names):
         return reading
-    return reading._replace(class_names=wanted, renumbering=classes.renumbering(names, wanted))
+    renumbering = np.arange(256, dtype=np.uint8)
+    renumbering[1 : len(names) + 1] = [wanted.index(name) + 1 for name in names]
+    return reading._replace(class_names=wanted, renumbering=renumbering)
 
 
 def _read_masks(

@@ -163,7 +163,7 @@ def test_namesakes_are_found_with_linear_work(name, near):
         images = [root / f"clip{number}/img/1.png" for number in range(count)]
         folder = Folder(root, Listing(images, []), BadRecords(False))
         for at, image in enumerate(images):
-            assert folder.find_image(name.format(at), root / near.format(at)) == image
+            assert folder.find_image("", name.format(at), root / near.format(at), None) == image
 
     def calls(count):
         profile = cProfile.Profile()

@@ -125,10 +125,9 @@ def _image_file(folder: Folder, place: str, name: str, file: Path, split: Option
     # CVAT keeps the images of instances_<subset>.json in images/<subset>.
     subset = Path("images", file.stem.partition("_")[2])
     is_of_subset = file.parent.parent / subset in folder.under and subset.name != "images"
-    try:
-        path = folder.find_image(str(".." / subset / name) if is_of_subset else name, file, split)
-    except DataError as error:
-        raise DataError(f"{place}: {error}") from None
+    path = folder.find_image(
+        place, str(".." / subset / name) if is_of_subset else name, file, split
+    )
     if path is None:
         raise DataError(f"{place}: {name} is not under {folder.root}.")
     return path

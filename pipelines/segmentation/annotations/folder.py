@@ -54,8 +54,8 @@ class Folder:
     def split_of(self, path: Path) -> Optional[str]:
         return innermost_split(path.relative_to(self.root))
 
-    def find_image(self, name: str, near: Path, split: Optional[str] = None) -> Optional[Path]:
-        """The image that the file `near` names. Its folders may be those of another machine."""
+    def find_image(self, place: str, name: str, near: Path, split: Optional[str]) -> Optional[Path]:
+        """The image that the file `near` names at `place`. Its folders may be another machine's."""
         parts = PureWindowsPath(name).parts  # Takes either kind of slash.
         if not parts:
             return None
@@ -73,7 +73,7 @@ class Folder:
         found = [path for path in found if _folded_parts(path) == exact] or found
         found = [path for path in found if path.name == parts[-1]] or found
         if len(found) > 1:
-            raise DataError(f"{name} may be {found[0]} or {found[1]}.")
+            raise DataError(f"{place}: {name} may be {found[0]} or {found[1]}.")
         return found[0] if found else None
 
     def _nearest(self, end: _Parts, near: Path, split: Optional[str]) -> List[Path]:
@@ -113,12 +113,6 @@ class Folder:
 def folded(name: object) -> str:
     """Another system may have changed a name's case, or how its accents are stored."""
     return unicodedata.normalize("NFC", str(name)).casefold()
-
-
-def read_lines(path: Path) -> Dict[str, str]:
-    """Those that hold anything, by their place for messages."""
-    lines = enumerate(read_text(path).content.split("\n"), 1)
-    return {f"{path}, line {number}": line for number, line in lines if line.strip()}
 
 
 def read_json(path: Path) -> Any:

@@ -99,10 +99,7 @@ def _image_of(
 ) -> Optional[Path]:
     """Files that were renamed in pairs still hold the old name, which may now be another's."""
     name = field(document, "imagePath", (str, type(None)), str(file)) or ""
-    try:
-        named = folder.find_image(name, file, folder.split_of(file))
-    except DataError as error:
-        raise DataError(f"{file}: {error}") from None
+    named = folder.find_image(str(file), name, file, folder.split_of(file))
     if named and beside and named not in beside:
         raise DataError(f"{file}: lies beside {beside[0].name}, but its imagePath names {named}.")
     if not (named or len(beside) == 1 or document.get("imageData")):

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Dict, Iterator, Optional, Set, Tuple
 
 from gradwire.errors import DataError
-from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_lines
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
+from gradwire.text import read_lines
 
 _IMAGES = "jpegimages"
 # The first that has images is read. Older LabelMe fills SegmentationClass with NumPy's files.

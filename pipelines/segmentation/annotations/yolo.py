@@ -6,7 +6,7 @@ from typing import Dict, Iterator, List, Optional, Sequence, Tuple
 import numpy as np
 
 from gradwire.errors import DataError
-from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_lines
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.annotations.shapes import (
     SLACK,
     Drawing,
@@ -24,7 +24,7 @@ from gradwire.pipelines.segmentation.annotations.yolo_splits import (
 from gradwire.pipelines.segmentation.classes import MOST_CLASSES, Classes, clean_name
 from gradwire.pipelines.segmentation.pairing import split_named
 from gradwire.pipelines.segmentation.samples import FolderLayout, ImageFiles
-from gradwire.text import read_text
+from gradwire.text import read_lines, read_text
 
 _NAMES_FILE = "classes.txt"
 _KEYPOINTS = (

@@ -6,9 +6,9 @@ from typing import Any, Dict, Iterator, Optional, Set, Tuple
 
 from gradwire.errors import DataError
 from gradwire.lazy import import_needed
-from gradwire.pipelines.segmentation.annotations.folder import Folder, folded, read_lines
+from gradwire.pipelines.segmentation.annotations.folder import Folder, folded
 from gradwire.pipelines.segmentation.pairing import split_named
-from gradwire.text import MIB, read_text
+from gradwire.text import MIB, read_lines, read_text
 
 Settings = Dict[str, Any]
 
@@ -105,8 +105,8 @@ def _place_of(folder: Folder, file: Path, settings: Settings, entry: str) -> Opt
 
 def _listed(folder: Folder, text: Path, split: Optional[str]) -> Iterator[Path]:
     for place, line in read_lines(text).items():
-        with folder.bad.reporting(place):
-            image = folder.find_image(line.strip(), text, split)
+        with folder.bad.reporting():
+            image = folder.find_image(place, line.strip(), text, split)
             if image is None:
-                raise DataError(f"{line.strip()} is not under {folder.root}.")
+                raise DataError(f"{place}: {line.strip()} is not under {folder.root}.")
             yield image
