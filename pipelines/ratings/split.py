@@ -28,9 +28,6 @@ class RatingSplit(NamedTuple):
     description: str
     skipped: Sequence[str]
 
-    def rated_by(self, user: int) -> np.ndarray:
-        return np.append(self.items[self.starts[user] : self.starts[user + 1]], self.held_out[user])
-
     def fingerprint(self) -> str:
         digest = hashlib.sha256(json.dumps([self.user_ids, self.item_ids]).encode())
         for values in (self.starts, self.items, self.held_out):

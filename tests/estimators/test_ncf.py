@@ -118,7 +118,7 @@ def write_ratings(path):
 
 
 def best_unseen(predictor, split, user):
-    unseen = sorted(set(range(len(split.item_ids))) - set(split.rated_by(user)))
+    unseen = sorted(set(range(len(split.item_ids))) - set(Catalogue.of(split).rated_by(user)))
     logits = predictor([(user, item) for item in unseen])["logits"].tolist()
     best = sorted(zip(unseen, logits), key=lambda pair: -pair[1])[:10]
     return [

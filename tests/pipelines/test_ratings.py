@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from gradwire.errors import DataError, SetupError, UsageError
+from gradwire.estimators.ncf.catalogue import Catalogue
 from gradwire.pipelines.ratings import times
 from gradwire.pipelines.ratings.layout import SEPARATORS
 from gradwire.pipelines.ratings.negatives import TrainingPairs, evaluation_candidates
@@ -51,7 +52,10 @@ def read(tmp_path):
 
 
 def histories(split):
-    rated = [[split.item_ids[i] for i in split.rated_by(u)] for u in range(len(split.user_ids))]
+    rated = [
+        [split.item_ids[i] for i in Catalogue.of(split).rated_by(u)]
+        for u in range(len(split.user_ids))
+    ]
     return {user: (sorted(items[:-1]), items[-1]) for user, items in zip(split.user_ids, rated)}
 
 
@@ -409,7 +413,7 @@ def test_evaluation_negatives_are_uniform_over_the_items_outside_training(read):
     split = read(PLAIN + everything)
     assert "1 user(s) rated every item" in split.description
     for user, row in enumerate(evaluation_candidates(split, 20_000)):
-        *trained, held_out = split.rated_by(user)
+        *trained, held_out = Catalogue.of(split).rated_by(user)
         items, counts = np.unique(row[:-1], return_counts=True)
         assert row[-1] == held_out
         assert set(items) == set(range(len(split.item_ids))) - set(trained)
