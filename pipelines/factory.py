@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, Callable, NamedTuple, Optional, Sequence, Union
 
+from gradwire import arguments
 from gradwire.errors import DataError, UsageError
 from gradwire.files import user_path
 from gradwire.pipelines.classification.arrays import ArrayImages
@@ -13,8 +14,6 @@ from gradwire.pipelines.classification.preprocessing import (
     PHOTO_SIZE,
     ImageSource,
     Preprocessing,
-    check_channels,
-    checked_size,
     choose_preprocessing,
 )
 from gradwire.pipelines.classification.slim_images import SlimImages
@@ -25,6 +24,7 @@ from gradwire.pipelines.source import ExampleSource
 from gradwire.pipelines.user_functions import FunctionImageSource, FunctionMaskSource
 
 _CIFAR_SIZE = 32
+_LARGEST_SIZE = 4096
 _CROPS = CropOptions(size=64, per_image=16, defect_share=0.75, augmentation="flips")
 
 
@@ -64,10 +64,11 @@ def open_source(data: object, **keywords: Any) -> OpenedSource:
     options = _SourceOptions(**keywords)
     if isinstance(data, ExampleSource):
         return OpenedSource(data, f"{type(data).__name__}: {len(data):,} examples", (), ())
-    image_size = None if options.image_size is None else checked_size(options.image_size)
-    options = options._replace(image_size=image_size)
-    if options.channels is not None:
-        check_channels(options.channels)
+    image_size = options.image_size
+    if image_size is not None:
+        arguments.whole("The image size", image_size, 1, _LARGEST_SIZE)
+    if options.channels not in (None, 1, 3):
+        raise UsageError(f"Images have 1 channel (grey) or 3 (RGB), got {options.channels!r}.")
     if isinstance(data, (str, os.PathLike)):
         if not os.fspath(data):
             raise UsageError("The data's path is empty.")

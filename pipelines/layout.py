@@ -63,8 +63,7 @@ def choose_split(
 ) -> Split:
     """Fills in what is None, and refuses what cannot work."""
     delivery = delivery or "shard"
-    if delivery not in DELIVERIES:
-        raise UsageError(f"The delivery must be shard or replicate, got {delivery!r}.")
+    require_choice("The delivery", delivery, DELIVERIES)
     if arrangement is not None:
         require_choice("The arrangement", arrangement, ARRANGEMENTS)
     if preprocessors is not None and not 0 <= preprocessors <= ranks:

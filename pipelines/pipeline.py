@@ -7,7 +7,7 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Optional, Sequence,
 
 import tensorflow.compat.v1 as tf
 
-from gradwire.arguments import whole
+from gradwire.arguments import require_choice, whole
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError, did_you_mean, warn
@@ -87,13 +87,9 @@ def _read_arguments(flags: object, keywords: Mapping[str, object]) -> Arguments:
         if name in given:
             given[name] = whole(name, given[name], least)
     arguments = Arguments(**given)
-    if arguments.on_bad_record not in ("fail", "skip"):
-        raise UsageError(f"on_bad_record must be fail or skip, got {arguments.on_bad_record!r}.")
-    if arguments.dataset_split_name not in ("train", "validation", "val", "test"):
-        raise UsageError(
-            "dataset_split_name must be train, or validation or test for the held-out examples; "
-            f"got {arguments.dataset_split_name!r}."
-        )
+    require_choice("on_bad_record", arguments.on_bad_record, ("fail", "skip"))
+    splits = "train", "validation", "val", "test"
+    require_choice("dataset_split_name", arguments.dataset_split_name, splits)
     return arguments
 
 
@@ -115,7 +111,6 @@ class Pipeline:
     Attributes:
         num_examples: in an epoch. None for a `Dataset`.
         class_names: empty where the data has none.
-        log_dir: `<train_dir>/rank_<r>`, or None. A preprocessor's queue summaries go there.
     """
 
     num_examples: Optional[int] = None
@@ -136,11 +131,11 @@ class Pipeline:
             arguments.also_compute,
             arguments.delivery,
         )
-        self.log_dir = None
-        if arguments.train_dir:
-            self.log_dir = Path(arguments.train_dir) / f"rank_{everyone.rank}"
+        log_dir = (
+            Path(arguments.train_dir, f"rank_{everyone.rank}") if arguments.train_dir else None
+        )
         self._arguments = arguments
-        self._options = FeedOptions(arguments.batch_queue_size, arguments.block_bytes, self.log_dir)
+        self._options = FeedOptions(arguments.batch_queue_size, arguments.block_bytes, log_dir)
         self._opened = None if isinstance(arguments.dataset, AnyDataset) else _open(arguments)
         if self._opened is not None:
             self.num_examples = len(self._opened.source)
@@ -166,7 +161,7 @@ class Pipeline:
 
         It serves as an `input_fn`.
         """
-        return self._next("position") if self._opened is None else self._pair("position")
+        return self._pair("position")
 
     def get_examples(self) -> Any:
         """The next batch as all of the source's arrays by name, and each example's `position`."""
@@ -178,7 +173,7 @@ class Pipeline:
         How many examples that has taken cannot be known. So a resumed job goes on from where
         `batch_size` of them for each global step would have led.
         """
-        pair = self._next("step") if self._opened is None else self._pair("step")
+        pair = self._pair("step")
         capacity = self._options.queued_batches * self._arguments.batch_size
         shapes, dtypes = [one.shape[1:] for one in pair], [one.dtype for one in pair]
         image, label = create_qr("to_batch", capacity, pair, shapes, dtypes, 1, True, False)
@@ -212,8 +207,9 @@ class Pipeline:
         input.trains = training
         return input
 
-    def _pair(self, resume: str) -> Tuple[tf.Tensor, tf.Tensor]:
-        return images_and_targets(self._next(resume))
+    def _pair(self, resume: str) -> Any:
+        batch = self._next(resume)
+        return batch if self._opened is None else images_and_targets(batch)
 
     def _next(self, resume: str) -> Any:
         return self._examples_in(self._feed.dequeue(resume if self._arguments.training else None))

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire import arguments, cc_ops
-from gradwire.errors import UsageError
 from gradwire.graphs import has_gpu
 from gradwire.pipelines.classification import colours, windows
 from gradwire.pipelines.classification.decoding import LUMA, record_pixels
@@ -18,7 +17,6 @@ from gradwire.pipelines.classification.resampling import resample
 from gradwire.pipelines.source import ExampleSource
 
 PREPROCESSINGS = ("inception", "vgg", "cifar", "none")
-MAX_SIZE = 4096
 PHOTO_SIZE = 224
 
 _LARGEST_SMALL_SIDE = 64
@@ -33,15 +31,6 @@ def choose_preprocessing(shape: Optional[Tuple[int, int, int]]) -> Tuple[str, in
     return "cifar" if shape[2] == 3 else "none", max(shape[:2])
 
 
-def checked_size(size: int) -> int:
-    return arguments.whole("The image size", size, 1, MAX_SIZE)
-
-
-def check_channels(channels: int) -> None:
-    if channels not in (1, 3):
-        raise UsageError(f"Images have 1 channel (grey) or 3 (RGB), got {channels!r}.")
-
-
 @dataclasses.dataclass(eq=False)
 class Preprocessing:
     """`apply` works on one example where it is read, and `normalize` on a batch in the model."""
@@ -54,8 +43,6 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         arguments.require_choice("The preprocessing", self.name, PREPROCESSINGS)
-        check_channels(self.channels)
-        self.size = checked_size(self.size)
         self._resample = functools.partial(resample, self.size, self.channels)
 
     def apply(self, record: StoredExample, seed: int) -> np.ndarray:

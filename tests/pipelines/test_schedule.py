@@ -106,7 +106,7 @@ def test_a_split_is_completed(asked, split):
         ({"preprocessors": 6}, "--np 7"),
         ({"arrangement": "local", "preprocessors": 1}, "--pipeline scatter"),
         ({"arrangement": "scatter", "preprocessors": 0}, "--pipeline local"),
-        ({"delivery": "both"}, "shard or replicate"),
+        ({"delivery": "both"}, "one of shard, replicate"),
     ],
 )
 def test_a_split_that_cannot_work_is_refused_with_one_that_can(asked, message):

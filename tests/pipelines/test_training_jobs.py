@@ -179,7 +179,7 @@ def test_the_originals_flags_and_summaries(shared_dir):
         ({"batch_sizes": 3}, "Did you mean batch_size"),
         ({"batch_size": 0}, "batch_size is 0; it must be a whole number, 1 or more"),
         ({"batch_size": 99}, "--batch-size 23"),
-        ({"on_bad_record": "mend"}, "fail or skip"),
+        ({"on_bad_record": "mend"}, "one of fail, skip"),
         ({"dataset": None}, "needs dataset_dir"),
     ],
 )
