@@ -4,9 +4,10 @@ import array
 import collections
 import functools
 import hashlib
+import itertools
 import re
 from pathlib import Path
-from typing import Dict, List, Sequence, Tuple
+from typing import Dict, List, Sequence
 
 import numpy as np
 
@@ -17,12 +18,12 @@ from gradwire.pipelines.classification.pickles import load_plain_data
 from gradwire.pipelines.io import binary_files
 from gradwire.pipelines.io.bad_records import BadRecords
 from gradwire.pipelines.io.class_names import read_class_names
+from gradwire.pipelines.io.record_files import RecordIndex, ScannedRecord
 
 SIDE, CLASSES = 32, 10
 
 _PIXEL_BYTES = 3 * SIDE * SIDE
 _RECORD_BYTES = 1 + _PIXEL_BYTES
-_RECORDS_PER_PART = 256
 _BATCH_NAME = re.compile(r"(data|test)_batch(_[0-9]+)?(\.bin)?", re.IGNORECASE)
 _PICKLE_STARTS = (b"\x80", b"(", b"}")
 
@@ -31,45 +32,37 @@ class CifarImages(IndexedImages):
     shape = (SIDE, SIDE, 3)
 
     def __init__(self) -> None:
-        self._files: List[Tuple[Path, str]] = []
-        self._file_numbers, self._numbers = array.array("I"), array.array("I")
+        self._index, self._digest = RecordIndex(), hashlib.sha256()
         self.labels = array.array("i")
 
     def add_batch(self, path: Path, bad: BadRecords) -> None:
         try:
-            binary = _binary_edition(path)
+            binary = str(_binary_edition(path).absolute())
         except DataError as error:
             bad.report(str(error))
             return
-        count, rest = divmod(binary.stat().st_size, _RECORD_BYTES)
-        records = binary_files.FileArray(binary, 0, np.uint8, (count, _RECORD_BYTES), str(path))
-        self._files.append((path, str(binary.absolute())))
-        for start in range(0, count, _RECORDS_PER_PART):
-            labels = records[start : start + _RECORDS_PER_PART][:, 0].tolist()
-            for number, label in enumerate(labels, start):
-                if label >= CLASSES:
-                    bad.report(f"{path}, record {number}: the label {label} is not from 0 to 9.")
-                    continue
-                self._file_numbers.append(len(self._files) - 1)
-                self._numbers.append(number)
-                self.labels.append(label)
-        if rest or not count:
-            bad.report(f"{path}, record {count}: the file is cut short.")
+        with binary_files.reading(path), open(binary, "rb") as file:
+            for number in itertools.count():
+                content = file.read(_RECORD_BYTES)
+                self._digest.update(content)
+                if len(content) < _RECORD_BYTES:
+                    break
+                record = ScannedRecord(content, path, number, binary, number * _RECORD_BYTES)
+                if content[0] < CLASSES:
+                    self._index.add(record, content)
+                    self.labels.append(content[0])
+                else:
+                    bad.report(f"{record.place}: the label {content[0]} is not from 0 to 9.")
+        if content or number == 0:
+            bad.report(f"{path}, record {number}: the file is cut short.")
 
     def read(self, index: int) -> StoredExample:
-        (path, binary), number = self._files[self._file_numbers[index]], self._numbers[index]
-        place = f"{path}, record {number}"
-        content = binary_files.read_at(binary, number * _RECORD_BYTES + 1, _PIXEL_BYTES, place)
-        planes = np.frombuffer(content, np.uint8).reshape(3, SIDE, SIDE)
+        content, place = self._index.read(index)
+        planes = np.frombuffer(content, np.uint8, offset=1).reshape(3, SIDE, SIDE)
         return StoredExample(planes.transpose(1, 2, 0), self.labels[index], place)
 
     def content_digest(self) -> bytes:
-        digest = hashlib.sha256()
-        for path, binary in self._files:
-            with binary_files.reading(path), open(binary, "rb") as file:
-                for block in iter(functools.partial(file.read, binary_files.BLOCK_BYTES), b""):
-                    digest.update(block)
-        return digest.digest()
+        return self._digest.digest()
 
 
 def is_cifar_batch(path: Path, start: bytes) -> bool:

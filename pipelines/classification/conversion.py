@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
-from gradwire.files import write_text
+from gradwire.files import atomic_write, write_text
 from gradwire.pipelines.classification import records
 from gradwire.pipelines.classification.decoding import is_jpeg, read_header, record_pixels
 from gradwire.pipelines.classification.formats import find_images
@@ -82,12 +82,10 @@ def _whole_folder(out: Path) -> Iterator[Path]:
 
 def _write(path: Path, examples: Iterator[bytes]) -> int:
     count = 0
-    with tf.io.TFRecordWriter(os.fsencode(path)) as writer:
+    with atomic_write(path) as file, tf.io.TFRecordWriter(os.fsencode(file.name)) as writer:
         for example in examples:
             writer.write(example)
             count += 1
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
     return count
 
 

@@ -124,10 +124,8 @@ def open_records(
     for path in files:
         images = found[splits.split_of_file(path)]
         for record in record_files.scan(path, bad):
-            try:
+            with bad.reporting():
                 images.add(record)
-            except DataError as error:
-                bad.report(str(error))
     for images in found.values():
         images.shape = survey.shape
         if survey.is_float:

@@ -37,14 +37,8 @@ def reading(place: Union[Path, str]) -> Iterator[None]:
 
 def read_at(path: Union[Path, str], offset: int, size: int, place: str) -> bytes:
     """Exactly `size` bytes. No file stays open, so there may be any number of them."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            content = os.pread(descriptor, size, offset)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        raise DataError(f"{place}: cannot be read: {error.strerror}.") from None
+    with reading(place), open(path, "rb", buffering=0) as file:
+        content = os.pread(file.fileno(), size, offset)
     if len(content) < size:
         raise DataError(f"{place}: the file is cut short.")
     return content

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
+from gradwire.files import atomic_write
 from gradwire.graphs import DTypeLike
 from gradwire.pipelines.io import record_files
 from gradwire.pipelines.io.bad_records import BadRecords
@@ -37,16 +38,10 @@ def make_tfrecords_from_arrs(
         raise UsageError(f"data_records must hold equally long arrays, got the lengths {lengths}.")
     path, stored = Path(save_path), tf.as_dtype(dtype).as_numpy_dtype
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with tf.io.TFRecordWriter(os.fsencode(partial)) as writer:
-            for rows in zip(*data_records.values()):
-                blobs = (np.asarray(row, stored).tobytes() for row in rows)
-                writer.write(serialize(dict(zip(data_records, blobs))))
-        partial.replace(path)
-    finally:
-        if partial.exists():
-            partial.unlink()
+    with atomic_write(path) as file, tf.io.TFRecordWriter(os.fsencode(file.name)) as writer:
+        for rows in zip(*data_records.values()):
+            blobs = (np.asarray(row, stored).tobytes() for row in rows)
+            writer.write(serialize(dict(zip(data_records, blobs))))
 
 
 def read_arrs_from_tfrecords(
