@@ -46,6 +46,7 @@ from tensorflow.python.training import checkpoint_state_pb2, monitored_session
 from tensorflow.python.training.experimental.loss_scale import FixedLossScale
 from tensorflow.python.training.saver import BulkSaverBuilder
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
+from tensorflow.python.util import deprecation
 from tensorflow_estimator.python.estimator import estimator
 from tensorflow_estimator.python.estimator import keras as keras_estimator
 
@@ -57,6 +58,7 @@ BeforeRun = Callable[[tf.Session, List[tf.Operation]], Optional[Dict[tf.Tensor, 
 
 # Names that TensorFlow 1.15 does not export.
 
+without_deprecation_checks = deprecation.silence
 CheckpointState = checkpoint_state_pb2.CheckpointState
 FuncGraph = func_graph.FuncGraph
 SaveableObject = saveable_object.SaveableObject

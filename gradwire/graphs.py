@@ -44,6 +44,8 @@ _WRITES = re.compile(
     "|(Resource)?((Sparse)?Apply.*|Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)|StridedSliceAssign)"
 )
 
+_BARE = "_gradwire_bare_feed"
+
 _EAGER_INSTANCES: Dict[Callable[[], object], Any] = {}
 
 
@@ -173,8 +175,29 @@ def root_of(reference: tf.Tensor) -> tf.Operation:
     return op
 
 
+def allow_bare_runs() -> None:
+    """In the default graph, before it has a session."""
+    graph = tf.get_default_graph()
+    if _BARE not in vars(graph):
+        with tf.name_scope(None), tf.control_dependencies(None), tf.device(HOST):
+            vars(graph)[_BARE] = {tf.identity_n([0, 0], name="gradwire_bare")[1]: 0}
+
+
+def bare_feed(graph: tf.Graph) -> Dict[tf.Tensor, Any]:
+    """A run that feeds an op's second output is spared TensorFlow's graph optimisers.
+
+    They go through the whole graph for each new kind of run, however little that does.
+    """
+    return dict(vars(graph).get(_BARE, {}))
+
+
+def run_bare(session: tf.Session, fetches: Any, feeds: Optional[Dict[Any, Any]] = None) -> Any:
+    """For a run that is small or rare."""
+    return session.run(fetches, {**bare_feed(session.graph), **(feeds or {})})
+
+
 def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, ArrayLike]]) -> None:
-    """`Variable.load` for many at once, since each new kind of run optimises the whole graph."""
+    """`Variable.load` for many at once, since each new kind of run copies the whole graph."""
     runs: List[Dict[tf.Tensor, Tuple[tf.Operation, ArrayLike]]] = []
     uses: Counter[tf.Tensor] = Counter()
     for variable, value in pairs:
@@ -187,7 +210,7 @@ def load_all(session: tf.Session, pairs: Iterable[Tuple[tf.Variable, ArrayLike]]
         uses[initial] += 1
     for run in runs:
         feed = {initial: value for initial, (_, value) in run.items()}
-        session.run([initializer for initializer, _ in run.values()], feed)
+        run_bare(session, [initializer for initializer, _ in run.values()], feed)
 
 
 def edits_in(session: tf.Session) -> Dict[str, int]:

@@ -7,9 +7,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.collectives.group import Group
+from gradwire.collectives.host import allgather_value, broadcast_arrays
 from gradwire.errors import DataError
 from gradwire.estimators.flow.likelihood import FlowModel
 from gradwire.estimators.flow.weight_averages import WeightAverages
+from gradwire.graphs import load_all, run_bare
 from gradwire.models.flow.base import VarConfig
 from gradwire.models.randomness import RandomKey
 
@@ -27,25 +29,13 @@ class Initialization(tf.train.SessionRunHook):
         self, model: FlowModel, averages: WeightAverages, batch: tf.Tensor, size: int, seed: int
     ) -> None:
         self.size, self._batch, self._group = size, batch, Group()
+        self._averages = {weight: averages.average(weight) for weight in tf.trainable_variables()}
         with tf.name_scope(None):
-            is_done = tf.Variable(0, trainable=False, name="flow_is_initialized")
+            self._is_done = tf.Variable(0, trainable=False, name="flow_is_initialized")
         with tf.name_scope("initialization"):
             self._images = tf.placeholder(tf.float32, [None, *batch.shape.as_list()[1:]])
             key = RandomKey(f"{seed}/initialization", tf.constant(0, tf.int64))
             self._standardize = model.bound(self._images, VarConfig(init=True), key).log_likelihood
-            self._is_done = self._group.broadcast(is_done.read_value(), 0, "flow_is_initialized")
-
-            weights = sorted(tf.trainable_variables(), key=lambda weight: weight.name)
-            flat = tf.concat([tf.reshape(weight, [-1]) for weight in weights], 0)
-            flat = self._group.broadcast(flat, 0, "flow_first_weights")
-            parts = tf.split(flat, [weight.shape.num_elements() for weight in weights])
-            copies = [
-                variable.assign(tf.reshape(part, weight.shape))
-                for weight, part in zip(weights, parts)
-                for variable in (weight, averages.average(weight))
-            ]
-            self._share = tf.group(copies)
-            self._mark_done = is_done.assign(1)
 
     def run(self, session: tf.Session, images: List[np.ndarray]) -> None:
         """Every rank calls it. Only rank 0's `images` are used."""
@@ -55,15 +45,17 @@ class Initialization(tf.train.SessionRunHook):
                     f"A flow's first weights need at least {_FEWEST_IMAGES} training images, but "
                     f"{len(images)} could be read."
                 )
-            session.run(self._standardize, {self._images: np.stack(images[: self.size])})
-        session.run(self._share)
-        self.mark_done(session)
+            run_bare(session, self._standardize, {self._images: np.stack(images[: self.size])})
+        weights = sorted(self._averages, key=lambda weight: weight.name)
+        values = broadcast_arrays(self._group, run_bare(session, weights))
+        averages = [self._averages[weight] for weight in weights]
+        load_all(session, [*zip(weights, values), *zip(averages, values), (self._is_done, 1)])
 
     def mark_done(self, session: tf.Session) -> None:
-        session.run(self._mark_done)
+        load_all(session, [(self._is_done, 1)])
 
     def after_create_session(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
-        if session.run(self._is_done):
+        if allgather_value(self._group, session.run(self._is_done))[0]:
             return
         images: List[np.ndarray] = []
         # All ranks draw, so that they stay at one place in the data. A rank's batches may be empty.

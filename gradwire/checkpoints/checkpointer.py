@@ -21,6 +21,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value, in_the_background
 from gradwire.compression.engine.state import StateAccess
 from gradwire.errors import warn
+from gradwire.graphs import allow_bare_runs
 from gradwire.rank_state import RankState
 from gradwire.runtime.environment import release_freed_memory
 
@@ -53,6 +54,7 @@ class Checkpointer:
                 it is due. Only those by the clock are then written beside training.
         """
         Checkpointer.has_been_used = True
+        allow_bare_runs()
         self.state, self.group = state, group
         self.is_told_to_stop = False
         """By a listener. All ranks know it once `save` returns."""

@@ -26,7 +26,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.collectives.stop_vote import StopVote
 from gradwire.errors import UsageError
-from gradwire.graphs import per_graph
+from gradwire.graphs import per_graph, run_bare
 from gradwire.rank_state import rank_state
 from gradwire.runtime import leaving
 
@@ -113,7 +113,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
 
     def _start(self, session: tf.Session, coord: tf.train.Coordinator) -> None:
         is_restored = self._checkpointer.restore(session)
-        step = int(session.run(self._global_step))
+        step = int(run_bare(session, self._global_step))
         save = functools.partial(self._checkpointer.save, session)
         self._stopper.start(session, step, is_restored, save)
         if self._is_finished(step):
@@ -136,7 +136,7 @@ class RankCheckpointHook(AllRanksHook, tf.train.CheckpointSaverHook):
 
     def end(self, session: tf.Session) -> None:
         with self._held:
-            step = int(session.run(self._global_step))
+            step = int(run_bare(session, self._global_step))
             step = self._stopper.finish(step, is_resizing=bool(leaving.next_size()))
             self._checkpointer.release()
             if any(allgather_value(Group(), leaving.is_asked_to_stop())):

@@ -15,6 +15,7 @@ from gradwire.checkpoints.writing import Purpose
 from gradwire.collectives import messages, stop_vote
 from gradwire.collectives.host import allgather_value, in_the_background
 from gradwire.collectives.stop_vote import StopVote
+from gradwire.graphs import run_bare
 from gradwire.runtime import leaving
 
 _PACING = "gradwire_pacing"
@@ -136,7 +137,7 @@ class Stopper:
             return False
         if self._notice_step is None:
             self._notice_step = step
-            self._session.run(self._give_notice)
+            run_bare(self._session, self._give_notice)
         is_alone = self._checkpointer.group.size == 1
         has_no_vote = self._vote is not None and not self._vote.is_cast
         if self._checkpointer.state.carries_notice and not is_alone:

@@ -33,7 +33,7 @@ from gradwire.collectives.host import allgather_value, broadcast_arrays
 from gradwire.compat import SaveableObject
 from gradwire.errors import UsageError
 from gradwire.files import StorageError, paths_matching
-from gradwire.graphs import host_only, load_all
+from gradwire.graphs import host_only, load_all, run_bare
 
 Names = Mapping[str, str]
 """For the names of some variables' ops, other names that they have in a checkpoint."""
@@ -75,12 +75,12 @@ class Saveables:
         if self._save is None:
             return
         with _writing(prefix) as alias:
-            session.run(self._save, {self._prefix: alias})
+            run_bare(session, self._save, {self._prefix: alias})
 
     def restore(self, session: tf.Session, prefix: str) -> None:
         if self._load is not None:
             with reading(prefix) as alias:
-                session.run(self._load, {self._prefix: alias})
+                run_bare(session, self._load, {self._prefix: alias})
 
 
 @contextlib.contextmanager
@@ -184,7 +184,7 @@ class SharedVariables:
         return _Entry(name, partition.spec if partition else "", variable.dtype.base_dtype)
 
     def snapshot(self, session: tf.Session) -> Snapshot:
-        values, others = session.run([list(self._variables.values()), self._others])
+        values, others = run_bare(session, [list(self._variables.values()), self._others])
         # A fetched value that does not own its memory may share that with the variable.
         arrays = [np.require(each, requirements="O") for each in values]
         return Snapshot(dict(zip(self._variables, arrays)), others, self._save)
@@ -213,7 +213,7 @@ class SharedVariables:
             load_all(session, zip(map(self._variables.__getitem__, names), firsts))
 
     def forget_positions(self, session: tf.Session) -> None:
-        session.run([variable.initializer for variable in self._positions])
+        run_bare(session, [variable.initializer for variable in self._positions])
 
     def positions(self, snapshot: Snapshot) -> List[int]:
         return [int(snapshot.variables[each.op.name]) for each in self._positions]

@@ -109,7 +109,7 @@ def broadcast_arrays(group: Group, arrays: Sequence[np.ndarray]) -> List[np.ndar
     for place in texts:
         results[place] = allgather_value(group, arrays[place])[0]
     places = [place for place in range(len(arrays)) if place not in texts]
-    if not places:
+    if not places or group.size == 1:
         return results
     root = group.members[0]
     send = on_vectors(lambda flat: group.broadcast(flat, root, "gradwire_first"), tf.uint8)

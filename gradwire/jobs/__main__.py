@@ -9,6 +9,7 @@ from typing import Any, Callable, Dict, Optional, Tuple, Type
 import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
+from gradwire import compat
 from gradwire.errors import GradwireError
 from gradwire.files import reporting_storage_errors
 from gradwire.jobs import compare, estimate, evaluate, pipeline, predict, request, train, tune
@@ -70,7 +71,9 @@ def _main() -> None:
     tf.logging.set_verbosity(tf.logging.WARN)
     try:
         hvd.init()
-        run(name, text)
+        # Their notices are hidden anyway, and they take a tenth of the time of building a graph.
+        with compat.without_deprecation_checks():
+            run(name, text)
     except Exception as error:
         has_code = request.Request.from_json(text).job.code
         if isinstance(error, GradwireError) or not has_code or os.environ.get(_WHOLE_TRACEBACK):

@@ -41,6 +41,8 @@ _MPIRUN_DEFAULTS = {
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     # The agents join output into lines, and a rank that is killed has none left in a buffer.
     "PYTHONUNBUFFERED": "1",
+    # Otherwise TensorFlow's import of distutils loads all of setuptools, which takes 0.2 s.
+    "SETUPTOOLS_USE_DISTUTILS": "stdlib",
 }
 
 # mpirun is told the hosts, and must not mix its own reading of an allocation in.

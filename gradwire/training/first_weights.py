@@ -11,7 +11,7 @@ from gradwire.checkpoints.own_variables import is_moving_statistic
 from gradwire.checkpoints.variables import saved_name
 from gradwire.checkpoints.weights import AVERAGE_SUFFIX, model_variables, read_weights
 from gradwire.errors import UsageError
-from gradwire.graphs import downstream, load_all, op_of, upstream
+from gradwire.graphs import downstream, load_all, op_of, run_bare, upstream
 from gradwire.models.randomness import is_draw
 from gradwire.training.minimization import Minimization
 from gradwire.training.task import Task, TaskData, Weights
@@ -42,7 +42,7 @@ class FirstWeights:
         """Into this rank alone."""
         if source is None and not self._task.defines("pretrained_weights"):
             return
-        drawn = self._whole(session.run(self._variables))
+        drawn = self._whole(run_bare(session, self._variables))
         found = self._from(source, drawn) if source else self._task.pretrained_weights(drawn)
         for name, value in found.items():
             if np.shape(value) != np.shape(drawn.get(name)):
@@ -52,7 +52,7 @@ class FirstWeights:
         # An average that was not taken has started from a drawn weight, and must follow it.
         changed = downstream(each.op for each in taken)
         others = [op_of(each.initializer) for each in self._all if saved_name(each) not in found]
-        session.run([op for op in others if op.inputs[1].op in changed])
+        run_bare(session, [op for op in others if op.inputs[1].op in changed])
 
     def _whole(self, values: Sequence[np.ndarray]) -> Weights:
         """As a checkpoint holds them, with the parts of a partitioned variable joined."""

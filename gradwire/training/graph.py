@@ -176,6 +176,11 @@ def _step_config(may_block: bool) -> Tuple[tf.ConfigProto, tf.RunOptions]:
     tenth. So it gets a thread to itself, unless its ops `may_block` it, as waiting for a peer can.
     """
     config, options = session_config(), tf.RunOptions()
+    if gpu_for_rank() is None:
+        # On the CPU, this and a second round of all optimisers cost a start more than they save.
+        rewrites = config.graph_options.rewrite_options
+        rewrites.memory_optimization = rewrites.NO_MEM_OPT
+        rewrites.meta_optimizer_iterations = rewrites.ONE
     is_chosen = "TF_NUM_INTEROP_THREADS" in without_defaults(os.environ)
     if threads_per_rank() == 1 and gpu_for_rank() is None and not (may_block or is_chosen):
         for threads in (2, 1):

@@ -18,7 +18,7 @@ from gradwire.compression.engine.state import StateAccess
 from gradwire.compression.engine.transaction import ExchangeOptions
 from gradwire.compression.planning.probes import own_session
 from gradwire.errors import GradwireWarning
-from gradwire.graphs import upstream
+from gradwire.graphs import run_bare, upstream
 from gradwire.sparse import densify, parts_of
 from gradwire.training.minimization import Minimization
 from gradwire.training.params import Params
@@ -65,7 +65,9 @@ class LayerProbe:
 
     def before_last_step(self, session: tf.Session) -> None:
         if self._can_measure and self._sync == "updates":
-            self._before = {key: np.copy(one) for key, one in session.run(self._weights).items()}
+            self._before = {
+                key: np.copy(one) for key, one in run_bare(session, self._weights).items()
+            }
 
     def measure(self, session: tf.Session) -> List[Layer]:
         """Empty where it cannot be told. It may use up a batch."""
@@ -74,7 +76,7 @@ class LayerProbe:
         with contextlib.suppress(tf.errors.OutOfRangeError), warnings.catch_warnings():
             warnings.simplefilter("ignore", GradwireWarning)
             pending = self._to_send(session)
-            return _compressed(pending, session.run(self._step), self._grace)
+            return _compressed(pending, run_bare(session, self._step), self._grace)
         return []
 
     def _to_send(self, session: tf.Session) -> Dict[str, _Backlog]:
@@ -85,13 +87,13 @@ class LayerProbe:
             return kept[name].reshape(like.shape) if name in kept else np.zeros_like(like)
 
         if self._before is not None:
-            weights = session.run(self._weights).items()
+            weights = run_bare(session, self._weights).items()
             return {
                 name: _Backlog(2 * now - self._before[name] - slot(f"{name} change/anchor", now))
                 for name, now in weights
             }
         gradients = {}
-        for name, value in session.run(self._gradients).items():
+        for name, value in run_bare(session, self._gradients).items():
             rows = None
             if not isinstance(value, (np.ndarray, np.generic)):
                 rows = value.values, value.indices

@@ -21,6 +21,7 @@ from gradwire.checkpoints.writing import Purpose
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.errors import TrainingError, warn
+from gradwire.graphs import run_bare
 from gradwire.optimizers.rules.mean_saving import distance_between
 from gradwire.pipelines.datasets.random_state import keeping_random_state
 from gradwire.pipelines.io.events import EventFile
@@ -192,7 +193,7 @@ class _Loop:
             has_weights = self._plan.init_from is not None
             self._task.start(self._session, self._data, has_weights=has_weights)
         self._graph.state.announce_restore(self._session)
-        self._step = int(self._session.run(self._graph.global_step))
+        self._step = int(run_bare(self._session, self._graph.global_step))
         self._history = History(self._plan.directory, self._step)
         self._input.start(self._session, self._say)
         self._last_step = self._find_last_step()
@@ -322,7 +323,7 @@ class _Loop:
             raise TrainingError(message) from None
 
     def _summarize(self, first_step: int, saved_step: int) -> TrainingSummary:
-        digest, weights = hashlib.sha256(), self._session.run(self._graph.weights)
+        digest, weights = hashlib.sha256(), run_bare(self._session, self._graph.weights)
         for value in weights:
             digest.update(value.tobytes())
         ending = Ending.FINISHED if self._is_finished_at(self._step) else self._ending
@@ -331,7 +332,7 @@ class _Loop:
             wait_share=self._waited / self._timed if self._timed else None,
             ending=(ending or Ending.INTERRUPTED).value,
             counts=self._input.counts,
-            skipped_steps=int(self._session.run(self._graph.skipped_steps)),
+            skipped_steps=int(run_bare(self._session, self._graph.skipped_steps)),
             sample=_sample_of(weights) if self._graph.state.may_differ else None,
         )
         ranks = allgather_value(self._group, mine)

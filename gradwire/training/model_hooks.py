@@ -9,6 +9,9 @@ import tensorflow.compat.v1 as tf
 from gradwire import compat
 from gradwire.checkpoints.session_guards import keep_events_apart
 from gradwire.checkpoints.variables import saver_of
+from gradwire.graphs import bare_feed
+
+_CHECKS = ("ready_op", "ready_for_local_init_op")
 
 
 def has_hooks(spec: tf.estimator.EstimatorSpec) -> bool:
@@ -64,6 +67,15 @@ class RestoringScaffold:
         starts = scaffold.init_fn, scaffold.init_op, scaffold.local_init_op
         is_seen = has_hooks(spec) or any(each is not None for each in starts)
         self._scaffold, self._restore = scaffold if is_seen else _unseen(scaffold), restore
+        self.init_feed_dict = {
+            **bare_feed(tf.get_default_graph()),
+            **(scaffold.init_feed_dict or {}),
+        }
+        self._skipped = (
+            [] if is_seen else [name for name in _CHECKS if getattr(scaffold, name) is None]
+        )
+        if not is_seen and not _has_local_state():
+            self._skipped.append("local_init_op")
         self._variables = tf.global_variables() if scaffold.init_op is not None else []
         self._are_set = [tf.is_variable_initialized(each) for each in self._variables]
 
@@ -74,13 +86,19 @@ class RestoringScaffold:
         self._restore(session)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._scaffold, name)
+        return None if name in self._skipped else getattr(self._scaffold, name)
+
+
+def _has_local_state() -> bool:
+    keys = tf.GraphKeys
+    kinds = keys.LOCAL_VARIABLES, keys.TABLE_INITIALIZERS, keys.LOCAL_RESOURCES, keys.LOCAL_INIT_OP
+    return any(map(tf.get_collection, kinds))
 
 
 def _unseen(scaffold: tf.train.Scaffold) -> tf.train.Scaffold:
     """Without a second saver and the checks that all is set, which are a sixth of a graph."""
     nothing = tf.constant([], tf.string)
-    parts = {"ready_op": nothing, "ready_for_local_init_op": nothing}
+    parts = dict.fromkeys(_CHECKS, nothing)
     parts["saver"] = tf.train.Saver([], allow_empty=True)
     missing = {name: part for name, part in parts.items() if getattr(scaffold, name) is None}
     return tf.train.Scaffold(**missing, copy_from_scaffold=scaffold)

@@ -18,7 +18,7 @@ from gradwire.errors import DataError, UsageError
 from gradwire.files import MalformedFile, parsing, read_stored, write_stored
 from gradwire.gathering.shards import shard, unshard
 from gradwire.gathering.values import allgather_object
-from gradwire.graphs import load_all, session_config
+from gradwire.graphs import allow_bare_runs, load_all, run_bare, session_config
 from gradwire.ownership import require_own
 from gradwire.pipelines.source import ExampleSource
 from gradwire.training import datasets, held_out, prediction_table
@@ -56,12 +56,14 @@ def restored(
     step = tf.train.get_global_step()
     saved = model_variables()
     unsaved = [each for each in tf.global_variables() if each not in saved]
+    allow_bare_runs()
+    initializers = tf.variables_initializer(unsaved), tf.train.Scaffold.default_local_init_op()
     # Not as the default session, since several are open at once and end in any order.
     with contextlib.closing(tf.Session(config=session_config())) as session:
         saved_step = max(0, step_of(restore_weights(session, source, saved, saver_of(scaffold))))
-        session.run(tf.variables_initializer(unsaved))
+        run_bare(session, initializers[0])
         load_all(session, [] if step is None else [(step, saved_step)])
-        session.run(tf.train.Scaffold.default_local_init_op())
+        run_bare(session, initializers[1])
         if scaffold and scaffold.local_init_op is not None:
             session.run(scaffold.local_init_op)
         yield session, saved_step

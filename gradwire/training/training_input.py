@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.checkpoints.inputs import SavedInput
 from gradwire.checkpoints.variables import Saveables
 from gradwire.errors import UsageError
-from gradwire.graphs import load_all
+from gradwire.graphs import load_all, run_bare
 from gradwire.pipelines.datasets.input import DatasetInput
 from gradwire.pipelines.datasets.random_state import GLOBAL
 from gradwire.pipelines.datasets.running import Bookmark
@@ -85,7 +85,7 @@ class _FromExamples(TrainingInput):
 
     def start(self, session: tf.Session, say: Callable[[str], None]) -> None:
         self._position = self._feed.start_position(session, self._variable)
-        self.counts = Counts(int(session.run(self._dropped)), bad_records=set())
+        self.counts = Counts(int(run_bare(session, self._dropped)), bad_records=set())
 
     def took(self, fetched: Any) -> BatchReceipt:
         position, dropped, holes, waited = fetched
@@ -136,7 +136,7 @@ class _FromDataset(TrainingInput):
         self._position = self._saved_position(session)
         if self._input.checksum:  # Or a hook would draw the very numbers that a generator does.
             GLOBAL.take_state(GLOBAL.branch())
-        key, checksum = session.run(self._place).tolist()[2:]
+        key, checksum = run_bare(session, self._place).tolist()[2:]
         for place in self._input.unrepeatable:
             say(f"Timing decides input_fn's batches, in {place}. So a resume is not exact.")
         if key == self._mark[0] and 0 != checksum != self._mark[1] != 0:
@@ -160,15 +160,15 @@ class _FromDataset(TrainingInput):
             fields = [b"%d" % self._input.fingerprint(), b"%d" % usable[-1][0], usable[-1].state]
             load_all(session, [(self._bookmark, np.array(fields, object))])
             self._file.save(session, prefix)
-            session.run(self._bookmark.initializer)
+            run_bare(session, self._bookmark.initializer)
 
     def restore(self, session: tf.Session, prefix: str) -> None:
         with contextlib.suppress(UsageError):  # The file has something else, and is not needed.
             self._file.restore(session, prefix)
-            fingerprint, elements, state = session.run(self._bookmark)
+            fingerprint, elements, state = run_bare(session, self._bookmark)
             if self._input.bookmarks is not None and int(fingerprint) == self._input.fingerprint():
                 self._input.bookmarks.append(Bookmark(int(elements), state))
 
     def _saved_position(self, session: tf.Session) -> int:
-        batches, batch_size = session.run(self._place).tolist()[:2]
+        batches, batch_size = run_bare(session, self._place).tolist()[:2]
         return int(batches * batch_size // self._batch_size)

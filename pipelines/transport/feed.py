@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives import roles
 from gradwire.collectives.group import Group
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, DTypeLike
+from gradwire.graphs import HOST, DTypeLike, run_bare
 from gradwire.pipelines.layout import Split
 from gradwire.pipelines.transport.distributor import Distributor
 from gradwire.pipelines.transport.runners import FeedingRunner, Items, summarize_fullness
@@ -192,6 +192,6 @@ def _position_variable() -> tf.Variable:
 def _value_or_none(session: tf.Session, variable: Optional[tf.Variable]) -> Optional[int]:
     """None for a variable that nothing has initialised."""
     try:
-        return None if variable is None else int(session.run(variable))
+        return None if variable is None else int(run_bare(session, variable))
     except tf.errors.FailedPreconditionError:
         return None

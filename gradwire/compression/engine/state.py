@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import cc_ops
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, load_all
+from gradwire.graphs import HOST, load_all, run_bare
 from gradwire.rank_state import RankState, rank_state
 from gradwire.sparse import Gradient, values_of, with_values
 
@@ -80,17 +80,19 @@ class StateAccess:
     def get(self, session: tf.Session) -> Dict[str, np.ndarray]:
         """Slots that no step has used yet are left out."""
         values: Dict[str, np.ndarray] = {
-            slot: session.run(self._export, {self._slot: slot}) for slot in self._slots
+            slot: run_bare(session, self._export, {self._slot: slot}) for slot in self._slots
         }
-        session.run([each.initialise_once for each in self._variables.values()])
-        variables = session.run({name: each.variable for name, each in self._variables.items()})
+        run_bare(session, [each.initialise_once for each in self._variables.values()])
+        variables = run_bare(
+            session, {name: each.variable for name, each in self._variables.items()}
+        )
         values.update({name: np.asarray(value) for name, value in variables.items()})
         values.update({name: line.get() for name, line in self._lines.items()})
         return {name: value for name, value in values.items() if value.size}
 
     def set(self, session: tf.Session, values: Dict[str, np.ndarray]) -> None:
         for slot in self._slots:
-            session.run(self._import, {self._slot: slot, self._value: values.get(slot, [])})
+            run_bare(session, self._import, {self._slot: slot, self._value: values.get(slot, [])})
         for name, line in self._lines.items():
             line.set(values.get(name, np.empty(0, np.uint8)))
         saved = [name for name in self._variables if name in values]
