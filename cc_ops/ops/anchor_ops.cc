@@ -6,6 +6,16 @@
 namespace gradwire {
 namespace {
 
+// Makes the weights their own anchors, and adds their bits up. It only waits for `after`.
+REGISTER_OP("GradwireStartAnchors")
+    .Input("weights: N * float")
+    .Input("after: bool")
+    .Output("checksum: int64")
+    .Attr("N: int >= 1")
+    .Attr("anchors: list(string)")
+    .SetIsStateful()
+    .SetShapeFn(Vectors);
+
 // Turns the results of an exchange into this rank's next weights, and moves their anchors.
 //
 // An encoder that was given an anchor's slot as its residual has staged there what it left unsent,
@@ -142,8 +152,25 @@ class PerWeightOp : public CatchingOp {
   }
 
   const int count_ = AttributeOf<int>(def(), "N");
+  const Names anchors_ = AttributeOf<Names>(def(), "anchors");
   const Names corrections_ = AttributeOf<Names>(def(), "corrections");
   const Names gauges_ = AttributeOf<Names>(def(), "gauges");
+};
+
+class StartAnchorsOp : public PerWeightOp {
+  using PerWeightOp::PerWeightOp;
+
+  void Run(tf::OpKernelContext* context) override {
+    uint64_t sum = 0;
+    for (int i = 0; i < count_; ++i) {
+      const size_t size = SizeOf(context->input(i));
+      const float* const weights = Matching(context, i, 0);
+      for (size_t at = 0; at < size; ++at) sum += LoadUnaligned<uint32_t>(weights + at);
+      LockedSlots locked(context);
+      if (Slot* const anchor = locked.LockIfNamed(anchors_, i)) anchor->Assign(weights, size);
+    }
+    *Output<uint64_t>(context, 0, VectorOf(1)) = sum;
+  }
 };
 
 class MoveAnchorsOp : public PerWeightOp {
@@ -180,7 +207,6 @@ class MoveAnchorsOp : public PerWeightOp {
     OutputFlag(context, finite);
   }
 
-  const Names anchors_ = AttributeOf<Names>(def(), "anchors");
   const float scale_ = AttributeOf<float>(def(), "scale");
   const float share_ = AttributeOf<float>(def(), "share");
 };
@@ -241,8 +267,8 @@ class ArriveOp : public BucketOp {
     const Bucket bucket(make_codec_, codec_, Params(context, encoding), Transport::kGathered,
                         sizes);
     const tf::Tensor& bytes = context->input(tensors_ + payloads);
-    return {bucket, {DataOf<uint8_t>(bytes), SizeOf(bytes)}, count, IntraOpWorkers(context),
-            targets};
+    return {
+        bucket, {DataOf<uint8_t>(bytes), SizeOf(bytes)}, count, IntraOpWorkers(context), targets};
   }
 
   void Run(tf::OpKernelContext* context) override {
@@ -354,6 +380,7 @@ class GaugeOp : public PerWeightOp {
   }
 };
 
+REGISTER_KERNEL_BUILDER(Name("GradwireStartAnchors").Device(tf::DEVICE_CPU), StartAnchorsOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireMoveAnchors").Device(tf::DEVICE_CPU), MoveAnchorsOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireArrive").Device(tf::DEVICE_CPU), ArriveOp);
 REGISTER_KERNEL_BUILDER(Name("GradwireCorrect").Device(tf::DEVICE_CPU), CorrectOp);

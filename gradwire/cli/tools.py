@@ -20,6 +20,7 @@ from gradwire.stack.private import choose_stack
 # Each is a module of benchmarks/ that has a `main`, with the data that it needs.
 _BENCHMARKS = {
     **dict.fromkeys(["codec", "convolutions", "kernels", "links", "updates"]),
+    **dict.fromkeys(["starts", "losses", "kills"]),
     "dice": "--data DIR, with a class of DAGM 2007",
     "sites": "--data DIR, with MNIST",
     **dict.fromkeys(["inputs", "pipeline"], "--data DIR, with JPEG photographs in class folders"),

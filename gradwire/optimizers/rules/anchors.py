@@ -51,20 +51,17 @@ class UpdateExchange:
     def ensure_anchors(self) -> tf.Tensor:
         """The first step takes the weights for anchors. Returns whether all ranks' are the same."""
 
-        def start(weights: List[tf.Tensor]) -> ExchangeResult:
-            wide, name = _as_float32(weights), collective_name(self._are_set)
-            bits = [tf.cast(tf.bitcast(each, tf.int32), tf.int64) for each in wide]
-            sums = self._group.allgather(tf.add_n(list(map(tf.reduce_sum, bits)))[None], name)
+        def start(passed: List[tf.Tensor]) -> ExchangeResult:
+            wide = _as_float32(rule.read_in_branch(self._update.variables, passed[0]))
+            with tf.device(HOST):
+                checksum = cc_ops.load().gradwire_start_anchors(wide, passed[0], self._slots())
+            sums = self._group.allgather(checksum, collective_name(self._are_set))
             are_same = tf.reduce_all(tf.equal(sums, sums[0]))
-            stored = [
-                *map(state.assign, self._slots(), wide),
-                state.assign(self._are_set, are_same),
-            ]
-            with tf.control_dependencies(stored):
+            with tf.control_dependencies([state.assign(self._are_set, are_same)]):
                 return ExchangeResult([], tf.identity(are_same), no_traffic())
 
         is_first = state.read(self._are_set, 0.0) < 1
-        return rule.once_voted_on(self._update, is_first, start).finite
+        return rule.once_voted_on(self._update, is_first, [is_first], start).finite
 
     def of_whole(self, weights: List[tf.Tensor]) -> ExchangeResult:
         """For ranks that have started from different weights."""

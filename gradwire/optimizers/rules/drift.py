@@ -66,12 +66,12 @@ class DriftCorrection:
                 gradients[place] = result
         return gradients
 
-    def ratios(self, weights: Sequence[tf.Tensor], is_applied: tf.Tensor) -> tf.Tensor:
-        """This rank's r, from the weights after the optimizer's step."""
+    def ratios(self, is_applied: tf.Tensor) -> tf.Tensor:
+        """This rank's r. To run after the optimizer's step."""
         if not self._places:
             return tf.zeros([0])
+        own = rule.read([self._update.variables[place] for place in self._places])
         with tf.device(HOST):
-            own = [weights[place] for place in self._places]
             return cc_ops.load().gradwire_gauge(own, is_applied, self._gauges)
 
     def gains(self, mean_ratios: tf.Tensor) -> tf.Tensor:

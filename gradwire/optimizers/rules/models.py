@@ -57,7 +57,8 @@ def average_models(
 ) -> ExchangeResult:
     """Its `finite` is known once the weights are written. If it is false, none has changed."""
     averaging = _Plain(update, alpha) if grace is None else _Compressed(update, alpha, grace)
-    return rule.once_voted_on(update, is_due & update.finite, averaging.run)
+    weights = rule.read(update.variables)
+    return rule.once_voted_on(update, is_due & update.finite, weights, averaging.run)
 
 
 class _Plain:

@@ -130,22 +130,23 @@ def only_if(condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch) 
     )
 
 
-def once_voted_on(update: Update, condition: tf.Tensor, branch: Branch) -> ExchangeResult:
-    """As `only_if`, for a branch on the weights that has a collective.
+def once_voted_on(
+    update: Update, condition: tf.Tensor, tensors: Sequence[tf.Tensor], branch: Branch
+) -> ExchangeResult:
+    """As `only_if`, for a branch that has a collective.
 
     Taken or not, its `finite` waits for the gradients, and for the vote on whether to stop.
     """
-    weights = read(update.variables)
     ends: List[tf.Tensor] = []
 
-    def run(weights: List[tf.Tensor]) -> ExchangeResult:
-        exchanged = branch(weights)
+    def run(passed: List[tf.Tensor]) -> ExchangeResult:
+        exchanged = branch(passed)
         ends.append(exchanged.finite)
         return exchanged
 
     # The stop vote looks for a rank's input among what the switches themselves wait for.
     with tf.control_dependencies([tf.identity_n(list(map(values_of, update.gradients)))[0]]):
-        ran = only_if(condition, weights, run)
+        ran = only_if(condition, tensors, run)
     # The vote holds up only the collectives, and must stop a step without any too. A merge waits
     # for its control inputs, and unlike other ops it still runs if they were skipped.
     with tf.control_dependencies(ends):
@@ -174,6 +175,11 @@ def assign_if(
 def read(variables: Sequence[tf.Variable], after: Sequence[Awaited] = ()) -> List[tf.Tensor]:
     with tf.control_dependencies(after):
         return [variable.read_value() for variable in variables]
+
+
+def read_in_branch(variables: Sequence[tf.Variable], passed: tf.Tensor) -> List[tf.Tensor]:
+    """They are skipped with the branch that was `passed` the tensor, and need no switch each."""
+    return read(variables, [tf.identity(passed)])
 
 
 def with_settled_gradients(update: Update) -> Update:

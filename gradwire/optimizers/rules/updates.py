@@ -10,6 +10,7 @@ It joins Sparse Ternary Compression (Sattler et al. 2019) and CocktailSGD (Wang 
 With a delay, a rank adds s to its anchor at once, and d - s to both once d has arrived.
 """
 
+import functools
 from typing import Callable, List, Optional
 
 import tensorflow.compat.v1 as tf
@@ -88,16 +89,17 @@ class Updates(Rule):
                 missed = tf.cast(~finite, update.global_step.dtype.base_dtype)
                 applied = tf.assign_add(update.global_step, missed, name=COUNT_OF_A_SKIP).op
             step = tf.cast(rule.read([update.global_step], [applied])[0], tf.int64) - 1
-        weights = rule.read(update.variables, [applied])
-        ratios = exchange.drift.ratios(weights, finite)
+        with tf.control_dependencies([applied]):
+            ratios = tf.identity(exchange.drift.ratios(finite))
         is_due = tf.equal((count + 1) % self.every, 0) | ~are_shared
+        weights_in = functools.partial(rule.read_in_branch, update.variables)
         exchanged = one_of(
             [~is_due, is_due & ~are_shared, is_due & are_shared],
-            [*weights, ratios],
+            [ratios],
             [
                 lambda given: rule.done([tf.identity(given[0])]),
-                lambda given: exchange.of_whole(given[:-1]),
-                lambda given: exchange.of_change(given[:-1], given[-1], step),
+                lambda given: exchange.of_whole(weights_in(given[0])),
+                lambda given: exchange.of_change(weights_in(given[0]), given[0], step),
             ],
         )
         counted = rule.total_traffic(update, exchanged.traffic)
