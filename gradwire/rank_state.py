@@ -18,7 +18,7 @@ IN_FLIGHT = "in flight"
 STEPS = "steps"
 """Ends that of a count of steps, which all ranks must have alike to go on from their own state."""
 CORRECTION = "correction"
-"""Ends that of state whose sum over the ranks is 0."""
+"""Ends that of state which starts anew when the ranks go on from their mean."""
 
 
 class Names:

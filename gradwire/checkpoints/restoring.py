@@ -15,7 +15,7 @@ from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store
 from gradwire.checkpoints.variables import SharedVariables
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.engine.state import StateAccess
-from gradwire.errors import DataError, warn
+from gradwire.errors import DataError, GradwireError, warn
 from gradwire.rank_state import CORRECTION, IN_FLIGHT, STEPS
 from gradwire.runtime import leaving
 
@@ -70,7 +70,7 @@ class Restorer(NamedTuple):
                 self.shared.restore(self.session, store.prefix(step), manifest.is_renamed)
                 return
             # Only what then differs from rank 0's is broadcast.
-            with contextlib.suppress(DataError, OSError):
+            with contextlib.suppress(GradwireError, OSError):
                 self.shared.restore(self.session, disks.own.prefix(step), manifest.is_renamed)
 
         disks.on_all(read_variables)
@@ -153,7 +153,7 @@ class Restorer(NamedTuple):
         def is_wanted(name: str) -> bool:
             if name.startswith(PREFIX):
                 return name in averaged
-            return not name.endswith((IN_FLIGHT, f"/{CORRECTION}"))
+            return not name.endswith((IN_FLIGHT, CORRECTION))
 
         def write_mean(store: Store) -> str:
             ranks = [rank for rank in range(count) if rank not in lost]

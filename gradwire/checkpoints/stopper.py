@@ -75,6 +75,8 @@ class Stopper:
     def start(self, session: tf.Session, step: int, is_saved: bool, save: Save) -> None:
         self._session, self._write = session, save
         self._since, self._is_saved = step, is_saved
+        self._latest = step if is_saved else -1
+        """Of any checkpoint. `_since` leaves out those by the clock."""
         self._clock = _Clock(self._checkpointer, self._intervals.seconds, step)
         messages.take_notice()
         if self._vote:
@@ -151,7 +153,7 @@ class Stopper:
         self, step: int, purpose: Purpose = Purpose.RESUMING, has_ended: bool = False
     ) -> None:
         self._write(step, purpose, has_ended)
-        self._clock.saved_at = time.monotonic()
+        self._clock.saved_at, self._latest = time.monotonic(), step
         if purpose is not Purpose.RECOVERING:
             self._since, self._is_saved = step, True
 
@@ -197,7 +199,7 @@ class _AsynchronousStopper(Stopper):
                 break
         steps = [report.step for report in reports]
         # After the latest checkpoint, even if a rank ran out of data before that.
-        return min(max(min(steps), self._since + self._is_saved), max(steps))
+        return min(max(min(steps), self._latest + 1), max(steps))
 
     def _report(self, step: int, has_left: bool) -> "Future[List[_Report]]":
         is_time = self._intervals.seconds != 0 and not has_left and self._clock.read(step)[0]
@@ -210,7 +212,7 @@ class _AsynchronousStopper(Stopper):
         self._round = None
         slowest = min((each.step for each in reports if not each.has_left), default=self._since)
         is_due = self._is_due(slowest)
-        if is_due or (reports[0].is_time_to_save and slowest > self._since):
+        if is_due or (reports[0].is_time_to_save and slowest > max(self._since, self._latest)):
             now = allgather_value(self._checkpointer.group, step)
             step = min(at for at, each in zip(now, reports) if not each.has_left)
             self._save(step, Purpose.RESUMING if is_due else Purpose.RECOVERING)

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import time
 import zlib
+from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Tuple
 
 from gradwire.checkpoints.disks import JOB_FILES, Disks
@@ -14,6 +15,8 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import mean_of
 from gradwire.compression.planning.probes import known_link
 from gradwire.files import StorageError, atomic_write
+from gradwire.runtime import leaving
+from gradwire.runtime.failure import report
 
 # Not worth measuring the link for.
 _FEW_BYTES = 1 << 17
@@ -111,9 +114,7 @@ class Writer:
             digests = disks.on_all(lambda: self._write_own(contents))
             manifest = contents.manifest._replace(part_digests=digests, time=time.time())
             if manifest.is_gathered and disks.remote_ranks:
-                is_remote = disks.group.rank in disks.remote_ranks
-                files = store.files_of(step, disks.group.rank) if is_remote else []
-                disks.send([(0, path) for path in files])
+                disks.send(self._parts_to_send(step))
             kept, job_files = disks.on_first(lambda: self._publish(manifest, contents, spared))
         except StorageError as error:
             # On a full disk, the pieces would take the room that the next run needs.
@@ -139,6 +140,14 @@ class Writer:
             contents.variables.replacing(_by_name(contents.means)).write(disks.own.prefix(step))
         return digest
 
+    def _parts_to_send(self, step: int) -> List[Tuple[int, Path]]:
+        """All go to rank 0. If its host may be lost too, that one's parts go to another."""
+        disks, rank = self._disks, self._disks.group.rank
+        if rank in disks.remote_ranks:
+            return [(0, path) for path in disks.own.files_of(step, rank)]
+        other = disks.remote_ranks[0]
+        return [(other, at) for at in disks.own.files_of(step, rank) if leaving.may_lose_hosts()]
+
     def _publish(
         self, manifest: Manifest, contents: Contents, spared: Optional[int]
     ) -> Tuple[List[int], Dict[str, bytes]]:
@@ -149,6 +158,7 @@ class Writer:
             means = mean_of_parts(parts, set(contents.averaged).__contains__)
         contents.variables.replacing(_by_name(means)).write(store.prefix(manifest.step))
         store.remove(store.publish(manifest, self._keep, spared))
+        report(kind="saved")
         changed = {}
         for name in JOB_FILES if self._disks.remote_ranks else ():
             with contextlib.suppress(FileNotFoundError):

@@ -1,12 +1,14 @@
 """Adapts a launch to several hosts, and checks each of them before mpirun goes there."""
 
 import contextlib
+import hashlib
 import json
 import os
 import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -18,6 +20,7 @@ from gradwire.launcher import inspection
 from gradwire.launcher.hosts import Host
 from gradwire.launcher.mpirun import Launch
 from gradwire.launcher.network import HOST_ONLY_INTERFACES, addresses_on
+from gradwire.launcher.roster import Login
 from gradwire.runtime import open_mpi
 from gradwire.runtime.environment import apply_defaults
 from gradwire.runtime.processes import signal_on_parent_death
@@ -119,9 +122,24 @@ def forwarded(environ: Mapping[str, str]) -> Dict[str, str]:
     return {name: value for name, value in environ.items() if _FORWARDED.fullmatch(name)}
 
 
-def why_unreachable(host: Host, launch: Launch) -> Optional[str]:
-    ((_, code, said),) = _on_each([host], "true", launch.environ, _LOGIN_SECONDS)
-    return None if code == 0 else _cause(code, said, _LOGIN_SECONDS)
+class Presence:
+    """Shows on its host that a launcher runs `job`, for as long as it is kept.
+
+    It is the name of an abstract socket, which goes with its process and leaves no file.
+    """
+
+    def __init__(self, job: str) -> None:
+        self._prefix = f"gradwire-job-{hashlib.sha256(os.fsencode(job)).hexdigest()[:16]}-"
+        self._since, self._socket = time.time_ns(), socket.socket(socket.AF_UNIX)
+        self._socket.bind(f"\0{self._prefix}{self._since}")
+
+    def log_in(self, host: Host, launch: Launch) -> Login:
+        script = f"grep -s {self._prefix} /proc/net/unix; true"
+        ((_, code, said),) = _on_each([host], script, launch.environ, _LOGIN_SECONDS)
+        if code != 0:
+            return Login(_cause(code, said, _LOGIN_SECONDS))
+        others = [int(since) - self._since for since in re.findall(rf"@{self._prefix}(\d+)", said)]
+        return Login(None, min(others, default=0) < 0, max(others, default=0) > 0)
 
 
 def prepare_hosts(

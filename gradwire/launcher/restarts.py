@@ -15,6 +15,9 @@ from gradwire.launcher.supervisor import ExitReport, Supervisor
 from gradwire.runtime.leaving import INIT_CHECKPOINT, MIN_HOSTS, MOST_RANKS, RESTART_CAUSE
 from gradwire.runtime.processes import handling_signals
 
+# A program that crashes by itself would otherwise be started on one host after another, for ever.
+_MOST_FRUITLESS_STARTS, _FRUITFUL_SECONDS = 6, 600.0
+
 
 class Restarts:
     """`launch_on` plans a start on some hosts, or with None on all. With a `roster`, they vary."""
@@ -29,7 +32,7 @@ class Restarts:
         self._launch_on, self._options, self._roster = launch_on, options, roster
         self._output, self._interruption = output, Interruption()
         self._variables: Dict[str, str] = {MIN_HOSTS: str(options.min_hosts)} if roster else {}
-        self._restarts = 0
+        self._restarts = self._fruitless_starts = 0
 
     def run(self, ranks: int) -> int:
         """Returns the job's exit code."""
@@ -47,7 +50,9 @@ class Restarts:
                 launch = self._launch_on(hosts)
                 launch = launch.setting({**self._variables, MOST_RANKS: str(launch.most_ranks)})
                 job = Supervisor(launch, ranks, self._options, self._output, interruption, roster)
-                outcome = job.run()
+                started, outcome = time.monotonic(), job.run()
+                if job.has_saved or time.monotonic() > started + _FRUITFUL_SECONDS:
+                    self._fruitless_starts = 0
                 if outcome.resize:
                     ranks, self._variables[INIT_CHECKPOINT] = outcome.resize
                     self._variables.pop(RESTART_CAUSE, None)
@@ -71,7 +76,10 @@ class Restarts:
             self._say(outcome.summary)
             return True
         roster = self._roster if outcome.may_be_of_a_host else None
-        if roster and roster.note_failure(outcome.lost_rank, self._is_interrupted):
+        self._fruitless_starts += 1
+        if roster and self._fruitless_starts >= _MOST_FRUITLESS_STARTS:
+            self._say(f"{self._fruitless_starts} starts in a row have failed without a checkpoint.")
+        elif roster and roster.note_failure(outcome.lost_rank, self._is_interrupted):
             self._say(f"starting again, after an {outcome.summary}")
             return True
         if not outcome.may_restart or self._restarts == self._options.max_restarts:
@@ -94,7 +102,7 @@ class Restarts:
                 f"to {seconds:g} s for more (--host-timeout)."
             )
         deadline = time.monotonic() + seconds
-        while len(roster.present) < least and not self._is_interrupted():
+        while len(roster.present) < least and not (self._is_interrupted() or roster.successor):
             if time.monotonic() > deadline:
                 self._say(
                     f"error: fewer than {least} host(s) were there for {seconds:g} s. The "
@@ -103,7 +111,7 @@ class Restarts:
                 return False
             time.sleep(0.1)
             roster.poll()
-        return not self._is_interrupted()
+        return not (self._is_interrupted() or roster.successor)
 
     def _is_interrupted(self) -> bool:
         return bool(self._interruption.number)

@@ -4,9 +4,9 @@ import dataclasses
 import math
 import threading
 import time
-from typing import Callable, Collection, Dict, List, Optional, Sequence, Tuple
+from typing import Callable, Collection, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from gradwire.errors import GradwireError
+from gradwire.errors import GradwireError, UsageError
 from gradwire.launcher.hosts import Host
 from gradwire.launcher.network import is_this_host
 
@@ -17,6 +17,16 @@ _RETRY_SECONDS = 3.0
 _MOST_FAILURES, _FAILURE_SECONDS = 3, 600.0
 # Clouds give up to two minutes' notice, during which the host still answers.
 _NOTICE_SECONDS = 300.0
+
+
+class Login(NamedTuple):
+    """What came of a login to a host."""
+
+    fault: Optional[str] = None
+    """Why it does not answer."""
+    has_earlier_launcher: bool = False
+    has_later_launcher: bool = False
+    """Of the same job. One comes to be when the user takes a host that is cut off for lost."""
 
 
 @dataclasses.dataclass
@@ -48,7 +58,7 @@ class Roster:
     """
     Args:
         list_hosts: may give others each time, as a host file is edited.
-        log_in: returns why a host does not answer, or None. It takes a few seconds at most.
+        log_in: it takes a few seconds at most.
         prepare: raises unless a host that answers can run the job.
         say: takes a line for the user.
     """
@@ -56,13 +66,15 @@ class Roster:
     def __init__(
         self,
         list_hosts: Callable[[], Sequence[Host]],
-        log_in: Callable[[Host], Optional[str]],
+        log_in: Callable[[Host], Login],
         prepare: Callable[[Host], None],
         say: Callable[[str], None],
     ) -> None:
         self._list_hosts, self._log_in, self._prepare, self._say = list_hosts, log_in, prepare, say
         self.most_ranks: Optional[int] = None
         """None is one for each slot."""
+        self.successor: Optional[str] = None
+        """The host of a later launcher of this job, to which this one gives way."""
         self._listed: List[Host] = []
         self._listed_at = -math.inf
         self._records: Dict[str, _Record] = {}
@@ -166,8 +178,13 @@ class Roster:
     def _look_at(self, host: Host, record: _Record) -> None:
         record.error = None
         try:
-            fault = None if record.is_local else self._log_in(host)
-            if fault:  # What comes back under its name may be another machine.
+            login = Login() if record.is_local else self._log_in(host)
+            fault = login.fault
+            if login.has_later_launcher:
+                self.successor, fault = host.address, "it runs this job now, so this launcher ends"
+            elif login.has_earlier_launcher:
+                raise UsageError(f"This job is running already, from {host.address}.")
+            elif fault:  # What comes back under its name may be another machine.
                 record.noticed_at, record.is_prepared = -math.inf, False
             elif not (record.is_local or record.is_prepared):
                 self._prepare(host)

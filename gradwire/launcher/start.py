@@ -83,9 +83,11 @@ def run_ranks(
     plan = _Plan(python_args, count, options)
     roster = None
     if options.min_hosts:
+        folder = options.separate_folder and os.path.abspath(options.separate_folder)
+        presence = remote.Presence(folder or json.dumps([os.getcwd(), *python_args]))
         roster = Roster(
             plan.list_hosts,
-            plan.log_in,
+            lambda host: presence.log_in(host, plan.launch_on([host])),
             lambda host: plan.prepare([host]),
             lambda text: output.conclude(f"gradwire: {text}\n"),
         )
@@ -176,9 +178,6 @@ class _Plan:
 
     def list_hosts(self) -> Sequence[Host]:
         return read_host_file(self._options.host_file) if self._options.host_file else self.hosts
-
-    def log_in(self, host: Host) -> Optional[str]:
-        return remote.why_unreachable(host, self.launch_on([host]))
 
     def prepare(self, hosts: Sequence[Host]) -> None:
         others, stack, options = _others_among(hosts), self._stack, self._options

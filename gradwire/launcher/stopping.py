@@ -36,7 +36,7 @@ class Departure:
 
     def __init__(self) -> None:
         self.stoppable: Set[int] = set()
-        self.has_stopped = False
+        self.has_stopped = self.has_saved = False
         self.saved_step: Optional[int] = None
         self._wishes: Dict[int, Tuple[int, str]] = {}
 
@@ -46,6 +46,8 @@ class Departure:
             self.stoppable.add(rank)
         elif kind == "stoppable":
             self.stoppable.discard(rank)
+        elif kind == "saved":
+            self.has_saved = True
         elif kind == "stopped":
             self.has_stopped = True
             if message["step"] is not None:

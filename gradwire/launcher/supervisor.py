@@ -98,6 +98,10 @@ class Supervisor:
     def is_complete(self) -> bool:
         return len(self._ended) == self._size
 
+    @property
+    def has_saved(self) -> bool:
+        return self._departure.has_saved
+
     def _watch(self, mpirun: Mpirun) -> None:
         """Returns when all ranks have ended, or will not end unless they are killed."""
         while not self.is_complete:
@@ -252,12 +256,13 @@ class Supervisor:
         self._agents[channel] = rank
         self._has_started = True
         if self._stop_deadline is None and not self._is_interrupted:
+            patience = _CUT_OFF_SECONDS if self._roster else self._launch.freeze_seconds
             channel.send(
                 kind="start",
                 command=self._launch.command,
                 variables=forwarded(self._launch.environ) if self._launch.addresses else {},
-                beat_seconds=beat_seconds(self._launch.freeze_seconds),
-                patience=_CUT_OFF_SECONDS if self._roster else self._launch.freeze_seconds,
+                beat_seconds=beat_seconds(self._launch.freeze_seconds or patience),
+                patience=patience,
             )
         else:
             self._ended.add(rank)
@@ -294,6 +299,9 @@ class Supervisor:
         if self._change or lost is not None:
             return
         stoppable = self._departure.stoppable - self._ended
+        if roster.successor:
+            self._interruption.note(signal.SIGTERM)
+            return
         if roster.leavers():
             self._change = f"{', '.join(roster.leavers())} must leave"
             seconds = self._options.stop_timeout if stoppable else 0

@@ -3,6 +3,7 @@
 The launcher hears of it through `report`:
 
     stoppable   `is_stoppable`: whether this rank now answers SIGTERM with a checkpoint
+    saved       a checkpoint is complete
     notice      this rank has got such a SIGTERM
     stopped     `step`: the ranks have saved that step after a SIGTERM, and now exit
     resize      `ranks`, `checkpoint`: once all ranks have exited with 0, start that many

@@ -1,6 +1,7 @@
 """Checkpoints by the clock, and jobs that go on without a host. A folder stands for each disk."""
 
 import contextlib
+import json
 import os
 import shutil
 import time
@@ -13,9 +14,12 @@ import tensorflow.compat.v1 as tf
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.store import Store
 from gradwire.errors import DataError
-from gradwire.runtime.leaving import MIN_HOSTS
+from gradwire.runtime.leaving import MIN_HOSTS, RESTART_CAUSE
 from tests.checkpoints.test_hook import Killed, on_first, warnings_of
+from tests.checkpoints.test_hook import job as hook_job
+from tests.cli.jobs import WAVES
 from tests.graph_helpers import LinearLoss, from_all_ranks, topk
+from tests.jobs.commands import run
 from tests.optimizers.test_delay import mean_after, on_a_slow_link
 from tests.optimizers.test_updates import grace
 
@@ -27,9 +31,9 @@ RULES = {
 }
 
 
-def job(folder, last_step, rule="gradients", killed_at=None, host=None, **saving):
+def job(folder, last_step, rule="gradients", killed_at=None, **saving):
     """Returns the steps that it took, and this rank's weights at their start and their end."""
-    named = mock.patch("socket.gethostname", return_value=host or folder.name)
+    named = mock.patch("socket.gethostname", return_value=folder.name)
     with named, tf.Graph().as_default():
         model, step = LinearLoss([(60,), (7,)]), tf.train.get_or_create_global_step()
         optimizer = hvd.DistributedOptimizer(tf.train.MomentumOptimizer(0.1, 0.0), **RULES[rule]())
@@ -100,6 +104,20 @@ def test_without_the_first_host_only_its_unsent_part_is_lost(shared_dir):
     np.testing.assert_allclose(last - 0.1 * owed / 3, mean_after(6, 3), atol=1e-5)
 
 
+def test_a_stop_under_min_hosts_leaves_the_first_hosts_part_on_another(shared_dir):
+    with with_min_hosts():
+        job(disk(shared_dir, "a", "b", "c"), 5)
+        weights = job(disk(shared_dir, "b", "c", "c"), 8)[2]
+    np.testing.assert_equal(weights, job(shared_dir / "calm", 8)[2])
+
+
+def test_the_copy_of_a_deleted_job_is_not_in_the_way(shared_dir):
+    hook_job(disk(shared_dir, "a", "b", "a"), 3)
+    on_first(lambda: shutil.rmtree(shared_dir / "a"))
+    hook_job(shared_dir / "a", 3, shape=(9,))
+    assert hook_job(disk(shared_dir, "a", "b", "a"), 3, shape=(9,))[0] == []
+
+
 def test_under_updates_the_survivors_go_on_from_their_own_mean(shared_dir):
     with on_a_slow_link():
         *_, weights = job(disk(shared_dir, "a", "b", "c"), 5, "updates")
@@ -133,3 +151,17 @@ def test_a_host_that_cannot_keep_a_copy_still_takes_part(shared_dir):
     with on_a_slow_link():
         job(folder, 3)
         np.testing.assert_equal(job(folder, 6)[2], job(shared_dir / "calm", 6)[2])
+
+
+@pytest.mark.ranks(1)
+def test_the_record_and_the_report_show_an_interruption_and_its_cost(shared_dir):
+    flags = (*WAVES[:2], "--model-dir", shared_dir)
+    run(*flags, "--steps", 3)
+    with mock.patch.dict(os.environ, {RESTART_CAUSE: "<b> must leave"}):
+        run(*flags, "--steps", 5)
+    first, second = json.loads((shared_dir / "runs.json").read_text())["runs"]
+    waited = second["first_step_time"] - Store(shared_dir).read_manifest(3).time
+    assert "interruption" not in first and second["interruption"]["step"] == 3
+    assert second["interruption"]["seconds"] == round(waited, 1) > 0
+    report = (shared_dir / "report.html").read_text()
+    assert "&lt;b&gt; must leave" in report and f"{waited:.1f} s" in report

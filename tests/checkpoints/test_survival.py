@@ -79,14 +79,18 @@ def test_remote_ranks_get_the_mean_residual_of_another_size(shared_dir):
     np.testing.assert_allclose(-weights, (gradient(20, 0) + gradient(20, 1)) / 2, atol=1e-6)
 
 
-def independent_job(folder, last_step, mark=lambda replicas: None, before_step=lambda step: None):
+def independent_job(
+    folder, last_step, mark=lambda replicas: None, before_step=lambda step: None, **saving
+):
     """Ranks that never exchange anything. Returns the weights at the start and at the end."""
     with tf.Graph().as_default():
         model = LinearLoss([(5,)])
         step = tf.train.get_or_create_global_step()
         train = tf.train.MomentumOptimizer(1, 0.5).minimize(model.loss, step)
         mark(rank_state())
-        hook = hvd.RankCheckpointHook(folder, save_steps=4, last_step=last_step, keep=99)
+        hook = hvd.RankCheckpointHook(
+            folder, last_step=last_step, **{"keep": 99, "save_steps": 4, **saving}
+        )
         with tf.train.SingularMonitoredSession([hook]) as session:
             read = session.raw_session().run
             first = read(model.variables[0]).copy()
@@ -129,6 +133,18 @@ def test_asynchronous_ranks_save_at_the_slowest_step_and_do_not_wait_for_it(shar
     for step in store.steps():
         assert tf.train.load_variable(store.prefix(step), "global_step") == step
     np.testing.assert_array_equal(independent_job(shared_dir / "job", 20, mark)[0], weights)
+
+
+@pytest.mark.ranks(2)
+def test_the_last_checkpoint_of_asynchronous_ranks_comes_after_those_by_the_clock(shared_dir):
+    def mark(replicas):
+        replicas.may_differ = replicas.is_asynchronous = True
+
+    last_step, saving = (60, 3)[hvd.rank()], {"save_steps": 99, "save_secs": 0.02}
+    independent_job(shared_dir, last_step, mark, lambda step: time.sleep(0.01), **saving)
+    from_all_ranks(None)
+    (step,) = Store(shared_dir).steps()
+    assert step > 3 and not Store(shared_dir).read_manifest(step).is_timed
 
 
 @pytest.mark.ranks(3)

@@ -51,14 +51,36 @@ def test_a_job_follows_a_silence_a_return_a_notice_and_its_host_file(hosts, tmp_
     wait_until(lambda: not hosts.processes(0) and not hosts.processes(2))
 
 
-def test_three_failures_leave_a_host_out_and_too_few_end_the_job(hosts, tmp_path):
-    flags = ("--min-hosts", 3, "--host-timeout", 1)
-    job = start(hosts, "launch", *flags, LEAVING_JOB, tmp_path, *["SIGKILL"] * 4)
+def test_three_failures_leave_a_host_out_and_six_without_a_checkpoint_end_the_job(hosts, tmp_path):
+    job = start(hosts, "launch", "--min-hosts", 1, LEAVING_JOB, tmp_path, *["SIGKILL"] * 7)
     result = finish(job, LIMIT_SECONDS)
 
-    assert result.returncode == 1 and result.stdout.count("start 3") == 3
+    assert [line.split()[1] for line in result.stdout.splitlines()] == list("333222")
     assert "host2 is left out: it has failed 3 times in 10 minutes" in result.stderr
-    assert "fewer than 3 host(s) were there for 1 s" in result.stderr.splitlines()[-1]
+    assert result.returncode == 137 and "6 starts in a row have failed" in result.stderr
+
+
+def test_too_few_hosts_end_the_job_after_a_wait(hosts, tmp_path):
+    flags = ("--hosts", "host0,nowhere", "--min-hosts", 2, "--host-timeout", 1)
+    result = finish(start(hosts, "launch", *flags, LEAVING_JOB, tmp_path, "end"), LIMIT_SECONDS)
+
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "fewer than 2 host(s) were there for 1 s" in result.stderr.splitlines()[-1]
+
+
+def test_a_launcher_that_was_cut_off_gives_way_to_a_later_one(hosts, tmp_path):
+    words = ("launch", "--min-hosts", 2, LEAVING_JOB, tmp_path, "save=0", "end")
+    hosts.set_connected(0, False)
+    first = start(hosts, *words)
+    assert any("Waiting up to" in line for line in first.stderr)
+    later = start(hosts, *words, host=1)
+    await_size(later, 2)
+    refused = finish(start(hosts, *words, host=2), LIMIT_SECONDS)
+    hosts.set_connected(0, True)
+
+    assert "This job is running already, from host1." in refused.stderr
+    assert "it runs this job now" in finish(first, LIMIT_SECONDS).stderr
+    assert finish(later, LIMIT_SECONDS).stdout.startswith("start 3")
 
 
 def test_an_exception_is_no_loss_of_a_host(hosts, tmp_path):

@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import shlex
+import signal
 
 import numpy as np
 import pytest
@@ -174,3 +175,20 @@ def test_every_rank_sees_all_of_its_nodes_gpus(flags, gpus, cluster, tmp_path):
     state, log = cluster.await_end(job)["JobState"], (tmp_path / "log").read_text()
 
     assert state == "COMPLETED" and sorted(re.findall(r"sees (\S+)", log)) == gpus, log
+
+
+def test_a_job_outlives_a_node_of_its_allocation(cluster, tmp_path):
+    """It comes last, since the node stays down."""
+    log, waves = tmp_path / "log", ("--model", "examples/waves.py:Waves", "--steps", 20_000)
+    flags = (*waves, "--compressor", "topk", "--min-hosts", 1, "--model-dir", tmp_path / "job")
+    job = cluster.submit(log, TRAINING[0], *flags)
+    wait_until((tmp_path / "job" / "model.ckpt-400.ranks.json").exists, 120)
+    cluster.hosts.set_connected(1, False)
+    for process in cluster.hosts.processes(1):
+        os.kill(process, signal.SIGKILL)
+    await_text(log, r"1 rank\(s\) on host0")
+    cluster.run("scontrol", "update", "nodename=host1", "state=down", "reason=lost")
+    await_text(log, "Results")
+
+    assert re.search(r"Steps +20,000\n.*Interruptions +1,", log.read_text(), re.DOTALL)
+    assert cluster.describe(job)["Restarts"] == "0"

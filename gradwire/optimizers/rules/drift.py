@@ -21,6 +21,7 @@ from gradwire.optimizers.rules.rule import Update
 from gradwire.rank_state import CORRECTION
 from gradwire.sparse import Gradient, is_sparse
 
+_GAUGE = f"gauge of the {CORRECTION}"
 _RAREST_TURN = 1000
 _ASSUMED_RATIO = 0.01
 
@@ -53,7 +54,7 @@ class DriftCorrection:
         """For each variable, that of its h, if it has one."""
         for place in self._places:
             self.slots[place] = slot_of(self, items[place].key, CORRECTION)
-        self._gauges = [slot_of(self, items[place].key, "gauge") for place in self._places]
+        self._gauges = [slot_of(self, items[place].key, _GAUGE) for place in self._places]
 
     def corrected(self) -> List[Gradient]:
         gradients, places = list(self._update.gradients), self._places
