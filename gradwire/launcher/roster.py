@@ -176,7 +176,7 @@ class Roster:
                 self._records[host.name] = _Record(is_this_host(host.address))
 
     def _look_at(self, host: Host, record: _Record) -> None:
-        record.error = None
+        refusal = None
         try:
             login = Login() if record.is_local else self._log_in(host)
             fault = login.fault
@@ -190,7 +190,8 @@ class Roster:
                 self._prepare(host)
                 record.is_prepared = True
         except GradwireError as error:
-            fault, record.error = str(error), error
+            fault, refusal = str(error), error
+        record.error = refusal
         record.fault, record.answers = (fault or "").rstrip("."), fault is None
         record.looked_at, record.is_being_looked_at = time.monotonic(), False
 
