@@ -117,7 +117,7 @@ class _ExampleStream(Stream):
             return Block([places.positions, *columns.values()], {})
         for row, (position, index) in enumerate(zip(*map(np.ndarray.tolist, places))):
             if self._stopped():
-                break
+                return Block([])
             if self._is_shared:
                 cc_ops.give_way()
             try:
@@ -133,7 +133,7 @@ class _ExampleStream(Stream):
     def batches(self, blocks: Iterator[Block]) -> Iterator[Batch]:
         tally = _HoleCount(self._schedule.order.shuffle)
         for number, parts in enumerate(zip(*[blocks] * len(self._parts))):
-            if self._stopped():  # A block may be unfinished.
+            if not all(part.arrays for part in parts):  # It was stopped while it was made.
                 return
             for part in parts:
                 tally.add(len(part.arrays[0]), part.note)

@@ -235,7 +235,7 @@ def test_members_of_an_ensemble_need_not_read_at_the_same_time():
     world = MPI.COMM_WORLD
     expected = expected_batches(23, 2, 1, 0, 0, 3)
     arguments = {"batch_size": 2, "num_pre": 1, "delivery": "replicate", "num_epochs": 3}
-    with hurried, job(Echo(23), **arguments) as pipeline:
+    with hurried, job(Echo(23), batch_queue_size=1, **arguments) as pipeline:
         if pipeline and world.rank == 0:
             with tf.Graph().as_default():
                 examples, seen = pipeline.get_examples(), []
@@ -244,6 +244,7 @@ def test_members_of_an_ensemble_need_not_read_at_the_same_time():
                         seen.append(rows_of(session.run(examples)))
                         if len(seen) == 4:
                             world.send(None, 1)
+                        time.sleep(0.01)  # So that blocks are waiting when the stream starts again.
             assert seen == expected
         elif pipeline:
             world.recv(source=0)
