@@ -249,6 +249,7 @@ def recording_ops() -> Iterator[List[tf.Operation]]:
 def all_finite(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
     floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
     if floats and all(each.dtype.base_dtype == tf.float32 for each in floats) and not has_gpu():
-        return cc_ops.load().gradwire_all_finite(floats)
+        with tf.device(HOST):
+            return cc_ops.load().gradwire_all_finite(floats)
     flags = [tf.reduce_all(tf.is_finite(tensor)) for tensor in floats]
     return tf.reduce_all(flags) if flags else tf.constant(True)

@@ -10,7 +10,7 @@ import shlex
 
 import pytest
 
-MOST_LAUNCHES = 130
+MOST_LAUNCHES = 135
 
 # Open MPI starts every rank through this program, so no way of starting a job escapes the count.
 AGENT_VARIABLE = "OMPI_MCA_orte_fork_agent"

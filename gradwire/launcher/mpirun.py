@@ -5,7 +5,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from typing import IO, Dict, List, Mapping, NamedTuple, Optional, Sequence
+import weakref
+from typing import Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 from gradwire.launcher.rendezvous import INVITATION
 from gradwire.runtime.environment import apply_defaults
@@ -51,7 +52,7 @@ class Launch(NamedTuple):
 
 
 class Mpirun:
-    def __init__(self, launch: Launch, ranks: int, invitation: str, log: IO[bytes]) -> None:
+    def __init__(self, launch: Launch, ranks: int, invitation: str) -> None:
         end_with_launcher = signal_on_parent_death(_END)
 
         def prepare() -> None:
@@ -60,7 +61,8 @@ class Mpirun:
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGINT])
             end_with_launcher()
 
-        self._log = log
+        self._log = log = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, log.close)
         self._next_look = 0.0
         self._host_file = tempfile.NamedTemporaryFile("w", buffering=1)  # noqa: SIM115
         self._host_file.write(launch.host_file)

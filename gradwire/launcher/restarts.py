@@ -3,6 +3,7 @@
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Callable, Dict, Optional, Sequence
 
 from gradwire.launcher.hosts import Host
@@ -39,7 +40,8 @@ class Restarts:
         sys.stdout.flush()
         sys.stderr.flush()
         interruption, roster = self._interruption, self._roster
-        with handling_signals([signal.SIGINT, signal.SIGTERM, signal.SIGHUP], interruption.note):
+        signals = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+        with handling_signals(signals, interruption.note), ThreadPoolExecutor() as reapers:
             while True:
                 hosts = None
                 if roster:
@@ -50,7 +52,7 @@ class Restarts:
                 launch = self._launch_on(hosts)
                 launch = launch.setting({**self._variables, MOST_RANKS: str(launch.most_ranks)})
                 job = Supervisor(launch, ranks, self._options, self._output, interruption, roster)
-                started, outcome = time.monotonic(), job.run()
+                started, outcome = time.monotonic(), job.run(reapers)
                 if job.has_saved or time.monotonic() > started + _FRUITFUL_SECONDS:
                     self._fruitless_starts = 0
                 if outcome.resize:
@@ -66,6 +68,8 @@ class Restarts:
                     return outcome.exit_code
                 if interruption.number:
                     break
+        if roster and roster.successor:
+            self._say(f"the job goes on from {roster.successor}, so this launcher ends.")
         if interruption.number:
             self._say(f"{interruption.describe()}; all ranks have ended.")
             return 128 + interruption.number

@@ -181,7 +181,7 @@ class Roster:
             login = Login() if record.is_local else self._log_in(host)
             fault = login.fault
             if login.has_later_launcher:
-                self.successor, fault = host.address, "it runs this job now, so this launcher ends"
+                self.successor, fault = host.address, "it has a later launcher of this job"
             elif login.has_earlier_launcher:
                 raise UsageError(f"This job is running already, from {host.address}.")
             elif fault:  # What comes back under its name may be another machine.

@@ -3,8 +3,8 @@
 import dataclasses
 import selectors
 import signal
-import tempfile
 import time
+from concurrent.futures import Executor
 from typing import Dict, NamedTuple, Optional, Set, Tuple
 
 from gradwire.errors import UsageError
@@ -82,17 +82,21 @@ class Supervisor:
         self._stop_deadline: Optional[float] = None
         self._notice_time: Optional[float] = None
 
-    def run(self) -> ExitReport:
-        """Runs mpirun, which starts agents, and has each of them run the command."""
-        with tempfile.TemporaryFile() as mpirun_log:
-            mpirun = Mpirun(self._launch, self._size, self._listener.invitation, mpirun_log)
-            try:
-                self._watch(mpirun)
-                early_log = mpirun.read_log()
-            finally:
-                self._hang_up()
-                mpirun.reap(self.is_complete, self._has_lost_a_host())
-            return self._conclude(mpirun, early_log)
+    def run(self, reapers: Executor) -> ExitReport:
+        """Runs mpirun, which starts agents, and has each of them run the command.
+
+        After a failure, mpirun takes a second or two to end. The next start need not wait for that.
+        """
+        mpirun = Mpirun(self._launch, self._size, self._listener.invitation)
+        try:
+            self._watch(mpirun)
+            early_log = mpirun.read_log()
+        finally:
+            self._hang_up()
+            reaped = reapers.submit(mpirun.reap, self.is_complete, self._has_lost_a_host())
+        if not (self.is_complete and self._verdict.causes):
+            reaped.result()
+        return self._conclude(mpirun, early_log)
 
     @property
     def is_complete(self) -> bool:

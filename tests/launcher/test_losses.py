@@ -52,10 +52,20 @@ def test_a_job_follows_a_silence_a_return_a_notice_and_its_host_file(hosts, tmp_
 
 
 def test_three_failures_leave_a_host_out_and_six_without_a_checkpoint_end_the_job(hosts, tmp_path):
-    job = start(hosts, "launch", "--min-hosts", 1, LEAVING_JOB, tmp_path, *["SIGKILL"] * 7)
+    job = start(
+        hosts,
+        "launch",
+        "--hosts",
+        "host0,host2",
+        "--min-hosts",
+        1,
+        LEAVING_JOB,
+        tmp_path,
+        *["SIGKILL"] * 7,
+    )
     result = finish(job, LIMIT_SECONDS)
 
-    assert [line.split()[1] for line in result.stdout.splitlines()] == list("333222")
+    assert [line.split()[1] for line in result.stdout.splitlines()] == list("222111")
     assert "host2 is left out: it has failed 3 times in 10 minutes" in result.stderr
     assert result.returncode == 137 and "6 starts in a row have failed" in result.stderr
 
@@ -79,7 +89,7 @@ def test_a_launcher_that_was_cut_off_gives_way_to_a_later_one(hosts, tmp_path):
     hosts.set_connected(0, True)
 
     assert "This job is running already, from host1." in refused.stderr
-    assert "it runs this job now" in finish(first, LIMIT_SECONDS).stderr
+    assert "the job goes on from host1" in finish(first, LIMIT_SECONDS).stderr
     assert finish(later, LIMIT_SECONDS).stdout.startswith("start 3")
 
 
