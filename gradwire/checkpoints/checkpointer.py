@@ -215,7 +215,8 @@ class Checkpointer:
         own = self._own.get(snapshot.variables, differing)
         part = {**self._slots.get(session), **own}
         trained_seconds = None if has_ended else time.monotonic() - self._saved_at
-        terms = Terms(purpose, trained_seconds, sum(each.nbytes for each in part.values()))
+        size = sum(each.nbytes for each in part.values())
+        terms = Terms(purpose, trained_seconds, size, time.time())
 
         def save_input() -> Tuple[List[int], Terms, bool]:
             """Each gather costs half a round trip, so one tells all that the ranks must know."""
@@ -234,6 +235,7 @@ class Checkpointer:
             is_gathered=is_gathered,
             is_timed=terms.purpose is Purpose.RECOVERING,
             job=self._job,
+            time=terms.time,
         )
         snapshot = self._shared.at_the_earliest(snapshot, step, positions)
         contents = Contents(manifest, snapshot, part, self._own.mean_keys(differing), means)

@@ -63,7 +63,7 @@ class Manifest(NamedTuple):
     job: Optional[str] = None
     """A random name that all checkpoints of one job share."""
     time: float = 0
-    """When it was written, in seconds since 1970."""
+    """When it was taken, by rank 0, in seconds since 1970."""
 
 
 def step_of(prefix: str) -> int:

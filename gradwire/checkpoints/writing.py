@@ -2,7 +2,6 @@
 
 import contextlib
 import enum
-import time
 import zlib
 from pathlib import Path
 from typing import Dict, List, NamedTuple, Optional, Tuple
@@ -54,6 +53,7 @@ class Terms(NamedTuple):
     """Since the last one that was not by the clock. None once the loop has ended."""
     size: int
     """About the bytes of one rank's part."""
+    time: float
 
 
 def choose_transfers(disks: Disks, terms: Terms, model: Values) -> Tuple[bool, Optional[Values]]:
@@ -61,7 +61,7 @@ def choose_transfers(disks: Disks, terms: Terms, model: Values) -> Tuple[bool, O
 
     All ranks call it, each with its own values.
     """
-    purpose, trained_seconds, size = terms
+    purpose, trained_seconds, size, _ = terms
     seconds = _END_SECONDS if trained_seconds is None else _PAUSE_SHARE * trained_seconds
 
     def may_send(size: int) -> bool:
@@ -112,7 +112,7 @@ class Writer:
         was_saved = is_first and step in store.steps()
         try:
             digests = disks.on_all(lambda: self._write_own(contents))
-            manifest = contents.manifest._replace(part_digests=digests, time=time.time())
+            manifest = contents.manifest._replace(part_digests=digests)
             if manifest.is_gathered and disks.remote_ranks:
                 disks.send(self._parts_to_send(step))
             kept, job_files = disks.on_first(lambda: self._publish(manifest, contents, spared))

@@ -13,7 +13,9 @@ import tensorflow.compat.v1 as tf
 
 import gradwire.tensorflow as hvd
 from gradwire.checkpoints.store import Store
+from gradwire.checkpoints.weights import read_weights
 from gradwire.errors import DataError
+from gradwire.jobs.directory import with_weights
 from gradwire.runtime.leaving import MIN_HOSTS, RESTART_CAUSE
 from tests.checkpoints.test_hook import Killed, on_first, warnings_of
 from tests.checkpoints.test_hook import job as hook_job
@@ -109,6 +111,15 @@ def test_a_stop_under_min_hosts_leaves_the_first_hosts_part_on_another(shared_di
         job(disk(shared_dir, "a", "b", "c"), 5)
         weights = job(disk(shared_dir, "b", "c", "c"), 8)[2]
     np.testing.assert_equal(weights, job(shared_dir / "calm", 8)[2])
+
+
+def test_a_remote_rank_scores_the_mean_model_from_its_own_copy(shared_dir):
+    folder = disk(shared_dir, "a", "b", "b")
+    with on_a_slow_link():
+        job(folder, 3, "updates")
+    with mock.patch("socket.gethostname", lambda: folder.name), with_weights(folder, 3) as readable:
+        assert folder in [readable, *readable.parents]
+        np.testing.assert_allclose(read_weights(readable, ["w0"])[1]["w0"], mean_after(3, 3), 1e-4)
 
 
 def test_the_copy_of_a_deleted_job_is_not_in_the_way(shared_dir):
