@@ -1,9 +1,11 @@
-"""Runs the tests in several processes, each on cores of its own. `--lanes 1` does not.
+"""Runs the tests in several processes, each on half of the cores. `--lanes 1` does not.
 
-Ranks spin while they wait for each other. On the cores of one lane they yield to each other, and
-hold up no other lane. Each lane takes the next unit that none has taken: the tests that share a
-launch, a folder whose tests share fixtures, or a module. The first process runs a few folders on
-all cores. It then takes modules too, which fills the lanes' pauses, and reports for all.
+Ranks spin while they wait for each other, so a lane keeps to one half of the cores. Two lanes share
+each half, and fill each other's pauses. Lane n starts with unit n, and then takes the next that
+none has taken. A unit is the tests that share a launch, a folder whose tests share fixtures, or a
+module.
+
+The first process runs a few folders on all cores. It then takes modules too, and reports for all.
 """
 
 import json
@@ -37,7 +39,7 @@ FIRST = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--lanes", type=int, default=2, help="into how many lanes the cores are split")
+    parser.addoption("--lanes", type=int, default=4, help="how many processes share the tests")
 
 
 def unit_of(item):
@@ -135,7 +137,8 @@ class Lane:
 
 def shares_of_cores(count):
     cores = sorted(os.sched_getaffinity(0))
-    return [cores[number % len(cores) :: count] for number in range(count)]
+    halves = min(2, count, len(cores))
+    return [cores[number % halves :: halves] for number in range(count)]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -145,7 +148,10 @@ def pytest_runtestloop(session):
         folder = Path(os.environ.pop(FOLDER))
         with (folder / "reports").open("a") as file:
             config.pluginmanager.register(Recorder(config, file))
-            run_free_units(enumerate(units), folder.parent, config)
+            own = int(folder.name.rpartition("-")[2])
+            numbered = list(enumerate(units))
+            order = [*numbered[own : own + 1], *numbered[config.option.lanes :]]
+            run_free_units(order, folder.parent, config)
         return True
     option = config.option
     is_watched = option.maxfail or option.usepdb or option.capture == "no" or option.collectonly

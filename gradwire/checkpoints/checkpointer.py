@@ -72,6 +72,7 @@ class Checkpointer:
         self._input_hold = state.hold_input()
         self._restored_values: Values = {}
         self._writing: Optional["Future[None]"] = None
+        self._has_written = False
         self._lock: Optional[lock.Lock] = None
         self._listeners = list(listeners) if group.rank == 0 else []
         for listener in self._listeners:
@@ -161,8 +162,9 @@ class Checkpointer:
         def write() -> None:
             begun = time.thread_time()
             self._writer.write(contents, spared)
-            if is_timed:
+            if is_timed and self._has_written:  # The first pays for setting up.
                 self.cost_seconds = paused + time.thread_time() - begun
+            self._has_written = True
 
         is_awaited = purpose >= (Purpose.RESUMING if self._is_watched else Purpose.USING)
         if has_ended or is_awaited or (self.group.size > 1 and not mailbox.current()):

@@ -3,6 +3,7 @@
 import collections
 import copy
 import json
+import os
 import re
 import statistics
 from pathlib import Path
@@ -14,6 +15,7 @@ from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
 from gradwire.files import write_text
 from gradwire.graphs import downstream
+from gradwire.runtime.leaving import RESTART_CAUSE
 
 PHASES = ("input", "compute", "encode", "wire", "decode", "waiting")
 
@@ -47,6 +49,8 @@ class StepProfile:
     def __init__(self, graph: tf.Graph, exchange_every: int = 1) -> None:
         self._graph = graph
         self._window = min(_MOST_STEPS, -(-_FEWEST_STEPS // exchange_every) * exchange_every)
+        # Each costs as much as a dozen steps, which a job that fails often would pay each time.
+        self._windows = 1 if RESTART_CAUSE in os.environ else _WINDOWS
         self._traces: List[tf.RunMetadata] = []
         self._traced_seconds: List[float] = []
         self._plain_seconds: List[float] = []
@@ -69,7 +73,7 @@ class StepProfile:
 
     def _windows_since_start(self, steps_taken: int) -> Optional[int]:
         turn, place = divmod(steps_taken - _FIRST_STEP, _STEPS_BETWEEN)
-        return place // self._window if 0 <= turn < _WINDOWS else None
+        return place // self._window if 0 <= turn < self._windows else None
 
     def conclude(self, group: Group, trace_file: Optional[Path]) -> Dict[str, float]:
         """The mean seconds of each phase, over the traced steps and the ranks. All call it."""
