@@ -103,7 +103,7 @@ def separate_hosts(count: int, cores_each: int = 0) -> Iterator[Any]:
 
 
 def _killed_each_minute() -> None:
-    rows, choose = [], random.Random(0).choice
+    rows, calm, choose = [], 0.0, random.Random(0).choice
     for name, pause in (("undisturbed", None), ("a rank killed each minute", _KILL_SECONDS)):
         with separate_hosts(2, cores_each=1) as (hosts, folder):
             job, kills = Job(hosts, folder, *_UNET, "--max-restarts", 100), 0
@@ -115,9 +115,10 @@ def _killed_each_minute() -> None:
                 time.sleep(0.5)
             seconds, digest = time.time() - started, job.weights()[0][:12]
             lost = sum(run.get("interruption", {}).get("seconds") or 0 for run in job.runs())
-        share = 1 - lost / seconds
-        rows.append([name, f"{seconds:.0f}", str(kills), f"{lost:.0f}", f"{share:.1%}", digest])
-    header = ["", "seconds", "kills", "seconds lost", "share left", "weights"]
+        calm = calm or seconds
+        share = f"{calm / seconds:.0%}"
+        rows.append([name, f"{seconds:.0f}", share, str(kills), f"{lost:.0f}", digest])
+    header = ["", "seconds", "throughput", "kills", "seconds lost, by runs.json", "weights"]
     print_table("10,000 steps of the U-Net on two hosts, from the first step", header, rows)
 
 

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Callable, Dict, List, Sequence
 
+from PIL import Image
+
 from benchmarks.harness import GRADWIRE, UPDATES, print_table, run, spread
 from gradwire.errors import GradwireError
 from gradwire.runtime.environment import without_defaults
@@ -56,5 +58,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         job = ("--model-dir", Path(folder, "job"))
         run(*GRADWIRE, *_JOBS["U-Net"], "--steps", 5, *job)
-        commands = {name: (name, *job) for name in ("evaluate", "predict", "export")}
+        Image.effect_noise((128, 128), 20).save(Path(folder, "image.png"))
+        own = {"evaluate": (), "predict": ("--data", Path(folder, "image.png")), "export": ()}
+        commands = {name: (name, *job, *flags) for name, flags in own.items()}
         _print("A trained U-Net, from the command to its exit", dict(commands), _to_the_end)
