@@ -21,7 +21,7 @@ from typing import (
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from gradwire import cc_ops, compat
+from gradwire import compat
 from gradwire.runtime.cores import threads_per_rank
 from gradwire.runtime.gpus import gpu_for_rank
 
@@ -244,12 +244,3 @@ def recording_ops() -> Iterator[List[tf.Operation]]:
     built: List[tf.Operation] = []
     yield built
     built.extend(graph.get_operations()[start:])
-
-
-def all_finite(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
-    floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
-    if floats and all(each.dtype.base_dtype == tf.float32 for each in floats) and not has_gpu():
-        with tf.device(HOST):
-            return cc_ops.load().gradwire_all_finite(floats)
-    flags = [tf.reduce_all(tf.is_finite(tensor)) for tensor in floats]
-    return tf.reduce_all(flags) if flags else tf.constant(True)

@@ -1,10 +1,12 @@
 """Treats a gradient alike whether it is a tensor or `IndexedSlices`, the rows of a table."""
 
-from typing import Callable, List, Optional, Sequence, Union
+from typing import Callable, Iterable, List, Optional, Sequence, Union
 
 import tensorflow.compat.v1 as tf
 
+from gradwire import cc_ops
 from gradwire.errors import UsageError
+from gradwire.graphs import HOST, has_gpu
 
 Gradient = Union[tf.Tensor, tf.IndexedSlices]
 
@@ -111,3 +113,12 @@ def rows_of(
     return tf.IndexedSlices(
         tf.gather(dense, ids), tf.cast(ids, like.indices.dtype), like.dense_shape
     )
+
+
+def all_finite(tensors: Iterable[tf.Tensor]) -> tf.Tensor:
+    floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
+    if floats and all(each.dtype.base_dtype == tf.float32 for each in floats) and not has_gpu():
+        with tf.device(HOST):
+            return cc_ops.load().gradwire_all_finite(floats)
+    flags = [tf.reduce_all(tf.is_finite(tensor)) for tensor in floats]
+    return tf.reduce_all(flags) if flags else tf.constant(True)

@@ -16,7 +16,8 @@ from gradwire.compression.engine.per_tensor import call_with_name, divide
 from gradwire.compression.engine.transaction import Transaction, headroom
 from gradwire.compression.engine.transports import Sliced, first_owner
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, all_finite
+from gradwire.graphs import HOST
+from gradwire.sparse import all_finite
 
 SHORTEST_SLICE = 1024
 

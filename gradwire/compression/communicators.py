@@ -29,9 +29,8 @@ from gradwire.compression.engine.transaction import (
 )
 from gradwire.compression.memory import Memory, NoneMemory, check_pair, usual_memory
 from gradwire.errors import UsageError, warn
-from gradwire.graphs import all_finite
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient, checked, is_sparse, shape_of, times, values_of
+from gradwire.sparse import Gradient, all_finite, checked, is_sparse, shape_of, times, values_of
 
 _GATHERABLE = frozenset(
     {tf.uint8, tf.int8, tf.uint16, tf.int16, tf.int32, tf.int64}

@@ -14,7 +14,7 @@ from gradwire.compression.engine.codecs import EXACT, Bucket, ByteCodec, Encodin
 from gradwire.compression.engine.plan import fusable
 from gradwire.compression.engine.transaction import Factor, current_or_own
 from gradwire.errors import UsageError, warn
-from gradwire.graphs import all_finite
+from gradwire.sparse import all_finite
 
 Ratio = Union[float, tf.Tensor, Callable[[tf.Tensor], Factor]]
 RatioByName = Union[str, Mapping[str, float]]

@@ -15,8 +15,7 @@ from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
 from gradwire.compression.memory import Memory
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite
-from gradwire.sparse import Gradient, map_values, values_of
+from gradwire.sparse import Gradient, all_finite, map_values, values_of
 
 
 class Hierarchical(Communicator):

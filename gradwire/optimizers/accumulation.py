@@ -14,9 +14,8 @@ from gradwire.compression.engine.branches import either
 from gradwire.compression.engine.exchange import all_ranks_agree, rerouted
 from gradwire.compression.engine.traffic import ExchangeResult, no_traffic
 from gradwire.compression.engine.transaction import ExchangeOptions, Item
-from gradwire.graphs import all_finite
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient, densify, is_sparse, rows_of
+from gradwire.sparse import Gradient, all_finite, densify, is_sparse, rows_of
 
 Exchange = Callable[[Sequence[Item], ExchangeOptions], ExchangeResult]
 

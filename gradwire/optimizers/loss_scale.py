@@ -6,9 +6,9 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import arguments
 from gradwire.compat import GradsAndVars, Loss
-from gradwire.graphs import all_finite, home_graph
+from gradwire.graphs import home_graph
 from gradwire.optimizers.wrapper import OptimizerWrapper, as_train_op, tracked
-from gradwire.sparse import Gradient, values_of, widened, with_values
+from gradwire.sparse import Gradient, all_finite, values_of, widened, with_values
 
 _LARGEST_SCALE = 2.0**64
 

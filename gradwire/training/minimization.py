@@ -15,13 +15,13 @@ from gradwire.compat import GradsAndVars
 from gradwire.compression import Communicator, grace_from_params
 from gradwire.compression.engine.traffic import bytes_of
 from gradwire.errors import warn
-from gradwire.graphs import HOST, all_finite, op_of, per_graph, upstream
+from gradwire.graphs import HOST, op_of, per_graph, upstream
 from gradwire.optimizers.loss_scale import LossScaler
 from gradwire.optimizers.rules.rule import Rule, Step, Update
 from gradwire.optimizers.rules.wrappers import with_gradients
 from gradwire.optimizers.wrapper import as_train_op
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient, is_sparse, values_of
+from gradwire.sparse import Gradient, all_finite, is_sparse, values_of
 from gradwire.training.accumulation import Accumulation
 from gradwire.training.sync import rule_in
 

@@ -22,10 +22,11 @@ from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.compression.engine.transaction import ExchangeOptions, Item, Transaction
 from gradwire.compression.engine.user_variables import UserVariables
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite, recording_ops
+from gradwire.graphs import recording_ops
 from gradwire.rank_state import rank_state
 from gradwire.sparse import (
     Gradient,
+    all_finite,
     checked,
     densify,
     is_sparse,

@@ -12,7 +12,7 @@ from gradwire.compression.engine import traffic
 from gradwire.compression.engine.plan import Fused
 from gradwire.compression.engine.transaction import Item, Transaction
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite
+from gradwire.sparse import all_finite
 
 # Large enough to spread the cost of a collective, small enough to overlap the backward pass.
 BUCKET_ELEMENTS = 1 << 20

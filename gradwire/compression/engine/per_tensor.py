@@ -11,8 +11,8 @@ from gradwire.compression.engine import traffic
 from gradwire.compression.engine.plan import ExchangePlan
 from gradwire.compression.engine.transaction import Factor, Item, Transaction
 from gradwire.errors import UsageError, warn
-from gradwire.graphs import HOST, all_finite
-from gradwire.sparse import densify, is_sparse
+from gradwire.graphs import HOST
+from gradwire.sparse import all_finite, densify, is_sparse
 
 T = TypeVar("T")
 

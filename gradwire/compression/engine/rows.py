@@ -12,8 +12,8 @@ from gradwire.collectives.group import collective_name
 from gradwire.compression.engine import per_tensor
 from gradwire.compression.engine.plan import Fused
 from gradwire.compression.engine.transaction import Item, Transaction
-from gradwire.graphs import HOST, all_finite
-from gradwire.sparse import merged, with_values
+from gradwire.graphs import HOST
+from gradwire.sparse import all_finite, merged, with_values
 
 
 def exchange(

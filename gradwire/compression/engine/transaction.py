@@ -27,9 +27,8 @@ import tensorflow.compat.v1 as tf
 from gradwire.collectives.group import Group, collective_name
 from gradwire.compression.engine import state, traffic
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient
+from gradwire.sparse import Gradient, all_finite
 
 Factor = Union[float, tf.Tensor]
 Finished = Tuple[List[tf.Tensor], tf.Tensor]

@@ -11,8 +11,9 @@ import tensorflow.compat.v1 as tf
 
 from gradwire import compat
 from gradwire.collectives.group import Group, collective_name
-from gradwire.graphs import all_finite, upstream
+from gradwire.graphs import upstream
 from gradwire.rank_state import AdoptedVariable, rank_state
+from gradwire.sparse import all_finite
 
 _WRITERS = ("Assign", "Scatter", "ResourceScatter", "StridedSliceAssign", "ResourceStridedSlice")
 _FORWARDERS = ("RefSwitch", "Switch", "RefEnter", "Enter", "RefIdentity", "Identity", "Assign")

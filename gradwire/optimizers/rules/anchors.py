@@ -22,11 +22,12 @@ from gradwire.compression.engine.transaction import (
     slot_of,
 )
 from gradwire.compression.memory import Memory, NoneMemory
-from gradwire.graphs import HOST, all_finite
+from gradwire.graphs import HOST
 from gradwire.optimizers.rules import rule
 from gradwire.optimizers.rules.drift import DriftCorrection
 from gradwire.optimizers.rules.rule import Update
 from gradwire.rank_state import STEPS
+from gradwire.sparse import all_finite
 
 
 class UpdateExchange:

@@ -8,11 +8,11 @@ from gradwire import arguments
 from gradwire.collectives.group import Group
 from gradwire.compression.engine.traffic import ExchangeResult
 from gradwire.errors import warn
-from gradwire.graphs import HOST, all_finite
+from gradwire.graphs import HOST
 from gradwire.optimizers.rules import rule
 from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
 from gradwire.rank_state import note_local
-from gradwire.sparse import Gradient, densify
+from gradwire.sparse import Gradient, all_finite, densify
 
 
 class _Monitor(Rule):

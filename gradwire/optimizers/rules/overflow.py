@@ -14,10 +14,10 @@ from gradwire.collectives.group import Group, collective_name
 from gradwire.compat import GradsAndVars
 from gradwire.compression.engine.exchange import all_ranks_agree
 from gradwire.errors import UsageError
-from gradwire.graphs import all_finite, upstream
+from gradwire.graphs import upstream
 from gradwire.optimizers.rules.rule import Rule
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient, values_of
+from gradwire.sparse import Gradient, all_finite, values_of
 
 _AGREEMENT = "gradwire_overflow_agreed"
 """Names an agreement that was made in `compute_gradients`, for a scaler outside."""

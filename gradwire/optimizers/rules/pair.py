@@ -11,12 +11,13 @@ from gradwire.collectives.host import MAX_BYTES
 from gradwire.collectives.peers import Peers, choose_peer
 from gradwire.compression.engine.traffic import ExchangeResult, Traffic
 from gradwire.errors import UsageError
-from gradwire.graphs import HOST, all_finite
+from gradwire.graphs import HOST
 from gradwire.optimizers.rules import rule
 from gradwire.optimizers.rules.models import average_models
 from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
 from gradwire.optimizers.rules.synchronous import apply_after_averaging
 from gradwire.rank_state import rank_state
+from gradwire.sparse import all_finite
 
 _NOBODY = -1
 
