@@ -18,8 +18,9 @@ from hypothesis import HealthCheck, settings
 from tests.ranks import CHECKOUT, run_cli
 from tests.shortcuts import quick_graphs, unoptimized_sessions
 
-# Each case has a much shorter limit of its own, in tests/rank_worker.py.
-LAUNCH_SECONDS = 900
+# Each case has a limit of its own, in tests/rank_worker.py. This one is far beyond any honest run,
+# since a launch of hundreds of cases may get only a quarter of a slow machine.
+LAUNCH_SECONDS = 3600
 
 _OF_SCHEDULERS = re.compile("SLURM_.*|PBS_NODEFILE|LSB_DJOB_HOSTFILE|.*_orte_default_hostfile")
 

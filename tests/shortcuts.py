@@ -11,6 +11,7 @@ from tensorflow.python.ops import variables
 from tensorflow.python.training import training_util
 from tensorflow.python.util import deprecation, tf_stack
 
+from gradwire.checkpoints import checkpointer
 from gradwire.estimators.unet import encoder  # noqa: F401
 from gradwire.models import resnet_unet, unet
 
@@ -56,6 +57,8 @@ def quick_graphs():
             # For each function that it converts, AutoGraph would look into every module.
             (inspect_utils, "_fix_linecache_record", lambda function: None),
             (variables, "report_uninitialized_variables", uninitialized_variables),
+            # The next case would have the system clear all those pages again.
+            (checkpointer, "release_freed_memory", lambda: None),
         ]:
             stack.enter_context(mock.patch.object(module, name, stand_in))
         yield

@@ -20,7 +20,6 @@ from gradwire.collectives import mailbox
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value, in_the_background
 from gradwire.compression.engine.state import StateAccess
-from gradwire.errors import warn
 from gradwire.graphs import allow_bare_runs
 from gradwire.rank_state import RankState
 from gradwire.runtime.environment import release_freed_memory
@@ -95,25 +94,25 @@ class Checkpointer:
             if group.rank > 0:
                 return [], None, [], ""
             self._lock = lock.acquire(store.directory)
-            new_job = os.urandom(8).hex()
-            return store.steps(), store.plain_checkpoint(), store.unfinished_steps(), new_job
+            job = store.job() or os.urandom(8).hex()
+            return store.steps(), store.plain_checkpoint(), store.unfinished_steps(), job
 
         self._shared.forget_positions(session)
         catch_up(group, store.directory)
         steps, plain, unfinished, self._job = on_all(group, store.directory, look)[0]
         self._disks = disks = Disks(group, store.directory)
+        disks.set_aside_other_jobs(self._job)
         self._writer = Writer(disks, self._keep)
         own: Values = {}
         if plain is not None and (not steps or step_of(plain) > steps[0]):
             disks.on_first(functools.partial(self._shared.restore, session, plain))
             if self._slots.names:
-                self._warn(f"{plain} holds no per-rank state, so residuals start from zero.")
+                self._disks.warn(f"{plain} holds no per-rank state, so residuals start from zero.")
         elif steps:
             parts = self._shared, self._slots, self._inputs, self._own.averaged
             restored = Restorer(disks, session, *parts).newest_whole(steps, unfinished)
             own, self.restored = restored.own_variables, restored._replace(own_variables={})
             self.serves = Purpose.of(restored.manifest)
-            self._job = restored.manifest.job or self._job
         else:
             initialize()
             disks.on_first(load_first)
@@ -132,7 +131,7 @@ class Checkpointer:
     def warn_of_inexact_input(self) -> None:
         """For a job that goes on from a checkpoint."""
         for reason in self._iterators.inexact_resume():
-            self._warn(reason)
+            self._disks.warn(reason)
 
     def release(self) -> None:
         """Lets another job have the directory."""
@@ -210,7 +209,7 @@ class Checkpointer:
         differing = self._own.find_differing(snapshot.variables)
         drift = self._own.describe_drift(differing)
         if drift is not None:
-            self._warn(
+            self._disks.warn(
                 f"The replicas have drifted apart: at step {step}, {drift}. The checkpoint holds "
                 "rank 0's. Does every update go through the distributed optimizer?"
             )
@@ -242,7 +241,3 @@ class Checkpointer:
         snapshot = self._shared.at_the_earliest(snapshot, step, positions)
         contents = Contents(manifest, snapshot, part, self._own.mean_keys(differing), means)
         return contents, terms.purpose, any(has_listeners)
-
-    def _warn(self, message: str) -> None:
-        if self.group.rank == 0:
-            warn(message)

@@ -18,14 +18,14 @@ from gradwire.checkpoints.aliases import cause_of
 from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store, step_of
 from gradwire.collectives.group import Group
 from gradwire.collectives.host import allgather_value
-from gradwire.errors import DataError, GradwireError, UsageError, tell
+from gradwire.errors import DataError, GradwireError, UsageError, tell, warn
 from gradwire.files import StorageError
 from gradwire.runtime import leaving
 
 JOB_FILES = ("settings.json", "history.json", "runs.json", "tune.json")
 """What a command needs beside a checkpoint to go on from it."""
 
-_COPIES = "remote"
+_COPIES, _EARLIER = "remote", "earlier"
 # Not the usual name, since a checkpoint may be written while training gathers other values.
 _GATHER = "gradwire_checkpoint"
 _SHARED_ERRORS = (DamagedCheckpoint, DataError, UsageError, StorageError)
@@ -86,6 +86,29 @@ class Disks:
 
     def on_first(self, action: Callable[[], T]) -> T:
         return cast(T, self.on_all(lambda: action() if self.group.rank == 0 else None)[0])
+
+    def warn(self, message: str) -> None:
+        """Once for the job."""
+        if self.group.rank == 0:
+            warn(message)
+
+    def set_aside_other_jobs(self, job: str) -> None:
+        """An empty first disk may have been cleared or lost, so a copy may be all that is left."""
+
+        def set_aside() -> Optional[str]:
+            other = self.own.job() if self.keeps_copy else None
+            if other in (None, job):
+                return None
+            (self.directory / _EARLIER).mkdir(exist_ok=True)
+            kept = tempfile.mkdtemp(
+                prefix=f"{socket.gethostname()}-", dir=self.directory / _EARLIER
+            )
+            self.own.directory.replace(kept)
+            return f"{socket.gethostname()} had a copy of an earlier job, which is now in {kept}."
+
+        notes = self.on_all(set_aside) if self.remote_ranks else []
+        for note in filter(None, notes if self.group.rank == 0 else []):
+            tell(f"gradwire: {note} Delete it if you do not need it.")
 
     def send(self, files: Sequence[Tuple[int, Path]], into: Optional[Store] = None) -> None:
         """Each file goes to its rank, by default into that one's own store."""

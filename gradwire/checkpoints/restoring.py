@@ -15,7 +15,7 @@ from gradwire.checkpoints.store import DamagedCheckpoint, Manifest, Store
 from gradwire.checkpoints.variables import SharedVariables
 from gradwire.collectives.host import allgather_value
 from gradwire.compression.engine.state import StateAccess
-from gradwire.errors import DataError, GradwireError, warn
+from gradwire.errors import DataError, GradwireError
 from gradwire.rank_state import CORRECTION, IN_FLIGHT, STEPS
 from gradwire.runtime import leaving
 
@@ -52,7 +52,7 @@ class Restorer(NamedTuple):
                 problems.append(str(error))
                 continue
             for problem in problems:
-                self._warn(f"{problem}. Resuming from step {step} instead.")
+                self.disks.warn(f"{problem}. Resuming from step {step} instead.")
             if problems:
                 self.disks.on_first(functools.partial(store.fall_back_to, step))
             return restored
@@ -79,7 +79,7 @@ class Restorer(NamedTuple):
         disks.on_all(functools.partial(self.slots.set, self.session, values))
         unused = sorted(set(values) - set(self.slots.names))
         if unused:
-            self._warn(
+            self.disks.warn(
                 f"{store.prefix(step)} holds per-rank state that this graph has no use for "
                 f"({unused[0]}, {len(unused)} in all). It is dropped. Has the memory changed?"
             )
@@ -118,7 +118,7 @@ class Restorer(NamedTuple):
         may_be_lost = host is not None and leaving.may_lose_hosts()
         if may_be_lost and len(lost) < len(manifest.part_digests):
             hosts = ", ".join(sorted({str(manifest.hosts[rank]) for rank in lost}))
-            self._warn(
+            self.disks.warn(
                 f"What rank {', '.join(map(str, lost))} had not sent by step {manifest.step} is "
                 f"lost with {hosts}. The job goes on without that."
             )
@@ -168,7 +168,3 @@ class Restorer(NamedTuple):
             others = range(1, disks.group.size)
             disks.send([(to, path) for to in others for path in store.files_of(step, 0)], store)
             return store.read_part(Manifest(step, [digest]), 0)
-
-    def _warn(self, message: str) -> None:
-        if self.disks.group.rank == 0:
-            warn(message)

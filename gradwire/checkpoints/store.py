@@ -167,6 +167,10 @@ class Store:
             return self.read_manifest(step)
         return Manifest(step, [])
 
+    def job(self) -> Optional[str]:
+        """The name in the newest manifest that has one."""
+        return next(filter(None, (self.describe(step).job for step in self.steps())), None)
+
     def require_known_version(self) -> None:
         """Of the newest checkpoint."""
         steps = self.steps()

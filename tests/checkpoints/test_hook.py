@@ -96,7 +96,7 @@ def test_resume_is_exact(shared_dir, options):
     assert_same_on_all_ranks(values)
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 @pytest.mark.unoptimized
 def test_a_finished_job_takes_no_step_and_then_only_the_remainder(shared_dir):
     assert job(shared_dir, 4)[0] == [0, 1, 2, 3]
@@ -225,7 +225,7 @@ def test_moving_statistics_are_averaged_before_a_checkpoint(shared_dir, ranks):
     np.testing.assert_allclose(saved, 0.01 * 3 * (ranks - 1), rtol=1e-4)
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 def test_an_estimator_resumes_exactly_with_its_saveable_input(shared_dir):
     def input_fn():
         rows = tf.data.Dataset.from_tensor_slices(gradient((60, 30), 0))

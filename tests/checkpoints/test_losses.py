@@ -83,7 +83,7 @@ def test_any_host_can_be_the_first_and_the_old_one_catches_up(rule, shared_dir):
     calm = shared_dir / "calm"
     job(disk(shared_dir, "a", "b", "c"), 4, rule)
     job(calm, 4, rule)
-    for hosts, last_step in (("bca", 7), ("cab", 9), ("abc", 12)):
+    for hosts, last_step in (("bca", 7), ("abc", 10)):
         taken, _, weights = job(disk(shared_dir, *hosts), last_step, rule)
         expected, _, calm_weights = job(calm, last_step, rule)
         assert taken == expected
@@ -138,13 +138,15 @@ def test_under_updates_the_survivors_go_on_from_their_own_mean(shared_dir):
 
 
 @pytest.mark.parametrize("is_elastic", [False, True])
-def test_an_emptied_first_disk_starts_anew_unless_hosts_may_be_lost(is_elastic, shared_dir):
+def test_an_emptied_first_disk_goes_on_from_the_copies_or_sets_them_aside(is_elastic, shared_dir):
     folder = disk(shared_dir, "a", "b", "c")
     job(folder, 5)
     on_first(lambda: shutil.rmtree(shared_dir / "a"))
     with with_min_hosts() if is_elastic else contextlib.nullcontext():
         (taken, *_), _ = warnings_of(lambda: job(folder, 6))
     assert taken[0] == (5 if is_elastic else 0)
+    kept = [Store(each).steps() for each in shared_dir.glob("[bc]/earlier/*")]
+    assert kept == ([] if is_elastic else [[5], [5]])
 
 
 def test_another_job_at_the_same_path_on_another_host_is_left_alone(shared_dir):

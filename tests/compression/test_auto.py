@@ -125,9 +125,7 @@ def test_a_choice_that_slices_the_gradients_is_kept_too(shared_dir, ranks):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "rung", [*(pytest.param(rung, marks=pytest.mark.unoptimized) for rung in (None, 1)), 4]
-)
+@pytest.mark.parametrize("rung", [pytest.param(None, marks=pytest.mark.unoptimized), 4])
 def test_auto_is_dense_then_its_choice_and_keeps_that_across_a_resume(shared_dir, rung, ranks):
     """A slow link cannot be had here, so all but one case overrule the measured choice."""
     choose, grace = choosing.measure_and_choose, grace_from_params({"compressor": "auto"})

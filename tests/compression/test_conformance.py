@@ -303,12 +303,20 @@ def test_a_setting_matches_its_oracle_and_keeps_the_promises(setting):
     check_against_the_oracle(*setting)
 
 
+def is_for_one_rank(compressor, memory, communicator):
+    """Each compressor without a memory, and in the slices that three ranks have not seen."""
+    if communicator == "alltoall":
+        return memory != "none" and compressor not in KINDS or compressor == "topk"
+    if compressor in PAIRED:
+        return communicator != "broadcast"
+    return compressor == "topk" or (memory, communicator) == ("none", "allgather")
+
+
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize(
-    "setting", [each for each in WORKING if each[2] != "broadcast" or "topk" in each], ids="-".join
+    "setting", [each for each in WORKING if is_for_one_rank(*each)], ids="-".join
 )
 def test_a_setting_matches_its_oracle_on_one_rank(setting):
-    """There, broadcast builds the graph of allgather."""
     check_against_the_oracle(*setting)
 
 

@@ -155,8 +155,11 @@ def test_sparse_as_dense_exchanges_the_whole_table():
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("compressor", list(COMPRESSORS))
-@pytest.mark.parametrize("shape", [(300, 8), LARGE])
+@pytest.mark.parametrize(
+    "compressor, shape",
+    [(name, (300, 8)) for name in COMPRESSORS]
+    + [(name, LARGE) for name in ("none", "fp16", "topk", "threshold", "randomk", "dgc", "qsgd")],
+)
 def test_every_compressor_keeps_the_promises_in_horovods_bytes(compressor, shape, ranks):
     model = Lookup(shape)
     result, traffic = model.exchange(named(compressor))

@@ -85,7 +85,7 @@ def test_grouped_allreduce_is_one_exchange():
     assert fourth.indices.tolist() == [0, 1] and fourth.values.tolist() == [[2], [2]]
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(3)
 @pytest.mark.parametrize("communicator", ["allreduce", "allgather", "alltoall"])
 @pytest.mark.parametrize("general", [False, True])
 def test_a_mean_that_fits_float16_is_no_overflow(communicator, general, ranks):

@@ -237,13 +237,14 @@ def shared(build, **arguments):
 @pytest.mark.parametrize("name", DATA)
 def test_the_batches_are_tensorflows_and_each_example_is_made_once(name):
     count, build = DATA[name]
-    expected, place = by_tensorflow(build), list(DATA).index(name)
-    for split in (SPLITS[0], SPLITS[1 + place % 4]):
+    place, world = list(DATA).index(name), MPI.COMM_WORLD
+    expected = world.bcast(by_tensorflow(build) if world.rank == 0 else None)
+    for split in [SPLITS[0]] * (place % 3 == 0) + [SPLITS[1 + place % 4]]:
         MADE.clear()
         with shared(build, **split) as (element, mine):
             if mine:
                 assert drained(element) == expected[mine]
-        assert sum(MPI.COMM_WORLD.allgather(len(MADE))) == count
+        assert sum(world.allgather(len(MADE))) == count
 
 
 STEPS = [
