@@ -58,6 +58,7 @@ def test_uneven_fed_data_needs_only_the_broadcast_hook():
     job.assert_ended_at(4)
 
 
+@pytest.mark.ranks(3)
 def test_an_early_stop_on_rank_0_moves_all_ranks_to_the_next_phase(shared_dir):
     class StopAtSix(tf.train.CheckpointSaverListener):
         def after_save(self, session, step):
@@ -98,6 +99,7 @@ class InNumPy(Compressor):
 
 
 @pytest.mark.parametrize("kind", ["branch", "loop", "py_func decoder", "accumulation", "two ops"])
+@pytest.mark.ranks(3)
 def test_uneven_data_however_the_graph_reads_it(kind):
     read, options = next_of(uneven_batches()), {}
     if kind == "branch":

@@ -93,6 +93,7 @@ def test_ranks_of_one_thread_may_reach_their_collectives_in_any_order():
         ({"sync": "updates", "sync_delay": 2, "loss_scale": 8.0}, [1, 1, 1, 1]),
     ],
 )
+@pytest.mark.ranks(3)
 def test_a_step_sends_one_message_to_each_peer_or_none(settings, sending, ranks):
     model = LinearLoss([(900,), (800,), (700,), (5,)])
     grace = grace_from_params({"compressor": "topk+sign", "compress_ratio": 0.1})

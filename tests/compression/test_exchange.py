@@ -93,6 +93,7 @@ def test_buckets_change_no_result_and_each_has_one_collective(ranks):
 
 
 @pytest.mark.parametrize("compressor", ["none", "topk"])
+@pytest.mark.ranks(3)
 def test_ranks_may_build_their_graphs_in_different_orders_and_scopes(compressor, ranks):
     order = np.random.RandomState(hvd.rank()).permutation(6).tolist()
     variables = {i: tf.Variable(tf.zeros([50]), name=f"layer_{i}") for i in order}
