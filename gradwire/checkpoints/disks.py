@@ -104,6 +104,7 @@ class Disks:
                 prefix=f"{socket.gethostname()}-", dir=self.directory / _EARLIER
             )
             self.own.directory.replace(kept)
+            self.own.directory.mkdir()
             return f"{socket.gethostname()} had a copy of an earlier job, which is now in {kept}."
 
         notes = self.on_all(set_aside) if self.remote_ranks else []
