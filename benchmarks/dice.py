@@ -74,7 +74,7 @@ def main(data: str) -> None:
     far_hosts = linked_hosts(mbits=MBITS, cores_each=1, delay_ms=DELAY_MS)
     with linked_hosts(cores_each=1) as near, far_hosts as far:
         slow_step = _curve(far, ("--data", data), _SLOW_DENSE_STEPS)[-1, 1] / _SLOW_DENSE_STEPS
-        pytorch = list(pytorch_peer.step_seconds(far, "alone", "averaging").values())
+        pytorch = list(pytorch_peer.step_seconds(["eager", "averaging"], far).values())
         for seed in SEEDS:
             for name in [name for name in _FLAGS if pytorch or name != LOCAL]:
                 hosts, flags = near if name in (DENSE, LOCAL) else far, _FLAGS[name]

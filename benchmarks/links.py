@@ -26,7 +26,7 @@ def _row(hosts: EmulatedHosts, model: str) -> List[str]:
 
 
 def _whole_jobs(hosts: EmulatedHosts) -> Dict[str, float]:
-    seconds = pytorch_peer.step_seconds(hosts)
+    seconds = pytorch_peer.step_seconds(["dense", "fp16", "PowerSGD"], hosts)
     for name, flags in _JOBS.items():
         result = train(*hosts.gradwire("train"), *UNET, "--steps", 80, *flags)
         seconds[name] = result["step_seconds"]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Dict, Optional
+from typing import Dict, Optional, Sequence
 
 from gradwire.errors import GradwireError, SetupError, tell
 from gradwire.files import gradwire_home
@@ -15,9 +15,10 @@ from gradwire.stack.installation import Installation, InstallStage
 
 VERSION = "2.13.0"
 
-_SCRIPT = Path(__file__).with_name("pytorch_steps.py")
+_CHECKOUT = Path(__file__).parents[1]
 _PREFIX = gradwire_home().resolve() / f"pytorch-{VERSION}" / "env"
 _PYTHON = str(_PREFIX / "bin" / "python")
+_STEPS = (_PYTHON, "-W", "ignore", "-m", "benchmarks.pytorch_steps")
 # The stack's Python is too old for PyTorch, so `bench` says which one has started it.
 _HOST_PYTHON = os.environ.get("GRADWIRE_HOST_PYTHON", sys.executable)
 # The thresholds are those that gradwire gives its own ranks.
@@ -42,20 +43,22 @@ def install() -> None:
         tell(f"{error}\nSo PyTorch is not measured.")
 
 
-def step_seconds(hosts: Optional[EmulatedHosts], *hooks: str) -> Dict[str, float]:
-    """Of the hooks, with a rank on each host, or else of one process. Empty without PyTorch."""
+def step_seconds(
+    ways: Sequence[str], hosts: Optional[EmulatedHosts] = None, network: str = "unet"
+) -> Dict[str, float]:
+    """With a rank on each host, or else of one process. Empty without PyTorch."""
     if not _INSTALLATION.is_complete():
         return {}
     ranks, processes = len(hosts.names) if hosts else 1, []
-    environ = {**_ENVIRON, "GLOO_SOCKET_IFNAME": INTERFACE}
+    environ = {**_ENVIRON, "GLOO_SOCKET_IFNAME": INTERFACE, "PYTHONPATH": str(_CHECKOUT)}
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "seconds.json")
         try:
             for rank in range(ranks):
-                words = [_PYTHON, "-I", "-W", "ignore", _SCRIPT, out, rank, ranks, *hooks]
+                words = [*_STEPS, out, network, rank, ranks, *ways]
                 command = hosts.command(rank, *words) if hosts else list(map(str, words))
                 processes.append(subprocess.Popen(command, env=environ))
-            if any(process.wait(timeout=900) for process in processes):
+            if any(process.wait(timeout=1800) for process in processes):
                 raise GradwireError("PyTorch's ranks failed.")
         finally:
             for process in processes:

@@ -1,9 +1,10 @@
-"""The default U-Net job's step in PyTorch: its network, loss, weight decay and optimizer.
+"""Times the steps of pytorch_networks.py.
 
 A script for the Python that has PyTorch, which has no gradwire. Each rank runs
-`pytorch_steps.py OUT.json RANK RANKS [HOOK ...]`, and the first writes each hook's median step.
-The hook `averaging` is post-local SGD's step, with the average that ends a period.
-Its batches are ready before the step, so it does less than the job.
+`-m benchmarks.pytorch_steps OUT.json NETWORK RANK RANKS WAY ...`, and the first writes each way's median step.
+One rank can go `eager` or `compiled`. For several, a way is a hook, or `averaging`: post-local SGD's
+step, with the average that ends a period. The batches are ready before the step, so it does less
+than the job.
 """
 
 import json
@@ -18,39 +19,10 @@ import torch
 from torch import distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
-from torch.nn import functional
 
-_DOWN = (32, 32, 64, 128)
-_UP = ((256, 256, 128), (128, 64, 64), (64, 32, 32), (32, 16, 16))
-_PARAMETERS = 1_850_305
+from benchmarks.pytorch_networks import NETWORKS
+
 _WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 5, 5, 2.0
-
-
-def _twice(channels: int, first: int, second: int) -> nn.Module:
-    layers = [nn.Conv2d(channels, first, 3, padding=1), nn.Conv2d(first, second, 3, padding=1)]
-    return nn.Sequential(layers[0], nn.ReLU(inplace=True), layers[1], nn.ReLU(inplace=True))
-
-
-class UNet(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.down = nn.ModuleList(map(_twice, (1, *_DOWN), _DOWN, _DOWN))
-        self.up, self.enlarge, channels = nn.ModuleList(), nn.ModuleList(), _DOWN[-1]
-        for (first, second, enlarged), skip in zip(_UP, reversed(_DOWN)):
-            self.up.append(_twice(channels, first, second))
-            self.enlarge.append(nn.Conv2d(second, enlarged, 2, padding="same"))
-            channels = enlarged + skip
-        self.output = nn.Sequential(_twice(channels, 32, 32), nn.Conv2d(32, 1, 1))
-
-    def forward(self, net: torch.Tensor) -> torch.Tensor:
-        skips = []
-        for block in self.down:
-            skips.append(block(net))
-            net = functional.max_pool2d(skips[-1], 2)
-        for block, enlarge in zip(self.up, self.enlarge):
-            net = functional.interpolate(block(net), scale_factor=2)
-            net = torch.cat([functional.relu(enlarge(net), inplace=True), skips.pop()], 1)
-        return self.output(net)
 
 
 def _distributed(network: nn.Module, hook: str) -> nn.Module:
@@ -67,23 +39,25 @@ def _distributed(network: nn.Module, hook: str) -> nn.Module:
     return wrapped
 
 
-def _median_step(hook: str, layout: Any) -> float:
-    network = UNet().to(memory_format=layout)
-    assert sum(each.numel() for each in network.parameters()) == _PARAMETERS
-    model = network if hook in ("alone", "averaging") else _distributed(network, hook)
-    averager = PeriodicModelAverager(period=1) if hook == "averaging" else None
-    optimizer = torch.optim.RMSprop(model.parameters(), 6e-4, 0.9, weight_decay=1e-5, centered=True)
+def _median_step(name: str, way: str, layout: Any) -> float:
+    model = network = NETWORKS[name]().to(memory_format=layout)
+    weights = sum(each.numel() for each in network.parameters())
+    assert weights == network.WEIGHTS, weights
+    update = network.updater()
+    if way == "compiled":
+        model = torch.compile(network, dynamic=False)
+        # The others' Adam is one kernel already.
+        update = torch.compile(update) if name == "unet" else update
+    elif way not in ("eager", "averaging"):
+        model = _distributed(network, way)
+    averager = PeriodicModelAverager(period=1) if way == "averaging" else None
 
     def step() -> float:
-        images = (2 * torch.rand(2, 1, 64, 64) - 1).to(memory_format=layout)
-        masks = (images > 0.9).float()
+        batch = network.batch()
         started = time.perf_counter()
-        optimizer.zero_grad()
-        logits = model(images)
-        found = torch.sigmoid(logits)
-        dice = (2 * (found * masks).sum() + 1) / (found.sum() + masks.sum() + 1)
-        (1 - dice + functional.binary_cross_entropy_with_logits(logits, masks)).backward()
-        optimizer.step()
+        network.zero_grad()
+        model(*batch).backward()
+        update()
         if averager:
             averager.average_parameters(model.parameters())
         return time.perf_counter() - started
@@ -100,16 +74,15 @@ def _slowest(seconds: float) -> float:
     return float(value)
 
 
-def main(out: Path, rank: int, ranks: int, hooks: Sequence[str]) -> None:
+def main(out: Path, name: str, rank: int, ranks: int, ways: Sequence[str]) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # As TensorFlow's threads do.
     if ranks > 1:
         store = out.with_name("rendezvous").as_uri()
         distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
-    layouts = torch.channels_last, torch.contiguous_format
-    hooks = hooks or (("dense", "fp16", "PowerSGD") if ranks > 1 else ("alone",))
+    layouts = [torch.channels_last, torch.contiguous_format][: 2 if name == "unet" else 1]
     seconds = {
-        f"PyTorch {hook}": min(_median_step(hook, layout) for layout in layouts) for hook in hooks
+        f"PyTorch {way}": min(_median_step(name, way, layout) for layout in layouts) for way in ways
     }
     if rank == 0:
         out.write_text(json.dumps(seconds))
@@ -119,4 +92,4 @@ def main(out: Path, rank: int, ranks: int, hooks: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4:])
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), sys.argv[5:])

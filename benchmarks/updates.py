@@ -43,7 +43,7 @@ def _steps() -> None:
             rows.append([f"{model}, {name}", f"{1000 * step:.1f}", f"{step / seconds[_LONE]:.2f}"])
     print_table("The job's median step", ["", "ms", f"over {_LONE}"], rows)
     with linked_hosts(mbits=10, cores_each=1, delay_ms=100) as hosts:
-        peers = pytorch_peer.step_seconds(hosts, "PowerSGD").items()
+        peers = pytorch_peer.step_seconds(["PowerSGD"], hosts).items()
     rows = [[name, f"{1000 * seconds:.0f}"] for name, seconds in peers]
     print_table("The U-Net's step at 10 Mb/s and 100 ms", ["", "ms"], rows)
 

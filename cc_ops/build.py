@@ -65,18 +65,22 @@ def onednn_library() -> Optional[Library]:
     prefix = onednn_prefix()
     if prefix is None:
         return None
-    # TensorFlow's own wheel needs AVX. Winograd's kernel is chosen at run time, and links last.
-    flags = [f"-isystem{prefix / 'include'}", "-mavx", "-O3", "-fno-trapping-math"]
-    winograd = SOURCES / "onednn" / "winograd.cc"
-    others = sorted(set(SOURCES.glob("onednn/*.cc")) - {winograd})
+    # TensorFlow's own wheel needs AVX. What needs more is chosen at run time, and links last.
+    flags = [f"-isystem{prefix / 'include'}", "-mavx", "-fno-trapping-math", "-fno-math-errno"]
+    routines, winograd = SOURCES / "fusion" / "routines.cc", SOURCES / "onednn" / "winograd.cc"
     units = [
-        [*_as_one_unit(others), *flags],
-        [str(winograd), *flags, "-mavx2", "-mfma", "-ffp-contract=fast"],
+        [*_as_one_unit(sorted(set(SOURCES.glob("fusion/*.cc")) - {routines})), *flags],
+        [*_as_one_unit(sorted(set(SOURCES.glob("onednn/*.cc")) - {winograd})), *flags, "-O3"],
+        [str(routines), *flags, "-O3", "-mavx2"],
+        *(
+            [str(winograd), *flags, "-O3", *own, "-mfma", "-ffp-contract=fast"]
+            for own in (_AVX2, _AVX512)
+        ),
     ]
     return Library(
         "gradwire_onednn",
-        "convolutions (once)",
-        ["onednn/*", "kernels/*.h", "ops/op_support.h"],
+        "faster kernels (once)",
+        ["fusion/*", "onednn/*", "kernels/*.h", "ops/op_support.h"],
         units,
         [str(prefix / "lib" / "libdnnl.so"), f"-Wl,-rpath,{prefix / 'lib'}"],
     )

@@ -9,6 +9,7 @@
 
 #include "oneapi/dnnl/dnnl.hpp"
 #include "oneapi/dnnl/dnnl_threadpool.hpp"
+#include "onednn/products.h"
 #include "onednn/winograd.h"
 
 namespace gradwire {
@@ -40,25 +41,11 @@ void RoundToBfloat16(const float* values, size_t count, float* rounded) {
   }
 }
 
-// oneDNN's own ReLU makes 0 of a NaN, which would hide that a model has diverged.
-void Rectify(float* values, size_t count, float most, ThreadPool& pool) {
-  pool.parallel_for(count < (1 << 17) ? 1 : pool.get_num_threads(), [=](int part, int parts) {
-    const auto edge = [&](int at) {
-      return values + count * static_cast<size_t>(at) / static_cast<size_t>(parts);
-    };
-    std::transform(edge(part), edge(part + 1), edge(part),
-                   [most](float value) { return std::min(std::max(value, 0.0f), most); });
-  });
-}
-
 // A scratchpad of oneDNN's own would tie a primitive to the thread that made it.
-dnnl::primitive_attr Attributes(Activation activation) {
+dnnl::primitive_attr Attributes() {
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
   attributes.set_deterministic(true);
-  dnnl::post_ops after;
-  if (activation == Activation::kElu) after.append_eltwise(dnnl::algorithm::eltwise_elu, 1, 0);
-  attributes.set_post_ops(after);
   return attributes;
 }
 
@@ -85,7 +72,7 @@ dnnl::primitive_desc Describe(const ConvolutionKind& kind, const Geometry& g, Ty
   const dnnl::memory::dims before{g.rows.before, g.columns.before};
   const dnnl::memory::dims after{g.rows.after, g.columns.after};
   const auto direct = dnnl::algorithm::convolution_direct;
-  const auto attributes = Attributes(kind.activation);
+  const auto attributes = Attributes();
 
   Layouts l = LayoutsOf(g, Tag::any, operands, Unknown::kOutput);
   const Layout bias = kind.has_bias ? Layout({g.output_channels}, Type::f32, Tag::a) : Layout();
@@ -121,34 +108,29 @@ bool SuitsWinograd(const ConvolutionKind& kind, const Geometry& g) {
   }
   const int64_t fewest = g.input_channels * g.output_channels > 256 * 128 ? 256 : 96;
   return kind.allows_winograd && Has(dnnl_cpu_isa_avx2) && pixels >= fewest &&
-         pixels >= 8 * tiles && g.input_channels % winograd::kLanes == 0 &&
-         g.output_channels >= winograd::kLanes &&
-         (kind.activation == Activation::kNone || kind.activation == Activation::kRelu);
+         pixels >= 8 * tiles && g.input_channels % winograd::kFewestLanes == 0 &&
+         g.output_channels >= winograd::kFewestLanes && kind.activation != Activation::kRelu6;
 }
 
-}  // namespace
-
-// The stock kernels copy the patches into a matrix, and multiply at nearly the processor's peak. So
-// there is only that copy to save, which counts where there are few output channels. oneDNN pays
+// Patches are multiplied at nearly the processor's peak. So
+// there is only their copy to save, which counts where there are few output channels. oneDNN pays
 // for reordering the filter, and works row by row. The limits are from `bench convolutions`.
-bool BeatsStock(const ConvolutionKind& kind, const Geometry& g) {
+bool SuitsPrimitive(const ConvolutionKind& kind, const Geometry& g) {
   const int64_t inputs = g.input_channels, outputs = g.output_channels;
   const int64_t taps = g.rows.filter * g.columns.filter;
   const int64_t pixels = g.batch * g.rows.output * g.columns.output;
   const int64_t stride = std::max(g.rows.stride, g.columns.stride);
-  // Rounding was asked for, so only the worst is avoided: a wide filter that fills few lanes.
-  if (kind.is_bfloat16) return kind.unknown != Unknown::kInput || inputs >= 8 || taps <= 49;
-  if (SuitsWinograd(kind, g)) return true;
+  if (taps == 1) return false;
   // A sequence may have another length in each step, whose code takes a millisecond to generate.
   const int64_t fewest_products = g.rows.input == 1 ? 1 << 26 : 1 << 20;
   const bool is_small = pixels * taps * inputs * outputs < fewest_products || g.columns.output < 4;
-  if (is_small || stride > 2 || !Has(dnnl_cpu_isa_avx2)) return false;
+  if (is_small || stride > 2) return false;
 
   const bool has_avx512 = Has(dnnl_cpu_isa_avx512_core);
   if (kind.unknown == Unknown::kOutput) {
     const bool has_few = has_avx512 ? outputs <= 64 : outputs <= 32 && outputs % 8 == 0;
     const bool suits_rows = g.columns.output >= 16 && g.columns.filter <= 32;
-    return has_few && taps > 1 && suits_rows && pixels >= 32 * outputs;
+    return has_few && suits_rows && pixels >= 32 * outputs;
   }
   if (kind.unknown == Unknown::kFilter) {
     // It walks an image once for each block of channels, and reorders what a stride skips too.
@@ -161,9 +143,15 @@ bool BeatsStock(const ConvolutionKind& kind, const Geometry& g) {
   const bool is_dense = stride == 1 && 2 * g.batch * g.rows.input * g.columns.input <= 3 * pixels;
   if (!is_dense || inputs < 16) return false;
   if (has_avx512) return outputs <= 4 * inputs;
-  return outputs <= 2 * inputs && taps > 1 && g.columns.filter <= 5 &&
-         (outputs <= 64 || pixels <= 256);
+  return outputs <= 2 * inputs && g.columns.filter <= 5 && (outputs <= 64 || pixels <= 256);
 }
+
+const winograd::Kernel& WinogradFor(const Geometry& g) {
+  const bool fills_lanes = g.input_channels % 16 == 0 && g.output_channels >= 16;
+  return fills_lanes && Has(dnnl_cpu_isa_avx512_core) ? winograd::kAvx512 : winograd::kAvx2;
+}
+
+}  // namespace
 
 struct Convolution::Plan {
   // One of the three tensors, and how it gets to or from the layout that the primitive wants.
@@ -183,6 +171,8 @@ struct Convolution::Plan {
 
   void PlanPrimitive(Type operands) {
     description = Describe(kind, geometry, operands);
+    // Its plain loops take a hundred times as long.
+    if (std::strstr(description.impl_info_str(), "ref:")) return;
     primitive = dnnl::primitive(description);
     size_t most = description.scratchpad_desc().get_size();
     for (Argument& each : arguments) {
@@ -190,8 +180,7 @@ struct Convolution::Plan {
       if (each.wanted == each.given) continue;
       const Layout& from = each.is_result ? each.wanted : each.given;
       const Layout& to = each.is_result ? each.given : each.wanted;
-      const dnnl::reorder::primitive_desc found(Engine(), from, Engine(), to,
-                                                Attributes(Activation::kNone));
+      const dnnl::reorder::primitive_desc found(Engine(), from, Engine(), to, Attributes());
       each.reorder = dnnl::reorder(found);
       each.reordered_at = Reserve(each.wanted.get_size());
       each.scratchpad = found.scratchpad_desc();
@@ -225,10 +214,8 @@ struct Convolution::Plan {
       reorder(each, bound[each.id], {each.given, Engine(), tensors.*each.tensor});
     }
     stream.wait();
-    if (kind.activation == Activation::kRelu || kind.activation == Activation::kRelu6) {
-      const float most = kind.activation == Activation::kRelu6 ? 6 : __builtin_inff();
-      Rectify(tensors.output, arguments.back().given.get_size() / sizeof(float), most, pool);
-    }
+    const int64_t pixels = geometry.batch * geometry.rows.output * geometry.columns.output;
+    Activate(tensors.output, pixels, geometry.output_channels, nullptr, kind.activation, pool);
   }
 
   ConvolutionKind kind;
@@ -236,9 +223,10 @@ struct Convolution::Plan {
   std::vector<Argument> arguments;
   // Stands in for bfloat16 on a processor that lacks it.
   bool rounds;
-  // Both are empty where Winograd's algorithm runs.
+  // Without these two or Winograd's kernel, the patches are multiplied.
   dnnl::primitive_desc description;
   dnnl::primitive primitive;
+  const winograd::Kernel* winograd = nullptr;
   size_t scratchpad_at = 0, bytes = 0;
 };
 
@@ -259,12 +247,15 @@ Convolution::Convolution(const ConvolutionKind& kind, const Geometry& geometry, 
 
   const bool is_native = kind.is_bfloat16 && HasBfloat16();
   if (!is_native && SuitsWinograd(kind, geometry)) {
-    plan.Reserve(winograd::WorkspaceBytes(kind.unknown, geometry, threads));
+    plan.winograd = &WinogradFor(geometry);
+    plan.Reserve(plan.winograd->workspace_bytes(kind.unknown, geometry, threads));
   } else {
     dnnl_threadpool_interop_set_max_concurrency(threads);
-    plan.PlanPrimitive(is_native ? Type::bf16 : Type::f32);
+    if (is_native || SuitsPrimitive(kind, geometry))
+      plan.PlanPrimitive(is_native ? Type::bf16 : Type::f32);
+    if (!plan.primitive) plan.Reserve(patches::WorkspaceBytes(geometry, threads));
   }
-  plan.rounds = kind.is_bfloat16 && !is_native;
+  plan.rounds = kind.is_bfloat16 && !(is_native && plan.primitive);
   for (Plan::Argument& each : plan.arguments) {
     if (plan.rounds && !each.is_result) each.rounded_at = plan.Reserve(each.given.get_size());
   }
@@ -273,10 +264,6 @@ Convolution::Convolution(const ConvolutionKind& kind, const Geometry& geometry, 
 Convolution::~Convolution() = default;
 
 size_t Convolution::workspace_bytes() const { return plan_->bytes; }
-
-bool Convolution::is_reference() const {
-  return plan_->primitive && std::strstr(plan_->description.impl_info_str(), "ref:");
-}
 
 void Convolution::Run(ConvolutionTensors tensors, char* workspace, ThreadPool& pool) const {
   const Plan& plan = *plan_;
@@ -287,7 +274,8 @@ void Convolution::Run(ConvolutionTensors tensors, char* workspace, ThreadPool& p
     tensors.*each.tensor = rounded;
   }
   if (plan.primitive) return plan.RunPrimitive(tensors, workspace, pool);
-  winograd::Run(plan.kind, plan.geometry, tensors, workspace, pool);
+  (plan.winograd ? plan.winograd->run : patches::Run)(plan.kind, plan.geometry, tensors, workspace,
+                                                      pool);
 }
 
 }  // namespace gradwire

@@ -41,10 +41,8 @@ struct ConvolutionTensors {
   float *input, *filter, *output, *bias;
 };
 
-// Whether a Convolution is faster than TensorFlow's kernel. It goes by the shapes and the
-// processor's instructions, and not by a clock, so that a job's results repeat.
-bool BeatsStock(const ConvolutionKind& kind, const Geometry& geometry);
-
+// It chooses its algorithm by the shapes and the processor's instructions, and not by a clock, so
+// that a job's results repeat. An ELU is left to the caller.
 class Convolution {
  public:
   // The order of its sums, and so the last bits of its results, depend on `threads`.
@@ -52,9 +50,6 @@ class Convolution {
   ~Convolution();
 
   size_t workspace_bytes() const;
-
-  // Whether oneDNN has only its plain loops for these shapes, which take a hundred times as long.
-  bool is_reference() const;
 
   // May be called from several threads at once, each with its own workspace, aligned to 64 bytes.
   void Run(ConvolutionTensors tensors, char* workspace, ThreadPool& pool) const;

@@ -1,50 +1,19 @@
 // Kernels for TensorFlow's convolution ops.
 #include <cstring>
-#include <map>
 #include <mutex>
 
+#include "fusion/routines.h"
 #include "onednn/convolution.h"
 #include "onednn/shortcut.h"
 
 namespace gradwire {
 namespace {
 
-// What Grappler's remapper may fuse into a convolution, apart from batch normalisation.
-const std::map<Names, Activation>& Fusions() {
-  static const auto* fusions =
-      new std::map<Names, Activation>{{{"BiasAdd"}, Activation::kNone},
-                                      {{"BiasAdd", "Relu"}, Activation::kRelu},
-                                      {{"BiasAdd", "Relu6"}, Activation::kRelu6},
-                                      {{"BiasAdd", "Elu"}, Activation::kElu}};
-  return *fusions;
+void ApplyElu(tf::OpKernelContext* context, float* values, Index count) {
+  Share(context, count, 2, [values](Index begin, Index end) {
+    fusion::Unary("Elu")({values + begin, {values + begin}, 0, end - begin, end - begin, {}});
+  });
 }
-
-class IntraOpPool : public ThreadPool {
- public:
-  explicit IntraOpPool(tf::OpKernelContext* context)
-      : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
-
-  int get_num_threads() const override { return pool_.num_threads; }
-  bool get_in_parallel() const override { return is_inside_; }
-  uint64_t get_flags() const override { return 0; }
-  void wait() override {}
-
-  void parallel_for(int count, const std::function<void(int, int)>& task) override {
-    const auto run_range = [&](tf::int64 begin, tf::int64 end) {
-      const bool was_inside = std::exchange(is_inside_, true);
-      for (tf::int64 part = begin; part < end; ++part) task(static_cast<int>(part), count);
-      is_inside_ = was_inside;
-    };
-    if (count == 1 || is_inside_) return run_range(0, count);
-    pool_.workers->TransformRangeConcurrently(1, count, run_range);
-  }
-
- private:
-  static thread_local bool is_inside_;
-  const tf::DeviceBase::CpuWorkerThreads& pool_;
-};
-
-thread_local bool IntraOpPool::is_inside_ = false;
 
 // All four ops take the input, then the filter, with its shape in place of the unknown one.
 template <Unknown kUnknown, bool kIsBfloat16>
@@ -61,9 +30,7 @@ class ConvolutionOp : public WindowOp {
 
   static bool Accepts(const tf::AttrSlice& node) {
     const auto fused = AttributeOf<Names>(node, "fused_ops");
-    // oneDNN's ELU is an approximation.
-    const bool must_be_exact = Chosen() < Choice::kWinograd && !kIsBfloat16;
-    if (must_be_exact && fused == Names{"BiasAdd", "Elu"}) return false;
+    if (fused == Names{"BiasAdd", "Elu"} && !HasAvx2()) return false;
     return IsSpatial(node, {"strides", "dilations"}) && (fused.empty() || Fusions().count(fused));
   }
 
@@ -88,11 +55,9 @@ class ConvolutionOp : public WindowOp {
       std::fill_n(Output(context, 0, shape), shape.num_elements(), 0.0f);
       return true;
     }
-    const bool may_decline = choice_ != Choice::kBuiltIn && HasStockKernel();
-    if (may_decline && !BeatsStock(kind_, geometry)) return false;
+    if (!HasAvx2() && !kIsBfloat16 && HasStockKernel()) return false;
     IntraOpPool pool(context);
     const auto convolution = For(geometry, pool.get_num_threads());
-    if (may_decline && convolution->is_reference()) return false;
 
     float* result = Output(context, 0, shape);
     const auto data = [&](Unknown tensor, int index) {
@@ -105,6 +70,7 @@ class ConvolutionOp : public WindowOp {
     const auto bytes = static_cast<tf::int64>(convolution->workspace_bytes());
     Require(context->allocate_temp(tf::DT_UINT8, {bytes}, &workspace));
     convolution->Run(tensors, DataOf<char>(workspace), pool);
+    if (kind_.activation == Activation::kElu) ApplyElu(context, result, shape.num_elements());
     return true;
   }
 
@@ -140,8 +106,7 @@ class ConvolutionOp : public WindowOp {
     return latest_;
   }
 
-  const Choice choice_ = Chosen();
-  ConvolutionKind kind_{kUnknown, kIsBfloat16, choice_ >= Choice::kWinograd, false,
+  ConvolutionKind kind_{kUnknown, kIsBfloat16, Chosen() >= Choice::kWinograd, false,
                         Activation::kNone};
   const std::vector<tf::int32> dilations_ = AttributeOf<std::vector<tf::int32>>(def(), "dilations");
   std::mutex mutex_;

@@ -20,12 +20,11 @@ std::map<std::pair<std::string, std::string>, Accepts*>& Offers() {
 }
 
 bool IsOffered(const tf::Node& node, const char* label) {
+  const char* type = node.attrs().Find("dtype") ? "dtype" : "T";
   const auto offer = Offers().find({node.type_string(), label});
-  tf::DeviceNameUtils::ParsedName device;
-  return offer != Offers().end() && node.attrs().Find("_kernel") == nullptr &&
-         AttributeOf<tf::DataType>(node.attrs(), "T") == tf::DT_FLOAT &&
-         tf::DeviceNameUtils::ParseFullName(node.assigned_device_name(), &device) &&
-         device.type == tf::DEVICE_CPU && offer->second(node.attrs());
+  return offer != Offers().end() && node.attrs().Find("_kernel") == nullptr && IsOnCpu(node) &&
+         offer->second(node.attrs()) &&
+         AttributeOf<tf::DataType>(node.attrs(), type) == tf::DT_FLOAT;
 }
 
 // It edits the session's own copy of a graph, after placement and Grappler. So the user's graph,
@@ -51,6 +50,12 @@ REGISTER_OPTIMIZATION(tf::OptimizationPassRegistry::POST_REWRITE_FOR_EXEC, 100, 
 }  // namespace
 
 Choice Chosen() { return chosen; }
+
+bool IsOnCpu(const tf::Node& node) {
+  tf::DeviceNameUtils::ParsedName device;
+  return tf::DeviceNameUtils::ParseFullName(node.assigned_device_name(), &device) &&
+         device.type == tf::DEVICE_CPU;
+}
 
 bool Offer(const char* op, const char* label, Accepts* accepts) {
   return Offers().emplace(std::make_pair(op, label), accepts).second;

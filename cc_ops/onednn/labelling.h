@@ -5,6 +5,7 @@
 #include <string>
 
 #include "ops/op_support.h"
+#include "tensorflow/core/graph/graph.h"
 #include "tensorflow/core/util/work_sharder.h"
 
 namespace gradwire {
@@ -26,6 +27,10 @@ enum class Choice {
 // A session makes its kernels just after it has labelled them, so both see the same.
 Choice Chosen();
 
+bool IsOnCpu(const tf::Node& node);
+
+inline bool HasAvx2() { return __builtin_cpu_supports("avx2"); }
+
 // Whether a kernel can run a node. Any other is left to the stock kernel, with its errors.
 using Accepts = bool(const tf::AttrSlice& attributes);
 
@@ -34,9 +39,8 @@ bool Offer(const char* op, const char* label, Accepts* accepts);
 // The class has a static member `Accepts`.
 #define GRADWIRE_OFFER(op, label, ...) GRADWIRE_OFFER_AT(__COUNTER__, op, label, __VA_ARGS__)
 #define GRADWIRE_OFFER_AT(number, ...) GRADWIRE_OFFER_AS(number, __VA_ARGS__)
-#define GRADWIRE_OFFER_AS(number, op, label, ...)                                                  \
-  REGISTER_KERNEL_BUILDER(Name(op).Device(tf::DEVICE_CPU).TypeConstraint<float>("T").Label(label), \
-                          __VA_ARGS__);                                                            \
+#define GRADWIRE_OFFER_AS(number, op, label, ...)                                     \
+  REGISTER_KERNEL_BUILDER(Name(op).Device(tf::DEVICE_CPU).Label(label), __VA_ARGS__); \
   const bool is_offered_##number = Offer(op, label, __VA_ARGS__::Accepts)
 
 // Whether images are NHWC, and the named steps or windows span rows and columns alone.

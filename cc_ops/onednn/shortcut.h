@@ -1,6 +1,7 @@
 // A kernel for an op's common cases. The stock one takes the others, and reports all errors.
 #pragma once
 
+#include <map>
 #include <memory>
 
 #include "onednn/convolution.h"
@@ -37,13 +38,6 @@ class ShortcutOp : public CatchingOp {
   std::unique_ptr<tf::OpKernel> stock_;
 };
 
-// One whose shortcut needs no attribute, and so is a plain function.
-template <bool Shortcut(tf::OpKernelContext* context)>
-class PlainOp : public ShortcutOp {
-  using ShortcutOp::ShortcutOp;
-  bool TakeShortcut(tf::OpKernelContext* context) override { return Shortcut(context); }
-};
-
 // One that slides a window over images.
 class WindowOp : public ShortcutOp {
  public:
@@ -72,12 +66,44 @@ inline void RequireImages(const tf::TensorShape& shape) {
   throw std::invalid_argument("Images need four axes: " + shape.DebugString());
 }
 
-inline Index WidthOf(const tf::Tensor& tensor) { return tensor.dim_size(tensor.dims() - 1); }
-
-inline tf::TensorShape WithWidth(const tf::Tensor& tensor, Index width) {
-  tf::TensorShape shape = tensor.shape();
-  shape.set_dim(tensor.dims() - 1, width);
-  return shape;
+// What Grappler's remapper may fuse into a product or a convolution, apart from batch
+// normalisation.
+inline const std::map<Names, Activation>& Fusions() {
+  static const auto* fusions =
+      new std::map<Names, Activation>{{{"BiasAdd"}, Activation::kNone},
+                                      {{"BiasAdd", "Relu"}, Activation::kRelu},
+                                      {{"BiasAdd", "Relu6"}, Activation::kRelu6},
+                                      {{"BiasAdd", "Elu"}, Activation::kElu}};
+  return *fusions;
 }
+
+class IntraOpPool : public ThreadPool {
+ public:
+  explicit IntraOpPool(tf::OpKernelContext* context)
+      : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
+
+  int get_num_threads() const override { return pool_.num_threads; }
+  bool get_in_parallel() const override { return IsInside(); }
+  uint64_t get_flags() const override { return 0; }
+  void wait() override {}
+
+  void parallel_for(int count, const std::function<void(int, int)>& task) override {
+    const auto run_range = [&](tf::int64 begin, tf::int64 end) {
+      const bool was_inside = std::exchange(IsInside(), true);
+      for (tf::int64 part = begin; part < end; ++part) task(static_cast<int>(part), count);
+      IsInside() = was_inside;
+    };
+    if (count == 1 || IsInside()) return run_range(0, count);
+    pool_.workers->TransformRangeConcurrently(1, count, run_range);
+  }
+
+ private:
+  static bool& IsInside() {
+    static thread_local bool is_inside = false;
+    return is_inside;
+  }
+
+  const tf::DeviceBase::CpuWorkerThreads& pool_;
+};
 
 }  // namespace gradwire

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "onednn/products.h"
+
 #define GRADWIRE_INLINE inline __attribute__((always_inline))
 #define GRADWIRE_UNROLL _Pragma("GCC unroll 12")
 
@@ -15,7 +17,15 @@ namespace winograd {
 namespace {
 
 using Index = int64_t;
-using Vector = __m256;
+#ifdef __AVX512F__
+constexpr Index kLanes = 16;
+#else
+constexpr Index kLanes = kFewestLanes;
+#endif
+using Vector = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+GRADWIRE_INLINE Vector Load(const float* from) { return *reinterpret_cast<const Vector*>(from); }
+GRADWIRE_INLINE void Store(float* to, Vector value) { *reinterpret_cast<Vector*>(to) = value; }
 
 constexpr Index kPlanes = 36;
 
@@ -83,8 +93,8 @@ struct ToFilter {  // G'
 };
 
 // Applies one down the columns and along the rows, to kLanes channels at once.
-template <typename Along, typename Load, typename Store>
-GRADWIRE_INLINE void Transform(const Load& load, const Store& store) {
+template <typename Along, typename Loader, typename Storer>
+GRADWIRE_INLINE void Transform(const Loader& load, const Storer& store) {
   Vector half[Along::kTo][Along::kFrom], from[Along::kFrom], to[Along::kTo];
   GRADWIRE_UNROLL for (int x = 0; x < Along::kFrom; ++x) {
     GRADWIRE_UNROLL for (int y = 0; y < Along::kFrom; ++y) from[y] = load(y, x);
@@ -109,13 +119,13 @@ struct Planes {
 
   auto Reader(Index row, Index column) const {
     return [at = data + row * columns + column, step = stride](int y, int x) {
-      return _mm256_load_ps(at + (6 * y + x) * step);
+      return Load(at + (6 * y + x) * step);
     };
   }
 
   auto Writer(Index row, Index column) const {
     return [at = data + row * columns + column, step = stride](int y, int x, Vector value) {
-      _mm256_store_ps(at + (6 * y + x) * step, value);
+      Store(at + (6 * y + x) * step, value);
     };
   }
 
@@ -164,7 +174,7 @@ void Gather(const Images& images, const Tiles& tiles, Index tile, const Planes t
   const Window window(images, tiles, tile, Along::kFrom);
   for (Index channel = 0; channel < window.channels; channel += kLanes) {
     const float* data = images.data + channel;
-    const auto load = [&](int y, int x) { return _mm256_loadu_ps(data + window.At(y, x)); };
+    const auto load = [&](int y, int x) { return Load(data + window.At(y, x)); };
     const auto padded = [&](int y, int x) { return window.Has(y, x) ? load(y, x) : Vector{}; };
     if (window.is_whole) {
       Transform<Along>(load, to.Writer(row, channel));
@@ -177,13 +187,14 @@ void Gather(const Images& images, const Tiles& tiles, Index tile, const Planes t
 void Scatter(const Planes from, Index row, const float* bias, bool has_relu, const Images& images,
              const Tiles& tiles, Index tile) {
   const Window window(images, tiles, tile, kTileSide);
-  const Vector least = _mm256_set1_ps(has_relu ? 0 : -__builtin_inff());
+  const Vector least = Vector{} + (has_relu ? 0 : -__builtin_inff());
   for (Index channel = 0; channel < window.channels; channel += kLanes) {
     float* data = images.data + channel;
-    const Vector shift = bias ? _mm256_loadu_ps(bias + channel) : Vector{};
+    const Vector shift = bias ? Load(bias + channel) : Vector{};
     // With the operands in this order, a NaN stays one.
     const auto store = [&](int y, int x, Vector value) {
-      _mm256_storeu_ps(data + window.At(y, x), _mm256_max_ps(least, value + shift));
+      value += shift;
+      Store(data + window.At(y, x), least > value ? least : value);
     };
     const auto clipped = [&](int y, int x, Vector value) {
       if (window.Has(y, x)) store(y, x, value);
@@ -215,23 +226,21 @@ void MultiplyCorner(const Product& product, Index row, Index column) {
   Vector sums[kRows][kVectors];
   GRADWIRE_UNROLL for (int r = 0; r < kRows; ++r) {
     GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = product.adds ? _mm256_load_ps(result + r * columns + v * kLanes) : Vector{};
+      sums[r][v] = product.adds ? Load(result + r * columns + v * kLanes) : Vector{};
     }
   }
   const Index depth_step = product.depth_step;
   for (Index steps = product.depth; steps > 0; --steps, left += depth_step, right += columns) {
     Vector line[kVectors];
-    GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = _mm256_load_ps(right + v * kLanes);
+    GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) line[v] = Load(right + v * kLanes);
     GRADWIRE_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vector factor = _mm256_set1_ps(left[r * row_step]);
-      GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = _mm256_fmadd_ps(factor, line[v], sums[r][v]);
-      }
+      const float factor = left[r * row_step];
+      GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) { sums[r][v] += factor * line[v]; }
     }
   }
   GRADWIRE_UNROLL for (int r = 0; r < kRows; ++r) {
     GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      _mm256_store_ps(result + r * columns + v * kLanes, sums[r][v]);
+      Store(result + r * columns + v * kLanes, sums[r][v]);
     }
   }
 }
@@ -241,7 +250,8 @@ template <int kVectors>
 void MultiplyColumns(const Product& product, Index column) {
   const Index rows = product.rows;
   Index row = 0;
-  for (; kVectors < 3 && rows - row >= 6 && rows - row != 8; row += 6) {
+  for (; kVectors == 1 && rows - row >= 8; row += 8) MultiplyCorner<8, 1>(product, row, column);
+  for (; kVectors != 3 && rows - row >= 6 && rows - row != 8; row += 6) {
     MultiplyCorner<6, kVectors>(product, row, column);
   }
   for (; rows - row >= 4; row += 4) MultiplyCorner<4, kVectors>(product, row, column);
@@ -251,38 +261,34 @@ void MultiplyColumns(const Product& product, Index column) {
 
 void Multiply(const Product& product) {
   if (product.columns == kLanes) return MultiplyColumns<1>(product, 0);
-  for (Index column = 0; column < product.columns; column += 2 * kLanes) {
+  Index column = 0;
+  // AVX-512 has twice the registers.
+  for (; kLanes == 16 && product.columns % (4 * kLanes) == 0 && column < product.columns;
+       column += 4 * kLanes) {
+    MultiplyColumns<4>(product, column);
+  }
+  for (; column < product.columns; column += 2 * kLanes) {
     if (product.columns - column == 3 * kLanes) return MultiplyColumns<3>(product, column);
     MultiplyColumns<2>(product, column);
   }
 }
 
-// Calls task(thread, i) for each i below `count`.
-template <typename Task>
-void ForEach(ThreadPool& pool, Index count, const Task& task) {
-  const auto threads = static_cast<int>(std::min<Index>(count, pool.get_num_threads()));
-  pool.parallel_for(threads, [&](int thread, int) {
-    for (Index i = count * thread / threads; i < count * (thread + 1) / threads; ++i) {
-      task(thread, i);
-    }
-  });
-}
-
-GRADWIRE_INLINE void Transpose(const float* from, Index stride, Vector* to) {
-  Vector pairs[kLanes], fours[kLanes];
-  GRADWIRE_UNROLL for (int i = 0; i < kLanes; i += 2) {
-    const Vector one = _mm256_loadu_ps(from + i * stride);
-    const Vector two = _mm256_loadu_ps(from + (i + 1) * stride);
+// A square of 8 x 8.
+GRADWIRE_INLINE void Transpose(const float* from, Index stride, float (*to)[kLanes], Index column) {
+  __m256 pairs[8], fours[8];
+  GRADWIRE_UNROLL for (int i = 0; i < 8; i += 2) {
+    const __m256 one = _mm256_loadu_ps(from + i * stride);
+    const __m256 two = _mm256_loadu_ps(from + (i + 1) * stride);
     pairs[i] = _mm256_unpacklo_ps(one, two), pairs[i + 1] = _mm256_unpackhi_ps(one, two);
   }
-  GRADWIRE_UNROLL for (int i = 0; i < kLanes; i += 2) {
+  GRADWIRE_UNROLL for (int i = 0; i < 8; i += 2) {
     const int first = i / 4 * 4 + i / 2 % 2;
     fours[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
     fours[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xEE);
   }
   GRADWIRE_UNROLL for (int i = 0; i < 4; ++i) {
-    to[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-    to[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    _mm256_storeu_ps(to[i] + column, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20));
+    _mm256_storeu_ps(to[i + 4] + column, _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31));
   }
 }
 
@@ -291,9 +297,8 @@ void TransformFilter(const float* filter, Index inputs, const Planes to, ThreadP
   ForEach(pool, inputs, [=](int, Index input) {
     for (Index output = 0; output < outputs; output += kLanes) {
       const float* taps = filter + input * outputs + output;
-      Transform<OfFilter>(
-          [&](int y, int x) { return _mm256_loadu_ps(taps + (3 * y + x) * inputs * outputs); },
-          to.Writer(input, output));
+      Transform<OfFilter>([&](int y, int x) { return Load(taps + (3 * y + x) * inputs * outputs); },
+                          to.Writer(input, output));
     }
   });
 }
@@ -301,16 +306,18 @@ void TransformFilter(const float* filter, Index inputs, const Planes to, ThreadP
 // The input's gradient is a convolution too, with the filter turned round and its channels swapped.
 void TransformTurnedFilter(const float* filter, Index outputs, const Planes to, ThreadPool& pool) {
   const Index inputs = to.columns;
-  ForEach(pool, outputs / kLanes, [=](int, Index group) {
+  ForEach(pool, outputs / 8, [=](int, Index group) {
     for (Index input = 0; input < inputs; input += kLanes) {
-      Vector taps[9][kLanes];
+      alignas(64) float taps[9][8][kLanes];
       for (int tap = 0; tap < 9; ++tap) {
-        Transpose(filter + (tap * inputs + input) * outputs + group * kLanes, outputs,
-                  taps[8 - tap]);
+        for (Index lane = 0; lane < kLanes; lane += 8) {
+          Transpose(filter + (tap * inputs + input + lane) * outputs + group * 8, outputs,
+                    taps[8 - tap], lane);
+        }
       }
-      for (Index lane = 0; lane < kLanes; ++lane) {
-        Transform<OfFilter>([&](int y, int x) { return taps[3 * y + x][lane]; },
-                            to.Writer(group * kLanes + lane, input));
+      for (Index output = 0; output < 8; ++output) {
+        Transform<OfFilter>([&](int y, int x) { return Load(taps[3 * y + x][output]); },
+                            to.Writer(group * 8 + output, input));
       }
     }
   });
@@ -377,7 +384,7 @@ void FilterGradient(const Layout& l, const Planes sums, float* gradient, ThreadP
     for (Index output = 0; output < outputs; output += kLanes) {
       float* taps = gradient + input * outputs + output;
       Transform<ToFilter>(sums.Reader(input, output), [&](int y, int x, Vector value) {
-        _mm256_storeu_ps(taps + (3 * y + x) * inputs * outputs, value);
+        Store(taps + (3 * y + x) * inputs * outputs, value);
       });
     }
   });
@@ -411,12 +418,10 @@ struct Padding {
 void CopyRows(const float* from, Index from_width, float* to, Index to_width, Index rows) {
   const Index shared = std::min(from_width, to_width);
   for (Index row = 0; row < rows; ++row, from += from_width, to += to_width) {
-    if (to_width > shared) _mm256_storeu_ps(to + to_width - kLanes, Vector{});
+    if (to_width > shared) Store(to + to_width - kLanes, Vector{});
     std::copy_n(from, shared, to);
   }
 }
-
-}  // namespace
 
 size_t WorkspaceBytes(Unknown unknown, const Geometry& geometry, int threads) {
   const Padding padding(geometry);
@@ -442,6 +447,14 @@ void Run(const ConvolutionKind& kind, const Geometry& geometry, const Convolutio
   if (of_filter) CopyRows(filter, wide, tensors.filter, narrow, p.filter_rows);
   if (is_forward) CopyRows(output, wide, tensors.output, narrow, p.output_rows);
 }
+
+}  // namespace
+
+#ifdef __AVX512F__
+const Kernel kAvx512{WorkspaceBytes, Run};
+#else
+const Kernel kAvx2{WorkspaceBytes, Run};
+#endif
 
 }  // namespace winograd
 }  // namespace gradwire

@@ -7,15 +7,18 @@
 namespace gradwire {
 namespace winograd {
 
-// Both need AVX2 and FMA, and a number of input channels that is a multiple of kLanes.
-constexpr int64_t kLanes = 8;
+constexpr int64_t kFewestLanes = 8;
 constexpr int64_t kTileSide = 4;
 
-size_t WorkspaceBytes(Unknown unknown, const Geometry& geometry, int threads);
+// winograd.cc is compiled for each. The input's channels must fill its vectors.
+struct Kernel {
+  size_t (*workspace_bytes)(Unknown unknown, const Geometry& geometry, int threads);
+  // The result does not depend on the number of threads. Of the activations, it applies ReLU alone.
+  void (*run)(const ConvolutionKind& kind, const Geometry& geometry,
+              const ConvolutionTensors& tensors, char* workspace, ThreadPool& pool);
+};
 
-// The result does not depend on the number of threads. Of the activations, it takes ReLU alone.
-void Run(const ConvolutionKind& kind, const Geometry& geometry, const ConvolutionTensors& tensors,
-         char* workspace, ThreadPool& pool);
+extern const Kernel kAvx2, kAvx512;
 
 }  // namespace winograd
 }  // namespace gradwire

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.cc_ops.kernel_choice import use_kernels
+from tests.cc_ops.random_graphs import RandomGraph
 
 
 def awkward(random, shape):
@@ -45,7 +46,7 @@ def convolutions():
     images, kernel, gradient = inputs(3, 4)
     (bias,) = inputs(1, 1)
     fetches = []
-    for activation in (tf.identity, tf.nn.relu, tf.nn.relu6, tf.nn.elu):
+    for activation in (tf.identity, tf.nn.relu, tf.nn.relu6):
         # Equal nodes would be merged, and then not fused.
         turned = tf.roll(kernel, len(fetches), 3)
         fetches.append(-activation(tf.nn.bias_add(tf.nn.conv2d(images, turned, 1, "SAME"), bias)))
@@ -87,7 +88,11 @@ def pooling():
 def elements():
     one, other, part = inputs(3)
     fetches = [one + part, tf.add(part, one), one - part, part - one, one * part]
-    fetches += [tf.where(one > 0, other, one), tf.nn.elu(one / 3), tf.nn.softplus(one * 40)]
+    fetches += [
+        tf.where(one > 0, other, one),
+        tf.nn.l2_loss(one),
+        tf.broadcast_to(part, tf.shape(one)),
+    ]
     fetches.append(tf.raw_ops.ReluGrad(gradients=one, features=other))
     fetches.append(tf.raw_ops.EluGrad(gradients=one, outputs=other))
 
@@ -144,7 +149,36 @@ def rmsprop():
     return fetches, lambda random: {gradient: awkward(random, any_shape(random))}
 
 
-FAMILIES = [convolutions, pooling, elements, last_axis, normalisation, rmsprop]
+def products():
+    (left, right, turned), (bias,), (stack, others) = inputs(3, 2), inputs(1, 1), inputs(2, 3)
+    product = tf.matmul(left, right)
+    fetches = [product, tf.nn.relu6(tf.nn.bias_add(tf.matmul(left, turned, False, True), bias))]
+    fetches += [-tf.nn.bias_add(tf.matmul(right, left, True, True), tf.reduce_sum(left, 1))]
+    fetches += [tf.matmul(left, left, transpose_a=True), tf.matmul(stack, others, adjoint_b=True)]
+    fetches.append(tf.matmul(stack, stack[:1], adjoint_a=True))
+
+    def feed(random):
+        (rows, depth, columns), count = (width(random) for _ in range(3)), random.randint(4)
+        values = {left: awkward(random, [rows, depth]), right: whole(random, [depth, columns])}
+        values.update({turned: whole(random, [columns, depth]), bias: whole(random, columns)})
+        values[stack] = whole(random, [count, rows, depth])
+        return {**values, others: awkward(random, [count, columns, depth])}
+
+    return fetches, feed
+
+
+def draws():
+    shape, seeds = tf.placeholder(tf.int32, [None]), tf.placeholder(tf.int64, [2])
+    fetches = [tf.random.uniform(shape, seed=3), tf.nn.dropout(tf.ones(shape), rate=0.5, seed=4)]
+    fetches += [tf.random.stateless_uniform(shape, each) for each in (seeds, tf.to_int32(seeds))]
+
+    def feed(random):
+        return {shape: any_shape(random), seeds: random.randint(-(2**62), 2**62, 2)}
+
+    return fetches, feed
+
+
+FAMILIES = [convolutions, pooling, elements, last_axis, normalisation, rmsprop, products, draws]
 
 
 def results(family, kernels, cases, is_built_in=False):
@@ -163,3 +197,23 @@ def check(family, cases):
             where = f"{family.__name__}, seed {seed}, result {number}"
             assert one.shape == other.shape, where
             np.testing.assert_allclose(one, other, within, within, err_msg=where)
+
+
+def check_graph(seed):
+    """Also that what else is fetched, and so how the ops are fused, changes no bit."""
+    with tf.Graph().as_default():
+        graph, found = RandomGraph(seed, is_exact=seed % 2 == 0), []
+        feeds = [graph.feed(examples) for examples in (7, 64, 1, 7)]
+        # Grappler itself rewrites a graph by what is fetched.
+        config = tf.ConfigProto()
+        config.graph_options.rewrite_options.min_graph_nodes = 10**6
+        for kernels, more in [("stock", []), ("onednn", []), ("onednn", graph.tensors[::2])]:
+            use_kernels(kernels)
+            with tf.Session(config=config) as session:
+                found.append([session.run([graph.fetches, more], feed)[0] for feed in feeds])
+    expected, fused, watched = (tf.nest.flatten(each) for each in found)
+    np.testing.assert_equal(watched, fused, f"seed {seed}")
+    for one, other in zip(fused, expected):
+        within = 0 if graph.is_exact else 1e-3 * (1 + np.abs(other).max())
+        assert one.shape == other.shape, f"seed {seed}"
+        np.testing.assert_allclose(one, other, 0, within, err_msg=f"seed {seed}")

@@ -1,7 +1,7 @@
 """Runs the kernels under AddressSanitizer and UBSan.
 
 Run as `python -m tests.cc_ops.sanitize [codecs] [convolutions] [ops]`. The first two have drivers
-in sanitized/. The last runs the kernels of cc_ops/onednn inside TensorFlow.
+in sanitized/. The last runs the kernels of cc_ops/fusion and cc_ops/onednn in TensorFlow.
 """
 
 import os
@@ -47,8 +47,9 @@ def check_codecs(program):
 def check_convolutions(program):
     library = sanitized_onednn()
     flags = [f"-isystem{onednn_prefix() / 'include'}", "-mavx"]
-    sources = [DRIVER / "onednn" / "convolutions.cc", build.SOURCES / "onednn" / "convolution.cc"]
-    units = [*([str(path), *flags] for path in sources), library.units[-1]]
+    sources = [build.SOURCES / "onednn" / name for name in ("convolution.cc", "products.cc")]
+    sources.append(DRIVER / "onednn" / "convolutions.cc")
+    units = [*([str(path), *flags] for path in sources), *library.units[-2:]]
     # oneDNN needs a newer glibc than the one that the stack's compiler links against.
     link_flags = [*LINK_FLAGS, *library.link_flags, "-Wl,--allow-shlib-undefined"]
     build.compile_and_link(units, FLAGS, link_flags, program)
@@ -91,6 +92,9 @@ def fuzz_ops():
         # For the kernels that only gradwire's own networks get. Other tests have their values.
         fuzzing.results(family, "onednn", cases, is_built_in=True)
         print(f"ops, {family.__name__}: {cases} cases", flush=True)
+    for seed in range(100, 200):
+        fuzzing.check_graph(seed)
+    print("ops, random graphs: 100 cases", flush=True)
 
 
 CHECKS = {"codecs": check_codecs, "convolutions": check_convolutions, "ops": check_ops}

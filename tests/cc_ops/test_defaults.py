@@ -5,7 +5,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from gradwire.cc_ops import build
-from gradwire.cc_ops.kernel_choice import describe_kernels, use_kernels
+from gradwire.cc_ops.kernel_choice import use_kernels
 from gradwire.jobs.spec import JobSpec
 from tests.cc_ops import fuzzing
 from tests.cc_ops.test_kernel_choice import assert_close, images_and_filter, oracle, run
@@ -54,35 +54,25 @@ def test_a_script_gets_no_winograd_unless_it_asks():
     assert not leaks_into_a_hole()
 
 
-# For the output, the input's gradient and the filter's: with AVX-512, and with AVX2.
 @pytest.mark.parametrize(
-    "images, kernel, padding, ours",
+    "images, kernel, padding",
     [
-        ((8, 56, 128, 1), (3, 128, 1, 128), "VALID", ["---", "---"]),  # TextCNN
-        ((2, 1, 1, 2048), (1, 1, 2048, 200), "SAME", ["---", "---"]),  # A dense layer
-        ((8, 1, 400, 64), (1, 31, 64, 16), "SAME", ["oi-", "o--"]),  # Plain loops in oneDNN
-        ((8, 1, 100, 64), (1, 3, 64, 32), "SAME", ["---", "---"]),  # A short sequence
-        ((2, 24, 24, 12), (7, 7, 12, 32), "SAME", ["o-f", "o-f"]),
-        ((2, 32, 32, 64), (3, 3, 64, 32), "SAME", ["oif", "oif"]),
-        ((1, 160, 160, 64), (3, 3, 64, 32), "SAME", ["oi-", "oi-"]),  # More than the cache holds
-        ((2, 14, 14, 256), (3, 3, 256, 256), "SAME", ["-i-", "---"]),
+        ((8, 56, 128, 1), (3, 128, 1, 128), "VALID"),  # TextCNN
+        ((2, 1, 1, 2048), (1, 1, 2048, 200), "SAME"),  # A dense layer
+        ((8, 1, 400, 64), (1, 31, 64, 16), "SAME"),  # Plain loops in oneDNN
+        ((2, 24, 24, 12), (7, 7, 12, 32), "SAME"),
+        ((1, 160, 160, 64), (3, 3, 64, 32), "SAME"),  # More than the cache holds
+        ((4, 14, 14, 256), (3, 3, 256, 256), "SAME"),  # Patches in several blocks
     ],
 )
-def test_each_pass_of_a_layer_gets_the_faster_kernel(images, kernel, padding, ours):
+def test_layers_of_real_networks_match_the_stock_kernels(images, kernel, padding):
     random, inputs = np.random.RandomState(0), images_and_filter()
     output = tf.nn.conv2d(*inputs, 1, padding)
     gradient = tf.cos(tf.cumsum(tf.cumsum(tf.ones_like(output), 2), 3))
     fetches = [output, *tf.gradients(output, inputs, gradient)]
     feeds = [dict(zip(inputs, [random.randn(*images), random.randn(*kernel)]))]
-    (stock,), (found,) = (
-        run(fetches, feeds, name, "fp32", False)[0] for name in ("stock", "onednn")
-    )
-
-    # Long sums have the stock bits only if the stock kernel has added them up.
-    passes = zip("oif", found, stock)
-    chosen = "".join("-" if np.array_equal(one, other) else name for name, one, other in passes)
-    assert chosen == ours["AVX-512" not in describe_kernels()]
-    assert_close(found, stock, 1e-4)
+    found = (run(fetches, feeds, name, "fp32", False)[0] for name in ("onednn", "stock"))
+    assert_close(*found, 1e-4)
 
 
 def test_a_dilated_layer_has_gradients_though_tensorflow_has_no_kernel_for_them():

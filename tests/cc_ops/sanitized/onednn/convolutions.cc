@@ -126,7 +126,6 @@ __attribute__((no_sanitize("address", "undefined"))) void AddProducts(Unknown un
 }
 
 float Activate(Activation activation, float value) {
-  if (activation == Activation::kElu && value < 0) return std::expm1(value);
   if (activation == Activation::kRelu6 && value > 6) return 6;
   return activation != Activation::kNone && value < 0 ? 0 : value;
 }
@@ -186,7 +185,7 @@ bool CheckCase(unsigned seed) {
                    RandomAxis(suits_winograd), RandomAxis(suits_winograd)};
   const auto unknown = static_cast<Unknown>(seed % 3);
   const bool has_bias = unknown == Unknown::kOutput && Between(0, 1);
-  const auto activation = static_cast<Activation>(has_bias ? Between(0, 2 + allows_winograd) : 0);
+  const auto activation = static_cast<Activation>(has_bias ? Between(0, 2) : 0);
   const ConvolutionKind kind{unknown, Between(0, 5) == 0, allows_winograd, has_bias, activation};
   const auto threads = static_cast<int>(OneOf({1, 1, 2, 3, 8}));
   const Axis &r = g.rows, &c = g.columns;

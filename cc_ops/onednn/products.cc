@@ -1,0 +1,149 @@
+#include "onednn/products.h"
+
+#include <stdexcept>
+
+#include "oneapi/dnnl/dnnl_threadpool.h"
+
+namespace gradwire {
+
+void Multiply(Factor left, Factor right, float* result, int64_t rows, int64_t depth,
+              int64_t columns, ThreadPool& pool, bool adds) {
+  const dnnl_status_t status = dnnl_threadpool_interop_sgemm(
+      left.is_transposed ? 'T' : 'N', right.is_transposed ? 'T' : 'N', rows, columns, depth, 1,
+      left.data, left.is_transposed ? rows : depth, right.data,
+      right.is_transposed ? depth : columns, adds ? 1 : 0, result, columns, &pool);
+  if (status == dnnl_out_of_memory) throw std::bad_alloc();
+  if (status != dnnl_success) throw std::runtime_error("oneDNN has refused a product");
+}
+
+// oneDNN's own ReLU makes 0 of a NaN, which would hide that a model has diverged.
+void Activate(float* values, int64_t rows, int64_t columns, const float* bias,
+              Activation activation, ThreadPool& pool) {
+  const bool rectifies = activation == Activation::kRelu || activation == Activation::kRelu6;
+  if (!bias && !rectifies) return;
+  const float least = rectifies ? 0 : -__builtin_inff();
+  const float most = activation == Activation::kRelu6 ? 6 : __builtin_inff();
+  const auto clipped = [=](float value) { return std::min(std::max(value, least), most); };
+  const int64_t parts = rows * columns < (1 << 17) ? 1 : pool.get_num_threads();
+  ForEach(pool, parts, [=](int, int64_t part) {
+    float *row = values + rows * part / parts * columns,
+          *end = values + rows * (part + 1) / parts * columns;
+    if (!bias) return void(std::transform(row, end, row, clipped));
+    for (; row < end; row += columns) {
+#pragma GCC ivdep
+      for (int64_t column = 0; column < columns; ++column)
+        row[column] = clipped(row[column] + bias[column]);
+    }
+  });
+}
+
+namespace patches {
+namespace {
+
+int64_t DepthOf(const Geometry& g) { return g.rows.filter * g.columns.filter * g.input_channels; }
+int64_t PixelsOf(const Geometry& g) { return g.batch * g.rows.output * g.columns.output; }
+
+// Then the images are the matrix.
+bool IsPointwise(const Geometry& g) {
+  const auto is_plain = [](const Axis& a) {
+    return a.filter == 1 && a.stride == 1 && a.input == a.output;
+  };
+  return is_plain(g.rows) && is_plain(g.columns);
+}
+
+// It stays in the cache, unless the filter is so large that it should be read fewer times.
+int64_t BlockOf(const Geometry& g, int threads) {
+  const int64_t each =
+      std::max(std::min<int64_t>(2 * g.output_channels, 512), (1 << 16) / DepthOf(g));
+  return IsPointwise(g) ? PixelsOf(g) : std::min(PixelsOf(g), (each + 47) / 48 * 48 * threads);
+}
+
+// Calls visit(place in the patch, place in the images, length) for each run of a pixel's patch that
+// is inside its image, and in a row of that for which is_own(row) holds.
+template <typename IsOwn, typename Visit>
+void ForRuns(const Geometry& g, int64_t pixel, const IsOwn& is_own, const Visit& visit) {
+  const int64_t line = pixel / g.columns.output, image = line / g.rows.output,
+                channels = g.input_channels;
+  const int64_t top = (line - image * g.rows.output) * g.rows.stride - g.rows.before;
+  const int64_t left = (pixel - line * g.columns.output) * g.columns.stride - g.columns.before;
+  const int64_t taps_in_run = g.columns.dilation == 1 ? g.columns.filter : 1;
+  for (int64_t y = 0, row = top; y < g.rows.filter; ++y, row += g.rows.dilation) {
+    if (row < 0 || row >= g.rows.input || !is_own(image * g.rows.input + row)) continue;
+    for (int64_t x = 0; x < g.columns.filter; x += taps_in_run) {
+      const int64_t column = left + x * g.columns.dilation, begin = std::max<int64_t>(column, 0);
+      const int64_t end = std::min(column + taps_in_run, g.columns.input);
+      if (begin >= end) continue;
+      visit((y * g.columns.filter + x + begin - column) * channels,
+            ((image * g.rows.input + row) * g.columns.input + begin) * channels,
+            (end - begin) * channels);
+    }
+  }
+}
+
+void Gather(const Geometry& g, const float* images, int64_t first, int64_t count, float* matrix,
+            ThreadPool& pool) {
+  const int64_t depth = DepthOf(g);
+  ForEach(pool, count, [&](int, int64_t pixel) {
+    float* patch = matrix + pixel * depth;
+    int64_t filled = 0;
+    ForRuns(
+        g, first + pixel, [](int64_t) { return true; },
+        [&](int64_t to, int64_t from, int64_t length) {
+          std::fill(patch + filled, patch + to, 0.0f);
+          std::copy_n(images + from, length, patch + to);
+          filled = to + length;
+        });
+    std::fill(patch + filled, patch + depth, 0.0f);
+  });
+}
+
+// Patches overlap, so each thread adds to rows of its own.
+void Scatter(const Geometry& g, const float* matrix, int64_t first, int64_t count, float* images,
+             ThreadPool& pool) {
+  const int64_t depth = DepthOf(g);
+  pool.parallel_for(pool.get_num_threads(), [&](int thread, int threads) {
+    const auto is_own = [=](int64_t row) { return threads == 1 || row % threads == thread; };
+    for (int64_t pixel = 0; pixel < count; ++pixel) {
+      ForRuns(g, first + pixel, is_own, [&](int64_t from, int64_t to, int64_t length) {
+#pragma GCC ivdep
+        for (int64_t at = 0; at < length; ++at)
+          images[to + at] += matrix[pixel * depth + from + at];
+      });
+    }
+  });
+}
+
+}  // namespace
+
+size_t WorkspaceBytes(const Geometry& g, int threads) {
+  return IsPointwise(g) ? 0 : static_cast<size_t>(BlockOf(g, threads) * DepthOf(g)) * sizeof(float);
+}
+
+void Run(const ConvolutionKind& kind, const Geometry& g, const ConvolutionTensors& tensors,
+         char* workspace, ThreadPool& pool) {
+  const int64_t depth = DepthOf(g), outputs = g.output_channels,
+                block = BlockOf(g, pool.get_num_threads());
+  const bool copies = !IsPointwise(g), of_input = kind.unknown == Unknown::kInput;
+  float* matrix = copies ? reinterpret_cast<float*>(workspace) : tensors.input;
+  if (copies && of_input) {
+    std::fill_n(tensors.input, g.batch * g.rows.input * g.columns.input * g.input_channels, 0.0f);
+  }
+  for (int64_t first = 0; first < PixelsOf(g); first += block) {
+    const int64_t count = std::min(block, PixelsOf(g) - first);
+    float* output = tensors.output + first * outputs;
+    if (copies && !of_input) Gather(g, tensors.input, first, count, matrix, pool);
+    if (kind.unknown == Unknown::kOutput) {
+      Multiply({matrix, false}, {tensors.filter, false}, output, count, depth, outputs, pool);
+      Activate(output, count, outputs, tensors.bias, kind.activation, pool);
+    } else if (of_input) {
+      Multiply({output, false}, {tensors.filter, true}, matrix, count, outputs, depth, pool);
+      if (copies) Scatter(g, matrix, first, count, tensors.input, pool);
+    } else {
+      Multiply({matrix, true}, {output, false}, tensors.filter, depth, count, outputs, pool,
+               first > 0);
+    }
+  }
+}
+
+}  // namespace patches
+}  // namespace gradwire

@@ -1,0 +1,44 @@
+// Dense products through oneDNN, and convolutions as such products.
+#pragma once
+
+#include <algorithm>
+
+#include "onednn/convolution.h"
+
+namespace gradwire {
+
+// Dense, and in rows.
+struct Factor {
+  const float* data;
+  bool is_transposed;
+};
+
+// result[rows, columns] = left x right, or += that. No code is generated for a new shape.
+void Multiply(Factor left, Factor right, float* result, int64_t rows, int64_t depth,
+              int64_t columns, ThreadPool& pool, bool adds = false);
+
+// Calls task(thread, i) for each i below `count`.
+template <typename Task>
+void ForEach(ThreadPool& pool, int64_t count, const Task& task) {
+  const auto threads = static_cast<int>(std::min<int64_t>(count, pool.get_num_threads()));
+  pool.parallel_for(threads, [&](int thread, int) {
+    for (int64_t i = count * thread / threads; i < count * (thread + 1) / threads; ++i) {
+      task(thread, i);
+    }
+  });
+}
+
+// Adds the bias, if there is one, to each row. It takes no ELU.
+void Activate(float* values, int64_t rows, int64_t columns, const float* bias,
+              Activation activation, ThreadPool& pool);
+
+// The patches of a block of pixels are copied into a matrix. The filter is used as it lies.
+namespace patches {
+
+size_t WorkspaceBytes(const Geometry& geometry, int threads);
+
+void Run(const ConvolutionKind& kind, const Geometry& geometry, const ConvolutionTensors& tensors,
+         char* workspace, ThreadPool& pool);
+
+}  // namespace patches
+}  // namespace gradwire
