@@ -1,51 +1,63 @@
-"""The real job's step under each of the kernels, beside PyTorch's, with one core for each rank."""
+"""The real job's step on one core, beside PyTorch's and beside that with the stock kernels."""
 
 import os
-import statistics
-from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Dict, List, Sequence
+from unittest import mock
 
-from benchmarks import pytorch_peer
-from benchmarks.harness import GRADWIRE, UNET, print_table, spread, train
+from benchmarks import pytorch_peer, turns
+from benchmarks.harness import GRADWIRE, UNET, print_table
 from gradwire.cc_ops.kernel_choice import describe_kernels
 
-_TURNS = 3
-_NO_PICTURES = ("--set", "inversion_images=0", "report_samples=0")
-# About four seconds of steps, and as little as possible to evaluate after them.
+_ENCODER = ("--model", Path(__file__).with_name("transformer.py"))
+_LEAST_SCORING = ("inversion_images=0", "report_samples=0", "iw_images=0", "held_out_patches=8")
+# Each with about as many steps as take PyTorch's five seconds.
 _JOBS = {
-    "unet": (*UNET, "--steps", "80"),
-    "allcnn": ("--model", "allcnn", "--steps", "80"),
-    "flow": ("--model", "flow", "--steps", "150", *_NO_PICTURES),
+    "unet": ((*UNET,), 200),
+    "ncf": (("--model", "ncf"), 2000),
+    "flow": (("--model", "flow", "--set", *_LEAST_SCORING), 500),
+    "encoder-128": (_ENCODER, 300),
+    "encoder-256": ((*_ENCODER, "--set", "width=256"), 120),
+}
+_HELD_TO_AVX2 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "GRADWIRE_SIMD": "avx2",
 }
 
 
-def _step_seconds(model: str, cores: Sequence[int], *flags: str) -> float:
-    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))]
-    result = train(*pinned, *GRADWIRE, "--np", len(cores), *_JOBS[model], *flags)
-    return float(result["step_seconds"])
+def _contenders(network: str, has_stock: bool) -> Dict[str, List[turns.Command]]:
+    cores = [str(core) for core in sorted(os.sched_getaffinity(0))[:2]]
+    flags, steps = _JOBS[network]
+
+    def job(own: Sequence[str], *more: object) -> List[turns.Command]:
+        return [["taskset", "-c", ",".join(own), *GRADWIRE, "--np", len(own), *more, *flags]]
+
+    contenders = {"gradwire": job(cores[:1], "--steps", steps)}
+    if has_stock:
+        contenders["stock kernels"] = job(cores[:1], "--steps", steps // 2, "--kernels", "stock")
+    if network == "unet":
+        contenders["two ranks, topk"] = job(cores, "--steps", steps, "--compressor", "topk")
+    for name, command in pytorch_peer.lone_commands(network).items():
+        contenders[name] = [["taskset", "-c", cores[0], *command]]
+    return contenders
 
 
-def _take_turn(model: str) -> Dict[str, float]:
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    seconds = {
-        "stock": _step_seconds(model, cores[:1], "--kernels", "stock"),
-        "onednn": _step_seconds(model, cores[:1]),
-    }
-    if model == "unet":
-        seconds.update(pytorch_peer.step_seconds(None))
-        with ThreadPoolExecutor(2) as pool:
-            apart = pool.map(lambda core: _step_seconds(model, [core]), cores)
-            seconds["two jobs at once"] = max(apart)
-        seconds["two ranks, topk"] = _step_seconds(model, cores, "--compressor", "topk")
-    return seconds
+def _measure(title: str, has_stock: bool) -> None:
+    rows = []
+    for network in _JOBS:
+        seconds = turns.step_seconds(_contenders(network, has_stock))
+        best = min((each for name, each in seconds.items() if "PyTorch" in name), default=None)
+        for name, each in seconds.items():
+            rows.append([network, name, f"{1000 * each:.2f}", f"{each / best:.2f}" if best else ""])
+    print_table(title, ["", "", "ms", "over PyTorch's best"], rows)
 
 
 def main() -> None:
     pytorch_peer.install()
-    rows: List[List[str]] = []
-    for model in _JOBS:
-        turns = [_take_turn(model) for _ in range(_TURNS)]
-        for name in turns[0]:
-            milliseconds = [1000 * turn[name] for turn in turns]
-            rows.append([f"{model}, {name}", spread(milliseconds, statistics.median, 0)])
-    print_table(f"The job's step. Kernels: {describe_kernels()}", ["", "ms"], rows)
+    _measure(f"The job's step. Kernels: {describe_kernels()}", has_stock=True)
+    if "AVX-512" in describe_kernels():
+        # TensorFlow's own products cannot be held.
+        with mock.patch.dict(os.environ, _HELD_TO_AVX2):
+            _measure("With the instructions held to AVX2", has_stock=False)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Dict, Optional, Sequence
+from typing import Dict, List, Sequence
 
 from gradwire.errors import GradwireError, SetupError, tell
 from gradwire.files import gradwire_home
@@ -18,14 +18,14 @@ VERSION = "2.13.0"
 _CHECKOUT = Path(__file__).parents[1]
 _PREFIX = gradwire_home().resolve() / f"pytorch-{VERSION}" / "env"
 _PYTHON = str(_PREFIX / "bin" / "python")
-_STEPS = (_PYTHON, "-W", "ignore", "-m", "benchmarks.pytorch_steps")
 # The stack's Python is too old for PyTorch, so `bench` says which one has started it.
 _HOST_PYTHON = os.environ.get("GRADWIRE_HOST_PYTHON", sys.executable)
+_ENVIRON = {name: value for name, value in os.environ.items() if "PYTHON" not in name}
 # The thresholds are those that gradwire gives its own ranks.
-_ENVIRON = {
-    **{name: value for name, value in os.environ.items() if "PYTHON" not in name},
-    **{f"MALLOC_{name}_THRESHOLD_": str(2**30) for name in ("TRIM", "MMAP")},
-}
+_VARIABLES = [f"MALLOC_{name}_THRESHOLD_={2**30}" for name in ("TRIM", "MMAP")]
+_VARIABLES += [f"PYTHONPATH={_CHECKOUT}", f"GLOO_SOCKET_IFNAME={INTERFACE}"]
+_STEPS = ["env", *_VARIABLES, _PYTHON, "-W", "ignore", "-m", "benchmarks.pytorch_steps"]
+_LAYOUTS = ("channels_last", "contiguous_format")
 
 _COMMANDS = [
     [_HOST_PYTHON, "-m", "venv", str(_PREFIX)],
@@ -43,24 +43,30 @@ def install() -> None:
         tell(f"{error}\nSo PyTorch is not measured.")
 
 
-def step_seconds(
-    ways: Sequence[str], hosts: Optional[EmulatedHosts] = None, network: str = "unet"
-) -> Dict[str, float]:
-    """With a rank on each host, or else of one process. Empty without PyTorch."""
+def lone_commands(network: str) -> Dict[str, List[str]]:
+    """For each way of training in one process. Each takes a --model-dir. Empty without PyTorch."""
+    return {
+        f"PyTorch {way}, {layout}": [*_STEPS, network, way, "--layouts", layout, "--seconds", "5"]
+        for way in (("eager", "compiled") if _INSTALLATION.is_complete() else ())
+        for layout in (_LAYOUTS if network == "unet" else _LAYOUTS[:1])
+    }
+
+
+def step_seconds(ways: Sequence[str], hosts: EmulatedHosts) -> Dict[str, float]:
+    """Of the U-Net, with a rank on each host. Empty without PyTorch."""
     if not _INSTALLATION.is_complete():
         return {}
-    ranks, processes = len(hosts.names) if hosts else 1, []
-    environ = {**_ENVIRON, "GLOO_SOCKET_IFNAME": INTERFACE, "PYTHONPATH": str(_CHECKOUT)}
+    processes = []
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "seconds.json")
+        words = [*_STEPS, "unet", *ways, "--layouts", *_LAYOUTS, "--model-dir", folder]
         try:
-            for rank in range(ranks):
-                words = [*_STEPS, out, network, rank, ranks, *ways]
-                command = hosts.command(rank, *words) if hosts else list(map(str, words))
-                processes.append(subprocess.Popen(command, env=environ))
-            if any(process.wait(timeout=1800) for process in processes):
+            for rank in range(len(hosts.names)):
+                command = hosts.command(rank, *words, "--rank", rank, "--ranks", len(hosts.names))
+                processes.append(subprocess.Popen(command, env=_ENVIRON))
+            if any(process.wait(timeout=900) for process in processes):
                 raise GradwireError("PyTorch's ranks failed.")
         finally:
             for process in processes:
                 process.kill()
-        return dict(json.loads(out.read_text()))
+        seconds = json.loads(Path(folder, "result.json").read_text())["ways"]
+    return {f"PyTorch {way}": each for way, each in seconds.items()}

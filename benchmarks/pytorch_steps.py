@@ -1,19 +1,17 @@
 """Times the steps of pytorch_networks.py.
 
-A script for the Python that has PyTorch, which has no gradwire. Each rank runs
-`-m benchmarks.pytorch_steps OUT.json NETWORK RANK RANKS WAY ...`, and the first writes each way's median step.
-One rank can go `eager` or `compiled`. For several, a way is a hook, or `averaging`: post-local SGD's
-step, with the average that ends a period. The batches are ready before the step, so it does less
-than the job.
+A program for the Python that has PyTorch, which has no gradwire. One rank can go the ways `eager`
+and `compiled`. For several, a way is a hook, or `averaging`: post-local SGD's step, with the
+average that ends a period. The batches are ready before the step, so it does less than the job.
+Like a job, it leaves events once it trains, and a result.json.
 """
 
+import argparse
 import json
 import os
 import statistics
-import sys
 import time
 from pathlib import Path
-from typing import Any, Sequence
 
 import torch
 from torch import distributed, nn
@@ -22,7 +20,7 @@ from torch.distributed.algorithms.model_averaging.averagers import PeriodicModel
 
 from benchmarks.pytorch_networks import NETWORKS
 
-_WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 5, 5, 2.0
+_WARM_UP_STEPS = _FEWEST_STEPS = 5
 
 
 def _distributed(network: nn.Module, hook: str) -> nn.Module:
@@ -39,15 +37,15 @@ def _distributed(network: nn.Module, hook: str) -> nn.Module:
     return wrapped
 
 
-def _median_step(name: str, way: str, layout: Any) -> float:
-    model = network = NETWORKS[name]().to(memory_format=layout)
+def _median_step(args: argparse.Namespace, way: str, layout: str) -> float:
+    model = network = NETWORKS[args.network]().to(memory_format=getattr(torch, layout))
     weights = sum(each.numel() for each in network.parameters())
     assert weights == network.WEIGHTS, weights
     update = network.updater()
     if way == "compiled":
         model = torch.compile(network, dynamic=False)
         # The others' Adam is one kernel already.
-        update = torch.compile(update) if name == "unet" else update
+        update = torch.compile(update) if args.network == "unet" else update
     elif way not in ("eager", "averaging"):
         model = _distributed(network, way)
     averager = PeriodicModelAverager(period=1) if way == "averaging" else None
@@ -63,7 +61,8 @@ def _median_step(name: str, way: str, layout: Any) -> float:
         return time.perf_counter() - started
 
     typical = _slowest([step() for _ in range(_WARM_UP_STEPS)][-1])
-    steps = max(_FEWEST_STEPS, round(_SECONDS / typical))
+    steps = max(_FEWEST_STEPS, round(args.seconds / typical))
+    (args.model_dir / "events.none").touch()
     return _slowest(statistics.median(step() for _ in range(steps)))
 
 
@@ -74,22 +73,29 @@ def _slowest(seconds: float) -> float:
     return float(value)
 
 
-def main(out: Path, name: str, rank: int, ranks: int, ways: Sequence[str]) -> None:
+def main(args: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # As TensorFlow's threads do.
-    if ranks > 1:
-        store = out.with_name("rendezvous").as_uri()
-        distributed.init_process_group("gloo", store, rank=rank, world_size=ranks)
-    layouts = [torch.channels_last, torch.contiguous_format][: 2 if name == "unet" else 1]
-    seconds = {
-        f"PyTorch {way}": min(_median_step(name, way, layout) for layout in layouts) for way in ways
-    }
-    if rank == 0:
-        out.write_text(json.dumps(seconds))
-    if ranks > 1:
+    args.model_dir.mkdir(exist_ok=True)
+    if args.ranks > 1:
+        store = (args.model_dir / "rendezvous").as_uri()
+        distributed.init_process_group("gloo", store, rank=args.rank, world_size=args.ranks)
+    ways = {way: min(_median_step(args, way, each) for each in args.layouts) for way in args.ways}
+    if args.rank == 0:
+        result = {"ways": ways, "step_seconds": min(ways.values())}
+        (args.model_dir / "result.json").write_text(json.dumps(result))
+    if args.ranks > 1:
         distributed.barrier()
         os._exit(0)  # Gloo's threads may abort a process that ends in order.
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4]), sys.argv[5:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("network", choices=NETWORKS)
+    parser.add_argument("ways", nargs="+")
+    parser.add_argument("--layouts", nargs="+", required=True)
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--rank", type=int, default=0)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--model-dir", type=Path, required=True)
+    main(parser.parse_args())

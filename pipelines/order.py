@@ -57,6 +57,7 @@ class Schedule:
         self._first_steps = self._steps_in(length - self._offset)
         self._later_steps = self._steps_in(length)
         self._permutation = functools.lru_cache(2)(self._permute)
+        self._bulk_start = functools.lru_cache(2)(self._derive_bulk_start)
         self.steps: Optional[int] = None
         if order.epochs is not None:
             later = order.epochs - self._first_epoch - 1
@@ -88,13 +89,15 @@ class Schedule:
         return _derive_seed(self.order.seed, _EXAMPLE_STREAM, position // self._length, example)
 
     def bulk_seeds(self, places: Places) -> np.ndarray:
-        """As `seed`, but 64 well-mixed bits each, by SplitMix64 from a start for each epoch."""
-        epochs, inverse = np.unique(places.positions // self._length, return_inverse=True)
-        starts = [_derive_seed(self.order.seed, _BULK_STREAM, one) << 32 for one in epochs.tolist()]
-        bits = np.array(starts, np.uint64)[inverse] + places.examples.astype(np.uint64) * _GOLDEN
+        """As `seed`, but 64 well-mixed bits each, by SplitMix64 from the start of their epoch."""
+        start = self._bulk_start(int(places.positions[0]) // self._length)
+        bits = start + places.examples.astype(np.uint64) * _GOLDEN
         for shift, factor in _MIXING:
             bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
         return bits
+
+    def _derive_bulk_start(self, epoch: int) -> np.uint64:
+        return np.uint64(_derive_seed(self.order.seed, _BULK_STREAM, epoch) << 32)
 
     def _steps_in(self, examples: int) -> int:
         steps, left = divmod(examples, self._stride)

@@ -9,6 +9,7 @@ from gradwire.errors import UsageError
 from gradwire.estimators.ncf.params import MODEL_DEFAULTS, check_model, layer_sizes_in
 from gradwire.models.ncf import NeuMF, duplicate_mask, hits_and_gains
 from gradwire.models.precision import precision_named
+from gradwire.sparse import densify
 from gradwire.training.batch_count import BatchCount
 from gradwire.training.minimization import communicator_in
 from gradwire.training.train_op import (
@@ -20,6 +21,14 @@ from gradwire.training.train_op import (
 _Modes = tf.estimator.ModeKeys
 _Params = Mapping[str, Any]
 _FP16_LOSS_SCALE = 8192
+
+
+class _DenseAdam(tf.train.AdamOptimizer):
+    """Adam moves every row of a table anyway. For a sparse gradient, it takes a dozen passes."""
+
+    def apply_gradients(self, grads_and_vars: Any, *args: Any, **kwargs: Any) -> tf.Operation:
+        pairs = [(densify(one, of.shape), of) for one, of in grads_and_vars if one is not None]
+        return super().apply_gradients(pairs, *args, **kwargs)
 
 
 def ncf_model_fn(
@@ -131,7 +140,7 @@ def _train_step(
     loss = _loss(_network(params).logits(users, items, batches.key), labels)
     params = {**params, "grace": communicator_in(params)}
     rate = params["learning_rate"] * compressor_rate_factor(params)
-    adam = tf.train.AdamOptimizer(rate, params["beta_1"], params["beta_2"], params["epsilon"])
+    adam = _DenseAdam(rate, params["beta_1"], params["beta_2"], params["epsilon"])
     step = train_step(adam, loss, params)
     return step._replace(op=batches.advance_after(step.op))
 

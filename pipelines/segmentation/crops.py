@@ -153,15 +153,19 @@ class CropSource(ExampleSource):
 def outline(levels: np.ndarray) -> np.ndarray:
     """The pixels of defects that touch the background."""
     defect = levels >= DEFECT_LEVEL
-    around = np.pad(defect, 1, mode="edge")
-    return defect & ~(around[:-2, 1:-1] & around[2:, 1:-1] & around[1:-1, :-2] & around[1:-1, 2:])
+    inside = defect.copy()
+    inside[1:] &= defect[:-1]
+    inside[:-1] &= defect[1:]
+    inside[:, 1:] &= defect[:, :-1]
+    inside[:, :-1] &= defect[:, 1:]
+    return defect ^ inside
 
 
 def _window(array: np.ndarray, starts: Sequence[int], extents: Sequence[int]) -> np.ndarray:
     spans = list(zip(starts, extents, array.shape))
     inside = tuple(slice(max(start, 0), start + extent) for start, extent, _ in spans)
     padding = [(max(-start, 0), max(start + extent - side, 0)) for start, extent, side in spans]
-    if not np.any(padding):
+    if not any(map(any, padding)):
         return array[inside]
     return np.pad(array[inside], padding + [(0, 0)] * (array.ndim - 2), mode="symmetric")
 
