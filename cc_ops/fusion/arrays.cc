@@ -168,6 +168,10 @@ Array Arrays::Cut(const Array& x, size_t axis, Index start, Index length) {
   Dims dims = x.dims;
   dims[axis] = length;
   const Index inner = Product(dims, axis + 1), rows = Product(dims, 0, axis);
+  // The stock kernels demand that a tensor begin on a cache line.
+  if (rows == 1 && x.repeat == 1 && !program_.IsComputed(x.value) && start * inner % 16 == 0) {
+    return {dims, program_.Part(x.value, start * inner, length * inner)};
+  }
   const Sides sides{x.dims[axis] * inner, start * inner, length * inner};
   return {dims,
           Append({fusion::Cut, Kind::kOther, {{Dense(x), false}}, Product(dims), rows, sides})};

@@ -23,6 +23,12 @@ struct Extent {
   Index rows = 0, largest = 0;
 };
 
+tf::Tensor Reshaped(const tf::Tensor& tensor, const tf::TensorShape& shape) {
+  tf::Tensor reshaped;
+  if (!reshaped.CopyFrom(tensor, shape)) throw std::logic_error("A fused result has another size");
+  return reshaped;
+}
+
 }  // namespace
 
 class Program::Scheduler {
@@ -43,6 +49,8 @@ class Program::Scheduler {
     for (auto& input : program_.inputs_) facts_[input.first].input = input.second;
     for (auto& input : program_.inputs_) input.first = SlotOf(input.first);
     for (auto& constant : program_.constants_) constant.first = SlotOf(constant.first);
+    for (Alias& alias : program_.aliases_)
+      alias.value = SlotOf(alias.value), alias.whole = SlotOf(alias.whole);
     for (const auto& loop : loops) program_.loops_.push_back(Compile(loop.second));
     for (Output& output : program_.outputs_) output.value = SlotOf(output.value);
   }
@@ -241,6 +249,11 @@ Value Program::Constant(const tf::Tensor& tensor) {
   return Append({nullptr, {}, {}, tensor.NumElements(), 1, {}, tensor.dtype()});
 }
 
+Value Program::Part(Value whole, Index start, Index size) {
+  aliases_.push_back({values_.size(), whole, start, size});
+  return Append({nullptr, {}, {}, size, 1});
+}
+
 void Program::Finish(std::vector<Output> outputs) {
   outputs_ = std::move(outputs);
   Scheduler(*this).Run();
@@ -281,6 +294,12 @@ void Program::Run(tf::OpKernelContext* context) const {
   };
   for (const auto& input : inputs_) bind(input.first, context->input(input.second));
   for (const auto& constant : constants_) bind(constant.first, constant.second);
+  for (const Alias& alias : aliases_) {
+    const tf::Tensor& whole = *tensors[alias.whole];
+    held[alias.value] =
+        Reshaped(whole, {whole.NumElements()}).Slice(alias.start, alias.start + alias.size);
+    bind(alias.value, held[alias.value]);
+  }
   for (const Loop& loop : loops_) {
     for (const Result& result : loop.results) {
       const tf::TensorShape shape{result.size};
@@ -302,11 +321,8 @@ void Program::Run(tf::OpKernelContext* context) const {
     for (size_t slot : loop.finished_slots) held[slot] = tf::Tensor();
   }
   int index = 0;
-  for (const Output& output : outputs_) {
-    tf::Tensor shaped;
-    if (!shaped.CopyFrom(*tensors[output.value], output.shape)) throw std::logic_error("A misfit");
-    context->set_output(index++, shaped);
-  }
+  for (const Output& output : outputs_)
+    context->set_output(index++, Reshaped(*tensors[output.value], output.shape));
 }
 
 }  // namespace fusion

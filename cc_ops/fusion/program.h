@@ -50,6 +50,8 @@ class Program {
 
   Value Input(int index, const tf::Tensor& example);
   Value Constant(const tf::Tensor& tensor);
+  // Some elements of an input or a constant, in its own memory.
+  Value Part(Value whole, Index start, Index size);
   Value Append(const Instruction& instruction);
   Index SizeOf(Value value) const { return values_[value].size; }
   bool IsComputed(Value value) const { return values_[value].routine != nullptr; }
@@ -85,6 +87,11 @@ class Program {
     int spare;
   };
 
+  struct Alias {
+    Value value, whole;
+    Index start, size;
+  };
+
   struct Loop {
     Index rows, tile_rows, register_bytes, cycles;
     std::vector<Step> once, steps;
@@ -98,9 +105,10 @@ class Program {
 
   // Until `Finish`. An input or a constant has no routine.
   std::vector<Instruction> values_;
-  // In these three, a value's number gives way to its slot in `Finish`.
+  // In these four, a value's number gives way to its slot in `Finish`.
   std::vector<std::pair<Value, int>> inputs_;
   std::vector<std::pair<Value, tf::Tensor>> constants_;
+  std::vector<Alias> aliases_;
   std::vector<Output> outputs_;
   std::vector<Loop> loops_;
   size_t slots_ = 0;

@@ -185,8 +185,9 @@ Array Reduction(const Use& use) {
 
 Array L2Loss(const Use& use) {
   Arrays& arrays = use.arrays;
-  const Array halves = arrays.Apply("Mul", arrays.Apply("Square", use[0]), arrays.Constant(0.5));
-  return arrays.Reshape(arrays.Reduce(Sum, 0, halves, Dims(halves.dims.size(), 1)), {});
+  const Array sum =
+      arrays.Reduce(Sum, 0, arrays.Apply("Square", use[0]), Dims(use[0].dims.size(), 1));
+  return arrays.Apply("Mul", arrays.Reshape(sum, {}), arrays.Constant(0.5));
 }
 
 Array Softmax(const Use& use) {
@@ -309,7 +310,7 @@ Dims ConstantAt(const tf::Node& node, int input) {
   return IntegersOf(AttributeOf<tf::Tensor>(source->attrs(), "value"));
 }
 
-// Along the first axis, and for other orders, the stock kernels copy less or faster.
+// The stock kernels are as fast where they move the last axis, or join many parts or whole ones.
 bool CopiesFaster(const tf::Node& node) {
   const std::string& op = node.type_string();
   const int last = node.num_inputs() - 1;
@@ -317,9 +318,7 @@ bool CopiesFaster(const tf::Node& node) {
     const Dims order = ConstantAt(node, 1), runs = SwappedRuns(order);
     return !runs.empty() && runs[2] < static_cast<Index>(order.size());
   }
-  if (op == "ConcatV2") return last <= 3 && ConstantAt(node, last) != Dims{0};
-  if (op == "Split") return ConstantAt(node, 0) != Dims{0};
-  return op != "SplitV" || ConstantAt(node, last) != Dims{0};
+  return op != "ConcatV2" || (last <= 3 && ConstantAt(node, last) != Dims{0});
 }
 
 bool IsSplit(const std::string& op) { return op == "Split" || op == "SplitV"; }

@@ -56,7 +56,8 @@ class ConvolutionOp : public WindowOp {
       return true;
     }
     if (!HasAvx2() && !kIsBfloat16 && HasStockKernel()) return false;
-    IntraOpPool pool(context);
+    IntraOpPool pool(context,
+                     output.num_elements() / geometry.output_channels * filter.num_elements());
     const auto convolution = For(geometry, pool.get_num_threads());
 
     float* result = Output(context, 0, shape);

@@ -34,7 +34,7 @@ class ProductOp : public ShortcutOp {
 
     shape.AppendShape({rows, columns});
     float* result = Output(context, 0, shape);
-    IntraOpPool pool(context);
+    IntraOpPool pool(context, shape.num_elements() * depth);
     const auto multiply = [&](int, Index at) {
       Multiply({DataOf<float>(left) + at * rows * depth, turns_left_},
                {DataOf<float>(right) + at * depth * columns, turns_right_},
@@ -51,8 +51,9 @@ class ProductOp : public ShortcutOp {
   }
 
  private:
+  // The stock kernels start sooner, and are as fast on vectors.
   static bool IsFaster(Index rows, Index depth, Index columns) {
-    return std::min({rows, depth, columns}) > 0 && HasAvx2();
+    return std::min({rows, depth, columns}) > 1 && rows * depth * columns >= 1 << 13 && HasAvx2();
   }
 
   bool IsSet(const char* dense, const char* batched) const {

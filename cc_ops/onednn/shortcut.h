@@ -79,10 +79,12 @@ inline const std::map<Names, Activation>& Fusions() {
 
 class IntraOpPool : public ThreadPool {
  public:
-  explicit IntraOpPool(tf::OpKernelContext* context)
-      : pool_(*context->device()->tensorflow_cpu_worker_threads()) {}
+  // For work of so many multiplications. Waking a thread takes as long as a million.
+  IntraOpPool(tf::OpKernelContext* context, Index products)
+      : pool_(*context->device()->tensorflow_cpu_worker_threads()),
+        threads_(static_cast<int>(std::min<Index>(pool_.num_threads, 1 + (products >> 21)))) {}
 
-  int get_num_threads() const override { return pool_.num_threads; }
+  int get_num_threads() const override { return threads_; }
   bool get_in_parallel() const override { return IsInside(); }
   uint64_t get_flags() const override { return 0; }
   void wait() override {}
@@ -104,6 +106,7 @@ class IntraOpPool : public ThreadPool {
   }
 
   const tf::DeviceBase::CpuWorkerThreads& pool_;
+  const int threads_;
 };
 
 }  // namespace gradwire

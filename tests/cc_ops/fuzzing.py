@@ -113,6 +113,7 @@ def last_axis():
     fetches = [joined, sums, tf.reduce_mean(one, -1), tf.reduce_max(one, -1)]
     fetches += [*tf.split(joined, 2, -1), *tf.split(joined, widths * 2, -1)]
     fetches += tf.gradients(joined, other, joined)
+    fetches += [-each for each in tf.split(one, [shape[0] // 2, -1])] + [one + 1]
     fetches.append(tf.slice(joined, tf.concat([0 * shape[:-1], widths[1:]], 0), shape))
     fetches.append(tf.tile(sums, tf.concat([tf.ones_like(shape[:-1]), widths[1:]], 0)))
 
