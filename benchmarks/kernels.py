@@ -8,6 +8,7 @@ from unittest import mock
 from benchmarks import pytorch_peer, turns
 from benchmarks.harness import GRADWIRE, UNET, print_table
 from gradwire.cc_ops.kernel_choice import describe_kernels
+from gradwire.files import gradwire_home
 
 _ENCODER = ("--model", Path(__file__).with_name("transformer.py"))
 _LEAST_SCORING = ("inversion_images=0", "report_samples=0", "iw_images=0", "held_out_patches=8")
@@ -24,6 +25,8 @@ _HELD_TO_AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
     "GRADWIRE_SIMD": "avx2",
+    # It would take code that it has compiled for other instructions, and crash.
+    "TORCHINDUCTOR_CACHE_DIR": str(gradwire_home() / "pytorch-avx2"),
 }
 
 

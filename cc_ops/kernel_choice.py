@@ -1,4 +1,4 @@
-"""Chooses between TensorFlow's own kernels and the faster ones in cc_ops/onednn."""
+"""Chooses between TensorFlow's own kernels and those in cc_ops/fusion and cc_ops/onednn."""
 
 import contextlib
 import ctypes
@@ -10,9 +10,8 @@ from gradwire.cc_ops import build
 from gradwire.errors import UsageError
 from gradwire.stack.onednn import why_no_onednn
 
+# In the order of `Choice` in onednn/labelling.h.
 STOCK, ONEDNN, WINOGRAD = KERNELS = ("stock", "onednn", "winograd")
-# With the places in KERNELS, `Choice` in onednn/labelling.h.
-_BUILT_IN = len(KERNELS)
 
 
 class Kernels(NamedTuple):
@@ -49,7 +48,7 @@ def use_kernels(
     loads anywhere.
 
     Args:
-        kernels: `onednn` changes only the order of sums. `winograd` is faster still, but turns an
+        kernels: `onednn` changes only last digits. `winograd` is faster still, but turns an
             exact 0 into a small number of either sign, and spreads a NaN over 4 x 4 pixels. Both
             become `stock` where the stack has no oneDNN.
         precision: with `bf16`, oneDNN's convolutions round their operands to bfloat16. Their sums
@@ -66,7 +65,7 @@ def use_kernels(
     library = _library() if is_needed else None
     if library is None:
         return STOCK
-    choice = _BUILT_IN if is_built_in and kernels != STOCK else KERNELS.index(kernels)
+    choice = KERNELS.index(WINOGRAD if is_built_in and kernels != STOCK else kernels)
     library.gradwire_choose_kernels(choice, precision == "bf16")
     return kernels
 

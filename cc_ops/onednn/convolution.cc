@@ -112,8 +112,8 @@ bool SuitsWinograd(const ConvolutionKind& kind, const Geometry& g) {
          g.output_channels >= winograd::kFewestLanes && kind.activation != Activation::kRelu6;
 }
 
-// Patches are multiplied at nearly the processor's peak. So
-// there is only their copy to save, which counts where there are few output channels. oneDNN pays
+// Patches are multiplied at nearly the processor's peak. So oneDNN's direct convolution has only
+// their copy to save, which counts where there are few output channels. oneDNN pays
 // for reordering the filter, and works row by row. The limits are from `bench convolutions`.
 bool SuitsPrimitive(const ConvolutionKind& kind, const Geometry& g) {
   const int64_t inputs = g.input_channels, outputs = g.output_channels;

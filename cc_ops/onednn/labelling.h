@@ -16,12 +16,10 @@ constexpr char kBfloat16Label[] = "gradwire_bf16";
 // Each allows more than the one before. kernel_choice.py numbers them alike.
 enum class Choice {
   kStock,
-  // Kernels that differ from the stock ones in the order of their sums, where they are faster.
+  // Kernels that keep exact zeros, NaNs and infinities where the stock ones have them.
   kOneDnn,
-  // Also Winograd's algorithm, and approximate exponentials.
+  // Also Winograd's algorithm.
   kWinograd,
-  // Whatever the shape, for the networks on which that has been measured.
-  kBuiltIn,
 };
 
 // A session makes its kernels just after it has labelled them, so both see the same.
