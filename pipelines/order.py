@@ -89,7 +89,7 @@ class Schedule:
         return _derive_seed(self.order.seed, _EXAMPLE_STREAM, position // self._length, example)
 
     def bulk_seeds(self, places: Places) -> np.ndarray:
-        """As `seed`, but 64 well-mixed bits each, by SplitMix64 from the start of their epoch."""
+        """As `seed`, for one batch: 64 well-mixed bits each, by SplitMix64 from the epoch's."""
         start = self._bulk_start(int(places.positions[0]) // self._length)
         bits = start + places.examples.astype(np.uint64) * _GOLDEN
         for shift, factor in _MIXING:

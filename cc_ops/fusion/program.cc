@@ -13,16 +13,6 @@ namespace {
 constexpr Index kTileElements = 2048;
 constexpr Index kCacheLine = 64;
 
-// How finely some instructions can be cut together.
-struct Extent {
-  Extent With(const Extent& other) const {
-    return {std::__gcd(rows, other.rows), std::max(largest, other.largest)};
-  }
-  Index width() const { return largest / rows; }
-
-  Index rows = 0, largest = 0;
-};
-
 tf::Tensor Reshaped(const tf::Tensor& tensor, const tf::TensorShape& shape) {
   tf::Tensor reshaped;
   if (!reshaped.CopyFrom(tensor, shape)) throw std::logic_error("A fused result has another size");
@@ -56,6 +46,16 @@ class Program::Scheduler {
   }
 
  private:
+  // How finely some instructions can be cut together.
+  struct Extent {
+    Extent With(const Extent& other) const {
+      return {std::__gcd(rows, other.rows), std::max(largest, other.largest)};
+    }
+    Index width() const { return largest / rows; }
+
+    Index rows = 0, largest = 0;
+  };
+
   struct Facts {
     tf::gtl::InlinedVector<Value, 2> users;
     bool is_output = false, is_taken_whole = false;

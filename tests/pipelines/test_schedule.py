@@ -53,8 +53,12 @@ def test_a_resumed_stream_is_the_unbroken_one(stop):
 def test_bulk_seeds_follow_the_epoch_and_the_example_and_are_uniform():
     def seeds(shards, seed=0):
         schedule = Schedule(6000, Order(seed, 100), shards)
-        places = places_of(schedule, 120 // shards, range(shards))
-        return schedule.bulk_seeds(places)[np.argsort(places.positions)]
+        batches = [
+            schedule.places(step, shard, np.arange(100))
+            for step in range(120 // shards)
+            for shard in range(shards)
+        ]
+        return np.concatenate(list(map(schedule.bulk_seeds, batches)))
 
     assert np.array_equal(seeds(1), seeds(3))
     assert len({*seeds(1).tolist(), *seeds(1, seed=1).tolist()}) == 24000
