@@ -138,13 +138,19 @@ def normalisation():
     return fetches, feed
 
 
-def rmsprop():
+def updates():
     (gradient,) = inputs(1)
     variables = [tf.Variable(gradient, validate_shape=False, use_resource=True) for _ in range(4)]
     with tf.control_dependencies([each.assign(tf.abs(gradient) / 4) for each in variables]):
         handles = dict(zip(["var", "mg", "ms", "mom"], (each.handle for each in variables)))
         settings = {"lr": 0.1, "rho": 0.9, "momentum": 0.5, "epsilon": 1e-3}
         step = tf.raw_ops.ResourceApplyCenteredRMSProp(grad=gradient, **handles, **settings)
+    with tf.control_dependencies([step]):
+        weight, mean, square, _ = handles.values()
+        settings = {"beta1_power": 0.8, "beta2_power": 0.9, "lr": 0.1, "beta1": 0.9, "beta2": 0.99}
+        step = tf.raw_ops.ResourceApplyAdam(
+            var=weight, m=mean, v=square, epsilon=1e-3, grad=gradient, **settings
+        )
     with tf.control_dependencies([step]):
         fetches = [each.read_value() for each in variables]
     return fetches, lambda random: {gradient: awkward(random, any_shape(random))}
@@ -179,7 +185,7 @@ def draws():
     return fetches, feed
 
 
-FAMILIES = [convolutions, pooling, elements, last_axis, normalisation, rmsprop, products, draws]
+FAMILIES = [convolutions, pooling, elements, last_axis, normalisation, updates, products, draws]
 
 
 def results(family, kernels, cases, is_built_in=False):

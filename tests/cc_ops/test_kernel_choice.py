@@ -231,17 +231,19 @@ def test_reductions_match_at_every_width_and_around_a_nan():
     np.testing.assert_equal(*(run(fetches, feeds, kernels)[0] for kernels in ("stock", "onednn")))
 
 
-@pytest.mark.parametrize("is_read", [False, True])
-def test_centred_rmsprop_gives_the_stock_bits_and_spares_an_earlier_reading(is_read):
+@pytest.mark.parametrize("is_resource, is_read", [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("rule", ["Adam", "RMSProp"])
+def test_an_update_gives_the_stock_bits_and_spares_an_earlier_reading(rule, is_resource, is_read):
     random = np.random.RandomState(7)
     shapes = [(), (0,), (7,), (8,), (3, 3, 5, 11), (300, 301)]
     weights = [
-        tf.Variable(random.randn(*one), dtype="float32", use_resource=True) for one in shapes
+        tf.Variable(random.randn(*one), dtype="float32", use_resource=is_resource) for one in shapes
     ]
     gradients = [tf.placeholder(tf.float32, shape) for shape in shapes]
     before = [each.read_value() for each in weights] * is_read
     with tf.control_dependencies(before):
-        optimizer = tf.train.RMSPropOptimizer(0.01, 0.9, 0.8, centered=True)
+        centred = tf.train.RMSPropOptimizer(0.01, 0.9, 0.8, centered=True)
+        optimizer = tf.train.AdamOptimizer(0.01) if rule == "Adam" else centred
         step = optimizer.apply_gradients(zip(gradients, weights))
     feeds = [{each: random.randn(*each.shape) for each in gradients} for _ in range(5)]
     options, metadata, found = tf.RunOptions(output_partition_graphs=True), tf.RunMetadata(), []
@@ -252,7 +254,7 @@ def test_centred_rmsprop_gives_the_stock_bits_and_spares_an_earlier_reading(is_r
             seen = [session.run([before, step], feed, options, metadata) for feed in feeds]
             found.append([seen, session.run(tf.global_variables())])
     np.testing.assert_equal(*found)
-    updates = [node for node in metadata.partition_graphs[0].node if "RMSProp" in node.op]
+    updates = [node for node in metadata.partition_graphs[0].node if rule in node.op]
     assert updates and all(node.attr["_kernel"].s == b"gradwire" for node in updates)
 
 
