@@ -31,7 +31,7 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.python import pywrap_tensorflow
-from tensorflow.python.client.session import BaseSession
+from tensorflow.python.client.session import BaseSession, _FetchHandler
 from tensorflow.python.eager import imperative_grad, lift_to_graph, tape
 from tensorflow.python.framework import func_graph, ops
 from tensorflow.python.keras import backend, optimizers
@@ -345,6 +345,24 @@ def as_function(
     session = getattr(session, "session", session)  # That of a debugger's wrapper.
     session._extend_graph()
     return _Function(session, options)
+
+
+def prepared_run(session: tf.Session, fetches: Any, options: tf.RunOptions) -> Callable[[], Any]:
+    """`Session.run` parses its fetches in every call, for a tenth of a small model's step.
+
+    `as_function` would optimise the graph once more, and `make_callable` names no op in an error.
+    """
+    handler, settings = _FetchHandler(session.graph, fetches, {}), options.SerializeToString()
+
+    def run() -> Any:
+        buffer = pywrap_tensorflow.TF_NewBufferFromString(settings)
+        try:
+            values = session._do_run(None, handler.targets(), handler.fetches(), {}, buffer, None)
+        finally:
+            pywrap_tensorflow.TF_DeleteBuffer(buffer)
+        return handler.build_results(session, values)
+
+    return run
 
 
 def python_function_of(node: tf.NodeDef) -> object:

@@ -155,6 +155,13 @@ class Communicator:
             return None
         return Fused(feedback, codec, self.fused_transport)
 
+    def changes_nothing(self, group: Group) -> bool:
+        """Whether an exchange would return each tensor as it is."""
+        self._check_use(group)
+        is_exact = (type(self.compressor), type(self.memory)) == (NoneCompressor, NoneMemory)
+        is_plain = type(self) in (Allreduce, Allgather) and self.fused_plan() is not None
+        return group.size == 1 and is_exact and is_plain
+
     def refuse_single_tensors(self) -> None:
         """Raises if it needs all gradients of a step at once."""
 

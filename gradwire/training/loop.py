@@ -5,6 +5,7 @@ early return and checkpoints each see one rank only.
 """
 
 import array
+import copy
 import hashlib
 import statistics
 import time
@@ -14,6 +15,7 @@ from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tu
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from gradwire import compat
 from gradwire.cc_ops.kernel_choice import Kernels, using
 from gradwire.checkpoints.checkpointer import Checkpointer
 from gradwire.checkpoints.stopper import Intervals, stopper_for
@@ -196,6 +198,9 @@ class _Loop:
         self._step = int(run_bare(self._session, self._graph.global_step))
         self._history = History(self._plan.directory, self._step)
         self._input.start(self._session, self._say)
+        self._run_plain_step = compat.prepared_run(
+            self._session, self._graph.fetches, self._graph.options
+        )
         self._last_step = self._find_last_step()
         self._stopper.start(self._session, self._step, self._is_saved, self._save)
         if self._checkpointer.restored:
@@ -287,10 +292,8 @@ class _Loop:
     def _run_step(self, arguments: Dict[str, Any]) -> Optional[List[Dict[str, Any]]]:
         """What each of its batches has fetched. None if the loop ends in place of the step."""
         graph, runs = self._graph, []
-        fetches: Dict[str, Any] = dict(graph.fetches)
         # On all ranks, since TensorFlow rewrites, and so rounds, an update by what is fetched.
-        if self._step % _SUMMARY_STEPS == 0:
-            fetches["summaries"] = graph.summaries
+        summaries = {} if self._step % _SUMMARY_STEPS else {"summaries": graph.summaries}
 
         def run_early() -> Any:
             return self._model_hooks.run_without_fetching(
@@ -298,7 +301,10 @@ class _Loop:
             )
 
         def run_last() -> Any:
-            return self._monitored.run(fetches, **arguments)
+            if not (summaries or arguments or self._model_hooks.hooks):
+                return self._run_plain_step()
+            own = {"options": copy.copy(graph.options)}  # The hooks' options are merged into it.
+            return self._monitored.run({**graph.fetches, **summaries}, **(arguments or own))
 
         for run in [*[run_early] * (graph.batches - 1), run_last]:
             values = self._run_batch(run)

@@ -57,10 +57,10 @@ class StepProfile:
         """Of as many steps after each window, which show what the tracing has cost."""
 
     def run_arguments(self, steps_taken: int, options: tf.RunOptions) -> Dict[str, Any]:
-        """For `Session.run`."""
-        own = copy.copy(options)  # The session merges its hooks' options into it.
+        """For `Session.run`. Empty if the step is not traced."""
         if self._windows_since_start(steps_taken) != 0:
-            return {"options": own}
+            return {}
+        own = copy.copy(options)
         own.trace_level = tf.RunOptions.SOFTWARE_TRACE
         return {"options": own, "run_metadata": tf.RunMetadata()}
 

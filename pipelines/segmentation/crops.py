@@ -1,5 +1,6 @@
 """Square training crops, most of them around a defect."""
 
+import threading
 from typing import Dict, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
@@ -14,6 +15,8 @@ _ZOOM, _STRETCH, _GAMMA, _CONTRAST = 1.35, 1.15, 1.45, 1.3
 _BRIGHTNESS, _NOISE = 0.3, 0.1  # In deviations of the image.
 _BLURRED_SHARE, _NOISY_SHARE = 0.1, 0.15
 _OVERHANG = 1 / 8
+
+_of_thread = threading.local()
 
 
 class CropOptions(NamedTuple):
@@ -67,7 +70,7 @@ class CropSource(ExampleSource):
         return len(self._defective) * self._options.per_image
 
     def load(self, index: int, seed: int) -> Dict[str, np.ndarray]:
-        random, options = np.random.RandomState(seed), self._options
+        random, options = _reseeded(seed), self._options
         extents = self._extents(random)
         if random.rand() < options.defect_share:
             number = index // options.per_image
@@ -148,6 +151,14 @@ class CropSource(ExampleSource):
         above = max(row - 1, 0)
         columns = np.flatnonzero(outline(levels(mask[above : row + 2]))[row - above])
         return row, int(random.choice(columns))
+
+
+def _reseeded(seed: int) -> np.random.RandomState:
+    """This thread's generator. Making a new one would take a third of a crop's time."""
+    if not hasattr(_of_thread, "random"):
+        _of_thread.random = np.random.RandomState()
+    _of_thread.random.seed(seed)
+    return _of_thread.random
 
 
 def outline(levels: np.ndarray) -> np.ndarray:

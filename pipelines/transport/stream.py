@@ -6,7 +6,10 @@ and depends on nothing but what was read. So who makes a block never changes it.
 
 import abc
 import collections
+import ctypes
+import functools
 import itertools
+import operator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import (
     Any,
@@ -171,8 +174,12 @@ class Input:
 
 def made_here(work: Work, numbers: Iterator[int], threads: int) -> Generator[Block, None, None]:
     """The blocks in order. An error takes the place of its block."""
-    if work.is_made_by_reading:
-        yield from itertools.takewhile(bool, map(work.read, numbers))
+    if work.is_made_by_reading or threads == 1:
+        for number in numbers:
+            raw = work.read(number)
+            if raw is None:
+                return
+            yield raw if work.is_made_by_reading else work.make(number, raw)
         return
     pending: Deque["Future[Block]"] = collections.deque()
     with ThreadPoolExecutor(threads, "gradwire_load") as pool:
@@ -199,7 +206,7 @@ def made_here(work: Work, numbers: Iterator[int], threads: int) -> Generator[Blo
 
 def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """An array that TensorFlow takes as a feed without copying it."""
-    length = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    length = functools.reduce(operator.mul, shape, np.dtype(dtype).itemsize)
     memory = np.empty(length + ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % ALIGNMENT
-    return memory[start : start + length].view(dtype).reshape(shape)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % ALIGNMENT
+    return np.ndarray(shape, dtype, memory, start)

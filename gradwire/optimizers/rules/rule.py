@@ -182,6 +182,10 @@ def read_in_branch(variables: Sequence[tf.Variable], passed: tf.Tensor) -> List[
     return read(variables, [tf.identity(passed)])
 
 
+def has_reference_variables(update: Update) -> bool:
+    return any(variable.op.type != "VarHandleOp" for variable in update.variables)
+
+
 def with_settled_gradients(update: Update) -> Update:
     """Its `finite` waits for every gradient, and no later change of a weight can alter one.
 
@@ -189,7 +193,7 @@ def with_settled_gradients(update: Update) -> Update:
     share their memory, which averaging overwrites.
     """
     gradients = update.gradients
-    if any(variable.op.type != "VarHandleOp" for variable in update.variables):
+    if has_reference_variables(update):
         gradients = [map_values(lambda x: tf.raw_ops.DeepCopy(x=x), each) for each in gradients]
     with tf.control_dependencies([values_of(gradient) for gradient in gradients]):
         return update._replace(gradients=gradients, finite=tf.identity(update.finite))

@@ -17,7 +17,7 @@ from gradwire.optimizers.rules.overflow import nan_unless
 from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
 from gradwire.optimizers.rules.starting import copy_from
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient, values_of
+from gradwire.sparse import Gradient, all_finite, values_of
 
 
 class SynchronousSGD(Rule):
@@ -29,7 +29,14 @@ class SynchronousSGD(Rule):
         self._grace = grace
 
     def step(self, update: Update) -> Step:
-        means, finite, counted = rule.mean_over_ranks(update, update.gradients, "", self._grace)
+        is_a_copy = self._grace is not None and self._grace.changes_nothing(Group())
+        # A gradient may share its memory with a reference variable, and then needs that copy.
+        if is_a_copy and not rule.has_reference_variables(update):
+            means, size = rule.gradients_of(update), traffic.bytes_of(*update.gradients)
+            finite = all_finite(map(values_of, means))
+            counted = traffic.no_traffic()._replace(sent=size, dense=size)
+        else:
+            means, finite, counted = rule.mean_over_ranks(update, update.gradients, "", self._grace)
         return Step(update.apply(means, finite), finite, counted)
 
 
