@@ -141,7 +141,7 @@ bool SuitsPrimitive(const ConvolutionKind& kind, const Geometry& g) {
   }
   // The input's channels fill the lanes, and each of its pixels costs a whole filter.
   const bool is_dense = stride == 1 && 2 * g.batch * g.rows.input * g.columns.input <= 3 * pixels;
-  if (!is_dense || inputs < 16) return false;
+  if (!is_dense || inputs < 16 || TransposesProduct(pixels, outputs, taps * inputs)) return false;
   if (has_avx512) return outputs <= 4 * inputs;
   return outputs <= 2 * inputs && g.columns.filter <= 5 && (outputs <= 64 || pixels <= 256);
 }

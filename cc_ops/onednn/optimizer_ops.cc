@@ -56,12 +56,13 @@ struct Adam {
   float rate, mean_share, square_share, epsilon;
 };
 
-// A variable whose last reading is still in use must be copied before it changes.
+// A variable whose last reading is still in use must be copied before it changes. A gather holds no
+// reading, but the variable's lock, so an embedding needs none of the copies that TensorFlow makes.
 bool CanChangeInPlace(tf::Var& variable) {
   const tf::Tensor* value = variable.tensor();
   auto* buffer = const_cast<tf::TensorBuffer*>(tf::DMAHelper::buffer(value));
-  return value->dtype() == tf::DT_FLOAT && !variable.copy_on_read_mode && buffer != nullptr &&
-         buffer->RefCountIsOne() && buffer->root_buffer() == buffer && buffer->OwnsMemory();
+  return value->dtype() == tf::DT_FLOAT && buffer != nullptr && buffer->RefCountIsOne() &&
+         buffer->root_buffer() == buffer && buffer->OwnsMemory();
 }
 
 // Gives the stock bits, by taking Eigen's quicker root for whole vectors and the exact one after.

@@ -1,13 +1,40 @@
 #include "onednn/products.h"
 
 #include <stdexcept>
+#include <vector>
 
 #include "oneapi/dnnl/dnnl_threadpool.h"
 
 namespace gradwire {
+namespace {
+
+void Transpose(const float* from, int64_t rows, int64_t columns, float* to) {
+  for (int64_t first = 0; first < rows; first += 16) {
+    const int64_t end = std::min(rows, first + 16);
+    for (int64_t column = 0; column < columns; ++column) {
+      for (int64_t row = first; row < end; ++row)
+        to[column * rows + row] = from[row * columns + column];
+    }
+  }
+}
+
+}  // namespace
+
+bool TransposesProduct(int64_t rows, int64_t depth, int64_t columns) {
+  return rows >= 8 && rows <= 64 && columns >= 4 * rows && depth >= 64 &&
+         depth * columns >= 1 << 18;
+}
 
 void Multiply(Factor left, Factor right, float* result, int64_t rows, int64_t depth,
               int64_t columns, ThreadPool& pool, bool adds) {
+  if (right.is_transposed && !left.is_transposed && !adds &&
+      TransposesProduct(rows, depth, columns)) {
+    std::vector<float> room(static_cast<size_t>(rows * (depth + columns)));
+    float *factor = room.data(), *product = factor + rows * depth;
+    Transpose(left.data, rows, depth, factor);
+    Multiply({right.data, false}, {factor, false}, product, columns, depth, rows, pool);
+    return Transpose(product, columns, rows, result);
+  }
   const dnnl_status_t status = dnnl_threadpool_interop_sgemm(
       left.is_transposed ? 'T' : 'N', right.is_transposed ? 'T' : 'N', rows, columns, depth, 1,
       left.data, left.is_transposed ? rows : depth, right.data,

@@ -13,6 +13,10 @@ struct Factor {
   bool is_transposed;
 };
 
+// Whether a small batch and its result are transposed, to spare oneDNN that of a large right
+// factor.
+bool TransposesProduct(int64_t rows, int64_t depth, int64_t columns);
+
 // result[rows, columns] = left x right, or += that. No code is generated for a new shape.
 void Multiply(Factor left, Factor right, float* result, int64_t rows, int64_t depth,
               int64_t columns, ThreadPool& pool, bool adds = false);

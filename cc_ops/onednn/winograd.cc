@@ -207,26 +207,28 @@ void Scatter(const Planes from, Index row, const float* bias, bool has_relu, con
   }
 }
 
-// result = left x right, or += that. `right` and `result` are dense, with `columns` columns.
+// result = left x right, or += that. `right` is dense, with `columns` columns.
 struct Product {
   const float* left;
   Index row_step, depth_step;
   const float* right;
   float* result;
+  Index result_step;
   Index rows, depth, columns;
   bool adds;
 };
 
 template <int kRows, int kVectors>
 void MultiplyCorner(const Product& product, Index row, Index column) {
-  const Index columns = product.columns, row_step = product.row_step;
+  const Index columns = product.columns, row_step = product.row_step,
+              result_step = product.result_step;
   const float* left = product.left + row * row_step;
   const float* right = product.right + column;
-  float* result = product.result + row * columns + column;
+  float* result = product.result + row * result_step + column;
   Vector sums[kRows][kVectors];
   GRADWIRE_UNROLL for (int r = 0; r < kRows; ++r) {
     GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = product.adds ? Load(result + r * columns + v * kLanes) : Vector{};
+      sums[r][v] = product.adds ? Load(result + r * result_step + v * kLanes) : Vector{};
     }
   }
   const Index depth_step = product.depth_step;
@@ -240,7 +242,7 @@ void MultiplyCorner(const Product& product, Index row, Index column) {
   }
   GRADWIRE_UNROLL for (int r = 0; r < kRows; ++r) {
     GRADWIRE_UNROLL for (int v = 0; v < kVectors; ++v) {
-      Store(result + r * columns + v * kLanes, sums[r][v]);
+      Store(result + r * result_step + v * kLanes, sums[r][v]);
     }
   }
 }
@@ -292,33 +294,56 @@ GRADWIRE_INLINE void Transpose(const float* from, Index stride, float (*to)[kLan
   }
 }
 
-void TransformFilter(const float* filter, Index inputs, const Planes to, ThreadPool& pool) {
-  const Index outputs = to.columns;
-  ForEach(pool, inputs, [=](int, Index input) {
-    for (Index output = 0; output < outputs; output += kLanes) {
-      const float* taps = filter + input * outputs + output;
-      Transform<OfFilter>([&](int y, int x) { return Load(taps + (3 * y + x) * inputs * outputs); },
+// A filter, or its part for some of the input's channels.
+struct Taps {
+  float* At(int tap, Index input, Index output) const {
+    return data + tap * step + input * outputs + output;
+  }
+  Taps Slice(Index first, Index most) const {
+    return {At(0, first, 0), std::min(most, inputs - first), outputs, step};
+  }
+
+  float* data;
+  Index inputs, outputs, step;
+};
+
+Planes TransformFilter(const Taps filter, float* room, ThreadPool& pool) {
+  const Planes to(room, filter.inputs, filter.outputs);
+  ForEach(pool, filter.inputs, [=](int, Index input) {
+    for (Index output = 0; output < filter.outputs; output += kLanes) {
+      Transform<OfFilter>([&](int y, int x) { return Load(filter.At(3 * y + x, input, output)); },
                           to.Writer(input, output));
     }
   });
+  return to;
 }
 
 // The input's gradient is a convolution too, with the filter turned round and its channels swapped.
-void TransformTurnedFilter(const float* filter, Index outputs, const Planes to, ThreadPool& pool) {
-  const Index inputs = to.columns;
-  ForEach(pool, outputs / 8, [=](int, Index group) {
-    for (Index input = 0; input < inputs; input += kLanes) {
+Planes TransformTurnedFilter(const Taps filter, float* room, ThreadPool& pool) {
+  const Planes to(room, filter.outputs, filter.inputs);
+  ForEach(pool, filter.outputs / 8, [=](int, Index group) {
+    for (Index input = 0; input < filter.inputs; input += kLanes) {
       alignas(64) float taps[9][8][kLanes];
       for (int tap = 0; tap < 9; ++tap) {
         for (Index lane = 0; lane < kLanes; lane += 8) {
-          Transpose(filter + (tap * inputs + input + lane) * outputs + group * 8, outputs,
-                    taps[8 - tap], lane);
+          Transpose(filter.At(tap, input + lane, group * 8), filter.outputs, taps[8 - tap], lane);
         }
       }
       for (Index output = 0; output < 8; ++output) {
         Transform<OfFilter>([&](int y, int x) { return Load(taps[3 * y + x][output]); },
                             to.Writer(group * 8 + output, input));
       }
+    }
+  });
+  return to;
+}
+
+void TransformToFilter(const Planes sums, const Taps gradient, ThreadPool& pool) {
+  ForEach(pool, gradient.inputs, [=](int, Index input) {
+    for (Index output = 0; output < gradient.outputs; output += kLanes) {
+      Transform<ToFilter>(sums.Reader(input, output), [&](int y, int x, Vector value) {
+        Store(gradient.At(3 * y + x, input, output), value);
+      });
     }
   });
 }
@@ -339,9 +364,14 @@ struct Layout {
     } else {
       block = std::min(most, (tiles.count + threads - 1) / threads), copies = threads;
     }
+    // A lone block uses each of the filter's planes once, so they are made slice by slice, and
+    // never leave the cache. That changes no sum's order.
+    is_sliced = threads == 1 && block == tiles.count;
+    const Index fitting = std::max<Index>(1, 256 / g.output_channels) * 16;
+    slice = is_sliced ? std::min(fitting, g.input_channels) : g.input_channels;
+    filter_size = Planes(nullptr, slice, g.output_channels).size();
   }
 
-  Planes Filter(float* workspace) const { return {workspace, patched.channels, tiled.channels}; }
   Planes Patches(float* start) const { return {start, block, patched.channels}; }
   Planes Sums(float* start) const { return {start, block, tiled.channels}; }
   Index block_size() const { return Patches(nullptr).size() + Sums(nullptr).size(); }
@@ -349,55 +379,65 @@ struct Layout {
   Images patched, tiled;
   Tiles tiles;
   Index block, copies;
+  bool is_sliced;
+  Index slice;  // How many of the input's channels have their planes of the filter at a time.
+  Index filter_size;
 };
 
-void Convolve(const Layout& l, const Planes filter, const float* bias, bool has_relu,
-              ThreadPool& pool) {
+void Convolve(const Layout& l, const ConvolutionKind& kind, const Taps filter, const float* bias,
+              float* workspace, ThreadPool& pool) {
+  const bool of_input = kind.unknown == Unknown::kInput;
+  const bool has_relu = kind.activation == Activation::kRelu;
+  const auto transform = of_input ? TransformTurnedFilter : TransformFilter;
+  Planes whole(workspace, 0, 0);
+  if (!l.is_sliced) whole = transform(filter, workspace, pool);
   ForEach(pool, (l.tiles.count + l.block - 1) / l.block, [&](int thread, Index block) {
-    const Planes patches = l.Patches(filter.end() + thread * l.block_size());
+    const Planes patches = l.Patches(workspace + l.filter_size + thread * l.block_size());
     const Planes sums = l.Sums(patches.end());
     const Index first = block * l.block, count = std::min(l.block, l.tiles.count - first);
     for (Index i = 0; i < count; ++i) Gather<OfPatch>(l.patched, l.tiles, first + i, patches, i);
-    for (Index p = 0; p < kPlanes; ++p) {
-      Multiply({patches.plane(p), patches.columns, 1, filter.plane(p), sums.plane(p), count,
-                patches.columns, sums.columns, false});
+    for (Index input = 0; input < filter.inputs; input += l.slice) {
+      const Taps slice = filter.Slice(input, l.slice);
+      const Planes right = l.is_sliced ? transform(slice, workspace, pool) : whole;
+      const Index depth = of_input ? slice.outputs : slice.inputs;
+      const Index first_term = of_input ? 0 : input, first_sum = of_input ? input : 0;
+      for (Index p = 0; p < kPlanes; ++p) {
+        Multiply({patches.plane(p) + first_term, patches.columns, 1, right.plane(p),
+                  sums.plane(p) + first_sum, sums.columns, count, depth, right.columns,
+                  first_term > 0});
+      }
     }
     for (Index i = 0; i < count; ++i) Scatter(sums, i, bias, has_relu, l.tiled, l.tiles, first + i);
   });
 }
 
-void FilterGradient(const Layout& l, const Planes sums, float* gradient, ThreadPool& pool) {
+void FilterGradient(const Layout& l, const Taps gradient, float* workspace, ThreadPool& pool) {
+  const Planes sums(workspace, l.slice, gradient.outputs);
   const Planes patches = l.Patches(sums.end()), tiles = l.Sums(patches.end());
-  const Index inputs = patches.columns, outputs = tiles.columns;
   for (Index first = 0; first < l.tiles.count; first += l.block) {
     const Index count = std::min(l.block, l.tiles.count - first);
     ForEach(pool, count, [&](int, Index i) {
       Gather<OfPatch>(l.patched, l.tiles, first + i, patches, i);
       Gather<OfTile>(l.tiled, l.tiles, first + i, tiles, i);
     });
-    ForEach(pool, kPlanes, [&](int, Index p) {
-      Multiply({patches.plane(p), 1, inputs, tiles.plane(p), sums.plane(p), inputs, count, outputs,
-                first > 0});
-    });
-  }
-  ForEach(pool, inputs, [=](int, Index input) {
-    for (Index output = 0; output < outputs; output += kLanes) {
-      float* taps = gradient + input * outputs + output;
-      Transform<ToFilter>(sums.Reader(input, output), [&](int y, int x, Vector value) {
-        Store(taps + (3 * y + x) * inputs * outputs, value);
+    for (Index input = 0; input < gradient.inputs; input += l.slice) {
+      const Taps slice = gradient.Slice(input, l.slice);
+      ForEach(pool, kPlanes, [&](int, Index p) {
+        Multiply({patches.plane(p) + input, 1, patches.columns, tiles.plane(p), sums.plane(p),
+                  sums.columns, slice.inputs, count, slice.outputs, first > 0});
       });
+      if (first + count == l.tiles.count) TransformToFilter(sums, slice, pool);
     }
-  });
+  }
 }
 
-void RunOnWholeLanes(const ConvolutionKind& kind, const Geometry& geometry,
+void RunOnWholeLanes(const ConvolutionKind& kind, const Geometry& g,
                      const ConvolutionTensors& tensors, float* workspace, ThreadPool& pool) {
-  const Layout layout(kind.unknown, geometry, tensors, pool.get_num_threads());
-  const Planes filter = layout.Filter(workspace);
-  if (kind.unknown == Unknown::kFilter) return FilterGradient(layout, filter, tensors.filter, pool);
-  const auto transform = kind.unknown == Unknown::kInput ? TransformTurnedFilter : TransformFilter;
-  transform(tensors.filter, layout.patched.channels, filter, pool);
-  Convolve(layout, filter, tensors.bias, kind.activation == Activation::kRelu, pool);
+  const Layout layout(kind.unknown, g, tensors, pool.get_num_threads());
+  const Taps filter{tensors.filter, g.input_channels, g.output_channels,
+                    g.input_channels * g.output_channels};
+  if (kind.unknown == Unknown::kFilter) return FilterGradient(layout, filter, workspace, pool);
+  Convolve(layout, kind, filter, tensors.bias, workspace, pool);
 }
 
 // Output channels of zeros fill the last vector, in copies of the filter, the output and the bias.
@@ -426,7 +466,7 @@ void CopyRows(const float* from, Index from_width, float* to, Index to_width, In
 size_t WorkspaceBytes(Unknown unknown, const Geometry& geometry, int threads) {
   const Padding padding(geometry);
   const Layout layout(unknown, padding.padded, {}, threads);
-  const Index floats = layout.Filter(nullptr).size() + layout.copies * layout.block_size();
+  const Index floats = layout.filter_size + layout.copies * layout.block_size();
   return static_cast<size_t>(padding.size + floats) * sizeof(float);
 }
 

@@ -115,6 +115,8 @@ def last_axis():
     fetches += tf.gradients(joined, other, joined)
     fetches += [-each for each in tf.split(one, [shape[0] // 2, -1])] + [one + 1]
     fetches.append(tf.slice(joined, tf.concat([0 * shape[:-1], widths[1:]], 0), shape))
+    ids = tf.range(shape[0]) % 4 - 1
+    fetches += [tf.unsorted_segment_sum(one, each, 5) for each in (ids, tf.to_int64(ids))]
     fetches.append(tf.tile(sums, tf.concat([tf.ones_like(shape[:-1]), widths[1:]], 0)))
 
     def feed(random):
@@ -166,6 +168,8 @@ def products():
 
     def feed(random):
         (rows, depth, columns), count = (width(random) for _ in range(3)), random.randint(4)
+        if random.rand() < 0.1:  # A small batch and large weights.
+            depth, columns, count = *random.randint(512, 600, 2), 1
         values = {left: awkward(random, [rows, depth]), right: whole(random, [depth, columns])}
         values.update({turned: whole(random, [columns, depth]), bias: whole(random, columns)})
         values[stack] = whole(random, [count, rows, depth])

@@ -258,6 +258,25 @@ def test_an_update_gives_the_stock_bits_and_spares_an_earlier_reading(rule, is_r
     assert updates and all(node.attr["_kernel"].s == b"gradwire" for node in updates)
 
 
+def test_an_embedding_s_update_gives_the_stock_bits_and_spares_what_was_read():
+    random = np.random.RandomState(8)
+    table = tf.Variable(random.randn(50, 12), dtype="float32", use_resource=True)
+    ids = tf.placeholder(tf.int64, [None])
+    rows, before = tf.gather(table, ids), table.read_value()
+    with tf.control_dependencies([before]):
+        gradient = tf.unsorted_segment_sum(rows, ids, 50)
+        step = tf.train.AdamOptimizer(0.1).apply_gradients([(gradient, table)])
+    feeds, found = [{ids: random.randint(50, size=200)} for _ in range(4)], []
+    for kernels in ("stock", "onednn"):
+        use_kernels(kernels)
+        with tf.Session() as session:
+            session.run(tf.global_variables_initializer())
+            found.append([session.run([rows, before, step], feed) for feed in feeds])
+            with pytest.raises(tf.errors.InvalidArgumentError, match="50 is out of range"):
+                session.run(gradient, {rows: np.ones([2, 12]), ids: [0, 50]})
+    np.testing.assert_equal(*found)
+
+
 def test_centred_rmsprop_loses_no_update_to_other_threads():
     weights, *slots = (tf.Variable(tf.zeros([20000]), use_resource=True) for _ in range(4))
     # With this decay and epsilon, a step adds the gradient's negative exactly.
@@ -288,19 +307,26 @@ random = np.random.RandomState(0)
 images, kernel, weights = inputs = [tf.placeholder(tf.float32, [None] * 4) for _ in range(3)]
 output = tf.nn.conv2d(images, kernel, 1, "VALID")
 fetches = [output, *tf.gradients(output, [images, kernel], weights)]
-with tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=3)) as session:
-    for batch, side, channels, taps in (5, 66, 16, 3), (1, 14, 72, 3), (4, 30, 20, 5), (3, 9, 1, 1):
-        shapes = [batch, side, side, channels], [taps, taps, channels, 24]
-        values = [random.randn(*each) for each in (*shapes, [batch, *[side + 1 - taps] * 2, 24])]
+layers = [(5, 66, 16, 3, 24), (1, 14, 72, 3, 24), (4, 30, 20, 5, 24), (3, 9, 1, 1, 24)]
+# Large filters on few pixels are transformed in slices, or their products are transposed.
+layers += [(2, 10, 112, 3, 128), (2, 10, 56, 3, 264), (2, 6, 136, 3, 250), (3, 4, 520, 1, 513)]
+with tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=int(sys.argv[1]))) as session:
+    for batch, side, channels, taps, outputs in layers:
+        shapes = [batch, side, side, channels], [taps, taps, channels, outputs]
+        shapes += ([batch, *[side + 1 - taps] * 2, outputs],)
+        values = [random.randn(*each) for each in shapes]
         first, *others = (session.run(fetches, dict(zip(inputs, values))) for _ in range(5))
         assert_close(first, oracle(*values))
         np.testing.assert_equal(others, [first] * 4)
 """
 
 
-def test_three_threads_are_right_and_repeat_exactly():
+@pytest.mark.parametrize("threads", "13")
+def test_any_number_of_threads_is_right_and_repeats_exactly(threads):
     # The first session of a process fixes the number of threads.
-    subprocess.run([sys.executable, "-c", ON_THREADS], cwd=CHECKOUT, check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, "-c", ON_THREADS, threads], cwd=CHECKOUT, check=True, timeout=120
+    )
 
 
 def test_a_graph_that_has_run_holds_no_label():
