@@ -1,8 +1,9 @@
 """What models of images share in taking them in: as features, and as files to predict for."""
 
 from pathlib import Path
-from typing import Any, Callable, Mapping, Optional, Sequence, Tuple
+from typing import Any, Callable, List, Mapping, Optional, Sequence, Tuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError, UsageError
@@ -67,7 +68,9 @@ def predict_files(
     path: Optional[Path],
     out: Path,
     columns: Sequence[str],
-    predict: Callable[[StoredExample], prediction_table.Row],
+    pixels_of: Callable[[StoredExample], np.ndarray],
+    predict: Callable[[np.ndarray], Sequence[prediction_table.Row]],
+    batch_size: int,
 ) -> int:
     """Writes predictions.csv, with a row for each image file: its name, and then `columns`."""
     prediction_table.require_replaceable(out, ["file", *columns])
@@ -78,14 +81,18 @@ def predict_files(
         raise DataError(f"{path}: {'has no image files' if path.is_dir() else 'is not an image'}.")
     root = path if path.is_dir() else path.parent
 
-    def row(file: Path) -> prediction_table.Row:
+    def load(file: Path) -> Tuple[str, np.ndarray]:
         with reading(file):
             stored = StoredExample(file.read_bytes(), 0, str(file))
         with quiet_decoders():
             record = stretched(stored, Conventions.of(model.params))
-            return [file.relative_to(root).as_posix(), *predict(record)]
+            return file.relative_to(root).as_posix(), pixels_of(record)
 
-    rows = model.map(row, files)
+    def rows_of(images: List[Tuple[str, np.ndarray]]) -> List[prediction_table.Row]:
+        names, pixels = zip(*images)
+        return [[name, *cells] for name, cells in zip(names, predict(np.stack(pixels)))]
+
+    rows = model.map_batches(load, rows_of, files, batch_size)
     if model.is_first and rows:
         prediction_table.write(out, ["file", *columns], rows)
     return len(rows)

@@ -24,6 +24,10 @@ def preprocessing_for(params: Mapping[str, Any], training: bool) -> Preprocessin
     )
 
 
+def chunk_size_for(params: Mapping[str, Any]) -> int:
+    return int(min(_LARGEST_CHUNK, _PIXELS_PER_CHUNK // params["image_size"] ** 2 or 1))
+
+
 def model_input(record: StoredExample, params: Mapping[str, Any]) -> np.ndarray:
     """The pixels that the trained model takes for one record."""
     pixels = preprocessing_for(params, training=False).apply(record, 0)
@@ -60,8 +64,7 @@ class HeldOutImages:
             classes = outputs["classes"].tolist()
             return list(map(_score, places, labels, classes, outputs["probabilities"]))
 
-        together = min(_LARGEST_CHUNK, _PIXELS_PER_CHUNK // self._params["image_size"] ** 2 or 1)
-        places = range(len(self._held_out))
+        places, together = range(len(self._held_out)), chunk_size_for(self._params)
         scores = model.map_batches(lambda at: (at, *self._load(at)), score, places, together)
         return Evaluation(self._metrics(scores), self._pictures(scores) if model.is_first else [])
 

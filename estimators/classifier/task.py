@@ -1,13 +1,19 @@
 """`--model allcnn`, `mnist` and tf-slim's networks: a task class of each name."""
 
+import functools
 from pathlib import Path
-from typing import Any, Dict, Optional, Sequence, Tuple, Type
+from typing import Any, Dict, List, Optional, Sequence, Tuple, Type
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from gradwire.errors import DataError
-from gradwire.estimators.classifier.evaluation import HeldOutImages, model_input, preprocessing_for
+from gradwire.estimators.classifier.evaluation import (
+    HeldOutImages,
+    chunk_size_for,
+    model_input,
+    preprocessing_for,
+)
 from gradwire.estimators.classifier.model_fn import classifier_model_fn, rate_factor
 from gradwire.estimators.classifier.params import declared_for
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
@@ -15,7 +21,6 @@ from gradwire.gathering.members import most_frequent
 from gradwire.models.classifiers import CLASSIFIERS
 from gradwire.pipelines.classification.formats import open_images
 from gradwire.pipelines.classification.generated import generated_digits, generated_shapes
-from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.classification.preprocessing import ImageSource
 from gradwire.training import prediction_table
 from gradwire.training.params import Params
@@ -82,13 +87,16 @@ class ClassifierTask(ImageTask):
         return held_out.evaluate(model)
 
     def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
-        def classify(record: StoredExample) -> prediction_table.Row:
-            outputs = model(model_input(record, self.params)[None])
-            label = outputs["classes"][0]
-            probability = round(float(outputs["probabilities"][0, label]), 6)
-            return self.params["class_names"][label], probability
+        def classify(images: np.ndarray) -> List[prediction_table.Row]:
+            outputs, names = model(images), self.params["class_names"]
+            return [
+                (names[label], round(float(probabilities[label]), 6))
+                for label, probabilities in zip(outputs["classes"], outputs["probabilities"])
+            ]
 
-        return predict_files(model, path, out, ["class", "probability"], classify)
+        pixels_of = functools.partial(model_input, params=self.params)
+        columns, together = ["class", "probability"], chunk_size_for(self.params)
+        return predict_files(model, path, out, columns, pixels_of, classify, together)
 
 
 def _task_for(network: str) -> Type[ClassifierTask]:

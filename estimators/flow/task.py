@@ -1,6 +1,7 @@
 """`--model flow`: a density model of images, which also generates them."""
 
 import contextlib
+import functools
 from pathlib import Path
 from typing import Any, Dict, List, Optional, Sequence, Tuple
 
@@ -12,10 +13,9 @@ from gradwire.errors import DataError
 from gradwire.estimators.flow import evaluation
 from gradwire.estimators.flow.model_fn import flow_model_fn
 from gradwire.estimators.flow.params import PARAMS, PRESETS, check_settings
-from gradwire.estimators.flow.trained import TrainedFlow
+from gradwire.estimators.flow.trained import TrainedFlow, chunk_size_for
 from gradwire.estimators.image_inputs import ImageTask, predict_files, served_as
 from gradwire.pipelines.classification.formats import open_unlabelled
-from gradwire.pipelines.classification.labelled import StoredExample
 from gradwire.pipelines.unlabelled import PixelSource, fitted, photograph_patches, shape_for
 from gradwire.training import prediction_table
 from gradwire.training.params import Params
@@ -96,11 +96,12 @@ class FlowTask(ImageTask):
         return evaluation.evaluate(model, model.open_data().held_out)
 
     def predict(self, model: TrainedModel, path: Optional[Path], out: Path) -> int:
-        def score(record: StoredExample) -> prediction_table.Row:
-            outputs = model(fitted(record, self.params["image_shape"])[None])
-            return [round(float(outputs["bits_per_dim"][0]), 6)]
+        def score(images: np.ndarray) -> List[prediction_table.Row]:
+            return [[round(bits, 6)] for bits in model(images)["bits_per_dim"].tolist()]
 
-        return predict_files(model, path, out, ["bits_per_dim"], score)
+        shape = self.params["image_shape"]
+        pixels_of, together = functools.partial(fitted, shape=shape), chunk_size_for(shape)
+        return predict_files(model, path, out, ["bits_per_dim"], pixels_of, score, together)
 
     def sample(self, model: TrainedModel, count: int, seed: int) -> np.ndarray:
         with TrainedFlow(self.params, model.restore) as flow:

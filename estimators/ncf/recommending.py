@@ -26,7 +26,11 @@ def recommend(
     if not len(unseen):
         return []
     logits = logits_of(predictor, np.full(len(unseen), user), unseen)
-    best = np.argsort(-logits, kind="stable")[:top_k]
+    # Sorting all items would take as long as scoring them. A NaN stays in, and is sorted last.
+    last = min(top_k, len(logits)) - 1
+    with np.errstate(invalid="ignore"):
+        near = np.flatnonzero(~(-logits > np.partition(-logits, last)[last]))
+    best = near[np.argsort(-logits[near], kind="stable")[:top_k]]
     return [
         (name, place, catalogue.item_ids[unseen[at]], round(float(logits[at]), 6))
         for place, at in enumerate(best, 1)

@@ -1,6 +1,7 @@
 """Images of more than 8 bits are scaled over their data set's own range."""
 
 import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -137,14 +138,15 @@ def test_predict_applies_the_saved_range_and_not_the_images_own(tmp_path):
         seen.append(inputs["images"].max())
         return {"probabilities": np.zeros(inputs["images"].shape)}
 
-    def classify(record):
-        seen.append(record_pixels(record, 1).max())
-        return []
+    def classify(images):
+        seen.append(images.max())
+        return [[]]
 
     task = task_of("unet", validation_share=0, **saved)
     task.predict(answering(network, task), tmp_path / "in", tmp_path / "masks")
     model = answering(None, task_of("mnist", **saved))
-    predict_files(model, tmp_path / "in", tmp_path / "classes", [], classify)
+    grey = functools.partial(record_pixels, channels=1)
+    predict_files(model, tmp_path / "in", tmp_path / "classes", [], grey, classify, 2)
     assert seen == [128, 128]
 
 
