@@ -85,15 +85,25 @@ def shape_of(gradient: Gradient) -> tf.TensorShape:
     return tf.TensorShape([None]).concatenate(rows)
 
 
+class _Merged(tf.IndexedSlices):
+    def __init__(self, terms: tf.IndexedSlices) -> None:
+        ids, places = tf.unique(terms.indices)
+        # Constant ids would fix the number of rows, and the result could not enter a joint.
+        count = tf.placeholder_with_default(tf.size(ids), [])
+        sums = tf.unsorted_segment_sum(terms.values, places, count)
+        super().__init__(sums, ids, terms.dense_shape)
+        self.terms = terms
+
+
 def merged(slices: tf.IndexedSlices) -> tf.IndexedSlices:
     """Each row once."""
-    ids, places = tf.unique(slices.indices)
-    sums = tf.unsorted_segment_sum(slices.values, places, tf.size(ids))
-    return tf.IndexedSlices(sums, ids, slices.dense_shape)
+    return _Merged(slices)
 
 
 def densify(gradient: Gradient, shape: Optional[tf.TensorShape] = None) -> tf.Tensor:
     """The whole table, with repeated rows added up."""
+    if isinstance(gradient, _Merged):
+        gradient = gradient.terms  # The same sums, so a step need not run the merging.
     if is_sparse(gradient):
         slices = checked(gradient, shape)
         dense = tf.unsorted_segment_sum(slices.values, slices.indices, slices.dense_shape[0])

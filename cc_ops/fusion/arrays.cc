@@ -110,7 +110,7 @@ Value Arrays::Elementwise(Routine* routine, std::initializer_list<Value> operand
 
 Array Arrays::Apply(const std::string& op, const Array& x) {
   // Only an input can change under its readers.
-  if (op == "Snapshot" && program_.IsComputed(x.value)) return x;
+  if (op == "Snapshot" && (x.repeat > 1 || program_.IsComputed(x.value))) return x;
   return {x.dims, Elementwise(Unary(op), {Dense(x)})};
 }
 
@@ -136,6 +136,9 @@ Array Arrays::Apply(const std::string& op, const Array& x, const Array& y) {
 Array Arrays::Select(const Array& condition, const Array& x, const Array& y) {
   const Dims dims = Covering(condition.dims, Covering(x.dims, y.dims));
   const auto dense = [&](const Array& each) { return Dense(Broadcast(each, dims)); };
+  if (program_.SizeOf(condition.value) == 1 && Product(dims) > 0) {
+    return {dims, Elementwise(SelectAll, {condition.value, dense(x), dense(y)})};
+  }
   return {dims, Elementwise(fusion::Select, {dense(condition), dense(x), dense(y)})};
 }
 
@@ -168,8 +171,9 @@ Array Arrays::Cut(const Array& x, size_t axis, Index start, Index length) {
   Dims dims = x.dims;
   dims[axis] = length;
   const Index inner = Product(dims, axis + 1), rows = Product(dims, 0, axis);
-  // The stock kernels demand that a tensor begin on a cache line.
-  if (rows == 1 && x.repeat == 1 && !program_.IsComputed(x.value) && start * inner % 16 == 0) {
+  // Only where the stock kernels share the memory too, which needs whole cache lines.
+  const bool is_aligned = (dims.size() == 1 ? start | length : inner) % 16 == 0;
+  if (axis == 0 && is_aligned && x.repeat == 1 && !program_.IsComputed(x.value)) {
     return {dims, program_.Part(x.value, start * inner, length * inner)};
   }
   const Sides sides{x.dims[axis] * inner, start * inner, length * inner};
@@ -182,8 +186,8 @@ Array Arrays::Join(const Array& x, const Array& y, size_t axis) {
   Dims dims = x.dims;
   dims[axis] = y.dims[axis];
   Expect(dims == y.dims);
-  if (x.dims[axis] == 0) return y;
-  if (y.dims[axis] == 0) return x;
+  if (x.dims[axis] == 0) return Apply("Snapshot", y);
+  if (y.dims[axis] == 0) return Apply("Snapshot", x);
   dims[axis] += x.dims[axis];
   return {dims, Append({fusion::Join,
                         Kind::kOther,
@@ -198,10 +202,11 @@ Array Arrays::Swap(const Array& x, size_t begin, size_t middle, size_t end) {
   std::rotate(dims.data() + begin, dims.data() + middle, dims.data() + end);
   const Index a = Product(x.dims, begin, middle), b = Product(x.dims, middle, end);
   if (a == 1 || b == 1) return Reshape(x, dims);
-  const Index rows = Product(dims, 0, begin) * b;
   const Sides sides{a, b, Product(dims, end)};
-  return {dims,
-          Append({fusion::Swap, Kind::kOther, {{Dense(x), true}}, Product(dims), rows, sides})};
+  const bool is_narrow = sides[2] == 1 && b % kSwappedColumns == 0;
+  const Index rows = Product(dims, 0, begin) * b / (is_narrow ? kSwappedColumns : 1);
+  Routine* routine = is_narrow ? SwapColumns : fusion::Swap;
+  return {dims, Append({routine, Kind::kOther, {{Dense(x), true}}, Product(dims), rows, sides})};
 }
 
 Value Arrays::FromBool(Value bytes) {

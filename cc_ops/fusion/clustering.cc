@@ -60,6 +60,32 @@ bool CalculatesIndices(const tf::Node& node) {
          (IsIndex(node.output_type(0)) || node.output_type(0) == tf::DT_FLOAT);
 }
 
+bool IsAssigned(const tf::Node& node) {
+  const auto users = node.out_nodes();
+  return std::any_of(users.begin(), users.end(), [](const tf::Node* user) {
+    return absl::StartsWith(user->type_string(), "Assign");
+  });
+}
+
+// An op holds all of its results at once, so it works out the new values of only a few variables.
+// Each node goes to the first piece that needs it.
+std::map<int, Nodes> Pieces(const Nodes& cluster) {
+  constexpr int kMostVariables = 8;
+  std::map<const tf::Node*, int> places;
+  int variables = 0;
+  for (auto node = cluster.rbegin(); node != cluster.rend(); ++node) {
+    int place = 1;
+    for (const tf::Node* user : (*node)->out_nodes()) {
+      if (places.count(user)) place = std::min(place, places[user]);
+    }
+    if (place == 1) place = IsAssigned(**node) ? -(variables++ / kMostVariables) : 0;
+    places[*node] = place;
+  }
+  std::map<int, Nodes> pieces;
+  for (tf::Node* node : cluster) pieces[places[node]].push_back(node);
+  return pieces;
+}
+
 class Clustering {
  public:
   Clustering(const tf::Graph& graph, const Nodes& order)
@@ -82,8 +108,13 @@ class Clustering {
                                        return HasRule(*node) && !IsView(node->type_string());
                                      });
     };
-    clusters.erase(std::remove_if(clusters.begin(), clusters.end(), is_idle), clusters.end());
-    return clusters;
+    std::vector<Nodes> pieces;
+    for (const Nodes& cluster : clusters) {
+      for (auto& piece : Pieces(cluster)) {
+        if (!is_idle(piece.second)) pieces.push_back(std::move(piece.second));
+      }
+    }
+    return pieces;
   }
 
  private:
@@ -110,11 +141,19 @@ class Clustering {
            });
   }
 
+  // A slice at a place such as a loop's counter would need a new program each time.
+  bool Wanders(const tf::Node& node) {
+    const tf::Node* start = nullptr;
+    return node.type_string() == "Slice" && node.input_node(1, &start).ok() &&
+           start->type_string() == "Pack" && !At(*start).follows_shapes;
+  }
+
   // To the lowest level that its inputs allow.
   void Raise(const tf::Node& node) {
     Facts& own = At(node);
     own.follows_shapes = FollowsShapes(node);
-    const bool is_known = own.follows_shapes || node.type_string() == "NoOp" || HasRule(node);
+    const bool is_known =
+        own.follows_shapes || node.type_string() == "NoOp" || (HasRule(node) && !Wanders(node));
     own.is_fusable = is_known && node.IsOp() && IsOnCpu(node) && !IsFreeConstant(node) &&
                      node.attrs().Find("_kernel") == nullptr;
     own.device = node.assigned_device_name_index(), own.gates = gates_.Of(node);

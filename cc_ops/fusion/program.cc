@@ -312,6 +312,7 @@ void Program::Run(tf::OpKernelContext* context) const {
         held[result.slot] = std::move(*spare);
       } else {
         Require(context->allocate_temp(result.type, shape, &held[result.slot]));
+        PreferHugePages(held[result.slot]);
       }
       bind(result.slot, held[result.slot]);
     }

@@ -71,11 +71,13 @@ float Reciprocal(float x) { return 1 / x; }
 float Floor(float x) { return std::floor(x); }
 float Sign(float x) { return (x > 0 ? 1.0f : 0.0f) - (x < 0 ? 1.0f : 0.0f); }
 float Erf(float x) { return std::erf(x); }
-float Relu(float x) { return std::max(x, 0.0f); }
-float Relu6(float x) { return std::min(Relu(x), 6.0f); }
 float Not(float x) { return 1 - x; }
 float IsFinite(float x) { return x - x == 0 ? 1 : 0; }
 float IsNan(float x) { return x != x ? 1 : 0; }
+
+// These instructions make 0 of a denormal, as in the stock kernels.
+Vector Relu(Vector x) { return eigen::pmax(x, Filled(0)); }
+Vector Relu6(Vector x) { return eigen::pmin(Relu(x), Filled(6)); }
 
 Vector Elu(Vector x) { return x < 0 ? eigen::pexp(x) - 1 : x; }
 
@@ -293,8 +295,8 @@ Routine* Unary(const std::string& op) {
       {"LogicalNot", Map<Not>},
       {"Neg", MapAsEigen<eigen::scalar_opposite_op>},
       {"Reciprocal", Map<Reciprocal>},
-      {"Relu", Map<Relu>},
-      {"Relu6", Map<Relu6>},
+      {"Relu", MapVectors<Relu>},
+      {"Relu6", MapVectors<Relu6>},
       {"Rsqrt", MapAsEigen<eigen::scalar_rsqrt_op>},
       {"Sigmoid", MapAsEigen<eigen::scalar_logistic_op>},
       {"Sign", Map<Sign>},
@@ -350,6 +352,11 @@ void Select(const Tile& tile) {
     const float first = one[at], second = other[at];
     to[at] = is_first[at] != 0 ? first : second;
   }
+}
+
+void SelectAll(const Tile& tile) {
+  const float* chosen = tile.from[*tile.from[0] != 0 ? 1 : 2];
+  if (chosen != tile.to) std::memcpy(tile.to, chosen, Bytes(tile.count));
 }
 
 void FromBool(const Tile& tile) {
@@ -421,6 +428,19 @@ void Swap(const Tile& tile) {
     const Index row = tile.first + done;
     const float* from = tile.from[0] + (row / b * a * b + row % b) * inner;
     CopyRows(from, b * inner, tile.to + done * a * inner, inner, a, inner);
+  }
+}
+
+void SwapColumns(const Tile& tile) {
+  const Index a = tile.sides[0], b = tile.sides[1];
+  for (Index done = 0; done < tile.count; ++done) {
+    const Index first = (tile.first + done) * kSwappedColumns;
+    const float* from = tile.from[0] + first / b * a * b + first % b;
+    float* to = tile.to + done * kSwappedColumns * a;
+    for (Index row = 0; row < a; ++row, from += b) {
+      for (Index column = 0; column < kSwappedColumns; ++column)
+        to[column * a + row] = from[column];
+    }
   }
 }
 

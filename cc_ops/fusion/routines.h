@@ -30,7 +30,8 @@ Routine* Unary(const std::string& op);
 enum class Scalar { kNeither, kLeft, kRight };
 Routine* Binary(const std::string& op, Scalar scalar = Scalar::kNeither);
 
-Routine Select;
+// The second has one condition for all elements.
+Routine Select, SelectAll;
 // These two have bytes on one side.
 Routine FromBool, ToBool;
 
@@ -51,6 +52,9 @@ Routine Join;
 // Makes [outer, b, a, inner] of the whole [outer, a, b, inner], in rows of [a, inner]. Sides: a, b,
 // inner.
 Routine Swap;
+// Likewise where inner is 1, in rows of [kSwappedColumns, a], so that it reads whole runs.
+Routine SwapColumns;
+constexpr Index kSwappedColumns = 8;
 
 }  // namespace fusion
 }  // namespace gradwire

@@ -80,7 +80,7 @@ Array Squeeze(const Use& use) {
 
 Array Fill(const Use& use) {
   Expect(use[1].dims.empty());
-  return use.arrays.Broadcast(use[1], VectorAt(use, 0));
+  return use.arrays.Apply("Snapshot", use.arrays.Broadcast(use[1], VectorAt(use, 0)));
 }
 
 template <int kValue>
@@ -88,7 +88,10 @@ Array FillLike(const Use& use) {
   return use.arrays.Broadcast(use.arrays.Constant(kValue), use[0].dims);
 }
 
-Array BroadcastTo(const Use& use) { return use.arrays.Broadcast(use[0], VectorAt(use, 1)); }
+Array BroadcastTo(const Use& use) {
+  const Array result = use.arrays.Broadcast(use[0], VectorAt(use, 1));
+  return result.dims == use[0].dims ? result : use.arrays.Apply("Snapshot", result);
+}
 
 // A broadcast along a new axis before each of the old ones.
 Array Tiled(const Use& use) {
@@ -235,7 +238,9 @@ Terms Split(const Use& use) {
   Terms results;
   Index start = 0;
   for (Index length : lengths) {
-    results.push_back(use.arrays.Cut(whole, axis, start, length));
+    const Array part = use.arrays.Cut(whole, axis, start, length);
+    const bool is_all = parts > 1 && part.dims == whole.dims;
+    results.push_back(is_all ? use.arrays.Apply("Snapshot", part) : part);
     start += length;
   }
   Expect(start == whole.dims[axis]);
@@ -310,13 +315,22 @@ Dims ConstantAt(const tf::Node& node, int input) {
   return IntegersOf(AttributeOf<tf::Tensor>(source->attrs(), "value"));
 }
 
-// The stock kernels are as fast where they move the last axis, or join many parts or whole ones.
+// The stock kernels are as fast where they move the last axis, join many parts or whole ones, or
+// tile along several axes. What is reshaped first is tiled only to broadcast it, as in a gradient.
 bool CopiesFaster(const tf::Node& node) {
   const std::string& op = node.type_string();
   const int last = node.num_inputs() - 1;
   if (op == "Transpose") {
     const Dims order = ConstantAt(node, 1), runs = SwappedRuns(order);
     return !runs.empty() && runs[2] < static_cast<Index>(order.size());
+  }
+  if (op == "Tile") {
+    const Dims multiples = ConstantAt(node, 1);
+    const auto tiled =
+        std::count_if(multiples.begin(), multiples.end(), [](Index n) { return n > 1; });
+    const tf::Node* source = nullptr;
+    return tiled < 2 ||
+           (node.input_node(0, &source).ok() && RuleOf(source->type_string()) == Reshape);
   }
   return op != "ConcatV2" || (last <= 3 && ConstantAt(node, last) != Dims{0});
 }

@@ -51,8 +51,11 @@ class ProductOp : public ShortcutOp {
   }
 
  private:
-  // The stock kernels start sooner, and are as fast on vectors.
-  static bool IsFaster(Index rows, Index depth, Index columns) {
+  // The stock kernels start sooner, and are as fast on vectors. They are faster where a few rows
+  // meet a wide factor, which oneDNN then reads in place.
+  bool IsFaster(Index rows, Index depth, Index columns) const {
+    const bool is_wide = !turns_right_ && depth >= 256 && columns >= 2048;
+    if (is_wide && rows <= (turns_left_ ? 64 : 4)) return false;
     return std::min({rows, depth, columns}) > 1 && rows * depth * columns >= 1 << 13 && HasAvx2();
   }
 

@@ -1,6 +1,8 @@
 // Connects the kernels to TensorFlow's errors, threads and per-session resources.
 #pragma once
 
+#include <sys/mman.h>
+
 #include <exception>
 #include <mutex>
 #include <new>
@@ -142,12 +144,23 @@ T* DataOf(const tf::Tensor& tensor) {
 
 inline tf::TensorShape VectorOf(size_t size) { return {static_cast<tf::int64>(size)}; }
 
+// glibc maps a thread's tensor of this size anew each time. With small pages, the faults would take
+// longer than filling it. The system is free to ignore the advice.
+inline void PreferHugePages(const tf::Tensor& tensor) {
+  constexpr size_t kLeastBytes = 64 << 20, kPageBytes = 4096;
+  const auto bytes = tensor.tensor_data();
+  if (bytes.size() < kLeastBytes) return;
+  const size_t gap = -reinterpret_cast<uintptr_t>(bytes.data()) % kPageBytes;
+  madvise(const_cast<char*>(bytes.data()) + gap, bytes.size() - gap, MADV_HUGEPAGE);
+}
+
 // Where an output goes, which may be over one of the `reusable` inputs.
 template <typename T = float>
 T* Output(tf::OpKernelContext* context, int index, const tf::TensorShape& shape,
           std::initializer_list<int> reusable = {}) {
   tf::Tensor* result = nullptr;
   Require(context->forward_input_or_allocate_output(reusable, index, shape, &result));
+  PreferHugePages(*result);
   return DataOf<T>(*result);
 }
 

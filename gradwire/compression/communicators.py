@@ -156,7 +156,7 @@ class Communicator:
         return Fused(feedback, codec, self.fused_transport)
 
     def changes_nothing(self, group: Group) -> bool:
-        """Whether an exchange would return each tensor as it is."""
+        """Whether an exchange would do no more than add up a table's repeated rows."""
         self._check_use(group)
         is_exact = (type(self.compressor), type(self.memory)) == (NoneCompressor, NoneMemory)
         is_plain = type(self) in (Allreduce, Allgather) and self.fused_plan() is not None

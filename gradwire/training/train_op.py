@@ -14,7 +14,7 @@ from gradwire.optimizers.bypass import is_exchange
 from gradwire.optimizers.loss_scale import LossScaleOptimizer
 from gradwire.optimizers.rules.wrappers import slots_of, with_gradients
 from gradwire.optimizers.wrapper import OptimizerWrapper
-from gradwire.sparse import is_sparse, merged, times
+from gradwire.sparse import times
 from gradwire.training import global_step
 from gradwire.training.accumulation import Accumulation
 from gradwire.training.minimization import (
@@ -100,8 +100,7 @@ def train_step(
     def apply(pairs: GradsAndVars, finite: tf.Tensor) -> tf.Operation:
         pairs = _times(pairs, 1 / gradient_scale)
         if max_norm is not None:
-            summed = [merged(each) if is_sparse(each) else each for each, _ in pairs]
-            norms.append(tf.global_norm(summed))
+            norms.append(tf.global_norm([gradient for gradient, _ in pairs]))
         if max_norm is not None and max_norm < math.inf:
             pairs = _clipped(pairs, norms[-1], max_norm)
         updates = []

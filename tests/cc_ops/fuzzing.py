@@ -200,8 +200,8 @@ def results(family, kernels, cases, is_built_in=False):
 
 
 def check(family, cases):
-    # Batch normalisation divides and takes roots, which round.
-    within = 2e-3 if family is normalisation else 0
+    # Batch normalisation divides and takes roots. Stock Adam's roots vary with its threads' shares.
+    within = {normalisation: 2e-3, updates: 1e-6}.get(family, 0)
     pairs = zip(results(family, "onednn", cases), results(family, "stock", cases))
     for seed, (found, expected) in enumerate(pairs):
         for number, (one, other) in enumerate(zip(found, expected)):

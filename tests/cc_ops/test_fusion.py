@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(build.onednn_library() is None, reason="this sta
 FUSED = "_GradwireFused"
 SPECIAL = [0.0, -0.0, 1, -1, 2, 3, 6, 0.5, 1e-30, -1e-30, 3e38, -3e38, 88, -88, 89, -104]
 SPECIAL += [np.inf, -np.inf, np.nan]
+DENORMAL = [1e-40, -1e-40]
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +59,7 @@ def test_functions_of_one_tensor_give_the_stock_bits():
     names = "Abs Erf Exp Floor IsFinite IsNan LeakyRelu Log Log1p Neg Reciprocal Relu Relu6 Rsqrt "
     names += "Sigmoid Sign Sqrt Square Tanh"
     x = tf.placeholder(tf.float32)
-    feeds = [{x: each} for each in (SPECIAL * 8, all_over_float32(100_003), *SPECIAL)]
+    feeds = [{x: each} for each in (SPECIAL * 8, DENORMAL * 8, all_over_float32(100_003), *SPECIAL)]
     found, expected, types = both({name: raw(name, x) for name in names.split()}, feeds)
     assert set(types) == {"_Arg", "_Retval", FUSED}
     for ours, stock in zip(found, expected):
@@ -184,6 +185,41 @@ def test_no_variable_feed_or_constant_is_written_over(is_resource):
     feed = {x: values.copy()}
     found, expected, _ = both(results, [feed] * 3)
     np.testing.assert_equal([found, feed[x]], [expected, values])
+
+
+def test_a_copy_of_a_reference_variable_does_not_show_a_later_assignment():
+    row, rows, one = (tf.Variable(tf.ones(shape)) for shape in ([1, 64], [2, 3], []))
+    nothing = tf.placeholder(tf.float32)
+    copies = [tf.slice(row, [0, 0], [1, 32]), tf.slice(rows, [0, 0], [1, 3]), tf.fill([1], one)]
+    copies += [*tf.split(row, 2, 1), tf.split(row, [64, 0], 1)[0], tf.concat([row, nothing], 1)]
+    copies.append(tf.broadcast_to(row, [1, 1, 64]))
+    with tf.control_dependencies(copies):
+        changes = [each.assign_add(tf.ones_like(each)) for each in (row, rows, one)]
+    found, expected, types = both([copies, changes], [{nothing: np.zeros([1, 0])}])
+    assert FUSED in types and all((copy == 1).all() for copy in found[0][0])
+    np.testing.assert_equal(found, expected)
+
+
+def test_a_hand_written_optimizer_is_cut_into_ops_of_a_few_variables():
+    rate, weights = tf.placeholder(tf.float32), [tf.Variable([n, 1.0]) for n in range(20)]
+    shared = tf.sqrt(rate)
+    steps = [each.assign(each - shared * tf.square(each)) for each in weights]
+    found, expected, types = both(steps, [{rate: 0.25}] * 2)
+    np.testing.assert_equal(found, expected)
+    assert types.count(FUSED) == 3
+
+
+def test_a_narrow_transpose_and_one_condition_for_all_give_the_stock_values():
+    x, condition = tf.placeholder(tf.float32), tf.placeholder(tf.bool)
+    turned = tf.transpose(x, [0, 2, 1, 3])
+    feeds = [
+        {x: all_over_float32(np.prod(shape)).reshape(shape), condition: is_first}
+        for shape in ([3, 5, 16, 1], [1, 700, 24, 1], [2, 8, 7, 1], [2, 0, 8, 1])
+        for is_first in (False, True)
+    ]
+    found, expected, types = both([turned, tf.where(condition, turned, -turned)], feeds)
+    assert FUSED in types
+    np.testing.assert_equal(found, expected)
 
 
 def test_a_control_dependency_still_orders_a_check_and_an_update():

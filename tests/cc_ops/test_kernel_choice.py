@@ -235,7 +235,8 @@ def test_reductions_match_at_every_width_and_around_a_nan():
 @pytest.mark.parametrize("rule", ["Adam", "RMSProp"])
 def test_an_update_gives_the_stock_bits_and_spares_an_earlier_reading(rule, is_resource, is_read):
     random = np.random.RandomState(7)
-    shapes = [(), (0,), (7,), (8,), (3, 3, 5, 11), (300, 301)]
+    # On several threads, stock Adam rounds a large tensor by its shares, unless 8 divides its size.
+    shapes = [(), (0,), (7,), (8,), (3, 7), (3, 3, 5, 8), (300, 304)]
     weights = [
         tf.Variable(random.randn(*one), dtype="float32", use_resource=is_resource) for one in shapes
     ]

@@ -211,6 +211,19 @@ def test_noise_on_the_gradient_is_the_same_on_all_ranks():
     assert_same(*from_all_ranks(trained(with_train_op(train))[0]))
 
 
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("is_resource", [False, True])
+def test_a_lone_rank_adds_up_a_row_that_is_looked_up_four_times(is_resource):
+    def build(model):
+        table = tf.get_variable("table", initializer=tf.zeros([3, 1]), use_resource=is_resource)
+        loss = tf.reduce_sum(tf.gather(table, [0] * 4))
+        clipped, _ = tf.clip_by_global_norm(tf.gradients(loss, [table]), 1.0)
+        op = tf.train.GradientDescentOptimizer(1.0).apply_gradients(zip(clipped, [table]))
+        return tf.estimator.EstimatorSpec("train", loss=loss, train_op=op)
+
+    np.testing.assert_allclose(trained(build, stock=True)[0]["table"], [[-STEPS], [0], [0]])
+
+
 @pytest.mark.ranks(2)
 def test_the_update_gets_the_mean_of_a_ranks_own_numbers():
     def train(model):

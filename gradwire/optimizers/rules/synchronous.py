@@ -17,7 +17,7 @@ from gradwire.optimizers.rules.overflow import nan_unless
 from gradwire.optimizers.rules.rule import Counter, Rule, Step, Update
 from gradwire.optimizers.rules.starting import copy_from
 from gradwire.rank_state import rank_state
-from gradwire.sparse import Gradient, all_finite, values_of
+from gradwire.sparse import Gradient, all_finite, is_sparse, merged, values_of
 
 
 class SynchronousSGD(Rule):
@@ -32,8 +32,11 @@ class SynchronousSGD(Rule):
         is_a_copy = self._grace is not None and self._grace.changes_nothing(Group())
         # A gradient may share its memory with a reference variable, and then needs that copy.
         if is_a_copy and not rule.has_reference_variables(update):
-            means, size = rule.gradients_of(update), traffic.bytes_of(*update.gradients)
-            finite = all_finite(map(values_of, means))
+            given, size = rule.gradients_of(update), traffic.bytes_of(*update.gradients)
+            means = [merged(each) if is_sparse(each) else each for each in given]
+            # Sums of finite rows overflow only in 16 bits, and a step may not need the others.
+            vetted = [one if one.dtype.size >= 4 else sums for one, sums in zip(given, means)]
+            finite = all_finite(map(values_of, vetted))
             counted = traffic.no_traffic()._replace(sent=size, dense=size)
         else:
             means, finite, counted = rule.mean_over_ranks(update, update.gradients, "", self._grace)
