@@ -126,9 +126,8 @@ bool SuitsPrimitive(const ConvolutionKind& kind, const Geometry& g) {
   const bool is_small = pixels * taps * inputs * outputs < fewest_products || g.columns.output < 4;
   if (is_small || stride > 2) return false;
 
-  const bool has_avx512 = Has(dnnl_cpu_isa_avx512_core);
   if (kind.unknown == Unknown::kOutput) {
-    const bool has_few = has_avx512 ? outputs <= 64 : outputs <= 32 && outputs % 8 == 0;
+    const bool has_few = HasAvx512() ? outputs <= 64 : outputs <= 32 && outputs % 8 == 0;
     const bool suits_rows = g.columns.output >= 16 && g.columns.filter <= 32;
     return has_few && suits_rows && pixels >= 32 * outputs;
   }
@@ -136,22 +135,24 @@ bool SuitsPrimitive(const ConvolutionKind& kind, const Geometry& g) {
     // It walks an image once for each block of channels, and reorders what a stride skips too.
     const int64_t row = g.columns.input * inputs;
     const bool is_cached = row <= 1 << 15 && g.rows.input * row <= 1 << 19;
-    return outputs <= (has_avx512 ? 128 : 32) && pixels >= 2 * outputs && is_cached &&
+    return outputs <= (HasAvx512() ? 128 : 32) && pixels >= 2 * outputs && is_cached &&
            taps >= stride * stride;
   }
   // The input's channels fill the lanes, and each of its pixels costs a whole filter.
   const bool is_dense = stride == 1 && 2 * g.batch * g.rows.input * g.columns.input <= 3 * pixels;
   if (!is_dense || inputs < 16 || TransposesProduct(pixels, outputs, taps * inputs)) return false;
-  if (has_avx512) return outputs <= 4 * inputs;
+  if (HasAvx512()) return outputs <= 4 * inputs;
   return outputs <= 2 * inputs && g.columns.filter <= 5 && (outputs <= 64 || pixels <= 256);
 }
 
 const winograd::Kernel& WinogradFor(const Geometry& g) {
   const bool fills_lanes = g.input_channels % 16 == 0 && g.output_channels >= 16;
-  return fills_lanes && Has(dnnl_cpu_isa_avx512_core) ? winograd::kAvx512 : winograd::kAvx2;
+  return fills_lanes && HasAvx512() ? winograd::kAvx512 : winograd::kAvx2;
 }
 
 }  // namespace
+
+bool HasAvx512() { return Has(dnnl_cpu_isa_avx512_core); }
 
 struct Convolution::Plan {
   // One of the three tensors, and how it gets to or from the layout that the primitive wants.
@@ -286,10 +287,11 @@ extern "C" __attribute__((visibility("default"))) bool gradwire_has_bfloat16() {
 
 extern "C" __attribute__((visibility("default"))) const char* gradwire_onednn_description() {
   using gradwire::Has;
+  using gradwire::HasAvx512;
   static const std::string text = "oneDNN " + std::to_string(dnnl_version()->major) + "." +
                                   std::to_string(dnnl_version()->minor) + " with " +
-                                  (Has(dnnl_cpu_isa_avx512_core) ? "AVX-512"
-                                   : Has(dnnl_cpu_isa_avx2)      ? "AVX2"
-                                                                 : "SSE or AVX");
+                                  (HasAvx512()              ? "AVX-512"
+                                   : Has(dnnl_cpu_isa_avx2) ? "AVX2"
+                                                            : "SSE or AVX");
   return text.c_str();
 }

@@ -12,6 +12,9 @@ namespace gradwire {
 
 using ThreadPool = dnnl::threadpool_interop::threadpool_iface;
 
+// Whether oneDNN may use it.
+bool HasAvx512();
+
 // Which of the three tensors is computed from the other two.
 enum class Unknown { kOutput, kInput, kFilter };
 

@@ -1,5 +1,6 @@
 #include "onednn/products.h"
 
+#include <memory>
 #include <stdexcept>
 #include <vector>
 
@@ -14,6 +15,79 @@ void Transpose(const float* from, int64_t rows, int64_t columns, float* to) {
     for (int64_t column = 0; column < columns; ++column) {
       for (int64_t row = first; row < end; ++row)
         to[column * rows + row] = from[row * columns + column];
+    }
+  }
+}
+
+// A factor that may be a part of a wider one.
+struct Block {
+  const float* data;
+  bool is_transposed;
+  int64_t stride;
+
+  Block From(int64_t row, int64_t column) const {
+    const int64_t start = is_transposed ? column * stride + row : row * stride + column;
+    return {data + start, is_transposed, stride};
+  }
+};
+
+void Gemm(Block left, Block right, float* result, int64_t stride, int64_t rows, int64_t depth,
+          int64_t columns, ThreadPool* pool, bool adds) {
+  const dnnl_status_t status = dnnl_threadpool_interop_sgemm(
+      left.is_transposed ? 'T' : 'N', right.is_transposed ? 'T' : 'N', rows, columns, depth, 1,
+      left.data, left.stride, right.data, right.stride, adds ? 1 : 0, result, stride, pool);
+  if (status == dnnl_out_of_memory) throw std::bad_alloc();
+  if (status != dnnl_success) throw std::runtime_error("oneDNN has refused a product");
+}
+
+// With AVX2, oneDNN reads most factors in place. Lines that lie a multiple of 1 KiB apart then
+// evict each other from the cache, which halves its speed. So it gets padded copies of such blocks.
+constexpr int64_t kBlockRows = 1024, kBlockDepth = 256, kBlockColumns = 128, kPadding = 16;
+
+bool IsCrowded(Block factor) { return factor.stride % 256 == 0; }
+
+class PaddedCopy {
+ public:
+  explicit PaddedCopy(int64_t length)
+      : stride_(length + kPadding), room_(new float[kBlockDepth * stride_ + kPadding]) {}
+
+  Block Of(Block from, int64_t lines, int64_t length) {
+    float* aligned = room_.get() + -reinterpret_cast<uintptr_t>(room_.get()) % 64 / sizeof(float);
+    for (int64_t line = 0; line < lines; ++line) {
+      std::copy_n(from.data + line * from.stride, length, aligned + line * stride_);
+    }
+    return {aligned, from.is_transposed, stride_};
+  }
+
+ private:
+  const int64_t stride_;
+  const std::unique_ptr<float[]> room_;
+};
+
+bool GainsFromCopies(Block left, Block right, int64_t rows, int64_t depth, int64_t columns) {
+  if (right.is_transposed || std::min(rows, depth) < 32 || HasAvx512()) return false;
+  if (!left.is_transposed) return IsCrowded(right);
+  const bool is_copied_anyway = rows * columns > 263 * (rows + columns);
+  return !is_copied_anyway && (IsCrowded(left) || IsCrowded(right));
+}
+
+// On one thread.
+void MultiplyCopies(Block left, Block right, float* result, int64_t stride, int64_t rows,
+                    int64_t depth, int64_t columns, bool adds) {
+  PaddedCopy left_copy(left.is_transposed ? std::min(rows, kBlockRows) : 0);
+  PaddedCopy right_copy(kBlockColumns);
+  for (int64_t row = 0; row < rows; row += kBlockRows) {
+    const int64_t height = std::min(rows - row, kBlockRows);
+    for (int64_t term = 0; term < depth; term += kBlockDepth) {
+      const int64_t terms = std::min(depth - term, kBlockDepth);
+      Block block = left.From(row, term);
+      if (left.is_transposed) block = left_copy.Of(block, terms, height);
+      for (int64_t column = 0; column < columns; column += kBlockColumns) {
+        const int64_t width = std::min(columns - column, kBlockColumns);
+        Gemm(block, right_copy.Of(right.From(term, column), terms, width),
+             result + row * stride + column, stride, height, terms, width, nullptr,
+             adds || term > 0);
+      }
     }
   }
 }
@@ -35,12 +109,18 @@ void Multiply(Factor left, Factor right, float* result, int64_t rows, int64_t de
     Multiply({right.data, false}, {factor, false}, product, columns, depth, rows, pool);
     return Transpose(product, columns, rows, result);
   }
-  const dnnl_status_t status = dnnl_threadpool_interop_sgemm(
-      left.is_transposed ? 'T' : 'N', right.is_transposed ? 'T' : 'N', rows, columns, depth, 1,
-      left.data, left.is_transposed ? rows : depth, right.data,
-      right.is_transposed ? depth : columns, adds ? 1 : 0, result, columns, &pool);
-  if (status == dnnl_out_of_memory) throw std::bad_alloc();
-  if (status != dnnl_success) throw std::runtime_error("oneDNN has refused a product");
+  const Block first{left.data, left.is_transposed, left.is_transposed ? rows : depth};
+  const Block second{right.data, right.is_transposed, right.is_transposed ? depth : columns};
+  const int64_t strips = pool.get_in_parallel() ? 1 : pool.get_num_threads();
+  if (columns < strips * kBlockColumns || !GainsFromCopies(first, second, rows, depth, columns)) {
+    return Gemm(first, second, result, columns, rows, depth, columns, &pool, adds);
+  }
+  const int64_t width = (columns + strips * 16 - 1) / (strips * 16) * 16;
+  ForEach(pool, (columns + width - 1) / width, [&](int, int64_t strip) {
+    const int64_t column = strip * width;
+    MultiplyCopies(first, second.From(0, column), result + column, columns, rows, depth,
+                   std::min(width, columns - column), adds);
+  });
 }
 
 // oneDNN's own ReLU makes 0 of a NaN, which would hide that a model has diverged.

@@ -170,6 +170,8 @@ def products():
         (rows, depth, columns), count = (width(random) for _ in range(3)), random.randint(4)
         if random.rand() < 0.1:  # A small batch and large weights.
             depth, columns, count = *random.randint(512, 600, 2), 1
+        elif random.rand() < 0.1:  # Factors that are copied, in one block or in several.
+            (rows, depth, columns), count = random.permutation([256, 300, 512]), 1
         values = {left: awkward(random, [rows, depth]), right: whole(random, [depth, columns])}
         values.update({turned: whole(random, [columns, depth]), bias: whole(random, columns)})
         values[stack] = whole(random, [count, rows, depth])

@@ -311,6 +311,8 @@ fetches = [output, *tf.gradients(output, [images, kernel], weights)]
 layers = [(5, 66, 16, 3, 24), (1, 14, 72, 3, 24), (4, 30, 20, 5, 24), (3, 9, 1, 1, 24)]
 # Large filters on few pixels are transformed in slices, or their products are transposed.
 layers += [(2, 10, 112, 3, 128), (2, 10, 56, 3, 264), (2, 6, 136, 3, 250), (3, 4, 520, 1, 513)]
+# With AVX2, factors of these widths are copied block by block.
+layers += [(1, 33, 300, 1, 512), (1, 17, 1280, 1, 300), (1, 6, 256, 1, 410), (4, 18, 12, 5, 256)]
 with tf.Session(config=tf.ConfigProto(intra_op_parallelism_threads=int(sys.argv[1]))) as session:
     for batch, side, channels, taps, outputs in layers:
         shapes = [batch, side, side, channels], [taps, taps, channels, outputs]
