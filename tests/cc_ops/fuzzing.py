@@ -180,6 +180,20 @@ def products():
     return fetches, feed
 
 
+def slices():
+    (whole_of,), ends = inputs(1, 4), tf.placeholder(tf.int32, [4])
+    a, b, c, d = tf.unstack(ends)
+    parts = [whole_of[:, a:b], whole_of[a:, :, b:c, :d], whole_of[..., None, a:], whole_of[-1, b:]]
+    parts += [whole_of[:, 0, None, c:], whole_of[:, :, ::2], whole_of[:, b::-1], whole_of[:, :]]
+    fetches = [tf.gradients(part, whole_of, part)[0] for part in parts]
+
+    def feed(random):
+        shape = [*random.randint(1, 6, 3), width(random)]
+        return {whole_of: awkward(random, shape), ends: random.randint(-4, 6, 4)}
+
+    return fetches, feed
+
+
 def draws():
     shape, seeds = tf.placeholder(tf.int32, [None]), tf.placeholder(tf.int64, [2])
     fetches = [tf.random.uniform(shape, seed=3), tf.nn.dropout(tf.ones(shape), rate=0.5, seed=4)]
@@ -191,7 +205,8 @@ def draws():
     return fetches, feed
 
 
-FAMILIES = [convolutions, pooling, elements, last_axis, normalisation, updates, products, draws]
+FAMILIES = [convolutions, pooling, elements, last_axis, normalisation, updates, products]
+FAMILIES += [slices, draws]
 
 
 def results(family, kernels, cases, is_built_in=False):
