@@ -39,7 +39,7 @@ def draw(jobs: Dict[str, Dict[str, float]]) -> Figure:
     for panel, (link, seconds) in zip(figure.subplots(1, len(jobs), sharey=True), jobs.items()):
         bars = panel.barh(list(seconds), [1000 * each for each in seconds.values()])
         panel.bar_label(bars, fmt="%.0f")
-        panel.set(title=f"The whole U-Net job, {link}", xlabel="ms a step")
+        panel.set(title=f"The whole U-Net job, {link}", xlabel="ms a step", xmargin=0.18)
     return figure
 
 
