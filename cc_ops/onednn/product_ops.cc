@@ -36,9 +36,10 @@ class ProductOp : public ShortcutOp {
     float* result = Output(context, 0, shape);
     IntraOpPool pool(context, shape.num_elements() * depth);
     const auto multiply = [&](int, Index at) {
-      Multiply({DataOf<float>(left) + at * rows * depth, turns_left_},
-               {DataOf<float>(right) + at * depth * columns, turns_right_},
-               result + at * rows * columns, rows, depth, columns, pool);
+      Multiply(
+          {DataOf<float>(left) + at * rows * depth, left.dim_size(axes + 1), turns_left_},
+          {DataOf<float>(right) + at * depth * columns, right.dim_size(axes + 1), turns_right_},
+          result + at * rows * columns, rows, depth, columns, pool);
     };
     if (count >= pool.get_num_threads() && count > 1) {
       ForEach(pool, count, multiply);

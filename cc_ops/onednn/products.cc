@@ -9,29 +9,17 @@
 namespace gradwire {
 namespace {
 
-void Transpose(const float* from, int64_t rows, int64_t columns, float* to) {
+void Transpose(Factor from, int64_t rows, int64_t columns, float* to) {
   for (int64_t first = 0; first < rows; first += 16) {
     const int64_t end = std::min(rows, first + 16);
     for (int64_t column = 0; column < columns; ++column) {
       for (int64_t row = first; row < end; ++row)
-        to[column * rows + row] = from[row * columns + column];
+        to[column * rows + row] = from.data[row * from.stride + column];
     }
   }
 }
 
-// A factor that may be a part of a wider one.
-struct Block {
-  const float* data;
-  bool is_transposed;
-  int64_t stride;
-
-  Block From(int64_t row, int64_t column) const {
-    const int64_t start = is_transposed ? column * stride + row : row * stride + column;
-    return {data + start, is_transposed, stride};
-  }
-};
-
-void Gemm(Block left, Block right, float* result, int64_t stride, int64_t rows, int64_t depth,
+void Gemm(Factor left, Factor right, float* result, int64_t stride, int64_t rows, int64_t depth,
           int64_t columns, ThreadPool* pool, bool adds) {
   const dnnl_status_t status = dnnl_threadpool_interop_sgemm(
       left.is_transposed ? 'T' : 'N', right.is_transposed ? 'T' : 'N', rows, columns, depth, 1,
@@ -44,43 +32,45 @@ void Gemm(Block left, Block right, float* result, int64_t stride, int64_t rows, 
 // evict each other from the cache, which halves its speed. So it gets padded copies of such blocks.
 constexpr int64_t kBlockRows = 1024, kBlockDepth = 256, kBlockColumns = 128, kPadding = 16;
 
-bool IsCrowded(Block factor) { return factor.stride % 256 == 0; }
+bool IsCrowded(Factor factor) { return factor.stride % 256 == 0; }
 
+// Takes its memory with the first block, which is the largest.
 class PaddedCopy {
  public:
-  explicit PaddedCopy(int64_t length)
-      : stride_(length + kPadding), room_(new float[kBlockDepth * stride_ + kPadding]) {}
-
-  Block Of(Block from, int64_t lines, int64_t length) {
+  Factor Of(Factor from, int64_t lines, int64_t length) {
+    if (!room_) {
+      stride_ = length + kPadding;
+      room_.reset(new float[lines * stride_ + kPadding]);
+    }
     float* aligned = room_.get() + -reinterpret_cast<uintptr_t>(room_.get()) % 64 / sizeof(float);
     for (int64_t line = 0; line < lines; ++line) {
       std::copy_n(from.data + line * from.stride, length, aligned + line * stride_);
     }
-    return {aligned, from.is_transposed, stride_};
+    return {aligned, stride_, from.is_transposed};
   }
 
  private:
-  const int64_t stride_;
-  const std::unique_ptr<float[]> room_;
+  int64_t stride_ = 0;
+  std::unique_ptr<float[]> room_;
 };
 
-bool GainsFromCopies(Block left, Block right, int64_t rows, int64_t depth, int64_t columns) {
+bool GainsFromCopies(Factor left, Factor right, int64_t rows, int64_t depth, int64_t columns) {
   if (right.is_transposed || std::min(rows, depth) < 32 || HasAvx512()) return false;
   if (!left.is_transposed) return IsCrowded(right);
+  // oneDNN makes copies itself once 1 / rows + 1 / columns is below 0.0038.
   const bool is_copied_anyway = rows * columns > 263 * (rows + columns);
   return !is_copied_anyway && (IsCrowded(left) || IsCrowded(right));
 }
 
 // On one thread.
-void MultiplyCopies(Block left, Block right, float* result, int64_t stride, int64_t rows,
+void MultiplyCopies(Factor left, Factor right, float* result, int64_t stride, int64_t rows,
                     int64_t depth, int64_t columns, bool adds) {
-  PaddedCopy left_copy(left.is_transposed ? std::min(rows, kBlockRows) : 0);
-  PaddedCopy right_copy(kBlockColumns);
+  PaddedCopy left_copy, right_copy;
   for (int64_t row = 0; row < rows; row += kBlockRows) {
     const int64_t height = std::min(rows - row, kBlockRows);
     for (int64_t term = 0; term < depth; term += kBlockDepth) {
       const int64_t terms = std::min(depth - term, kBlockDepth);
-      Block block = left.From(row, term);
+      Factor block = left.From(row, term);
       if (left.is_transposed) block = left_copy.Of(block, terms, height);
       for (int64_t column = 0; column < columns; column += kBlockColumns) {
         const int64_t width = std::min(columns - column, kBlockColumns);
@@ -105,20 +95,18 @@ void Multiply(Factor left, Factor right, float* result, int64_t rows, int64_t de
       TransposesProduct(rows, depth, columns)) {
     std::vector<float> room(static_cast<size_t>(rows * (depth + columns)));
     float *factor = room.data(), *product = factor + rows * depth;
-    Transpose(left.data, rows, depth, factor);
-    Multiply({right.data, false}, {factor, false}, product, columns, depth, rows, pool);
-    return Transpose(product, columns, rows, result);
+    Transpose(left, rows, depth, factor);
+    Multiply({right.data, right.stride}, {factor, rows}, product, columns, depth, rows, pool);
+    return Transpose({product, rows}, columns, rows, result);
   }
-  const Block first{left.data, left.is_transposed, left.is_transposed ? rows : depth};
-  const Block second{right.data, right.is_transposed, right.is_transposed ? depth : columns};
   const int64_t strips = pool.get_in_parallel() ? 1 : pool.get_num_threads();
-  if (columns < strips * kBlockColumns || !GainsFromCopies(first, second, rows, depth, columns)) {
-    return Gemm(first, second, result, columns, rows, depth, columns, &pool, adds);
+  if (columns < strips * kBlockColumns || !GainsFromCopies(left, right, rows, depth, columns)) {
+    return Gemm(left, right, result, columns, rows, depth, columns, &pool, adds);
   }
   const int64_t width = (columns + strips * 16 - 1) / (strips * 16) * 16;
   ForEach(pool, (columns + width - 1) / width, [&](int, int64_t strip) {
     const int64_t column = strip * width;
-    MultiplyCopies(first, second.From(0, column), result + column, columns, rows, depth,
+    MultiplyCopies(left, right.From(0, column), result + column, columns, rows, depth,
                    std::min(width, columns - column), adds);
   });
 }
@@ -240,14 +228,15 @@ void Run(const ConvolutionKind& kind, const Geometry& g, const ConvolutionTensor
     float* output = tensors.output + first * outputs;
     if (copies && !of_input) Gather(g, tensors.input, first, count, matrix, pool);
     if (kind.unknown == Unknown::kOutput) {
-      Multiply({matrix, false}, {tensors.filter, false}, output, count, depth, outputs, pool);
+      Multiply({matrix, depth}, {tensors.filter, outputs}, output, count, depth, outputs, pool);
       Activate(output, count, outputs, tensors.bias, kind.activation, pool);
     } else if (of_input) {
-      Multiply({output, false}, {tensors.filter, true}, matrix, count, outputs, depth, pool);
+      Multiply({output, outputs}, {tensors.filter, outputs, true}, matrix, count, outputs, depth,
+               pool);
       if (copies) Scatter(g, matrix, first, count, tensors.input, pool);
     } else {
-      Multiply({matrix, true}, {output, false}, tensors.filter, depth, count, outputs, pool,
-               first > 0);
+      Multiply({matrix, depth, true}, {output, outputs}, tensors.filter, depth, count, outputs,
+               pool, first > 0);
     }
   }
 }

@@ -7,10 +7,16 @@
 
 namespace gradwire {
 
-// Dense, and in rows.
+// A matrix, or a block of one. Its lines start `stride` apart, and are columns if it is transposed.
 struct Factor {
   const float* data;
-  bool is_transposed;
+  int64_t stride;
+  bool is_transposed = false;
+
+  Factor From(int64_t row, int64_t column) const {
+    const int64_t start = is_transposed ? column * stride + row : row * stride + column;
+    return {data + start, stride, is_transposed};
+  }
 };
 
 // Whether a small batch and its result are transposed, to spare oneDNN that of a large right
