@@ -1,6 +1,9 @@
 // The op that stands for a cluster of nodes. It makes a program for each set of shapes that it
 // meets.
-#include <list>
+#include <malloc.h>
+
+#include <atomic>
+#include <map>
 
 #include "fusion/rules.h"
 #include "tensorflow/core/framework/graph.pb.h"
@@ -21,9 +24,6 @@ REGISTER_OP("_GradwireFused")
     .SetShapeFn(tf::shape_inference::UnknownShape);
 
 using Tensors = tf::gtl::InlinedVector<tf::Tensor, 4>;
-
-constexpr size_t kMostPlans = 32;
-constexpr Index kMostIntegersKept = 1 << 14;
 
 struct Source {
   explicit Source(const std::string& name)
@@ -90,6 +90,52 @@ class Member {
   mutable std::unique_ptr<tf::OpKernel> kernel_;
 };
 
+// All that a program depends on: the inputs' shapes, and the values of those that are indices.
+using Key = std::vector<Index>;
+
+// One op's. A sequence model meets a length again only after hundreds of others, so an op keeps all
+// of its programs until those of the whole process take too much memory.
+class Programs {
+ public:
+  ~Programs() { Clear(); }
+
+  std::shared_ptr<const Program> Find(const Key& key) const {
+    const auto found = programs_.find(key);
+    if (found == programs_.end()) return nullptr;
+    // The first programs lie between the first step's tensors. glibc cannot align another tensor of
+    // the same size in such a gap, so the gaps would double the memory unless they were given back.
+    if (has_gaps_ && has_gaps_.exchange(false)) malloc_trim(0);
+    return found->second;
+  }
+
+  void Add(const Key& key, std::shared_ptr<const Program> program, Index nodes, Index integers) {
+    if (programs_.empty()) has_gaps_ = true;
+    const bool is_full = programs_.size() >= kFewest && all_bytes_ > kMostBytes;
+    // So many integers are data, which will not come again.
+    if (is_full || integers > kMostIntegers) Clear();
+    programs_.emplace(key, std::move(program));
+    const Index bytes = nodes * kBytesPerNode + integers * Index{sizeof(Index)};
+    bytes_ += bytes, all_bytes_ += bytes;
+  }
+
+ private:
+  static constexpr size_t kFewest = 32;
+  static constexpr Index kMostBytes = 128 << 20, kBytesPerNode = 256, kMostIntegers = 1 << 14;
+
+  void Clear() {
+    programs_.clear();
+    all_bytes_ -= std::exchange(bytes_, 0);
+  }
+
+  static std::atomic<Index> all_bytes_;
+  static std::atomic<bool> has_gaps_;
+  std::map<Key, std::shared_ptr<const Program>> programs_;
+  Index bytes_ = 0;
+};
+
+std::atomic<Index> Programs::all_bytes_{0};
+std::atomic<bool> Programs::has_gaps_{false};
+
 class FusedOp : public CatchingOp {
  public:
   explicit FusedOp(tf::OpKernelConstruction* context)
@@ -121,16 +167,9 @@ class FusedOp : public CatchingOp {
   }
 
  private:
-  // All that a program depends on: the inputs' shapes, and the values of those that are indices.
-  using Key = tf::gtl::InlinedVector<Index, 128>;
-
-  struct Plan {
-    std::vector<Index> key;
-    std::shared_ptr<const Program> program;
-  };
-
   Key KeyOf(tf::OpKernelContext* context) const {
     Key key;
+    key.reserve(static_cast<size_t>(5 * context->num_inputs()));
     for (int at = 0; at < context->num_inputs(); ++at) {
       const tf::Tensor& input = context->input(at);
       key.push_back(input.dims());
@@ -147,20 +186,14 @@ class FusedOp : public CatchingOp {
   std::shared_ptr<const Program> ProgramFor(tf::OpKernelContext* context) {
     const Key key = KeyOf(context);
     const std::lock_guard<std::mutex> lock(mutex_);
-    for (auto plan = plans_.begin(); plan != plans_.end(); ++plan) {
-      if (!std::equal(key.begin(), key.end(), plan->key.begin(), plan->key.end())) continue;
-      plans_.splice(plans_.begin(), plans_, plan);
-      return plan->program;
-    }
+    if (auto kept = programs_.Find(key)) return kept;
     auto program = std::make_shared<Program>();
     try {
       const Index integers = Compile(context, *program) + static_cast<Index>(key.size());
-      if (integers > kMostIntegersKept) plans_.clear();
+      programs_.Add(key, program, body_.node_size(), integers);
     } catch (const Misfit&) {
       return nullptr;
     }
-    plans_.push_front({{key.begin(), key.end()}, program});
-    if (plans_.size() > kMostPlans) plans_.pop_back();
     return program;
   }
 
@@ -235,8 +268,7 @@ class FusedOp : public CatchingOp {
   std::vector<Source> results_;
   std::vector<bool> is_keyed_;
   std::mutex mutex_;
-  // The one that was used last comes first.
-  std::list<Plan> plans_;
+  Programs programs_;
 };
 
 REGISTER_KERNEL_BUILDER(Name("_GradwireFused").Device(tf::DEVICE_CPU), FusedOp);
