@@ -44,7 +44,7 @@ figcaption { font-weight: 600; }
 .wide { overflow-x: auto; }
 table { width: 100%; border-collapse: collapse; white-space: nowrap; }
 td, th { padding: 5px 10px; border-bottom: 1px solid var(--rule); }
-th:first-child { padding-left: 0; text-align: left; }
+th:first-child { padding-left: 0; text-align: left; white-space: normal; }
 .panels { margin-top: 8px; grid-template-columns: repeat(auto-fit, minmax(150px, 1fr)); }
 .panels img { display: block; width: 100%; max-height: 420px; object-fit: contain; }
 .panels img.small { image-rendering: pixelated; }
