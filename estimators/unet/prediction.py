@@ -1,13 +1,15 @@
 """`predict`: a mask for each image, and a table of verdicts."""
 
 from pathlib import Path
-from typing import Sequence
+from typing import Sequence, Tuple
 
 import numpy as np
 
+from gradwire.collectives.group import Group
 from gradwire.estimators.unet import pictures
 from gradwire.estimators.unet.operating_point import OperatingPoint
-from gradwire.estimators.unet.tiles import Tiler
+from gradwire.estimators.unet.tiles import Prediction, Tiler
+from gradwire.gathering.shards import unshard
 from gradwire.pipelines.io.conventions import Conventions
 from gradwire.pipelines.io.image_files import quiet_decoders
 from gradwire.pipelines.segmentation import predictions
@@ -28,11 +30,13 @@ def predict_files(
     wanted = [name for name in predictions.EXTRAS if model.options.get(name)]
     extras = predictions.plan_extras(files, out, wanted)
 
-    def row(index: int) -> prediction_table.Row:
-        file, target = plan[index]
+    def read(index: int) -> Tuple[int, np.ndarray]:
+        file, channels = plan[index][0], model.params["input_channels"]
         with quiet_decoders():
-            image = Conventions.of(model.params).read(file, None, model.params["input_channels"])
-        probabilities, classes = tiler.predict(image)
+            return index, Conventions.of(model.params).read(file, None, channels)
+
+    def write(index: int, image: np.ndarray, predicted: Prediction) -> prediction_table.Row:
+        target, (probabilities, classes) = plan[index][1], predicted
         numbers = classes * point.flagged(probabilities)
         mask = numbers if has_classes else numbers * np.uint8(255)
         predictions.write_png(target, mask, palette() if has_classes else None)
@@ -52,7 +56,19 @@ def predict_files(
             target.relative_to(out).as_posix(),
         ]
 
-    rows = model.map(row, range(len(plan)))
+    def predict_alone(index: int) -> prediction_table.Row:
+        image = read(index)[1]
+        return write(index, image, tiler.predict(image))
+
+    if len(plan) >= Group.of_compute_ranks().size:
+        rows = model.map(predict_alone, range(len(plan)))
+    else:  # Some ranks would be idle.
+        mine = []
+        for turn, (index, image) in enumerate(model.map(read, range(len(plan)))):
+            predicted = tiler.predict(image, is_shared=True)
+            if turn == Group.of_compute_ranks().rank:
+                mine.append(write(index, image, predicted))
+        rows = unshard(mine)
     if model.is_first and rows:
         prediction_table.write(out, _COLUMNS, rows)
     return len(rows)

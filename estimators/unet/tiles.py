@@ -1,10 +1,12 @@
 """Predicts a whole image at its own resolution, in bounded memory."""
 
+import itertools
 import math
-from typing import Iterator, NamedTuple, Sequence, Tuple
+from typing import Dict, Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
+from gradwire.gathering.shards import shard, unshard
 from gradwire.models import resnet_unet
 from gradwire.models.normalization import REACH
 from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE
@@ -13,6 +15,9 @@ from gradwire.training.params import Params
 from gradwire.training.task import TrainedModel
 
 TILE_SIGNATURE = "tile"
+
+_Span = Tuple[slice, slice]
+"""Along one axis: a tile's place in the image, and the part of the tile to keep."""
 
 
 class Prediction(NamedTuple):
@@ -44,8 +49,13 @@ class Tiler:
         self.wanted_side = params["tile_size"] // SIZE_MULTIPLE * self._grid
         self._side = max(self.wanted_side, 2 * self._margin + 2 * self._grid)
 
-    def predict(self, image: np.ndarray, window: Sequence[slice] = ()) -> Prediction:
-        """For a uint8 image [height, width, channels]. A window costs only its surroundings."""
+    def predict(
+        self, image: np.ndarray, window: Sequence[slice] = (), is_shared: bool = False
+    ) -> Prediction:
+        """For a uint8 image [height, width, channels]. A window costs only its surroundings.
+
+        If it `is_shared`, all ranks give the same image, and each predicts some of the tiles.
+        """
         of_image, around, inside = moments(histogram(image))[None], [], []
         for span in window:
             start = max(span.start - span.start % self._grid - self._margin, 0)
@@ -55,16 +65,20 @@ class Tiler:
         planes = Prediction(
             np.empty(image.shape[:2], np.float32), np.ones(image.shape[:2], np.uint8)
         )
-        for rows, kept_rows in self._spans(image.shape[0]):
-            for columns, kept_columns in self._spans(image.shape[1]):
-                inputs = {"images": image[None, rows, columns], "moments": of_image}
-                for name, tile in self._model(inputs, TILE_SIGNATURE).items():
-                    kept = getattr(planes, name)[rows, columns]
-                    kept[kept_rows, kept_columns] = tile[0, kept_rows, kept_columns, 0]
+
+        def kept(rows: _Span, columns: _Span) -> Dict[str, np.ndarray]:
+            inputs = {"images": image[None, rows[0], columns[0]], "moments": of_image}
+            outputs = self._model(inputs, TILE_SIGNATURE)
+            return {name: tile[0, rows[1], columns[1], 0] for name, tile in outputs.items()}
+
+        places = list(itertools.product(*map(self._spans, image.shape[:2])))
+        own = itertools.starmap(kept, shard(places) if is_shared else places)
+        for (rows, columns), parts in zip(places, unshard(list(own)) if is_shared else own):
+            for name, part in parts.items():
+                getattr(planes, name)[rows[0], columns[0]][rows[1], columns[1]] = part
         return Prediction(*(plane[tuple(inside)] for plane in planes))
 
-    def _spans(self, length: int) -> Iterator[Tuple[slice, slice]]:
-        """Along one axis: each tile's place in the image, and the part of the tile to keep."""
+    def _spans(self, length: int) -> Iterator[_Span]:
         start, margin = 0, self._margin
         while start + self._side < length:
             yield slice(start, start + self._side), slice(margin if start else 0, -margin)
