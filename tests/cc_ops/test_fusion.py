@@ -120,12 +120,12 @@ def test_a_normalised_gelu_is_one_op_with_its_gradients_whatever_the_shapes():
 
 def test_an_op_that_meets_more_shapes_than_it_can_keep_programs_for_stays_right():
     y = x = tf.placeholder(tf.float32)
-    for _ in range(700):
-        y = tf.abs(y - x) + x
-    sizes = [*range(1, 300), *range(1, 300, 7)]
-    found, expected, types = both(y, [{x: np.linspace(-1, 1, size)} for size in sizes])
-    assert types.count(FUSED) == 1
-    assert_same_bits(np.concatenate(found), np.concatenate(expected), "a long chain")
+    for _ in range(200):
+        y = tf.abs(y - x) + 2 * x
+    assert both(y, [{x: 1}])[2].count(FUSED) == 1
+    with tf.Session() as session:
+        for size in [*range(1200), *range(0, 1200, 50)]:
+            assert np.array_equal(session.run(y, {x: np.arange(size)}), 201 * np.arange(size))
 
 
 def test_a_long_sum_loses_no_more_than_the_stock_one():
