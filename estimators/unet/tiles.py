@@ -6,7 +6,7 @@ from typing import Dict, Iterator, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from gradwire.gathering.shards import shard, unshard
+from gradwire.gathering.shards import map_sharded
 from gradwire.models import resnet_unet
 from gradwire.models.normalization import REACH
 from gradwire.models.unet import CONTEXT, SIZE_MULTIPLE
@@ -66,16 +66,17 @@ class Tiler:
             np.empty(image.shape[:2], np.float32), np.ones(image.shape[:2], np.uint8)
         )
 
-        def kept(rows: _Span, columns: _Span) -> Dict[str, np.ndarray]:
-            inputs = {"images": image[None, rows[0], columns[0]], "moments": of_image}
+        def kept(place: Sequence[_Span]) -> Dict[str, np.ndarray]:
+            (rows, kept_rows), (columns, kept_columns) = place
+            inputs = {"images": image[None, rows, columns], "moments": of_image}
             outputs = self._model(inputs, TILE_SIGNATURE)
-            return {name: tile[0, rows[1], columns[1], 0] for name, tile in outputs.items()}
+            return {name: tile[0, kept_rows, kept_columns, 0] for name, tile in outputs.items()}
 
         places = list(itertools.product(*map(self._spans, image.shape[:2])))
-        own = itertools.starmap(kept, shard(places) if is_shared else places)
-        for (rows, columns), parts in zip(places, unshard(list(own)) if is_shared else own):
+        tiles = map_sharded(lambda one: [kept(*one)], places) if is_shared else map(kept, places)
+        for ((rows, kept_rows), (columns, kept_columns)), parts in zip(places, tiles):
             for name, part in parts.items():
-                getattr(planes, name)[rows[0], columns[0]][rows[1], columns[1]] = part
+                getattr(planes, name)[rows, columns][kept_rows, kept_columns] = part
         return Prediction(*(plane[tuple(inside)] for plane in planes))
 
     def _spans(self, length: int) -> Iterator[_Span]:
